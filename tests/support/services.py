@@ -1,0 +1,105 @@
+"""Finding, starting and waiting for the real programs that tests use."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+THROTTLEWATCH = [sys.executable, "-m", "throttlewatch"]
+
+
+def unavailable(reason):
+    """Skip the test, or fail it under CI."""
+    if os.environ.get("CI"):
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason)
+
+
+def require(program, package=None):
+    """The path of a program that a test cannot do without."""
+    return shutil.which(program) or unavailable(f"needs {program}: apt-get install {package or program}")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, what="the condition", timeout=60):
+    """Poll something that another process brings about, and return its first truthy value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
+        time.sleep(0.05)
+    return value
+
+
+def listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+class Process:
+    """A child process that can be killed and started again. Its output goes to `log`."""
+
+    def __init__(self, command, log, *, port=None, env=None, cwd=None):
+        self.command, self.log, self.port, self.cwd = [str(part) for part in command], Path(log), port, cwd
+        self.env = {**os.environ, **(env or {})}
+        self.popen = None
+
+    def start(self):
+        with self.log.open("ab") as log:
+            self.popen = subprocess.Popen(
+                self.command, stdout=log, stderr=log, env=self.env, cwd=self.cwd, start_new_session=True
+            )
+        if self.port:
+            wait_for(self._ready, f"{self.command[0]} to listen", timeout=120)
+        return self
+
+    def _ready(self):
+        assert self.popen.poll() is None, f"{self.command[0]} exited:\n{self.output()[-3000:]}"
+        return listening(self.port)
+
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    def stop(self, timeout=30):
+        """SIGTERM. Returns the exit status."""
+        self.popen.terminate()
+        return self.popen.wait(timeout)
+
+    def kill(self):
+        """SIGKILL, children included."""
+        with suppress(ProcessLookupError):
+            os.killpg(self.popen.pid, signal.SIGKILL)
+        self.popen.wait()
+
+    def __enter__(self):
+        try:
+            return self.start()
+        except BaseException:
+            if self.popen:
+                self.kill()
+            raise
+
+    def __exit__(self, *_):
+        self.kill()
+
+
+@contextmanager
+def redis_server(directory):
+    """A Redis server on loopback, with a `url`."""
+    port = free_port()
+    command = [require("redis-server"), "--port", port, "--bind", "127.0.0.1", "--save", "", "--dir", directory]
+    with Process(command, Path(directory) / "redis.log", port=port) as server:
+        server.url = f"redis://127.0.0.1:{port}"
+        yield server

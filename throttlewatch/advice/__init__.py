@@ -1,0 +1,1 @@
+"""What limits should be, judged from measured demand."""

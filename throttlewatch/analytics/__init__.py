@@ -1,0 +1,1 @@
+"""ClickHouse: the connection, migrations, writes, queries and the SQL guard."""

@@ -1,0 +1,1 @@
+"""Commands and wiring: the only place that knows all the parts."""

@@ -1,0 +1,137 @@
+"""The event format: JSON, one object a line, identified by `(source, seq)`."""
+
+import hashlib
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Annotated, Any, Literal, Protocol
+
+import msgspec
+from msgspec import Meta, Struct
+
+ALL_POLICIES = "*"
+"""The `policy` of the snapshot row that counts each request to an endpoint once."""
+
+MAX_LINE_BYTES = 256 * 1024
+
+Origin = Literal["live", "import", "replay"]
+Name = Annotated[str, Meta(min_length=1, max_length=256)]
+Count = Annotated[int, Meta(ge=0, le=2**40)]
+Time = Annotated[datetime, Meta(tz=True)]
+
+
+class _Event(Struct, tag_field="type", omit_defaults=True, gc=False):
+    v: Literal[1]
+    source: Name
+    seq: Annotated[int, Meta(ge=0, le=2**63 - 1)]
+    ts: Time
+    service: Name
+
+
+class Rejection(_Event, tag="rejection"):
+    """One refused request, or with `enforced` false, one that a log-only policy would have refused."""
+
+    policy: Name
+    enforced: bool
+    endpoint: str
+    client: str
+    status: Annotated[int, Meta(ge=0, le=999)]
+    key: str = ""
+    retry_after: Annotated[float, Meta(ge=0, le=1e9)] | None = None
+    method: str = ""
+    path: str = ""
+    ip: str = ""
+    client_kind: Annotated[str, Meta(description="What `client` is: client, user, api_key or ip.")] = ""
+    key_kind: Annotated[str, Meta(description="What the policy counts by, such as ip, client+ip or global.")] = ""
+    user: str = ""
+    target: Annotated[str, Meta(description="The account or resource that the request was aimed at.")] = ""
+    forwarded_for: str = ""
+    user_agent: str = ""
+    request_id: str = ""
+    algorithm: str = ""
+    limit: Count | None = None
+
+
+class Snapshot(_Event, tag="snapshot"):
+    """The counts of one policy and endpoint in the clock-aligned interval that starts at `ts`."""
+
+    seconds: Annotated[int, Meta(ge=1, le=86_400)]
+    policy: Name
+    endpoint: str
+    requests: Annotated[Count, Meta(description="Null where the source cannot tell.")] | None
+    rejected: Count
+    would_reject: Count
+
+
+class Heartbeat(_Event, tag="heartbeat"):
+    """A sign of life, sent after the snapshots that it vouches for. Drop counts are totals for the source."""
+
+    complete_until: Annotated[Time, Meta(description="Every snapshot that ends by this time has been sent.")]
+    seconds: Annotated[int, Meta(ge=1, le=86_400, description="The next heartbeat is due this much later.")] = 10
+    final: Annotated[bool, Meta(description="The source shut down cleanly and sends nothing more.")] = False
+    host: str = ""
+    pid: Count = 0
+    store: Annotated[str, Meta(description="Where the limiter counts: memory or redis.")] = ""
+    degraded: Annotated[bool, Meta(description="The shared store was away, so limits were per process.")] = False
+    dropped_rejections: Count = 0
+    dropped_snapshots: Count = 0
+
+
+class Demand(_Event, tag="demand"):
+    """What keys asked of one policy, admitted or not, in the interval that starts at `ts`.
+
+    A key's peak is in the policy's own terms: requests in a period, the burst that it needed, or requests at once.
+    The heaviest keys are listed, and so is every key whose CRC-32 ends in `sample_bits` zero bits. All sources
+    sample the same keys, so their reports merge.
+    """
+
+    seconds: Annotated[int, Meta(ge=1, le=86_400)]
+    policy: Name
+    algorithm: str
+    limit: Count
+    period: Annotated[float, Meta(ge=0, le=1e9, description="Seconds; 0 for a concurrency policy.")]
+    burst: Count
+    key_kind: str
+    enforced: bool
+    requests: Count
+    keys: list[str]
+    peaks: list[Count]
+    cutoff: Annotated[Count, Meta(description="No unlisted key peaked higher. 0 when all keys are listed.")] = 0
+    sample_bits: Annotated[int, Meta(ge=0, le=32)] = 0
+
+    def __post_init__(self) -> None:
+        if len(self.keys) != len(self.peaks):
+            raise ValueError("`keys` and `peaks` differ in length")
+
+
+Event = Rejection | Snapshot | Heartbeat | Demand
+
+
+class Sink(Protocol):
+    """Where a limiter's events go."""
+
+    def send(self, events: Sequence[Event]) -> None:
+        """Take events of one source, in `seq` order."""
+
+    def dropped(self) -> tuple[int, int]:
+        """How many rejections and snapshots this sink has lost so far."""
+
+    def close(self) -> None:
+        """Deliver or keep whatever is still held."""
+
+
+encode_lines = msgspec.json.Encoder().encode_lines
+decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
+
+
+def clip(text: str, length: int = 256) -> str:
+    """Make a caller's text safe for an event: valid Unicode, at most `length` long, and still distinct when cut."""
+    if not text.isascii():
+        text = text.encode(errors="backslashreplace").decode()
+    if len(text) <= length:
+        return text
+    return f"{text[: length - 17]}…{hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}"
+
+
+def json_schema() -> dict[str, Any]:
+    """The JSON Schema of one event line."""
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **msgspec.json.schema(Event)}

@@ -1,0 +1,1 @@
+"""The rate limiter that applications embed."""
