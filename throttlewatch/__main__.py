@@ -1,0 +1,3 @@
+from throttlewatch.cli.main import main
+
+main()

@@ -1,0 +1,153 @@
+"""The connection to ClickHouse, embedded or a server, behind one interface."""
+
+import re
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+import clickhouse_connect
+from clickhouse_connect.driver import Client
+from clickhouse_connect.driver.exceptions import ClickHouseError, OperationalError
+from filelock import FileLock
+
+from throttlewatch import ThrottlewatchError
+from throttlewatch.analytics.embedded import EmbeddedEngine
+from throttlewatch.analytics.migrate import migrate
+
+DATABASE = "throttlewatch"
+Parameters = Mapping[str, Any] | None
+
+# Refusals that say nothing about the statement: full disk, too many parts or queries, read-only replica, lost keeper.
+_UNAVAILABLE_CODES = {74, 75, 76, 94, 202, 203, 209, 210, 225, 236, 242, 243, 252, 285, 319, 425, 745, 999}
+
+
+class StoreError(ThrottlewatchError):
+    """ClickHouse refused a statement. `code` is its error code."""
+
+    def __init__(self, message: str, code: int | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class StoreUnavailable(StoreError):
+    """ClickHouse is away or overloaded; the same statement may work later."""
+
+
+class Store:
+    """Thread-safe, and usable from several processes at once. It connects, and migrates, at first use.
+
+    With no `url` the engine is embedded under `data`. Statements take `{name:Type}` parameters; times are UTC.
+    """
+
+    def __init__(self, data: Path, url: str | None = None) -> None:
+        self.data = data
+        self.url = url
+        self.database = (urlsplit(url).path.strip("/") if url else "") or DATABASE
+        try:
+            data.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise ThrottlewatchError(f"cannot use the data directory {data}: {error.strerror}") from None
+        self._engine = EmbeddedEngine(data)
+        self._idle: list[Client] = []
+        self._migrated = False
+        self._connecting = threading.Lock()
+
+    def query(self, sql: str, parameters: Parameters = None, settings: Parameters = None) -> list[tuple[Any, ...]]:
+        with self.client() as client:
+            result = client.query(sql, parameters=dict(parameters or {}), settings=dict(settings or {}))
+            return result.result_rows  # type: ignore[return-value]
+
+    def records(self, sql: str, parameters: Parameters = None, settings: Parameters = None) -> list[dict[str, Any]]:
+        with self.client() as client:
+            result = client.query(sql, parameters=dict(parameters or {}), settings=dict(settings or {}))
+            return list(result.named_results())
+
+    def value(self, sql: str, parameters: Parameters = None) -> Any:
+        """The first column of the first row."""
+        return self.query(sql, parameters)[0][0]
+
+    def command(self, sql: str, parameters: Parameters = None, settings: Parameters = None) -> None:
+        with self.client() as client:
+            client.command(sql, parameters=dict(parameters or {}), settings=dict(settings or {}))
+
+    def insert(self, table: str, lines: bytes, settings: Parameters = None, columns: Sequence[str] = ()) -> None:
+        """Insert JSON lines as they are. Events go through `writer.EventWriter`, which stores each only once."""
+        with self.client() as client:
+            client.raw_insert(table, columns or None, lines, settings=dict(settings or {}), fmt="JSONEachRow")
+
+    def lock(self, name: str) -> FileLock:
+        """A lock among the threads and processes that share the data directory."""
+        return FileLock(self.data / f"{name}.lock")
+
+    @contextmanager
+    def client(self) -> Iterator[Client]:
+        """Borrow a connection. Driver errors become `StoreError` or `StoreUnavailable`."""
+        client = None
+        try:
+            client = self._borrow()
+            yield client
+        except ClickHouseError as error:
+            failure = _explain(error)
+            if isinstance(error, OperationalError) and client:
+                client.close()
+                client = None
+                self._close_idle()
+            raise failure from None
+        finally:
+            if client:
+                self._idle.append(client)
+
+    def _borrow(self) -> Client:
+        with self._connecting:
+            if self._idle:
+                return self._idle.pop()
+            client = self._connect()
+            try:
+                if not self._migrated:
+                    with self.lock("migrate"):
+                        migrate(client, self.database)
+                    self._migrated = True
+            except BaseException:
+                client.close()
+                raise
+            client.database = self.database
+            return client
+
+    def _connect(self) -> Client:
+        options: dict[str, Any] = {"tz_mode": "aware", "settings": {"session_timezone": "UTC"}}
+        url = self.url or self._engine.claim()
+        if url is None:
+            return clickhouse_connect.get_client(interface="chdb", path=self._engine.connection_string, **options)
+        return clickhouse_connect.get_client(
+            dsn=urlsplit(url)._replace(path="").geturl(),
+            autogenerate_session_id=False,
+            connect_timeout=5,
+            **options,
+        )
+
+    def _close_idle(self) -> None:
+        with self._connecting:
+            while self._idle:
+                self._idle.pop().close()
+
+    def close(self) -> None:
+        self._close_idle()
+        self._engine.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.close()
+
+
+def _explain(error: ClickHouseError) -> StoreError:
+    code: int | None = getattr(error, "code", None)
+    text = re.sub(r"^.*?DB::Exception: | \(version \d.*$| \(for url .*$", "", str(error), flags=re.DOTALL).strip()
+    if isinstance(error, OperationalError) or code in _UNAVAILABLE_CODES:
+        return StoreUnavailable(f"ClickHouse is unavailable: {text}", code)
+    return StoreError(text, code)

@@ -1,0 +1,68 @@
+"""The settings file, overridden by `THROTTLEWATCH_<KEY>` variables."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from pydantic import SecretStr, ValidationError, field_validator
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
+
+from throttlewatch.alerts.settings import AlertSettings
+from throttlewatch.dashboard.settings import DashboardSettings
+from throttlewatch.ingest.settings import IngestSettings
+from throttlewatch.limiter.yaml_file import ConfigError, YamlFile, read_yaml
+
+if TYPE_CHECKING:
+    from throttlewatch.analytics.store import Store
+
+DEFAULT_FILE = Path("throttlewatch.yaml")
+
+
+class Settings(IngestSettings, AlertSettings, DashboardSettings, BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="THROTTLEWATCH_", env_nested_delimiter="__", env_ignore_empty=True, extra="forbid"
+    )
+
+    data: Path = Path("throttlewatch-data")
+    clickhouse: SecretStr | None = None
+
+    @field_validator("clickhouse")
+    @classmethod
+    def _is_http_url(cls, url: SecretStr | None) -> SecretStr | None:
+        if url:
+            parts = urlsplit(url.get_secret_value())
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                raise ValueError("expected a URL such as http://user:password@localhost:8123/throttlewatch")
+        return url
+
+    @classmethod
+    def settings_customise_sources(  # type: ignore[override]
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        **_others: Any,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return env_settings, init_settings
+
+    def open_store(self) -> "Store":
+        from throttlewatch.analytics.store import Store
+
+        return Store(self.data, self.clickhouse.get_secret_value() if self.clickhouse else None)
+
+
+def load_settings(config: Path | None = None, data: Path | None = None) -> Settings:
+    """Relative paths in the file are relative to the file."""
+    config = config or (DEFAULT_FILE if DEFAULT_FILE.exists() else None)
+    file = read_yaml(config) if config else YamlFile("the environment", {}, {})
+    values = dict(file.data)
+    for name, field in Settings.model_fields.items():
+        if config and field.annotation in (Path, Path | None) and isinstance(values.get(name), str):
+            values[name] = config.parent / Path(values[name]).expanduser()
+    try:
+        settings = Settings(**values)
+    except ValidationError as error:
+        raise file.explain(error) from None
+    except SettingsError as error:
+        raise ConfigError(f"the environment: {error}; lists and mappings are written as JSON") from None
+    return settings.model_copy(update={"data": data}) if data else settings
