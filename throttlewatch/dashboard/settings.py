@@ -1,7 +1,8 @@
 """This part's keys in the settings file. Imports no server package, so that any install can check a file."""
 
-from pydantic import BaseModel
+from pydantic import BaseModel, IPvAnyNetwork
 
 
 class DashboardSettings(BaseModel):
-    pass
+    never_block: list[IPvAnyNetwork] = []
+    """Networks that no deny list names: your offices, partners, monitors and CDN."""
