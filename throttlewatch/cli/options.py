@@ -1,11 +1,34 @@
 """Options that several commands share."""
 
 import functools
+import re
 from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
 import click
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+class _Time(click.ParamType[datetime]):
+    """ISO 8601 (UTC unless it names an offset), `now`, or a time ago such as `24h`."""
+
+    name = "time"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> datetime:
+        text = str(value).strip().lower()
+        try:
+            if ago := re.fullmatch(r"now|(?:now)?-?(\d+) ?([smhdw])(?: ago)?", text):
+                return datetime.now(UTC) - timedelta(**({_UNITS[ago[2]]: int(ago[1])} if ago[1] else {}))
+            time = datetime.fromisoformat(text.upper().removesuffix("UTC").rstrip().replace("/", "-"))
+            return time.replace(tzinfo=time.tzinfo or UTC).astimezone(UTC)
+        except (ValueError, OverflowError):
+            self.fail(f"{value!r} is not a time; write 2027-01-31, 2027-01-31T10:00:00Z, or 24h for a day ago")
+
+
+TIME = _Time()
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:

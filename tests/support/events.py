@@ -1,0 +1,22 @@
+"""Events with every field that a test does not care about filled in."""
+
+import itertools
+from datetime import UTC, datetime
+
+from throttlewatch.events import Rejection, Snapshot
+
+NOON = datetime(2026, 6, 1, 12, tzinfo=UTC)
+_seq = itertools.count()
+
+
+def _common(fields):
+    return {"v": 1, "source": "test", "seq": next(_seq), "ts": NOON, "service": "shop", "endpoint": "/login", **fields}
+
+
+def rejection(**fields):
+    return Rejection(**_common({"policy": "login", "enforced": True, "client": "acme", "status": 429, **fields}))
+
+
+def snapshot(**fields):
+    counts = {"requests": 1, "rejected": 0, "would_reject": 0}
+    return Snapshot(**_common({"policy": "login", "seconds": 10, **counts, **fields}))

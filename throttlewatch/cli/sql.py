@@ -1,0 +1,39 @@
+"""`throttlewatch sql`"""
+
+import sys
+from typing import TYPE_CHECKING
+
+import click
+
+from throttlewatch import ThrottlewatchError
+from throttlewatch.cli.options import with_settings
+
+if TYPE_CHECKING:
+    from throttlewatch.cli.settings import Settings
+
+MAX_ROWS = 1_000_000
+MAX_SECONDS = 300
+
+
+@click.command()
+@click.argument("query")
+@click.option("--format", "form", type=click.Choice(["table", "csv", "json"], case_sensitive=False), default="table")
+@with_settings
+def sql(settings: "Settings", query: str, form: str) -> None:
+    """Run one read-only SQL query. With - as QUERY, it is read from standard input."""
+    from throttlewatch.analytics.export import to_csv
+    from throttlewatch.analytics.guard import MAX_QUERY_BYTES, run_query
+    from throttlewatch.cli.output import print_json, print_table
+
+    if query == "-":
+        query = sys.stdin.read(MAX_QUERY_BYTES + 1)
+    with settings.open_store() as store:
+        result = run_query(store, query, max_rows=MAX_ROWS, seconds=MAX_SECONDS)
+    if form == "json":
+        print_json([dict(zip(result.columns, row, strict=True)) for row in result.rows])
+    elif form == "csv":
+        click.echo(to_csv(result.columns, result.rows).encode(), nl=False)
+    else:
+        print_table(result.columns, result.rows)
+    if result.truncated:
+        raise ThrottlewatchError(f"only the first {MAX_ROWS:,} rows are shown; narrow the query")
