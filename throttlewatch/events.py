@@ -95,12 +95,13 @@ class Demand(_Event, tag="demand"):
     requests: Count
     keys: list[str]
     peaks: list[Count]
+    asked: Annotated[list[Count], Meta(description="Each listed key's total in the interval.")]
     cutoff: Annotated[Count, Meta(description="No unlisted key peaked higher. 0 when all keys are listed.")] = 0
     sample_bits: Annotated[int, Meta(ge=0, le=32)] = 0
 
     def __post_init__(self) -> None:
-        if len(self.keys) != len(self.peaks):
-            raise ValueError("`keys` and `peaks` differ in length")
+        if not len(self.keys) == len(self.peaks) == len(self.asked):
+            raise ValueError("`keys`, `peaks` and `asked` differ in length")
 
 
 Event = Rejection | Snapshot | Heartbeat | Demand

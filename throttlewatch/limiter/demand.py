@@ -1,0 +1,195 @@
+"""Measures what each key asks of a policy, admitted or not: the smallest limit that would have admitted it all.
+
+Time is resolved to whole seconds (for a sliding window over a minute, to a sixtieth of the period).
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from datetime import UTC, datetime
+from operator import itemgetter
+from typing import Any
+from zlib import crc32
+
+from throttlewatch.events import Demand, clip
+
+INTERVAL_SECONDS = 60
+HEAVIEST_KEYS = 250
+SAMPLED_KEYS = 250
+MAX_KEYS = 50_000
+KEY_LENGTH = 80
+"""A full report stays under the limit of an event line, even if every character needs a six-byte escape."""
+
+_SLICES = 60
+_Report = tuple[int, list[tuple[int, int, Any]], int, int]  # start, (peak, asked, key), requests, uncertainty
+
+
+class _Key:
+    __slots__ = ("asked", "in_slice", "level", "name", "peak", "since")
+
+    def __init__(self, name: Hashable) -> None:
+        self.name = name
+        self.level: float = 0
+        self.since = -math.inf
+        self.peak: float = 0
+        self.asked = self.in_slice = 0
+
+
+class DemandMeter:
+    """Not thread-safe. It follows at most `MAX_KEYS` keys; past that it forgets the lightest, and says how light."""
+
+    def __init__(
+        self,
+        service: str,
+        policy: str,
+        *,
+        algorithm: str,
+        limit: int,
+        period: float,
+        burst: int,
+        key_kind: str,
+        enforced: bool,
+    ) -> None:
+        self._terms: dict[str, Any] = {
+            "service": service, "policy": policy, "algorithm": algorithm, "limit": limit,
+            "period": period, "burst": burst, "key_kind": key_kind, "enforced": enforced,
+        }
+        self._algorithm = algorithm
+        self._period = period
+        self._refill_per_second = limit / period if period else 0
+        self._slice_seconds = max(1, math.ceil(period / _SLICES))
+        self._slices: deque[tuple[int, list[_Key], list[int]]] = deque()
+        self._slice_start = 0
+        self._in_slice: list[_Key] = []
+        self._keys: dict[Hashable, _Key] = {}
+        self._sweep_at = 1000
+        self._start = 0
+        self._active: list[_Key] = []
+        self._forgotten_requests = 0
+        self._forgotten_level = 0
+        self._forgotten_until = -math.inf
+        self._closed: list[_Report] = []
+
+    def add(self, second: int, asked: Mapping[Any, int]) -> None:
+        """Count one clock second. For a concurrency policy, `asked` is each key's most requests at once."""
+        if second >= self._start + INTERVAL_SECONDS or not self._active:
+            self._close_interval()
+            self._start = second - second % INTERVAL_SECONDS
+        algorithm, period, refill, keys = self._algorithm, self._period, self._refill_per_second, self._keys
+        if algorithm == "sliding_window":
+            self._slide(second)
+        for name, count in asked.items():
+            if count <= 0:
+                continue
+            key = keys.get(name)
+            if key is None:
+                if len(keys) >= self._sweep_at:
+                    self._sweep(second)
+                key = keys[name] = _Key(name)
+            if algorithm == "fixed_window":
+                if second - key.since >= period:
+                    key.level, key.since = 0, second
+            elif algorithm == "token_bucket":
+                left = key.level - max(0, second - key.since) * refill
+                key.level, key.since = (left if left > 0 else 0), second
+            elif algorithm == "sliding_window":
+                if not key.in_slice:
+                    self._in_slice.append(key)
+                key.in_slice += count
+            else:
+                key.level = 0
+            key.level = level = key.level + count
+            if level > key.peak:
+                key.peak = level
+            if not key.asked:
+                self._active.append(key)
+            key.asked += count
+
+    def collect(
+        self, now: float, source: str, seq: Iterator[int], *, final: bool, label: Callable[[Any], str]
+    ) -> list[Demand]:
+        """The reports of the intervals that have ended. `label` gives a key's text."""
+        if final or now >= self._start + INTERVAL_SECONDS:
+            self._close_interval()
+        closed, self._closed = self._closed, []
+        return [self._event(report, source, next(seq), label) for report in closed]
+
+    def _slide(self, second: int) -> None:
+        start = second - second % self._slice_seconds
+        if start > self._slice_start:
+            self._slices.append((self._slice_start, self._in_slice, [key.in_slice for key in self._in_slice]))
+            for key in self._in_slice:
+                key.in_slice = 0
+            self._slice_start, self._in_slice = start, []
+        while self._slices and start - self._slices[0][0] >= self._period:
+            _, keys, counts = self._slices.popleft()
+            for key, count in zip(keys, counts, strict=True):
+                key.level -= count
+
+    def _level(self, key: _Key, second: int) -> float:
+        if self._algorithm == "token_bucket":
+            return max(0, key.level - (second - key.since) * self._refill_per_second)
+        if self._algorithm == "sliding_window" or second - key.since < self._period:
+            return key.level
+        return 0
+
+    def _sweep(self, second: int) -> None:
+        """Drop idle keys and, if that is not enough, the lightest."""
+        weighed = [(weight, key) for key in self._keys.values() if (weight := max(key.peak, self._level(key, second)))]
+        if len(weighed) > MAX_KEYS * 3 // 4:
+            weighed.sort(key=itemgetter(0), reverse=True)
+            weighed, forgotten = weighed[: MAX_KEYS // 2], weighed[MAX_KEYS // 2 :]
+            self._forgotten_level = math.ceil(forgotten[0][0]) + self._uncertainty()
+            self._forgotten_until = second + self._period
+            self._forgotten_requests += sum(key.asked for _, key in forgotten)
+            kept = {key for _, key in weighed}
+            self._active = [key for key in self._active if key in kept]
+            self._in_slice = [key for key in self._in_slice if key in kept]
+            for _, keys, counts in self._slices:
+                counts[:] = [count for key, count in zip(keys, counts, strict=True) if key in kept]
+                keys[:] = [key for key in keys if key in kept]
+        self._keys.clear()
+        self._keys.update((key.name, key) for _, key in weighed)
+        self._sweep_at = min(MAX_KEYS, 2 * len(weighed) + 1000)
+
+    def _uncertainty(self) -> int:
+        return self._forgotten_level if self._start <= self._forgotten_until else 0
+
+    def _close_interval(self) -> None:
+        if not self._active:
+            return
+        # Rounding first keeps a refill's floating-point dust from adding a whole request.
+        rows = [(math.ceil(key.peak - 1e-6), key.asked, key.name) for key in self._active]
+        requests = sum(map(itemgetter(1), rows)) + self._forgotten_requests
+        self._closed.append((self._start, rows, requests, self._uncertainty()))
+        for key in self._active:
+            key.peak = key.asked = 0
+        self._active, self._forgotten_requests = [], 0
+
+    def _event(self, report: _Report, source: str, seq: int, label: Callable[[Any], str]) -> Demand:
+        start, rows, requests, uncertainty = report
+        listed = [(peak, asked, clip(label(name), KEY_LENGTH)) for peak, asked, name in rows]
+        cutoff = sample_bits = 0
+        if len(listed) > HEAVIEST_KEYS + SAMPLED_KEYS:
+            listed.sort(key=itemgetter(0, 1), reverse=True)
+            cutoff = listed[HEAVIEST_KEYS][0]
+            sample = [(crc32(row[2].encode()), row) for row in listed[HEAVIEST_KEYS:]]
+            while len(sample) > SAMPLED_KEYS and sample_bits < 32:
+                sample = [entry for entry in sample if not entry[0] >> sample_bits & 1]
+                sample_bits += 1
+            listed[HEAVIEST_KEYS:] = [row for _, row in sample[:SAMPLED_KEYS]]
+        peaks, asked, keys = map(list, zip(*listed, strict=True))
+        return Demand(
+            v=1,
+            source=source,
+            seq=seq,
+            ts=datetime.fromtimestamp(start, UTC),
+            seconds=INTERVAL_SECONDS,
+            requests=requests,
+            keys=keys,
+            peaks=peaks,
+            asked=asked,
+            cutoff=cutoff + uncertainty,
+            sample_bits=sample_bits,
+            **self._terms,
+        )
