@@ -1,7 +1,162 @@
 """This part's keys in the settings file. Imports no server package, so that any install can check a file."""
 
-from pydantic import BaseModel
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+SECOND, MINUTE, HOUR, DAY = 1000, 60_000, 3_600_000, 86_400_000
+_UNITS = {
+    spelling: length
+    for length, spellings in {
+        SECOND: "s sec secs second seconds",
+        MINUTE: "m min mins minute minutes",
+        HOUR: "h hr hrs hour hours",
+        DAY: "d day days",
+        7 * DAY: "w week weeks",
+    }.items()
+    for spelling in spellings.split()
+}
+
+
+def parse_duration(value: object) -> int:
+    """Milliseconds, from text such as `90s`, `1h30m` or `5 minutes`."""
+    text = str(value).strip().lower()
+    if text == "0":
+        return 0
+    part = r"([0-9]{1,9}(?:\.[0-9]+)?) *([a-z]+) *"
+    parts = re.findall(part, text) if re.fullmatch(f"(?:{part})+", text) else []
+    if not parts or any(unit not in _UNITS for _, unit in parts):
+        raise ValueError("expected a length of time with its unit, such as 30s, 5m, 1h or 7d")
+    length = round(sum(float(number) * _UNITS[unit] for number, unit in parts))
+    if length > 400 * DAY:
+        raise ValueError("longer than the limit of 400 days")
+    return length
+
+
+def format_duration(length: int) -> str:
+    """The shortest exact spelling of a number of milliseconds."""
+    for unit in "dhm":
+        if length and length % _UNITS[unit] == 0:
+            return f"{length // _UNITS[unit]}{unit}"
+    return f"{length / SECOND:.10g}s"
+
+
+def as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _as_words(value: Any) -> list[Any]:
+    return [str(item).lower() if isinstance(item, int) else item for item in as_list(value)]
+
+
+def _is_http_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or re.search(r"\s", url):
+        raise ValueError("expected a URL that starts with http:// or https://")
+    return url
+
+
+def _is_secret_http_url(url: SecretStr) -> SecretStr:
+    try:
+        _is_http_url(url.get_secret_value())
+    except ValueError:  # The parser's own message may quote a password.
+        raise ValueError("expected a URL that starts with http:// or https://") from None
+    return url
+
+
+Duration = Annotated[int, BeforeValidator(parse_duration)]
+Words = Annotated[list[str], BeforeValidator(_as_words)]
+HttpUrl = Annotated[str, AfterValidator(_is_http_url)]
+SecretUrl = Annotated[SecretStr, AfterValidator(_is_secret_http_url)]
+SEVERITIES = ("info", "warning", "critical")
+
+
+class Receiver(BaseModel):
+    """One destination. Exactly one of `webhook`, `apprise`, `alertmanager` and `syslog` is set."""
+
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
+
+    webhook: SecretUrl | None = None
+    apprise: SecretStr | None = None
+    alertmanager: SecretUrl | None = None
+    syslog: str | None = None
+    secret: SecretStr | None = None
+    headers: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")], SecretStr] = {}
+    send_resolved: bool = True
+    timeout: Annotated[Duration, Field(gt=0)] = 10 * SECOND
+
+    @field_validator("syslog")
+    @classmethod
+    def _is_syslog_url(cls, url: str | None) -> str | None:
+        if url is not None:
+            parts = urlsplit(url)
+            if parts.scheme not in ("udp", "tcp", "tls") or not parts.hostname or parts.port == 0:
+                raise ValueError("expected udp://host:514, tcp://host:514 or tls://host:6514")
+        return url
+
+    @model_validator(mode="after")
+    def _has_one_destination(self) -> Self:
+        if sum(map(bool, (self.webhook, self.apprise, self.alertmanager, self.syslog))) != 1:
+            raise ValueError("give exactly one of webhook, apprise, alertmanager and syslog")
+        if self.secret and not self.webhook:
+            raise ValueError("only a webhook is signed with a secret")
+        if self.headers and not (self.webhook or self.alertmanager):
+            raise ValueError("only a webhook or an alertmanager takes headers")
+        return self
+
+
+class Route(BaseModel):
+    """Sends the alerts whose labels fit `match` to the receivers in `to`."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    match: dict[str, Words] = {}
+    to: Words
+
+    @field_validator("match")
+    @classmethod
+    def _has_real_severities(cls, match: dict[str, list[str]]) -> dict[str, list[str]]:
+        if "severity" in match:
+            match["severity"] = [severity.lower() for severity in match["severity"]]
+            if not set(match["severity"]) <= set(SEVERITIES):
+                raise ValueError(f"severity is one of {', '.join(SEVERITIES)}")
+        return match
 
 
 class AlertSettings(BaseModel):
-    pass
+    receivers: dict[str, Receiver] = {}
+    routes: list[Route] = []
+    rules: Path | None = None
+    evaluate_every: Annotated[Duration, Field(ge=100, le=MINUTE)] = Field("5s", validate_default=True)  # type: ignore[assignment]
+    remind_every: Duration = Field("4h", validate_default=True)  # type: ignore[assignment]
+    watchdog: SecretUrl | None = None
+    public_url: HttpUrl = "http://127.0.0.1:8429"
+
+    @field_validator("routes")
+    @classmethod
+    def _name_real_receivers(cls, routes: list[Route], info: ValidationInfo) -> list[Route]:
+        named = {name for route in routes for name in route.to}
+        if unknown := sorted(named - info.data.get("receivers", dict.fromkeys(named)).keys()):
+            raise ValueError(f"no receiver is named {unknown[0]}")
+        return routes
+
+    def receivers_for(self, labels: Mapping[str, str]) -> list[str]:
+        """The first route that matches decides. An alert that none matches goes to every receiver."""
+        for route in self.routes:
+            if all(labels.get(name) in values for name, values in route.match.items()):
+                return list(dict.fromkeys(route.to))
+        return list(self.receivers)

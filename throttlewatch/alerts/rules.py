@@ -1,0 +1,217 @@
+"""Alert rules: the shipped ones, and the file that changes them or adds to them. Durations are milliseconds."""
+
+import functools
+import re
+from fractions import Fraction
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from throttlewatch.alerts.settings import DAY, MINUTE, SECOND, Duration, HttpUrl, Words, as_list, format_duration
+from throttlewatch.limiter.yaml_file import ConfigError, YamlFile, parse_yaml, read_yaml
+
+MAX_RULES = 500
+
+SnapshotField = Literal["service", "policy", "endpoint"]
+RejectionField = Literal[
+    "service", "policy", "endpoint", "method", "path", "client", "client_kind", "ip", "key", "key_kind", "status",
+    "user", "target", "user_agent", "algorithm",
+]  # fmt: skip
+_lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+Values = Annotated[Words, Field(min_length=1)]
+
+
+def _parse_share(value: object) -> Fraction:
+    match = re.fullmatch(r"([0-9]{0,3}\.?[0-9]{1,6}) *(%?)", str(value).strip())
+    share = Fraction(match[1]) / (100 if match[2] else 1) if match else None
+    if share is None or share >= 1:
+        raise ValueError("expected a share below 100%, such as 25% or 0.25")
+    return share
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value == int(value) else f"{value:,.6g}"
+
+
+class _Rule(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    name: str
+    description: str = ""
+    enabled: bool = True
+    severity: Annotated[Literal["info", "warning", "critical"], _lower] = "warning"
+    runbook: HttpUrl | None = None
+    resolve_after: Duration = 5 * MINUTE
+
+
+class RatioRule(_Rule):
+    """The share of requests refused is above a threshold in every clock minute of a window."""
+
+    kind: Literal["ratio"]
+    where: dict[SnapshotField, Values] = {}
+    exclude: dict[SnapshotField, Values] = {}
+    group_by: Annotated[list[SnapshotField], BeforeValidator(as_list)] = ["service", "policy"]
+    enforced: bool = True
+    above: Annotated[Fraction, BeforeValidator(_parse_share)]
+    window: Duration
+    min_requests: Annotated[int, Field(ge=1, le=2**40)] = 1
+
+    @field_validator("window", "resolve_after")
+    @classmethod
+    def _is_whole_minutes(cls, length: int) -> int:
+        if length % MINUTE or not MINUTE <= length <= 7 * DAY:
+            raise ValueError("a ratio is taken by the minute: expected whole minutes, from 1m to 7d")
+        return length
+
+    @property
+    def measure(self) -> str:
+        return "of requests refused" if self.enforced else "of requests would be refused"
+
+    @property
+    def condition(self) -> str:
+        return f"above {float(self.above) * 100:g}% {self.measure} in each minute for {format_duration(self.window)}"
+
+    def summarize(self, value: float) -> str:
+        return (
+            f"Up to {value * 100:.4g}% {self.measure}; "
+            f"the threshold is {float(self.above) * 100:g}% for {format_duration(self.window)}"
+        )
+
+
+class CountRule(_Rule):
+    """The number of refusals, or of distinct values among them, is above a threshold in a sliding window."""
+
+    kind: Literal["count"]
+    where: dict[RejectionField, Values] = {}
+    exclude: dict[RejectionField, Values] = {}
+    group_by: Annotated[list[RejectionField], BeforeValidator(as_list)] = []
+    enforced: bool = True
+    distinct: RejectionField | None = None
+    above: Annotated[int, Field(ge=0, le=2**40)]
+    window: Annotated[Duration, Field(ge=SECOND)]
+    unless: str | None = None
+
+    @property
+    def measure(self) -> str:
+        refusals = "refusals" if self.enforced else "log-only refusals"
+        names = {"ip": "addresses", "target": "accounts", "policy": "policies", "status": "statuses"}
+        counted = f"{names.get(self.distinct, f'{self.distinct}s')} with {refusals}" if self.distinct else refusals
+        return f"{counted} in {format_duration(self.window)}"
+
+    @property
+    def condition(self) -> str:
+        return f"more than {self.above:,} {self.measure}"
+
+    def summarize(self, value: float) -> str:
+        return f"{_number(value)} {self.measure}; the threshold is {self.above:,}"
+
+
+class SqlRule(_Rule):
+    """A query over a window's rows gives a `value` above a threshold. Its other columns are the labels."""
+
+    kind: Literal["sql"]
+    sql: Annotated[str, Field(min_length=1)]
+    above: Annotated[float, Field(allow_inf_nan=False)] = 0
+    window: Annotated[Duration, Field(ge=SECOND)]
+    every: Annotated[Duration, Field(ge=10 * SECOND)] = MINUTE
+
+    @model_validator(mode="after")
+    def _sees_every_row(self) -> Self:
+        if self.every > self.window:
+            raise ValueError("`every` is longer than `window`, so some rows would never be looked at")
+        return self
+
+    @property
+    def condition(self) -> str:
+        return f"the query's value over {format_duration(self.window)} is above {_number(self.above)}"
+
+    def summarize(self, value: float) -> str:
+        return f"{_number(value)} over {format_duration(self.window)}; the threshold is {_number(self.above)}"
+
+
+class HealthRule(_Rule):
+    """A fault in the pipeline itself, named by the rule, has lasted for a window."""
+
+    kind: Literal["health"]
+    window: Duration
+    exclude: dict[Literal["service", "receiver"], Values] = {}
+
+    @property
+    def above(self) -> int:
+        return 0
+
+    @property
+    def condition(self) -> str:
+        return f"the fault lasts {format_duration(self.window)}" if self.window else "the fault is seen"
+
+
+DataRule = RatioRule | CountRule | SqlRule
+Rule = DataRule | HealthRule
+_KINDS: dict[str, type[Rule]] = {"ratio": RatioRule, "count": CountRule, "sql": SqlRule, "health": HealthRule}
+
+
+class _RulesFile(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    rules: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$")], dict[str, Any]] | None = None
+
+
+def load_rules(path: Path | None = None) -> list[Rule]:
+    """The enabled rules: the shipped ones as the file at `path` changes them, and its own. Raises `ConfigError`."""
+    return rules_from(read_yaml(path) if path else _shipped())
+
+
+def rules_from(file: YamlFile) -> list[Rule]:
+    """Like `load_rules`. A rule comes after the one that its `unless` names."""
+    shipped = _shipped().data["rules"]
+    own = file.validate(_RulesFile).rules or {}
+    if len(own) > MAX_RULES:
+        raise ConfigError(f"{file.place(['rules'])}: more than the limit of {MAX_RULES} rules")
+    written = {name: shipped.get(name, {}) | own.get(name, {}) for name in shipped | own}
+    rules = {name: _build(name, written, file) for name in written}
+    for rule in rules.values():
+        if isinstance(rule, HealthRule) and shipped.get(rule.name, {}).get("kind") != "health":
+            raise ConfigError(f"{file.place(['rules', rule.name])}: health rules can be changed, but not added")
+        if isinstance(rule, CountRule) and rule.unless:
+            other = rules.get(rule.unless)
+            if not isinstance(other, CountRule) or other.unless:
+                place = file.place(["rules", rule.name, "unless"])
+                raise ConfigError(f"{place}: expected the name of a count rule that has no `unless` itself")
+    enabled = (rule for rule in rules.values() if rule.enabled)
+    return sorted(enabled, key=lambda rule: (isinstance(rule, HealthRule), bool(getattr(rule, "unless", None))))
+
+
+@functools.cache
+def _shipped() -> YamlFile:
+    return parse_yaml((files(__package__) / "shipped_rules.yaml").read_bytes(), "the shipped rules")
+
+
+def _build(name: str, written: dict[str, dict[str, Any]], file: YamlFile) -> Rule:
+    fields, lineage = dict(written[name]), [name]
+    while parent := fields.pop("extends", None):
+        if not isinstance(parent, str) or parent not in written or parent in lineage:
+            place = file.place(["rules", lineage[-1], "extends"])
+            raise ConfigError(f"{place}: expected the name of another rule, which does not extend this one")
+        lineage.append(parent)
+        inherited = {key: value for key, value in written[parent].items() if key not in ("enabled", "exclude")}
+        fields = inherited | fields
+    kind = str(fields.get("kind", "sql" if "sql" in fields else "")).lower()
+    if kind not in _KINDS:
+        place = file.place(["rules", name, "kind"])
+        raise ConfigError(f"{place}: expected ratio, count or sql; only a shipped rule's name needs no kind")
+    try:
+        return _KINDS[kind].model_validate(fields | {"name": name, "kind": kind})
+    except ValidationError as error:
+        within = {path[2:]: line for path, line in file.lines.items() if path[:2] == ("rules", name)}
+        lines = YamlFile(file.name, fields, within)
+        problems = str(lines.explain(error)).splitlines()
+        start = file.place(["rules", name])
+        raise ConfigError("\n".join(_in_rule(problem, file.name, name, start) for problem in problems)) from None
+
+
+def _in_rule(problem: str, file: str, rule: str, start: str) -> str:
+    """Put a rule's name into a message about one of its keys. `start` is the place of the rule itself."""
+    line, cause = problem.removeprefix(file).replace(".[key]", "").split(": ", 1)
+    return f"{file}{line}: rules.{rule}.{cause}" if line else f"{start}: {cause}"

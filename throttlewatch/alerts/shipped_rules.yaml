@@ -1,0 +1,90 @@
+# The rules that are always in force. A rules file changes one by using its name, or starts from one with `extends`.
+rules:
+  sustained-429-rate:
+    kind: ratio
+    description: A policy keeps refusing a large share of its requests.
+    group_by: [service, policy]
+    above: 25%
+    window: 5m
+    severity: critical
+
+  client-throttles:
+    kind: count
+    description: One client keeps being refused.
+    group_by: [client]
+    above: 100
+    window: 1h
+
+  address-throttles:
+    kind: count
+    description: One address keeps being refused under client ids that stay below their own alert.
+    group_by: [ip]
+    above: 100
+    window: 1h
+    unless: client-throttles
+
+  credential-stuffing:
+    kind: count
+    description: One address is refused on many accounts.
+    group_by: [ip]
+    distinct: target
+    above: 10
+    window: 1h
+    severity: critical
+
+  account-attack:
+    kind: count
+    description: Many addresses are refused on one account.
+    group_by: [target]
+    distinct: ip
+    above: 10
+    window: 1h
+    severity: critical
+
+  log-only-would-breach:
+    extends: sustained-429-rate
+    description: A log-only policy would keep refusing a large share of its requests if it were enforced.
+    enforced: false
+    severity: info
+
+  source-silent:
+    kind: health
+    description: A source stopped sending without saying goodbye, so breaches may go unseen.
+    window: 30s
+    resolve_after: 0
+
+  ingest-lag:
+    kind: health
+    description: Events are stored long after they happen, so alerts come late.
+    window: 2m
+
+  events-dropped:
+    kind: health
+    description: Events were lost on the way, so counts are too low.
+    window: 0
+    resolve_after: 15m
+
+  limiter-degraded:
+    kind: health
+    description: A limiter cannot reach its shared store, so its limits apply to each process alone.
+    window: 30s
+
+  rule-failing:
+    kind: health
+    description: A rule cannot be evaluated. Its alerts neither fire nor resolve until it can.
+    window: 30s
+    resolve_after: 1m
+    severity: critical
+
+  receiver-failing:
+    kind: health
+    description: A receiver does not take its notifications.
+    window: 2m
+    resolve_after: 1m
+
+  clickhouse-unreachable:
+    kind: health
+    description: ClickHouse does not answer. No alert fires or resolves until it does.
+    window: 30s
+    resolve_after: 1m
+    severity: critical
