@@ -94,6 +94,7 @@ CREATE TABLE IF NOT EXISTS demand
     requests UInt64,
     keys Array(String) CODEC(ZSTD(1)),
     peaks Array(UInt64) CODEC(ZSTD(1)),
+    asked Array(UInt64) CODEC(ZSTD(1)),
     cutoff UInt64,
     sample_bits UInt8,
     origin Enum8('live' = 1, 'import' = 2, 'replay' = 3) DEFAULT 'live',

@@ -1,0 +1,91 @@
+"""A real Apache Kafka broker on loopback. Maven fetches its jars once, into `.cache/`."""
+
+import subprocess
+import tempfile
+from pathlib import Path
+
+from filelock import FileLock
+
+from tests.support.services import ROOT, Process, free_port, require, unavailable
+
+VERSION = "4.4.0"
+POM = f"""<project xmlns="http://maven.apache.org/POM/4.0.0">
+<modelVersion>4.0.0</modelVersion><groupId>throttlewatch</groupId><artifactId>kafka</artifactId><version>1</version>
+<dependencies><dependency>
+<groupId>org.apache.kafka</groupId><artifactId>kafka_2.13</artifactId><version>{VERSION}</version>
+</dependency></dependencies></project>"""
+USER, PASSWORD = "emitter", "p@ss/word"
+
+
+def jars():
+    directory = ROOT / ".cache" / f"kafka-{VERSION}"
+    directory.parent.mkdir(exist_ok=True)
+    with FileLock(f"{directory}.lock"):
+        if not directory.exists():
+            maven = require("mvn", "maven")
+            with tempfile.TemporaryDirectory(dir=directory.parent) as scratch:
+                Path(scratch, "pom.xml").write_text(POM)
+                command = [maven, "-q", "-B", "dependency:copy-dependencies", "-DoutputDirectory=jars"]
+                result = subprocess.run(command, cwd=scratch, capture_output=True, text=True)
+                if result.returncode:
+                    unavailable(f"needs Apache Kafka {VERSION}, which Maven could not fetch:\n{result.stdout[-1000:]}")
+                Path(scratch, "jars").rename(directory)
+    return directory
+
+
+class Broker(Process):
+    """`kill` and `start` keep its data. `address` is plain; `tls_address` and `sasl_address` use `certificate`."""
+
+    def __init__(self, directory, *, heap="384m", warm_up=False):
+        directory = Path(directory)
+        directory.mkdir(parents=True, exist_ok=True)
+        java = [require("java", "default-jre-headless"), f"-Xmx{heap}", "-XX:+UseSerialGC", "-cp", f"{jars()}/*"]
+        if not warm_up:
+            java.append("-XX:TieredStopAtLevel=1")  # Starts in half the time, and is slower under load.
+        port = free_port()
+        self.address = f"127.0.0.1:{port}"
+        self.tls_address, self.sasl_address, controller = (f"127.0.0.1:{free_port()}" for _ in range(3))
+        self.certificate, self.key = directory / "certificate.pem", directory / "key.pem"
+        request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=kafka -addext subjectAltName=IP:127.0.0.1".split()  # noqa: SIM905
+        subprocess.run(
+            [require("openssl"), *request, "-keyout", self.key, "-out", self.certificate],
+            check=True,
+            capture_output=True,
+        )
+        (directory / "keystore.pem").write_text(self.key.read_text() + self.certificate.read_text())
+        listeners = f"PLAINTEXT://{self.address},SSL://{self.tls_address},SASL_SSL://{self.sasl_address}"
+        security = "org.apache.kafka.common.security"
+        settings = {
+            "process.roles": "broker,controller",
+            "node.id": 1,
+            "controller.quorum.voters": f"1@{controller}",
+            "controller.listener.names": "CONTROLLER",
+            "listeners": f"{listeners},CONTROLLER://{controller}",
+            "advertised.listeners": listeners,
+            "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,SSL:SSL,SASL_SSL:SASL_SSL,CONTROLLER:PLAINTEXT",
+            "log.dirs": directory / "logs",
+            "log.cleaner.dedupe.buffer.size": 2**21,
+            "offsets.topic.replication.factor": 1,
+            "offsets.topic.num.partitions": 1,
+            "group.initial.rebalance.delay.ms": 0,
+            "group.min.session.timeout.ms": 1000,
+            # A killed broker may register again only when its last session has run out.
+            "broker.session.timeout.ms": 6000,
+            "broker.heartbeat.interval.ms": 500,
+            "ssl.keystore.type": "PEM",
+            "ssl.keystore.location": directory / "keystore.pem",
+            "ssl.truststore.type": "PEM",
+            "ssl.truststore.location": self.certificate,
+            "listener.name.ssl.ssl.client.auth": "required",
+            "sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-512",
+            "listener.name.sasl_ssl.plain.sasl.jaas.config": (
+                f'{security}.plain.PlainLoginModule required user_{USER}="{PASSWORD}";'
+            ),
+            "listener.name.sasl_ssl.scram-sha-512.sasl.jaas.config": f"{security}.scram.ScramLoginModule required;",
+        }
+        properties = directory / "server.properties"
+        properties.write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
+        storage = ["kafka.tools.StorageTool", "format", "-t", "dGhyb3R0bGV3YXRjaC0wMQ", "-c", properties]
+        scram = ["--add-scram", f"SCRAM-SHA-512=[name={USER},password={PASSWORD}]"]
+        subprocess.run([*java, *storage, *scram], check=True, capture_output=True)
+        super().__init__([*java, "kafka.Kafka", properties], directory / "kafka.log", port=port)

@@ -1,0 +1,73 @@
+"""`kafka://[user:password@]host:port[,host:port]/topic[?options]`, as the emitter and the worker read it."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+DEFAULT_TOPIC = "throttlewatch.events"
+OPTIONS = {
+    "security_protocol": ("PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"),
+    "sasl_mechanism": ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"),
+    "ssl_cafile": None,
+    "ssl_certfile": None,
+    "ssl_keyfile": None,
+}
+
+
+@dataclass(frozen=True)
+class KafkaUrl:
+    brokers: tuple[str, ...]
+    topic: str
+    security: dict[str, str] = field(repr=False)
+
+    @classmethod
+    def parse(cls, url: str) -> "KafkaUrl":
+        """Raises ValueError with the cause, which never quotes a password."""
+        parts = urlsplit(url)
+        brokers = parts.netloc.rpartition("@")[2].split(",")
+        addresses = [re.fullmatch(r"([\w.-]+|\[[\da-fA-F:.]+\])(?::(\d{1,5}))?", broker) for broker in brokers]
+        if parts.scheme != "kafka" or not all(found and 0 < int(found[2] or 9092) < 65536 for found in addresses):
+            raise ValueError(f"expected a URL such as kafka://localhost:9092/{DEFAULT_TOPIC}")
+        topic = parts.path.strip("/") or DEFAULT_TOPIC
+        if not re.fullmatch(r"[A-Za-z0-9._-]{1,249}", topic):
+            raise ValueError("a Kafka topic's name has up to 249 letters, digits, dots, dashes and underscores")
+        security = _read_options(parts.query)
+        if parts.username:
+            password = unquote(parts.password or "") or os.environ.get("THROTTLEWATCH_KAFKA_PASSWORD")
+            if not password:
+                raise ValueError("the Kafka user needs a password, in the URL or in THROTTLEWATCH_KAFKA_PASSWORD")
+            security = {"security_protocol": "SASL_SSL", "sasl_mechanism": "SCRAM-SHA-512", **security}
+            security |= {"sasl_plain_username": unquote(parts.username), "sasl_plain_password": password}
+        has_tls_files = any(name.startswith("ssl_") for name in security)
+        protocol = security.setdefault("security_protocol", "SSL" if has_tls_files else "PLAINTEXT")
+        if bool(parts.username) != (protocol.startswith("SASL") or "sasl_mechanism" in security):
+            raise ValueError("SASL needs a user, as in kafka://user:password@host:9092/topic")
+        if (parts.username and not protocol.startswith("SASL")) or (has_tls_files and not protocol.endswith("SSL")):
+            raise ValueError(f"security_protocol={protocol} would ignore the URL's user or TLS files")
+        return cls(tuple(brokers), topic, security)
+
+    @property
+    def client_options(self) -> dict[str, object]:
+        """Keyword arguments for any kafka-python client."""
+        return {
+            "bootstrap_servers": list(self.brokers),
+            "client_id": "throttlewatch",
+            "metrics_enabled": False,
+            "reconnect_backoff_max_ms": 1000,
+            **self.security,
+        }
+
+    def __str__(self) -> str:
+        return f"kafka://{','.join(self.brokers)}/{self.topic}"
+
+
+def _read_options(query: str) -> dict[str, str]:
+    options = {}
+    for name, value in parse_qsl(query, keep_blank_values=True):
+        if name not in OPTIONS:
+            raise ValueError(f"unknown Kafka option `{name}`; the options are {', '.join(OPTIONS)}")
+        if (choices := OPTIONS[name]) and (value := value.upper()) not in choices:
+            raise ValueError(f"`{name}` is one of {', '.join(choices)}")
+        options[name] = value
+    return options

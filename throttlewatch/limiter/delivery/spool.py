@@ -1,0 +1,268 @@
+"""The bounded queue on disk that every event passes through, shared by all processes with the same destination.
+
+A segment is two files of zstd frames, `<writer>-<number>.a.zst` with rejections and `.b.zst` with everything else,
+so that rejections can be dropped alone. Whoever appends to a file, sends it or drops it holds its `flock`. Any
+process may send any file, but only a writer's oldest, which keeps each source in order and needs no hand-over when
+a process dies. What the disk refuses waits in memory, behind the files.
+"""
+
+import fcntl
+import logging
+import os
+import secrets
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from io import FileIO
+from pathlib import Path
+
+import zstandard
+
+log = logging.getLogger(__name__)
+
+REJECTIONS, OTHERS = ".a.zst", ".b.zst"
+MEMORY_BYTES = 16 * 2**20
+_SEGMENT_BYTES = 384 * 1024
+_SEGMENT_PLAIN_BYTES = 4 * 2**20
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Event lines of one source."""
+
+    compressed: bytes
+
+    @cached_property
+    def lines(self) -> bytes:
+        return zstandard.ZstdDecompressor().stream_reader(self.compressed, read_across_frames=True).readall()
+
+    @classmethod
+    def salvage(cls, content: bytes) -> "Batch":
+        """The whole frames at the start of a file that a crash may have cut off."""
+        rest, decompressor = content, zstandard.ZstdDecompressor()
+        with suppress(zstandard.ZstdError):
+            while rest:
+                frame = decompressor.decompressobj()
+                frame.decompress(rest)
+                if not frame.eof:
+                    break
+                rest = frame.unused_data
+        if rest:
+            log.warning("skipping %d damaged bytes at the end of a spool file", len(rest))
+        return cls(content[: len(content) - len(rest)])
+
+
+@dataclass(frozen=True, eq=False)
+class _Frame:
+    lane: str
+    source: str
+    compressed: bytes
+    plain_bytes: int
+
+
+class Spool:
+    """One thread may `add` while another calls `deliver_next`. Neither waits for the other's destination."""
+
+    def __init__(self, directory: Path, max_bytes: int) -> None:
+        self.dropped_rejections = self.dropped_snapshots = 0
+        self._directory, self._max_bytes = directory, max_bytes
+        self._writer = secrets.token_hex(8)
+        self._compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
+        self._lock = threading.Lock()
+        self._in_memory: deque[_Frame] = deque()
+        self._memory_bytes = 0
+        self._sending: _Frame | None = None
+        self._disk_failed = False
+        self._segment, self._segment_source, self._segment_plain_bytes = 0, "", 0
+        self._room = 0
+
+    def add(self, lane: str, source: str, lines: bytes, *, past_bound: bool = False) -> None:
+        """Queue lines, or count them as dropped. Never raises for want of a disk."""
+        with self._lock:
+            frame = _Frame(lane, source, self._compressor.compress(lines), len(lines))
+            if past_bound or self._make_room(lane, len(frame.compressed)):
+                self._in_memory.append(frame)
+                self._memory_bytes += len(frame.compressed)
+                self._move_to_disk()
+            else:
+                self._count_dropped(lines)
+            if not past_bound:
+                self._bound_memory()
+
+    def reserve(self, size: int) -> None:
+        """Do now whatever dropping it takes to `add` this much `past_bound`."""
+        with self._lock:
+            self._make_room(OTHERS, size)
+            self._bound_memory()
+
+    def deliver_next(self, deliver: Callable[[Batch], None], *, own: bool) -> bool:
+        """Pass on the oldest batch of this process, or else of another. It is removed unless `deliver` raises."""
+        with self._lock:
+            names = self._names()
+            if own and self._in_memory and not any(name.startswith(self._writer) for name in names):
+                self._sending = self._in_memory[0]
+        if self._sending:
+            return self._deliver_from_memory(self._sending, deliver)
+        oldest = {name.partition("-")[0]: name for name in reversed(names)}
+        for writer, name in oldest.items():
+            if (writer == self._writer) == own and self._deliver_file(name, deliver, own):
+                return True
+        return False
+
+    def holds_own(self) -> bool:
+        with self._lock:
+            return bool(self._in_memory) or any(name.startswith(self._writer) for name in self._names())
+
+    def sync(self) -> bool:
+        """Make this process's batches outlast a power cut. False if some are only in memory."""
+        with self._lock:
+            self._move_to_disk()
+            if own := [name for name in self._names() if name.startswith(self._writer)]:
+                for name in [*own, "."]:
+                    with suppress(FileNotFoundError):
+                        descriptor = os.open(self._directory / name, os.O_RDONLY)
+                        try:
+                            os.fsync(descriptor)
+                        finally:
+                            os.close(descriptor)
+            return not self._in_memory
+
+    def _deliver_from_memory(self, frame: _Frame, deliver: Callable[[Batch], None]) -> bool:
+        try:
+            deliver(Batch(frame.compressed))
+            with self._lock:
+                if frame in self._in_memory:  # Otherwise the disk has taken it meanwhile, and it is sent twice.
+                    self._forget(frame)
+            return True
+        finally:
+            self._sending = None
+
+    def _deliver_file(self, name: str, deliver: Callable[[Batch], None], own: bool) -> bool:
+        with self._claim(name, "rb") as file:
+            if not file:
+                return False
+            if name.endswith(OTHERS) and (self._directory / name.replace(OTHERS, REJECTIONS)).exists():
+                return True  # Rejections came after the listing, and go first.
+            batch = Batch(file.readall()) if own else Batch.salvage(file.readall())
+            if batch.compressed:
+                deliver(batch)
+            (self._directory / name).unlink(missing_ok=True)
+            return True
+
+    def _move_to_disk(self) -> None:
+        try:
+            while self._in_memory:
+                self._append(self._in_memory[0])
+                self._forget(self._in_memory[0])
+            self._disk_failed = False
+        except OSError as error:
+            if not self._disk_failed:
+                log.warning(
+                    "cannot write to the spool %s (%s), so events wait in memory; THROTTLEWATCH_SPOOL_DIR moves it",
+                    self._directory,
+                    error.strerror,
+                )
+            self._disk_failed = True
+
+    def _append(self, frame: _Frame) -> None:
+        self._directory.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._directory.mkdir(mode=0o700, exist_ok=True)
+        reusable = frame.source == self._segment_source and self._segment_plain_bytes < _SEGMENT_PLAIN_BYTES
+        while True:
+            if not reusable:
+                self._segment, self._segment_source, self._segment_plain_bytes = self._segment + 1, frame.source, 0
+            with self._claim(f"{self._writer}-{self._segment:012}{frame.lane}", "ab") as file:
+                if file and (size := file.seek(0, os.SEEK_END)) <= min(_SEGMENT_BYTES, self._max_bytes // 16):
+                    try:
+                        rest = memoryview(frame.compressed)
+                        while rest:
+                            rest = rest[file.write(rest) :]
+                    except OSError:
+                        file.truncate(size) if size else Path(file.name).unlink()
+                        raise
+                    self._segment_plain_bytes += frame.plain_bytes
+                    return
+            reusable = False
+
+    def _make_room(self, lane: str, size: int) -> bool:
+        """New rejections displace nothing. The rest displace the newest rejections, and then the oldest of the rest."""
+        if size > self._room:
+            sizes = {}
+            for name in self._names():
+                with suppress(FileNotFoundError):
+                    status = (self._directory / name).stat()
+                    sizes[name] = (status.st_mtime_ns, status.st_size)
+            free = self._max_bytes - sum(size for _, size in sizes.values())
+            if lane == OTHERS and free < size:
+                by_age = sorted(sizes, key=lambda name: (sizes[name][0], name))
+                rejections = [name for name in reversed(by_age) if name.endswith(REJECTIONS)]
+                for name in rejections + [name for name in by_age if name.endswith(OTHERS)]:
+                    if free < size and self._drop_file(name):
+                        free += sizes[name][1]
+            # Other processes write here too, so look again well before the free space is used up.
+            self._room = min(free, size + self._max_bytes // 256)
+        if size > self._room:
+            return False
+        self._room -= size
+        return True
+
+    def _drop_file(self, name: str) -> bool:
+        with suppress(OSError), self._claim(name, "rb") as file:
+            if file:
+                lines = Batch.salvage(file.readall()).lines
+                (self._directory / name).unlink()
+                self._count_dropped(lines)
+                return True
+        return False
+
+    def _bound_memory(self) -> None:
+        while self._memory_bytes > min(MEMORY_BYTES, self._max_bytes):
+            newest_rejections = (frame for frame in reversed(self._in_memory) if frame.lane == REJECTIONS)
+            frame = next((frame for frame in newest_rejections if frame is not self._sending), None)
+            frame = frame or next((frame for frame in self._in_memory if frame is not self._sending), None)
+            if frame is None:
+                return
+            self._forget(frame)
+            self._count_dropped(Batch(frame.compressed).lines)
+
+    def _forget(self, frame: _Frame) -> None:
+        self._in_memory.remove(frame)
+        self._memory_bytes -= len(frame.compressed)
+
+    def _count_dropped(self, lines: bytes) -> None:
+        if not self.dropped_rejections + self.dropped_snapshots:
+            log.error("the spool %s is full: dropping events, rejections first", self._directory)
+        # Inside a JSON string the quotes would be escaped, so callers' text cannot match.
+        self.dropped_rejections += lines.count(b'"type":"rejection"')
+        self.dropped_snapshots += lines.count(b'"type":"snapshot"')
+
+    def _names(self) -> list[str]:
+        try:
+            with os.scandir(self._directory) as entries:
+                return sorted(entry.name for entry in entries if entry.name.endswith((REJECTIONS, OTHERS)))
+        except OSError:
+            return []
+
+    @contextmanager
+    def _claim(self, name: str, mode: str) -> Iterator[FileIO | None]:
+        """The file, locked; or None if someone else has it or has removed it."""
+        try:
+            file = FileIO(self._directory / name, mode, opener=lambda path, flags: os.open(path, flags, 0o600))
+        except OSError:
+            if mode == "ab":
+                raise
+            yield None
+            return
+        with file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                yield None
+                return
+            try:
+                yield file if os.fstat(file.fileno()).st_nlink else None
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # Closing is not enough: a fork may have copied the descriptor.

@@ -1,0 +1,149 @@
+"""One attempt to hand a batch to its destination. Constructors only check the address; `deliver` blocks."""
+
+import http.client
+import io
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Protocol
+from urllib.parse import unquote, urlsplit
+
+from throttlewatch.events import decoder
+from throttlewatch.limiter.delivery.kafka_url import KafkaUrl
+from throttlewatch.limiter.delivery.spool import Batch
+
+RECORD_BYTES = 700_000
+"""With the line that crosses this mark, a record stays under a broker's default limit of 1 MB."""
+
+
+class Transport(Protocol):
+    name: str
+    """The destination, without credentials."""
+
+    def deliver(self, batch: Batch) -> None:
+        """Return once the destination has the batch for good. Any exception means that it must be sent again."""
+
+    def close(self) -> None:
+        """Let go of the connection. The next delivery opens another."""
+
+
+class HttpTransport:
+    def __init__(self, url: str) -> None:
+        parts = urlsplit(url)
+        if parts.username is not None:
+            raise ValueError("the URL takes no user or password: set THROTTLEWATCH_INGEST_TOKEN")
+        if not parts.hostname or parts.port == 0 or parts.query or not url.isascii() or " " in url:
+            raise ValueError("expected a URL such as http://127.0.0.1:8429")
+        self._path = parts.path.rstrip("/").removesuffix("/api/events") + "/api/events"
+        self.name = f"{parts.scheme}://{parts.netloc}{self._path}"
+        self._headers = {"Content-Type": "application/x-ndjson", "Content-Encoding": "zstd"}
+        if token := os.environ.get("THROTTLEWATCH_INGEST_TOKEN", "").strip():
+            if not (token.isascii() and token.isprintable()):
+                raise ValueError("THROTTLEWATCH_INGEST_TOKEN holds characters that no token has")
+            self._headers["Authorization"] = f"Bearer {token}"
+        kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+        self._connection = kind(parts.netloc, timeout=30)
+
+    def deliver(self, batch: Batch) -> None:
+        response = None
+        if self._connection.sock:
+            with suppress(OSError):  # The server may have closed a connection that was idle.
+                response = self._post(batch)
+        if response is None:
+            self.close()
+            response = self._post(batch)
+        if response.status in (401, 403):
+            raise OSError(f"it answered {response.status}: set THROTTLEWATCH_INGEST_TOKEN to the server's ingest token")
+        if not 200 <= response.status < 300:
+            raise OSError(f"it answered {response.status} {response.reason}")
+
+    def _post(self, batch: Batch) -> http.client.HTTPResponse:
+        self._connection.request("POST", self._path, batch.compressed, self._headers)
+        response = self._connection.getresponse()
+        response.read()
+        return response
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+class KafkaTransport:
+    def __init__(self, url: str) -> None:
+        self._url = KafkaUrl.parse(url)
+        self.name = str(self._url)
+        self._producer: Any = None
+
+    def deliver(self, batch: Batch) -> None:
+        if self._producer is None:
+            self._producer = self._connect()
+        lines = io.BytesIO(batch.lines)
+        key = decoder.decode(lines.readline()).source.encode()
+        lines.seek(0)
+        while record := lines.read(RECORD_BYTES) + lines.readline():
+            # One at a time, so that a record which fails is never overtaken.
+            self._producer.send(self._url.topic, record, key).get(timeout=20)
+
+    def _connect(self) -> Any:
+        from kafka import KafkaProducer
+
+        producer = KafkaProducer(
+            **self._url.client_options,
+            acks="all",
+            compression_type="zstd",
+            enable_idempotence=False,
+            retries=0,
+            bootstrap_timeout_ms=5000,
+            max_block_ms=5000,
+            request_timeout_ms=15_000,
+        )
+        # The producer's own exit hook would run before the limiter has sent its last events.
+        producer._unregister_cleanup()
+        return producer
+
+    def close(self) -> None:
+        from kafka.errors import KafkaError
+
+        producer, self._producer = self._producer, None
+        if producer:
+            with suppress(KafkaError):
+                producer.close(timeout=0)
+
+
+class FileTransport:
+    """Appends plain lines. The file is opened for each batch, so it can be rotated by renaming."""
+
+    def __init__(self, path: str) -> None:
+        if not path.strip() or "\0" in path:
+            raise ValueError("expected http://host:port, kafka://host:port/topic or a file's path")
+        self._path = Path(path).expanduser().absolute()
+        if self._path.is_dir():
+            raise ValueError(f"{self._path} is a directory")
+        self.name = str(self._path)
+        self._line_break = b""
+
+    def deliver(self, batch: Batch) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with open(self._path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            # A write that fails halfway leaves part of a line, which must not spoil the next one.
+            lines, self._line_break = self._line_break + batch.lines, b"\n"
+            file.write(lines)
+        self._line_break = b""
+
+    def close(self) -> None:
+        pass
+
+
+def transport_for(destination: str) -> Transport:
+    scheme, is_url, rest = destination.partition("://")
+    if not is_url:
+        if scheme.rpartition(":")[2].isdigit() and ":" in scheme:
+            raise ValueError(f"an address needs its scheme: http://{destination} or kafka://{destination}")
+        return FileTransport(destination)
+    match scheme.lower():
+        case "http" | "https":
+            return HttpTransport(destination)
+        case "kafka":
+            return KafkaTransport(destination)
+        case "file":
+            return FileTransport(unquote(rest))
+    raise ValueError(f"unknown scheme `{scheme}`: expected http://, https://, kafka:// or a file's path")
