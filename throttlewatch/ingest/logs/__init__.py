@@ -1,0 +1,1 @@
+"""Other limiters' logs: reading them, and storing each line once."""

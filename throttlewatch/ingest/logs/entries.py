@@ -1,0 +1,47 @@
+"""What a line of any log is read into."""
+
+from msgspec import Struct
+
+from throttlewatch import ThrottlewatchError
+
+
+class LogError(ThrottlewatchError):
+    """A whole log cannot be used."""
+
+
+class Entry(Struct, array_like=True, gc=False):
+    """One request. Text that the log does not give is empty, and a status that it does not give is 0.
+
+    `time` is in epoch seconds. `path` is percent-decoded and has no query; it is empty, as is `method`, when the
+    request line is malformed. `refused` is None where only the status can tell. `repeats` is the number of requests
+    that the line stands for.
+    """
+
+    time: float
+    method: str
+    path: str
+    ip: str
+    user: str
+    status: int
+    query: str = ""
+    user_agent: str = ""
+    forwarded_for: str = ""
+    policy: str = ""
+    refused: bool | None = None
+    enforced: bool = True
+    request_id: str = ""
+    retry_after: float | None = None
+    api_key: str = ""
+    algorithm: str = ""
+    repeats: int = 1
+
+
+class Totals(Struct, gc=False):
+    """A limiter's own count of its refusals in an interval, as (policy, enforced, count)."""
+
+    time: float
+    seconds: int
+    counts: list[tuple[str, bool, int]]
+
+
+Record = Entry | Totals

@@ -1,0 +1,66 @@
+"""Caddy's JSON log."""
+
+from msgspec import Struct
+
+from throttlewatch.ingest.logs.entries import Entry
+from throttlewatch.ingest.logs.formats.base import Format, request_parts
+from throttlewatch.ingest.logs.formats.json_lines import Status, json_reader
+from throttlewatch.ingest.logs.times import Times, plausible
+
+
+class _Headers(Struct, rename={"user_agent": "User-Agent", "forwarded_for": "X-Forwarded-For"}):
+    user_agent: list[str] = []
+    forwarded_for: list[str] = []
+
+
+class _Request(Struct):
+    method: str = ""
+    uri: str = ""
+    client_ip: str = ""
+    remote_ip: str = ""
+    remote_addr: str = ""
+    headers: _Headers | None = None
+
+
+class _Line(Struct):
+    ts: float | str
+    logger: str = ""
+    msg: str = ""
+    request: _Request | None = None
+    status: Status | None = None
+    user_id: str = ""
+
+
+_decode = json_reader(_Line)
+
+
+def read(text: str, times: Times) -> Entry | None:
+    line = _decode(text)
+    # The plugin's "rate limit exceeded" and the error logger both repeat a request that has its own access line.
+    if line.logger and not line.logger.startswith("http.log.access"):
+        return None
+    if line.request is None or line.status is None:
+        if line.msg and not line.logger:
+            return None
+        raise ValueError("expected `request` and `status`")
+    request, headers = line.request, line.request.headers or _Headers()
+    method, path, query = request_parts(f"{request.method} {request.uri}")
+    return Entry(
+        times[line.ts] if isinstance(line.ts, str) else plausible(_in_seconds(line.ts)),
+        method,
+        path,
+        request.client_ip or request.remote_ip or request.remote_addr,
+        line.user_id,
+        line.status,
+        query,
+        ", ".join(headers.user_agent),
+        ", ".join(headers.forwarded_for),
+    )
+
+
+def _in_seconds(time: float) -> float:
+    """`time_format` may choose milliseconds or nanoseconds."""
+    return time / 1e9 if time > 1e17 else time / 1e3 if time > 1e11 else time
+
+
+FORMAT = Format("caddy", read, "requests", "caddy")

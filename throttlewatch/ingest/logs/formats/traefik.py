@@ -1,0 +1,52 @@
+"""Traefik's JSON access log."""
+
+from msgspec import Struct, field
+
+from throttlewatch.ingest.logs.entries import Entry
+from throttlewatch.ingest.logs.formats.base import Format, given, request_parts
+from throttlewatch.ingest.logs.formats.json_lines import Status, json_reader
+from throttlewatch.ingest.logs.times import Times
+
+
+class _Line(Struct, rename="pascal"):
+    downstream_status: Status | None = None
+    origin_status: Status | None = None
+    start_utc: str = field(default="", name="StartUTC")
+    client_host: str = ""
+    client_username: str = ""
+    request_method: str = ""
+    request_path: str = ""
+    router_name: str = ""
+    user_agent: str = field(default="", name="request_User-Agent")
+    level: str = field(default="", name="level")
+    time: str = field(default="", name="time")
+
+
+_decode = json_reader(_Line)
+
+
+def read(text: str, times: Times) -> Entry | None:
+    line = _decode(text)
+    if line.downstream_status is None:
+        if line.level and line.time:
+            return None
+        raise ValueError("expected `DownstreamStatus`")
+    _, path, query = request_parts(f"GET {line.request_path}")
+    earlier, _, peer = line.client_host.rpartition(",")
+    return Entry(
+        times[line.start_utc or line.time],
+        line.request_method,
+        path,
+        peer.strip(),
+        "" if line.downstream_status == 401 else given(line.client_username),
+        line.downstream_status,
+        query,
+        line.user_agent,
+        earlier,
+        line.router_name,
+        # An answer that came from the backend is no refusal of Traefik's, whatever its status.
+        False if line.origin_status else None,
+    )
+
+
+FORMAT = Format("traefik", read, "requests", "traefik")

@@ -1,0 +1,70 @@
+"""Times as logs write them."""
+
+import re
+import time
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from throttlewatch.ingest.logs.entries import LogError
+
+EARLIEST = datetime(2000, 1, 1, tzinfo=UTC).timestamp()
+FUTURE_SECONDS = 86_400
+
+_MONTHS = {name: f"{at:02}" for at, name in enumerate(re.findall("...", "janfebmaraprmayjunjulaugsepoctnovdec"), 1)}
+_COMMON = re.compile(r"(\d\d?)/([A-Za-z]{3})/(\d{4})[: ]([\d:.]+) ?(\S*)")
+_REMEMBERED = 4096
+
+
+def time_zone(name: str) -> tzinfo:
+    """The zone for a name such as Asia/Tokyo, or an offset such as +09:00."""
+    try:
+        if name.upper() in ("UTC", "Z"):
+            return UTC
+        if offset := re.fullmatch(r"([+-])(\d\d?):?([0-5]\d)?", name):
+            return timezone(int(f"{offset[1]}1") * timedelta(hours=int(offset[2]), minutes=int(offset[3] or 0)))
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise LogError(f"{name!r} is not a time zone; write UTC, Asia/Tokyo or +09:00") from None
+
+
+class Times(dict[str, float]):
+    """`times[text]` is epoch seconds, or raises ValueError. One log's times are looked up in the log's order.
+
+    A time with no zone is in `zone`, or else local. In the hour that the end of summer time repeats, it is the
+    reading nearer to the time before it.
+    """
+
+    def __init__(self, zone: tzinfo | None = None) -> None:
+        self._zone = zone
+        self._previous = 0.0
+        self.assumed_zone = ""
+        """Set once a time with no zone has been read."""
+
+    def __missing__(self, text: str) -> float:
+        try:
+            if common := _COMMON.fullmatch(text):
+                day, month, year, clock, offset = common.groups()
+                moment = datetime.fromisoformat(f"{year}-{_MONTHS[month.lower()]}-{day:0>2}T{clock}{offset}")
+            else:
+                moment = datetime.fromisoformat(text.replace("/", "-").upper())
+            if moment.tzinfo:
+                first = second = moment.timestamp()
+            else:
+                first, second = (moment.replace(tzinfo=self._zone, fold=fold).timestamp() for fold in (0, 1))
+                self.assumed_zone = str(self._zone or f"local time ({'/'.join(dict.fromkeys(time.tzname))})")
+        except (KeyError, ValueError, OverflowError):
+            raise ValueError(f"{text[:40]!r} is not a time") from None
+        if first < second:
+            self._previous = plausible(min(first, second, key=lambda reading: abs(reading - self._previous)))
+            return self._previous
+        if len(self) >= _REMEMBERED:
+            self.clear()
+        self._previous = self[text] = plausible(first)
+        return first
+
+
+def plausible(seconds: float) -> float:
+    """Refuse the time of a clock that was never set, or is far ahead."""
+    if not EARLIEST <= seconds <= time.time() + FUTURE_SECONDS:
+        raise ValueError("the time is before 2000 or more than a day ahead")
+    return seconds
