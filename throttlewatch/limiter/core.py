@@ -1,0 +1,166 @@
+"""The limiter as applications call it."""
+
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from throttlewatch import ThrottlewatchError
+from throttlewatch.events import Sink, clip
+from throttlewatch.limiter.addresses import NO_ADDRESS
+from throttlewatch.limiter.config import LimiterConfig, load_config
+from throttlewatch.limiter.engine import Engine
+from throttlewatch.limiter.keys import LONGEST_KEY
+from throttlewatch.limiter.lifecycle import FileWatch
+from throttlewatch.limiter.model import NO_REQUEST, Claim, Decision, Request, Visit
+from throttlewatch.limiter.policy import Policy
+from throttlewatch.limiter.yaml_file import YamlFile
+
+
+class UnknownPolicy(ThrottlewatchError, LookupError):
+    def __init__(self, name: str, known: Mapping[str, object]) -> None:
+        super().__init__(f"no policy is named {name!r}; there are: {', '.join(known) or 'none'}")
+
+
+class Limiter:
+    """Decides on requests and reports what it refuses. It is safe across threads, event loops and forks.
+
+    `clock` returns epoch seconds. With a `sink` the limiter is a simulation: it counts in memory, never waits, starts
+    no thread, and hands its events to the sink, under `source`, at `flush` and `close`.
+    """
+
+    def __init__(
+        self,
+        config: LimiterConfig | Mapping[str, Any],
+        *,
+        clock: Callable[[], float] = time.time,
+        sink: Sink | None = None,
+        source: str | None = None,
+    ) -> None:
+        if not isinstance(config, LimiterConfig):
+            config = YamlFile("limits", dict(config), {}).validate(LimiterConfig)
+        self.engine = engine = Engine(config, clock, sink, source)
+        self._clock, self._lock, self._recorder, self._serving = clock, engine.lock, engine.recorder, engine.visit
+
+    @classmethod
+    def from_file(
+        cls,
+        path: str | Path,
+        *,
+        clock: Callable[[], float] = time.time,
+        sink: Sink | None = None,
+        source: str | None = None,
+    ) -> Self:
+        """Raises `ConfigError`. Later edits of the file take effect within a second."""
+        watch = FileWatch(path)
+        limiter = cls(load_config(path), clock=clock, sink=sink, source=source)
+        limiter.engine.watch(watch)
+        return limiter
+
+    @property
+    def config(self) -> LimiterConfig:
+        """The configuration in force."""
+        return self.engine.rules.config
+
+    def check(self, request: Request) -> Decision:
+        """Put a request to every matching policy. Blocks while it waits for Redis or in a queue.
+
+        Inside a handler, policies that the middleware has applied to this request are not applied again.
+        """
+        visit, may_queue = self._visit(request)
+        return Decision(True) if visit is None else self.engine.decide(visit, may_queue)
+
+    async def acheck(self, request: Request) -> Decision:
+        """`check` without blocking the event loop."""
+        visit, may_queue = self._visit(request)
+        return Decision(True) if visit is None else await self.engine.adecide(visit, may_queue)
+
+    def hit(self, policy: str, key: str, cost: int = 1) -> Decision:
+        """Charge one key under one policy, whatever its `match`. Blocks like `check`."""
+        try:
+            rule = self.engine.rules.policies[policy]
+        except KeyError:
+            raise UnknownPolicy(policy, self.engine.rules.policies) from None
+        if not rule.plain or cost != 1 or len(key) > LONGEST_KEY or self._serving.get() is not None:
+            return self.engine.decide(self._hit_visit(rule, key, cost), rule.queue > 0)
+        # The rest is `decide` for its commonest case, without the objects that the others need.
+        if rule.spell is not None:
+            key = rule.spell(key)
+        self._lock.acquire()
+        try:
+            now, tally = self._clock(), rule.tally
+            if now >= tally.end or now < tally.start:
+                tally = self._recorder.open(rule, now)
+            remaining = rule.table.take(key, int(now * 1e6 + 0.5), 1)
+            tally.hits.append(key)
+            if remaining >= 0:
+                return Decision(True, remaining)
+            tally.refused_hits += 1
+            retry_after = remaining / -1e6
+            self._recorder.rejection(rule, key, retry_after, now)
+            return Decision(False, 0, policy, rule.status, retry_after)
+        finally:
+            self._lock.release()
+
+    async def ahit(self, policy: str, key: str, cost: int = 1) -> Decision:
+        """`hit` without blocking the event loop."""
+        rule = self.engine.rules.policies.get(policy)
+        if rule is None or rule.plain:
+            return self.hit(policy, key, cost)
+        return await self.engine.adecide(self._hit_visit(rule, key, cost), rule.queue > 0)
+
+    def reload(self) -> None:
+        """Read the policy file again now. On `ConfigError` the old policies stay in force."""
+        self.engine.reload()
+
+    def flush(self) -> None:
+        """Hand over the rejections so far, and the snapshots of intervals that have ended."""
+        self.engine.flush()
+
+    def close(self) -> None:
+        """Send every event and stop the threads. Counters stay, and a later request starts the threads again."""
+        self.engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _visit(self, request: Request) -> tuple[Visit | None, bool]:
+        """The request's claims, or None if it is excluded, and whether it may have to queue."""
+        if request.cost != 1:
+            _check_cost(request.cost)
+        if "?" in request.path:
+            path, _, query = request.path.partition("?")
+            request = replace(request, path=path, query=request.query or query)
+        rules = self.engine.rules
+        plan, address = rules.plan(request.method, request.path), rules.address(request)
+        if plan.excluded or (rules.excludes_callers and rules.excludes(request, address)):
+            return None, False
+        endpoint = clip(request.endpoint) if request.endpoint else plan.endpoint
+        visit = Visit(request, address, endpoint, rules.claims(plan, request, address))
+        if (outer := self._serving.get()) is not None and not outer.finished:
+            visit.join(outer)
+        return visit, plan.queues
+
+    def _hit_visit(self, policy: Policy, key: str, cost: int) -> Visit:
+        _check_cost(cost)
+        if policy.spell is not None:
+            key = policy.spell(key)
+        if len(key) > LONGEST_KEY:
+            key = clip(key, LONGEST_KEY)
+        visit = Visit(NO_REQUEST, NO_ADDRESS, policy.endpoint, [])
+        if (outer := self._serving.get()) is not None and not outer.finished:
+            visit.request, visit.address = outer.request, outer.address
+            visit.join(outer)
+        if policy.on:
+            visit.claims.append(Claim(policy.for_address(visit.address), key, cost))
+        return visit
+
+
+def _check_cost(cost: int) -> None:
+    if not isinstance(cost, int) or cost < 1:
+        raise ValueError(f"a cost is a whole number from 1 up, not {cost!r}")

@@ -1,0 +1,67 @@
+"""An entry for Django's `MIDDLEWARE`. Placed after `AuthenticationMiddleware`, it knows `request.user`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from django.conf import settings
+from django.core.exceptions import RequestDataTooBig
+from django.http import HttpResponse, RawPostDataException
+
+from throttlewatch.limiter import routes
+from throttlewatch.limiter.core import Limiter
+from throttlewatch.limiter.identity import Identity
+from throttlewatch.limiter.responses import Response, text_headers
+from throttlewatch.limiter.wsgi import WsgiGate
+
+
+def signed_in_user(request: Any) -> Identity | None:
+    user = getattr(request, "user", None)
+    return Identity(user=user.get_username()) if user is not None and user.is_authenticated else None
+
+
+class RateLimitMiddleware:
+    """Reads the settings `THROTTLEWATCH_LIMITER` (a `Limiter`, or a policy file's path) and `THROTTLEWATCH_IDENTIFY`.
+
+    A view finds the limiter as `request.limiter`.
+    """
+
+    def __init__(self, get_response: Callable[[Any], Any]) -> None:
+        limiter = getattr(settings, "THROTTLEWATCH_LIMITER", "limits.yaml")
+        self.limiter = limiter if isinstance(limiter, Limiter) else Limiter.from_file(limiter)
+        self._get_response = get_response
+        self._identify = getattr(settings, "THROTTLEWATCH_IDENTIFY", signed_in_user)
+        self._gate = WsgiGate(self.limiter, routes.django_template, getattr(settings, "THROTTLEWATCH_ABSOLUTE", None))
+
+    def __call__(self, request: Any) -> Any:
+        request.limiter = self.limiter
+        outcome = self._gate.admit(
+            request.META, request.path_info, partial(_body_start, request), partial(self._identify, request)
+        )
+        if outcome is None:
+            return self._get_response(request)
+        if isinstance(outcome, Response):
+            return HttpResponse(outcome.body, status=outcome.status, headers=outcome.headers)
+        visit, decision = outcome
+        with self._gate.serving(visit, decision):
+            response = self._get_response(request)
+        if not visit.refused:
+            for name, value in text_headers(visit.claims):
+                response.headers.setdefault(name, value)
+        if decision.hold is not None:
+            decision.hold.refund(response.status_code)
+            if response.streaming:
+                response._resource_closers.append(decision.release)
+            else:
+                decision.release()
+        return response
+
+
+def _body_start(request: Any, most_bytes: int) -> bytes:
+    """Django keeps a body that is read whole. One past its own size limit is over any cap."""
+    try:
+        return bytes(request.body[:most_bytes])
+    except RawPostDataException:
+        return b""
+    except RequestDataTooBig:
+        return bytes(most_bytes)

@@ -1,0 +1,238 @@
+"""The machinery behind a `Limiter` and its middleware: the rules in force, the store, the queues and the emitter."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+
+from throttlewatch.events import Sink
+from throttlewatch.limiter import delivery, lifecycle
+from throttlewatch.limiter.config import FIXED_AT_START, ConfigError, LimiterConfig, load_config
+from throttlewatch.limiter.emitter import Emitter
+from throttlewatch.limiter.holds import Hold
+from throttlewatch.limiter.model import Claim, Decision, GiveBack, Visit
+from throttlewatch.limiter.paths import EndpointNames
+from throttlewatch.limiter.policy import Tables
+from throttlewatch.limiter.queues import Queues, Ticket
+from throttlewatch.limiter.recorder import MAX_BACKLOG, Recorder
+from throttlewatch.limiter.rules import Rules
+from throttlewatch.limiter.stores.memory import MemoryStore
+from throttlewatch.limiter.tally import CLOSED
+from throttlewatch.limiter.ticker import Ticker
+
+log = logging.getLogger("throttlewatch.limiter")
+
+TICK_SECONDS = 0.2
+
+
+class Engine:
+    def __init__(
+        self, config: LimiterConfig, clock: Callable[[], float], sink: Sink | None, source: str | None
+    ) -> None:
+        self.clock, self.simulated = clock, sink is not None
+        self.lock = threading.Lock()
+        """Guards the counters in memory and the recorder."""
+        self.visit: ContextVar[Visit | None] = ContextVar("throttlewatch_visit", default=None)
+        """The request that the middleware is serving."""
+        self.in_memory = self.simulated or config.store == "memory"
+        self.store = MemoryStore(self.lock, clock) if self.in_memory else self._redis_store(config)
+        self.recorder = Recorder(
+            config.service,
+            self.lock,
+            clock,
+            keeps=self.simulated or bool(config.events),
+            max_backlog=float("inf") if self.simulated else MAX_BACKLOG,
+            on_activity=self.begin_serving,
+        )
+        self._emitter: Emitter | None = None
+        if sink is not None or config.events:
+            open_sink = partial(delivery.open_sink, config.events or "") if sink is None else lambda: sink
+            self._emitter = Emitter(
+                config, self.recorder, self.store, open_sink, heartbeats=sink is None, source=source
+            )
+        self._queues = Queues()
+        self._endpoint_names = EndpointNames()
+        self._tables: Tables = {}
+        self._watch: lifecycle.FileWatch | None = None
+        self._ticker = Ticker("throttlewatch-emitter", TICK_SECONDS, self._tick)
+        self._serving = False
+        self._run_is_open = True
+        self.apply(config)
+        if not self.simulated:
+            lifecycle.enrol(self)
+            self._start_ticking()
+
+    def _redis_store(self, config: LimiterConfig) -> MemoryStore:
+        try:
+            from throttlewatch.limiter.stores.shared import RedisStore
+        except ModuleNotFoundError:
+            raise ConfigError("store: Redis needs the `redis` extra: pip install 'throttlewatch[redis]'") from None
+        return RedisStore(self.lock, self.clock, config)
+
+    def apply(self, config: LimiterConfig) -> None:
+        """Put policies in force. One whose name, algorithm and key are as before keeps its counters."""
+        rules = Rules(config, self._tables, self._endpoint_names)
+        with self.lock:
+            now = int(self.clock() * 1e6 + 0.5) if self._tables else 0
+            for policy in rules.variants():
+                policy.table.configure(policy.limit, policy.period_us, policy.burst, config.max_keys, now)
+                policy.plain = policy.plain and self.in_memory
+            self._tables = {policy.counter_name: policy.table for policy in rules.variants()}
+            self.rules = rules
+
+    def decide(self, visit: Visit, may_queue: bool) -> Decision:
+        """Blocks for the store, and while the request waits in a queue."""
+        claims, charge = _claims_to_take(visit) if visit.request.body_size else (visit.claims, True)
+        if not (may_queue and charge) or self.simulated:
+            return self._conclude(visit, self.store.take(claims, charge))
+        ticket = Ticket(self._queues, claims, self.store.poll_seconds)
+        try:
+            while (
+                not (give_back := self.store.take(claims, ticket.is_next())) and (pause := ticket.pause()) is not None
+            ):
+                ticket.sleep(pause)
+        finally:
+            ticket.leave()
+        return self._conclude(visit, give_back)
+
+    async def adecide(self, visit: Visit, may_queue: bool, on_queued: Callable[[], object] | None = None) -> Decision:
+        """`decide` for an event loop. A request that is cancelled in a queue is counted, but not as refused."""
+        claims, charge = _claims_to_take(visit) if visit.request.body_size else (visit.claims, True)
+        if not (may_queue and charge) or self.simulated:
+            return self._conclude(visit, await self.store.atake(claims, charge))
+        ticket = Ticket(self._queues, claims, self.store.poll_seconds)
+        try:
+            while not (give_back := await self.store.atake(claims, ticket.is_next())):
+                if (pause := ticket.pause()) is None:
+                    break
+                if on_queued is not None:
+                    on_queued()
+                await ticket.asleep(pause)
+        except BaseException:
+            self.recorder.record(visit, None, 0)
+            raise
+        finally:
+            ticket.leave()
+        return self._conclude(visit, give_back)
+
+    def _conclude(self, visit: Visit, give_back: GiveBack | None) -> Decision:
+        remaining, holds = None, False
+        for claim in visit.claims:
+            policy = claim.policy
+            if policy.enforced and (remaining is None or claim.remaining < remaining):
+                remaining = claim.remaining
+            if policy.holds:
+                holds = True
+            if policy.counters is not None and give_back is not None:
+                with self.lock:
+                    policy.counters.note(visit.request, visit.address, claim.key, self.clock())
+        if give_back is None:
+            enforced = [claim for claim in visit.claims if claim.policy.enforced]
+            refusing = max(enforced, key=lambda claim: (claim.wait_us, claim.oversize))
+            status = refusing.policy.status if refusing.wait_us else 413
+            self.recorder.record(visit, refusing, status)
+            return Decision(False, remaining, refusing.policy.name, status, refusing.wait_us / 1e6, visit.claims)
+        self.recorder.record(visit, None, 200)
+        decision = Decision(True, remaining, None, 200, 0.0, visit.claims)
+        if holds and (held := [c for c in visit.claims if c.policy.holds and not c.wait_us and not c.oversize]):
+            decision.hold = Hold(held, give_back, self._queues, self.lock)
+        return decision
+
+    def watch(self, watch: lifecycle.FileWatch) -> None:
+        self._watch = watch
+        if not self.simulated:
+            self._start_ticking()
+
+    def reload(self) -> None:
+        if self._watch is None:
+            raise ConfigError("this limiter was not made from a file")
+        config, old = load_config(self._watch.path), self.rules.config
+        if fixed := [key for key in FIXED_AT_START if getattr(config, key) != getattr(old, key)]:
+            log.warning("%s: a change to %s takes effect at the next restart", self._watch.path, ", ".join(fixed))
+        self.apply(config.model_copy(update={key: getattr(old, key) for key in fixed}))
+        log.warning("%s: reloaded, with the profile %s", self._watch.path, config.profile or "(none)")
+
+    def begin_serving(self) -> None:
+        if self._serving:
+            return
+        self._serving = self._run_is_open = True
+        if self.simulated:
+            return
+        self._start_ticking()
+        if lifecycle.begin_serving() and self.in_memory:
+            log.warning(
+                "This worker process counts in its own memory, so N workers admit N times each limit. "
+                "With more than one worker, set `store: redis://...` in the policy file."
+            )
+
+    def _start_ticking(self) -> None:
+        if self._emitter is not None or self._watch is not None:
+            self._ticker.start()
+
+    def _tick(self) -> None:
+        self.flush()
+        if self._watch is not None and self._watch.changed():
+            try:
+                self.reload()
+            except ConfigError as error:
+                log.error("The edited policy file was not applied, and the old policies stay in force.\n%s", error)
+
+    def flush(self) -> None:
+        if self._emitter is not None and self._run_is_open:
+            self._emitter.flush(self.rules.policies.values())
+
+    def close(self) -> None:
+        self._ticker.stop()
+        with self.lock:
+            was_open = self._run_is_open
+            self._rest()
+        if self._emitter is not None and was_open:
+            self._emitter.flush(self.rules.policies.values(), final=True)
+        self.store.close()
+
+    def _rest(self) -> None:
+        """Have the next request, if there is one, begin a new run."""
+        self._serving = self._run_is_open = False
+        self.recorder.tally = CLOSED
+        for policy in self.rules.variants():
+            policy.tally = CLOSED
+
+    def before_fork(self) -> None:
+        if not self._serving and (self._emitter is None or self._emitter.sink is None):
+            # A process that forks before it serves is a server's master, and has nothing to report.
+            self._ticker.stop()
+            self._run_is_open = self._serving or (self._emitter is not None and self._emitter.sink is not None)
+            if self._run_is_open:
+                self._start_ticking()
+        if self._emitter is not None:
+            self._emitter.lock.acquire()
+        self.lock.acquire()
+
+    def after_fork(self, in_child: bool) -> None:
+        if in_child:
+            self._rest()
+            self._queues = Queues()
+            self._ticker.after_fork()
+            self.store.after_fork()
+            self.recorder.forget()
+            for policy in self.rules.variants():
+                if policy.concurrent:
+                    policy.table.states.clear()
+        self.lock.release()
+        if self._emitter is not None:
+            if in_child:
+                _inherited_sinks.append(self._emitter.sink)
+                self._emitter.new_run()
+            self._emitter.lock.release()
+
+
+_inherited_sinks: list[Sink | None] = []
+"""Kept, so that no finaliser in a child touches its parent's connections or spool."""
+
+
+def _claims_to_take(visit: Visit) -> tuple[list[Claim], bool]:
+    """The claims to put to the store, and whether it may charge them. A body over a cap is charged nothing."""
+    if any(claim.oversize and claim.policy.enforced for claim in visit.claims):
+        return visit.claims, False
+    return [claim for claim in visit.claims if not claim.oversize], True

@@ -1,0 +1,43 @@
+"""What an admitted request has to give back: concurrency slots, and the reservations of failures-only policies."""
+
+import threading
+from collections.abc import Awaitable, Sequence
+
+from throttlewatch.limiter.model import Claim, GiveBack
+from throttlewatch.limiter.queues import Queues
+
+
+class Hold:
+    """Each claim is given back once at most, whichever threads ask. Results are those of `GiveBack`."""
+
+    def __init__(self, claims: list[Claim], give_back: GiveBack, queues: Queues, lock: threading.Lock) -> None:
+        self._claims, self._give_back, self._queues, self._lock = claims, give_back, queues, lock
+        self._tallies = {claim.policy: claim.policy.tally for claim in claims}
+
+    def release(self) -> Awaitable[object] | None:
+        return self._undo([claim for claim in self._claims if claim.policy.concurrent])
+
+    def refund(self, status: int | None = None) -> Awaitable[object] | None:
+        """With a response's `status`, refund only the policies for which that is no failure."""
+        return self._undo([claim for claim in self._claims if claim.policy.refundable and not _failed(claim, status)])
+
+    def _undo(self, claims: Sequence[Claim]) -> Awaitable[object] | None:
+        if not claims:
+            return None
+        with self._lock:
+            claims = [claim for claim in claims if claim in self._claims]
+            self._claims = [claim for claim in self._claims if claim not in claims]
+            for claim in claims:
+                asked = self._tallies[claim.policy].asked
+                if claim.policy.refundable and claim.key in asked:
+                    asked[claim.key] -= claim.cost
+        if not claims:
+            return None
+        pending = self._give_back(claims)
+        self._queues.wake(claims)
+        return pending
+
+
+def _failed(claim: Claim, status: int | None) -> bool:
+    failures = claim.policy.config.failure_statuses
+    return status is not None and (status in failures if failures else status >= 400)

@@ -1,0 +1,87 @@
+"""What happens around a limiter: its process forks or exits, and its policy file changes."""
+
+import atexit
+import logging
+import multiprocessing
+import multiprocessing.util
+import os
+import weakref
+from pathlib import Path
+from typing import Protocol
+
+log = logging.getLogger("throttlewatch.limiter")
+
+
+class Resident(Protocol):
+    def before_fork(self) -> None: ...
+    def after_fork(self, in_child: bool) -> None: ...
+    def close(self) -> None: ...
+
+
+_residents: weakref.WeakSet[Resident] = weakref.WeakSet()
+_forking: list[Resident] = []
+_imported_by_pid = os.getpid()
+_exit_hook_pid = 0
+
+
+def enrol(resident: Resident) -> None:
+    """Tell `resident` of forks, and close it at exit."""
+    _residents.add(resident)
+
+
+def begin_serving() -> bool:
+    """Call when a process serves its first request. Returns whether it looks like one of several workers."""
+    global _exit_hook_pid
+    is_child = multiprocessing.parent_process() is not None
+    if is_child and _exit_hook_pid != os.getpid():
+        # multiprocessing ends its children without running `atexit`.
+        multiprocessing.util.Finalize(None, _close_all, exitpriority=10)
+        _exit_hook_pid = os.getpid()
+    under_gunicorn = os.environ.get("SERVER_SOFTWARE", "").startswith("gunicorn")
+    return is_child or under_gunicorn or os.getpid() != _imported_by_pid
+
+
+def _close_all() -> None:
+    for resident in list(_residents):
+        resident.close()
+
+
+def _before_fork() -> None:
+    for resident in sorted(_residents, key=id):
+        resident.before_fork()
+        _forking.append(resident)
+
+
+def _after_fork(in_child: bool) -> None:
+    residents, _forking[:] = _forking[:], []
+    for resident in residents:
+        resident.after_fork(in_child)
+
+
+atexit.register(_close_all)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=lambda: _after_fork(False), after_in_child=lambda: _after_fork(True)
+    )
+
+
+class FileWatch:
+    """Notices a change to a file, or to where a link points, once two looks in a row agree, so never in mid-write."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).absolute()
+        self._reported = self._last_seen = self._look()
+
+    def _look(self) -> tuple[int, ...]:
+        try:
+            status = self.path.stat()
+        except OSError:
+            return ()
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    def changed(self) -> bool:
+        before, self._last_seen = self._last_seen, self._look()
+        if self._last_seen != before or before == self._reported:
+            return False
+        self._reported = before
+        return True

@@ -1,0 +1,133 @@
+"""A policy made ready for the request path."""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+from throttlewatch.events import clip
+from throttlewatch.limiter import keys, responses
+from throttlewatch.limiter.addresses import Address, Networks
+from throttlewatch.limiter.algorithms import SECOND_US, TABLES, Table
+from throttlewatch.limiter.config import LimiterConfig
+from throttlewatch.limiter.demand import DemandMeter
+from throttlewatch.limiter.model import Request
+from throttlewatch.limiter.tally import CLOSED, Tally
+from throttlewatch.limiter.values import MAX_LIMIT, Rate
+
+log = logging.getLogger("throttlewatch.limiter")
+
+PREFLIGHT = "|preflight"
+MANY_COUNTERS = 1000
+_MOST_WATCHED_COUNTERS = 50_000
+
+Tables = dict[str, Table[Any]]
+
+
+class Policy:
+    """One budget for each key. Named networks and preflights have budgets apart, as variants under the same name."""
+
+    def __init__(
+        self, name: str, file: LimiterConfig, tables: Tables, variant: str = "", rate: Rate | None = None
+    ) -> None:
+        """`tables` holds the counters of earlier policies, by `counter_name`, to carry on with."""
+        self.name, self.variant = name, variant
+        self.config = config = file.policies[name]
+        self.limit, self.period = rate or config.limit
+        self.period_us = round(self.period * SECOND_US)
+        self.burst = -(-(config.burst or config.limit.amount) * self.limit // config.limit.amount)
+        self.algorithm, self.status = config.algorithm, config.status
+        mode = config.mode or file.mode
+        self.on, self.enforced = mode != "off", mode == "enforce"
+        self.concurrent, self.refundable = config.algorithm == "concurrency", config.count == "failures"
+        self.holds = self.concurrent or self.refundable
+        self.queue = config.queue if self.enforced else 0
+        self.plain = self.enforced and not self.holds and not self.queue
+        """Whether one call to its table is the whole of a decision."""
+
+        self.key_kind = "+".join(config.key)
+        self.key_of = keys.key_function(config.key, config.match.capture_names)
+        self.spell = keys.spelling_function(self.key_kind, file.ipv6_prefix)
+        self.endpoint = clip(config.match.path or config.match.regex or name)
+        """The endpoint of a `hit` outside any request."""
+        self.counter_name = f"{name}|{variant}|{config.algorithm}|{self.key_kind}"
+        self.table = tables.get(self.counter_name) or TABLES[config.algorithm]()
+        self.terms: tuple[object, ...] = (self.counter_name, self.limit, self.period, self.burst, self.enforced)
+        """What a report of demand depends on."""
+        self.tally: Tally = CLOSED
+        self.fields = responses.Fields(self, file.headers)
+
+        self.counters = Counters(self) if Counters.needed(config.key) and self.period else None
+        self.by_network: list[tuple[Networks, Policy]] = []
+        self.preflight = self
+        if not variant:
+            self.by_network = [
+                (Networks(file.networks[network]), Policy(name, file, tables, network, limit))
+                for network, limit in config.networks.items()
+            ]
+            if "OPTIONS" not in config.match.methods:
+                # Anyone can dress a request as a preflight, so they are not free, only far from any browser's need.
+                most = max(limit.amount for limit in (config.limit, *config.networks.values()))
+                generous = Rate(min(max(10 * most, 100), MAX_LIMIT), self.period)
+                self.preflight = Policy(name, file, tables, PREFLIGHT, generous)
+
+    def variants(self) -> set["Policy"]:
+        return {self, self.preflight, *(policy for _, policy in self.by_network)}
+
+    def demand_meter(self, service: str) -> DemandMeter:
+        return DemandMeter(
+            service,
+            self.name,
+            algorithm=self.algorithm,
+            limit=self.limit,
+            period=self.period,
+            burst=self.burst,
+            key_kind=self.key_kind,
+            enforced=self.enforced,
+        )
+
+    def for_address(self, address: Address) -> "Policy":
+        for networks, policy in self.by_network:
+            if address in networks:
+                return policy
+        return self
+
+
+class Counters:
+    """The keys that each caller has lately used in this process, under a policy that counts captures apart."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._owner_of = keys.key_function(self._owner_parts(policy.config.key), ())
+        self._last_used: dict[str, OrderedDict[str, float]] = {}
+        self._size = 0
+        self._warned_at = float("-inf")
+
+    @staticmethod
+    def _owner_parts(key: Sequence[str]) -> list[str]:
+        return [part for part in key if part in ("ip", "user", "client", "api_key", "auto")]
+
+    @classmethod
+    def needed(cls, key: Sequence[str]) -> bool:
+        return 0 < len(cls._owner_parts(key)) < len([part for part in key if part != "target"])
+
+    def note(self, request: Request, address: Address, key: str, now: float) -> None:
+        if self._size >= _MOST_WATCHED_COUNTERS:
+            self._last_used, self._size = {}, 0
+        owner = clip(self._owner_of(request, address, ()) or "")
+        used = self._last_used.setdefault(owner, OrderedDict())
+        self._size += used.pop(key, None) is None
+        used[key] = now
+        if len(used) > MANY_COUNTERS:
+            oldest = used.popitem(last=False)[1]
+            if now - oldest < self._policy.period and now - self._warned_at >= 60:
+                self._warned_at = now
+                log.warning(
+                    "%r holds over %d counters of policy %s; add a policy without captures to bound the total",
+                    owner,
+                    MANY_COUNTERS,
+                    self._policy.name,
+                )
+
+    def recent(self, request: Request, address: Address, most: int) -> list[str]:
+        return list(self._last_used.get(clip(self._owner_of(request, address, ()) or ""), ()))[-most:]

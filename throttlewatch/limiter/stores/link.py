@@ -1,0 +1,158 @@
+"""Runs the limits script on Redis, from threads or from event loops, with a short timeout and no backing off.
+
+It uses redis-py's connections without its client, whose pool and retry layers cost more than the round trip.
+"""
+
+import asyncio
+import hashlib
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.resources import files
+from typing import Any
+
+import redis
+import redis.asyncio
+from redis.exceptions import NoScriptError, ResponseError
+
+SCRIPT = files(__package__).joinpath("limits.lua").read_bytes()
+
+FAILURES = (redis.RedisError, OSError)
+
+Call = Sequence[bytes | int]
+"""The number of keys, the keys, then the arguments."""
+
+
+class Link:
+    """Every call raises one of `FAILURES` when Redis cannot answer."""
+
+    def __init__(self, url: str, timeout_seconds: float) -> None:
+        options = {"socket_timeout": timeout_seconds, "socket_connect_timeout": timeout_seconds, "protocol": 2}
+        self._pool = redis.ConnectionPool.from_url(url, **options)
+        self._async_pool = redis.asyncio.ConnectionPool.from_url(url, **options)
+        self._idle: list[Any] = [_connection(self._pool)]
+        self._lanes: dict[asyncio.AbstractEventLoop, _Lane] = {}
+        self._script = SCRIPT
+        self._digest = hashlib.sha1(SCRIPT, usedforsecurity=False).hexdigest().encode()
+
+    def call(self, call: Call) -> bytes:
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            connection = _connection(self._pool)
+        was_open = connection._sock is not None
+        try:
+            try:
+                return self._exchange(connection, call)
+            except redis.ConnectionError:
+                if not was_open:
+                    raise
+                # The server closed it while it was idle, as a restart does.
+                return self._exchange(connection, call)
+        finally:
+            self._idle.append(connection)
+
+    def _exchange(self, connection: Any, call: Call) -> bytes:
+        try:
+            connection.send_command(b"EVALSHA", self._digest, *call, check_health=False)
+            reply: bytes = connection.read_response()
+        except NoScriptError:
+            connection.send_command(b"EVAL", self._script, *call, check_health=False)
+            reply = connection.read_response()
+        return reply
+
+    def submit(self, call: Call) -> "asyncio.Future[bytes]":
+        """Start a call on the running loop. Calls from one loop run in order."""
+        loop = asyncio.get_running_loop()
+        lane = self._lanes.get(loop)
+        if lane is None:
+            lane = _Lane(loop, _connection(self._async_pool), self._script, self._digest)
+            self._lanes = {other: kept for other, kept in self._lanes.items() if not other.is_closed()} | {loop: lane}
+        return lane.submit(call)
+
+    def forget(self) -> None:
+        self._idle, self._lanes = [], {}
+
+    def close(self) -> None:
+        idle, lanes = self._idle, self._lanes
+        self.forget()
+        for connection in idle:
+            connection.disconnect()
+        for lane in lanes.values():
+            lane.close()
+
+
+def _connection(pool: Any) -> Any:
+    return pool.connection_class(**pool.connection_kwargs)
+
+
+_Batch = list[tuple[Call, "asyncio.Future[bytes]"]]
+
+
+class _Lane:
+    """One loop's connection. Calls that arrive during a round trip share the next, so a burst needs no more sockets."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, connection: Any, script: bytes, digest: bytes) -> None:
+        self._loop, self._connection, self._script, self._digest = loop, connection, script, digest
+        self._waiting: _Batch = []
+        self._task: asyncio.Task[None] | None = None
+        self._closing = False
+
+    def submit(self, call: Call) -> "asyncio.Future[bytes]":
+        reply = self._loop.create_future()
+        self._waiting.append((call, reply))
+        self._work()
+        return reply
+
+    def close(self) -> None:
+        self._closing = True
+        with suppress(RuntimeError):  # The loop has closed, and its sockets with it.
+            self._loop.call_soon_threadsafe(self._work)
+
+    def _work(self) -> None:
+        if self._task is None or self._task.done():
+            self._task = self._loop.create_task(self._run())
+
+    async def _run(self) -> None:
+        while self._waiting:
+            batch, self._waiting = self._waiting, []
+            may_be_stale = self._connection.is_connected
+            try:
+                try:
+                    await self._exchange(batch)
+                except redis.ConnectionError:
+                    if not may_be_stale:
+                        raise
+                    await self._exchange([entry for entry in batch if not entry[1].done()])
+            except Exception as error:
+                failure = error if isinstance(error, FAILURES) else redis.ConnectionError(repr(error))
+                batch, self._waiting = batch + self._waiting, []
+                for _, reply in batch:
+                    _settle(reply, failure)
+                await self._connection.disconnect(nowait=True)
+        if self._closing:
+            await self._connection.disconnect(nowait=True)
+
+    async def _exchange(self, batch: _Batch, load: bool = False) -> None:
+        commands = [(b"EVALSHA", self._digest, *call) for call, _ in batch]
+        if load:
+            commands[0] = (b"EVAL", self._script, *batch[0][0])
+        await self._connection.send_packed_command(self._connection.pack_commands(commands), check_health=False)
+        unknown: _Batch = []
+        for call, reply in batch:
+            try:
+                _settle(reply, await self._connection.read_response())
+            except NoScriptError:
+                unknown.append((call, reply))
+            except ResponseError as error:
+                _settle(reply, error)
+        if unknown:
+            await self._exchange(unknown, load=True)
+
+
+def _settle(reply: "asyncio.Future[bytes]", outcome: bytes | Exception) -> None:
+    if reply.done():
+        return
+    if isinstance(outcome, Exception):
+        reply.set_exception(outcome)
+    else:
+        reply.set_result(outcome)

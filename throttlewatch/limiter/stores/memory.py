@@ -1,0 +1,54 @@
+"""Counters in this process. Other stores extend this one, and fall back to it."""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from throttlewatch.limiter.model import Claim, GiveBack
+
+
+class MemoryStore:
+    name = "memory"
+    poll_seconds = float("inf")
+    """How often a queued request must look for slots that other processes have freed."""
+
+    def __init__(self, lock: threading.Lock, clock: Callable[[], float]) -> None:
+        self._lock, self._clock = lock, clock
+
+    def take(self, claims: Sequence[Claim], charge: bool) -> GiveBack | None:
+        """Answer every claim at one instant. If `charge` is set and no enforced policy refuses, charge them.
+
+        Returns a way to undo the charges, or None if the request was not admitted.
+        """
+        with self._lock:
+            now = int(self._clock() * 1e6 + 0.5)
+            for claim in claims:
+                remaining = claim.policy.table.take(claim.key, now, claim.cost)
+                if remaining >= 0:
+                    claim.wait_us = 0
+                else:
+                    claim.wait_us = -remaining
+                    charge = charge and not claim.policy.enforced
+            for claim in claims:
+                if not charge and not claim.wait_us:
+                    claim.policy.table.give_back(claim.key, now, claim.cost)
+                claim.remaining, claim.reset_us = claim.policy.table.peek(claim.key, now)
+        return partial(self._give_back, now) if charge else None
+
+    async def atake(self, claims: Sequence[Claim], charge: bool) -> GiveBack | None:
+        return self.take(claims, charge)
+
+    def _give_back(self, taken_at: int, claims: Sequence[Claim]) -> None:
+        with self._lock:
+            for claim in claims:
+                claim.policy.table.give_back(claim.key, taken_at, claim.cost)
+
+    def was_degraded(self) -> bool:
+        """Whether limits have been per process, against the policy file's wish, since the last call."""
+        return False
+
+    def after_fork(self) -> None:
+        """Forget what belongs to the parent process."""
+
+    def close(self) -> None:
+        """Stop threads and close connections. The next request opens them again."""

@@ -1,0 +1,168 @@
+"""The kinds of value in a policy file, as people write them."""
+
+import ipaddress
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator, WithJsonSchema
+
+MAX_LIMIT = 10**9
+MAX_PERIOD_SECONDS = 366 * 86_400
+UNIX_SOCKET = "unix"
+
+_UNIT_SECONDS = {
+    name: Decimal(seconds)
+    for names, seconds in {
+        "ms millisecond milliseconds": "0.001",
+        "s sec secs second seconds": "1",
+        "m min mins minute minutes": "60",
+        "h hr hrs hour hours": "3600",
+        "d day days": "86400",
+        "w week weeks": "604800",
+    }.items()
+    for name in names.split()
+}
+_METHOD = re.compile(r"[A-Z][A-Z-]*")
+_SEGMENT = re.compile(r"\{[A-Za-z_]\w*\}|[^{}*?]*")
+
+Item = TypeVar("Item")
+
+
+def parse_seconds(value: object) -> float:
+    """Read `90`, `90s`, `1.5 minutes`, `hour`, `00:01:30` or `1.00:00:00` (days first)."""
+    text = str(value).strip().lower()
+    if clock := re.fullmatch(r"(?:(\d{1,3})\.)?(\d{1,4}):([0-5]\d):([0-5]\d)", text):
+        days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
+        return float(((days * 24 + hours) * 60 + minutes) * 60 + seconds)
+    match = re.fullmatch(r"(\d{1,12}(?:\.\d{1,12})?)?\s*([a-z]*)", text)
+    if not text or not match or (match[2] or "s") not in _UNIT_SECONDS:
+        raise ValueError("write a length of time like 30s, 5m, 2h, 1d or 00:05:00")
+    return float(Decimal(match[1] or 1) * _UNIT_SECONDS[match[2] or "s"])
+
+
+class Rate(NamedTuple):
+    """`amount` in `period` seconds. The period of a concurrency limit is 0."""
+
+    amount: int
+    period: float
+
+    def __str__(self) -> str:
+        if not self.period:
+            return str(self.amount)
+        units = {1.0: "second", 60.0: "minute", 3600.0: "hour", 86_400.0: "day"}
+        return f"{self.amount}/{units.get(self.period, f'{self.period:.12g}s')}"
+
+
+def parse_rate(value: object) -> Rate:
+    match = re.fullmatch(
+        r"(-?\d{1,20}|[1-9]\d{0,2}(?:[,_]\d{3}){1,6})(?:(?:\s*/|\s+per\s)(.+))?", str(value).strip().lower()
+    )
+    if not match:
+        raise ValueError("write a limit like 30/minute or 5/300s, or for concurrency a whole number")
+    amount = int(match[1].replace(",", ""))
+    if not 1 <= amount <= MAX_LIMIT:
+        raise ValueError(f"must be from 1 to {MAX_LIMIT:,}; to switch a policy off, write `mode: off`")
+    if match[2] is None:
+        return Rate(amount, 0.0)
+    period = parse_seconds(match[2])
+    if not 0.001 <= period <= MAX_PERIOD_SECONDS:
+        raise ValueError("the period must be from 1 millisecond to 366 days")
+    return Rate(amount, period)
+
+
+def _listed(value: object) -> object:
+    """One value, or several with commas between them, is a list too."""
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    if isinstance(value, int):
+        return [value]
+    return [] if value is None else value
+
+
+def word(value: object) -> object:
+    """`Token-Bucket` is `token_bucket`."""
+    return re.sub(r"[- ]", "_", value.strip().lower()) if isinstance(value, str) else value
+
+
+def _network(text: str) -> str:
+    try:
+        return str(ipaddress.ip_network(text, strict=False))
+    except ValueError:
+        raise ValueError("write an address or a network, like 192.0.2.7 or 10.0.0.0/8") from None
+
+
+def _proxies(value: Any) -> int | list[str]:
+    if isinstance(value, int | str) and str(value).isdecimal():
+        if int(value) > 16:
+            raise ValueError("the number of hops must be at most 16")
+        return int(value)
+    items = _listed(value)
+    if not isinstance(items, list | tuple):
+        raise ValueError("write a list of networks, or a number of hops")
+    return [UNIX_SOCKET if item == UNIX_SOCKET else _network(str(item)) for item in items]
+
+
+def _path(text: str) -> str:
+    if not text.startswith("/"):
+        raise ValueError("a path starts with /")
+    if not all(_SEGMENT.fullmatch(segment) for segment in text.split("/")):
+        raise ValueError(
+            "a path covers everything below it, so it needs no * and holds no query; "
+            "{name} stands for one whole segment; for anything else use `regex`"
+        )
+    return "/" + "/".join(filter(None, text.split("/")))
+
+
+def _regex(text: str) -> str:
+    try:
+        re.compile(text)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"not a regular expression: {error}") from None
+    return text
+
+
+def _method(text: str) -> str:
+    if not _METHOD.fullmatch(text.upper()):
+        raise ValueError("write an HTTP method, like GET; leave `methods` out to match all")
+    return text.upper()
+
+
+def _name(text: str) -> str:
+    if text == "*" or not re.fullmatch(r'(?:(?!["\\|])[ -~]){1,128}', text):
+        raise ValueError('a name is 1 to 128 ASCII characters, with no ", \\ or |, and is not *')
+    return text
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`base` with `changes` laid over it, mapping by mapping."""
+    result = dict(base)
+    for key, value in changes.items():
+        below = result.get(key)
+        result[key] = merged(below, value) if isinstance(below, Mapping) and isinstance(value, Mapping) else value
+    return result
+
+
+_STRINGS = {"type": "array", "items": {"type": "string"}}
+
+Many = Annotated[list[Item], BeforeValidator(_listed, json_schema_input_type=list[str | int] | str)]
+Seconds = Annotated[float, BeforeValidator(parse_seconds, json_schema_input_type=str | float)]
+Limit = Annotated[
+    Rate,
+    PlainValidator(parse_rate),
+    PlainSerializer(str),
+    WithJsonSchema({"type": ["string", "integer"], "minimum": 1, "examples": ["30/minute", "5/300s", 4]}),
+]
+Amount = Annotated[int, Field(ge=1, le=MAX_LIMIT)]
+Network = Annotated[str, AfterValidator(_network)]
+Proxies = Annotated[
+    int | list[str],
+    PlainValidator(_proxies),
+    WithJsonSchema({"anyOf": [_STRINGS, {"type": "string"}, {"type": "integer", "minimum": 0, "maximum": 16}]}),
+]
+PathPattern = Annotated[str, AfterValidator(_path)]
+Regex = Annotated[str, AfterValidator(_regex)]
+Method = Annotated[str, AfterValidator(_method)]
+Name = Annotated[str, AfterValidator(_name)]
+HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$"), AfterValidator(str.lower)]

@@ -1,0 +1,147 @@
+"""What the ASGI and WSGI middleware share: from an HTTP request to its claims, and from a decision to a response."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from throttlewatch.limiter import identity, responses
+from throttlewatch.limiter.addresses import NO_ADDRESS, parse_address
+from throttlewatch.limiter.core import Limiter
+from throttlewatch.limiter.model import Claim, Decision, Request, Visit
+from throttlewatch.limiter.responses import Response
+from throttlewatch.limiter.rules import Plan, Rules
+
+log = logging.getLogger("throttlewatch.limiter")
+
+Absolute = Callable[[Request], Mapping[str, Any]]
+"""Gives a caller's limits that are not rates, such as a number of servers, for the limits endpoint."""
+
+_UNITS = {1: "SECOND", 60: "MINUTE", 3600: "HOUR", 86_400: "DAY"}
+_MOST_COUNTERS_SHOWN = 20
+
+
+class Gate:
+    """`raw` is an ASGI scope or a WSGI environ, and `header` reads a header from one."""
+
+    def __init__(self, limiter: Limiter, header: Callable[[Any, str], str], absolute: Absolute | None = None) -> None:
+        self.engine, self.header, self._absolute = limiter.engine, header, absolute
+        self._said: set[str] = set()
+
+    def say_once(self, message: str, with_traceback: bool = False) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            log.warning(message, exc_info=with_traceback)
+
+    def identify_failed(self) -> None:
+        self.say_once("`identify` failed. Requests for which it fails are limited as anonymous ones.", True)
+
+    def wants_form(self, rules: Rules, plan: Plan, raw: Any) -> bool:
+        asked = plan.wants_client and "form" in rules.config.identity.client_from
+        return asked and identity.has_small_form(partial(self.header, raw))
+
+    def body_bytes_needed(self, rules: Rules, plan: Plan, raw: Any) -> int:
+        """How much of the body must be read before deciding. One byte past a cap shows that it is over."""
+        needed = identity.MAX_FORM_BYTES + 1 if self.wants_form(rules, plan, raw) else 0
+        if plan.max_body is not None and self.declared_length(raw) is None:
+            needed = max(needed, plan.max_body + 1)
+        return needed
+
+    def declared_length(self, raw: Any) -> int | None:
+        return (
+            None if self.header(raw, "transfer-encoding") else identity.body_length(self.header(raw, "content-length"))
+        )
+
+    def stated_fields(
+        self, rules: Rules, plan: Plan, raw: Any, query: str, body: bytes, direct_peer: str | None
+    ) -> dict[str, Any]:
+        """The fields of a request that come from its headers and body. `direct_peer` is at the socket's other end."""
+        config, header = rules.config.identity, partial(self.header, raw)
+        fields: dict[str, Any] = {"api_key": identity.api_key(config, header)}
+        if plan.max_body is not None:
+            fields["body_size"] = self.declared_length(raw) or len(body)
+        if config.client_from and (plan.wants_client or plan.shows_limits):
+            form = body if len(body) <= identity.MAX_FORM_BYTES and self.wants_form(rules, plan, raw) else b""
+            fields["client"] = identity.stated_client(config, header, query, form)
+        if config.proxy_headers and rules.proxies.trusts(parse_address(direct_peer, rules.ipv6_prefix)):
+            fields |= identity.from_proxy(config, header)
+        return fields
+
+    def visit(
+        self, rules: Rules, plan: Plan, raw: Any, method: str, path: str, peer: str | None, fields: dict[str, Any]
+    ) -> Visit | None:
+        """None for a caller who is excluded."""
+        header = self.header
+        if rules.behind_proxies:
+            fields["forwarded_for"] = header(raw, "x-forwarded-for")
+        if method == "OPTIONS" and header(raw, "access-control-request-method") and header(raw, "origin"):
+            fields["preflight"] = not header(raw, "transfer-encoding") and not self.declared_length(raw)
+        request = Request(method, path, peer, **fields) if fields else Request(method, path, peer)
+        address = rules.address(request)
+        if address is NO_ADDRESS:
+            self.say_once(
+                "A request has no peer address, as on a Unix socket, so all such requests share the key `unknown`. "
+                "Have the proxy send X-Forwarded-For, and set `trusted_proxies: [unix]` in the policy file."
+            )
+        if rules.excludes_callers and not plan.shows_limits and rules.excludes(request, address):
+            return None
+        return Visit(request, address, plan.endpoint, rules.claims(plan, request, address), header, raw)
+
+    def refusal(self, decision: Decision, raw: Any) -> Response:
+        return self._readable(decision.response(), raw)
+
+    def _readable(self, response: Response, raw: Any) -> Response:
+        response.headers.update(
+            responses.cors_headers(self.header(raw, "origin"), self.engine.rules.config.cors_origins)
+        )
+        response.headers["content-length"] = str(len(response.body))
+        return response
+
+    def claims_to_show(self, rules: Rules, visit: Visit) -> list[Claim]:
+        """A claim on each counter that the caller has, or would get, under the enforced policies."""
+        request, address, claims = visit.request, visit.address, []
+        if rules.excludes(request, address):
+            return []
+        for policy in rules.policies.values():
+            if policy.enforced and rules.covers_caller(policy, request):
+                key = policy.key_of(request, address, ())
+                keys = policy.counters.recent(request, address, _MOST_COUNTERS_SHOWN) if policy.counters else []
+                if key is not None:
+                    claims += [Claim(policy.for_address(address), each, 1) for each in keys or [key]]
+        return claims
+
+    def limits(self, visit: Visit, claims: list[Claim]) -> Response:
+        """The limits endpoint's answer. Where a caller has several counters under a policy, it shows the lowest."""
+        lowest: dict[str, Claim] = {}
+        for claim in claims:
+            lowest[claim.policy.name] = min(lowest.get(claim.policy.name, claim), claim, key=lambda c: c.remaining)
+        resources: dict[tuple[str, str], list[dict[str, Any]]] = {}
+        now = self.engine.clock()
+        for claim in lowest.values():
+            policy, match = claim.policy, claim.policy.config.match
+            available = datetime.fromtimestamp(math.ceil(now + claim.wait_us / 1e6) if claim.wait_us else int(now), UTC)
+            unit = "CONCURRENT" if policy.concurrent else _UNITS.get(policy.period, f"{policy.period:g}s")  # type: ignore[call-overload]
+            resources.setdefault((match.regex or match.path or "/", match.as_regex), []).extend(
+                {
+                    "verb": verb,
+                    "value": policy.limit,
+                    "remaining": claim.remaining,
+                    "unit": unit,
+                    "next-available": available,
+                    "policy": policy.name,
+                }
+                for verb in match.methods or ["ALL"]
+            )
+        limits: dict[str, Any] = {
+            "rate": [{"uri": uri, "regex": regex, "limit": rows} for (uri, regex), rows in resources.items()]
+        }
+        if self._absolute is not None:
+            limits["absolute"] = dict(self._absolute(replace(visit.request, ip=visit.address.text)))
+        body = msgspec.json.encode({"limits": limits})
+        headers = {"content-type": "application/json", "cache-control": "no-store", "content-length": str(len(body))}
+        return Response(body, 200, headers)

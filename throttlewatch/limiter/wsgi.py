@@ -1,0 +1,164 @@
+"""Middleware for Flask, Django and any other WSGI application."""
+
+import io
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from http.client import responses as reasons
+from typing import IO, Any
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+
+from throttlewatch.limiter import identity, routes
+from throttlewatch.limiter.core import Limiter
+from throttlewatch.limiter.identity import Identified
+from throttlewatch.limiter.model import Decision, Visit
+from throttlewatch.limiter.responses import Response, text_headers
+from throttlewatch.limiter.rules import Plan, Rules, Templates
+from throttlewatch.limiter.web import Absolute, Gate
+
+
+def _text(value: str) -> str:
+    """WSGI gives bytes as Latin-1."""
+    return value if value.isascii() else value.encode("latin-1", "replace").decode(errors="replace")
+
+
+def header(environ: WSGIEnvironment, name: str) -> str:
+    key = name.upper().replace("-", "_")
+    return _text(environ.get(key if key in ("CONTENT_TYPE", "CONTENT_LENGTH") else "HTTP_" + key, ""))
+
+
+class WsgiGate(Gate):
+    def __init__(self, limiter: Limiter, templates: Templates | None, absolute: Absolute | None) -> None:
+        super().__init__(limiter, header, absolute)
+        self._templates = templates
+
+    def admit(
+        self,
+        environ: WSGIEnvironment,
+        path: str,
+        read_body: Callable[[int], bytes],
+        identify: Callable[[], Identified] | None,
+    ) -> Response | tuple[Visit, Decision] | None:
+        """A response to send in the application's place, or an admitted request, or None for an excluded one."""
+        rules, method, path = self.engine.rules, environ["REQUEST_METHOD"].upper(), path.replace("?", "%3F")
+        plan = rules.plan(method, path, self._templates)
+        if plan.excluded and not plan.shows_limits:
+            return None
+        fields = self._fields(rules, plan, environ, read_body) if plan.detailed else {}
+        if user := environ.get("REMOTE_USER"):
+            fields["user"] = _text(user)
+        if identify is not None:
+            try:
+                fields |= identity.identity_fields(identify())
+            except Exception:
+                self.identify_failed()
+        visit = self.visit(rules, plan, environ, method, path, environ.get("REMOTE_ADDR"), fields)
+        if visit is None:
+            return None
+        if plan.shows_limits:
+            self.engine.store.take(claims := self.claims_to_show(rules, visit), False)
+            return self.limits(visit, claims)
+        decision = self.engine.decide(visit, plan.queues)
+        return (visit, decision) if decision.allowed else self.refusal(decision, environ)
+
+    @contextmanager
+    def serving(self, visit: Visit, decision: Decision) -> Iterator[None]:
+        """Around the application, so that its own checks join the visit and an exception frees the slots."""
+        token = self.engine.visit.set(visit)
+        try:
+            yield
+        except BaseException:
+            decision.release()
+            raise
+        finally:
+            visit.finished = True
+            self.engine.visit.reset(token)
+
+    def _fields(
+        self, rules: Rules, plan: Plan, environ: WSGIEnvironment, read_body: Callable[[int], bytes]
+    ) -> dict[str, Any]:
+        needed, query = self.body_bytes_needed(rules, plan, environ), _text(environ.get("QUERY_STRING", ""))
+        body = read_body(needed) if needed else b""
+        # Werkzeug's ProxyFix replaces the peer, and keeps the real one here.
+        peer = environ.get("werkzeug.proxy_fix.orig", environ).get("REMOTE_ADDR")
+        return {"query": query, **self.stated_fields(rules, plan, environ, query, body, peer)}
+
+
+class _Rejoined(io.RawIOBase):
+    """The start of a body that has been read, then the rest."""
+
+    def __init__(self, start: bytes, rest: IO[bytes] | None) -> None:
+        self._start, self._rest = io.BytesIO(start), rest
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        chunk = self._start.read(len(buffer)) or (self._rest.read(len(buffer)) if self._rest else b"")
+        buffer[: len(chunk)] = chunk
+        return len(chunk)
+
+
+def _read_ahead(environ: WSGIEnvironment, most_bytes: int) -> bytes:
+    length, stream = identity.body_length(environ.get("CONTENT_LENGTH", "")), environ["wsgi.input"]
+    if length is None and not environ.get("wsgi.input_terminated"):
+        return b""  # Reading could block for ever, and the application is given no body either.
+    wanted, body = most_bytes if length is None else min(length, most_bytes), bytearray()
+    while len(body) < wanted and (chunk := stream.read(wanted - len(body))):
+        body += chunk
+    environ["wsgi.input"] = io.BufferedReader(_Rejoined(bytes(body), None if len(body) == length else stream))
+    return bytes(body)
+
+
+class _Closing:
+    """A response's chunks, and something to do when they end or the server closes them."""
+
+    def __init__(self, chunks: Iterable[bytes], on_end: Callable[[], None]) -> None:
+        self._chunks, self._on_end = chunks, on_end
+
+    def __iter__(self) -> Iterator[bytes]:
+        try:
+            yield from self._chunks
+        finally:
+            self._on_end()
+
+    def close(self) -> None:
+        try:
+            getattr(self._chunks, "close", lambda: None)()
+        finally:
+            self._on_end()
+
+
+class WSGIRateLimitMiddleware:
+    """`identify` takes the WSGI environ and returns an `Identity`, a dict or None."""
+
+    def __init__(
+        self,
+        app: WSGIApplication,
+        limiter: Limiter,
+        *,
+        identify: Callable[[WSGIEnvironment], Identified] | None = None,
+        absolute: Absolute | None = None,
+    ) -> None:
+        self.app, self.limiter, self._identify = app, limiter, identify
+        self._gate = WsgiGate(limiter, routes.wsgi_templates(app), absolute)
+
+    def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        path = _text(environ.get("PATH_INFO") or "/")
+        identify = partial(self._identify, environ) if self._identify else None
+        outcome = self._gate.admit(environ, path, partial(_read_ahead, environ), identify)
+        if outcome is None:
+            return self.app(environ, start_response)
+        if isinstance(outcome, Response):
+            start_response(f"{outcome.status} {reasons.get(outcome.status, 'Refused')}", list(outcome.headers.items()))
+            return [] if environ["REQUEST_METHOD"] == "HEAD" else [outcome.body]
+        visit, decision = outcome
+
+        def start(status: str, headers: list[tuple[str, str]], exc_info: Any = None) -> Callable[[bytes], object]:
+            if decision.hold is not None:
+                decision.hold.refund(int(status[:3]))
+            return start_response(status, headers if visit.refused else headers + text_headers(visit.claims), exc_info)
+
+        with self._gate.serving(visit, decision):
+            chunks = self.app(environ, start)
+        return chunks if decision.hold is None else _Closing(chunks, decision.release)
