@@ -19,6 +19,11 @@ def iso(time: datetime) -> str:
     return time.isoformat(timespec="milliseconds" if time.microsecond else "seconds").replace("+00:00", "Z")
 
 
+def matchable(rule: str, severity: str, labels: dict[str, str]) -> dict[str, str]:
+    """The labels that routes and silences match."""
+    return labels | {"rule": rule, "alertname": rule, "severity": severity}
+
+
 @dataclass(frozen=True)
 class Delivery:
     """The latest notice about one alert to one receiver."""
@@ -55,6 +60,10 @@ class Alert:
     @property
     def acknowledged(self) -> bool:
         return self.acknowledged_at is not None
+
+    @property
+    def all_labels(self) -> dict[str, str]:
+        return matchable(self.rule, self.severity, self.labels)
 
 
 @dataclass(frozen=True)

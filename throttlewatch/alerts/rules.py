@@ -183,6 +183,33 @@ def rules_from(file: YamlFile) -> list[Rule]:
     return sorted(enabled, key=lambda rule: (isinstance(rule, HealthRule), bool(getattr(rule, "unless", None))))
 
 
+class RulesInForce:
+    """The rules of a file that may be edited meanwhile. While it is broken, the last good ones stay in force."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._loaded = self._seen = self._stamp()
+        self.rules = load_rules(path)
+        self.error = ""
+
+    def refresh(self) -> None:
+        """A change is taken once two calls have found the file alike, so a half-written one is never used."""
+        before, self._seen = self._seen, self._stamp()
+        if before == self._seen != self._loaded:
+            self._loaded = self._seen
+            try:
+                self.rules, self.error = load_rules(self._path), ""
+            except ConfigError as error:
+                self.error = str(error)
+
+    def _stamp(self) -> tuple[int, int, int] | None:
+        try:
+            status = self._path.stat() if self._path else None
+        except OSError:
+            return None
+        return (status.st_ino, status.st_ctime_ns, status.st_size) if status else None
+
+
 @functools.cache
 def _shipped() -> YamlFile:
     return parse_yaml((files(__package__) / "shipped_rules.yaml").read_bytes(), "the shipped rules")

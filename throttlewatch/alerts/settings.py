@@ -48,11 +48,12 @@ def parse_duration(value: object) -> int:
 
 
 def format_duration(length: int) -> str:
-    """The shortest exact spelling of a number of milliseconds."""
+    """A number of milliseconds, as `parse_duration` reads it."""
+    parts = []
     for unit in "dhm":
-        if length and length % _UNITS[unit] == 0:
-            return f"{length // _UNITS[unit]}{unit}"
-    return f"{length / SECOND:.10g}s"
+        count, length = divmod(length, _UNITS[unit])
+        parts += [f"{count}{unit}"] if count else []
+    return "".join(parts) + (f"{length / SECOND:g}s" if length or not parts else "")
 
 
 def as_list(value: Any) -> Any:
@@ -141,8 +142,8 @@ class AlertSettings(BaseModel):
     receivers: dict[str, Receiver] = {}
     routes: list[Route] = []
     rules: Path | None = None
-    evaluate_every: Annotated[Duration, Field(ge=100, le=MINUTE)] = Field("5s", validate_default=True)  # type: ignore[assignment]
-    remind_every: Duration = Field("4h", validate_default=True)  # type: ignore[assignment]
+    evaluate_every: Annotated[Duration, Field(ge=100, le=MINUTE)] = Field("5s", validate_default=True)
+    remind_every: Duration = Field("4h", validate_default=True)
     watchdog: SecretUrl | None = None
     public_url: HttpUrl = "http://127.0.0.1:8429"
 

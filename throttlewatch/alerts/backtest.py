@@ -1,0 +1,86 @@
+"""What rules would have raised on stored rows."""
+
+from collections.abc import Sequence
+
+from throttlewatch import ThrottlewatchError
+from throttlewatch.alerts.breaches import Scanner, floor
+from throttlewatch.alerts.episodes import Breach, Episode, Labels, fold, merge_ranges
+from throttlewatch.alerts.rules import CountRule, DataRule, HealthRule, Rule, SqlRule
+from throttlewatch.alerts.settings import HOUR, MINUTE
+from throttlewatch.analytics.alerting.arrivals import end_of_data, stored_hours
+from throttlewatch.analytics.alerting.selection import EVERY_ORIGIN
+from throttlewatch.analytics.guard import QueryRefused
+from throttlewatch.analytics.store import Store
+
+MAX_SQL_RUNS = 50_000
+
+
+def backtest(
+    store: Store,
+    rules: Sequence[Rule],
+    now: int,
+    start: int | None = None,
+    end: int | None = None,
+    origins: Sequence[str] = EVERY_ORIGIN,
+) -> list[Episode]:
+    """The alerts that were firing at some time from `start` to `end`, oldest first. Health rules are left out.
+
+    One that began before `start` has its real `fired_at`. With no `end` the run stops where the data does, and an alert
+    that was firing then is not resolved.
+    """
+    hours = [hour for hour, _ in stored_hours(store, origins)]
+    if not hours:
+        return []
+    if end is None:
+        end = end_of_data(store, origins, hours[-1])
+        end_of_minute = -floor(-end, MINUTE)
+        end = now if end <= now < end_of_minute else end_of_minute
+    start = hours[0] if start is None else start
+    measured = [rule for rule in rules if not isinstance(rule, HealthRule)]
+    settling = 2 * max((rule.window + rule.resolve_after + MINUTE for rule in measured), default=0)
+    since = start - settling
+    while True:
+        episodes, earliest = _run(Scanner(store, origins, rules, {}), measured, hours, since, start, end)
+        if since <= hours[0] or earliest >= since + settling:
+            break
+        since -= 3 * (start - since)
+    for episode in episodes:
+        episode.resolved = episode.quiet_at <= end
+    active = (episode for episode in episodes if episode.quiet_at > start)
+    return sorted(active, key=lambda episode: (episode.fired_at, episode.rule, episode.labels))
+
+
+def _run(
+    scanner: Scanner, rules: Sequence[DataRule], hours: list[int], since: int, start: int, end: int
+) -> tuple[list[Episode], int]:
+    """The episodes from `since`, and how far back the breaches go that are still felt at `start`."""
+    found: dict[str, list[Episode]] = {}
+    scanner = Scanner(scanner.store, scanner.origins, scanner.rules, found)
+    earliest = start
+    for rule in rules:
+        breaches = _breaches(scanner, rule, hours, since, end)
+        found[rule.name] = fold(rule, [], breaches)
+        covered = [other.window for other in rules if isinstance(other, CountRule) and other.unless == rule.name]
+        felt_from = min(earliest, start) - max(covered, default=0) if covered else start
+        reach: dict[Labels, int] = {}
+        for breach in sorted(breaches, key=lambda breach: -breach.start):
+            if breach.start <= start and breach.end + rule.resolve_after >= reach.get(breach.labels, felt_from):
+                reach[breach.labels] = breach.start
+        earliest = min([earliest, *reach.values()])
+    return [episode for episodes in found.values() for episode in episodes], earliest
+
+
+def _breaches(scanner: Scanner, rule: DataRule, hours: list[int], start: int, end: int) -> list[Breach]:
+    if isinstance(rule, SqlRule):  # A query can fire on the absence of rows, so it cannot skip empty hours.
+        start = max(start, hours[0])
+        if (end - start) // rule.every > MAX_SQL_RUNS:
+            raise ThrottlewatchError(
+                f"the rule {rule.name} would run its query more than {MAX_SQL_RUNS:,} times: backtest a shorter range"
+            )
+        try:
+            return scanner.breaches(rule, start, end)
+        except QueryRefused as error:
+            raise QueryRefused(f"the rule {rule.name}: {error}") from None
+    busy = ((max(hour, start), min(hour + HOUR + rule.window, end + 1)) for hour in hours)
+    ranges = merge_ranges((first, last) for first, last in busy if first < last)
+    return [breach for first, last in ranges for breach in scanner.breaches(rule, first, last - 1)]

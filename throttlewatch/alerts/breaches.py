@@ -1,0 +1,104 @@
+"""Finds where a rule's threshold is exceeded. Live evaluation, backtests and rule tests all come through here."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from throttlewatch.alerts.episodes import Breach, Episode, Labels
+from throttlewatch.alerts.rules import CountRule, DataRule, RatioRule, Rule, SqlRule
+from throttlewatch.alerts.settings import HOUR, MINUTE
+from throttlewatch.analytics.alerting.measures import Count, Cover, minute_shares, most_refused, sql_values
+from throttlewatch.analytics.alerting.selection import Group, Selection
+from throttlewatch.analytics.store import Store
+
+TOP_COUNT = 5
+_LONGEST_PASS = 12 * HOUR  # Bounds the memory of one query.
+
+
+@dataclass(frozen=True)
+class Scanner:
+    """Reads the rows of some origins. `episodes` holds the alerts so far, by rule, which `unless` refers to."""
+
+    store: Store
+    origins: Sequence[str]
+    rules: Sequence[Rule]
+    episodes: Mapping[str, Sequence[Episode]]
+
+    def breaches(
+        self, rule: DataRule, start: int, end: int, complete_until: Callable[[Labels], int] | None = None
+    ) -> list[Breach]:
+        """The breaches from `start` to `end`, both included. A ratio takes the minutes that are over, and complete."""
+        if isinstance(rule, RatioRule):
+            return list(self._ratio(rule, start, end, complete_until or (lambda _: end)))
+        return list(self._count(rule, start, end) if isinstance(rule, CountRule) else self._sql(rule, start, end))
+
+    def _ratio(
+        self, rule: RatioRule, start: int, end: int, complete_until: Callable[[Labels], int]
+    ) -> Iterator[Breach]:
+        first, last = floor(start, MINUTE) - rule.window, floor(end, MINUTE)
+        for group, minutes in minute_shares(
+            self.store, self.selection(rule), first, last, rule.above, rule.min_requests
+        ):
+            labels = _labels(rule, group)
+            latest = complete_until(labels) - MINUTE
+            runs: list[list[tuple[int, float]]] = []
+            for minute, share in minutes:
+                if minute > latest:
+                    break
+                if not runs or runs[-1][-1][0] != minute - MINUTE:
+                    runs.append([])
+                runs[-1].append((minute, share))
+            for run in runs:
+                since, until = run[0][0], run[-1][0] + MINUTE
+                fires_at = since + rule.window if until - since >= rule.window else None
+                yield Breach(labels, since, until, fires_at, max(share for _, share in run))
+
+    def _count(self, rule: CountRule, start: int, end: int) -> Iterator[Breach]:
+        step = max(_LONGEST_PASS, 4 * rule.window)
+        for first in range(start, end + 1, step):
+            last = min(first + step, end + 1)
+            count = self.count(rule, self.selection(rule), first, last)
+            for group, since, until, peak in count.above(self.store, rule.above, first, last):
+                yield Breach(_labels(rule, group), since, until, since, peak)
+
+    def _sql(self, rule: SqlRule, start: int, end: int) -> Iterator[Breach]:
+        for step in range(-floor(-start, rule.every), end + 1, rule.every):
+            for labels, value in sql_values(self.store, rule.sql, self.origins, step - rule.window, step):
+                if value > rule.above:
+                    yield Breach(tuple(sorted(labels.items())), step, step + rule.every, step, value)
+
+    def selection(self, rule: RatioRule | CountRule, labels: Mapping[str, str] | None = None) -> Selection:
+        """The rule's rows; with `labels`, those of that group."""
+        where: dict[str, Sequence[str]] = {name: values for name, values in rule.where.items()}  # noqa: C416
+        where |= {name: [value] for name, value in (labels or {}).items()}
+        return Selection(self.origins, rule.enforced, rule.group_by, where, rule.exclude)
+
+    def count(self, rule: CountRule, selection: Selection, start: int, end: int) -> Count:
+        other = next((other for other in self.rules if other.name == rule.unless), None)
+        if not isinstance(other, CountRule):
+            return Count(selection, rule.window, rule.distinct)
+        periods = [
+            (_group(other, episode), episode.fired_at, episode.quiet_at)
+            for episode in self.episodes.get(other.name, ())
+            if episode.fired_at < end and episode.quiet_at > start - rule.window
+        ]
+        return Count(selection, rule.window, rule.distinct, Cover(other.group_by, periods))
+
+    def describe(self, rule: RatioRule | CountRule, episodes: Sequence[Episode]) -> None:
+        """Fill in who and what was refused most, from the window that raised each episode."""
+        asked = [(_group(rule, one), one.fired_at - rule.window, one.breached_until) for one in episodes]
+        tops = most_refused(self.store, self.selection(rule), asked, TOP_COUNT)
+        for episode, (group, since, _) in zip(episodes, asked, strict=True):
+            episode.top = tops.get((group, since), {})
+
+
+def floor(time: int, step: int) -> int:
+    return time - time % step
+
+
+def _labels(rule: RatioRule | CountRule, group: Group) -> Labels:
+    return tuple(sorted(dict(zip(rule.group_by, group, strict=True)).items()))
+
+
+def _group(rule: RatioRule | CountRule, episode: Episode) -> Group:
+    labels = dict(episode.labels)
+    return tuple(labels.get(name, "") for name in rule.group_by)

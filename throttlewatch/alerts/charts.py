@@ -1,0 +1,47 @@
+"""What a rule measured around one of its alerts."""
+
+from typing import Literal
+
+from throttlewatch.alerts.breaches import Scanner, floor
+from throttlewatch.alerts.records import Alert, Chart, to_milliseconds, to_time
+from throttlewatch.alerts.rules import CountRule, DataRule, RatioRule
+from throttlewatch.alerts.settings import HOUR, MINUTE, SECOND
+from throttlewatch.analytics.alerting.measures import minute_shares, sql_values
+
+POINTS = 360
+SQL_POINTS = 40  # Each is a query.
+
+
+def chart(scanner: Scanner, rule: DataRule, alert: Alert, now: int) -> Chart:
+    fired_at = to_milliseconds(alert.fired_at)
+    margin = min(max(rule.window, 15 * MINUTE), 6 * HOUR)
+    start = floor(fired_at - margin - (rule.window if isinstance(rule, RatioRule) else 0), MINUTE)
+    end = to_milliseconds(alert.resolved_at) + 10 * MINUTE if alert.resolved_at else now
+    end = max(min(end, now), fired_at) + 1
+    values: list[float | None]
+    if isinstance(rule, RatioRule):
+        times = range(start, floor(end, MINUTE), MINUTE)
+        found = minute_shares(scanner.store, scanner.selection(rule, alert.labels), start, times.stop)
+        shares = dict(found[0][1]) if found else {}
+        values = [shares.get(time) for time in times]
+    elif isinstance(rule, CountRule):
+        times = _steps(start, end, SECOND, POINTS)
+        count = scanner.count(rule, scanner.selection(rule, alert.labels), start, end)
+        values = list(count.peaks(scanner.store, start, end, times.step))
+    else:
+        step = _steps(start, end, rule.every, SQL_POINTS).step
+        times = range(fired_at - floor(fired_at - start, step), end, step)
+        answers = (sql_values(scanner.store, rule.sql, scanner.origins, time - rule.window, time) for time in times)
+        values = [next((value for labels, value in rows if labels == alert.labels), None) for rows in answers]
+    unit: Literal["ratio", "count"] = "ratio" if isinstance(rule, RatioRule) else "count"
+    return Chart([to_time(time) for time in times], values, alert.threshold, unit, _title(rule))
+
+
+def _steps(start: int, end: int, unit: int, most: int) -> range:
+    return range(start, end, unit * (1 + (end - start) // (unit * most)))
+
+
+def _title(rule: DataRule) -> str:
+    if isinstance(rule, RatioRule):
+        return f"Share {rule.measure}, by the minute"
+    return rule.measure.capitalize() if isinstance(rule, CountRule) else "The query's value"

@@ -1,0 +1,73 @@
+"""The faults that health rules look for. No I/O."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+
+from throttlewatch.alerts.episodes import Labels
+from throttlewatch.alerts.messages import inert
+from throttlewatch.alerts.records import iso, to_time
+from throttlewatch.alerts.settings import MINUTE, SECOND, format_duration
+from throttlewatch.alerts.sources import Source
+
+LONGEST_LAG = 2 * MINUTE
+
+Faults = dict[Labels, tuple[float, str]]
+"""For each set of labels, a value and a summary."""
+
+
+def of_sources(sources: Collection[Source], stalled: Collection[str], now: int) -> dict[str, Faults]:
+    """By rule name. `stalled` are the services that have an alert which only the lack of data keeps firing."""
+
+    def by_service(faulty: Callable[[Source], bool], report: Callable[[list[Source]], tuple[float, str]]) -> Faults:
+        services = defaultdict(list)
+        for source in filter(faulty, sources):
+            services[source.service].append(source)
+        return {(("service", service),): report(own) for service, own in services.items()}
+
+    heard = {source.service for source in sources if not source.unheard(now)}
+    quiet = set(stalled) - heard
+    return {
+        "source-silent": by_service(lambda one: one.silent(now) or (one.service in quiet and not one.final), _silent),
+        "ingest-lag": by_service(lambda one: not one.unheard(now) and _lag(one) > LONGEST_LAG, _lagging),
+        "events-dropped": by_service(lambda one: one.dropped_at == now, _dropped),
+        "limiter-degraded": by_service(lambda one: one.degraded and not (one.final or one.silent(now)), _degraded),
+    }
+
+
+def of_errors(label: str, errors: Mapping[str, str]) -> Faults:
+    """A fault for each thing, named by `label`, that has an error."""
+    return {((label, name),): (1, as_summary(error)) for name, error in errors.items()}
+
+
+def as_summary(error: str) -> str:
+    return inert(" ".join(error.split()), 300)
+
+
+def _lag(source: Source) -> int:
+    return source.heard_at - source.reach - source.period
+
+
+def _which(sources: list[Source]) -> str:
+    hosts = sorted({inert(source.host) for source in sources if source.host})
+    where = f" on {', '.join(hosts[:5])}{' and others' if len(hosts) > 5 else ''}" if hosts else ""
+    return f"{len(sources)} source{'s' if len(sources) > 1 else ''}{where}"
+
+
+def _silent(sources: list[Source]) -> tuple[float, str]:
+    since = iso(to_time(max(source.reach for source in sources)))
+    return len(sources), f"Nothing from {_which(sources)} since {since}; with no data, alerts do not resolve"
+
+
+def _lagging(sources: list[Source]) -> tuple[float, str]:
+    seconds = max(map(_lag, sources)) // SECOND
+    late = format_duration(seconds * SECOND)
+    return seconds, f"Events of {_which(sources)} arrive {late} late, or the sender's clock is that far behind"
+
+
+def _dropped(sources: list[Source]) -> tuple[float, str]:
+    total = sum(source.dropped for source in sources)
+    return total, f"{total:,} events dropped so far by {_which(sources)}"
+
+
+def _degraded(sources: list[Source]) -> tuple[float, str]:
+    return len(sources), f"Limits are counted per process by {_which(sources)}"

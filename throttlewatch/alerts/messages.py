@@ -1,0 +1,193 @@
+"""A notice, and the forms in which receivers take it. No I/O."""
+
+import re
+from datetime import datetime, timedelta
+from importlib.metadata import version
+from typing import Any, Literal
+from urllib.parse import quote, urlencode
+
+import msgspec
+
+from throttlewatch.alerts.records import Alert, iso, to_milliseconds
+
+Kind = Literal["firing", "reminder", "resolved"]
+
+LISTED_IN_TEXT = 10
+_TOP_NAMES = {"client": "clients", "ip": "addresses", "endpoint": "endpoints"}
+_MARGIN = timedelta(minutes=15)
+_NOT_ENDED = "0001-01-01T00:00:00Z"
+# Anything that a chat service could read as markup, a mention, an emoji or a link.
+_ACTIVE = re.compile(
+    r"[^\w .,;:/{}()|=+'%?-]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|:(?=\w*[g-zG-Z_]\w*:)|(?<=www)\.|\|(?=\|)"
+)
+
+
+class Notice(msgspec.Struct):
+    """One message to one receiver about one rule. `alerts` are the worst of `total`."""
+
+    key: str
+    receiver: str
+    rule: str
+    description: str
+    kind: Kind
+    alerts: list[Alert]
+    total: int
+    still_firing: int  # The rule's alerts that the receiver knows to be firing, once it has this.
+
+    @property
+    def status(self) -> str:
+        return "resolved" if self.kind == "resolved" else "firing"
+
+    @property
+    def severity(self) -> str:
+        return self.alerts[0].severity
+
+
+def inert(text: str, length: int = 120) -> str:
+    """A caller's text on one line, with whatever could act in a chat or a mail written as in a URL."""
+    shown = text if len(text) <= length else text[:length]
+    safe = _ACTIVE.sub(lambda match: "".join(f"%{byte:02X}" for byte in match[0].encode(errors="replace")), shown)
+    return safe if shown == text else f"{safe}..."
+
+
+def subject(alert: Alert) -> str:
+    return ", ".join(f"{name}={inert(value)}" for name, value in alert.labels.items())
+
+
+def title(notice: Notice) -> str:
+    what = subject(notice.alerts[0]) if notice.total == 1 else f"{notice.total:,} alerts"
+    state = "STILL FIRING" if notice.kind == "reminder" else notice.kind.upper()
+    return f"{state} ({notice.severity}) {notice.rule}" + (f": {what}" if what else "")
+
+
+def alert_link(alert: Alert, public_url: str) -> str:
+    return f"{public_url.rstrip('/')}/alerts/{alert.id}"
+
+
+def moment_link(alert: Alert, public_url: str) -> str:
+    """The dashboard around the time of an alert, showing its offender or its policy."""
+    period = {"from": iso(alert.fired_at - 4 * _MARGIN), "to": iso((alert.resolved_at or alert.fired_at) + _MARGIN)}
+    offender = next(({name: alert.labels[name]} for name in ("client", "ip") if name in alert.labels), None)
+    scope = {name: alert.labels[name] for name in ("service", "policy", "endpoint") if name in alert.labels}
+    query = urlencode(period | (offender or scope), safe=":", quote_via=quote)
+    return f"{public_url.rstrip('/')}/{'offender' if offender else ''}?{query}"
+
+
+def _since(notice: Notice, alert: Alert) -> str:
+    ended = f" until {iso(alert.resolved_at)}" if alert.resolved_at else ""
+    late = " (reported late)" if alert.late and notice.kind == "firing" else ""
+    return f"{'From' if ended else 'Since'} {iso(alert.fired_at)}{ended}{late}"
+
+
+def _tops(alert: Alert) -> dict[str, str]:
+    return {
+        name: ", ".join(f"{inert(value, 60)} ({count:,})" for value, count in alert.top[field])
+        for field, name in _TOP_NAMES.items()
+        if field in alert.top and field not in alert.labels
+    }
+
+
+def text(notice: Notice, public_url: str) -> str:
+    """For people. The links come early, because some services cut a long message short."""
+    worst, *others = notice.alerts[:LISTED_IN_TEXT]
+    lines = [
+        f"Worst: {subject(worst)}" if notice.total > 1 else "",
+        f"{worst.summary}.",
+        f"{_since(notice, worst)}.",
+        notice.description,
+        f"Alert: {alert_link(worst, public_url)}",
+        f"Runbook: {worst.runbook}" if worst.runbook else "",
+        *(f"Top {name}: {values}" for name, values in _tops(worst).items()),
+        f"Dashboard: {moment_link(worst, public_url)}",
+        *(f"Also {subject(alert)}: {alert.summary}." for alert in others),
+    ]
+    if notice.total > 1:
+        lines.append(f"All {notice.total:,}: {public_url.rstrip('/')}/alerts")
+    return "\n".join(filter(None, lines))
+
+
+def _entry(notice: Notice, alert: Alert, public_url: str, ends_at: str) -> dict[str, Any]:
+    annotations = {
+        "summary": alert.summary,
+        "description": notice.description,
+        "value": f"{alert.value:.12g}",
+        "threshold": f"{alert.threshold:.12g}",
+        "late": "true" if alert.late else "",
+        "runbook_url": alert.runbook,
+        "dashboard_url": moment_link(alert, public_url),
+        **{f"top_{name}": values for name, values in _tops(alert).items()},
+    }
+    return {
+        "labels": alert.labels | {"alertname": alert.rule, "severity": alert.severity},
+        "annotations": {name: value for name, value in annotations.items() if value},
+        "startsAt": iso(alert.fired_at),
+        "endsAt": iso(alert.resolved_at) if notice.kind == "resolved" and alert.resolved_at else ends_at,
+        "generatorURL": alert_link(alert, public_url),
+    }
+
+
+def webhook(notice: Notice, public_url: str) -> dict[str, Any]:
+    """Version 4 of Alertmanager's webhook payload."""
+    entries = [
+        {"status": notice.status, **_entry(notice, alert, public_url, _NOT_ENDED), "fingerprint": alert.id}
+        for alert in notice.alerts
+    ]
+    labels = [entry["labels"] for entry in entries]
+    common = {name: value for name, value in labels[0].items() if all(one.get(name) == value for one in labels)}
+    return {
+        "version": "4",
+        "groupKey": f'{{}}:{{alertname="{notice.rule}"}}',
+        "truncatedAlerts": notice.total - len(entries),
+        "status": notice.status,
+        "receiver": notice.receiver,
+        "groupLabels": {"alertname": notice.rule},
+        "commonLabels": common,
+        "commonAnnotations": {"title": title(notice), "text": text(notice, public_url), "total": str(notice.total)},
+        "externalURL": public_url,
+        "alerts": entries,
+    }
+
+
+def alertmanager(notice: Notice, public_url: str, expires_at: datetime) -> list[dict[str, Any]]:
+    """The body of `POST /api/v2/alerts`."""
+    return [_entry(notice, alert, public_url, iso(expires_at)) for alert in notice.alerts]
+
+
+def cef(notice: Notice, public_url: str, host: str, now: datetime) -> list[str]:
+    """An RFC 5424 syslog message for each alert, holding an event in ArcSight's Common Event Format."""
+    ours = f"Throttlewatch|Throttlewatch|{version('throttlewatch')}"
+    level, weight = {"info": (6, 3), "warning": (4, 6), "critical": (2, 9)}[notice.severity]
+    local0 = 16 * 8
+    lines = []
+    for alert in notice.alerts:
+        address = alert.labels.get("ip", "")
+        custom = {"client": alert.labels.get("client"), "labels": subject(alert), "key": notice.key}
+        custom |= {f"top {name}": values for name, values in _tops(alert).items()}
+        fields = {
+            "externalId": alert.id,
+            "act": notice.kind,
+            "start": to_milliseconds(alert.fired_at),
+            "end": alert.resolved_at and to_milliseconds(alert.resolved_at),
+            "c6a2" if ":" in address else "src": address,
+            "suser": alert.labels.get("user"),
+            "duser": alert.labels.get("target"),
+            "cfp1Label": "value",
+            "cfp1": f"{alert.value:.12g}",
+            "cfp2Label": "threshold",
+            "cfp2": f"{alert.threshold:.12g}",
+            "request": alert_link(alert, public_url),
+            "msg": f"{alert.summary}. {_since(notice, alert)}.",
+        }
+        for number, (name, value) in enumerate(custom.items(), 1):
+            fields |= {f"cs{number}Label": name, f"cs{number}": value} if value else {}
+        extension = " ".join(f"{name}={_cef_value(str(value))}" for name, value in fields.items() if value)
+        lines.append(
+            f"<{local0 + level}>1 {iso(now)} {host} throttlewatch - - - "
+            f"CEF:0|{ours}|{notice.rule}|{notice.rule} {notice.status}|{weight}|{extension}"
+        )
+    return lines
+
+
+def _cef_value(value: str) -> str:
+    escaped = value[:1000].translate({ord("\\"): r"\\", ord("="): r"\=", ord("\n"): r"\n", ord("\r"): r"\r"})
+    return "".join(character if character.isprintable() else "?" for character in escaped)

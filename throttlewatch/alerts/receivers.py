@@ -1,0 +1,180 @@
+"""Hands one notice to one receiver. Retries are the outbox's job.
+
+Receivers' URLs are secrets, and libraries quote them freely. So errors here are worded from a status or a kind of
+exception alone, and the libraries' own logging is muted while they work for us.
+"""
+
+import hmac
+import logging
+import socket
+import ssl
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from datetime import timedelta
+from http import HTTPStatus
+from urllib.parse import urlsplit
+
+import apprise
+import msgspec
+import requests
+from apprise.plugins.pagerduty import NotifyPagerDuty
+from urllib3.exceptions import InvalidHeader
+from urllib3.util import Retry
+
+from throttlewatch import ThrottlewatchError
+from throttlewatch.alerts import messages
+from throttlewatch.alerts.messages import Notice
+from throttlewatch.alerts.records import to_time
+from throttlewatch.alerts.settings import SECOND, Receiver
+
+ALERTMANAGER_EXPIRY = timedelta(minutes=10)
+_MESSAGE_REFUSED = {HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY}
+_NOTIFY_TYPES = {
+    "info": apprise.NotifyType.INFO,
+    "warning": apprise.NotifyType.WARNING,
+    "critical": apprise.NotifyType.FAILURE,
+    "resolved": apprise.NotifyType.SUCCESS,
+}
+
+_muted = ContextVar("muted", default=False)
+for _name in ("apprise", "urllib3.connection", "urllib3.connectionpool", "urllib3.poolmanager", "urllib3.util.retry"):
+    logging.getLogger(_name).addFilter(lambda _record: not _muted.get())
+
+
+class DeliveryError(ThrottlewatchError):
+    """`permanent` means that the receiver is there and objects to this message. `retry_after` is in milliseconds."""
+
+    def __init__(self, message: str, *, permanent: bool = False, retry_after: int = 0) -> None:
+        super().__init__(message)
+        self.permanent, self.retry_after = permanent, retry_after
+
+
+def check_receiver(name: str, receiver: Receiver) -> None:
+    """Raise for an Apprise URL that cannot work. Nothing is sent."""
+    try:
+        with _discreetly():
+            if receiver.apprise:
+                _apprise_service(receiver)
+    except DeliveryError as error:
+        raise ThrottlewatchError(f"receivers.{name}.apprise: {error}") from None
+
+
+def send(receiver: Receiver, notice: Notice, public_url: str, now: int) -> None:
+    """Returns once the receiver has taken the notice, and raises `DeliveryError` otherwise."""
+    with _discreetly():
+        if receiver.webhook:
+            body = msgspec.json.encode(messages.webhook(notice, public_url))
+            headers = {"Idempotency-Key": notice.key}
+            if receiver.secret:
+                signed = b"%d.%b" % (now // SECOND, body)
+                digest = hmac.digest(receiver.secret.get_secret_value().encode(), signed, "sha256").hex()
+                headers["X-Throttlewatch-Signature"] = f"t={now // SECOND},v1={digest}"
+            _post(receiver, receiver.webhook.get_secret_value(), body, headers)
+        elif receiver.alertmanager:
+            base = urlsplit(receiver.alertmanager.get_secret_value())
+            url = base._replace(path=base.path.rstrip("/").removesuffix("/api/v2/alerts") + "/api/v2/alerts").geturl()
+            alerts = messages.alertmanager(notice, public_url, to_time(now) + ALERTMANAGER_EXPIRY)
+            _post(receiver, url, msgspec.json.encode(alerts), {})
+        elif receiver.syslog:
+            lines = messages.cef(notice, public_url, socket.gethostname(), to_time(now))
+            _syslog(receiver.syslog, [line.encode() for line in lines], receiver.timeout / SECOND)
+        else:
+            _notify(receiver, notice, public_url)
+
+
+def ping(url: str) -> None:
+    with _discreetly(), requests.get(url, timeout=10, stream=True) as response:
+        _check(response)
+
+
+@contextmanager
+def _discreetly() -> Iterator[None]:
+    muting = _muted.set(True)
+    try:
+        yield
+    except DeliveryError:
+        raise
+    except Exception as error:
+        raise DeliveryError(_cause(error)) from None
+    finally:
+        _muted.reset(muting)
+
+
+def _cause(error: BaseException) -> str:
+    while inner := error.__cause__ or error.__context__:
+        error = inner
+    if isinstance(error, TimeoutError):
+        return "no answer in time"
+    if isinstance(error, ssl.SSLError):
+        return f"TLS failed ({error.reason})"
+    return (isinstance(error, OSError) and error.strerror) or f"failed with {type(error).__name__}"
+
+
+def _post(receiver: Receiver, url: str, body: bytes, headers: Mapping[str, str]) -> None:
+    own = {name: value.get_secret_value() for name, value in receiver.headers.items()}
+    with requests.post(
+        url,
+        data=body,
+        headers={"Content-Type": "application/json", "User-Agent": "Throttlewatch", **own, **headers},
+        timeout=receiver.timeout / SECOND,
+        allow_redirects=False,  # A redirected POST becomes a GET, whose 200 would pass for a delivery.
+        stream=True,
+    ) as response:
+        _check(response)
+
+
+def _check(response: requests.Response) -> None:
+    if 200 <= response.status_code < 300:
+        return
+    seconds = 0.0
+    with suppress(InvalidHeader):
+        seconds = Retry().parse_retry_after(response.headers.get("Retry-After", "0"))
+    permanent = response.status_code in _MESSAGE_REFUSED
+    raise DeliveryError(f"answered {response.status_code}", permanent=permanent, retry_after=round(seconds * SECOND))
+
+
+def _syslog(url: str, lines: list[bytes], seconds: float) -> None:
+    parts = urlsplit(url)
+    address = (parts.hostname, parts.port or (6514 if parts.scheme == "tls" else 514))
+    if parts.scheme == "udp":
+        family, kind, _, _, destination = socket.getaddrinfo(*address, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as datagrams:
+            datagrams.connect(destination)
+            for line in lines:
+                datagrams.send(line)
+        return
+    with socket.create_connection(address, seconds) as connection:
+        if parts.scheme == "tcp":
+            connection.sendall(b"".join(line + b"\n" for line in lines))
+            return
+        with ssl.create_default_context().wrap_socket(connection, server_hostname=parts.hostname) as secured:
+            secured.sendall(b"".join(b"%d %b" % (len(line), line) for line in lines))
+            with suppress(OSError):  # Closing with the server's session tickets unread would reset the connection.
+                secured.unwrap()
+
+
+def _apprise_service(receiver: Receiver) -> apprise.NotifyBase:
+    assert receiver.apprise
+    asset = apprise.AppriseAsset(app_id="Throttlewatch", app_desc="Throttlewatch", async_mode=False)
+    service = apprise.Apprise.instantiate(receiver.apprise.get_secret_value(), asset=asset)
+    if service is None:
+        raise DeliveryError("Apprise does not accept this URL")
+    service.socket_connect_timeout = service.socket_read_timeout = receiver.timeout / SECOND
+    return service
+
+
+def _notify(receiver: Receiver, notice: Notice, public_url: str) -> None:
+    service = _apprise_service(receiver)
+    if isinstance(service, NotifyPagerDuty):  # One incident for a rule, closed with its last alert.
+        if notice.kind == "resolved" and notice.still_firing:
+            return
+        service.action, service.dedup = "map", f"throttlewatch/{notice.rule}"
+    taken = apprise.Apprise(service).notify(
+        title=messages.title(notice),
+        body=messages.text(notice, public_url),
+        notify_type=_NOTIFY_TYPES["resolved" if notice.kind == "resolved" else notice.severity],
+        body_format=apprise.NotifyFormat.TEXT,
+    )
+    if not taken:
+        raise DeliveryError(f"the {service.service_name} service could not be reached, or refused the message")

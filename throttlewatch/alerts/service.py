@@ -1,0 +1,125 @@
+"""Runs evaluation and delivery on a schedule."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+from apscheduler.executors.pool import ThreadPoolExecutor
+from apscheduler.schedulers.background import BackgroundScheduler
+from filelock import FileLock, Timeout
+
+from throttlewatch import ThrottlewatchError
+from throttlewatch.alerts import outbox, receivers
+from throttlewatch.alerts.evaluator import Evaluator
+from throttlewatch.alerts.messages import Notice
+from throttlewatch.alerts.rules import SqlRule
+from throttlewatch.alerts.settings import SECOND, AlertSettings
+from throttlewatch.analytics.alerting.measures import sql_values
+from throttlewatch.analytics.guard import QueryRefused
+from throttlewatch.analytics.store import Store, StoreError
+
+DELIVERY_TICK_SECONDS = 0.25
+
+log = logging.getLogger(__name__)
+_scheduler_log = logging.getLogger(f"{__name__}.scheduler")
+_scheduler_log.setLevel(logging.ERROR)  # A tick is skipped, by design, while the one before it is still at work.
+
+
+class AlertService:
+    """Of the services that share a data directory, one works and the others stand by until it is gone.
+
+    Each receiver has its own job and thread, so one that hangs holds up nothing else.
+    """
+
+    def __init__(self, store: Store, settings: AlertSettings, clock: Callable[[], float] = time.time) -> None:
+        """Raises `ThrottlewatchError` for a rules file or a receiver that cannot be used."""
+        for name, receiver in settings.receivers.items():
+            receivers.check_receiver(name, receiver)
+        self._store, self._settings, self._clock = store, settings, clock
+        self._evaluator = Evaluator(store, settings)
+        self._leadership = FileLock(store.data / "alerts.lock", thread_local=False)
+        self._standing_by = False
+        self._went_well = threading.Event()
+        self._stopping = threading.Event()
+        self._scheduler: BackgroundScheduler | None = None
+
+    def start(self) -> None:
+        """Raises `ThrottlewatchError` for a SQL rule whose query is wrong."""
+        self._check_queries()
+        jobs = [
+            (self.evaluate, [], self._settings.evaluate_every / SECOND),
+            *((self.deliver, [name], DELIVERY_TICK_SECONDS) for name in self._settings.receivers),
+            *([(self.ping_watchdog, [], DELIVERY_TICK_SECONDS)] if self._settings.watchdog else []),
+        ]
+        logging.getLogger("apscheduler.executors.alerts").setLevel(logging.ERROR)
+        self._stopping.clear()
+        self._scheduler = BackgroundScheduler(
+            executors={"alerts": ThreadPoolExecutor(len(jobs))},
+            job_defaults={"coalesce": True, "max_instances": 1, "misfire_grace_time": None},
+            timezone=UTC,
+            logger=_scheduler_log,
+        )
+        for job, arguments, seconds in jobs:
+            self._scheduler.add_job(
+                job, "interval", arguments, seconds=seconds, next_run_time=datetime.now(UTC), executor="alerts"
+            )
+        self._scheduler.start()
+
+    def stop(self) -> None:
+        """Waits for the work in hand. Undelivered notices stay in the outbox."""
+        self._stopping.set()
+        if self._scheduler:
+            self._scheduler.shutdown()
+            self._scheduler = None
+        self._leadership.release(force=True)
+
+    def evaluate(self) -> bool:
+        """Evaluate once, unless standing by. Returns whether all went well."""
+        if self._lead() and self._evaluator.evaluate(self._now()):
+            self._went_well.set()
+            return True
+        return False
+
+    def deliver(self, name: str) -> None:
+        """Send a receiver its due notices, up to the first failure."""
+
+        def send(notice: Notice) -> None:
+            receivers.send(self._settings.receivers[name], notice, self._settings.public_url, self._now())
+
+        while self._leadership.is_locked and not self._stopping.is_set():
+            if not outbox.deliver(self._evaluator.state, name, send, self._now):
+                return
+
+    def ping_watchdog(self) -> None:
+        """Ping, if an evaluation has gone well since the last time."""
+        if self._settings.watchdog and self._went_well.is_set():
+            self._went_well.clear()
+            try:
+                receivers.ping(self._settings.watchdog.get_secret_value())
+            except receivers.DeliveryError as error:
+                log.warning("the watchdog was not pinged: %s", error)
+
+    def _now(self) -> int:
+        return round(self._clock() * SECOND)
+
+    def _lead(self) -> bool:
+        if not self._leadership.is_locked:
+            try:
+                self._leadership.acquire(blocking=False)
+            except Timeout:
+                if not self._standing_by:
+                    log.warning("another scheduler is using %s; this one stands by", self._store.data)
+            self._standing_by = not self._leadership.is_locked
+        return not self._standing_by
+
+    def _check_queries(self) -> None:
+        for rule in self._evaluator.rules.rules:
+            if isinstance(rule, SqlRule):
+                try:
+                    sql_values(self._store, rule.sql, ["live"], 0, 0)
+                except QueryRefused as error:
+                    raise ThrottlewatchError(f"{self._settings.rules}: rules.{rule.name}.sql: {error}") from None
+                except StoreError:  # Evaluation will report that the store is away.
+                    return

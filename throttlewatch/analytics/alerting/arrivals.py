@@ -1,0 +1,71 @@
+"""What has been stored lately, from which sources, and for which times."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from throttlewatch.analytics.alerting.selection import moment, of_origin
+from throttlewatch.analytics.store import Store
+
+_TS = "toUnixTimestamp64Milli(ts)"
+_ENDS = {
+    "rejections": _TS,
+    "snapshots": f"{_TS} + toInt64(seconds) * 1000",
+    "heartbeats": "toUnixTimestamp64Milli(complete_until)",
+}
+_SETTINGS = {"max_execution_time": 120}
+
+
+def store_time(store: Store) -> int:
+    """The clock that `stored_at` is read from."""
+    return int(store.value("SELECT toUnixTimestamp64Milli(now64(3))"))
+
+
+def _live_since(stored_at: int) -> str:
+    return f"stored_at >= {moment(stored_at)} AND origin = 'live'"
+
+
+def last_heartbeats(store: Store, stored_since: int) -> list[dict[str, Any]]:
+    """The latest heartbeat of each live source that has stored one since then."""
+    return store.records(
+        f"""SELECT source, service, max(seq) AS last_seq, max({_ENDS["heartbeats"]}) AS reach,
+                argMax(seconds, seq) * 1000 AS period, argMax(final, seq) AS is_final,
+                argMax(degraded, seq) AS is_degraded, argMax(host, seq) AS last_host,
+                max(dropped_rejections + dropped_snapshots) AS dropped
+            FROM heartbeats WHERE {_live_since(stored_since)} GROUP BY source, service""",
+        settings=_SETTINGS,
+    )
+
+
+def arrivals(store: Store, stored_since: int) -> list[dict[str, Any]]:
+    """Live rejections and snapshots stored since then: a line for each source, hour of events and insert.
+
+    `first` and `last` are the events' times. A snapshot's `period` is its length, and `reach` is where it ends.
+    """
+    parts = (
+        f"""SELECT '{table}' AS kind, toUnixTimestamp64Milli(stored_at) AS stored, source, service,
+                intDiv({_TS}, 3600000) AS hour, count() AS events, min({_TS}) AS first,
+                max({_TS}) AS last, max({_ENDS[table]}) AS reach, toInt64({period}) AS period
+            FROM {table} WHERE {_live_since(stored_since)} GROUP BY stored, source, service, hour"""
+        for table, period in (("rejections", "0"), ("snapshots", "max(seconds) * 1000"))
+    )
+    return store.records(" UNION ALL ".join(parts), settings=_SETTINGS)
+
+
+def stored_hours(store: Store, origins: Sequence[str]) -> list[tuple[int, int]]:
+    """`(hour, rows)` for each hour that has rejections or snapshots, in order. The hourly projections answer it."""
+    parts = (
+        f"SELECT toStartOfHour(ts) AS hour, count() AS rows FROM {table} WHERE {of_origin(origins)} GROUP BY hour"
+        for table in ("rejections", "snapshots")
+    )
+    both = " UNION ALL ".join(parts)
+    return store.query(f"SELECT toInt64(hour) * 1000 AS start, sum(rows) FROM ({both}) GROUP BY start ORDER BY start")
+
+
+def end_of_data(store: Store, origins: Sequence[str], since: int) -> int:
+    """The time up to which there are events or heartbeats, given that some are from `since` or later."""
+    parts = (
+        f"SELECT max({end}{' + 1' * (table == 'rejections')}) AS reach FROM {table} "
+        f"WHERE ts >= {moment(since)} AND {of_origin(origins)}"
+        for table, end in _ENDS.items()
+    )
+    return int(store.value(f"SELECT max(reach) FROM ({' UNION ALL '.join(parts)})"))

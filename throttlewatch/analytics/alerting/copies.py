@@ -1,0 +1,32 @@
+"""The copy of the scheduler's alerts that SQL users, and dashboards on other hosts, read."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from throttlewatch.analytics.alerting.selection import literal, moment
+from throttlewatch.analytics.store import Store
+
+
+def write_alerts(store: Store, alerts: Sequence[Any]) -> None:
+    """Each alert replaces the earlier copy with its id. Fields that are not columns are left out."""
+    settings = {"date_time_input_format": "best_effort", "input_format_skip_unknown_fields": 1}
+    store.insert("alert_versions", msgspec.json.Encoder().encode_lines(alerts), settings)
+
+
+def read_alerts(store: Store, start: int, end: int, alert_id: str | None = None) -> list[dict[str, Any]]:
+    """The alerts that were firing at some time in `[start, end)`."""
+    chosen = "1" if alert_id is None else f"id IN {literal([alert_id])}"
+    return store.records(
+        f"""SELECT * FROM alerts
+            WHERE {chosen} AND fired_at < {moment(end)} AND (resolved_at IS NULL OR resolved_at > {moment(start)})"""
+    )
+
+
+def delete_alerts(store: Store, values: Sequence[str]) -> None:
+    """Erase the alerts that have one of these values as a label."""
+    store.command(
+        f"ALTER TABLE alert_versions DELETE WHERE arrayExists(label -> label IN {literal(values)}, mapValues(labels))",
+        settings={"mutations_sync": 2},
+    )

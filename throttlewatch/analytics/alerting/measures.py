@@ -1,0 +1,183 @@
+"""What rules measure. Each query answers for a whole range of time, so a month costs one pass over its rows."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+from throttlewatch.analytics.alerting.selection import (
+    Group,
+    Selection,
+    between,
+    grouped,
+    key_of,
+    of_origin,
+    periods,
+    text,
+)
+from throttlewatch.analytics.guard import QueryRefused, check_query, run_query
+from throttlewatch.analytics.store import Store
+
+MAX_SQL_ROWS = 100_000
+_MINUTE = "intDiv(toUnixTimestamp64Milli(ts), 60000) * 60000"
+_TOP_FIELDS = ("client", "ip", "endpoint", "service")
+
+
+@dataclass(frozen=True)
+class Cover:
+    """Another rule's alerts. A refusal stops counting as soon as its group is under one of them."""
+
+    group_by: Sequence[str]
+    periods: Sequence[tuple[Group, int, int]]
+
+
+@dataclass(frozen=True)
+class Count:
+    """At each moment: the selected refusals of the last `window`, or the `distinct` values of a field among them."""
+
+    selection: Selection
+    window: int
+    distinct: str | None = None
+    cover: Cover | None = None
+
+    def above(self, store: Store, threshold: int, start: int, end: int) -> list[tuple[Group, int, int, int]]:
+        """`(group, since, until, peak)` for each period of `[start, end)` in which the count is above `threshold`."""
+        # Counting by hash is the cheap way to rule out nearly every group. A collision only lets another through.
+        fingerprint = f"cityHash64({', '.join(['0', *map(text, self.selection.group_by)])})"
+        busy = f"""{fingerprint} IN (
+            SELECT {fingerprint} AS fingerprint FROM rejections WHERE {self._rows(start, end)}
+            GROUP BY fingerprint HAVING count() > {threshold})"""
+        sql = f"""
+            WITH arrayMap((level, before) -> level > {threshold} AND before <= {threshold},
+                    levels, arrayShiftRight(levels, 1)) AS rises
+            SELECT owner,
+                arrayFilter((time, rise) -> rise, times, rises),
+                arrayFilter((time, level, before) -> level <= {threshold} AND before > {threshold},
+                    times, levels, arrayShiftRight(levels, 1)),
+                arrayFilter(peak -> peak > {threshold},
+                    arrayMap(part -> arrayMax(part), arraySplit((level, rise) -> rise, levels, rises)))
+            FROM (
+                SELECT owner, arraySort(groupArray(at)) AS times,
+                    arrayCumSum(arraySort((change, time) -> time, groupArray(change), groupArray(at))) AS levels
+                FROM ({self._changes(start, end, busy)}) GROUP BY owner
+                HAVING arrayMax(levels) > {threshold})"""
+        return [(group, *period) for group, *lists in grouped(store, sql) for period in zip(*lists, strict=True)]
+
+    def peaks(self, store: Store, start: int, end: int, step: int) -> list[int]:
+        """The highest count in each `step` from `start`, for a selection of one group."""
+        sql = f"""
+            SELECT tuple(0), intDiv(at - {start}, {step}) AS position, min(at) = {start} + position * {step},
+                max(level), argMax(level, at)
+            FROM (SELECT at, sum(change) OVER (ORDER BY at) AS level FROM ({self._changes(start, end, "1")}))
+            GROUP BY position"""
+        steps = {position: rest for _, position, *rest in grouped(store, sql)}
+        peaks, level = [], 0
+        for position in range(len(range(start, end, step))):
+            changes_at_once, highest, last = steps.get(position, (False, level, level))
+            peaks.append(highest if changes_at_once else max(highest, level))
+            level = last
+        return peaks
+
+    def _rows(self, start: int, end: int) -> str:
+        counted = [self.distinct] if self.distinct else []
+        return f"{between(start - self.window + 1, end)} AND {self.selection.rejections(*counted)}"
+
+    def _changes(self, start: int, end: int, condition: str) -> str:
+        """By how much each group's count changes at each moment.
+
+        A row arrives in the window and later leaves it. Both moments are clamped to the range, so the rows that stay
+        throughout a short range collapse into one.
+        """
+        leaves, join = f"least(time + {self.window}, toInt64({end}))", ""
+        if self.cover and self.cover.periods:
+            leaves = f"if(covers.until > time, least({leaves}, covers.since), {leaves})"
+            join = f"""ASOF LEFT JOIN {periods(self.cover.periods, len(self.cover.group_by))} AS covers
+                ON refusals.covered_as = covers.owner AND refusals.time < covers.until"""
+        stays = f"""
+            SELECT refusals.owner AS owner, item, greatest(time, toInt64({start})) AS arrives, {leaves} AS leaves
+            FROM (
+                SELECT {self.selection.group} AS owner, {text(self.distinct) if self.distinct else 0} AS item,
+                    {key_of(self.cover.group_by if self.cover else ())} AS covered_as,
+                    toUnixTimestamp64Milli(ts) AS time
+                FROM rejections WHERE {self._rows(start, end)} AND {condition}) AS refusals {join}
+            WHERE leaves > arrives"""
+        if self.distinct:  # A value counts once, for as long as any of its rows is in the window.
+            stays = f"""
+                SELECT owner, stay.1 AS arrives, stay.2 AS leaves
+                FROM (
+                    SELECT owner, arraySort(groupArray((arrives, leaves))) AS own,
+                        arraySplit((stay, reach) -> stay.1 > reach,
+                            own, arrayShiftRight(arrayMap(stay -> stay.2, own), 1)) AS runs
+                    FROM ({stays}) GROUP BY owner, item)
+                ARRAY JOIN arrayMap(run -> (run[1].1, run[-1].2), runs) AS stay"""
+        return f"""
+            SELECT owner, at, sum(step) AS change FROM ({stays})
+            ARRAY JOIN [arrives, leaves] AS at, [1, -1] AS step GROUP BY owner, at"""
+
+
+def minute_shares(
+    store: Store, selection: Selection, start: int, end: int, above: Fraction | None = None, min_requests: int = 1
+) -> list[tuple[Group, list[tuple[int, float]]]]:
+    """For each group, `(minute, share of requests refused)` in order. With `above`, only the minutes above that."""
+    exceeds = "1" if above is None else f"toUInt128(refused) * {above.denominator} > total * {above.numerator}"
+    sql = f"""
+        SELECT owner, arraySort(groupArray((minute, refused / total)))
+        FROM (
+            SELECT {selection.group} AS owner, {_MINUTE} AS minute, toUInt128(sum(assumeNotNull(requests))) AS total,
+                sum({"rejected" if selection.enforced else "would_reject"}) AS refused
+            FROM snapshots WHERE {between(start, end)} AND {selection.snapshots()}
+            GROUP BY owner, minute HAVING total >= {min_requests} AND {exceeds})
+        GROUP BY owner"""
+    return grouped(store, sql)
+
+
+def sql_values(
+    store: Store, sql: str, origins: Sequence[str], start: int, end: int
+) -> list[tuple[dict[str, str], float]]:
+    """`(labels, value)` for each row of a user's query, which sees only the events of `[start, end)`."""
+    rows = f"{between(start, end)} AND {of_origin(origins)}"
+    tables = ", ".join(
+        f"{table} AS (SELECT *, stored_at FROM {table} WHERE {rows})"
+        for table in ("rejections", "snapshots", "heartbeats", "demand")
+    )
+    canonical, _ = check_query(store, sql)
+    windowed = f"WITH {tables}, traffic AS (SELECT * FROM snapshots WHERE policy = '*') SELECT * FROM ({canonical})"
+    result = run_query(store, windowed, max_rows=MAX_SQL_ROWS, seconds=10, queued=False)
+    if "value" not in result.columns:
+        raise QueryRefused("the query has no column named `value`")
+    if odd := [name for name in result.columns if not (name.isascii() and name.isidentifier())]:
+        raise QueryRefused(f"the column {odd[0]} becomes a label: give it a plain name with AS")
+    if taken := {"rule", "alertname", "severity"} & set(result.columns):
+        raise QueryRefused(f"a column cannot be named `{min(taken)}`, which every alert has as a label already")
+    kind = result.types[result.columns.index("value")]
+    if not kind.removeprefix("Nullable(").startswith(("Int", "UInt", "Float", "Decimal", "Bool")):
+        raise QueryRefused(f"`value` must be a number, not {kind}")
+    if result.truncated:
+        raise QueryRefused(f"the query gives more than {MAX_SQL_ROWS:,} rows; narrow it with HAVING")
+    values = []
+    for row in result.rows:
+        cells = dict(zip(result.columns, row, strict=True))
+        if (value := cells.pop("value")) is not None:
+            values.append(({name: "" if cell is None else str(cell) for name, cell in cells.items()}, float(value)))
+    return values
+
+
+def most_refused(
+    store: Store, selection: Selection, alerts: Sequence[tuple[Group, int, int]], count: int
+) -> dict[tuple[Group, int], dict[str, list[tuple[str, int]]]]:
+    """The leading clients, addresses, endpoints and services of each `(group, since, until)`, by `(group, since)`."""
+    sql = f"""
+        SELECT refusals.owner AS owner, since, field, value, count() AS total
+        FROM (
+            SELECT {selection.group} AS owner, toUnixTimestamp64Milli(ts) AS time, [{", ".join(_TOP_FIELDS)}] AS cells
+            FROM rejections
+            WHERE {between(min(alert[1] for alert in alerts), max(alert[2] for alert in alerts))}
+                AND {selection.rejections()}) AS refusals
+        JOIN {periods(alerts, len(selection.group_by))} AS alerts ON refusals.owner = alerts.owner
+        ARRAY JOIN {list(_TOP_FIELDS)} AS field, cells AS value
+        WHERE time >= since AND time < until AND value != ''
+        GROUP BY owner, since, field, value ORDER BY total DESC, value LIMIT {count} BY owner, since, field"""
+    tops: dict[tuple[Group, int], dict[str, list[tuple[str, int]]]] = defaultdict(dict)
+    for group, since, name, value, total in grouped(store, sql):
+        tops[group, since].setdefault(name, []).append((value, total))
+    return tops

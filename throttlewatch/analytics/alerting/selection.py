@@ -1,0 +1,92 @@
+"""Which rows a rule looks at, as SQL."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from clickhouse_connect.driver.binding import quote_identifier
+
+from throttlewatch.analytics.store import Store
+from throttlewatch.events import ALL_POLICIES
+
+EVERY_ORIGIN = ("live", "import", "replay")
+Group = tuple[str, ...]
+
+_IDENTITIES = {"client", "ip", "key", "user", "target"}
+_SETTINGS = {"max_query_size": 256 * 2**20, "max_execution_time": 120}
+
+
+@dataclass(frozen=True)
+class Selection:
+    origins: Sequence[str]
+    enforced: bool
+    group_by: Sequence[str]
+    where: Mapping[Any, Sequence[str]] = field(default_factory=dict)
+    exclude: Mapping[Any, Sequence[str]] = field(default_factory=dict)
+
+    @property
+    def group(self) -> str:
+        return key_of(self.group_by)
+
+    def rejections(self, *counted: str) -> str:
+        """A row with no client, address, key, user or target is not part of a group or count of those."""
+        known = [f"{text(name)} != ''" for name in (*self.group_by, *counted) if name in _IDENTITIES]
+        return " AND ".join([f"enforced = {self.enforced}", *known, *self._filters()])
+
+    def snapshots(self) -> str:
+        """Unless a rule is about policies, it reads the rows that count each request once."""
+        by_policy = "policy" in (*self.group_by, *self.where, *self.exclude)
+        rows = f"policy {'!=' if by_policy else '='} '{ALL_POLICIES}'"
+        asked_for_all = ALL_POLICIES in self.where.get("policy", ())
+        return " AND ".join(["requests IS NOT NULL", *([] if asked_for_all else [rows]), *self._filters()])
+
+    def _filters(self) -> list[str]:
+        return [
+            of_origin(self.origins),
+            *(f"{text(name)} IN {literal(values)}" for name, values in self.where.items()),
+            *(f"{text(name)} NOT IN {literal(values)}" for name, values in self.exclude.items()),
+        ]
+
+
+def text(column: str) -> str:
+    return "toString(status)" if column == "status" else quote_identifier(column)
+
+
+def key_of(columns: Sequence[str]) -> str:
+    """The columns as one tuple of text. It starts with a constant, so that it is never empty."""
+    return f"tuple({', '.join(['0', *map(text, columns)])})"
+
+
+def literal(values: Sequence[str]) -> str:
+    """Any text, as a list for `IN`. Hexadecimal needs no escaping, in SQL or in the driver's placeholders."""
+    return "(" + ", ".join(f"x'{value.encode().hex()}'" for value in values) + ")"
+
+
+def of_origin(origins: Sequence[str]) -> str:
+    return "1" if set(origins) == set(EVERY_ORIGIN) else f"origin IN {tuple(origins)!r}"
+
+
+def moment(milliseconds: int) -> str:
+    return f"fromUnixTimestamp64Milli({int(milliseconds)}, 'UTC')"
+
+
+def between(start: int, end: int) -> str:
+    """From `start` up to, but not including, `end`."""
+    return f"ts >= {moment(start)} AND ts < {moment(end)}"
+
+
+def periods(rows: Sequence[tuple[Group, int, int]], width: int) -> str:
+    """A table of `(owner, since, until)`, where `owner` compares with `key_of` that many columns."""
+    payload = base64.b64encode(msgspec.json.encode([((0, *group), *period) for group, *period in rows])).decode()
+    owner = ", ".join(["UInt8", *["String"] * width])
+    return f"""(
+        SELECT period.1 AS owner, period.2 AS since, period.3 AS until
+        FROM (SELECT arrayJoin(JSONExtract(
+            materialize(base64Decode('{payload}')), 'Array(Tuple(Tuple({owner}), Int64, Int64))')) AS period))"""
+
+
+def grouped(store: Store, sql: str) -> list[tuple[Any, ...]]:
+    """Run a query whose first column is a `key_of`, and return that column as a `Group`."""
+    return [(tuple(key[1:]), *rest) for key, *rest in store.query(sql, settings=_SETTINGS)]
