@@ -20,6 +20,7 @@ from throttlewatch.analytics.store import Store
 
 MAX_SQL_ROWS = 100_000
 _MINUTE = "intDiv(toUnixTimestamp64Milli(ts), 60000) * 60000"
+_TIME_RANGE = 2**38  # Over eight years.
 _TOP_FIELDS = ("client", "ip", "endpoint", "service")
 
 
@@ -42,33 +43,29 @@ class Count:
 
     def above(self, store: Store, threshold: int, start: int, end: int) -> list[tuple[Group, int, int, int]]:
         """`(group, since, until, peak)` for each period of `[start, end)` in which the count is above `threshold`."""
-        # Counting by hash is the cheap way to rule out nearly every group. A collision only lets another through.
-        fingerprint = f"cityHash64({', '.join(['0', *map(text, self.selection.group_by)])})"
-        busy = f"""{fingerprint} IN (
-            SELECT {fingerprint} AS fingerprint FROM rejections WHERE {self._rows(start, end)}
-            GROUP BY fingerprint HAVING count() > {threshold})"""
         sql = f"""
-            WITH arrayMap((level, before) -> level > {threshold} AND before <= {threshold},
-                    levels, arrayShiftRight(levels, 1)) AS rises
             SELECT owner,
-                arrayFilter((time, rise) -> rise, times, rises),
-                arrayFilter((time, level, before) -> level <= {threshold} AND before > {threshold},
-                    times, levels, arrayShiftRight(levels, 1)),
-                arrayFilter(peak -> peak > {threshold},
-                    arrayMap(part -> arrayMax(part), arraySplit((level, rise) -> rise, levels, rises)))
+                arrayMap(edge -> {start} + intDiv(edge, 2), arrayFilter((edge, turn) -> turn, edges, turns)),
+                arrayMap(part -> arrayMax(part), arraySplit((level, turn) -> turn, levels, turns))
             FROM (
-                SELECT owner, arraySort(groupArray(at)) AS times,
-                    arrayCumSum(arraySort((change, time) -> time, groupArray(change), groupArray(at))) AS levels
-                FROM ({self._changes(start, end, busy)}) GROUP BY owner
-                HAVING arrayMax(levels) > {threshold})"""
-        return [(group, *period) for group, *lists in grouped(store, sql) for period in zip(*lists, strict=True)]
+                SELECT owner, edges, levels, arrayMap(
+                    (level, before) -> (level > {threshold}) != (before > {threshold}),
+                    levels, arrayShiftRight(levels, 1)) AS turns
+                FROM ({self._levels(start, end, threshold)}))"""
+        return [
+            (group, *period)
+            for group, turns, peaks in grouped(store, sql)
+            for period in zip(turns[::2], turns[1::2], (peak for peak in peaks if peak > threshold), strict=True)
+        ]
 
     def peaks(self, store: Store, start: int, end: int, step: int) -> list[int]:
         """The highest count in each `step` from `start`, for a selection of one group."""
         sql = f"""
-            SELECT tuple(0), intDiv(at - {start}, {step}) AS position, min(at) = {start} + position * {step},
-                max(level), argMax(level, at)
-            FROM (SELECT at, sum(change) OVER (ORDER BY at) AS level FROM ({self._changes(start, end, "1")}))
+            SELECT '', intDiv(at, {step}) AS position, min(at) = position * {step}, max(count), argMax(count, at)
+            FROM (
+                SELECT intDiv(edge, 2) AS at, argMax(level, number) AS count
+                FROM ({self._levels(start, end)})
+                ARRAY JOIN edges AS edge, levels AS level, arrayEnumerate(edges) AS number GROUP BY at)
             GROUP BY position"""
         steps = {position: rest for _, position, *rest in grouped(store, sql)}
         peaks, level = [], 0
@@ -78,41 +75,57 @@ class Count:
             level = last
         return peaks
 
-    def _rows(self, start: int, end: int) -> str:
-        counted = [self.distinct] if self.distinct else []
-        return f"{between(start - self.window + 1, end)} AND {self.selection.rejections(*counted)}"
+    def _levels(self, start: int, end: int, more_than: int = 0) -> str:
+        """For each group with `more_than` that many rows, its `edges` in order, and in `levels` the count after each.
 
-    def _changes(self, start: int, end: int, condition: str) -> str:
-        """By how much each group's count changes at each moment.
-
-        A row arrives in the window and later leaves it. Both moments are clamped to the range, so the rows that stay
-        throughout a short range collapse into one.
+        An edge is twice the time since `start`, plus 1 for an arrival, so that departures sort first. The rows that
+        stay throughout, which in a short range are nearly all, are only counted.
         """
-        leaves, join = f"least(time + {self.window}, toInt64({end}))", ""
+        groups = f"({self._stays(start, end)}) GROUP BY owner HAVING count() > {more_than}"
+        if self.distinct:
+            # With a value's number in the high bits, one sort lines up each value's stays. Those that overlap are one.
+            moments = f"""
+                SELECT owner, 0 AS throughout,
+                    arrayMap(at -> toInt64(at % {_TIME_RANGE}), arrayFilter(
+                        (at, before) -> at > before, firsts, arrayShiftRight(lasts, 1))) AS arrivals,
+                    arrayMap(at -> toInt64(at % {_TIME_RANGE}), arrayFilter(
+                        (at, after) -> after > at OR after = 0, lasts, arrayShiftLeft(firsts, 1))) AS departures
+                FROM (
+                    SELECT owner, arrayEnumerateDense(groupArray(item)) AS numbers,
+                        arraySort(arrayMap((n, at) -> n * {_TIME_RANGE} + at, numbers, groupArray(arrives))) AS firsts,
+                        arraySort(arrayMap((n, at) -> n * {_TIME_RANGE} + at, numbers, groupArray(leaves))) AS lasts
+                    FROM {groups})"""
+        else:
+            moments = f"""
+                WITH arrives > 0 OR leaves < {end - start} AS moving
+                SELECT owner, countIf(NOT moving) AS throughout,
+                    groupArrayIf(arrives, moving) AS arrivals, groupArrayIf(leaves, moving) AS departures
+                FROM {groups}"""
+        return f"""
+            SELECT owner, arrayConcat([1], moves, [toInt64({2 * (end - start)})]) AS edges, arrayCumSum(
+                arrayConcat([steady], arrayMap(edge -> bitAnd(edge, 1) * 2 - 1, moves), [-steady])) AS levels
+            FROM (
+                SELECT owner, toInt64(throughout) AS steady, arraySort(arrayConcat(
+                    arrayMap(at -> at * 2 + 1, arrivals), arrayMap(at -> at * 2, departures))) AS moves
+                FROM ({moments}))"""
+
+    def _stays(self, start: int, end: int) -> str:
+        """When each row `arrives` in the window and `leaves` it, counted from `start` and kept within the range."""
+        rows = self.selection.rejections(*filter(None, [self.distinct]))
+        leaves, join = f"time + {self.window}", ""
         if self.cover and self.cover.periods:
             leaves = f"if(covers.until > time, least({leaves}, covers.since), {leaves})"
             join = f"""ASOF LEFT JOIN {periods(self.cover.periods, len(self.cover.group_by))} AS covers
                 ON refusals.covered_as = covers.owner AND refusals.time < covers.until"""
-        stays = f"""
-            SELECT refusals.owner AS owner, item, greatest(time, toInt64({start})) AS arrives, {leaves} AS leaves
+        return f"""
+            SELECT refusals.owner AS owner, item, greatest(time - {start}, 0) AS arrives,
+                least({leaves} - {start}, toInt64({end - start})) AS leaves
             FROM (
                 SELECT {self.selection.group} AS owner, {text(self.distinct) if self.distinct else 0} AS item,
                     {key_of(self.cover.group_by if self.cover else ())} AS covered_as,
                     toUnixTimestamp64Milli(ts) AS time
-                FROM rejections WHERE {self._rows(start, end)} AND {condition}) AS refusals {join}
+                FROM rejections WHERE {between(start - self.window + 1, end)} AND {rows}) AS refusals {join}
             WHERE leaves > arrives"""
-        if self.distinct:  # A value counts once, for as long as any of its rows is in the window.
-            stays = f"""
-                SELECT owner, stay.1 AS arrives, stay.2 AS leaves
-                FROM (
-                    SELECT owner, arraySort(groupArray((arrives, leaves))) AS own,
-                        arraySplit((stay, reach) -> stay.1 > reach,
-                            own, arrayShiftRight(arrayMap(stay -> stay.2, own), 1)) AS runs
-                    FROM ({stays}) GROUP BY owner, item)
-                ARRAY JOIN arrayMap(run -> (run[1].1, run[-1].2), runs) AS stay"""
-        return f"""
-            SELECT owner, at, sum(step) AS change FROM ({stays})
-            ARRAY JOIN [arrives, leaves] AS at, [1, -1] AS step GROUP BY owner, at"""
 
 
 def minute_shares(

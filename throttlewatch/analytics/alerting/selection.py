@@ -55,8 +55,12 @@ def text(column: str) -> str:
 
 
 def key_of(columns: Sequence[str]) -> str:
-    """The columns as one tuple of text. It starts with a constant, so that it is never empty."""
-    return f"tuple({', '.join(['0', *map(text, columns)])})"
+    return _key([text(column) for column in columns])
+
+
+def _key(parts: Sequence[str]) -> str:
+    """One value to group or join by. A lone text is much quicker than a tuple, and a tuple cannot be empty."""
+    return f"CAST({parts[0]} AS String)" if len(parts) == 1 else f"tuple({', '.join(['materialize(0)', *parts])})"
 
 
 def literal(values: Sequence[str]) -> str:
@@ -79,14 +83,15 @@ def between(start: int, end: int) -> str:
 
 def periods(rows: Sequence[tuple[Group, int, int]], width: int) -> str:
     """A table of `(owner, since, until)`, where `owner` compares with `key_of` that many columns."""
-    payload = base64.b64encode(msgspec.json.encode([((0, *group), *period) for group, *period in rows])).decode()
-    owner = ", ".join(["UInt8", *["String"] * width])
+    payload = base64.b64encode(msgspec.json.encode(rows)).decode()
     return f"""(
-        SELECT period.1 AS owner, period.2 AS since, period.3 AS until
+        SELECT {_key([f"period.1[{position + 1}]" for position in range(width)])} AS owner,
+            period.2 AS since, period.3 AS until
         FROM (SELECT arrayJoin(JSONExtract(
-            materialize(base64Decode('{payload}')), 'Array(Tuple(Tuple({owner}), Int64, Int64))')) AS period))"""
+            materialize(base64Decode('{payload}')), 'Array(Tuple(Array(String), Int64, Int64))')) AS period))"""
 
 
 def grouped(store: Store, sql: str) -> list[tuple[Any, ...]]:
     """Run a query whose first column is a `key_of`, and return that column as a `Group`."""
-    return [(tuple(key[1:]), *rest) for key, *rest in store.query(sql, settings=_SETTINGS)]
+    rows = store.query(sql, settings=_SETTINGS)
+    return [((key,) if isinstance(key, str) else tuple(key[1:]), *rest) for key, *rest in rows]
