@@ -5,9 +5,13 @@ to connect takes its place.
 """
 
 import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from clickhouse_connect.driver.binding import format_str
 from filelock import FileLock, Timeout
 
 if TYPE_CHECKING:
@@ -45,3 +49,12 @@ class EmbeddedEngine:
                 self._front = None
                 self._address.unlink(missing_ok=True)
                 self._ownership.release()
+
+
+@contextmanager
+def rows_in_file(rows: bytes | memoryview, format_name: str) -> Iterator[str]:
+    """A SELECT of these rows for the engine in this process. Unlike `FROM INFILE`, it can fill materialized columns."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(rows)
+        file.flush()
+        yield f"SELECT * FROM file({format_str(file.name)}, {format_name})"

@@ -13,6 +13,8 @@ from urllib.parse import parse_qsl, urlsplit
 import chdb
 from clickhouse_connect.driver.binding import format_str, quote_identifier
 
+from throttlewatch.analytics.embedded import rows_in_file
+
 _INSERT = re.compile(rb"(INSERT INTO [^\n]*?) FORMAT (\w+)\n")
 _TRANSPORT_OPTIONS = {
     "client_protocol_version",
@@ -51,6 +53,10 @@ class Front(ThreadingHTTPServer):
             insert = _INSERT.match(body)
             if not insert:
                 return bytes(connection.query(body, "TabSeparated", params=parameters).bytes())
+            if insert[2] == b"ArrowStream":
+                with rows_in_file(memoryview(body)[insert.end() :], "ArrowStream") as select:
+                    connection.query(f"{insert[1].decode()} {select}")
+                return b""
             with tempfile.NamedTemporaryFile() as rows:
                 rows.write(memoryview(body)[insert.end() :])
                 rows.flush()
@@ -74,7 +80,10 @@ class _Handler(BaseHTTPRequestHandler):
         if not secrets.compare_digest(self.headers.get("Authorization", "").encode(), self.server.authorization):
             self._answer(403, b"Code: 516. DB::Exception: wrong password. (AUTHENTICATION_FAILED)")
             return
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        length = int(self.headers.get("Content-Length", 0))
+        body = self.rfile.read(length)
+        if len(body) < length:  # The sender died, and half a statement may mean something else.
+            return
         options = dict(parse_qsl(urlsplit(self.path).query, keep_blank_values=True))
         try:
             self._answer(200, self.server.execute(body, options))

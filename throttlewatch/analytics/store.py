@@ -6,23 +6,32 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import urlsplit
 
 import clickhouse_connect
 from clickhouse_connect.driver import Client
+from clickhouse_connect.driver.binding import quote_identifier
 from clickhouse_connect.driver.exceptions import ClickHouseError, OperationalError
+from clickhouse_connect.driver.httpclient import HttpClient
 from filelock import FileLock
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.analytics.embedded import EmbeddedEngine
+from throttlewatch.analytics.counters import WriteCounters
+from throttlewatch.analytics.embedded import EmbeddedEngine, rows_in_file
 from throttlewatch.analytics.migrate import migrate
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 DATABASE = "throttlewatch"
 Parameters = Mapping[str, Any] | None
 
 # Refusals that say nothing about the statement: full disk, too many parts or queries, read-only replica, lost keeper.
 _UNAVAILABLE_CODES = {74, 75, 76, 94, 202, 203, 209, 210, 225, 236, 242, 243, 252, 285, 319, 425, 745, 999}
+_ARROW_OUTPUT = {"output_format_arrow_string_as_string": 1, "output_format_arrow_compression_method": "none"}
+_ARROW_INSERT = {"async_insert": 0, "insert_allow_materialized_columns": 1, "max_partitions_per_insert_block": 0}
+_ARROW_INSERT_CLAUSE = ", ".join(f"{name} = {value}" for name, value in _ARROW_INSERT.items())
 
 
 class StoreError(ThrottlewatchError):
@@ -35,6 +44,10 @@ class StoreError(ThrottlewatchError):
 
 class StoreUnavailable(StoreError):
     """ClickHouse is away or overloaded; the same statement may work later."""
+
+
+class ConnectionLost(StoreUnavailable):
+    """No answer came, so the statement may have run, or may still."""
 
 
 class Store:
@@ -51,6 +64,7 @@ class Store:
             data.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise ThrottlewatchError(f"cannot use the data directory {data}: {error.strerror}") from None
+        self.counters = WriteCounters()
         self._engine = EmbeddedEngine(data)
         self._idle: list[Client] = []
         self._migrated = False
@@ -78,6 +92,27 @@ class Store:
         """Insert JSON lines as they are. Events go through `writer.EventWriter`, which stores each only once."""
         with self.client() as client:
             client.raw_insert(table, columns or None, lines, settings=dict(settings or {}), fmt="JSONEachRow")
+
+    def arrow(self, sql: str) -> "pa.Table":
+        import pyarrow as pa
+
+        with self.client() as client:
+            return pa.ipc.open_stream(client.raw_query(sql, settings=_ARROW_OUTPUT, fmt="ArrowStream")).read_all()
+
+    def insert_arrow(self, table: str, rows: "pa.Table") -> None:
+        """Insert columns as they are, the materialized ones too."""
+        import pyarrow as pa
+
+        stream = pa.BufferOutputStream()
+        with pa.ipc.new_stream(stream, rows.schema) as writer:
+            writer.write_table(rows.combine_chunks())
+        with self.client() as client:
+            if isinstance(client, HttpClient):
+                client.raw_insert(table, rows.column_names, bytes(stream.getvalue()), _ARROW_INSERT, "ArrowStream")
+                return
+            target = f"INSERT INTO {table} ({', '.join(map(quote_identifier, rows.column_names))})"
+            with rows_in_file(stream.getvalue(), "ArrowStream") as select:
+                client.command(f"{target} SETTINGS {_ARROW_INSERT_CLAUSE} {select}")
 
     def lock(self, name: str) -> FileLock:
         """A lock among the threads and processes that share the data directory."""
@@ -148,6 +183,8 @@ class Store:
 def _explain(error: ClickHouseError) -> StoreError:
     code: int | None = getattr(error, "code", None)
     text = re.sub(r"^.*?DB::Exception: | \(version \d.*$| \(for url .*$", "", str(error), flags=re.DOTALL).strip()
+    if isinstance(error, OperationalError) and code is None:
+        return ConnectionLost(f"ClickHouse is unavailable: {text}")
     if isinstance(error, OperationalError) or code in _UNAVAILABLE_CODES:
         return StoreUnavailable(f"ClickHouse is unavailable: {text}", code)
     return StoreError(text, code)

@@ -1,21 +1,36 @@
-"""The one write path for events."""
+"""The one write path for events: look up what is already stored, insert the rest before a deadline.
 
-from collections import defaultdict
-from collections.abc import Sequence
+Two writers could both find an event missing. Those that share a data directory take turns under a lock. Kafka
+workers rely on owning their partitions: each insert carries a deadline, enforced by ClickHouse, that ends before
+another worker could take over. `repair` removes what gets past both.
+"""
+
+import hashlib
+import time
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from typing import Self
 
-import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from throttlewatch.analytics.store import Store
-from throttlewatch.events import Demand, Event, Heartbeat, Origin, Rejection, Snapshot, decoder, encode_lines
+from throttlewatch.analytics.batch import TABLES, BadLine, Batch
+from throttlewatch.analytics.identities import new_rows
+from throttlewatch.analytics.store import ConnectionLost, Store, StoreError, StoreUnavailable
+from throttlewatch.events import Event, Origin
 
-TABLES = {Rejection: "rejections", Snapshot: "snapshots", Heartbeat: "heartbeats", Demand: "demand"}
+__all__ = ["HISTORY_PREFIX", "TABLES", "BadLine", "Batch", "EventWriter", "WriteReport"]
 
+HISTORY_PREFIX = "import:"
+"""Events whose `source` starts with this are never stored as live, however they come."""
 
-@dataclass(frozen=True)
-class BadLine:
-    place: str
-    reason: str
+INSERT_SECONDS = 10.0
+"""How long after its look-up an insert may reach ClickHouse."""
+
+_SETTLE_SECONDS = 2.0  # The deadline is checked in whole seconds, and before the rows are written out.
+_VIOLATED_CONSTRAINT = 469
+_DIGESTS_AT_ONCE = 10_000
 
 
 @dataclass
@@ -24,39 +39,95 @@ class WriteReport:
     duplicates: int = 0
     bad_lines: list[BadLine] = field(default_factory=list)
 
+    def __iadd__(self, other: "WriteReport") -> Self:
+        self.stored += other.stored
+        self.duplicates += other.duplicates
+        self.bad_lines += other.bad_lines
+        return self
+
 
 class EventWriter:
-    """Stores each `(source, seq)` once. When a call returns, its events are durable."""
+    """Stores each `(source, seq)` once. When a call returns, its events and dead letters are durable.
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    After `StoreUnavailable` some of them may be stored, and the call can be repeated in any grouping.
+    """
+
+    def __init__(self, store: Store, clock: Callable[[], float] = time.time) -> None:
+        self._store, self._clock = store, clock
+
+    def batch(self) -> Batch:
+        """An empty batch. Filling one takes Python's time and writing it ClickHouse's, so the two can overlap."""
+        return Batch(self._clock())
 
     def write_lines(self, lines: bytes, origin: Origin, place: str, first_line: int = 1) -> WriteReport:
-        events, bad_lines = [], []
-        for number, line in enumerate(lines.splitlines(), first_line):
-            try:
-                if line.strip():
-                    events.append(decoder.decode(line))
-            except (msgspec.DecodeError, UnicodeError) as error:
-                bad_lines.append(BadLine(f"{place}:{number}", str(error)))
-        report = self.write_events(events, origin)
-        report.bad_lines = bad_lines
+        batch = self.batch()
+        batch.add_lines(lines, place, first_line)
+        return self.write(batch, origin)
+
+    def write_events(self, events: Iterable[Event], origin: Origin) -> WriteReport:
+        batch = self.batch()
+        batch.add_events(events)
+        return self.write(batch, origin)
+
+    def write(self, batch: Batch, origin: Origin, owned_until: float | None = None) -> WriteReport:
+        """`owned_until` is the `time.monotonic` up to which no other worker can have the batch's sources."""
+        report = WriteReport(bad_lines=batch.bad_lines)
+        try:
+            for table, rows in batch.tables().items():
+                report += self.write_rows(table, _with_origin(rows, origin), owned_until)
+            for start in range(0, len(batch.bad_lines), _DIGESTS_AT_ONCE):
+                self._keep(batch.bad_lines[start : start + _DIGESTS_AT_ONCE], origin)
+        except StoreError:
+            self._store.counters.add(1, "failures")
+            raise
         return report
 
-    def write_events(self, events: Sequence[Event], origin: Origin) -> WriteReport:
-        by_table: dict[str, dict[tuple[str, int], Event]] = defaultdict(dict)
-        for event in events:
-            by_table[TABLES[type(event)]].setdefault((event.source, event.seq), event)
-        stored = 0
+    def write_rows(self, table: str, rows: pa.Table, owned_until: float | None = None) -> WriteReport:
+        """Store checked rows that have an `origin` column."""
+        with nullcontext() if owned_until and self._store.url else self._store.lock("write"):
+            new, engine_time = new_rows(self._store, table, rows)
+            if len(new):
+                self._insert(table, new, engine_time, owned_until or time.monotonic() + INSERT_SECONDS)
+        counters = self._store.counters
+        counters.add(len(new), "stored", table)
+        counters.add(len(rows) - len(new), "duplicates")
+        if table == "snapshots":
+            counters.add_traffic(new.filter(pc.equal(new["origin"], "live")))
+        return WriteReport(len(new), len(rows) - len(new))
+
+    def _insert(self, table: str, rows: pa.Table, engine_time: float, deadline: float) -> None:
+        # ClickHouse's clock was read before ours, so a stall between the two can only shorten the allowance.
+        write_by = pa.scalar(int((engine_time + deadline - time.monotonic()) * 1e6), pa.timestamp("us", "UTC"))
+        try:
+            self._store.insert_arrow(table, _with_constant(rows, "write_by", write_by))
+        except ConnectionLost:
+            # The insert may yet land. No look-up can be trusted until it no longer can.
+            time.sleep(max(0, deadline + _SETTLE_SECONDS - time.monotonic()))
+            raise
+        except StoreError as error:
+            if error.code == _VIOLATED_CONSTRAINT:
+                raise StoreUnavailable("an insert reached ClickHouse after its deadline", error.code) from None
+            raise
+
+    def _keep(self, bad_lines: list[BadLine], origin: Origin) -> None:
+        by_digest = {_digest(bad): bad for bad in bad_lines}
         with self._store.lock("write"):
-            for table, batch in by_table.items():
-                times = [event.ts.timestamp() for event in batch.values()]
-                for identity in self._store.query(
-                    f"SELECT source, seq FROM {table} WHERE ts BETWEEN {int(min(times))} AND {int(max(times)) + 1}"
-                ):
-                    batch.pop(identity, None)
-                if batch:
-                    lines = encode_lines(batch.values()).replace(b"}\n", b',"origin":"%s"}\n' % origin.encode())
-                    self._store.insert(table, lines, {"date_time_input_format": "best_effort"})
-                    stored += len(batch)
-        return WriteReport(stored, len(events) - stored)
+            for (digest,) in self._store.query(f"SELECT digest FROM dead_letters WHERE digest IN {list(by_digest)}"):
+                by_digest.pop(digest, None)
+            if by_digest:
+                rows = [{"origin": origin, "digest": digest, **vars(bad)} for digest, bad in by_digest.items()]
+                self._store.insert_arrow("dead_letters", pa.Table.from_pylist(rows))
+        self._store.counters.add(len(by_digest), "dead_letters")
+
+
+def _digest(bad: BadLine) -> int:
+    return int.from_bytes(hashlib.blake2b(f"{bad.place}\n{bad.line}".encode(), digest_size=8).digest(), signed=True)
+
+
+def _with_origin(rows: pa.Table, origin: Origin) -> pa.Table:
+    is_history = pc.starts_with(rows["source"], HISTORY_PREFIX)
+    return rows.append_column("origin", pc.if_else(is_history, "import" if origin == "live" else origin, origin))
+
+
+def _with_constant(rows: pa.Table, name: str, value: pa.Scalar) -> pa.Table:
+    return rows.append_column(name, pa.repeat(value, len(rows)))

@@ -1,7 +1,26 @@
 """This part's keys in the settings file. Imports no server package, so that any install can check a file."""
 
-from pydantic import BaseModel
+from typing import Annotated
+
+from pydantic import BaseModel, Field, SecretStr, field_validator
+
+from throttlewatch.limiter.delivery.kafka_url import KafkaUrl
+
+Days = Annotated[int, Field(ge=1, le=7300)]
 
 
 class IngestSettings(BaseModel):
-    pass
+    kafka: SecretStr | None = None
+    kafka_group: Annotated[str, Field(min_length=1)] | None = None
+    kafka_partitions: Annotated[int, Field(ge=1, le=10_000)] = 12
+    kafka_session_seconds: Annotated[int, Field(ge=6, le=300)] = 10
+    # Unset, these leave the store as it is: a process started without the file must not shorten its retention.
+    retention_days: Days | None = None
+    snapshot_retention_days: Days | None = None
+
+    @field_validator("kafka")
+    @classmethod
+    def _is_kafka_url(cls, url: SecretStr | None) -> SecretStr | None:
+        if url:
+            KafkaUrl.parse(url.get_secret_value())
+        return url

@@ -1,3 +1,5 @@
+-- In each event table, `by_source` lets the writer find what a source has already stored without reading the table.
+-- `write_by` is the deadline of the row's insert: `in_time` refuses a writer that stalled after that look-up.
 CREATE TABLE IF NOT EXISTS rejections
 (
     source LowCardinality(String),
@@ -24,13 +26,16 @@ CREATE TABLE IF NOT EXISTS rejections
     algorithm LowCardinality(String),
     `limit` Nullable(UInt64) CODEC(ZSTD(1)),
     origin Enum8('live' = 1, 'import' = 2, 'replay' = 3) DEFAULT 'live',
-    stored_at DateTime64(3, 'UTC') MATERIALIZED now64(3) CODEC(Delta, ZSTD(1))
+    stored_at DateTime64(3, 'UTC') MATERIALIZED now64(3) CODEC(Delta, ZSTD(1)),
+    write_by DateTime64(6, 'UTC') MATERIALIZED now64(6) + INTERVAL 1 DAY CODEC(Delta, ZSTD(1)),
+    CONSTRAINT in_time CHECK nowInBlock() <= write_by,
+    PROJECTION by_source (SELECT source, toStartOfHour(ts), min(seq), max(seq), min(ts), max(ts) GROUP BY source, toStartOfHour(ts))
 )
 ENGINE = MergeTree
 PARTITION BY toYYYYMM(ts)
 ORDER BY (ts, source, seq)
 TTL toDateTime(stored_at) + INTERVAL 90 DAY
-SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1, old_parts_lifetime = 1;
 
 CREATE TABLE IF NOT EXISTS snapshots
 (
@@ -45,13 +50,16 @@ CREATE TABLE IF NOT EXISTS snapshots
     rejected UInt64,
     would_reject UInt64,
     origin Enum8('live' = 1, 'import' = 2, 'replay' = 3) DEFAULT 'live',
-    stored_at DateTime64(3, 'UTC') MATERIALIZED now64(3) CODEC(Delta, ZSTD(1))
+    stored_at DateTime64(3, 'UTC') MATERIALIZED now64(3) CODEC(Delta, ZSTD(1)),
+    write_by DateTime64(6, 'UTC') MATERIALIZED now64(6) + INTERVAL 1 DAY CODEC(Delta, ZSTD(1)),
+    CONSTRAINT in_time CHECK nowInBlock() <= write_by,
+    PROJECTION by_source (SELECT source, toStartOfHour(ts), min(seq), max(seq), min(ts), max(ts) GROUP BY source, toStartOfHour(ts))
 )
 ENGINE = MergeTree
 PARTITION BY toYYYYMM(ts)
 ORDER BY (ts, source, seq)
 TTL toDateTime(stored_at) + INTERVAL 400 DAY
-SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1, old_parts_lifetime = 1;
 
 CREATE TABLE IF NOT EXISTS heartbeats
 (
@@ -69,13 +77,16 @@ CREATE TABLE IF NOT EXISTS heartbeats
     dropped_rejections UInt64,
     dropped_snapshots UInt64,
     origin Enum8('live' = 1, 'import' = 2, 'replay' = 3) DEFAULT 'live',
-    stored_at DateTime64(3, 'UTC') MATERIALIZED now64(3) CODEC(Delta, ZSTD(1))
+    stored_at DateTime64(3, 'UTC') MATERIALIZED now64(3) CODEC(Delta, ZSTD(1)),
+    write_by DateTime64(6, 'UTC') MATERIALIZED now64(6) + INTERVAL 1 DAY CODEC(Delta, ZSTD(1)),
+    CONSTRAINT in_time CHECK nowInBlock() <= write_by,
+    PROJECTION by_source (SELECT source, toStartOfHour(ts), min(seq), max(seq), min(ts), max(ts) GROUP BY source, toStartOfHour(ts))
 )
 ENGINE = MergeTree
 PARTITION BY toYYYYMM(ts)
 ORDER BY (ts, source, seq)
 TTL toDateTime(stored_at) + INTERVAL 90 DAY
-SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1, old_parts_lifetime = 1;
 
 CREATE TABLE IF NOT EXISTS demand
 (
@@ -98,13 +109,16 @@ CREATE TABLE IF NOT EXISTS demand
     cutoff UInt64,
     sample_bits UInt8,
     origin Enum8('live' = 1, 'import' = 2, 'replay' = 3) DEFAULT 'live',
-    stored_at DateTime64(3, 'UTC') MATERIALIZED now64(3) CODEC(Delta, ZSTD(1))
+    stored_at DateTime64(3, 'UTC') MATERIALIZED now64(3) CODEC(Delta, ZSTD(1)),
+    write_by DateTime64(6, 'UTC') MATERIALIZED now64(6) + INTERVAL 1 DAY CODEC(Delta, ZSTD(1)),
+    CONSTRAINT in_time CHECK nowInBlock() <= write_by,
+    PROJECTION by_source (SELECT source, toStartOfHour(ts), min(seq), max(seq), min(ts), max(ts) GROUP BY source, toStartOfHour(ts))
 )
 ENGINE = MergeTree
 PARTITION BY toYYYYMM(ts)
 ORDER BY (ts, source, seq)
 TTL toDateTime(stored_at) + INTERVAL 90 DAY
-SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1, old_parts_lifetime = 1;
 
 CREATE VIEW IF NOT EXISTS traffic AS SELECT * FROM snapshots WHERE policy = '*';
 
@@ -113,10 +127,23 @@ CREATE TABLE IF NOT EXISTS dead_letters
     origin Enum8('live' = 1, 'import' = 2, 'replay' = 3),
     place String COMMENT 'Where the line came from: a file and line, a Kafka offset or an HTTP peer',
     reason String,
-    line String,
+    line String CODEC(ZSTD(1)),
+    digest Int64 MATERIALIZED 0 COMMENT 'Of the place and the line, so that a line sent again is kept once',
     stored_at DateTime64(3, 'UTC') MATERIALIZED now64(3)
 )
 ENGINE = MergeTree
-ORDER BY stored_at
+ORDER BY digest
 TTL toDateTime(stored_at) + INTERVAL 90 DAY
-SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1, old_parts_lifetime = 1;
+
+CREATE TABLE IF NOT EXISTS pipeline_health
+(
+    ts DateTime64(3, 'UTC'),
+    kind LowCardinality(String) COMMENT 'lag, gap, duplicates, repair or checked',
+    place String COMMENT 'A Kafka partition or a table',
+    count UInt64,
+    seconds Float64
+)
+ENGINE = MergeTree
+ORDER BY (kind, ts)
+TTL toDateTime(ts) + toIntervalDay(if(kind = 'lag', 2, 400));

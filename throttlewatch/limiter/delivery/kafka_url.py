@@ -53,7 +53,6 @@ class KafkaUrl:
         return {
             "bootstrap_servers": list(self.brokers),
             "client_id": "throttlewatch",
-            "metrics_enabled": False,
             "reconnect_backoff_max_ms": 1000,
             **self.security,
         }

@@ -89,6 +89,7 @@ class KafkaTransport:
         producer = KafkaProducer(
             **self._url.client_options,
             acks="all",
+            metrics_enabled=False,
             compression_type="zstd",
             enable_idempotence=False,
             retries=0,

@@ -1,0 +1,150 @@
+"""Turns event lines into checked columns, setting aside each line that cannot be stored.
+
+ClickHouse gets only what the decoder accepted, as Arrow columns. So it never reads a line differently from us, and
+no line can make it refuse a batch or set a column that is not an event's field.
+"""
+
+import codecs
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+from msgspec import inspect
+from msgspec.structs import astuple
+
+from throttlewatch.events import MAX_LINE_BYTES, Demand, Event, Heartbeat, Rejection, Snapshot, decoder
+
+TABLES: dict[type[Event], str] = {
+    Rejection: "rejections",
+    Snapshot: "snapshots",
+    Demand: "demand",
+    Heartbeat: "heartbeats",  # Last, because a heartbeat vouches for what came before it.
+}
+EARLIEST = datetime(2000, 1, 1, tzinfo=UTC)
+MAX_AHEAD = timedelta(hours=24)
+KEPT_LINE_BYTES = 16 * 1024
+_EVENTS_AT_ONCE = 4096  # Few enough to stay in the processor's cache between decoding and transposing.
+
+
+@dataclass(frozen=True)
+class BadLine:
+    place: str
+    reason: str
+    line: str = ""
+
+
+def _arrow_type(kind: inspect.Type) -> pa.DataType:
+    if isinstance(kind, inspect.Metadata):
+        return _arrow_type(kind.type)
+    if isinstance(kind, inspect.UnionType):
+        return _arrow_type(kind.types[0])
+    if isinstance(kind, inspect.ListType):
+        return pa.list_(_arrow_type(kind.item_type))
+    return {
+        inspect.StrType: pa.string(),
+        inspect.IntType: pa.uint64(),
+        inspect.FloatType: pa.float64(),
+        inspect.BoolType: pa.bool_(),
+        inspect.DateTimeType: pa.timestamp("ms", "UTC"),
+    }[type(kind)]
+
+
+def _schema(kind: Any) -> pa.Schema:
+    fields = inspect.type_info(kind).fields  # type: ignore[attr-defined]
+    return pa.schema([(field.name, _arrow_type(field.type)) for field in fields if field.name != "v"])
+
+
+_SCHEMAS = {kind: _schema(kind) for kind in TABLES}
+
+
+@dataclass
+class Batch:
+    """Collects events for one write. `now` is the time against which their clocks are checked."""
+
+    now: float
+    bad_lines: list[BadLine] = field(default_factory=list)
+    _unconverted: list[Event] = field(default_factory=list)
+    _columns: dict[str, list[pa.RecordBatch]] = field(default_factory=lambda: defaultdict(list))
+
+    def __post_init__(self) -> None:
+        self._latest = datetime.fromtimestamp(self.now, UTC) + MAX_AHEAD
+
+    def add_lines(self, lines: bytes, place: str, first_line: int = 1) -> None:
+        events, decode, latest = self._unconverted, decoder.decode, self._latest
+        for number, line in enumerate(lines.split(b"\n"), first_line):
+            if not line:
+                continue
+            try:
+                if len(line) > MAX_LINE_BYTES:
+                    raise ValueError(f"the line is longer than {MAX_LINE_BYTES:,} bytes")
+                event = decode(line.removeprefix(codecs.BOM_UTF8))
+                if not EARLIEST <= event.ts <= latest or type(event) is Heartbeat:
+                    self._check_times(event)
+            except (msgspec.DecodeError, ValueError, RecursionError) as error:
+                if line.removeprefix(codecs.BOM_UTF8).strip():
+                    self._set_aside(f"{place}:{number}", error, line)
+                continue
+            events.append(event)
+            if len(events) >= _EVENTS_AT_ONCE:
+                self._convert()
+
+    def add_events(self, events: Iterable[Event]) -> None:
+        for event in events:
+            try:
+                if not EARLIEST <= event.ts <= self._latest or type(event) is Heartbeat:
+                    self._check_times(event)
+            except ValueError as error:
+                self._set_aside(f"{event.source}:{event.seq}", error, msgspec.json.encode(event))
+                continue
+            self._unconverted.append(event)
+            if len(self._unconverted) >= _EVENTS_AT_ONCE:
+                self._convert()
+
+    def extend(self, other: "Batch") -> None:
+        self._convert()
+        for table, rows in other.tables().items():
+            self._columns[table] += rows.to_batches()
+        self.bad_lines += other.bad_lines
+
+    def tables(self) -> dict[str, pa.Table]:
+        """The rows for each table, in the order in which they must be stored."""
+        self._convert()
+        return {name: pa.Table.from_batches(self._columns[name]) for name in TABLES.values() if name in self._columns}
+
+    def __len__(self) -> int:
+        return len(self._unconverted) + sum(len(part) for parts in self._columns.values() for part in parts)
+
+    def _check_times(self, event: Event) -> None:
+        for name in ("ts", "complete_until"):
+            if not EARLIEST <= (time := getattr(event, name, event.ts)) <= self._latest:
+                fault = "before the year 2000" if time < EARLIEST else "more than 24 hours ahead"
+                raise ValueError(f"`{name}` is {time.isoformat()}, {fault}: check the sender's clock")
+
+    def _set_aside(self, place: str, error: Exception, line: bytes) -> None:
+        reason = str(error)[:300]
+        if isinstance(error, UnicodeError):
+            reason = "the line is not UTF-8"
+        elif isinstance(error, RecursionError):
+            reason = "the line is nested too deeply"
+        self.bad_lines.append(BadLine(place, reason, line[:KEPT_LINE_BYTES].decode(errors="backslashreplace")))
+
+    def _convert(self) -> None:
+        events = self._unconverted
+        kinds = set(map(type, events))
+        for kind in kinds:
+            same_kind = events if len(kinds) == 1 else [event for event in events if type(event) is kind]
+            self._columns[TABLES[kind]].append(_transpose(same_kind, kind))
+        events.clear()
+
+
+def _transpose(events: Sequence[Event], kind: type[Event]) -> pa.RecordBatch:
+    values: list[Any] = []
+    for row in map(astuple, events):
+        values += row
+    names, schema = kind.__struct_fields__, _SCHEMAS[kind]
+    columns = [pa.array(values[names.index(column.name) :: len(names)], column.type) for column in schema]
+    return pa.RecordBatch.from_arrays(columns, schema=schema)

@@ -1,0 +1,93 @@
+"""Finds which rows of a batch are new, by `(source, seq)` alone.
+
+A source's `seq` rises, so a new batch usually lies outside every range that the `by_source` projection has seen,
+and one small query says so. Only where ranges overlap are stored rows read, and only in those hours.
+"""
+
+import re
+from collections.abc import Iterator
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from throttlewatch.analytics.store import Store
+
+_LITERAL_BYTES = 100_000  # ClickHouse reads at most 256 KiB of a statement.
+Range = tuple[str, int, int]
+
+_OVERLAPS = """
+WITH {ranges}
+SELECT toUnixTimestamp64Micro(now64(6)), groupUniqArray(source),
+    toUnixTimestamp64Milli(min(first_ts)), toUnixTimestamp64Milli(max(last_ts))
+FROM (
+    SELECT source, min(seq) AS first_seq, max(seq) AS last_seq, min(ts) AS first_ts, max(ts) AS last_ts
+    FROM {table} WHERE source IN sources GROUP BY source, toStartOfHour(ts)
+)
+WHERE last_seq >= transform(source, sources, lows, 0) AND first_seq <= transform(source, sources, highs, 0)
+"""
+_STORED = """
+WITH {ranges}
+SELECT toString(source) AS name, seq FROM {table}
+WHERE ts BETWEEN fromUnixTimestamp64Milli(toInt64({first_ms})) AND fromUnixTimestamp64Milli(toInt64({last_ms}))
+    AND source IN sources AND seq BETWEEN transform(source, sources, lows, 0) AND transform(source, sources, highs, 0)
+"""
+
+
+def new_rows(store: Store, table: str, rows: pa.Table) -> tuple[pa.Table, float]:
+    """The rows that are neither stored nor repeats, and ClickHouse's clock as it was during the look-up."""
+    summary = rows.group_by("source", use_threads=False).aggregate(
+        [("seq", "min"), ("seq", "max"), ("seq", "count_distinct")]
+    )
+    if pc.sum(summary["seq_count_distinct"]).as_py() < len(rows):
+        rows = _without_repeats(rows)
+    ranges = list(zip(*(summary[name].to_pylist() for name in ("source", "seq_min", "seq_max")), strict=True))
+    engine_time = 0.0
+    for group in _groups(ranges):
+        microseconds, sources, first_ms, last_ms = store.query(_OVERLAPS.format(ranges=_define(group), table=table))[0]
+        engine_time = microseconds / 1e6
+        if overlapping := set(sources):
+            wanted = _define([each for each in group if each[0] in overlapping])
+            stored = store.arrow(_STORED.format(ranges=wanted, table=table, first_ms=first_ms, last_ms=last_ms))
+            rows = _without(rows, stored.rename_columns(["source", "seq"]))
+    return rows, engine_time
+
+
+def _numbered(rows: pa.Table) -> pa.Table:
+    return rows.select(["source", "seq"]).append_column("row", pa.arange(0, len(rows)))
+
+
+def _without_repeats(rows: pa.Table) -> pa.Table:
+    firsts = _numbered(rows).group_by(["source", "seq"], use_threads=False).aggregate([("row", "min")])
+    return rows.take(firsts["row_min"])
+
+
+def _without(rows: pa.Table, stored: pa.Table) -> pa.Table:
+    if not len(rows) or not len(stored):
+        return rows
+    return rows.take(_numbered(rows).join(stored, ["source", "seq"], join_type="left anti", use_threads=False)["row"])
+
+
+def literal(text: str) -> str:
+    """A string constant that holds nothing which ClickHouse, or the driver before it, could take for syntax."""
+    return "'" + re.sub(rb"[^\w.-]", lambda found: b"\\x%02x" % found[0][0], text.encode()).decode() + "'"
+
+
+def _define(ranges: list[Range]) -> str:
+    sources, lows, highs = zip(*ranges, strict=True)
+    return (
+        f"[{','.join(map(literal, sources))}] AS sources, "
+        f"{list(lows)}::Array(UInt64) AS lows, {list(highs)}::Array(UInt64) AS highs"
+    )
+
+
+def _groups(ranges: list[Range]) -> Iterator[list[Range]]:
+    group: list[Range] = []
+    size = 0
+    for each in ranges:
+        group.append(each)
+        size += len(literal(each[0])) + 44
+        if size > _LITERAL_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group

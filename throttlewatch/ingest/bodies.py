@@ -1,0 +1,55 @@
+"""Unpacks a posted body, within limits that are checked as it grows."""
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import zstandard
+from fastapi import HTTPException
+
+MAX_BODY_BYTES = 64 * 2**20
+"""Both as sent and decompressed."""
+MAX_LINES = 500_000
+_SLICE_BYTES = 512  # No more than about 17 MB comes of one slice, however it was compressed.
+
+_DECOMPRESSORS: dict[str, Callable[[], Callable[[], Any]]] = {
+    "zstd": lambda: zstandard.ZstdDecompressor().decompressobj,
+    "gzip": lambda: lambda: zlib.decompressobj(wbits=31),
+}
+
+
+def too_large(what: str) -> HTTPException:
+    return HTTPException(413, f"the body {what}: send the events in smaller parts")
+
+
+def unpack(body: bytes, encoding: str) -> bytes:
+    encoding = encoding.strip().lower()
+    if encoding in _DECOMPRESSORS:
+        try:
+            body = _decompress(body, _DECOMPRESSORS[encoding]())
+        except (zlib.error, zstandard.ZstdError, EOFError) as error:
+            raise HTTPException(400, f"the body is not valid {encoding}: {error}") from None
+    elif encoding not in ("", "identity"):
+        raise HTTPException(415, "Content-Encoding is zstd, gzip or absent")
+    if body.count(b"\n") > MAX_LINES:
+        raise too_large(f"has more than {MAX_LINES:,} lines")
+    return body
+
+
+def _decompress(body: bytes, new_frame: Callable[[], Any]) -> bytes:
+    pieces, size, frames, frame = [], 0, 0, None
+    for start in range(0, len(body), _SLICE_BYTES):
+        rest = body[start : start + _SLICE_BYTES]
+        while rest:
+            if frame is None:
+                frame, frames = new_frame(), frames + 1
+            pieces.append(frame.decompress(rest))
+            size += len(pieces[-1])
+            if size > MAX_BODY_BYTES:
+                raise too_large(f"decompresses to more than {MAX_BODY_BYTES // 2**20} MiB")
+            if frames > MAX_LINES:
+                raise too_large(f"has more than {MAX_LINES:,} compressed frames")
+            rest, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
+    if frame is not None:
+        raise EOFError("it is cut off")
+    return b"".join(pieces)

@@ -1,0 +1,53 @@
+"""Imports files of event lines."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import BinaryIO
+
+from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.writer import Batch, EventWriter, WriteReport
+from throttlewatch.events import MAX_LINE_BYTES
+
+_READ_BYTES = 2**20
+_BATCH_LINES = 100_000
+_BATCH_BYTES = 32 * 2**20
+
+
+def import_events(
+    store: Store, stream: BinaryIO, name: str, progress: Callable[[int], object] | None = None
+) -> WriteReport:
+    """Store a stream's events as history. `progress` is told the size of each piece read.
+
+    One batch is parsed while the last is inserted. An import that was cut off can simply be run again.
+    """
+    writer, report = EventWriter(store), WriteReport()
+    writing: Future[WriteReport] | None = None
+    with ThreadPoolExecutor(1, "import") as inserter:
+        for batch in _batches(writer, stream, name, progress):
+            if writing:
+                report += writing.result()
+            writing = inserter.submit(writer.write, batch, "import")
+        if writing:
+            report += writing.result()
+    return report
+
+
+def _batches(
+    writer: EventWriter, stream: BinaryIO, name: str, progress: Callable[[int], object] | None
+) -> Iterator[Batch]:
+    batch, size, number = writer.batch(), 0, 1
+    while lines := stream.read(_READ_BYTES) + (rest := stream.readline(MAX_LINE_BYTES + 1)):
+        skipped = 0
+        while len(rest) > MAX_LINE_BYTES and not rest.endswith(b"\n"):  # Too long to be an event: find its end.
+            rest = stream.readline(MAX_LINE_BYTES + 1)
+            skipped += len(rest)
+        batch.add_lines(lines, name, number)
+        number += lines.count(b"\n") + bool(skipped)
+        size += len(lines)
+        if progress:
+            progress(len(lines) + skipped)
+        if size >= _BATCH_BYTES or len(batch) + len(batch.bad_lines) >= _BATCH_LINES:
+            batch.tables()
+            yield batch
+            batch, size = writer.batch(), 0
+    yield batch

@@ -1,0 +1,86 @@
+"""The ingest process: HTTP intake, the Kafka worker, and the store's upkeep."""
+
+import logging
+import threading
+import time
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+from throttlewatch.analytics.health import Note, record
+from throttlewatch.analytics.maintenance import repair, set_retention
+from throttlewatch.analytics.store import Store, StoreError
+from throttlewatch.analytics.writer import EventWriter
+from throttlewatch.ingest.intake import Intake
+from throttlewatch.ingest.settings import IngestSettings
+
+if TYPE_CHECKING:
+    from throttlewatch.ingest.worker import KafkaWorker
+
+log = logging.getLogger(__name__)
+
+_UPKEEP_SECONDS = 10
+_REPAIR_SECONDS = 60
+_STOP_SECONDS = 20
+
+
+def apply_retention(store: Store, settings: IngestSettings) -> None:
+    if settings.retention_days:
+        for table in ("rejections", "heartbeats", "demand", "dead_letters"):
+            set_retention(store, table, settings.retention_days)
+    if settings.snapshot_retention_days:
+        set_retention(store, "snapshots", settings.snapshot_retention_days)
+
+
+class IngestService:
+    """Starts at once even if ClickHouse or Kafka is away, and catches up when they are back."""
+
+    def __init__(self, store: Store, settings: IngestSettings) -> None:
+        self._store, self._settings = store, settings
+        self._intake = Intake(EventWriter(store))
+        self.router = self._intake.router
+        self._stopping = threading.Event()
+        self._threads = [threading.Thread(target=self._keep_up, name="upkeep", daemon=True)]
+        self._worker: KafkaWorker | None = None
+        self._duplicates_noted = 0
+        if settings.kafka:
+            from throttlewatch.ingest import worker
+
+            self._worker = worker.KafkaWorker(store, settings)
+            self._threads.append(threading.Thread(target=self._worker.run, name="kafka-worker", daemon=True))
+
+    def start(self) -> None:
+        for thread in self._threads:
+            thread.start()
+
+    def stop(self) -> None:
+        """Finishes the inserts under way, commits their offsets and leaves the consumer group."""
+        self._stopping.set()
+        if self._worker:
+            self._worker.stop.set()
+        self._intake.close()
+        for thread in self._threads:
+            if thread.is_alive():
+                thread.join(_STOP_SECONDS)
+
+    def _keep_up(self) -> None:
+        retention_applied, next_repair = False, 0.0
+        while True:
+            try:
+                if not retention_applied:
+                    apply_retention(self._store, self._settings)
+                    retention_applied = True
+                self._note_duplicates()
+                if time.monotonic() >= next_repair:
+                    next_repair = time.monotonic() + _REPAIR_SECONDS
+                    if removed := repair(self._store):
+                        log.warning("removed events that two writers had both stored", extra={"rows": removed})
+            except StoreError as error:
+                log.warning("upkeep is put off: %s", error)
+            if self._stopping.wait(_UPKEEP_SECONDS):
+                return
+
+    def _note_duplicates(self) -> None:
+        total = self._store.counters.read("duplicates").get((), 0)
+        if total > self._duplicates_noted:
+            record(self._store, [Note(datetime.now(UTC), "duplicates", count=total - self._duplicates_noted)])
+            self._duplicates_noted = total

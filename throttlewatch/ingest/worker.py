@@ -1,0 +1,161 @@
+"""Moves events from Kafka to ClickHouse. One batch is read and parsed while the one before it is inserted.
+
+Offsets are committed only after their insert. Whenever something goes wrong with Kafka, the worker forgets what it
+holds and joins the group afresh: the writer skips whatever it then reads twice.
+"""
+
+import logging
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from kafka import TopicPartition
+from kafka.errors import KafkaError
+
+from throttlewatch.analytics.health import record
+from throttlewatch.analytics.store import Store, StoreError
+from throttlewatch.analytics.writer import Batch, EventWriter, WriteReport
+from throttlewatch.ingest.partitions import Partitions, TopicRecreated, create_topic
+from throttlewatch.ingest.settings import IngestSettings
+from throttlewatch.limiter.delivery.kafka_url import KafkaUrl
+
+log = logging.getLogger(__name__)
+
+BATCH_LINES = 100_000
+_BATCH_BYTES = 32 * 2**20
+_LINGER_SECONDS = 0.4
+_LAG_EVERY_SECONDS = 10
+_RETRY_SECONDS = 1.0
+
+
+@dataclass
+class _Held:
+    """Records that have been read, and are not yet known to be stored."""
+
+    batch: Batch
+    first_read: float = field(default_factory=time.monotonic)
+    size: int = 0
+    next_offsets: dict[TopicPartition, int] = field(default_factory=dict)
+    produced_at: dict[TopicPartition, float] = field(default_factory=dict)
+
+    def add(self, partition: TopicPartition, records: list[Any]) -> None:
+        place = f"{partition.topic}/{partition.partition}@"
+        for each in records:
+            if each.value:
+                self.batch.add_lines(each.value, f"{place}{each.offset}")
+                self.size += len(each.value)
+        self.next_offsets[partition] = records[-1].offset + 1
+        self.produced_at.setdefault(partition, records[0].timestamp / 1000)
+
+    def is_full(self, lines: int) -> bool:
+        return self.size >= _BATCH_BYTES or len(self.batch) + len(self.batch.bad_lines) >= lines
+
+
+class KafkaWorker:
+    """`run` blocks until `stop` is set, through any outage of Kafka or ClickHouse."""
+
+    def __init__(self, store: Store, settings: IngestSettings, batch_lines: int = BATCH_LINES) -> None:
+        assert settings.kafka
+        self.stop = threading.Event()
+        self._url = KafkaUrl.parse(settings.kafka.get_secret_value())
+        self._store, self._settings, self._batch_lines = store, settings, batch_lines
+        self._writer = EventWriter(store)
+        self._inserter = ThreadPoolExecutor(1, "kafka-insert")
+        self._reading: _Held | None = None
+        self._writing: tuple[_Held, Future[WriteReport]] | None = None
+        self._next_lag = 0.0
+        self._complaint = ""
+        self._partitions: Partitions
+
+    def run(self) -> None:
+        with self._inserter:
+            while not self.stop.is_set():
+                try:
+                    create_topic(self._url, self._settings.kafka_partitions)
+                    self._partitions = Partitions(self._url, self._settings, self._store, self._let_go)
+                    with closing(self._partitions):
+                        self._consume()
+                except (KafkaError, StoreError, TopicRecreated, OSError) as error:
+                    self._complain(f"cannot read {self._url}", error)
+                except Exception:
+                    log.exception("the Kafka worker failed, and starts again")
+                self.stop.wait(_RETRY_SECONDS)
+
+    def _consume(self) -> None:
+        try:
+            while not self.stop.is_set():
+                for partition, records in self._partitions.poll(0.1).items():
+                    self._reading = self._reading or _Held(self._writer.batch())
+                    self._reading.add(partition, records)
+                if self._writing and self._writing[1].done():
+                    self._finish_writing()
+                held = self._reading
+                if held and (held.is_full(self._batch_lines) or self._has_lingered(held)):
+                    held.batch.tables()
+                    self._finish_writing()
+                    self._start_writing(held)
+                    self._reading = None
+                self._report_lag()
+            self._finish_writing()
+        finally:
+            self._let_go()
+
+    def _has_lingered(self, held: _Held) -> bool:
+        return not self._writing and time.monotonic() - held.first_read >= _LINGER_SECONDS
+
+    def _start_writing(self, held: _Held) -> None:
+        if not self.stop.is_set():
+            self._writing = (
+                held,
+                self._inserter.submit(self._writer.write, held.batch, "live", self._partitions.commit()),
+            )
+
+    def _finish_writing(self) -> None:
+        """Wait for the insert, repeating it for as long as ClickHouse refuses, and then commit."""
+        while self._writing:
+            held, insert = self._writing
+            try:
+                report = insert.result()
+            except StoreError as error:
+                self._complain("paused until ClickHouse takes events", error)
+                self._report_lag()
+                self._writing = None
+                self.stop.wait(_RETRY_SECONDS)
+                self._start_writing(held)
+                continue
+            self._writing = None
+            self._partitions.stored.update(held.next_offsets)
+            self._partitions.commit()
+            if report.bad_lines:
+                first = report.bad_lines[0]
+                details = {"lines": len(report.bad_lines), "first": first.place, "reason": first.reason}
+                log.warning("set bad lines aside in dead_letters", extra=details)
+            if self._complaint:
+                log.info("storing events again")
+                self._complaint = ""
+
+    def _let_go(self) -> None:
+        if self._writing:
+            held, insert = self._writing
+            if not insert.exception():
+                self._partitions.stored.update(held.next_offsets)
+        self._reading = self._writing = None
+        self._next_lag, self._store.counters.kafka_lag = 0, {}
+
+    def _report_lag(self) -> None:
+        if self._partitions.stored and time.monotonic() >= self._next_lag:
+            self._next_lag = time.monotonic() + _LAG_EVERY_SECONDS
+            waiting_since = dict(self._reading.produced_at) if self._reading else {}
+            waiting_since |= self._writing[0].produced_at if self._writing else {}
+            lag = self._partitions.measure_lag(waiting_since)
+            self._store.counters.kafka_lag = {(note.place,): note.count for note in lag}
+            with suppress(StoreError):
+                record(self._store, lag)
+
+    def _complain(self, what: str, error: Exception) -> None:
+        if what != self._complaint:
+            log.warning("%s: %s", what, error)
+        self._complaint = what
