@@ -14,7 +14,7 @@ from throttlewatch.events import MAX_LINE_BYTES
 from throttlewatch.ingest.logs.entries import LogError
 
 STANDARD_INPUT = "-"
-BLOCK_BYTES = 4 * 1024 * 1024
+BLOCK_BYTES = 512 * 1024
 GZIP_MAGIC = b"\x1f\x8b"
 
 Progress = Callable[[int], object]
@@ -43,7 +43,7 @@ class _Counted(io.RawIOBase):
 
 
 @contextmanager
-def open_log(path: str | Path, progress: Progress | None = None) -> Iterator[io.BufferedReader]:
+def open_log(path: str | Path, progress: Progress | None = None) -> Iterator["io.BufferedReader[Any]"]:
     """The bytes of a file or of standard input, decompressed. `peek` shows a whole line at the start."""
     with ExitStack() as stack:
         with read_errors(path):

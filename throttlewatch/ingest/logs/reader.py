@@ -15,6 +15,7 @@ from throttlewatch.ingest.logs.ordering import in_time_order
 from throttlewatch.ingest.logs.times import Times
 
 SHOWN_LINES = 10
+OPENING_LINES = 100
 
 
 @dataclass
@@ -43,6 +44,8 @@ class LogReader:
         self.passed_over = 0
         """Readable lines that tell of no request or refusal."""
         self.unreadable = Unreadable()
+        self.opening: list[str] = []
+        """The first lines that hold a record."""
 
     def read(self, lines: list[str]) -> tuple[list[str], list[Record]]:
         """Of the log's next lines, those that hold a record, and their records."""
@@ -66,6 +69,7 @@ class LogReader:
                 kept.append(line)
                 records.append(record)
         self.records += len(records)
+        self.opening += kept[: OPENING_LINES - len(self.opening)]
         return kept, records
 
     def require_a_readable_line(self) -> None:

@@ -9,6 +9,9 @@ from throttlewatch.ingest.logs.formats.base import Format
 from throttlewatch.ingest.logs.times import Times
 
 FORMATS = {module.FORMAT.name: module.FORMAT for module in (combined, nginx_error, envoy, caddy, traefik, pleasanter)}
+EVENTS = "events"
+"""Throttlewatch's own event lines, which are no log."""
+
 _ENOUGH_VOTES = 20
 
 
@@ -29,3 +32,13 @@ def recognise(lines: Iterable[str]) -> Format | None:
         if votes.total() >= _ENOUGH_VOTES:
             break
     return FORMATS[votes.most_common(1)[0][0]] if votes else None
+
+
+def format_of(start: bytes) -> str | None:
+    """The name of a file's format, or `EVENTS`, if its first bytes show it."""
+    lines = start.decode("utf-8-sig", "replace").splitlines()
+    if any(line.lstrip().startswith("{") and all(key in line for key in ('"v"', '"seq"')) for line in lines[:20]):
+        return EVENTS
+    if format := recognise(lines):
+        return format.name
+    return EVENTS if b'"seq"' in start and b'"source"' in start else None

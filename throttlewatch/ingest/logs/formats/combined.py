@@ -35,7 +35,7 @@ def read(line: str, times: Times) -> Entry:
         times[time],
         method,
         path,
-        ip,
+        "" if ip == "-" else ip,
         # Both servers log the name that a caller claims, even when the password was wrong.
         "" if user == "-" or status == "401" or user == '""' else unescape(user),
         int(status),

@@ -1,0 +1,107 @@
+"""`import` against GoAccess, and `replay` against a plain script, on the same combined access log.
+
+Each is a whole command in a process of its own, timed from start to exit, so ours includes starting ClickHouse and
+storing everything durably in a new directory. The log is generated: 200 requests a second, slightly out of order, from
+20,000 addresses of very unequal weight to 40 routes, most with an id or a query; 2% have status 429.
+
+GoAccess runs with its defaults and writes a JSON report. The script uses `re`, `strptime` and `limits`; it neither
+sorts the log nor stores anything. Its cost is the same for each line, so at the larger size its time is scaled up from
+the smaller. Memory is the peak resident size at the larger size, against a quarter more than at the smaller.
+"""
+
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from itertools import accumulate
+from pathlib import Path
+
+from benchmarks.table import Row
+
+START = datetime(2026, 3, 2, tzinfo=UTC).timestamp()
+PER_SECOND = 200
+POLICY = "policies: {all: {algorithm: fixed_window, limit: 100/minute, key: ip}}"
+AGENTS = (
+    "Mozilla/5.0 (Windows NT 10.0; Win64; x64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/140.0.0.0 Safari/537.36",
+    "Mozilla/5.0 (iPhone; CPU iPhone OS 18_5 like Mac OS X) AppleWebKit/605.1.15 (KHTML, like Gecko) Safari/604.1",
+    "Mozilla/5.0 (X11; Linux x86_64; rv:140.0) Gecko/20100101 Firefox/140.0",
+    "python-requests/2.32.3",
+)
+SCRIPT = r"""
+import re, sys, types
+from datetime import datetime
+import limits, limits.storage.memory
+
+line_format = re.compile(r'(\S+) \S+ (\S+) \[([^]]+)\] "(\S+) (\S+)[^"]*" (\d+) ')
+now = refused = 0
+limits.storage.memory.time = types.SimpleNamespace(time=lambda: now)
+limiter = limits.strategies.FixedWindowRateLimiter(limits.storage.MemoryStorage())
+limit = limits.parse("100/minute")
+for line in open(sys.argv[1]):
+    address, user, time, method, path, status = line_format.match(line).groups()
+    now = datetime.strptime(time, "%d/%b/%Y:%H:%M:%S %z").timestamp()
+    refused += not limiter.hit(limit, address)
+print(refused)
+"""
+
+
+def write_log(path: Path, lines: int) -> None:
+    chance = random.Random(1)
+    addresses = [f"198.18.{number >> 8}.{number & 255}" for number in range(20_000)]
+    callers = chance.choices(addresses, cum_weights=_unequal(len(addresses), 0.8), k=200_000)
+    routes = [f"/shop/part{number}{('', '/{}', '/{}/reviews', '?page={}')[number % 4]}" for number in range(40)]
+    ids = chance.choices(range(5_000), cum_weights=_unequal(5_000, 1), k=200_000)
+    requests = [
+        f'"{chance.choice(("GET", "GET", "GET", "POST"))} {route.format(number)} HTTP/1.1" '
+        f"{chance.choices((200, 304, 404, 429), (88, 7, 3, 2))[0]} {chance.randrange(200, 90_000)} "
+        f'"https://shop.example/" "{chance.choice(AGENTS)}"\n'
+        for route, number in zip(chance.choices(routes, cum_weights=_unequal(40, 1), k=len(ids)), ids, strict=True)
+    ]
+    with path.open("w") as file:
+        for second in range(lines // PER_SECOND):
+            times = [f"{datetime.fromtimestamp(START + second - late, UTC):%d/%b/%Y:%T %z}" for late in (0, 0, 0, 2)]
+            parts = (chance.choices(choices, k=PER_SECOND) for choices in (callers, times, requests))
+            file.writelines([f"{who} - - [{when}] {what}" for who, when, what in zip(*parts, strict=True)])
+
+
+def _unequal(count: int, steepness: float) -> list[float]:
+    return list(accumulate(rank**-steepness for rank in range(1, count + 1)))
+
+
+def measure(*command: object) -> tuple[float, float]:
+    """Seconds and peak megabytes."""
+    started = time.perf_counter()
+    with subprocess.Popen([str(part) for part in command], stdin=subprocess.DEVNULL, stdout=sys.stderr) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"{command[:4]} failed")
+    return time.perf_counter() - started, usage.ru_maxrss / 1024
+
+
+def run(quick: bool) -> Iterator[Row]:
+    sizes = (600_000,) if quick else (1_000_000, 10_000_000)
+    ours = sys.executable, "-m", "throttlewatch"
+    script_seconds_a_line, memory_bounds = 0.0, {}
+    for lines in sizes:
+        with tempfile.TemporaryDirectory() as name:
+            log, policy, size = Path(name, "access.log"), Path(name, "limits.yaml"), f"{lines / 1e6:g}M lines"
+            write_log(log, lines)
+            policy.write_text(POLICY)
+            imported = measure(*ours, "import", log, "--data", Path(name, "import"))
+            report = Path(name, "report.json")
+            goaccess, _ = measure("goaccess", "-f", log, "--log-format=COMBINED", "--no-progress", "-o", report)
+            yield Row(f"`import`, {size}", imported[0], goaccess, "s", "GoAccess", 2)
+
+            replayed = measure(*ours, "replay", log, "--policy", policy, "--data", Path(name, "replay"))
+            peer = "`re`, `strptime` and `limits`" + (", scaled up" if script_seconds_a_line else "")
+            script_seconds_a_line = script_seconds_a_line or measure(sys.executable, "-c", SCRIPT, log)[0] / lines
+            yield Row(f"`replay`, {size}", replayed[0], script_seconds_a_line * lines, "s", peer, 2)
+
+        for command, (_, megabytes) in ("import", imported), ("replay", replayed):
+            if command in memory_bounds:
+                yield Row(f"`{command}` memory, {size}", megabytes, memory_bounds[command], "MB", "bound", 1)
+            memory_bounds[command] = megabytes * 1.25

@@ -1,0 +1,155 @@
+"""The record of which parts of which logs have been imported, and of the refusals that nginx logs twice."""
+
+from collections.abc import Sequence
+
+import msgspec
+from msgspec import Struct
+
+from throttlewatch.analytics.identities import literal
+from throttlewatch.analytics.maintenance import delete_rows, mutate
+from throttlewatch.analytics.store import Store
+from throttlewatch.events import encode_lines
+
+_SEQS_IN_A_STATEMENT = 10_000
+
+
+class Piece(Struct, frozen=True):
+    """Consecutive lines of a log that were imported together.
+
+    `id` is a hash of their `size` characters and of the `parent` piece's id. `marks` has a short checksum of each
+    line. The sources of its events are named after `stem`, and `terms` are the options that it was read under.
+    """
+
+    log: str = ""
+    id: str = ""
+    parent: str = ""
+    first_record: int = 0
+    records: int = 0
+    size: int = 0
+    first_mark: str = ""
+    stem: str = ""
+    next_seq: int = 0
+    terms: str = ""
+    followed: bool = False
+    marks: str = ""
+
+
+class Sighting(Struct, gc=False):
+    """One of nginx's two logs showing what may be a refusal. `partner` is the other log's `line_id` for it.
+
+    `counted` says that a snapshot counts it as refused. `source` and `seq` name what a partner replaces: an access
+    line's rejection, or the two snapshots, from `seq` on, that count an error line. A `seq` of -1 names nothing.
+    """
+
+    in_error_log: bool
+    second: int
+    request: int
+    log: str
+    line_id: str
+    status: int
+    counted: bool = False
+    source: str = ""
+    seq: int = -1
+    partner: str = ""
+
+
+class Retraction(Struct):
+    """Rows that a better account of the same refusals replaces."""
+
+    rejections: bool
+    source: str
+    seqs: list[int]
+
+
+_PIECE_COLUMNS = ", ".join(Piece.__struct_fields__[:-1])
+_SIGHTING_COLUMNS = ", ".join(Sighting.__struct_fields__)
+
+
+class LogLedger:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def first_pieces(self, first_mark: str) -> list[Piece]:
+        """The first pieces that may begin with this line, with no `marks`. A lone line may have been unfinished."""
+        return self._pieces("first_record = 0 AND (first_mark = {mark:String} OR records = 1)", mark=first_mark)
+
+    def pieces(self, log: str, start: int, end: int) -> list[Piece]:
+        """A log's pieces that begin in a range of its records, with no `marks`."""
+        return self._pieces(
+            "log = {log:String} AND first_record BETWEEN {start:UInt64} AND {end:UInt64}", log=log, start=start, end=end
+        )
+
+    def _pieces(self, condition: str, **parameters: object) -> list[Piece]:
+        rows = self._store.query(f"SELECT DISTINCT {_PIECE_COLUMNS} FROM log_pieces WHERE {condition}", parameters)
+        return [Piece(*row) for row in rows]
+
+    def marks(self, piece: Piece) -> str:
+        return str(
+            self._store.value(
+                "SELECT any(marks) FROM log_pieces WHERE first_record = {first:UInt64} AND id = {id:String}",
+                {"first": piece.first_record, "id": piece.id},
+            )
+        )
+
+    def unpaired(self, in_error_log: bool, start: int, end: int, lag: int) -> list[Sighting]:
+        """One side's sightings, in a range of seconds, that have no partner. Partners are at most `lag` apart."""
+        bounds = {"side": in_error_log, "start": start, "end": end, "lag": lag}
+        own = "FROM log_refusals WHERE in_error_log = {side:Bool} AND second BETWEEN {start:Int64} AND {end:Int64}"
+        other = (
+            "FROM log_refusals WHERE in_error_log != {side:Bool} "
+            "AND second BETWEEN {start:Int64} - {lag:Int64} AND {end:Int64} + {lag:Int64}"
+        )
+        if not self._store.query(f"SELECT 1 {own} LIMIT 1", bounds):
+            return []
+        rows = self._store.query(
+            f"""SELECT DISTINCT {_SIGHTING_COLUMNS} {own}
+                AND line_id NOT IN (SELECT partner {other}) AND partner NOT IN (SELECT line_id {other})
+                ORDER BY second, line_id""",
+            bounds,
+        )
+        return [Sighting(*row) for row in rows]
+
+    def is_seen_at_other_times(self, log: str) -> bool:
+        """Whether nginx's other log shows this log's refused requests on the same day, yet none has been paired."""
+        [(side, start, end)] = self._store.query(
+            "SELECT any(in_error_log), min(second), max(second) FROM log_refusals WHERE log = {log:String}",
+            {"log": log},
+        )
+        seen, paired = self._store.query(
+            """SELECT countIf(log != {log:String} AND in_error_log != {side:Bool}), countIf(partner != '')
+               FROM log_refusals WHERE second BETWEEN {start:Int64} - 86400 AND {end:Int64} + 86400
+               AND request IN (SELECT request FROM log_refusals WHERE log = {log:String} LIMIT 10000)""",
+            {"log": log, "side": side, "start": start, "end": end},
+        )[0]
+        return bool(seen and not paired)
+
+    def add(self, piece: Piece, sightings: Sequence[Sighting]) -> None:
+        """Adding the same again changes no answer."""
+        if sightings:
+            self._store.insert("log_refusals", encode_lines(sightings))
+        self._store.insert("log_pieces", msgspec.json.encode(piece))
+
+    def retract(self, retraction: Retraction) -> None:
+        table = "rejections" if retraction.rejections else "snapshots"
+        for start in range(0, len(retraction.seqs), _SEQS_IN_A_STATEMENT):
+            seqs = ",".join(map(str, retraction.seqs[start : start + _SEQS_IN_A_STATEMENT]))
+            mutate(self._store, table, f"DELETE WHERE source = {literal(retraction.source)} AND seq IN ({seqs})")
+
+    def stems(self, log: str) -> list[str]:
+        rows = self._store.query("SELECT DISTINCT stem FROM log_pieces WHERE log = {log:String}", {"log": log})
+        return [stem for (stem,) in rows]
+
+    def forget(self, log: str) -> None:
+        for table in ("log_refusals", "log_pieces"):
+            delete_rows(self._store, table, f"log = {literal(log)}")
+
+
+def has_rows(store: Store, *, replayed: bool) -> bool:
+    """Whether there are rejections or snapshots from a replay, or else whether there are any from elsewhere."""
+    origin = f"origin {'=' if replayed else '!='} 'replay'"
+    return any(store.query(f"SELECT 1 FROM {table} WHERE {origin} LIMIT 1") for table in ("snapshots", "rejections"))
+
+
+def replay_sources(store: Store) -> list[str]:
+    parts = (f"SELECT source FROM {table} WHERE origin = 'replay'" for table in ("snapshots", "rejections"))
+    return [source for (source,) in store.query(f"SELECT DISTINCT source FROM ({' UNION ALL '.join(parts)})")]

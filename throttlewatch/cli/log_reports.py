@@ -1,0 +1,213 @@
+"""What `import` and `replay` say: results on standard output, progress and warnings on standard error."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, astuple
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+import click
+from tqdm import tqdm
+
+from throttlewatch import ThrottlewatchError
+from throttlewatch.cli.output import print_json, print_table, printable
+from throttlewatch.ingest.logs.entries import Entry, LogError
+from throttlewatch.ingest.logs.reader import SHOWN_LINES, LogReader
+
+if TYPE_CHECKING:
+    from throttlewatch.analytics.writer import WriteReport
+    from throttlewatch.ingest.logs.importer import Importer, LogImport
+    from throttlewatch.ingest.replay import Difference, Outcome
+    from throttlewatch.limiter.config import LimiterConfig
+
+_BAR_DELAY_SECONDS = 1
+
+
+def progress_bar(paths: Sequence[str | Path]) -> "tqdm[NoReturn]":
+    """Counts bytes. It shows on a terminal, once the work has taken a second."""
+    files = [Path(path) for path in paths]
+    total = sum(file.stat().st_size for file in files) if all(file.is_file() for file in files) else None
+    return _bar("Reading", total, "B")
+
+
+def with_progress(batches: Iterator[list[Entry]], total: int) -> Iterator[list[Entry]]:
+    with _bar("Replaying", total, " requests") as bar:
+        for batch in batches:
+            yield batch
+            bar.update(len(batch))
+
+
+def _bar(title: str, total: int | None, unit: str) -> "tqdm[NoReturn]":
+    return tqdm(
+        desc=title, total=total, unit=unit, unit_scale=True, delay=_BAR_DELAY_SECONDS, leave=False, disable=None
+    )
+
+
+def _say(text: str, *, err: bool = False) -> None:
+    with tqdm.external_write_mode(sys.stderr):
+        click.echo(printable(text), err=err)
+
+
+def warn(text: str) -> None:
+    _say(text, err=True)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def report_reading(reader: LogReader) -> None:
+    """The first lines that could not be read, and how many there were."""
+    for number, cause in reader.unreadable.first:
+        warn(f"{reader.name}: line {number}: {cause}")
+    if reader.unreadable.count > SHOWN_LINES:
+        warn(f"{reader.name}: {reader.unreadable.count:,} lines in all could not be read")
+
+
+def _reading_notes(reader: LogReader) -> Iterator[str]:
+    if reader.unreadable.count:
+        yield f"{_count(reader.unreadable.count, 'line')} could not be read."
+    if reader.times.assumed_zone:
+        yield f"Times name no zone and were read as {reader.times.assumed_zone}; --timezone sets it."
+
+
+def report_events(name: str, report: "WriteReport") -> None:
+    for bad in report.bad_lines[:SHOWN_LINES]:
+        warn(f"{bad.place}: {bad.reason}")
+    if not report.stored and not report.duplicates:
+        raise LogError(f"{name} has no readable line")
+    _say(f"{name} (events): {_count(report.stored, 'event')} stored, {report.duplicates:,} imported before")
+    if report.bad_lines:
+        _say(f"  {_count(len(report.bad_lines), 'line')} could not be read; see the table dead_letters.")
+
+
+def report_import(job: "LogImport", importer: "Importer", *, show_lines: bool = True) -> None:
+    reader, figures = job.reader, job.figures
+    assert reader.format
+    if show_lines:
+        report_reading(reader)
+    parts = [_count(figures.requests, "new request")] if reader.format.holds == "requests" else []
+    parts.append(f"{figures.refused:,} refused" if parts else _count(figures.refused, "new refusal"))
+    parts += [f"{figures.would_refuse:,} more in a dry run"] if figures.would_refuse else []
+    parts += [f"{_count(job.known, 'line')} imported before"] if job.known else []
+    _say(f"{reader.name} ({reader.format.name}): {', '.join(parts)}")
+    for note in (*_reading_notes(reader), *_import_notes(job, importer)):
+        _say(f"  {note}")
+
+
+def _import_notes(job: "LogImport", importer: "Importer") -> Iterator[str]:
+    figures, format = job.figures, job.reader.format
+    assert format
+    if job.replaced:
+        yield "It replaces an earlier import of this log."
+    if job.other_terms:
+        yield f"Lines imported before stay as they were read then ({job.other_terms}); --replace reads them again."
+    if figures.in_both_logs:
+        yield f"{_count(figures.in_both_logs, 'refusal')} also in nginx's other log, and counted once."
+    elif format.paired and figures.refused and importer.ledger.is_seen_at_other_times(job.chain.last.log):
+        yield (
+            "nginx's other log shows the same requests at other times. If both are of the same traffic, they now "
+            "count twice: import the error log again with --replace and the server's --timezone."
+        )
+    if figures.uncounted_503 and format.paired:
+        yield (
+            f"Status 503, with which nginx refuses by default, is on {_count(figures.uncounted_503, 'line')}. To count "
+            "the refusals among them, import the error log too, or all of them with --replace --status 503."
+        )
+    if figures.uncounted_429:
+        yield f"Not counted: {_count(figures.uncounted_429, 'other answer')} with status 429."
+    if format.holds == "totals" and (figures.refused or figures.in_totals):
+        yield f"Details are thinned. The log's own totals, stored as snapshots, count {figures.in_totals:,} refused."
+    if job.reader.passed_over and not job.reader.records:
+        yield f"None of its lines tells of a {'request' if format.holds == 'requests' else 'refusal'}."
+
+
+class FollowReport:
+    def __init__(self, importer: "Importer") -> None:
+        self._importer = importer
+        self._shown: dict[LogImport, int] = {}
+        self._complaint = ""
+        self._started = False
+
+    def polled(self, jobs: Sequence["LogImport"], caught_up: bool) -> None:
+        if self._complaint:
+            self._complaint = ""
+            warn("Going on again.")
+        for job in jobs:
+            self._show_unreadable(job)
+        if caught_up and not self._started:
+            self._started = True
+            for job in jobs:
+                if job.reader.format:
+                    report_import(job, self._importer, show_lines=False)
+            warn(f"Following {', '.join(dict.fromkeys(job.reader.name for job in jobs))}; Ctrl-C stops.")
+
+    def ended(self, job: "LogImport", error: ThrottlewatchError | None) -> None:
+        self._show_unreadable(job)
+        del self._shown[job]
+        if error:
+            warn(str(error))
+        elif job.reader.format:
+            report_import(job, self._importer, show_lines=False)
+
+    def held_up(self, error: ThrottlewatchError) -> None:
+        if str(error) != self._complaint:
+            self._complaint = str(error)
+            warn(f"Waiting: {error}")
+
+    def _show_unreadable(self, job: "LogImport") -> None:
+        for number, cause in job.reader.unreadable.first[self._shown.get(job, 0) :]:
+            warn(f"{job.reader.name}: line {number}: {cause}")
+        self._shown[job] = len(job.reader.unreadable.first)
+
+
+def report_blind_spots(path: Path, config: "LimiterConfig") -> None:
+    from throttlewatch.ingest.replay import beyond_a_log
+
+    for name, reason in beyond_a_log(config).items():
+        warn(f"{path}: the policy {name} will not behave as it would live: {reason}")
+
+
+def _refusals(outcome: "Outcome") -> str:
+    refused = outcome.refused.total()
+    text = f"{refused:,} refused ({refused / outcome.requests:.1%})"
+    return f"{text}, {outcome.would_refuse.total():,} log-only refusals" if outcome.would_refuse else text
+
+
+def report_replay(reader: LogReader, outcome: "Outcome", replaced: bool) -> None:
+    assert reader.format
+    first, last = (f"{datetime.fromtimestamp(time, UTC):%F %T}" for time in (outcome.first_time, outcome.last_time))
+    _say(f"{reader.name} ({reader.format.name}): {_count(outcome.requests, 'request')}, {_refusals(outcome)}")
+    notes = [f"From {first} to {last} UTC.", *_reading_notes(reader)]
+    for note in notes + ["It replaces an earlier replay of this log."] * replaced:
+        _say(f"  {note}")
+    if counts := (outcome.refused + outcome.would_refuse).most_common():
+        click.echo()
+        rows = [(name, outcome.refused[name], outcome.would_refuse[name]) for name, _ in counts]
+        print_table(["policy", "refused", "log-only"], rows)
+
+
+def report_comparison(
+    names: tuple[str, str], first: "Outcome", second: "Outcome", differences: Sequence["Difference"], output: str
+) -> None:
+    if output == "json":
+        print_json([asdict(difference) for difference in differences])
+        return
+    rows = [astuple(difference) for difference in differences]
+    if output == "csv":
+        from throttlewatch.analytics.export import to_csv
+
+        click.echo(to_csv(["client", "only_first", "only_second", "both"], rows).encode(), nl=False)
+        return
+    only = sum(row[1] for row in rows), sum(row[2] for row in rows)
+    alone = [sum(1 for row in rows if not row[3] and not row[other]) for other in (2, 1)]
+    _say(f"{_count(first.requests, 'request')}; nothing was stored.")
+    for at, outcome in enumerate((first, second)):
+        _say(
+            f"{'AB'[at]} is {names[at]}: {_refusals(outcome)}. "
+            f"Refused only under {'AB'[at]}: {_count(only[at], 'request')}, {_count(alone[at], 'client')}."
+        )
+    if rows:
+        click.echo()
+        print_table(["client", "only A", "only B", "both"], rows)

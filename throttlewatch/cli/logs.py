@@ -1,0 +1,231 @@
+"""`throttlewatch import` and `throttlewatch replay`"""
+
+import ipaddress
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from datetime import tzinfo
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from throttlewatch import ThrottlewatchError
+from throttlewatch.cli import log_reports as reports
+from throttlewatch.cli.log_reports import progress_bar, report_reading
+from throttlewatch.cli.options import with_settings
+from throttlewatch.ingest.logs.files import STANDARD_INPUT, display_name, open_log, read_errors
+from throttlewatch.ingest.logs.formats import EVENTS, FORMATS, combined, format_of, nginx_error
+from throttlewatch.ingest.logs.times import time_zone
+
+if TYPE_CHECKING:
+    from throttlewatch.analytics.store import Store
+    from throttlewatch.cli.settings import Settings
+    from throttlewatch.ingest.logs.entries import Entry
+    from throttlewatch.ingest.logs.importer import Importer
+    from throttlewatch.ingest.logs.reader import LogReader
+
+__all__ = ["import_", "log_options", "progress_bar", "replay", "report_reading"]
+
+_ALIASES = {"common": "combined", "nginx": "combined", "apache": "combined"}
+_ACCESS_LOGS = [name for name, format in FORMATS.items() if format.holds == "requests"]
+
+
+def _format_option(names: Sequence[str]) -> Callable[[Any], Any]:
+    return click.option(
+        "--format",
+        type=click.Choice([*names, *_ALIASES], case_sensitive=False),
+        callback=lambda context, parameter, name: _ALIASES.get(name, name),
+        help="The log's format.  [default: recognised]",
+    )
+
+
+_zone_option = click.option(
+    "--timezone",
+    "zone",
+    callback=lambda context, parameter, name: name and time_zone(name),
+    help="The zone of times that name none, such as Asia/Tokyo or +09:00.  [default: local]",
+)
+
+
+def log_options(command: Callable[..., None]) -> Any:
+    """Add `--format` and `--timezone` for an access log, passed as `format` and `zone`."""
+    return _format_option(_ACCESS_LOGS)(_zone_option(command))
+
+
+def _networks(context: click.Context, parameter: click.Parameter, networks: Sequence[str]) -> list[str]:
+    try:
+        return [str(ipaddress.ip_network(network, strict=False)) for network in networks]
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def _service(context: click.Context, parameter: click.Parameter, name: str) -> str:
+    if not 0 < len(name) <= 256 or not name.isprintable():
+        raise click.BadParameter("expected a name of 1 to 256 printable characters")
+    return name
+
+
+@click.command("import")
+@click.argument("files", nargs=-1, required=True)
+@_format_option([*FORMATS, EVENTS])
+@_zone_option
+@click.option(
+    "--service", default="web", show_default=True, callback=_service, help="The service that the logs are of."
+)
+@click.option(
+    "--status",
+    "statuses",
+    type=click.IntRange(100, 999),
+    multiple=True,
+    help="A status that means a refusal; may be repeated.  [default: 429]",
+)
+@click.option(
+    "--trusted-proxy",
+    "trusted_proxies",
+    metavar="NETWORK",
+    multiple=True,
+    callback=_networks,
+    help="A proxy whose logged X-Forwarded-For is believed; may be repeated.",
+)
+@click.option("--replace", is_flag=True, help="First remove what an earlier import of these logs stored.")
+@click.option("--follow", "-f", is_flag=True, help="Keep reading as the logs grow and rotate. New lines can page.")
+@click.option("--to", metavar="URL", help="Send the events to a server (http://...) or to Kafka (kafka://...).")
+@with_settings
+def import_(settings: "Settings", files: Sequence[str], follow: bool, to: str | None, **chosen: Any) -> None:
+    """Store event files and other limiters' logs, plain or gzip. With - as a file, standard input is read.
+
+    A line that was imported before, under any file name, is not counted again.
+    """
+    from throttlewatch.analytics.log_ledger import has_rows
+    from throttlewatch.ingest.logs.describing import ImportOptions
+    from throttlewatch.ingest.logs.destinations import RemoteDestination, StoreDestination
+    from throttlewatch.ingest.logs.importer import Importer
+
+    options = ImportOptions(**chosen)
+    if follow and STANDARD_INPUT in files:
+        raise click.UsageError("--follow takes files, not standard input")
+    if follow and (options.replace or options.format == EVENTS):
+        raise click.UsageError(f"--follow does not go with {'--replace' if options.replace else 'event files'}")
+    with (
+        settings.open_store() as store,
+        closing(RemoteDestination(to) if to else StoreDestination(store)) as destination,
+    ):
+        importer = Importer(store, options, destination)
+        if follow:
+            _follow(importer, [Path(file) for file in files])
+        else:
+            _import_files(store, importer, files)
+            destination.settle()
+            if not to and has_rows(store, replayed=True):
+                reports.warn("this store also holds a replay, whose simulated events add to the real ones")
+
+
+def _import_files(store: "Store", importer: "Importer", files: Sequence[str]) -> None:
+    """A file that cannot be read does not stop the others."""
+    from throttlewatch.ingest.event_files import import_events
+    from throttlewatch.ingest.logs.entries import LogError
+    from throttlewatch.ingest.logs.importer import LogImport
+    from throttlewatch.ingest.logs.reader import LogReader
+
+    options, remote = importer.options, bool(importer.destination.name)
+    failures, opened = [], []
+    with progress_bar(files) as bar, ExitStack() as stack:
+        for file in files:
+            try:
+                stream = stack.enter_context(open_log(file, bar.update))
+                opened.append((file, stream, options.format or format_of(stream.peek())))
+            except LogError as error:
+                failures.append(str(error))
+        # Read second, an error log learns its refusals' status. Read first, it needs nothing to be taken back.
+        opened.sort(key=lambda each: (each[2] == nginx_error.FORMAT.name) != remote)
+        importer.access_log_follows = remote and any(format == combined.FORMAT.name for _, _, format in opened)
+        for file, stream, format in opened:
+            try:
+                if format != EVENTS:
+                    job = LogImport(importer, LogReader(file, format, options.zone))
+                    job.run(stream)
+                    reports.report_import(job, importer)
+                elif remote:
+                    raise LogError(f"{display_name(file)} holds events: POST it to /api/events, as --to is for logs")
+                else:
+                    with read_errors(file):
+                        reports.report_events(display_name(file), import_events(store, stream, display_name(file)))
+            except LogError as error:
+                failures.append(str(error))
+    if failures:
+        raise ThrottlewatchError("\n".join(failures))
+
+
+def _follow(importer: "Importer", paths: Sequence[Path]) -> None:
+    from throttlewatch.ingest.logs.follow import Follower
+
+    stop = threading.Event()
+
+    def ask_to_stop(number: int, frame: object) -> None:
+        signal.signal(number, signal.SIG_DFL)  # A second signal ends it at once, which loses nothing either.
+        threading.Thread(target=stop.set).start()  # The interrupted thread may hold the event's lock.
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, ask_to_stop)
+    Follower(importer, paths, reports.FollowReport(importer)).run(stop)
+
+
+@click.command()
+@click.argument("log")
+@click.option("--policy", required=True, type=click.Path(path_type=Path), help="The policy file.")
+@click.option(
+    "--compare",
+    "other",
+    type=click.Path(path_type=Path),
+    help="A second policy file: show who is refused under one and not the other, and store nothing.",
+)
+@click.option(
+    "--output",
+    type=click.Choice(["table", "csv", "json"], case_sensitive=False),
+    default="table",
+    help="The form of a comparison.",
+)
+@log_options
+@with_settings
+def replay(
+    settings: "Settings",
+    log: str,
+    policy: Path,
+    other: Path | None,
+    output: str,
+    format: str | None,
+    zone: tzinfo | None,
+) -> None:
+    """Run an access log through a policy file, on the log's clock, and store the simulated events.
+
+    LOG is plain or gzip, or - for standard input. A second replay of the same log replaces the first.
+    """
+    from throttlewatch.ingest.logs.reader import LogReader
+    from throttlewatch.ingest.replay import compare
+    from throttlewatch.limiter.config import load_config
+
+    config, reader = load_config(policy), LogReader(log, format, zone)
+    reports.report_blind_spots(policy, config)
+    if other:
+        other_config = load_config(other)
+        reports.report_blind_spots(other, other_config)
+        comparison = compare(_requests(reader), config, other_config)
+        reports.report_comparison((str(policy), str(other)), *comparison, output)
+        return
+
+    from throttlewatch.ingest.replay_store import require_no_real_events, store_replay
+
+    with settings.open_store() as store:
+        require_no_real_events(store)
+        batches = _requests(reader)
+        reports.report_replay(reader, *store_replay(store, batches, reader.opening, config))
+
+
+def _requests(reader: "LogReader") -> Iterator[list["Entry"]]:
+    """Reads the whole log before it returns."""
+    with progress_bar([reader.path]) as bar:
+        batches = reader.requests(bar.update)
+    report_reading(reader)
+    return reports.with_progress(batches, reader.records)

@@ -1,0 +1,84 @@
+"""An import's options, and the fields that a log's entry gives to an event."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, tzinfo
+
+from throttlewatch.events import Rejection, clip
+from throttlewatch.ingest.logs.entries import Entry
+from throttlewatch.limiter import paths
+from throttlewatch.limiter.addresses import Addresses, Proxies
+
+DEFAULT_STATUS = 429
+IPV6_PREFIX = 64
+_REMEMBERED_PATHS = 200_000
+
+
+@dataclass(frozen=True)
+class ImportOptions:
+    service: str = "web"
+    format: str | None = None
+    zone: tzinfo | None = None
+    statuses: tuple[int, ...] = ()
+    """Those that mean a refusal, in a log that has nothing else to tell by. With none, 429."""
+    trusted_proxies: list[str] = field(default_factory=list)
+    replace: bool = False
+
+
+class Describer:
+    def __init__(self, options: ImportOptions) -> None:
+        self.service = options.service
+        self.statuses = frozenset(options.statuses or [DEFAULT_STATUS])
+        self.assumed_status = options.statuses[0] if len(options.statuses) == 1 else 0
+        self._addresses = Addresses(IPV6_PREFIX)
+        self._proxies = Proxies(options.trusted_proxies, self._addresses)
+        self._names = paths.EndpointNames()
+        self._endpoints: dict[str, str] = {}
+
+    def endpoints(self, refused: Iterable[Entry], every: Iterable[Entry]) -> dict[str, str]:
+        """The endpoint of each path. Names are capped, so refused paths get them first, and then the busiest."""
+        if len(self._endpoints) > _REMEMBERED_PATHS:
+            self._endpoints = {}
+        for entries in (refused, every):
+            for path, _ in Counter(
+                [entry.path for entry in entries if entry.path not in self._endpoints]
+            ).most_common():
+                segments = paths.without_dots(paths.segments_of(path))
+                self._endpoints[path] = self._names.name(segments) if path.startswith("/") else paths.OTHER
+        return self._endpoints
+
+    def rejection(self, entry: Entry, source: str, seq: int, policy: str, status: int) -> Rejection:
+        """`endpoints` has seen the entry."""
+        address = self._addresses[entry.ip]
+        if entry.forwarded_for:
+            address = self._proxies.client(address, entry.forwarded_for)
+        user = entry.user and clip(entry.user.strip())
+        if user:
+            client, kind = user, "user"
+        elif entry.api_key:
+            client, kind = clip(entry.api_key), "api_key"
+        else:
+            client, kind = address.key, "ip"
+        return Rejection(
+            v=1,
+            source=source,
+            seq=seq,
+            ts=datetime.fromtimestamp(entry.time, UTC),
+            service=self.service,
+            policy=clip(entry.policy) if entry.policy else policy,
+            enforced=entry.enforced,
+            endpoint=self._endpoints[entry.path],
+            client=client,
+            client_kind=kind,
+            status=status,
+            retry_after=entry.retry_after,
+            method=clip(entry.method, 32),
+            path=clip(entry.path),
+            ip=address.text,
+            user=user,
+            forwarded_for=entry.forwarded_for and clip(entry.forwarded_for),
+            user_agent=clip(entry.user_agent),
+            request_id=entry.request_id and clip(entry.request_id),
+            algorithm=entry.algorithm and clip(entry.algorithm),
+        )

@@ -1,0 +1,109 @@
+"""Telling the lines of a log that were imported before from those that are new.
+
+A log is known by its content, never by its name: it is a chain of pieces, each identified by a hash of its lines and
+of the piece before it. Only lines that hold a record take part, so line ends, empty lines, unreadable lines and
+compression make no difference.
+"""
+
+import hashlib
+import struct
+from collections import defaultdict
+from collections.abc import Sequence
+from zlib import crc32
+
+from throttlewatch.analytics.log_ledger import LogLedger, Piece
+
+START = Piece()
+"""What comes before a log's first piece."""
+
+_MARK_LENGTH = 4
+_EDITED_SHARE = 0.9
+_EDITED_LINES = 10
+
+
+def _identify(parent: Piece, text: str) -> str:
+    digest = hashlib.sha256(parent.id.encode())
+    digest.update(text.encode())
+    return digest.hexdigest()[:24]
+
+
+def _marks(lines: Sequence[str]) -> str:
+    return struct.pack(f">{len(lines)}H", *[crc32(line.encode()) & 0xFFFF for line in lines]).hex()
+
+
+def _distinct(marks: str) -> set[str]:
+    return {marks[at : at + _MARK_LENGTH] for at in range(0, len(marks), _MARK_LENGTH)}
+
+
+class Chain:
+    """A place in a log's chain of pieces. Each method takes the lines that come after that place."""
+
+    def __init__(self, ledger: LogLedger) -> None:
+        self._ledger = ledger
+        self._branches: list[Piece] = []
+        self.last = START
+
+    def pass_known(self, lines: Sequence[str]) -> list[Piece]:
+        """Move past the whole pieces with which `lines` begin, and return them."""
+        passed: list[Piece] = []
+        position = 0
+        while position < len(lines):
+            if not passed or not self.last.parent:
+                after = self._pieces_by_parent(lines[position], len(lines) - position)
+            self._branches = after.get(self.last.id, [])
+            for piece in self._branches:
+                # A piece's last line may have been unfinished, so only its first `size` characters are compared.
+                text = "\n".join(lines[position : position + piece.records])[: piece.size]
+                if position + piece.records <= len(lines) and _identify(self.last, text) == piece.id:
+                    passed.append(piece)
+                    position, self.last = position + piece.records, piece
+                    break
+            else:
+                break
+        return passed
+
+    def _pieces_by_parent(self, first_line: str, count: int) -> dict[str, list[Piece]]:
+        if self.last is START:
+            pieces = self._ledger.first_pieces(_marks([first_line]))
+        else:
+            start = self.last.first_record + self.last.records
+            pieces = self._ledger.pieces(self.last.log, start, start + count)
+        by_parent = defaultdict(list)
+        for piece in sorted(pieces, key=lambda piece: -piece.size):
+            by_parent[piece.parent].append(piece)
+        return by_parent
+
+    def enclosing(self, lines: Sequence[str]) -> Piece | None:
+        """After `pass_known`: the known piece of which the remaining lines are only the beginning."""
+        for piece in self._branches:
+            if piece.records > len(lines) and self._ledger.marks(piece).startswith(_marks(lines)):
+                return piece
+        return None
+
+    def resembled(self, lines: Sequence[str]) -> Piece | None:
+        """After `pass_known`: the known piece of which the remaining lines are an edited copy."""
+        rivals = [piece for piece in self._branches if piece.records >= _EDITED_LINES]
+        own = _distinct(_marks(lines)) if rivals else set()
+        for piece in rivals:
+            theirs = _distinct(self._ledger.marks(piece))
+            if len(theirs) >= _EDITED_LINES and len(theirs & own) >= _EDITED_SHARE * len(theirs):
+                return piece
+        return None
+
+    def next_piece(self, lines: Sequence[str]) -> Piece:
+        """After `pass_known`: a piece for new lines. One that parts from a known log gets sources of its own."""
+        text, marks, last = "\n".join(lines), _marks(lines), self.last
+        identity = _identify(last, text)
+        own_stem = last is START or bool(self._branches)
+        return Piece(
+            log=last.log or identity,
+            id=identity,
+            parent=last.id,
+            first_record=last.first_record + last.records,
+            records=len(lines),
+            size=len(text),
+            first_mark=marks[:_MARK_LENGTH],
+            stem=identity if own_stem else last.stem,
+            next_seq=0 if own_stem else last.next_seq,
+            marks=marks,
+        )

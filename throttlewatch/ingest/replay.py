@@ -1,0 +1,149 @@
+"""Running an access log's requests through the limiter, on the log's clock. Nothing here stores anything."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from throttlewatch.events import Event, Rejection, Sink
+from throttlewatch.ingest.logs.entries import Entry
+from throttlewatch.limiter import Limiter, Request
+from throttlewatch.limiter.config import LimiterConfig
+from throttlewatch.limiter.keys import client_of
+
+
+@dataclass
+class Outcome:
+    requests: int = 0
+    refused: Counter[str] = field(default_factory=Counter)
+    """By policy."""
+    would_refuse: Counter[str] = field(default_factory=Counter)
+    """By log-only policy."""
+    first_time: float = 0
+    last_time: float = 0
+
+
+class Simulation:
+    """A limiter whose clock is the time of the request in hand. It is that limiter's sink, and passes events on."""
+
+    def __init__(self, config: LimiterConfig, sink: Sink | None = None, source: str = "replay") -> None:
+        self.outcome = Outcome()
+        self._sink = sink
+        self._now = [0.0]
+        self._limiter = Limiter(config, clock=partial(self._now.__getitem__, 0), sink=self, source=source)
+
+    def run(self, entries: Sequence[Entry]) -> set[int]:
+        """Take the next requests, which are in time order, and return the places of those refused.
+
+        A log does not say how long a request took, so its concurrency slots are free again before the next one.
+        """
+        check, now, refused = self._limiter.check, self._now, set()
+        for at, entry in enumerate(entries):
+            now[0] = entry.time
+            decision = check(_request(entry))
+            if not decision.allowed:
+                refused.add(at)
+            elif decision.hold is not None:
+                decision.hold.refund(entry.status)
+                decision.release()
+        self._limiter.flush()
+        if entries:
+            self.outcome.requests += len(entries)
+            self.outcome.first_time = self.outcome.first_time or entries[0].time
+            self.outcome.last_time = entries[-1].time
+        return refused
+
+    def client(self, entry: Entry) -> str:
+        request = _request(entry)
+        return client_of(request, self._limiter.engine.rules.address(request))[0]
+
+    def finish(self) -> Outcome:
+        """Hand over the last events, and close the sink."""
+        self._limiter.close()
+        if self._sink:
+            self._sink.close()
+        return self.outcome
+
+    def send(self, events: Sequence[Event]) -> None:
+        rejections = [event for event in events if type(event) is Rejection]
+        self.outcome.refused.update([event.policy for event in rejections if event.enforced])
+        self.outcome.would_refuse.update([event.policy for event in rejections if not event.enforced])
+        if self._sink:
+            self._sink.send(events)
+
+    def dropped(self) -> tuple[int, int]:
+        return 0, 0
+
+    def close(self) -> None:
+        """`finish` closes the sink, which the limiter would not do after a log with no event."""
+
+
+def _request(entry: Entry) -> Request:
+    # By position, as keywords take twice as long.
+    return Request(
+        entry.method, entry.path, entry.ip, entry.user or None, None, None, (), None, entry.query, 1, 0,
+        entry.forwarded_for, entry.user_agent, entry.request_id,
+    )  # fmt: skip
+
+
+def simulate(
+    batches: Iterable[Sequence[Entry]], config: LimiterConfig, sink: Sink | None = None, source: str = "replay"
+) -> Outcome:
+    """Every event goes to `sink`, which is closed at the end. The policy file's `events` and `store` are not used."""
+    simulation = Simulation(config, sink, source)
+    for entries in batches:
+        simulation.run(entries)
+    return simulation.finish()
+
+
+@dataclass
+class Difference:
+    """One client's requests that are refused under only the first policy file, only the second, or both."""
+
+    client: str
+    only_first: int
+    only_second: int
+    both: int
+
+
+def compare(
+    batches: Iterable[Sequence[Entry]], first: LimiterConfig, second: LimiterConfig
+) -> tuple[Outcome, Outcome, list[Difference]]:
+    """Each outcome, and every client with a request that only one of the two refuses, the most affected first."""
+    one, other = Simulation(first), Simulation(second)
+    only_first: Counter[str] = Counter()
+    only_second: Counter[str] = Counter()
+    both: Counter[str] = Counter()
+    # Where only one file trusts the proxy, it is the one that can tell clients apart.
+    namer = other if second.trusted_proxies and not first.trusted_proxies else one
+    for entries in batches:
+        by_one, by_other = one.run(entries), other.run(entries)
+        for counts, places in (
+            (only_first, by_one - by_other),
+            (only_second, by_other - by_one),
+            (both, by_one & by_other),
+        ):
+            counts.update([namer.client(entries[at]) for at in places])
+    differences = [
+        Difference(client, only_first[client], only_second[client], both[client])
+        for client in only_first.keys() | only_second.keys()
+    ]
+    differences.sort(key=lambda each: (-abs(each.only_first - each.only_second), each.client))
+    return one.finish(), other.finish(), differences
+
+
+def beyond_a_log(config: LimiterConfig) -> dict[str, str]:
+    """The policies whose refusals a log cannot show, each with the reason."""
+    reasons = {}
+    for name, policy in config.policies.items():
+        if policy.manual:
+            reasons[name] = "only the application's own code applies it"
+        elif policy.algorithm == "concurrency":
+            reasons[name] = "a log does not say which requests overlapped"
+        elif unknown := [part for part in policy.key if part in ("client", "api_key", "target")]:
+            reasons[name] = f"a log has no `{unknown[0]}`"
+        elif policy.match.groups:
+            reasons[name] = "a log has no groups"
+        elif policy.queue:
+            reasons[name] = "requests that would wait in its queue are counted as refused"
+    return reasons

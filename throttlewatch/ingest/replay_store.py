@@ -1,0 +1,79 @@
+"""Storing a replay: apart from real events, and in place of any earlier replay of the same log."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from throttlewatch import ThrottlewatchError
+from throttlewatch.analytics.log_ledger import has_rows, replay_sources
+from throttlewatch.analytics.maintenance import delete_sources
+from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.writer import EventWriter
+from throttlewatch.events import Event
+from throttlewatch.ingest.logs.entries import Entry
+from throttlewatch.ingest.replay import Outcome, simulate
+from throttlewatch.limiter.config import LimiterConfig
+
+EVENTS_IN_A_WRITE = 100_000
+
+
+def require_no_real_events(store: Store) -> None:
+    if has_rows(store, replayed=False):
+        place = "the ClickHouse database" if store.url else store.data
+        advice = "set `clickhouse` to another database" if store.url else "give the replay its own --data directory"
+        raise ThrottlewatchError(f"{place} holds real events, which simulated ones would falsify: {advice}")
+
+
+def store_replay(
+    store: Store, batches: Iterable[Sequence[Entry]], opening: Sequence[str], config: LimiterConfig
+) -> tuple[Outcome, bool]:
+    """Returns the outcome, and whether it replaced another. One that fails leaves nothing of itself.
+
+    A log is known by its `opening` lines, so it is the same after it has grown or been compressed.
+    """
+    names = [_source(opening[:count]) for count in range(1, len(opening) + 1)]
+    with store.lock("replay"):
+        require_no_real_events(store)
+        earlier = [source for source in replay_sources(store) if source in names]
+        delete_sources(store, earlier)
+        try:
+            with ThreadPoolExecutor(1) as executor:
+                return simulate(batches, config, _StoreSink(store, executor), names[-1]), bool(earlier)
+        except BaseException:
+            delete_sources(store, names[-1:])
+            raise
+
+
+def _source(lines: Sequence[str]) -> str:
+    return "replay:" + hashlib.sha256("\n".join(lines).encode()).hexdigest()[:24]
+
+
+class _StoreSink:
+    """Writes one batch while the next is being simulated."""
+
+    def __init__(self, store: Store, executor: ThreadPoolExecutor) -> None:
+        self._writer = EventWriter(store)
+        self._executor = executor
+        self._held: list[Event] = []
+        self._writing: Future[object] | None = None
+
+    def send(self, events: Sequence[Event]) -> None:
+        self._held += events
+        if len(self._held) >= EVENTS_IN_A_WRITE:
+            self._write()
+
+    def dropped(self) -> tuple[int, int]:
+        return 0, 0
+
+    def close(self) -> None:
+        self._write()
+        self._wait()
+
+    def _write(self) -> None:
+        self._wait()
+        events, self._held = self._held, []
+        self._writing = self._executor.submit(self._writer.write_events, events, "replay")
+
+    def _wait(self) -> None:
+        if self._writing:
+            self._writing.result()
