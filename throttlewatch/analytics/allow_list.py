@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 from throttlewatch import ThrottlewatchError
 from throttlewatch.analytics.store import Store
 
-TABLES = ("rejections", "snapshots", "traffic", "alerts", "heartbeats", "demand", "dead_letters")
+TABLES = ("rejections", "snapshots", "traffic", "alerts", "heartbeats", "demand", "dead_letters", "pipeline_health")
 
 _TABLE_FUNCTIONS = {"numbers", "generate_series", "generateseries", "values"}
 _CATEGORIES = [

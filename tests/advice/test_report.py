@@ -1,0 +1,134 @@
+"""Advice from real limiters' events, through the store."""
+
+import math
+from datetime import timedelta
+from random import Random
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.events import NOON
+from throttlewatch.advice.report import advise
+from throttlewatch.analytics.writer import EventWriter
+from throttlewatch.events import Heartbeat, Rejection
+from throttlewatch.ingest.logs.entries import Entry
+from throttlewatch.ingest.logs.reader import LogReader
+from throttlewatch.ingest.replay import simulate
+from throttlewatch.limiter import LimiterConfig
+
+
+def events_of(entries, workers=1, **policy):
+    """The events of limiters that each see a share of the requests."""
+    config = LimiterConfig.model_validate({"service": "shop", "policies": {"api": {"key": "ip", **policy}}})
+    random, shares, events = Random(0), [[] for _ in range(workers)], []
+    for entry in entries:
+        random.choice(shares).append(entry)
+    for worker, share in enumerate(shares):
+        simulate([share], config, SimpleNamespace(send=events.extend, close=lambda: None), f"worker{worker}")
+    return events
+
+
+def refused_keys(entries, **policy):
+    return len({event.key for event in events_of(entries, **policy) if isinstance(event, Rejection)})
+
+
+def report_of(store, entries, workers=1, **policy):
+    EventWriter(store).write_events(events_of(entries, workers, **policy), "replay")
+    return advise(store)
+
+
+def request(second, ip, path="/", user=""):
+    return Entry(NOON.timestamp() + second, "GET", path, ip, user, 200)
+
+
+@pytest.fixture(scope="module")
+def real_requests(access_log):
+    return [entry for batch in LogReader(access_log).requests() for entry in batch]
+
+
+def candidate(algorithm, limit):
+    return {
+        "algorithm": algorithm,
+        **({"limit": "20/minute", "burst": limit} if algorithm == "token_bucket" else {"limit": f"{limit}/minute"}),
+    }
+
+
+@pytest.mark.parametrize("algorithm", ["fixed_window", "sliding_window", "token_bucket"])
+def test_with_one_worker_the_slider_equals_a_replay(store, real_requests, algorithm):
+    [advice] = report_of(store, real_requests, **candidate(algorithm, 10)).policies
+    assert (advice.keys, advice.coverage.requests) == (881, 4775)
+    for limit in (1, 2, 5, 10, 20, 45, 100, 131):
+        step = advice.touched(limit)
+        assert step.at_least == step.at_most == refused_keys(real_requests, **candidate(algorithm, limit))
+
+
+@pytest.mark.parametrize("algorithm", ["fixed_window", "sliding_window", "token_bucket"])
+def test_with_four_workers_a_replay_lies_in_the_sliders_range(store, real_requests, algorithm):
+    [advice] = report_of(store, real_requests, 4, **candidate(algorithm, 10)).policies
+    assert advice.coverage.workers == 4
+    slack = 2 * 20 if algorithm == "token_bucket" else 0  # Two minutes' refill.
+    for limit in (1, 2, 5, 10, 20, 45, 100):
+        step = advice.touched(limit)
+        assert step.at_least <= refused_keys(real_requests, **candidate(algorithm, limit))
+        assert step.at_most >= refused_keys(real_requests, **candidate(algorithm, limit + slack))
+
+
+def test_with_more_keys_than_a_report_lists_light_ones_are_estimated(store):
+    random = Random(3)
+    peaks = [min(500, int(random.paretovariate(1.2))) for _ in range(5000)]
+    entries = [request(0, f"2001:db8:{n:x}::1") for n, peak in enumerate(peaks) for _ in range(peak)]
+    [advice] = report_of(store, entries, limit="10/minute").policies
+    assert advice.coverage.floor > 4
+    for limit in (0, 1, 2, 4, advice.coverage.floor, 100):
+        exact = sum(peak > limit for peak in peaks)
+        error = 0 if limit >= advice.coverage.floor else 3 * math.sqrt(exact * 2**advice.coverage.sample_bits)
+        assert abs(advice.touched(limit).at_most - exact) <= error
+
+
+def test_an_empty_store_has_no_advice(store):
+    report = advise(store)
+    assert (report.policies, report.findings) == ([], [])
+
+
+def kinds(report):
+    return [(finding.kind, finding.subject) for finding in report.findings]
+
+
+def test_traffic_keyed_on_a_proxy_is_found(store):
+    report = report_of(store, [request(n, "10.0.0.5", user=f"user{n % 9}") for n in range(600)], limit="10/minute")
+    assert kinds(report) == [("proxy_address", "10.0.0.5")]
+    assert 'trusted_proxies: ["10.0.0.5"]' in report.findings[0].fix
+
+
+def test_a_short_flood_from_one_address_is_no_proxy(store):
+    entries = [request(0, "203.0.113.9")] * 2000 + [request(60 * n, f"192.0.2.{n}") for n in range(60)]
+    assert kinds(report_of(store, entries, limit="10/minute")) == []
+
+
+def test_an_office_and_an_unlimited_endpoint_are_found(store):
+    entries = [
+        entry
+        for n in range(200)
+        for entry in (
+            request(n, "203.0.113.9", "/api", f"user{n % 9}"),
+            request(n, f"192.0.2.{n}", "/api"),
+            request(n, f"192.0.2.{n}", "/export"),
+        )
+    ]
+    report = report_of(store, entries, limit="10/minute", match={"path": "/api"})
+    assert kinds(report) == [("shared_address", "203.0.113.9"), ("unlimited_endpoint", "/export")]
+
+
+@pytest.mark.parametrize(
+    ("lives", "kind", "found"),
+    [([range(10)] * 4, "memory", True), ([range(10)] * 4, "redis", False), ([range(6), range(5, 10)], "memory", False)],
+)
+def test_workers_on_the_memory_store_are_found_but_a_restart_is_not(store, lives, kind, found):
+    beats = [
+        Heartbeat(1, f"beat{worker}", minute, (ts := NOON + timedelta(minutes=minute)), "shop", ts, store=kind)
+        for worker, minutes in enumerate(lives)
+        for minute in minutes
+    ]
+    EventWriter(store).write_events(beats, "live")
+    report = report_of(store, [request(600, "192.0.2.1")], limit="10/minute")
+    assert kinds(report) == [("multiplied_limit", "shop")] * found

@@ -1,0 +1,95 @@
+"""Drafts a first policy file from an access log, by measuring its demand with the real limiter."""
+
+import itertools
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from throttlewatch import ThrottlewatchError
+from throttlewatch.advice.recommend import LEAST_REQUESTS, Advice
+from throttlewatch.advice.report import Report, advise
+from throttlewatch.analytics.store import Store
+from throttlewatch.ingest.logs.entries import Entry
+from throttlewatch.ingest.replay_store import store_replay
+from throttlewatch.limiter.config import LimiterConfig
+from throttlewatch.limiter.paths import EndpointNames, segments_of
+from throttlewatch.limiter.values import MAX_LIMIT
+
+MOST_ENDPOINT_POLICIES = 8
+WRITES = ("POST", "PUT", "PATCH", "DELETE")
+
+_PLAIN_PATH = re.compile(r"(?:/(?:[\w.~-]{1,64}|\{id\}))+", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Draft:
+    policy_file: str
+    report: Report
+
+
+def draft(read_requests: Callable[[], Iterable[list[Entry]]], service: str) -> Draft:
+    """One policy for everyone, and one for each busy endpoint that takes writes, where guessing and spam go.
+
+    `read_requests` is called twice.
+    """
+    policies = {"everyone": {}, **_busy_writes(read_requests())}
+    measuring = {name: {**policy, "key": "ip", "limit": f"{MAX_LIMIT}/minute"} for name, policy in policies.items()}
+    config = LimiterConfig.model_validate({"service": service, "policies": measuring})
+    with tempfile.TemporaryDirectory() as directory, Store(Path(directory)) as store:
+        store_replay(store, read_requests(), [service], config)
+        report = advise(store, datetime(2000, 1, 1, tzinfo=UTC))
+    measured = {advice.terms.policy: advice for advice in report.policies}
+    if measured["everyone"].recommended is None:
+        raise ThrottlewatchError(measured["everyone"].summary)
+    lines = [
+        "# Drafted from an access log. To watch it before it refuses anyone, set `mode: log_only`.",
+        *(f"# {note}" for note in measured["everyone"].notes),
+        *(f"# {finding.problem} {finding.fix}" for finding in report.findings),
+        *yaml.safe_dump({"service": service, "mode": "enforce"}, sort_keys=False).splitlines(),
+        "policies:",
+    ]
+    for name, policy in policies.items():
+        lines += [f"  {line}" for line in _section(name, policy, measured[name])]
+    return Draft("".join(f"{ascii(line)[1:-1] if not line.isprintable() else line}\n" for line in lines), report)
+
+
+def _busy_writes(batches: Iterable[list[Entry]]) -> dict[str, dict[str, Any]]:
+    names, counts = EndpointNames(), Counter[tuple[str, str]]()
+    for batch in batches:
+        writes = Counter(
+            (entry.method, entry.path) for entry in batch if entry.method in WRITES and entry.status != 404
+        )
+        for (method, path), count in writes.items():
+            counts[method, names.name(segments_of(path))] += count
+    busy = [pair for pair, count in counts.most_common() if count >= LEAST_REQUESTS and _PLAIN_PATH.fullmatch(pair[1])]
+    policies: dict[str, dict[str, Any]] = {}
+    for method, endpoint in busy[:MOST_ENDPOINT_POLICIES]:
+        name = "-".join(re.findall(r"[a-z0-9]+", f"{method} {endpoint}".lower()))[:100]
+        policies[f"{name}-{len(policies)}" if name in policies else name] = {
+            "match": {"path": _numbered_captures(endpoint), "methods": [method]}
+        }
+    return policies
+
+
+def _numbered_captures(endpoint: str) -> str:
+    numbers = itertools.chain([""], itertools.count(2))
+    return re.sub(r"\{id\}", lambda _: f"{{id{next(numbers)}}}", endpoint)
+
+
+def _section(name: str, policy: dict[str, Any], advice: Advice) -> list[str]:
+    if advice.recommended is None:
+        return [f"# {name} is left out. {advice.summary}"]
+    values = {**policy, "key": "ip", "algorithm": "sliding_window", "limit": f"{advice.recommended}/minute"}
+    touched = advice.touched(advice.recommended).at_most
+    return [
+        f"# Ordinary addresses peak at {advice.ordinary_peak:,} a minute. This refuses {touched:,} of {advice.keys:,}.",
+        *(f"# Left out: {outlier.key} at {outlier.peak:,}, {outlier.reason}" for outlier in advice.outliers),
+        *yaml.safe_dump({name: values}, sort_keys=False, default_flow_style=None, width=120).splitlines(),
+    ]

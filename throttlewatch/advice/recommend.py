@@ -1,0 +1,191 @@
+"""From one policy's measured demand to a recommended limit. No I/O."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import yaml
+
+from throttlewatch.analytics.tuning import Coverage, Keys, Terms
+from throttlewatch.limiter.values import MAX_LIMIT, Rate
+
+HEADROOM = 2
+LEAST_REQUESTS = 100
+LEAST_SECONDS = 1800
+OUTLIER_FACTOR = 4
+MOST_OUTLIERS = 50
+"""More keys than this, or than one in eight, are a class of customer and not outliers."""
+
+Verdict = Literal["too_little_data", "too_tight", "little_headroom", "fits", "loose"]
+
+
+@dataclass(frozen=True)
+class Outlier:
+    key: str
+    peak: int
+    requests: int
+    minutes: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Step:
+    """A limit from `limit` up to the next step's would touch between `at_least` and `at_most` keys."""
+
+    limit: int
+    at_least: int
+    at_most: int
+
+
+@dataclass
+class Advice:
+    """`current`, `recommended` and peaks are in `unit`: for a token bucket, they are its burst."""
+
+    terms: Terms
+    coverage: Coverage
+    unit: str
+    current: int
+    keys: int
+    refused: int
+    steps: list[Step]
+    verdict: Verdict = "too_little_data"
+    summary: str = ""
+    ordinary_peak: int | None = None
+    recommended: int | None = None
+    safe_to_enforce: bool | None = None
+    outliers: list[Outlier] = field(default_factory=list)
+    changes: dict[str, str | int] = field(default_factory=dict)
+    yaml: str = ""
+    notes: list[str] = field(default_factory=list)
+
+    def touched(self, limit: int) -> Step:
+        """How many keys would have been refused at least once under this limit."""
+        return next(step for step in reversed(self.steps) if step.limit <= limit)
+
+
+def recommend(terms: Terms, coverage: Coverage, keys: Sequence[Keys], refused: int) -> Advice:
+    """`keys` come heaviest first."""
+    current = terms.burst if terms.algorithm == "token_bucket" else terms.limit
+    advice = Advice(terms, coverage, _unit(terms), current, sum(group.count for group in keys), refused, _steps(keys))
+    least_seconds = max(LEAST_SECONDS, 2 * terms.period)
+    if not keys or coverage.requests < LEAST_REQUESTS or coverage.span_seconds < least_seconds:
+        advice.summary = (
+            f"Too little data: {coverage.requests:,} requests in {_span(coverage.span_seconds)}. "
+            f"Advice needs {LEAST_REQUESTS} requests and {_span(least_seconds)}."
+        )
+        return advice
+    advice.outliers = _outliers(keys)
+    ordinary = keys[len(advice.outliers) :]
+    advice.ordinary_peak = peak = max(ordinary[0].high, coverage.floor)
+    advice.recommended = recommended = round_up(max(HEADROOM * peak, 10 if terms.period else 2))
+    advice.safe_to_enforce = None if terms.enforced else peak <= current
+    advice.verdict, advice.summary = _judge(advice, peak, recommended, ordinary)
+    advice.changes = _changes(advice, recommended, ordinary)
+    if advice.changes:
+        advice.yaml = yaml.safe_dump({"policies": {terms.policy: advice.changes}}, sort_keys=False)
+    advice.notes = _notes(coverage)
+    return advice
+
+
+def round_up(number: float) -> int:
+    """The next number that a person would choose."""
+    scale = 10 ** max(0, math.floor(math.log10(max(number, 1))))
+    rounder = (math.ceil(step * scale) for step in (1, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10))
+    return min(MAX_LIMIT, next(candidate for candidate in rounder if candidate >= number))
+
+
+def _steps(keys: Sequence[Keys]) -> list[Step]:
+    falls: dict[int, list[int]] = {0: [0, 0]}
+    for group in keys:
+        falls.setdefault(group.low, [0, 0])[0] += group.count
+        falls.setdefault(group.high, [0, 0])[1] += group.count
+    at_least = at_most = sum(group.count for group in keys)
+    steps = []
+    for limit, (certain, possible) in sorted(falls.items()):
+        at_least, at_most = at_least - certain, at_most - possible
+        steps.append(Step(limit, at_least, at_most))
+    return steps
+
+
+def _outliers(keys: Sequence[Keys]) -> list[Outlier]:
+    """The heaviest few, if they stand far above all the others or far above the 99th percentile."""
+    total = sum(group.count for group in keys)
+    above = 0
+    percentile = next(group.high for group in keys if (above := above + group.count) > total // 100)
+    most = min(MOST_OUTLIERS, max(total // 8, total >= 4), len(keys) - 1)
+    count, base, compared_with = 0, 0, ""
+    for place, group in enumerate(keys[:most], 1):
+        if group.name is None:
+            break
+        for level, name in ((percentile, "the 99th percentile"), (keys[place].high, "the heaviest ordinary key")):
+            if group.low > OUTLIER_FACTOR * max(level, 2):
+                count, base, compared_with = place, level, name
+    return [
+        Outlier(
+            group.name or "",
+            group.high,
+            group.requests,
+            group.minutes,
+            f"{group.low / max(base, 1):,.0f} times {compared_with} ({base:,}), in {_span(60 * group.minutes)} of use",
+        )
+        for group in keys[:count]
+    ]
+
+
+def _judge(advice: Advice, peak: int, recommended: int, ordinary: Sequence[Keys]) -> tuple[Verdict, str]:
+    current = advice.current
+    if peak > current:
+        touched = sum(group.count for group in ordinary if group.high > current)
+        some = f"{touched:,} ordinary {'key' if touched == 1 else 'keys'}" if touched else "ordinary keys"
+        opening = "Too tight" if advice.terms.enforced else "Not safe to enforce"
+        return "too_tight", f"{opening}: {some} asked for more than {current:,}, up to {peak:,}."
+    opening = "" if advice.terms.enforced else "Safe to enforce. "
+    facts = f"ordinary keys peak at {peak:,}, against a limit of {current:,}."
+    if current < HEADROOM * peak:
+        return "little_headroom", f"{opening}Little headroom: {facts}"
+    if current > OUTLIER_FACTOR * recommended or any(recommended < key.peak <= current for key in advice.outliers):
+        return "loose", f"{opening}Looser than it need be: {facts}"
+    return "fits", f"{opening}The limit fits: {facts}"
+
+
+def _changes(advice: Advice, recommended: int, ordinary: Sequence[Keys]) -> dict[str, str | int]:
+    terms = advice.terms
+    changes: dict[str, str | int] = {}
+    if advice.verdict != "fits":
+        if terms.algorithm == "token_bucket":
+            steady = HEADROOM * max(group.busiest_minute for group in ordinary) * min(1, terms.period / 60)
+            if advice.verdict != "loose" and steady > terms.limit:
+                changes["limit"] = str(Rate(round_up(steady), terms.period))
+            changes["burst"] = recommended
+        else:
+            changes["limit"] = str(Rate(recommended, terms.period)) if terms.period else recommended
+    if not terms.enforced:
+        changes["mode"] = "enforce"
+    return changes
+
+
+def _notes(coverage: Coverage) -> list[str]:
+    notes = []
+    if coverage.span_seconds < 86_400:
+        notes.append(f"This covers {_span(coverage.span_seconds)}, so it may miss the day's busiest time.")
+    if coverage.workers > 1:
+        notes.append(f"Traffic was spread over up to {coverage.workers} workers, whose peaks are added up.")
+    if coverage.floor:
+        notes.append(
+            f"Peaks of {coverage.floor:,} or less come from a sample of one key in {2**coverage.sample_bits:,}."
+        )
+    return notes
+
+
+def _unit(terms: Terms) -> str:
+    rate = str(Rate(terms.limit, terms.period))
+    if terms.algorithm == "token_bucket":
+        return f"burst, refilled at {rate}"
+    return f"requests per {rate.partition('/')[2]}" if terms.period else "requests at once"
+
+
+def _span(seconds: float) -> str:
+    length, unit = (86_400, "day") if seconds >= 2 * 86_400 else (3600, "hour") if seconds >= 7200 else (60, "minute")
+    count = round(seconds / length)
+    return f"{count} {unit}{'' if count == 1 else 's'}"

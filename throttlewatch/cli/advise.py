@@ -1,0 +1,126 @@
+"""`throttlewatch advise`"""
+
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime, tzinfo
+from typing import TYPE_CHECKING
+
+import click
+
+from throttlewatch.cli.logs import log_options, progress_bar, report_reading
+from throttlewatch.cli.options import TIME, with_settings
+
+if TYPE_CHECKING:
+    from throttlewatch.advice.recommend import Advice
+    from throttlewatch.advice.report import Report
+    from throttlewatch.cli.settings import Settings
+    from throttlewatch.ingest.logs.entries import Entry
+
+
+@click.command()
+@click.argument("log", required=False, type=click.Path(allow_dash=True))
+@click.option("--from", "start", type=TIME, help="Use demand from this time.  [default: a week before --to]")
+@click.option("--to", "end", type=TIME, help="Use demand up to this time.  [default: the latest]")
+@click.option("--service", help="Advise on this service alone; with LOG, the name to give it.")
+@click.option("--policy", help="Advise on this policy alone.")
+@click.option("--json", "as_json", is_flag=True, help="Print the advice and the distributions as JSON.")
+@log_options
+@with_settings
+def advise(
+    settings: "Settings",
+    log: str | None,
+    start: datetime | None,
+    end: datetime | None,
+    service: str | None,
+    policy: str | None,
+    as_json: bool,
+    format: str | None,
+    zone: tzinfo | None,
+) -> None:
+    """Recommend limits from the demand that limiters have reported. With an access LOG, draft a policy file."""
+    from throttlewatch.advice import report
+    from throttlewatch.cli.output import print_json, printable
+
+    if log:
+        if start or end or policy:
+            raise click.UsageError("--from, --to and --policy apply to stored demand, not to a LOG")
+        _draft(log, service or "app", as_json, format, zone)
+        return
+    with settings.open_store() as store:
+        found = report.advise(store, start, end, service=service, policy=policy)
+    if as_json:
+        print_json(found)
+    else:
+        click.echo("\n".join(map(printable, _lines(found))))
+
+
+def _draft(log: str, service: str, as_json: bool, format: str | None, zone: tzinfo | None) -> None:
+    from throttlewatch.advice.draft import draft
+    from throttlewatch.cli.output import print_json
+    from throttlewatch.ingest.logs.reader import LogReader
+
+    readers: list[LogReader] = []
+    with _readable_twice(log) as path:
+
+        def read_requests() -> "Iterator[list[Entry]]":
+            readers.append(reader := LogReader(path, format, zone))
+            reader.name = log
+            with progress_bar([path]) as bar:
+                return reader.requests(bar.update)
+
+        drafted = draft(read_requests, service)
+    report_reading(readers[-1])
+    if as_json:
+        print_json(drafted)
+    else:
+        click.echo(drafted.policy_file, nl=False)
+
+
+@contextmanager
+def _readable_twice(log: str) -> Iterator[str]:
+    if log != "-":
+        yield log
+        return
+    with tempfile.NamedTemporaryFile() as copy:
+        shutil.copyfileobj(sys.stdin.buffer, copy)
+        copy.flush()
+        yield copy.name
+
+
+def _lines(report: "Report") -> Iterator[str]:
+    if report.policies:
+        yield f"Demand from {report.start:%F %R} to {report.end:%F %R} UTC"
+    else:
+        yield "Too little data: no limiter has reported demand. It does so each minute, once `events` is set."
+        yield "To start from an access log, run `throttlewatch advise LOG`."
+    for advice in report.policies:
+        terms = advice.terms
+        yield ""
+        yield f"{terms.service} / {terms.policy}: {advice.current:,} {advice.unit}, by {terms.key_kind}"
+        yield from (f"  {line}" for line in _advice_lines(advice))
+    for finding in report.findings:
+        yield from ("", f"{finding.service}: {finding.problem}", f"  Fix: {finding.fix}")
+
+
+def _advice_lines(advice: "Advice") -> Iterator[str]:
+    from throttlewatch.advice.recommend import round_up
+
+    yield advice.summary
+    if advice.recommended is None:
+        return
+    yield f"Recommended: {advice.recommended:,} {advice.unit}"
+    yield f"Of {advice.keys:,} keys, a limit would touch:"
+    marks = {advice.recommended: "recommended", advice.current: "today"}
+    for limit in sorted({*marks, *(round_up(advice.recommended / part) for part in (2, 4, 8))}):
+        step = advice.touched(limit)
+        touched = f"{step.at_most:,}" if step.at_least == step.at_most else f"{step.at_least:,} to {step.at_most:,}"
+        yield f"  {limit:>9,}: {touched:<14} {marks.get(limit, '')}".rstrip()
+    for outlier in advice.outliers:
+        yield f"Left out: {outlier.key} at {outlier.peak:,}, {outlier.reason}"
+    yield from advice.notes
+    if advice.yaml:
+        yield "Change:"
+        yield from (f"  {line}" for line in advice.yaml.splitlines())
