@@ -2,12 +2,11 @@
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
 
-from pydantic import SecretStr, ValidationError, field_validator
+from pydantic import ValidationError
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
-from throttlewatch.alerts.settings import AlertSettings
+from throttlewatch.alerts.settings import AlertSettings, SecretUrl
 from throttlewatch.dashboard.settings import DashboardSettings
 from throttlewatch.ingest.settings import IngestSettings
 from throttlewatch.limiter.yaml_file import ConfigError, YamlFile, read_yaml
@@ -24,16 +23,7 @@ class Settings(IngestSettings, AlertSettings, DashboardSettings, BaseSettings):
     )
 
     data: Path = Path("throttlewatch-data")
-    clickhouse: SecretStr | None = None
-
-    @field_validator("clickhouse")
-    @classmethod
-    def _is_http_url(cls, url: SecretStr | None) -> SecretStr | None:
-        if url:
-            parts = urlsplit(url.get_secret_value())
-            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-                raise ValueError("expected a URL such as http://user:password@localhost:8123/throttlewatch")
-        return url
+    clickhouse: SecretUrl | None = None
 
     @classmethod
     def settings_customise_sources(  # type: ignore[override]

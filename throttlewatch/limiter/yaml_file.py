@@ -26,7 +26,7 @@ class ConfigError(ThrottlewatchError):
 class _Loader(yaml.SafeLoader):
     """YAML 1.2 scalars: `off` and `no` are words, `010` is ten, and `1:30` and dates are text."""
 
-    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}
 
 
 for _tag, _pattern in {
@@ -91,7 +91,7 @@ def parse_yaml(content: bytes | str, name: str) -> YamlFile:
         root = loader.get_single_node()
         if root is not None:
             _index(root, (), lines, name)
-        data = loader.construct_document(root) if root is not None else None  # type: ignore[no-untyped-call]
+        data = loader.construct_document(root) if root is not None else None
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         cause = "indent with spaces, not tabs" if r"'\t'" in str(error.problem) else error.problem

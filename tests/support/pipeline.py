@@ -1,0 +1,46 @@
+"""A running `throttlewatch serve`, its commands, and a webhook for it to call."""
+
+import json
+import subprocess
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
+
+from tests.support.services import THROTTLEWATCH
+
+TOKENS = {f"THROTTLEWATCH_{role.upper()}_TOKEN": f"{role}-token-for-tests" for role in ("ingest", "viewer", "admin")}
+
+
+def run(*arguments, status=0, **options):
+    """Run a command as a user would, and check its exit status."""
+    done = subprocess.run([*THROTTLEWATCH, *map(str, arguments)], capture_output=True, text=True, **options)
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def api(url, token=TOKENS["THROTTLEWATCH_VIEWER_TOKEN"]):
+    return httpx.Client(base_url=url, headers={"Authorization": f"Bearer {token}"}, timeout=60, trust_env=False)
+
+
+def rows(client, sql):
+    return client.post("/api/sql", content=sql).raise_for_status().json()["rows"]
+
+
+@contextmanager
+def webhook():
+    """Yields its URL and the list to which it adds each alert that it receives."""
+    alerts = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            alerts.extend(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["alerts"])
+            self.send_response(204)
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/hook", alerts
+        server.shutdown()

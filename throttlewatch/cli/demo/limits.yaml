@@ -1,0 +1,21 @@
+service: shop
+trusted_proxies: [127.0.0.1]   # the visitors state their addresses in X-Forwarded-For
+exclude: {paths: [/healthz]}
+policies:
+  everyone: {algorithm: token_bucket, limit: 10/second, burst: 40, key: auto}
+  login:
+    match: {path: /login, methods: [POST]}
+    key: ip
+    algorithm: fixed_window
+    limit: 10/minute
+  api:
+    match: {path: /api}
+    key: client
+    algorithm: sliding_window
+    limit: 60/minute
+  search:
+    match: {path: /search}
+    key: auto
+    algorithm: sliding_window
+    limit: 20/minute
+    mode: log_only

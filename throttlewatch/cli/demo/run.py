@@ -1,0 +1,116 @@
+"""Runs the demo. It reads no settings, so it cannot touch a real store, broker or receiver."""
+
+import http.client
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import click
+
+from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.writer import EventWriter
+from throttlewatch.cli.demo import visitors
+from throttlewatch.cli.demo.shop import create_shop
+from throttlewatch.cli.log_format import configure_logging
+from throttlewatch.cli.serve import PARTS
+from throttlewatch.cli.server import listen, pipeline, serving, stop_on_signal, url_of
+from throttlewatch.cli.settings import Settings
+from throttlewatch.dashboard.access import load_tokens
+from throttlewatch.events import Event
+from throttlewatch.limiter import Limiter, Request
+from throttlewatch.limiter.config import load_config
+
+POLICY_FILE = Path(__file__).with_name("limits.yaml")
+HEAD_START_SECONDS = 8 * 60
+"""The rate alert needs five whole minutes, so the shop's clock starts this far back and catches up at once."""
+
+
+class _ShopClock:
+    def __init__(self, start: float) -> None:
+        self.catching_up_at: float | None = start
+
+    def __call__(self) -> float:
+        return self.catching_up_at or time.time()
+
+
+class _Collected(list[Event]):
+    def send(self, events: Sequence[Event]) -> None:
+        self.extend(events)
+
+    def dropped(self) -> tuple[int, int]:
+        return 0, 0
+
+    def close(self) -> None:
+        pass
+
+
+def everything(port: int) -> None:
+    stop = stop_on_signal()
+    for name in [name for name in os.environ if name.upper().startswith("THROTTLEWATCH_")]:
+        del os.environ[name]
+    with (
+        listen("127.0.0.1", port) as listener,
+        tempfile.TemporaryDirectory(prefix="throttlewatch-demo-") as directory,
+        Store(Path(directory)) as store,
+    ):
+        url, tokens, start = url_of(listener), load_tokens(store.data), time.time() - HEAD_START_SECONDS
+        click.echo("Simulating a day of history ...", err=True)
+        _simulate_day(store, start)
+        os.environ["THROTTLEWATCH_LIMITS__EVENTS"] = url
+        os.environ["THROTTLEWATCH_INGEST_TOKEN"] = tokens.ingest
+        os.environ["THROTTLEWATCH_SPOOL_DIR"] = str(store.data / "spool")
+
+        def invite() -> None:
+            click.echo("The shop is under attack. Watch it here, and stop with Ctrl-C:", err=True)
+            click.echo(tokens.login_link(url))
+
+        with pipeline(store, Settings(data=store.data), tokens, PARTS, listener):
+            _run_shop(0, start, stop, invite)
+
+
+def shop_alone(port: int) -> None:
+    configure_logging()
+    _run_shop(port, time.time(), stop_on_signal(), lambda: click.echo("The shop is under attack.", err=True))
+
+
+def _simulate_day(store: Store, end: float) -> None:
+    """Stored with the origin `replay`, which the dashboard labels as simulated and which pages nobody."""
+    clock, events = _ShopClock(0), _Collected()
+    with Limiter(load_config(POLICY_FILE), clock=clock, sink=events, source="simulated-day") as limiter:
+        for clock.catching_up_at, request in visitors.past_day(end):
+            limiter.check(request)
+    EventWriter(store).write_events(events, "replay")
+
+
+def _run_shop(port: int, start: float, stop: threading.Event, on_caught_up: Callable[[], None]) -> None:
+    clock = _ShopClock(start)
+    with listen("127.0.0.1", port) as listener, Limiter(load_config(POLICY_FILE), clock=clock) as limiter:
+        connection = http.client.HTTPConnection(*listener.getsockname())
+        with serving(create_shop(limiter), listener, proxy_headers=False):
+            for moment, request in visitors.under_attack(start):
+                wait = moment - time.time()
+                if clock.catching_up_at:
+                    clock.catching_up_at = moment if wait < 0 else None
+                    if wait >= 0:
+                        on_caught_up()
+                if stop.wait(max(0, wait)):
+                    break
+                _send(connection, request)
+
+
+def _send(connection: http.client.HTTPConnection, request: Request) -> None:
+    headers = {
+        "X-Forwarded-For": request.ip,
+        "User-Agent": request.user_agent,
+        "X-User": request.user,
+        "X-Client": request.client,
+        "X-Account": request.target,
+    }
+    try:
+        connection.request(request.method, request.path, headers={k: v for k, v in headers.items() if v})
+        connection.getresponse().read()
+    except ConnectionError:  # The shop closes a connection that has been idle, as over a laptop's sleep.
+        connection.close()

@@ -1,0 +1,105 @@
+"""Who visits the sample shop, and when. The simulated day and the live traffic both come from here."""
+
+import heapq
+import math
+from collections.abc import Iterator
+from operator import itemgetter
+from random import Random
+
+from throttlewatch.limiter import Request
+
+Visits = Iterator[tuple[float, Request]]
+
+HOUR = 3600
+CUSTOMERS = 400
+_BROWSERS = ("Mozilla/5.0 (X11; Linux x86_64) Firefox/140.0", "Mozilla/5.0 (iPhone) Safari/605.1.15")
+
+
+def past_day(end: float) -> Visits:
+    """A day with a password guesser, a runaway API client and a scraper in it, each for a while."""
+    random = Random(1)
+
+    def hours_ago(hours: float, minutes: float) -> tuple[float, float]:
+        return end - hours * HOUR, end - hours * HOUR + minutes * 60
+
+    return _merged(
+        *_everyday(end - 24 * HOUR, end, random),
+        *(_guesser(f"198.51.100.{240 + n}", *hours_ago(17 - n / 20, 35), 0.5, random) for n in range(3)),
+        _guesser("2001:db8:bad::7", *hours_ago(10, 12), 0.8, random),
+        _integration("price-feed", "192.0.2.52", *hours_ago(5.5, 45), 2.2, random),
+        _scraper("203.0.113.201", *hours_ago(13, 50), random),
+        _scraper("203.0.113.202", *hours_ago(2.5, 25), random),
+    )
+
+
+def under_attack(start: float) -> Visits:
+    """From `start` on, without end."""
+    random = Random(2)
+    return _merged(
+        *_everyday(start, math.inf, random),
+        _guesser("203.0.113.66", start, math.inf, 1.5, random),
+        _integration("inventory-sync", "192.0.2.51", start, math.inf, 2.5, random),
+    )
+
+
+def _merged(*visitors: Visits) -> Visits:
+    return heapq.merge(*visitors, key=itemgetter(0))
+
+
+def _times(start: float, end: float, per_second: float, random: Random) -> Iterator[float]:
+    while (start := start + random.expovariate(per_second)) < end:
+        yield start
+
+
+def _everyday(start: float, end: float, random: Random) -> list[Visits]:
+    partners = {"billing": 0.08, "shipping": 0.12, "mobile-app": 0.2}
+    return [
+        _customers(start, end, random),
+        *(
+            _integration(name, f"192.0.2.{10 + place}", start, end, per_second, random)
+            for place, (name, per_second) in enumerate(partners.items())
+        ),
+    ]
+
+
+def _customers(start: float, end: float, random: Random) -> Visits:
+    """Busiest in the afternoon. A customer looks at a few pages; one in three is signed in."""
+    for time in _times(start, end, 1.6, random):
+        if random.random() > 0.6 - 0.4 * math.cos((time / HOUR - 3) / 24 * math.tau):
+            continue
+        number = Random(time // 300 * 16 + random.randrange(16)).randrange(CUSTOMERS)
+        method, endpoint = random.choices(
+            [("GET", "/"), ("GET", "/products/{id}"), ("GET", "/search"), ("POST", "/login"), ("POST", "/checkout")],
+            [20, 50, 20, 6, 4],
+        )[0]
+        name = f"customer-{number}"
+        yield (
+            time,
+            Request(
+                method,
+                endpoint.format(id=random.randrange(500)),
+                f"{'198.51.100' if number % 2 else '203.0.113'}.{number // 2 + (number // 2 >= 66)}",
+                user=name if number % 3 == 0 and endpoint != "/login" else None,
+                target=name if endpoint == "/login" else None,
+                user_agent=_BROWSERS[number % 2],
+                endpoint=endpoint,
+            ),
+        )
+
+
+def _guesser(ip: str, start: float, end: float, per_second: float, random: Random) -> Visits:
+    for time in _times(start, end, per_second, random):
+        account = f"customer-{random.randrange(CUSTOMERS)}"
+        yield time, Request("POST", "/login", ip, target=account, user_agent="curl/8.5.0", endpoint="/login")
+
+
+def _integration(client: str, ip: str, start: float, end: float, per_second: float, random: Random) -> Visits:
+    for time in _times(start, end, per_second, random):
+        endpoint = random.choice(("/api/orders", "/api/stock/{id}", "/api/stock/{id}"))
+        path = endpoint.format(id=random.randrange(500))
+        yield time, Request("GET", path, ip, client=client, user_agent=f"{client}/2.1", endpoint=endpoint)
+
+
+def _scraper(ip: str, start: float, end: float, random: Random) -> Visits:
+    for time in _times(start, end, 0.9, random):
+        yield time, Request("GET", "/search", ip, user_agent="python-requests/2.32", endpoint="/search")

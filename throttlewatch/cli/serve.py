@@ -1,0 +1,50 @@
+"""`throttlewatch serve`"""
+
+import shlex
+from typing import TYPE_CHECKING
+
+import click
+
+from throttlewatch.cli.options import with_settings
+
+if TYPE_CHECKING:
+    from throttlewatch.cli.settings import Settings
+    from throttlewatch.dashboard.access import Tokens
+
+PARTS = ("ingest", "alerts", "dashboard")
+
+
+@click.command()
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65_535), default=8429, show_default=True)
+@click.option("--only", type=click.Choice(PARTS), multiple=True, help="Run just this part. The tokens must be set.")
+@with_settings
+def serve(settings: "Settings", host: str, port: int, only: tuple[str, ...]) -> None:
+    """Run ingest, alerts and the dashboard, until SIGINT or SIGTERM."""
+    from throttlewatch.cli.log_format import configure_logging
+    from throttlewatch.cli.server import listen, pipeline, stop_on_signal, url_of
+    from throttlewatch.dashboard.access import load_tokens
+
+    configure_logging()
+    stop = stop_on_signal()
+    tokens = load_tokens(settings.data, must_be_set=bool(only))
+    parts = only or PARTS
+    with listen(host, port) as listener, settings.open_store() as store:
+        url = url_of(listener)
+        with pipeline(store, settings, tokens, parts, listener):
+            click.echo(_greeting(url, tokens, parts), err=True)
+            stop.wait()
+
+
+def _greeting(url: str, tokens: "Tokens", parts: tuple[str, ...]) -> str:
+    """A token that came from the environment is never printed."""
+    lines = [f"Throttlewatch is running {', '.join(parts)} at {url}"]
+    if "dashboard" in parts:
+        link = tokens.login_link(url) if "admin" in tokens.files else f"{url}/login, with the viewer or admin token"
+        lines.append(f"Log in: {link}")
+    if "ingest" in parts:
+        lines.append(f"To send events, put `events: {url}` in the application's policy file, and start it with")
+        file = tokens.files.get("ingest")
+        value = f'"$(cat {shlex.quote(str(file.resolve()))})"' if file else "<the same value as here>"
+        lines.append(f"  export THROTTLEWATCH_INGEST_TOKEN={value}")
+    return "\n".join(lines)
