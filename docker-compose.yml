@@ -1,0 +1,118 @@
+# `make .env` writes the secrets; `docker compose up` starts everything.
+name: throttlewatch
+
+x-throttlewatch: &throttlewatch
+  build: .
+  restart: unless-stopped
+  init: true
+  stop_grace_period: 30s
+  healthcheck:
+    test: [CMD, python, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8429/healthz')"]
+    interval: 10s
+    start_period: 30s
+
+x-settings: &settings
+  THROTTLEWATCH_KAFKA: kafka://kafka:9092/throttlewatch.events
+  THROTTLEWATCH_CLICKHOUSE: http://throttlewatch:${CLICKHOUSE_PASSWORD:?run make .env}@clickhouse:8123/throttlewatch
+  THROTTLEWATCH_INGEST_TOKEN: ${THROTTLEWATCH_INGEST_TOKEN:?run make .env}
+  THROTTLEWATCH_VIEWER_TOKEN: ${THROTTLEWATCH_VIEWER_TOKEN:?run make .env}
+  THROTTLEWATCH_ADMIN_TOKEN: ${THROTTLEWATCH_ADMIN_TOKEN:?run make .env}
+  THROTTLEWATCH_RECEIVERS: ${THROTTLEWATCH_RECEIVERS:-}
+
+services:
+  kafka:
+    image: apache/kafka:4.4.0
+    restart: unless-stopped
+    environment:
+      KAFKA_NODE_ID: 1
+      KAFKA_PROCESS_ROLES: broker,controller
+      KAFKA_LISTENERS: PLAINTEXT://:9092,CONTROLLER://localhost:9093
+      KAFKA_ADVERTISED_LISTENERS: PLAINTEXT://kafka:9092
+      KAFKA_LISTENER_SECURITY_PROTOCOL_MAP: CONTROLLER:PLAINTEXT,PLAINTEXT:PLAINTEXT
+      KAFKA_CONTROLLER_LISTENER_NAMES: CONTROLLER
+      KAFKA_CONTROLLER_QUORUM_VOTERS: 1@localhost:9093
+      KAFKA_OFFSETS_TOPIC_REPLICATION_FACTOR: 1
+      KAFKA_TRANSACTION_STATE_LOG_REPLICATION_FACTOR: 1
+      KAFKA_TRANSACTION_STATE_LOG_MIN_ISR: 1
+      KAFKA_GROUP_INITIAL_REBALANCE_DELAY_MS: 0
+      KAFKA_LOG_DIRS: /var/lib/kafka/data
+    volumes: [kafka:/var/lib/kafka/data]
+    healthcheck:
+      test: [CMD, /opt/kafka/bin/kafka-broker-api-versions.sh, --bootstrap-server, "localhost:9092"]
+      interval: 15s
+      timeout: 15s
+      start_period: 60s
+
+  clickhouse:
+    image: clickhouse/clickhouse-server:26.11
+    restart: unless-stopped
+    environment:
+      CLICKHOUSE_DB: throttlewatch
+      CLICKHOUSE_USER: throttlewatch
+      CLICKHOUSE_PASSWORD: ${CLICKHOUSE_PASSWORD:?run make .env}
+      CLICKHOUSE_DEFAULT_ACCESS_MANAGEMENT: 1
+    ports: ["127.0.0.1:8123:8123"]
+    volumes: [clickhouse:/var/lib/clickhouse]
+    ulimits: {nofile: 262144}
+    healthcheck:
+      test: [CMD, wget, --quiet, --spider, "http://clickhouse:8123/ping"]
+      interval: 10s
+      start_period: 30s
+
+  redis:
+    image: redis:8.2.1-alpine
+    restart: unless-stopped
+    command: [redis-server, --requirepass, "${REDIS_PASSWORD:?run make .env}"]
+    environment:
+      REDISCLI_AUTH: ${REDIS_PASSWORD:?run make .env}
+    volumes: [redis:/data]
+    healthcheck:
+      test: [CMD-SHELL, redis-cli ping | grep PONG]
+      interval: 10s
+
+  ingest:
+    <<: *throttlewatch
+    command: [serve, --only, ingest, --host, 0.0.0.0, --port, "8429"]
+    environment: *settings
+    ports: ["127.0.0.1:8430:8429"]
+    volumes: [ingest:/data]
+    depends_on:
+      kafka: {condition: service_healthy}
+      clickhouse: {condition: service_healthy}
+
+  alerts:
+    <<: *throttlewatch
+    command: [serve, --only, alerts, --host, 0.0.0.0, --port, "8429"]
+    environment: *settings
+    volumes: [alerts:/data]
+    depends_on:
+      clickhouse: {condition: service_healthy}
+
+  # Shares the scheduler's volume, where silences and acknowledgements are kept.
+  dashboard:
+    <<: *throttlewatch
+    command: [serve, --only, dashboard, --host, 0.0.0.0, --port, "8429"]
+    environment: *settings
+    ports: ["127.0.0.1:8429:8429"]
+    volumes: [alerts:/data]
+    depends_on:
+      clickhouse: {condition: service_healthy}
+
+  shop:
+    <<: *throttlewatch
+    command: [demo, --app-only, --port, "8429"]
+    environment:
+      THROTTLEWATCH_LIMITS__EVENTS: kafka://kafka:9092/throttlewatch.events
+      THROTTLEWATCH_LIMITS__STORE: redis://:${REDIS_PASSWORD:?run make .env}@redis:6379
+    volumes: [shop:/data]
+    depends_on:
+      ingest: {condition: service_healthy}
+      redis: {condition: service_healthy}
+
+volumes:
+  kafka:
+  clickhouse:
+  redis:
+  ingest:
+  alerts:
+  shop:
