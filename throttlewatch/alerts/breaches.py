@@ -1,6 +1,7 @@
 """Finds where a rule's threshold is exceeded. Live evaluation, backtests and rule tests all come through here."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from throttlewatch.alerts.episodes import Breach, Episode, Labels
@@ -12,6 +13,7 @@ from throttlewatch.analytics.store import Store
 
 TOP_COUNT = 5
 _LONGEST_PASS = 12 * HOUR  # Bounds the memory of one query.
+_PASSES_AT_ONCE = 2  # The end of each runs on one thread.
 
 
 @dataclass(frozen=True)
@@ -54,11 +56,16 @@ class Scanner:
 
     def _count(self, rule: CountRule, start: int, end: int) -> Iterator[Breach]:
         step = max(_LONGEST_PASS, 4 * rule.window)
-        for first in range(start, end + 1, step):
+
+        def one_pass(first: int) -> list[tuple[Group, int, int, int]]:
             last = min(first + step, end + 1)
-            count = self.count(rule, self.selection(rule), first, last)
-            for group, since, until, peak in count.above(self.store, rule.above, first, last):
-                yield Breach(_labels(rule, group), since, until, since, peak)
+            return self.count(rule, self.selection(rule), first, last).above(self.store, rule.above, first, last)
+
+        with ThreadPoolExecutor(_PASSES_AT_ONCE) as pool:
+            for found in pool.map(one_pass, range(start, end + 1, step)):
+                yield from (
+                    Breach(_labels(rule, group), since, until, since, peak) for group, since, until, peak in found
+                )
 
     def _sql(self, rule: SqlRule, start: int, end: int) -> Iterator[Breach]:
         for step in range(-floor(-start, rule.every), end + 1, rule.every):

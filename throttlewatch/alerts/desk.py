@@ -8,7 +8,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from datetime import datetime
 
 import msgspec
@@ -27,7 +27,8 @@ from throttlewatch.alerts.state import State, active_since, decode_episode, load
 from throttlewatch.analytics.alerting import copies
 from throttlewatch.analytics.alerting.arrivals import stored_hours
 from throttlewatch.analytics.alerting.selection import EVERY_ORIGIN
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.store import Store, StoreUnavailable
+from throttlewatch.limiter.yaml_file import ConfigError
 
 HISTORY_ORIGINS = ("import", "replay")
 MAX_MATCHERS, MAX_TEXT = 20, 2000
@@ -143,6 +144,10 @@ class AlertDesk:
     def silence(self, matchers: Mapping[str, str], duration: str, reason: str, by: str) -> Silence:
         """For `duration`, send nothing about the alerts that have all of these labels. They are still raised."""
         _check_matchers(matchers)
+        with suppress(ConfigError):
+            for name in filter(None, map(matchers.get, ("rule", "alertname"))):
+                if self._rule(name) is None:
+                    raise DeskError(f"no rule is named {name!r}")
         _check_text("the reason", reason)
         _check_text("the name", by)
         try:
@@ -240,14 +245,15 @@ class AlertDesk:
 
     def _history(self) -> list[Episode]:
         """What the ratio and count rules raise on imported and replayed rows. Kept until either changes."""
-        rules = [rule for rule in self.rules() if isinstance(rule, RatioRule | CountRule)]
-        hours = stored_hours(self._store, HISTORY_ORIGINS)
-        with self._history_lock:
+        # A broken rules file or an absent store must not hide the live alerts that report it.
+        with self._history_lock, suppress(ConfigError, StoreUnavailable):
+            rules = [rule for rule in self.rules() if isinstance(rule, RatioRule | CountRule)]
+            hours = stored_hours(self._store, HISTORY_ORIGINS)
             if self._history_cache[0] != (rules, hours):
                 over = HOUR + max((rule.window + rule.resolve_after for rule in rules), default=0)
                 end = hours[-1][0] + over if hours else 0
                 self._history_cache = (rules, hours), backtest(self._store, rules, end, None, end, HISTORY_ORIGINS)
-            return self._history_cache[1]
+        return self._history_cache[1]
 
 
 def _newest_first(alerts: list[Alert]) -> list[Alert]:

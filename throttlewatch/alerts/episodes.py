@@ -5,6 +5,7 @@ which is what lets a range be evaluated again after late data, a failure or a cr
 """
 
 import hashlib
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -115,6 +116,9 @@ def _extend(rule: Rule, touched: list[Episode], breach: Breach) -> None:
     latest, earliest = touched[0], touched[-1]
     if breach.fires_at is not None:
         earliest.fired_at = min(earliest.fired_at, breach.fires_at)
+    for later, earlier in itertools.pairwise(touched):
+        earlier.breached_until = max(earlier.breached_until, min(breach.end, later.fired_at))
+        earlier.quiet_at = min(earlier.breached_until + rule.resolve_after, later.fired_at)
     if breach.end > latest.breached_until:
         latest.breached_until, latest.quiet_at = breach.end, breach.end + rule.resolve_after
     if isinstance(rule, HealthRule) or breach.value > latest.value:

@@ -61,9 +61,10 @@ class Evaluator:
             errors = run.scan() | ({"(rules file)": self.rules.error} if self.rules.error else {})
         except StoreError as error:
             log.warning("alerts cannot be evaluated: %s", error)
-            errors = {"": str(error)}
+            went_well = answered = False
             faults["clickhouse-unreachable"] = {(): (1, health.as_summary(str(error)))}
         else:
+            went_well, answered = not errors, True
             faults |= {"clickhouse-unreachable": {}, "rule-failing": health.of_errors("failing_rule", errors)}
             faults |= run.source_faults()
         run.judge_health(faults)
@@ -74,9 +75,9 @@ class Evaluator:
                 prune(db, now)
                 self._pruned_at = now
         self._seen = seen
-        if "" not in errors:
+        if answered:
             self._copy_to_store()
-        return not errors
+        return went_well
 
     def _copy_to_store(self) -> None:
         with self.state.reading() as db:
@@ -101,6 +102,7 @@ class _Run:
         self._episodes: dict[str, list[Episode]] = {rule.name: [] for rule in rules}
         self._before: dict[str, Episode] = {}
         self._stalled: set[str] = set()
+        self._kafka_faults: dict[str, health.Faults] = {}
         self._scanner = Scanner(store, ["live"], rules, self._episodes)
         self._load(now, "1")
         for name in self._episodes.keys() - progress.rules.keys():  # Its rule is gone.
@@ -124,6 +126,7 @@ class _Run:
         since = min(progress.stored_until or stored_now - FIRST_LOOK_BACK, stored_now) - VISIBLE_WITHIN
         heartbeats = arrivals.last_heartbeats(self._store, since)  # First, since they vouch for what came before.
         found = {tuple(row.values()): row for row in arrivals.arrivals(self._store, since)}
+        self._kafka_faults = health.of_kafka(arrivals.kafka_notes(self._store, since))
         fresh = [row for key, row in found.items() if key not in seen]
         sources.update(progress.sources, heartbeats, fresh, now, now - (progress.looked_at or now))
         for rule in self._rules:
@@ -197,7 +200,8 @@ class _Run:
                 self._stalled |= services or {source.service for source in self._progress.sources.values()}
 
     def source_faults(self) -> dict[str, health.Faults]:
-        return health.of_sources(self._progress.sources.values(), self._stalled, self._now)
+        faults = health.of_sources(self._progress.sources.values(), self._stalled, self._now)
+        return {rule: own | self._kafka_faults.get(rule, {}) for rule, own in faults.items()}
 
     def judge_health(self, faults: dict[str, health.Faults]) -> None:
         """Move each health rule on. One that is not in `faults` could not be checked, and stays as it is."""

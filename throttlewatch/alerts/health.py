@@ -1,7 +1,7 @@
 """The faults that health rules look for. No I/O."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from throttlewatch.alerts.episodes import Labels
 from throttlewatch.alerts.messages import inert
@@ -32,6 +32,19 @@ def of_sources(sources: Collection[Source], stalled: Collection[str], now: int) 
         "events-dropped": by_service(lambda one: one.dropped_at == now, _dropped),
         "limiter-degraded": by_service(lambda one: one.degraded and not (one.final or one.silent(now)), _degraded),
     }
+
+
+def of_kafka(topics: Iterable[tuple[str, int, int]]) -> dict[str, Faults]:
+    """By rule name, from each topic's name, lag and lost records."""
+    behind: Faults = {}
+    lossy: Faults = {}
+    for topic, lag, lost in topics:
+        if lag > LONGEST_LAG:
+            waited = format_duration(lag - lag % SECOND)
+            behind[(("topic", topic),)] = lag // SECOND, f"The oldest record not yet stored has waited {waited}"
+        if lost:
+            lossy[(("topic", topic),)] = lost, f"Kafka removed {lost:,} records before they were read"
+    return {"ingest-lag": behind, "events-dropped": lossy}
 
 
 def of_errors(label: str, errors: Mapping[str, str]) -> Faults:

@@ -89,7 +89,7 @@ class CountRule(_Rule):
     group_by: Annotated[list[RejectionField], BeforeValidator(as_list)] = []
     enforced: bool = True
     distinct: RejectionField | None = None
-    above: Annotated[int, Field(ge=0, le=2**40)]
+    above: Annotated[int, Field(ge=0, le=2**40, strict=True)]
     window: Annotated[Duration, Field(ge=SECOND)]
     unless: str | None = None
 
@@ -231,14 +231,8 @@ def _build(name: str, written: dict[str, dict[str, Any]], file: YamlFile) -> Rul
     try:
         return _KINDS[kind].model_validate(fields | {"name": name, "kind": kind})
     except ValidationError as error:
-        within = {path[2:]: line for path, line in file.lines.items() if path[:2] == ("rules", name)}
-        lines = YamlFile(file.name, fields, within)
-        problems = str(lines.explain(error)).splitlines()
-        start = file.place(["rules", name])
-        raise ConfigError("\n".join(_in_rule(problem, file.name, name, start) for problem in problems)) from None
-
-
-def _in_rule(problem: str, file: str, rule: str, start: str) -> str:
-    """Put a rule's name into a message about one of its keys. `start` is the place of the rule itself."""
-    line, cause = problem.removeprefix(file).replace(".[key]", "").split(": ", 1)
-    return f"{file}{line}: rules.{rule}.{cause}" if line else f"{start}: {cause}"
+        problems: list[Any] = [
+            {**problem, "loc": ("rules", name, *(key for key in problem["loc"] if key != "[key]"))}
+            for problem in error.errors()
+        ]
+        raise file.explain(ValidationError.from_exception_data(name, problems)) from None

@@ -51,6 +51,17 @@ def arrivals(store: Store, stored_since: int) -> list[dict[str, Any]]:
     return store.records(" UNION ALL ".join(parts), settings=_SETTINGS)
 
 
+def kafka_notes(store: Store, since: int) -> list[tuple[str, int, int]]:
+    """For each topic that workers have reported on since then: its name, its present lag, and the records it lost."""
+    return store.query(
+        f"""SELECT splitByChar('/', place)[1] AS topic, toInt64(max(lag) * 1000), sum(lost)
+            FROM (
+                SELECT place, argMaxIf(seconds, ts, kind = 'lag') AS lag, sumIf(count, kind = 'gap') AS lost
+                FROM pipeline_health WHERE kind IN ('lag', 'gap') AND ts >= {moment(since)} GROUP BY place)
+            GROUP BY topic"""
+    )
+
+
 def stored_hours(store: Store, origins: Sequence[str]) -> list[tuple[int, int]]:
     """`(hour, rows)` for each hour that has rejections or snapshots, in order. The hourly projections answer it."""
     parts = (

@@ -1,0 +1,175 @@
+"""How soon alerts arrive, what an evaluation costs, and how quick a backtest is.
+
+Latency runs from the 101st refusal, or from the end of the fifth minute, to the webhook's call. It crosses the real
+limiter, its emitter, HTTP intake, embedded ClickHouse and the scheduler, all with their default settings. Their common
+clock is shifted so that a minute is about to end. Samples are spread over the scheduler's interval; the worst counts.
+
+The other figures are taken on a copy of the 30-day corpus, whose heavy clients keep hundreds of alerts firing.
+A backtest of all shipped rules is compared with stepping the live evaluator a minute at a time. That would take hours,
+so it is timed over runs of minutes spread across days and hours, and multiplied up. Then 100,000 more clients are
+refused in the last hour, and whole evaluations are timed (queries, state and outbox); the median counts.
+"""
+
+import os
+import shutil
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from unittest import mock
+
+from benchmarks import corpus
+from benchmarks.table import Row
+from tests.support.alerting import Hook
+from tests.support.services import wait_for
+from throttlewatch.alerts import evaluator
+from throttlewatch.alerts.backtest import backtest
+from throttlewatch.alerts.records import to_milliseconds
+from throttlewatch.alerts.rules import load_rules
+from throttlewatch.alerts.service import AlertService
+from throttlewatch.alerts.settings import DAY, HOUR, MINUTE, SECOND, AlertSettings
+from throttlewatch.alerts.state import Progress, save_progress
+from throttlewatch.analytics.alerting.arrivals import store_time
+from throttlewatch.analytics.store import Store
+from throttlewatch.cli.server import listen, pipeline, url_of
+from throttlewatch.cli.settings import Settings
+from throttlewatch.dashboard.access import Tokens
+from throttlewatch.limiter import Limiter, Request
+
+DAYS, CLIENTS, ACTIVE_CLIENTS = 30, 200_000, 100_000
+END = to_milliseconds(corpus.END)
+INTERVAL = AlertSettings().evaluate_every
+
+
+def run(quick: bool) -> Iterator[Row]:
+    yield from _latencies(samples=1 if quick else 5)
+    rejections = 10_000_000 if quick else 100_000_000
+    with corpus.cached(rejections, DAYS, CLIENTS) as store:
+        original = store.data
+    with tempfile.TemporaryDirectory(dir=corpus.CACHE) as scratch:
+        data = shutil.copytree(original, Path(scratch) / "data", symlinks=True, copy_function=_link_or_copy)
+        with Store(data) as store:
+            size = f"{rejections // 10**6} million rejections"
+            print("alerts: backtest", file=sys.stderr)
+            ours = _timed(backtest, store, load_rules(), END)
+            # A corpus that was generated a moment ago must not be taken for events that have just arrived.
+            age = store_time(store) - store.value("SELECT toUnixTimestamp64Milli(max(stored_at)) FROM snapshots")
+            with mock.patch.object(evaluator, "VISIBLE_WITHIN", min(evaluator.VISIBLE_WITHIN, age - SECOND)):
+                print("alerts: minute by minute", file=sys.stderr)
+                theirs = _one_minute(store, runs=6 if quick else 24) * DAYS * DAY / MINUTE
+                yield Row(f"Backtest 30 days, {size}", ours, theirs, "s", "minute by minute", 100)
+                what = f"Evaluate all shipped rules, {size}, over 100,000 active clients"
+                yield Row(what, _one_evaluation(store), INTERVAL / SECOND / 10, "s", "bound", 1)
+
+
+def _link_or_copy(source: str, destination: str) -> None:
+    """Only the columns of parts are large, and those are never changed in place."""
+    (os.link if Path(source).stat().st_size > 2**20 else shutil.copy2)(source, destination)
+
+
+def _timed(function, *arguments) -> float:
+    started = time.perf_counter()
+    result = function(*arguments)
+    assert result
+    return time.perf_counter() - started
+
+
+def _running_at(store: Store, now: int) -> evaluator.Evaluator:
+    """An evaluator that has caught up by `now`, and has already raised what was firing then."""
+    for file in store.data.glob("alerts.sqlite*"):
+        file.unlink()
+    live = evaluator.Evaluator(store, AlertSettings(receivers={"soc": {"webhook": "http://127.0.0.1/never-called"}}))
+    with live.state.writing() as db:
+        save_progress(db, Progress(stored_until=store_time(store)))
+    live.evaluate(now)
+    return live
+
+
+def _one_minute(store: Store, runs: int) -> float:
+    seconds = []
+    for run in range(runs):
+        start = END - (1 + run * (DAYS - 2) // runs) * DAY - run * 24 // runs * HOUR
+        live = _running_at(store, start)
+        seconds += [_timed(live.evaluate, start + minute * MINUTE) for minute in (1, 2, 3)]
+    return statistics.mean(seconds)
+
+
+def _one_evaluation(store: Store) -> float:
+    start = END - MINUTE
+    store.command(
+        f"""INSERT INTO rejections (source, seq, ts, service, policy, enforced, endpoint, client, ip, status)
+            SELECT 'crowd', number, fromUnixTimestamp64Milli(toInt64({start} - 1 - number * 30), 'UTC'), 'api', 'api',
+                true, '/v1/orders', concat('crowd-', toString(number)),
+                IPv4NumToString(toUInt32(toUInt32(toIPv4('198.18.0.0')) + number)), 429
+            FROM numbers({ACTIVE_CLIENTS})"""
+    )
+    live = _running_at(store, start)
+    return statistics.median(_timed(live.evaluate, now) for now in range(start + INTERVAL, END, INTERVAL))
+
+
+class _Clock:
+    """Real time plus `shift`, or standing still at `fixed`."""
+
+    shift: float = -DAY / SECOND
+    fixed: float | None = None
+
+    def __call__(self) -> float:
+        return time.time() + self.shift if self.fixed is None else self.fixed
+
+
+def _latencies(samples: int) -> Iterator[Row]:
+    clock, counts, rates = _Clock(), [], []
+    with (
+        tempfile.TemporaryDirectory() as data,
+        mock.patch.dict(os.environ, THROTTLEWATCH_INGEST_TOKEN="ingest", THROTTLEWATCH_SPOOL_DIR=f"{data}/spool"),
+        Hook() as hook,
+        listen("127.0.0.1", 0) as listener,
+        Store(Path(data)) as store,
+    ):
+        settings = Settings(data=Path(data), receivers={"soc": {"webhook": hook.url}})
+        service = AlertService(store, settings, clock)
+        with pipeline(store, settings, Tokens("ingest", "viewer", "admin"), ["ingest"], listener):
+            service.start()
+            started = time.monotonic()
+            for sample in range(samples):
+                print(f"alerts: latency, sample {sample + 1} of {samples}", file=sys.stderr)
+                interval = INTERVAL / SECOND
+                time.sleep((started + sample * interval / samples - time.monotonic()) % interval)
+                count, rate = _sample(f"sample-{sample}", url_of(listener), hook, clock)
+                counts.append(count)
+                rates.append(rate)
+            service.stop()
+    yield Row("From the 101st refusal to the webhook", max(counts), 10, "s", "bound", 1)
+    yield Row("From the end of the fifth minute to the webhook", max(rates), 20, "s", "bound", 1)
+
+
+def _sample(name: str, url: str, hook: Hook, shared: _Clock) -> tuple[float, float]:
+    minute_end = (shared() // 60 + 10) * 60
+    shared.shift += minute_end - 2 - shared()
+    own = _Clock()
+    own.shift, own.fixed = shared.shift, minute_end - 300
+    config = {"service": name, "events": url, "policies": {"login": {"limit": "1/hour", "key": "client"}}}
+    limiter = Limiter(config, clock=own)
+    request = Request(method="POST", path="/login", ip="203.0.113.7", client=name)
+    for minute in range(5):
+        own.fixed = minute_end - 299 + minute * 60
+        for _ in range(20):
+            limiter.check(request)
+    own.fixed = None
+    limiter.check(request)
+    assert not limiter.check(request).allowed  # One request was admitted, so this is the 101st refusal.
+    refused_at, heard = shared(), {}
+
+    def listen_for(rule: str) -> None:
+        wait_for(lambda: any(name in one["commonLabels"].values() for one in hook.messages(rule)), rule)
+        heard[rule] = shared()
+
+    rate = threading.Thread(target=listen_for, args=["sustained-429-rate"])
+    rate.start()
+    listen_for("client-throttles")
+    rate.join()
+    limiter.close()
+    return heard["client-throttles"] - refused_at, heard["sustained-429-rate"] - minute_end

@@ -1,0 +1,220 @@
+"""The outbox and the scheduler: retries, routes, reminders, silences, standby and crashes."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.alerting import Hook, at
+from tests.support.services import ROOT, wait_for
+from throttlewatch.alerts.service import AlertService
+
+CLIENT = "client-throttles"
+
+
+def keys(hook):
+    return [call.headers["Idempotency-Key"] for call in hook.calls]
+
+
+def deliver_at(watch, minutes, seconds):
+    watch.now = at(minutes, seconds)
+    watch.deliver()
+
+
+def test_a_failure_is_retried_with_back_off_under_the_same_key(watch, hook):
+    hook.answers = [(500, {}), (302, {"Location": "/elsewhere"}), (429, {"Retry-After": "30"})]
+    watch.refuse(101)
+    watch.run(1, 0)
+    calls = []
+    for seconds in (1, 2, 5, 6, 35):
+        deliver_at(watch, 1, seconds)
+        calls.append(len(hook.calls))
+    assert calls == [1, 2, 2, 3, 3]
+    [delivery] = watch.desk.firing()[0].deliveries
+    assert (delivery.status, delivery.attempts, delivery.error) == ("retrying", 3, "answered 429")
+    watch.start()
+    watch.run(1, 36)
+    assert len(hook.calls) == 4
+    assert len(set(keys(hook))) == len({call.body for call in hook.calls}) == 1
+    [delivery] = watch.desk.firing()[0].deliveries
+    assert (delivery.status, delivery.delivered_at, delivery.error) == ("delivered", at(1, 36), "")
+
+
+def test_a_resolved_notice_never_overtakes_its_alert(watch, hook):
+    hook.answers = [(503, {"Retry-After": "60"})]
+    watch.refuse(101)
+    for seconds in (5, 10, 65):
+        watch.run(70, seconds, beat=True)
+    assert [status for status, _ in hook.heard()] == ["firing", "firing", "resolved"]
+
+
+def test_a_message_that_is_refused_for_good_does_not_block_the_next(watch, hook):
+    hook.answers = [(400, {})] * 3
+    watch.refuse(101, client="first")
+    watch.run(1, 0)
+    watch.refuse(101, client="second")
+    watch.run(1, 10)
+    deliver_at(watch, 1, 20)
+    deliver_at(watch, 1, 21)
+    statuses = {alert.labels["client"]: alert.deliveries[0].status for alert in watch.desk.firing()}
+    assert statuses == {"first": "failed", "second": "delivered"}
+
+
+def test_a_receiver_that_hangs_holds_up_nothing_else(watch, hook):
+    with Hook() as stuck, Hook() as watchdog:
+        stuck.answers = ["hang"]
+        receivers = {"a-stuck": {"webhook": stuck.url, "timeout": "5m"}, "soc": {"webhook": hook.url}}
+        watch.start(receivers=receivers, evaluate_every="0.2s", watchdog=watchdog.url)
+        watch.now = at(1)
+        watch.refuse(101, client="first")
+        watch.service.start()
+        wait_for(lambda: stuck.calls and hook.calls and watchdog.calls)
+        watch.refuse(101, client="second")
+        wait_for(lambda: len(hook.calls) == 2)
+        assert len(stuck.calls) == 1
+        stuck.released.set()
+        wait_for(lambda: watch.desk.firing()[-1].deliveries[0].attempts + watch.desk.firing()[0].deliveries[0].attempts)
+        watch.now = at(1, 10)
+        wait_for(lambda: len(stuck.calls) == 3)
+        watch.service.stop()
+    assert keys(stuck)[0] == keys(stuck)[1] != keys(stuck)[2]
+
+
+def test_the_watchdog_is_pinged_only_after_a_good_evaluation(watch):
+    with Hook() as watchdog:
+        watch.start("rules:", watchdog=f"{watchdog.url}/ping")
+        watch.run(0)
+        watch.service.ping_watchdog()
+        watch.service.ping_watchdog()
+        watch.rules_file.write_text("rules: [")
+        watch.run(1)
+        watch.service.ping_watchdog()
+        watch.run(2)
+        watch.service.ping_watchdog()
+    assert [call.path for call in watchdog.calls] == ["/ping", "/ping"]
+
+
+def test_routes_choose_receivers_by_severity_and_label(watch, hook):
+    watch.start(
+        receivers={name: {"webhook": f"{hook.url}/{name}"} for name in ("pager", "chat")},
+        routes=[{"match": {"client": "monitor"}, "to": []}, {"match": {"severity": "warning"}, "to": "chat"}],
+    )
+    watch.traffic([50] * 5)
+    watch.refuse(101)
+    watch.refuse(101, client="monitor")
+    watch.run(5)
+    sent = [(call.path, call.json["commonLabels"]["alertname"], len(call.json["alerts"])) for call in hook.calls]
+    assert sorted(sent) == [
+        ("/chat", CLIENT, 1),
+        ("/chat", "sustained-429-rate", 1),
+        ("/pager", "sustained-429-rate", 1),
+    ]
+
+
+def test_reminders_come_until_the_alert_is_acknowledged(watch, hook):
+    watch.start(remind_every="10m")
+    watch.refuse(101)
+    for minute in (1, 10, 11):
+        watch.run(minute, beat=True)
+    assert [message["commonAnnotations"]["title"].split(" (")[0] for message in hook.messages()] == [
+        "FIRING",
+        "STILL FIRING",
+    ]
+    assert len(set(keys(hook))) == 2
+    watch.desk.acknowledge(watch.desk.firing()[0].id, "on call")
+    watch.run(30, beat=True)
+    watch.run(70, beat=True)
+    assert [status for status, _ in hook.heard()] == ["firing", "firing", "resolved"]
+
+
+def test_a_silence_holds_back_notices_until_it_ends(watch, hook):
+    watch.desk.silence({"client": "acme"}, "10m", "load test", "on call")
+    watch.desk.silence({"rule": "sustained-429-rate"}, "15m", "load test", "on call")
+    watch.traffic([50] * 5)
+    watch.refuse(101)
+    watch.refuse(101, client="other")
+    watch.run(5, beat=True)
+    assert sum(alert.silenced for alert in watch.desk.firing()) == 2
+    watch.run(10, beat=True)
+    watch.run(20, beat=True)
+    assert [message["commonLabels"].get("client") for message in hook.messages()] == ["other", "acme"]
+
+
+def test_a_trickle_of_alerts_is_gathered_after_a_burst(watch, hook, monkeypatch):
+    monkeypatch.setattr("throttlewatch.alerts.outbox.BURST", 2)
+    for number, seconds in enumerate((5, 10, 15, 20, 70)):
+        watch.refuse(101, minutes=seconds / 60, every=0, client=f"client-{number}")
+        watch.run(0, seconds + 1)
+    assert [len(message["alerts"]) for message in hook.messages()] == [1, 1, 3]
+
+
+def test_resolved_notices_can_be_turned_off(watch, hook):
+    watch.start(receivers={"soc": {"webhook": hook.url, "send_resolved": False}})
+    watch.refuse(101)
+    watch.run(70, beat=True)
+    watch.run(71, beat=True)
+    assert hook.heard() == [("firing", CLIENT)]
+
+
+def test_a_second_scheduler_stands_by_and_takes_over(watch, hook):
+    second = AlertService(watch.store, watch.settings, watch.clock)
+    watch.refuse(101, client="first")
+    watch.now = at(1)
+    assert watch.service.evaluate()
+    assert not second.evaluate()
+    second.deliver("soc")
+    assert hook.calls == []
+    watch.deliver()
+    watch.service.stop()
+    watch.refuse(101, client="second")
+    assert second.evaluate()
+    second.deliver("soc")
+    second.stop()
+    assert [message["commonLabels"]["client"] for message in hook.messages()] == ["first", "second"]
+
+
+VICTIM = """
+import os, pkgutil, signal, sys
+from pathlib import Path
+from throttlewatch.alerts.service import AlertService
+from throttlewatch.alerts.settings import AlertSettings
+from throttlewatch.analytics.store import Store
+
+data, url, hook, now, step = sys.argv[1:]
+place, name = step.rsplit(".", 1)
+owner = pkgutil.resolve_name(f"throttlewatch.alerts.{place}")
+original = getattr(owner, name)
+
+def then_die(*arguments):
+    original(*arguments)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+setattr(owner, name, then_die)
+settings = AlertSettings(receivers={"soc": {"webhook": hook}})
+service = AlertService(Store(Path(data), url or None), settings, lambda: float(now))
+service.evaluate()
+service.deliver("soc")
+"""
+
+
+@pytest.mark.parametrize(
+    ("step", "calls"),
+    [
+        ("evaluator._Run.look", 1),
+        ("evaluator._Run.scan", 1),
+        ("outbox.plan", 1),
+        ("evaluator.write_alerts", 1),
+        ("outbox.decode_notice", 1),
+        ("receivers.send", 2),
+        ("outbox._finish", 2),
+        ("outbox.deliver", 1),
+    ],
+)
+def test_kill_9_after_any_step_loses_no_alert(watch, hook, step, calls):
+    watch.refuse(101)
+    arguments = [watch.store.data, watch.store.url or "", hook.url, at(1).timestamp(), step]
+    assert subprocess.run([sys.executable, "-c", VICTIM, *map(str, arguments)], cwd=ROOT).returncode == -signal.SIGKILL
+    watch.run(1)
+    assert hook.heard() == [("firing", CLIENT)] * calls
+    assert len(set(keys(hook))) == len(watch.desk.firing()) == watch.store.value("SELECT count() FROM alerts") == 1

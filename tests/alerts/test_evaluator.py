@@ -1,0 +1,342 @@
+"""Live evaluation, from stored events to what a webhook hears."""
+
+import pytest
+
+from tests.support.alerting import at
+from tests.support.events import rejection, snapshot
+from throttlewatch import ThrottlewatchError
+from throttlewatch.analytics.guard import run_query
+
+RATE, CLIENT = "sustained-429-rate", "client-throttles"
+BUSY_PATHS = """
+rules:
+  busy-path:
+    sql: SELECT path, count() AS value FROM rejections GROUP BY path; -- as pasted from the console
+    window: 2m
+    above: 5
+    resolve_after: 1m
+"""
+
+
+def test_a_rate_alert_is_pending_then_fires_then_resolves(watch, hook):
+    watch.traffic([26] * 4)
+    watch.run(4, beat=True)
+    assert [(one.rule, one.since) for one in watch.desk.pending()] == [(RATE, at(0))]
+    assert hook.heard() == []
+    watch.traffic([40], first=4)
+    watch.run(5, beat=True)
+    [alert] = watch.desk.firing()
+    assert (alert.labels, alert.fired_at, alert.value) == ({"service": "shop", "policy": "login"}, at(5), 0.4)
+    assert not alert.late
+    assert watch.desk.pending() == []
+    watch.traffic([25] * 5, first=5)
+    watch.run(9, beat=True)
+    assert hook.heard() == [("firing", RATE)]
+    watch.run(10, beat=True)
+    assert hook.heard() == [("firing", RATE), ("resolved", RATE)]
+    assert hook.messages()[1]["alerts"][0]["endsAt"] == "2026-06-01T12:10:00Z"
+
+
+def test_twenty_seconds_at_a_hundred_percent_is_no_alert(watch, hook):
+    watch.write([snapshot(ts=at(0, second), requests=50, rejected=50) for second in (0, 10)])
+    watch.run(1)
+    watch.run(6)
+    assert hook.heard() == []
+
+
+def test_a_flapping_rate_is_one_alert(watch, hook):
+    watch.traffic([26] * 5)
+    watch.run(5, beat=True)
+    for minute, percentage in enumerate([26, 24, 26, 24, 24, 24, 24, 26], 5):
+        watch.traffic([percentage], first=minute)
+        watch.run(minute + 1, beat=True)
+    assert hook.heard() == [("firing", RATE)]
+    assert [alert.state for alert in watch.alerts(RATE)] == ["firing"]
+
+
+def test_the_101st_refusal_fires_at_once(watch, hook):
+    watch.refuse(100)
+    watch.run(0, 10)
+    assert hook.heard() == []
+    watch.write([rejection(ts=at(0, 11.5), service="api", policy="token")])
+    watch.run(0, 11.5)
+    assert hook.heard() == [("firing", CLIENT)]
+    assert watch.desk.firing()[0].fired_at == at(0, 11.5)
+
+
+def test_a_refusal_from_a_clock_that_runs_ahead_counts_when_its_time_comes(watch, hook):
+    watch.refuse(101, minutes=10, every=0)
+    watch.run(0)
+    assert hook.heard() == []
+    watch.run(11)
+    assert hook.heard() == [("firing", CLIENT)]
+
+
+def test_a_minute_waits_for_every_source(watch, hook):
+    watch.traffic([40] * 5)
+    watch.traffic([20] * 4, source="slow")
+    watch.beat(4, 50, source="slow")
+    watch.run(5, beat=True)
+    watch.traffic([0], first=4, source="slow")
+    watch.beat(5, source="slow")
+    watch.run(5, 30)
+    assert hook.heard() == []
+
+
+def test_the_wait_for_a_silent_source_is_bounded_and_holds_no_other_service(watch, hook):
+    watch.traffic([40] * 5)
+    watch.traffic([40] * 5, source="other", service="api")
+    watch.beat(4, 50, source="dead")
+    watch.run(5, beat=True)
+    assert [alert.labels["service"] for alert in watch.desk.firing()] == ["api"]
+    watch.run(6, 0, beat=True)
+    assert [alert.fired_at for alert in watch.alerts(RATE)] == [at(5), at(5)]
+
+
+def test_a_source_with_no_heartbeats_is_waited_for_briefly(watch, hook):
+    watch.write([snapshot(ts=at(minute, 40), requests=10, rejected=5) for minute in range(5)])
+    watch.run(5, 5)
+    assert hook.heard() == []
+    watch.run(5, 10)
+    assert hook.heard() == [("firing", RATE)]
+
+
+def test_a_backlog_is_not_judged_while_one_source_is_still_catching_up(watch, hook):
+    watch.beat(0, source="slow")
+    watch.run(0, beat=True)
+    watch.traffic([40] * 10)
+    watch.run(10, beat=True)
+    for seconds, minute in ((35, 2), (65, 4), (70, 8)):
+        watch.traffic([0] * minute, source="slow", endpoint=f"/{minute}")
+        watch.beat(minute, source="slow")
+        watch.run(10, seconds)
+    assert hook.heard(RATE) == []
+
+
+def test_data_that_stops_resolves_nothing_and_one_alert_says_why(watch, hook):
+    watch.traffic([50] * 5)
+    watch.refuse(101)
+    watch.beat(5, source="second", host="web-2")
+    watch.run(5, beat=True)
+    for minute in (6, 7, 8, 30, 120):
+        watch.run(minute)
+    assert watch.firing() == [CLIENT, "source-silent", RATE]
+    assert sorted(hook.heard()) == [("firing", CLIENT), ("firing", "source-silent"), ("firing", RATE)]
+    assert "2 sources on web-2 since 2026-06-01T12:05:00Z" in watch.alerts("source-silent")[0].summary
+    watch.run(121, beat=True)
+    assert watch.firing() == []
+
+
+def test_data_that_stops_without_heartbeats_is_explained_too(watch):
+    watch.traffic([50] * 5)
+    for minute in (5, 11, 12):
+        watch.run(minute)
+    assert watch.firing() == ["source-silent", RATE]
+
+
+@pytest.mark.parametrize("final", [False, True], ids=["heartbeats", "goodbye"])
+def test_a_quiet_service_resolves(watch, hook, final):
+    watch.refuse(101)
+    watch.run(1, beat=True)
+    watch.beat(2 if final else 66, final=final)
+    watch.run(66)
+    assert hook.heard() == [("firing", CLIENT), ("resolved", CLIENT)]
+    assert watch.alerts(CLIENT)[0].resolved_at == at(65)
+
+
+def test_events_ten_minutes_late_are_reported_once_and_marked(watch, hook):
+    watch.run(15, beat=True)
+    watch.traffic([50] * 5)
+    watch.refuse(101, minutes=4)
+    for minute in (16, 17, 18):
+        watch.run(minute, beat=True)
+    assert hook.heard(RATE) == [("firing", RATE), ("resolved", RATE)]
+    assert hook.heard(CLIENT) == [("firing", CLIENT)]
+    for rule, fired_at in ((RATE, "2026-06-01T12:05:00Z"), (CLIENT, "2026-06-01T12:04:10Z")):
+        [alert] = hook.messages(rule)[0]["alerts"]
+        assert (alert["startsAt"], alert["annotations"]["late"]) == (fired_at, "true")
+
+
+def test_one_late_refusal_completes_a_breach_of_days_ago(watch, hook):
+    watch.refuse(100)
+    watch.run(5000, beat=True)
+    watch.refuse(1, minutes=-30)
+    watch.run(5001, beat=True)
+    [alert] = watch.alerts(CLIENT)
+    assert (alert.fired_at, alert.resolved_at, alert.late) == (at(0, 9.9), at(35), True)
+    assert hook.heard() == [("firing", CLIENT)]
+
+
+def test_an_hour_of_downtime_is_caught_up_on(watch, hook):
+    watch.run(0, beat=True)
+    watch.traffic([50] * 6, first=10)
+    watch.start()
+    watch.run(60, beat=True)
+    watch.start()
+    watch.run(61, beat=True)
+    watch.run(62, beat=True)
+    assert hook.heard() == [("firing", RATE), ("resolved", RATE)]
+    [alert] = watch.alerts(RATE)
+    assert (alert.fired_at, alert.resolved_at, alert.late) == (at(15), at(21), True)
+
+
+def test_a_restart_while_pending_or_firing_keeps_the_state_and_pages_nobody_again(watch, hook):
+    watch.traffic([50] * 3)
+    watch.run(3, beat=True)
+    watch.start()
+    assert [pending.since for pending in watch.desk.pending()] == [at(0)]
+    watch.traffic([50] * 3, first=3)
+    watch.run(5, beat=True)
+    [before] = watch.desk.firing()
+    watch.start()
+    watch.run(6, beat=True)
+    assert watch.desk.firing() == [before]
+    assert hook.heard() == [("firing", RATE)]
+
+
+def test_late_data_that_continues_a_resolved_alert_reopens_it(watch, hook):
+    watch.traffic([50] * 5)
+    watch.run(5, beat=True)
+    watch.run(10, beat=True)
+    watch.traffic([50] * 2, first=9)
+    watch.run(11, beat=True)
+    assert [status for status, _ in hook.heard()] == ["firing", "resolved", "firing"]
+    assert len(watch.alerts(RATE)) == 1
+
+
+@pytest.mark.parametrize("origin", ["import", "replay"])
+def test_history_pages_nobody_but_is_listed(watch, hook, origin):
+    watch.start(BUSY_PATHS)
+    watch.run(0)
+    watch.traffic([50] * 5, origin=origin)
+    watch.refuse(101, origin=origin)
+    watch.run(6)
+    assert hook.heard() == watch.desk.firing() == []
+    assert [(alert.rule, alert.history) for alert in watch.desk.alerts(at(0), at(6))] == [(RATE, True), (CLIENT, True)]
+
+
+def test_five_thousand_clients_are_one_message_and_all_are_listed(watch, hook):
+    watch.store.command(
+        """INSERT INTO rejections (source, seq, ts, service, policy, enforced, endpoint, client)
+           SELECT 'flood', number, '2026-06-01 12:00:00', 'shop', 'login', true, '/login',
+               concat('client-', toString(if(number < 505000, number % 5000, 77))) FROM numbers(505100)"""
+    )
+    watch.run(0)
+    watch.run(0, 10)
+    [message] = hook.messages()
+    assert message["alerts"][0]["labels"]["client"] == "client-77"
+    assert len(message["alerts"]) + message["truncatedAlerts"] == 5000
+    assert "5,000 alerts" in message["commonAnnotations"]["title"]
+    assert len(watch.desk.firing()) == watch.store.value("SELECT count() FROM alerts") == 5000
+
+
+def test_sql_users_see_each_alert_once(watch):
+    watch.refuse(101)
+    watch.run(1, beat=True)
+    watch.desk.acknowledge(watch.desk.firing()[0].id, "on call")
+    watch.run(2, beat=True)
+    watch.run(70, beat=True)
+    result = run_query(watch.store, "SELECT rule, labels['client'], state, acknowledged_by, value FROM alerts")
+    assert result.rows == [[CLIENT, "acme", "resolved", "on call", 101]]
+
+
+def test_a_lockdown_pages_on_every_refusal(watch, hook):
+    watch.start("rules: {lockdown: {kind: count, where: {policy: token}, above: 0, window: 1s, resolve_after: 0}}")
+    for minute in (1, 2):
+        watch.refuse(1, minutes=minute, policy="token")
+        watch.refuse(1, minutes=minute + 0.05, policy="login")
+        watch.run(minute, 10, beat=True)
+    assert [alert.fired_at for alert in watch.alerts("lockdown")] == [at(1), at(2)]
+    assert hook.heard().count(("firing", "lockdown")) == 2
+
+
+def test_a_sql_rule_fires_resolves_and_catches_up(watch, hook):
+    watch.start(BUSY_PATHS)
+    watch.run(0, beat=True)
+    watch.refuse(6, path="/a")
+    watch.refuse(5, path="/b")
+    watch.run(1, beat=True)
+    assert [(alert.labels, alert.value) for alert in watch.desk.firing()] == [({"path": "/a"}, 6)]
+    watch.run(5, beat=True)
+    watch.refuse(1, minutes=1, path="/b")
+    watch.run(6, beat=True)
+    found = [(alert.labels["path"], alert.fired_at, alert.resolved_at) for alert in watch.alerts("busy-path")]
+    assert found == [("/a", at(1), at(4)), ("/b", at(2), at(4))]
+    assert found == [(alert.labels["path"], alert.fired_at, alert.resolved_at) for alert in watch.desk.backtest()]
+
+
+def test_a_long_backlog_of_a_sql_rule_is_worked_off_in_parts(watch, monkeypatch):
+    monkeypatch.setattr("throttlewatch.alerts.evaluator.SQL_RUNS_AT_ONCE", 4)
+    watch.start(BUSY_PATHS)
+    watch.run(0, beat=True)
+    watch.refuse(60, every=10, path="/a")
+    states = []
+    for seconds in (5, 10, 15, 20):
+        watch.run(14, seconds, beat=True)
+        states += [alert.state for alert in watch.alerts("busy-path")]
+    assert states == ["firing", "firing", "firing", "resolved"]
+
+
+def test_a_failing_query_resolves_nothing_and_one_alert_says_why(watch, hook):
+    watch.start(BUSY_PATHS.replace("count()", "max(toUInt8(user)) + count()"))
+    watch.run(0, beat=True)
+    watch.refuse(6, path="/a", user="1")
+    assert watch.run(1, beat=True)
+    watch.refuse(1, minutes=1.5, user="not a number")
+    watch.refuse(101, minutes=8, user="1")
+    for minute in (9, 10):
+        assert not watch.run(minute, beat=True)
+    assert watch.firing() == ["busy-path", CLIENT, "rule-failing"]
+    assert watch.alerts("rule-failing")[0].labels == {"failing_rule": "busy-path"}
+    watch.rules_file.write_text(BUSY_PATHS)
+    for minute in (11, 12, 13):
+        watch.run(minute, beat=True)
+    assert watch.firing() == [CLIENT]
+    assert [alert.fired_at for alert in watch.alerts("busy-path")] == [at(1), at(9)]
+
+
+@pytest.mark.parametrize(
+    ("sql", "cause"),
+    [
+        ("SELECT count() FROM rejections", "no column named `value`"),
+        ("SELECT lower(client), count() AS value FROM rejections GROUP BY 1", "plain name"),
+        ("SELECT client AS value FROM rejections", "must be a number"),
+        ("SELECT 1 AS value, 2 AS severity", "cannot be named `severity`"),
+        ("SELECT nonsense AS value FROM rejections", "nonsense"),
+        ("SELECT count() AS value FROM system.tables", "system"),
+        ("DROP TABLE rejections", ""),
+    ],
+)
+def test_a_wrong_query_stops_the_start(watch, sql, cause):
+    watch.start(f"rules:\n  mine:\n    window: 5m\n    sql: {sql}")
+    with pytest.raises(ThrottlewatchError, match=f"rules.yaml: rules.mine.sql: .*{cause}"):
+        watch.service.start()
+
+
+def test_rules_are_reloaded_and_a_broken_file_leaves_the_last_ones_in_force(watch, hook):
+    watch.start("rules:")
+    watch.refuse(20)
+    watch.run(0, beat=True)
+    watch.rules_file.write_text("rules: {client-throttles: {above: 10}}")
+    watch.run(0, 10)
+    watch.run(0, 15)
+    assert watch.firing() == [CLIENT]
+    watch.rules_file.write_text("rules: {client-throttles: {abov: 10}}")
+    for minute in (1, 2, 3):
+        watch.run(minute, beat=True)
+    assert watch.firing() == [CLIENT, "rule-failing"]
+    assert "abov: unknown key" in watch.alerts("rule-failing")[0].summary
+    watch.rules_file.write_text("rules: {client-throttles: {enabled: false}}")
+    watch.run(4, beat=True)
+    watch.run(5, beat=True)
+    assert hook.heard(CLIENT) == [("firing", CLIENT), ("resolved", CLIENT)]
+
+
+def test_a_half_written_rules_file_is_not_used(watch, hook):
+    rules = "rules: {mine: {extends: client-throttles, above: 10}}"
+    watch.start(rules)
+    watch.refuse(20)
+    for seconds, content in enumerate([rules, "", rules, rules], 5):
+        watch.rules_file.write_text(content)
+        watch.run(0, seconds)
+    assert hook.heard() == [("firing", "mine")]

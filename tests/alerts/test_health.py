@@ -1,0 +1,133 @@
+"""A timeline for each health rule."""
+
+from datetime import UTC, datetime, timedelta
+
+from tests.support.alerting import Watch
+from tests.support.clickhouse import StandIn
+from throttlewatch.analytics.health import Note, record
+from throttlewatch.analytics.store import Store
+
+
+def stages(watch, rule):
+    pending = ["pending" for one in watch.desk.pending() if one.rule == rule]
+    return pending + [alert.state for alert in watch.alerts(rule)]
+
+
+def test_source_silent(watch):
+    watch.beat(0, source="crashed", host="web-1")
+    watch.beat(0, source="stopped", final=True)
+    seen = []
+    for minute in (0, 1, 2, 3, 15, 16):
+        watch.run(minute, 6 if minute else 5, beat=True)
+        seen.append(stages(watch, "source-silent"))
+    assert seen == [[], [], ["pending"], ["firing"], ["resolved"], ["resolved"]]
+    assert watch.alerts("source-silent")[0].summary.startswith("Nothing from 1 source on web-1")
+
+
+def test_our_own_downtime_is_not_blamed_on_the_sources(watch, hook):
+    watch.run(0, beat=True)
+    watch.run(30, 0)
+    watch.run(30, 45)
+    watch.run(31, beat=True)
+    assert hook.heard() == []
+
+
+def test_a_service_that_is_gone_for_good_can_be_left_out(watch):
+    watch.start("rules: {source-silent: {exclude: {service: shop}}}")
+    watch.run(0, beat=True)
+    for minute in (1, 2, 3):
+        watch.run(minute)
+    assert stages(watch, "source-silent") == []
+
+
+def test_ingest_lag(watch):
+    seen = []
+    for minute, behind in ((0, 0), (4, 3), (5, 3), (6, 3), (7, 0), (11, 0)):
+        watch.beat(minute - behind)
+        watch.run(minute)
+        seen.append(stages(watch, "ingest-lag"))
+    assert seen == [[], ["pending"], ["pending"], ["firing"], ["firing"], ["firing"]]
+    watch.run(12, beat=True)
+    assert stages(watch, "ingest-lag") == ["resolved"]
+
+
+def test_events_dropped(watch):
+    seen = []
+    for minute, dropped in ((0, 0), (1, 7), (2, 9), (16, 9), (18, 9)):
+        watch.beat(minute, dropped_rejections=dropped)
+        watch.run(minute)
+        seen.append(stages(watch, "events-dropped"))
+    assert seen == [[], ["firing"], ["firing"], ["firing"], ["resolved"]]
+    assert watch.alerts("events-dropped")[0].value == 9
+
+
+def test_kafka_lag_and_gaps(watch):
+    now = datetime.now(UTC)
+    record(
+        watch.store,
+        [Note(now, "lag", "events/0", 900, 150), Note(now, "lag", "events/1"), Note(now, "gap", "events/1", 40)],
+    )
+    watch.run(0)
+    watch.run(2)
+    assert [(alert.rule, alert.labels, alert.value) for alert in watch.desk.firing()] == [
+        ("ingest-lag", {"topic": "events"}, 150),
+        ("events-dropped", {"topic": "events"}, 40),
+    ]
+    record(watch.store, [Note(now + timedelta(seconds=1), "lag", "events/0")])
+    watch.run(8)
+    assert stages(watch, "ingest-lag") == ["resolved"]
+
+
+def test_limiter_degraded(watch):
+    seen = []
+    for minute, degraded in ((0, False), (1, True), (2, True), (3, False), (8, False)):
+        watch.beat(minute, degraded=degraded)
+        watch.run(minute)
+        seen.append(stages(watch, "limiter-degraded"))
+    assert seen == [[], ["pending"], ["firing"], ["firing"], ["resolved"]]
+
+
+def test_rule_failing(watch):
+    watch.start("rules: {mine: {sql: 'SELECT max(toUInt8(user)) AS value FROM rejections', window: 1m, above: 5}}")
+    assert watch.run(0, beat=True)
+    watch.refuse(1, user="not a number")
+    seen = []
+    for minute in (1, 2, 4):
+        if minute == 4:
+            watch.start("rules:")
+        watch.run(minute, beat=True)
+        seen.append(stages(watch, "rule-failing"))
+    assert seen == [["pending"], ["firing"], ["resolved"]]
+
+
+def test_receiver_failing(watch, hook):
+    hook.answers = [(503, {})] * 3
+    watch.refuse(101)
+    seen = []
+    for minute in (1, 2, 4, 5, 7):
+        watch.run(minute, beat=True)
+        seen.append(stages(watch, "receiver-failing"))
+    assert seen == [[], ["pending"], ["firing"], ["firing"], ["resolved"]]
+    [alert] = watch.alerts("receiver-failing")
+    assert (alert.labels, alert.summary) == ({"receiver": "soc"}, "answered 503")
+
+
+def test_clickhouse_unreachable_is_the_only_news_while_it_lasts(tmp_path, hook):
+    with StandIn(tmp_path / "server") as server, Store(tmp_path / "data", server.url) as store:
+        watch = Watch(store, hook)
+        watch.traffic([50] * 5)
+        watch.run(5, beat=True)
+        server.kill()
+        assert not watch.run(6)
+        assert stages(watch, "clickhouse-unreachable") == ["pending"]
+        for minute in (7, 30):
+            watch.run(minute)
+        assert hook.heard() == [("firing", "sustained-429-rate"), ("firing", "clickhouse-unreachable")]
+        assert b"for-tests" not in hook.calls[-1].body
+        server.start()
+        assert watch.run(32, beat=True)
+        assert store.query("SELECT rule, state FROM alerts ORDER BY rule") == [
+            ("clickhouse-unreachable", "resolved"),
+            ("sustained-429-rate", "resolved"),
+        ]
+        watch.service.stop()

@@ -1,0 +1,249 @@
+"""Each kind of receiver, against a server on loopback."""
+
+import email
+import email.policy
+import hmac
+import logging
+import re
+import socket
+import ssl
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from datetime import UTC, datetime
+
+import httpx
+import pytest
+import requests
+from aiosmtpd.controller import Controller
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.alerting import at
+from tests.support.services import Process, free_port, require, wait_for
+from throttlewatch import ThrottlewatchError
+from throttlewatch.alerts import messages
+from throttlewatch.alerts.messages import Notice, inert
+from throttlewatch.alerts.receivers import DeliveryError, check_receiver, send
+from throttlewatch.alerts.records import Alert
+from throttlewatch.alerts.settings import Receiver
+
+DASHBOARD = "https://throttlewatch.example"
+UNRULY = "<!channel> @everyone <at>x</at> *a* [b](https://x.example)\r\nBcc: x@x.example|a=b\\"
+ALERT = Alert(
+    id="0123456789abcdef",
+    rule="client-throttles",
+    labels={"client": "acme"},
+    severity="warning",
+    state="firing",
+    fired_at=at(0),
+    resolved_at=None,
+    summary="150 refusals in 1h; the threshold is 100",
+    value=150,
+    threshold=100,
+    runbook="https://wiki.example/throttles",
+    top={"client": [("acme", 150)], "endpoint": [("/token", 140), ("/users/{id}", 10)], "ip": [("2001:db8::1", 150)]},
+)
+
+
+def notice(kind="firing", still_firing=1, **fields):
+    if kind == "resolved":
+        fields = {"state": "resolved", "resolved_at": at(65), **fields}
+    alert = replace(ALERT, **fields)
+    return Notice("key-1", "soc", alert.rule, "One client keeps being refused.", kind, [alert], 1, still_firing)
+
+
+def deliver(message, **receiver):
+    send(Receiver(**receiver), message, DASHBOARD, round(time.time() * 1000))
+
+
+def test_a_notice_is_enough_to_act_on():
+    assert messages.title(notice()) == "FIRING (warning) client-throttles: client=acme"
+    assert messages.text(notice(late=True), DASHBOARD).splitlines() == [
+        "150 refusals in 1h; the threshold is 100.",
+        "Since 2026-06-01T12:00:00Z (reported late).",
+        "One client keeps being refused.",
+        "Alert: https://throttlewatch.example/alerts/0123456789abcdef",
+        "Runbook: https://wiki.example/throttles",
+        "Top addresses: 2001:db8::1 (150)",
+        "Top endpoints: /token (140), /users/{id} (10)",
+        f"Dashboard: {DASHBOARD}/offender?from=2026-06-01T11:00:00Z&to=2026-06-01T12:15:00Z&client=acme",
+    ]
+
+
+@given(st.text() | st.text("<>@&*_`~[]#:/w.|\n\\a"))
+def test_inert_text_holds_nothing_that_acts(text):
+    assert inert(text).isprintable()
+    assert not re.search(r"[<>@&*`~\[\]#\\]|://|www\.|\|\||(^|\s)_", inert(text))
+
+
+@pytest.mark.parametrize("text", ["acme", "build_bot-7", "203.0.113.7", "2001:db8:a:b::/64", "/v1/{id}", "Zoë", "顧客"])
+def test_ordinary_names_are_left_alone(text):
+    assert inert(text) == text
+
+
+def test_a_webhook_is_signed_and_has_its_headers(hook):
+    url = hook.url.replace("//", "//ann:pass@")
+    deliver(notice(labels={"client": UNRULY}), webhook=url, secret="shared", headers={"X-Team": "soc"})
+    [call] = hook.calls
+    stamp, digest = re.fullmatch(r"t=(\d+),v1=(\w+)", call.headers["X-Throttlewatch-Signature"]).groups()
+    assert digest == hmac.new(b"shared", f"{stamp}.".encode() + call.body, "sha256").hexdigest()
+    assert (call.headers["X-Team"], call.headers["Authorization"]) == ("soc", "Basic YW5uOnBhc3M=")
+    assert call.json["alerts"][0]["labels"] == {
+        "alertname": "client-throttles",
+        "client": UNRULY,
+        "severity": "warning",
+    }
+    assert "<" not in str(call.json["commonAnnotations"]) + str(call.json["alerts"][0]["annotations"])
+
+
+@pytest.mark.parametrize("kind", ["webhook", "alertmanager", "apprise"])
+@pytest.mark.parametrize("failure", ["refused", "error", "hang"])
+def test_a_failure_gives_away_no_secret(hook, caplog, kind, failure):
+    caplog.set_level(logging.DEBUG)
+    hook.answers = ["hang" if failure == "hang" else (500, {})]
+    port = free_port() if failure == "refused" else hook.server_port
+    url = f"{'json' if kind == 'apprise' else 'http'}://user:s3cret@127.0.0.1:{port}/s3cret?token=s3cret"
+    with pytest.raises(DeliveryError) as caught:
+        deliver(notice(), timeout="0.3s", **{kind: url})
+    assert "s3cret" not in f"{caught.value!r} {caplog.text} {Receiver(**{kind: url})}"
+    if kind != "apprise":
+        causes = {"refused": "Connection refused", "error": "answered 500", "hang": "no answer in time"}
+        assert str(caught.value) == causes[failure]
+
+
+def test_a_bad_apprise_url_is_refused_without_being_shown(caplog):
+    caplog.set_level(logging.DEBUG)
+    with pytest.raises(ThrottlewatchError, match=r"^receivers.chat.apprise: Apprise does not accept this URL$"):
+        check_receiver("chat", Receiver(apprise="slak://s3cret"))
+    assert "s3cret" not in caplog.text
+
+
+def test_email():
+    class Inbox(list):
+        async def handle_DATA(self, _server, _session, envelope):
+            self.append(envelope)
+            return "250 OK"
+
+    server = Controller(inbox := Inbox(), hostname="127.0.0.1", port=free_port())
+    server.start()
+    try:
+        url = f"mailto://127.0.0.1:{server.port}?from=alerts@example.com&to=soc@example.com"
+        deliver(notice(labels={"client": UNRULY}), apprise=url)
+    finally:
+        server.stop()
+    [envelope] = inbox
+    mail = email.message_from_bytes(envelope.content, policy=email.policy.default)
+    assert (envelope.rcpt_tos, mail["Bcc"]) == (["soc@example.com"], None)
+    assert mail["Subject"].startswith("FIRING (warning) client-throttles: client=%3C%21channel%3E")
+    assert "150 refusals in 1h" in mail.get_body(["plain"]).get_content()
+
+
+@pytest.fixture
+def chat(hook, monkeypatch):
+    """Whatever Apprise posts goes to the local webhook, and to no real service."""
+    original = requests.Session.request
+    monkeypatch.setattr(
+        requests.Session,
+        "request",
+        lambda session, method, url, **options: original(session, method, hook.url, **options),
+    )
+    return hook
+
+
+@pytest.mark.parametrize(
+    "url", ["slack://T1JJ3T3L2/A1BRTD4JD/made0up0token", "workflow://127.0.0.1:9/abcdef/signature"]
+)
+def test_a_client_id_mentions_nobody_in_slack_or_teams(chat, url):
+    deliver(notice(labels={"client": UNRULY}), apprise=url)
+    assert b"150 refusals in 1h" in chat.calls[0].body
+    assert not re.search(rb'<!|@everyone|<at>|"mention"|https://x.example', chat.calls[0].body)
+
+
+def test_a_pagerduty_incident_closes_with_its_last_alert(chat):
+    for message in (notice(), notice("resolved", still_firing=1), notice("resolved", still_firing=0)):
+        deliver(message, apprise="pagerduty://integration@key")
+    assert [(call.json["event_action"], call.json["dedup_key"]) for call in chat.calls] == [
+        ("trigger", "throttlewatch/client-throttles"),
+        ("resolve", "throttlewatch/client-throttles"),
+    ]
+
+
+def test_alertmanager_keeps_an_alert_and_forwards_it_in_the_format_of_our_webhook(watch, hook, tmp_path):
+    port = free_port()
+    (tmp_path / "alertmanager.yml").write_text(
+        f"route: {{receiver: soc, group_wait: 0s, group_by: [alertname]}}\n"
+        f"receivers: [{{name: soc, webhook_configs: [{{url: '{hook.url}'}}]}}]"
+    )
+    command = [
+        require("prometheus-alertmanager"),
+        f"--config.file={tmp_path}/alertmanager.yml",
+        f"--storage.path={tmp_path}/alertmanager",
+        f"--web.listen-address=127.0.0.1:{port}",
+        "--cluster.listen-address=",
+    ]
+    url = f"http://127.0.0.1:{port}"
+
+    def held():
+        return httpx.get(f"{url}/api/v2/alerts", trust_env=False).json()
+
+    now = (datetime.now(UTC) - at(0)).total_seconds() // 60  # Alertmanager has only the real clock.
+    with Process(command, tmp_path / "alertmanager.log", port=port):
+        watch.start("rules: {}", receivers={"am": {"alertmanager": url}})
+        watch.refuse(101, minutes=now - 9, client=UNRULY)
+        watch.run(now - 8, beat=True)
+        [first] = held()
+        assert first["labels"] == {"alertname": "client-throttles", "client": UNRULY, "severity": "warning"}
+        theirs = wait_for(hook.messages)[0]
+        ours = messages.webhook(notice(), DASHBOARD)
+        assert (ours.keys(), ours["alerts"][0].keys()) == (theirs.keys(), theirs["alerts"][0].keys())
+        assert (ours["version"], ours["groupKey"]) == (theirs["version"], theirs["groupKey"])
+
+        watch.desk.acknowledge(watch.desk.firing()[0].id, "on call")
+        watch.run(now - 5, beat=True)
+        assert held()[0]["endsAt"] > first["endsAt"]
+        watch.start("rules: {client-throttles: {enabled: false}}", receivers={"am": {"alertmanager": url}})
+        watch.run(now - 4, beat=True)
+        assert held() == []
+
+
+@pytest.fixture
+def certificate(tmp_path, monkeypatch):
+    pem = tmp_path / "syslog.pem"
+    request = "req -x509 -newkey ed25519 -nodes -subj /CN=syslog -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([require("openssl"), *request.split(), "-keyout", pem, "-out", pem], check=True, capture_output=True)
+    monkeypatch.setenv("SSL_CERT_FILE", str(pem))
+    return pem
+
+
+@pytest.mark.parametrize("scheme", ["udp", "tcp", "tls"])
+def test_cef_over_syslog(scheme, certificate):
+    def receive():
+        if scheme == "udp":
+            return server.recv(65_535)
+        connection = server.accept()[0]
+        if scheme == "tls":
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificate)
+            connection = context.wrap_socket(connection, server_side=True)
+        with connection, connection.makefile("rb") as stream:
+            return stream.read()
+
+    with socket.socket(type=socket.SOCK_DGRAM if scheme == "udp" else socket.SOCK_STREAM) as server:
+        server.bind(("127.0.0.1", 0))
+        server.settimeout(30)
+        if scheme != "udp":
+            server.listen()
+        with ThreadPoolExecutor() as pool:
+            received = pool.submit(receive)
+            labels = {"client": UNRULY, "ip": "203.0.113.7"}
+            deliver(notice(labels=labels), syslog=f"{scheme}://127.0.0.1:{server.getsockname()[1]}")
+    [line] = received.result().decode().splitlines()
+    if scheme == "tls":
+        length, line = line.split(" ", 1)
+        assert int(length) == len(line)
+    header = r"<132>1 \S+Z \S+ throttlewatch - - - CEF:0\|Throttlewatch\|Throttlewatch\|[^|]+\|client-throttles\|"
+    assert re.match(header + r"client-throttles firing\|6\|externalId=0123456789abcdef act=firing ", line)
+    assert " src=203.0.113.7 " in line
+    assert r"(https://x.example)\r\nBcc: x@x.example|a\=b\\ cs2Label=" in line

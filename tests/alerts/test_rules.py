@@ -1,0 +1,100 @@
+"""Rules files and the alert settings."""
+
+from fractions import Fraction
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from throttlewatch.alerts.rules import load_rules
+from throttlewatch.alerts.settings import DAY, MINUTE, format_duration, parse_duration
+from throttlewatch.cli.settings import load_settings
+from throttlewatch.limiter.yaml_file import ConfigError
+
+
+@pytest.fixture
+def file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def write(text):
+        (tmp_path / "file.yaml").write_text(text, newline="")
+        return (tmp_path / "file.yaml").relative_to(tmp_path)
+
+    return write
+
+
+def test_a_file_changes_shipped_rules_and_extends_them(file):
+    text = """rules:
+      sustained-429-rate: {exclude: {policy: token}, window: 3 minutes}
+      token: {extends: sustained-429-rate, where: {policy: token}, above: 0.5 %, severity: Info}
+      account-attack: {enabled: false}
+      overloaded: {kind: Count, where: {status: [503]}, group_by: service, above: 10, window: 1h30m}
+    """
+    rules = {rule.name: rule for rule in load_rules(file("\ufeff" + text.replace("\n", "\r\n")))}
+    shipped, token = rules["sustained-429-rate"], rules["token"]
+    assert (shipped.above, shipped.window, shipped.exclude) == (Fraction(1, 4), 3 * MINUTE, {"policy": ["token"]})
+    assert (token.above, token.window, token.exclude, token.severity) == (Fraction(1, 200), 3 * MINUTE, {}, "info")
+    assert (rules["overloaded"].where, rules["overloaded"].group_by) == ({"status": ["503"]}, ["service"])
+    assert "account-attack" not in rules
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        ("client-throtles:\n    above: 5", "2: rules.client-throtles.kind: expected ratio, count or sql"),
+        ("client-throttles:\n    abov: 5", "3: rules.client-throttles.abov: unknown key"),
+        ("client-throttles:\n    window: 60", "3: rules.client-throttles.window: expected a length of time with its"),
+        ("client-throttles:\n    above: 5%", "3: rules.client-throttles.above: "),
+        ("client-throttles:\n    above: true", "3: rules.client-throttles.above: "),
+        (
+            "client-throttles:\n    where: {clint: a}",
+            "3: rules.client-throttles.where.clint: Input should be 'service'",
+        ),
+        ("client-throttles:\n    where: {client: []}", "3: rules.client-throttles.where.client: "),
+        ("client-throttles:\n    runbook: javascript:x", "3: rules.client-throttles.runbook: expected a URL"),
+        ("client-throttles:\n    unless: address-throttles", "3: rules.client-throttles.unless: expected the name"),
+        ("sustained-429-rate:\n    above: 25", "3: rules.sustained-429-rate.above: expected a share below 100%"),
+        ("sustained-429-rate:\n    window: 90s", "3: rules.sustained-429-rate.window: a ratio is taken by the minute"),
+        ("sustained-429-rate:\n    group_by: client", "3: rules.sustained-429-rate.group_by.0: Input should be"),
+        ("mine:\n    kind: count\n    above: 1", "2: rules.mine.window: this key is required"),
+        ("mine:\n    extends: mine", "3: rules.mine.extends: expected the name of another rule"),
+        ("mine:\n    extends: source-silent", "2: rules.mine: health rules can be changed, but not added"),
+        ("mine:\n    sql: SELECT 1\n    window: 10s", "2: rules.mine: `every` is longer than `window`"),
+        ("my rule: {}", "2: rules.my rule"),
+        ("- mine", "1: rules: "),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(file, rule, message):
+    with pytest.raises(ConfigError) as caught:
+        load_rules(file(f"rules:\n  {rule}\n"))
+    assert str(caught.value).startswith(f"file.yaml:{message}")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("receivers: {soc: {}}", "receivers.soc: give exactly one of"),
+        ("receivers: {soc: {webhook: 'soc.example/s3cret'}}", "receivers.soc.webhook: expected a URL"),
+        ("receivers: {soc: {webhook: 'http://ann:s3cret/x'}}", "receivers.soc.webhook: expected a URL"),
+        ("receivers: {soc: {syslog: 'siem.example:514'}}", "receivers.soc.syslog: expected udp://"),
+        ("receivers: {soc: {apprise: 'slack://s3cret', secret: s3cret}}", "only a webhook is signed"),
+        ("routes: [{to: soc}]", "routes: no receiver is named soc"),
+        ("routes: [{match: {severity: page}, to: []}]", "severity is one of info, warning, critical"),
+        ("remind_every: 4", "remind_every: expected a length of time"),
+    ],
+)
+def test_a_mistake_in_the_settings_is_named_without_its_secret(file, text, message):
+    with pytest.raises(ConfigError, match=f"^file.yaml:1: .*{message}") as caught:
+        load_settings(file(text))
+    assert "s3cret" not in str(caught.value)
+
+
+def test_a_secret_can_come_from_the_environment(file, monkeypatch):
+    monkeypatch.setenv("THROTTLEWATCH_RECEIVERS__SOC__SECRET", "12345")
+    receiver = load_settings(file("receivers: {soc: {webhook: 'https://soc.example'}}")).receivers["soc"]
+    assert (receiver.webhook.get_secret_value(), receiver.secret.get_secret_value()) == ("https://soc.example", "12345")
+
+
+@given(st.integers(0, 400 * DAY))
+def test_a_duration_reads_back(length):
+    assert parse_duration(format_duration(length)) == length
