@@ -1,5 +1,6 @@
 """The settings file, overridden by `THROTTLEWATCH_<KEY>` variables."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -45,14 +46,18 @@ def load_settings(config: Path | None = None, data: Path | None = None) -> Setti
     """Relative paths in the file are relative to the file."""
     config = config or (DEFAULT_FILE if DEFAULT_FILE.exists() else None)
     file = read_yaml(config) if config else YamlFile("the environment", {}, {})
-    values = dict(file.data)
+    values = {key: value for key, value in file.data.items() if value is not None}
+    for key in file.data.keys() - Settings.model_fields:  # Left to pydantic, `_env_file` would be an instruction.
+        raise ConfigError(f"{file.place([key])}: unknown key; the keys are {', '.join(sorted(Settings.model_fields))}")
     for name, field in Settings.model_fields.items():
         if config and field.annotation in (Path, Path | None) and isinstance(values.get(name), str):
             values[name] = config.parent / Path(values[name]).expanduser()
     try:
         settings = Settings(**values)
     except ValidationError as error:
-        raise file.explain(error) from None
+        variable = f"THROTTLEWATCH_{error.errors()[0]['loc'][0]}".upper()
+        source = YamlFile(variable, {}, {}) if os.environ.get(variable) else file
+        raise source.explain(error) from None
     except SettingsError as error:
         raise ConfigError(f"the environment: {error}; lists and mappings are written as JSON") from None
     return settings.model_copy(update={"data": data}) if data else settings

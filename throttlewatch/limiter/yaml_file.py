@@ -100,7 +100,7 @@ def parse_yaml(content: bytes | str, name: str) -> YamlFile:
         raise ConfigError(f"{name}: not UTF-8 text: {error.reason} at position {error.position}") from None
     except RecursionError:
         raise ConfigError(f"{name}: nested more than {MAX_DEPTH} deep") from None
-    except (ValueError, LookupError, AttributeError):
+    except (ValueError, TypeError, LookupError, AttributeError):
         raise ConfigError(f"{name}: a value does not fit its `!!` tag") from None
     if not isinstance(data, dict | None):
         raise ConfigError(f"{name}:1: expected `key: value` lines at the top level")
