@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
@@ -77,6 +78,8 @@ class IngestService:
             except StoreError as error:
                 log.warning("upkeep is put off: %s", error)
             if self._stopping.wait(_UPKEEP_SECONDS):
+                with suppress(StoreError):
+                    self._note_duplicates()
                 return
 
     def _note_duplicates(self) -> None:

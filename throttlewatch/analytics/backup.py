@@ -1,0 +1,152 @@
+"""A backup is a ZIP archive of Parquet files, so it restores into an embedded store and a server alike."""
+
+import json
+import os
+import shutil
+import sqlite3
+import tempfile
+import zipfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from throttlewatch import ThrottlewatchError
+from throttlewatch.analytics.batch import TABLES
+from throttlewatch.analytics.migrate import MIGRATIONS
+from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.writer import EventWriter
+
+ROWS_PER_FILE = 250_000
+ALERT_STATE = "alerts.sqlite"
+_MANIFEST = "throttlewatch.json"
+
+
+def backup(store: Store, path: Path) -> Counter[str]:
+    """Write a new file, readable only by its owner, while the store stays in use. Returns the rows by table."""
+    if path.exists():
+        raise ThrottlewatchError(f"{path} exists: name a new file")
+    rows: Counter[str] = Counter()
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".backup-") as scratch:
+            unfinished = Path(scratch, "archive")
+            unfinished.touch(0o600)
+            with zipfile.ZipFile(unfinished, "w") as archive:
+                archive.writestr(_MANIFEST, json.dumps({"schema": max(MIGRATIONS)}))
+                # What vouches for rows is copied before them, so that it never claims more than the backup has.
+                if (store.data / ALERT_STATE).exists():
+                    _copy_database(store.data / ALERT_STATE, Path(scratch, ALERT_STATE))
+                    archive.write(Path(scratch, ALERT_STATE), ALERT_STATE, zipfile.ZIP_DEFLATED)
+                for table, columns in reversed(_tables(store).items()):
+                    for number, piece in enumerate(_pieces(store, table, columns)):
+                        with archive.open(f"{table}/{number:06}.parquet", "w", force_zip64=True) as member:
+                            pq.write_table(piece, member, compression="zstd")
+                        rows[table] += len(piece)
+            with unfinished.open("rb") as file:
+                os.fsync(file.fileno())
+            unfinished.rename(path)
+    except (OSError, sqlite3.Error) as error:
+        raise ThrottlewatchError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from None
+    return rows
+
+
+def restore(store: Store, path: Path) -> Counter[str]:
+    """Add what the store lacks, so this can be repeated, or run on a store in use. Returns the rows added by table.
+
+    Alert state is restored only into a data directory that has none.
+    """
+    rows: Counter[str] = Counter()
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if json.loads(archive.read(_MANIFEST))["schema"] > max(MIGRATIONS):
+                raise ThrottlewatchError(f"{path} was made by a newer release: upgrade Throttlewatch")
+            if damaged := archive.testzip():
+                raise zipfile.BadZipFile(f"{damaged} fails its checksum")
+            for table, columns in _tables(store).items():
+                for name in sorted(name for name in archive.namelist() if name.startswith(f"{table}/")):
+                    piece = pq.read_table(pa.BufferReader(archive.read(name)))
+                    rows[table] += _add(store, table, piece.select([c for c in columns if c in piece.column_names]))
+            if ALERT_STATE in archive.namelist() and not (store.data / ALERT_STATE).exists():
+                with archive.open(ALERT_STATE) as saved, tempfile.NamedTemporaryFile(dir=store.data) as copy:
+                    shutil.copyfileobj(saved, copy)
+                    copy.flush()
+                    os.fsync(copy.fileno())
+                    os.link(copy.name, store.data / ALERT_STATE)
+                rows[ALERT_STATE] = 1
+    except OSError as error:
+        raise ThrottlewatchError(f"cannot restore {path}: {error.strerror or error}") from None
+    except (zipfile.BadZipFile, KeyError, ValueError) as error:
+        raise ThrottlewatchError(f"{path} is not a whole Throttlewatch backup: {error}") from None
+    return rows
+
+
+def _tables(store: Store) -> dict[str, list[str]]:
+    """Every table's columns, with the event tables first and in the order in which they are written."""
+    found = dict(
+        store.query(
+            """
+            SELECT table, groupArray(name) FROM system.columns
+            WHERE database = currentDatabase() AND name != 'write_by' AND table IN (
+                SELECT name FROM system.tables
+                WHERE database = currentDatabase() AND engine LIKE '%MergeTree' AND name != 'migrations'
+                    AND NOT startsWith(name, 'restoring_')
+            ) GROUP BY table ORDER BY table
+            """
+        )
+    )
+    return {table: found[table] for table in TABLES.values()} | found
+
+
+def _pieces(store: Store, table: str, columns: list[str]) -> Iterator[pa.Table]:
+    selected = ", ".join(f"`{name}`" for name in columns)
+    if table in TABLES.values():
+        conditions = [f"ts >= toDateTime({start}) AND ts < toDateTime({end})" for start, end in _spans(store, table)]
+    else:
+        count = store.value(f"SELECT count() FROM {table}") // ROWS_PER_FILE + 1
+        conditions = [f"{_row_digest(columns)} % {count} = {number}" for number in range(count)]
+    for condition in conditions:
+        if len(piece := store.arrow(f"SELECT {selected} FROM {table} WHERE {condition}")):
+            yield piece
+
+
+def _spans(store: Store, table: str) -> Iterator[tuple[int, int]]:
+    minutes = store.query(f"SELECT toUnixTimestamp(toStartOfMinute(ts)), count() FROM {table} GROUP BY 1 ORDER BY 1")
+    start, rows = 0, 0
+    for minute, count in minutes:
+        if rows and rows + count > ROWS_PER_FILE:
+            yield start, minute
+            start, rows = minute, 0
+        rows += count
+    yield start, 2**32 - 1
+
+
+def _add(store: Store, table: str, piece: pa.Table) -> int:
+    if table in TABLES.values():
+        return EventWriter(store).write_rows(table, piece).stored
+    # Other tables have no identity but their content, which ClickHouse compares once it has read it as its own types.
+    staging, selected = f"restoring_{table}", ", ".join(f"`{name}`" for name in piece.column_names)
+    digest = _row_digest(piece.column_names)
+    missing = f"FROM {staging} WHERE {digest} NOT IN (SELECT {digest} FROM {table})"
+    with store.lock("restore"):
+        store.command(f"DROP TABLE IF EXISTS {staging} SYNC")
+        store.command(f"CREATE TABLE {staging} AS {table}")
+        try:
+            store.insert_arrow(staging, piece)
+            added = int(store.value(f"SELECT count() {missing}"))
+            settings = {"insert_allow_materialized_columns": 1}
+            store.command(f"INSERT INTO {table} ({selected}) SELECT {selected} {missing}", settings=settings)
+        finally:
+            store.command(f"DROP TABLE {staging} SYNC")
+    return added
+
+
+def _row_digest(columns: list[str]) -> str:
+    return f"sipHash64(toString(tuple({', '.join(f'`{name}`' for name in columns)})))"
+
+
+def _copy_database(source: Path, target: Path) -> None:
+    with closing(sqlite3.connect(source, timeout=30)) as original, closing(sqlite3.connect(target)) as copy:
+        original.backup(copy)

@@ -1,0 +1,67 @@
+"""Erases one person from every table. Counts that name nobody, the snapshots, stay."""
+
+import json
+import re
+import time
+from collections.abc import Collection
+
+from throttlewatch.analytics.identities import literal
+from throttlewatch.analytics.maintenance import delete_rows, mutate
+from throttlewatch.analytics.store import Store
+
+_PURGE_SECONDS = 60
+
+
+def forget(store: Store, names: Collection[str], keys: Collection[str] = ()) -> dict[str, int]:
+    """Erase a client or an address, given as all its `names`. `keys` are further spellings in policies' keys.
+
+    The person's own rejections are deleted. Where they are only mentioned, as another's target or in a forwarding
+    header, that field is blanked and the row still counts. Returns the rows affected, by what was done.
+    """
+    listed = f"[{', '.join(map(literal, names))}]"
+    parts = f"[{', '.join(literal(name.strip().lower()) for name in {*names, *keys})}]"
+    spellings = {*names, *(json.dumps(name, ensure_ascii=only)[1:-1] for name in names for only in (True, False))}
+    pattern = literal(rf"(?i)(^|[^\w.@-])({'|'.join(map(_escape, spellings))})($|[^\w.@-])")
+    counts = {"rejections": delete_rows(store, "rejections", f"hasAny({listed}, [client, user, ip])")}
+
+    mentions = {
+        "target": f"has({parts}, lowerUTF8(trimBoth(target)))",
+        "key": f"hasAny({parts}, splitByChar('|', lowerUTF8(key))) AND NOT hasAny(splitByChar('|', key), [client, ip])",
+        "forwarded_for": f"match(forwarded_for, {pattern})",
+    }
+    blanked = ", ".join(f"{column} = if({found}, '', {column})" for column, found in mentions.items())
+    counts["mentions"] = _update(store, "rejections", blanked, " OR ".join(f"({each})" for each in mentions.values()))
+
+    # A long key is cut, and ends in an ellipsis and a digest.
+    cut_part = "extract(lowerUTF8(k), '([^|]{8,})…[0-9a-f]{16}$')"
+    theirs = (
+        f"(hasAny({parts}, arrayPushBack(splitByChar('|', lowerUTF8(k)), lowerUTF8(k))) "
+        f"OR ({cut_part} != '' AND arrayExists(part -> startsWith(part, {cut_part}), {parts})))"
+    )
+    filtered = ", ".join(
+        f"{column} = arrayFilter((value, k) -> NOT {theirs}, {column}, keys)" for column in ("keys", "peaks", "asked")
+    )
+    counts["demand"] = _update(store, "demand", filtered, f"arrayExists(k -> {theirs}, keys)")
+    counts["dead_letters"] = delete_rows(store, "dead_letters", f"match(line, {pattern})")
+    return counts
+
+
+def purge(store: Store) -> bool:
+    """Remove what erasing leaves on disk: the statements, and the replaced files. False if some files remain."""
+    store.command("KILL MUTATION WHERE database = currentDatabase() AND is_done")
+    replaced = "SELECT name, table FROM system.parts WHERE database = currentDatabase() AND NOT active"
+    waiting, deadline = set(store.query(replaced)), time.monotonic() + _PURGE_SECONDS
+    while waiting and time.monotonic() < deadline:
+        time.sleep(0.2)
+        waiting &= set(store.query(replaced))
+    return not waiting
+
+
+def _update(store: Store, table: str, assignments: str, condition: str) -> int:
+    if count := int(store.value(f"SELECT count() FROM {table} WHERE {condition}")):
+        mutate(store, table, f"UPDATE {assignments} WHERE {condition}")
+    return count
+
+
+def _escape(text: str) -> str:
+    return re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text)
