@@ -1,0 +1,108 @@
+"""How far the stored data reaches, and how far it can be trusted."""
+
+from typing import Any
+
+from throttlewatch.analytics.pages.scope import DAY, MINUTE, Scope, during
+from throttlewatch.analytics.store import Store
+
+_MISSED_HEARTBEATS = 3
+_GRACE_SECONDS = 30
+
+
+def extent(store: Store, scope: Scope) -> tuple[int, int] | None:
+    """The seconds of the oldest and the newest row under the scope's filters, whatever its range."""
+    where = " AND ".join(["true", *scope.conditions])
+    spans = [
+        scope.ask(store, f"SELECT min(ts) AS first, max(ts) AS last, count() AS rows FROM {table} WHERE {where}")[0]
+        for table in _tables(scope)
+    ]
+    times = [int(span[end].timestamp()) for span in spans if span["rows"] for end in ("first", "last")]
+    return (min(times), max(times)) if times else None
+
+
+def origins(store: Store, scope: Scope) -> set[str]:
+    """Where the rows in the scope came from. Empty if there are none."""
+    sums = {"rejections": "count()", "snapshots": "sum(rejected)"}
+    parts = [f"SELECT origin FROM {scope.rollup(table, 'origin', sums[table])}" for table in _tables(scope)]
+    return {row["origin"] for row in scope.ask(store, " UNION ALL ".join(parts))}
+
+
+def _tables(scope: Scope) -> list[str]:
+    return ["rejections", "snapshots"] if scope.has_traffic else ["rejections"]
+
+
+def sources(store: Store, scope: Scope, now: float) -> list[dict[str, Any]]:
+    """Each process that sent a heartbeat in the range, troubled ones first, with what it dropped during the range.
+
+    `state` is as of the range's end or `now`, whichever is earlier: reporting, degraded, stopped or silent.
+    """
+    within = during(scope.start, scope.end)
+    service = scope.only("service")
+    # Drop counts are running totals, and the first heartbeat after the range reports the last drops in it.
+    dropped = ", ".join(
+        f"max({name}) - least(max({name}), maxIf({name}, NOT since_start)) AS new_{name}"
+        for name in ("dropped_rejections", "dropped_snapshots")
+    )
+    rows = service.ask(
+        store,
+        f"""
+        WITH ts >= toDateTime({scope.start:d}) AS since_start
+        SELECT source, service, max(origin = 'live') AS live, {dropped}, maxIf(ts, {within}) AS last_seen,
+            countIf(degraded AND {within}) > 0 AS was_degraded,
+            argMaxIf((host, pid, store, seconds, final, degraded, dateDiff('millisecond', ts, stored_at)), seq, {within})
+                AS latest
+        FROM heartbeats WHERE {" AND ".join([during(scope.start - DAY, scope.end + MINUTE), *service.conditions])}
+        GROUP BY source, service HAVING countIf({within}) > 0
+        ORDER BY last_seen DESC, source""",
+    )
+    found = [_source(row, min(now, scope.end)) for row in rows]
+    return sorted(found, key=lambda source: ("silent", "degraded", "reporting", "stopped").index(source["state"]))
+
+
+def _source(row: dict[str, Any], as_of: float) -> dict[str, Any]:
+    host, pid, counts_in, seconds, final, degraded, lag_ms = row["latest"]
+    overdue = as_of - row["last_seen"].timestamp() > _MISSED_HEARTBEATS * seconds + _GRACE_SECONDS
+    stopped = final or not row["live"]
+    return {
+        "source": row["source"],
+        "service": row["service"],
+        "host": host,
+        "pid": pid,
+        "store": counts_in,
+        "state": "stopped" if stopped else "silent" if overdue else "degraded" if degraded else "reporting",
+        "was_degraded": bool(row["was_degraded"]),
+        "last_seen": row["last_seen"],
+        "lag_seconds": max(lag_ms, 0) / 1000 if row["live"] else None,
+        "dropped_rejections": row["new_dropped_rejections"],
+        "dropped_snapshots": row["new_dropped_snapshots"],
+    }
+
+
+def lag(store: Store, scope: Scope) -> dict[str, Any]:
+    """The longest time from sending to storing among each bucket's live heartbeats, in seconds."""
+    scope, step = scope.only("service"), max(scope.step(150), MINUTE)
+    rows = scope.ask(
+        store,
+        f"SELECT intDiv(toUInt32(ts), {step}) * {step} AS bucket, "
+        "greatest(max(dateDiff('millisecond', ts, stored_at)), 0) / 1000 AS seconds "
+        f"FROM heartbeats WHERE {scope.where} AND origin = 'live' GROUP BY bucket",
+    )
+    found = {row["bucket"]: row["seconds"] for row in rows}
+    return {"step": step, "times": list(scope.buckets(step)), "seconds": list(map(found.get, scope.buckets(step)))}
+
+
+def dead_letters(store: Store, scope: Scope, limit: int) -> dict[str, Any]:
+    """The newest lines set aside during the range, and the `count` of all. A bad line has no time but its arrival."""
+    arrived = f"FROM dead_letters WHERE {during(scope.start, scope.end, 'stored_at')}"
+    columns = "stored_at, origin, place, reason, toValidUTF8(left(line, 400)) AS start"
+    return {
+        "count": store.value(f"SELECT count() {arrived}"),
+        "rows": store.records(f"SELECT {columns} {arrived} ORDER BY stored_at DESC LIMIT {limit:d}") if limit else [],
+    }
+
+
+def storage(store: Store) -> list[dict[str, Any]]:
+    return store.records(
+        "SELECT table, sum(rows) AS rows, sum(bytes_on_disk) AS bytes FROM system.parts "
+        "WHERE database = currentDatabase() AND active AND table != 'migrations' GROUP BY table ORDER BY bytes DESC"
+    )

@@ -1,0 +1,234 @@
+"""Plotly figures, as plain data. Colours name the style sheet's variables, which the page fills in for its theme.
+
+Plotly knows no time zones, so times are given as the page's wall clock.
+"""
+
+import html
+import math
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Any
+
+from throttlewatch.alerts.records import Alert, Chart
+from throttlewatch.dashboard.view import View
+from throttlewatch.dashboard.wording import duration
+
+Figure = dict[str, Any]
+
+RATE_THRESHOLD = 0.25
+_LANE_PIXELS, _MOST_LANES = 17, 4
+_MARGIN = {"l": 48, "r": 10, "t": 6, "b": 38}
+_LOG_ONLY_PATTERN = {"shape": "/", "size": 5, "solidity": 0.45, "fgcolor": "var(--log-only)", "bgcolor": "var(--card)"}
+
+
+def timeline(data: dict[str, Any], view: View, height: int, brief: bool = False) -> Figure:
+    """Rejections and, unless `brief`, the requests behind them, the rate beneath, and a lane for each rule that fired."""
+    place = _columns(data, view)
+    has_rate = data["total"]["requests"] is not None and not brief
+    traces = [_bars(place, "Requests", data["requests"], {"color": "var(--requests)"})] if has_rate else []
+    traces.append(_bars(place, "Rejected", data["rejections"], {"color": "var(--rejected)"}))
+    if data["total"]["log_only"]:
+        marker = {"color": "var(--log-only)", "pattern": _LOG_ONLY_PATTERN}
+        log_only = _bars(place, "Log-only", data["log_only"], marker)
+        traces.append(log_only | {"base": data["rejections"], "customdata": data["log_only"]})
+        traces[-1]["hovertemplate"] = "%{customdata:,}"
+    if data["total"]["counted"] > data["total"]["rejections"]:
+        traces.append(_line(data, view, "Counted in snapshots", data["counted"], "var(--text)", "dot"))
+
+    lanes = list(data["spans"].items())[: 0 if brief else _MOST_LANES]
+    top = 1 - (len(lanes) * _LANE_PIXELS + 4) / (height - _MARGIN["t"] - _MARGIN["b"]) if lanes else 1
+    layout = _layout(view, height, data["step"], barmode="overlay")
+    layout["yaxis"] = _axis(domain=[0.33 if has_rate else 0, top], tickformat="~s", **_whole_ticks(traces))
+    if has_rate:
+        rates = [("Rate", data["rate"], "var(--rejected)", "solid")]
+        if data["total"]["log_only_rate"]:
+            rates.append(("Log-only rate", data["log_only_rate"], "var(--log-only)", "dot"))
+        traces += [_line(data, view, *rate) | {"yaxis": "y2", "hovertemplate": "%{y:.1%}"} for rate in rates]
+        highest = max(value or 0 for _, values, _, _ in rates for value in values)
+        layout["yaxis2"] = _axis(domain=[0, 0.25], tickformat=".0%", nticks=3, range=[0, max(highest * 1.1, 0.4)])
+        layout["xaxis"]["anchor"] = "y2"
+        layout["shapes"].append(_threshold(RATE_THRESHOLD, "25%", "y2"))
+    for index, (rule, spans) in enumerate(lanes):
+        upper = 1 - index * (1 - top) / (len(lanes) + 0.25)
+        lower = upper - (1 - top) / (len(lanes) + 0.25) * 0.86
+        layout["shapes"] += [_band(view, start, end, lower, upper, "var(--alert-lane)") for start, end in spans]
+        layout["annotations"].append(_lane_name(view, rule, spans[0][0], (lower + upper) / 2))
+    layout["shapes"] += [_band(view, start, end, 0, top, "var(--alert-wash)") for start, end in data["rate_spans"]]
+    return {"data": traces, "layout": layout}
+
+
+def waits(data: dict[str, Any], view: View, height: int) -> Figure:
+    """Shaded by the logarithm of the count, or one burst would wash out the rest."""
+    used = [index for index, row in enumerate(data["counts"]) if any(row)]
+    shown = slice(max(used[0] - 1, 0), used[-1] + 2)
+    counts = data["counts"][shown]
+    decades = max(math.log10(max(map(max, counts))), 1)
+    powers = range(0, int(decades) + 1, 1 + int(decades) // 5)
+    trace = {
+        "type": "heatmap",
+        "x": _wall_clock(view, [*data["times"], data["times"][-1] + data["step"]]),
+        "y": [_wait_name(low, high) for low, high in data["bins"][shown]],
+        "z": [[round(math.log10(count), 3) if count else None for count in row] for row in counts],
+        "customdata": counts,
+        "zmin": 0,
+        "zmax": decades,
+        "xgap": 1,
+        "ygap": 1,
+        "hoverongaps": False,
+        "hovertemplate": "%{customdata:,} told to wait %{y}<br>%{x}<extra></extra>",
+        "colorscale": [[0, "var(--heat-low)"], [0.55, "var(--heat-mid)"], [1, "var(--heat-high)"]],
+        "colorbar": {
+            "thickness": 8,
+            "outlinewidth": 0,
+            "xpad": 2,
+            "tickvals": list(powers),
+            "ticktext": [f"{10**power:,}" for power in powers],
+        },
+    }
+    layout = _layout(view, height, data["step"], hovermode="closest")
+    layout["yaxis"] = _axis(type="category", showgrid=False, automargin=True)
+    return {"data": [trace], "layout": layout}
+
+
+def lag(data: dict[str, Any], view: View, height: int) -> Figure:
+    bars = _bars(_columns(data, view), "Longest lag", data["seconds"], {"color": "var(--log-only)"})
+    layout = _layout(view, height, data["step"], yaxis=_axis(ticksuffix=" s"))
+    return {"data": [bars | {"hovertemplate": "%{y:,.2f} s"}], "layout": layout}
+
+
+def alert(chart: Chart, fired: Alert, view: View, height: int) -> Figure:
+    """What the rule measured, against its threshold, shaded while the alert fired."""
+    is_ratio = chart.unit == "ratio"
+    first, last = chart.times[0].timestamp(), chart.times[-1].timestamp()
+    trace = {
+        "type": "scatter",
+        "name": html.escape(chart.title),
+        "x": _wall_clock(view, chart.times),
+        "y": chart.values,
+        "mode": "lines+markers" if len(chart.times) <= 90 else "lines",
+        "marker": {"size": 4},
+        "line": {"color": "var(--rejected)", "width": 2},
+        "hovertemplate": "%{y:.1%}" if is_ratio else "%{y:,}",
+    }
+    highest = max(chart.threshold, *(value or 0 for value in chart.values)) or 1
+    layout = _layout(view, height, 0, dragmode=False)
+    layout["xaxis"]["range"] = _wall_clock(view, [first, last + (last - first) / 50 + 1])
+    layout["yaxis"] = _axis(tickformat=".0%" if is_ratio else "~s", range=[0, highest * 1.12])
+    ended = fired.resolved_at.timestamp() if fired.resolved_at else max(view.now, last)
+    limit = f"{chart.threshold * 100:g}%" if is_ratio else f"{chart.threshold:,g}"
+    layout["shapes"] = [
+        _band(view, fired.fired_at.timestamp(), ended, 0, 1, "var(--alert-wash)"),
+        _threshold(chart.threshold, f"threshold {limit}", "y"),
+    ]
+    return {"data": [trace], "layout": layout}
+
+
+def _wall_clock(view: View, times: Iterable[datetime | float]) -> list[str]:
+    return [f"{view.local(time):%F %T}" for time in times]
+
+
+def _layout(view: View, height: int, step: int, **more: Any) -> Figure:
+    return {
+        "height": height,
+        "margin": _MARGIN,
+        "paper_bgcolor": "rgba(0,0,0,0)",
+        "plot_bgcolor": "rgba(0,0,0,0)",
+        "font": {"color": "var(--muted)", "size": 11, "family": "Inter, system-ui, sans-serif"},
+        "hovermode": "x unified",
+        "hoversubplots": "axis",
+        "hoverlabel": {
+            "bgcolor": "var(--card)",
+            "bordercolor": "var(--line-strong)",
+            "font": {"color": "var(--text)", "size": 12},
+            "namelength": -1,
+        },
+        "showlegend": False,
+        "dragmode": "zoom",
+        "shapes": [],
+        "annotations": [],
+        "meta": {"step": step},
+        "xaxis": {
+            "type": "date",
+            "range": _wall_clock(view, [view.scope.start, view.scope.end]),
+            "showgrid": False,
+            "showline": True,
+            "linecolor": "var(--line-strong)",
+            "ticks": "outside",
+            "ticklen": 4,
+            "tickcolor": "var(--line-strong)",
+            "tickangle": 0,
+            "hoverformat": "%-d %b %Y, %H:%M:%S" if step < 60 else "%-d %b %Y, %H:%M",
+            "spikecolor": "var(--muted)",
+            "spikethickness": -2,
+        },
+        **more,
+    }
+
+
+def _axis(**more: Any) -> Figure:
+    return {"fixedrange": True, "gridcolor": "var(--line)", "zeroline": False, "rangemode": "tozero", **more}
+
+
+def _whole_ticks(traces: Sequence[Figure]) -> Figure:
+    """Left to itself, Plotly would mark halves of a request."""
+    highest = max(value or 0 for trace in traces for value in trace["y"])
+    return {"nticks": 6} if highest > 5 else {"dtick": 1}
+
+
+def _columns(data: dict[str, Any], view: View) -> Figure:
+    return {"x": _wall_clock(view, data["times"]), "offset": data["step"] * 70, "width": data["step"] * 860}
+
+
+def _bars(place: Figure, name: str, values: Sequence[float | None], marker: Figure) -> Figure:
+    marker = marker | {"line": {"width": 0}}
+    return {"type": "bar", "name": name, "y": values, "marker": marker, "hovertemplate": "%{y:,}", **place}
+
+
+def _line(data: dict[str, Any], view: View, name: str, values: Sequence[float | None], color: str, dash: str) -> Figure:
+    alone = [
+        before is None and after is None for before, after in zip([None, *values], [*values[1:], None], strict=False)
+    ]
+    return {
+        "type": "scatter",
+        "mode": "lines+markers",
+        "name": name,
+        "x": _wall_clock(view, data["times"]),
+        "xperiod": data["step"] * 1000,
+        "xperiod0": _wall_clock(view, data["times"][:1])[0],
+        "y": values,
+        "line": {"color": color, "width": 1.5, "dash": dash},
+        "marker": {"size": [4 if is_alone else 0 for is_alone in alone], "line": {"width": 0}, "opacity": 1},
+        "hovertemplate": "%{y:,}",
+    }
+
+
+def _threshold(value: float, text: str, axis: str) -> Figure:
+    return {
+        **{"type": "line", "xref": "paper", "x0": 0, "x1": 1, "yref": axis, "y0": value, "y1": value},
+        "line": {"color": "var(--muted)", "width": 1, "dash": "4px,3px"},
+        "label": {"text": text, "textposition": "start", "yanchor": "bottom", "font": {"size": 10}},
+    }
+
+
+def _band(view: View, start: float, end: float, lower: float, upper: float, color: str) -> Figure:
+    x0, x1 = _wall_clock(view, [start, end])
+    return {
+        **{"type": "rect", "x0": x0, "x1": x1, "yref": "paper", "y0": lower, "y1": upper},
+        **{"fillcolor": color, "line": {"width": 0}, "layer": "below"},
+    }
+
+
+def _lane_name(view: View, rule: str, start: float, height: float) -> Figure:
+    """At the start of the rule's first span, or before it where the chart has no room left."""
+    position = (start - view.scope.start) / (view.scope.end - view.scope.start)
+    return {
+        **{"text": html.escape(rule), "showarrow": False, "font": {"size": 10, "color": "var(--bad)"}},
+        **{"xref": "paper", "x": position, "xanchor": "left" if position < 0.6 else "right"},
+        **{"yref": "paper", "y": height, "yanchor": "middle"},
+    }
+
+
+def _wait_name(low: int, high: int | None) -> str:
+    if high is None:
+        return f"{duration(low)} or more"
+    return f"{duration(low)} to {duration(high)}" if low else f"under {duration(high)}"

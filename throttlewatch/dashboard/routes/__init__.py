@@ -1,0 +1,1 @@
+"""Pages, their panels and the JSON API, one module to a subject."""

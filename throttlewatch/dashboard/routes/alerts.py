@@ -1,0 +1,182 @@
+"""Alerts, silences and rules."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
+
+from throttlewatch.alerts.desk import AlertDesk, DeskError, NotFound
+from throttlewatch.alerts.records import Alert
+from throttlewatch.alerts.rules import HealthRule, rules_from
+from throttlewatch.alerts.settings import SEVERITIES
+from throttlewatch.analytics.pages.scope import DAY, TRAFFIC_FILTERS, Scope, moment
+from throttlewatch.dashboard.deny_list import network_of
+from throttlewatch.dashboard.view import CurrentView
+from throttlewatch.dashboard.web import ADMIN_ONLY, CurrentDesk, json_response, page, panel, read_body, render
+from throttlewatch.limiter.yaml_file import ConfigError, parse_yaml
+
+State = Literal["firing", "resolved"]
+Limit = Annotated[int, Query(ge=1, le=1000)]
+Page = Annotated[int, Query(ge=1, le=10**6, alias="page")]
+_LONGEST_BODY_BYTES = 64 * 1024
+
+router = APIRouter()
+page(router, "/alerts", "alerts.html")
+page(router, "/rules", "rules.html")
+
+
+class Signed(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    by: str = "admin"
+
+
+class NewSilence(Signed, kw_only=True):
+    matchers: dict[str, str]
+    duration: str
+    reason: str
+
+
+Body = TypeVar("Body", bound=Signed)
+
+
+def alerts_in(desk: AlertDesk, scope: Scope) -> list[Alert]:
+    """The alerts that fired during the range and bear on its filters: those still firing first, then the gravest."""
+    alerts = desk.alerts(moment(scope.start), moment(scope.end))
+    return sorted((alert for alert in alerts if _bears_on(alert, scope)), key=_urgency)
+
+
+def _urgency(alert: Alert) -> tuple[int, ...]:
+    return (1,) if alert.state == "resolved" or alert.history else (0, -SEVERITIES.index(alert.severity))
+
+
+def _bears_on(alert: Alert, scope: Scope) -> bool:
+    """An alert about a caller must name it. One that says nothing of services, say, bears on each of them."""
+    for name, wanted in scope.filters.items():
+        field = "ip" if name == "network" else name
+        named = [alert.labels[field]] if field in alert.labels else [value for value, _ in alert.top.get(field, [])]
+        if field == "ip" and "client" in alert.labels:
+            named.append(alert.labels["client"])
+        if name in TRAFFIC_FILTERS and alert.labels.get(name, wanted) != wanted:
+            return False
+        if name in ("client", "ip", "target") and wanted not in named:
+            return False
+        if name == "network" and wanted not in map(network_of, named):
+            return False
+    return True
+
+
+def _paged(alerts: list[Alert], number: int, limit: int) -> dict[str, Any]:
+    return {"count": len(alerts), "page": number, "limit": limit, "rows": alerts[(number - 1) * limit : number * limit]}
+
+
+def _found(desk: CurrentDesk, id: str) -> Alert:
+    if alert := desk.get(id):
+        return alert
+    raise NotFound("there is no alert with this id")
+
+
+FoundAlert = Annotated[Alert, Depends(_found)]
+
+
+async def _raw_body(request: Request) -> bytes:
+    return await read_body(request, _LONGEST_BODY_BYTES)
+
+
+RawBody = Annotated[bytes, Depends(_raw_body)]
+
+
+def _decode(body: bytes, kind: type[Body]) -> Body:
+    try:
+        return msgspec.json.decode(body or b"{}", type=kind)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise DeskError(f"the body: {error}") from None
+
+
+@router.get("/alerts/{id}")
+def alert_page(request: Request, view: CurrentView, desk: CurrentDesk, alert: FoundAlert) -> Response:
+    return render(request, "alert.html", view, alert=alert, writable=desk.writable)
+
+
+@panel(router, "alerts")
+def listed(view: CurrentView, desk: CurrentDesk, rule: str = "", number: Page = 1, limit: Limit = 50) -> dict[str, Any]:
+    return _paged([alert for alert in alerts_in(desk, view.scope) if rule in ("", alert.rule)], number, limit)
+
+
+@panel(router, "firing")
+def firing(view: CurrentView, desk: CurrentDesk, limit: Limit = 20) -> dict[str, Any]:
+    alerts = sorted((alert for alert in desk.firing() if _bears_on(alert, view.scope)), key=_urgency)
+    return _paged(alerts, 1, limit) | {"pending": desk.pending(), "evaluated_at": desk.evaluated_at()}
+
+
+@panel(router, "alert")
+def detail(desk: CurrentDesk, alert: FoundAlert) -> dict[str, Any]:
+    return {"alert": alert, "chart": desk.chart(alert), "writable": desk.writable}
+
+
+@panel(router, "silences")
+def silences_panel(desk: CurrentDesk) -> dict[str, Any]:
+    return {"silences": desk.silences(), "actions": desk.actions(10)}
+
+
+@panel(router, "rules")
+def rules(desk: CurrentDesk) -> dict[str, Any]:
+    fields = ("name", "kind", "description", "condition", "severity", "runbook")
+    return {"rows": [{field: getattr(rule, field) for field in fields} for rule in desk.rules()]}
+
+
+@panel(router, "backtest")
+def backtest(
+    request: Request,
+    view: CurrentView,
+    desk: CurrentDesk,
+    rule: str = "",
+    draft: str = "",
+    number: Page = 1,
+    limit: Limit = 50,
+) -> dict[str, Any]:
+    """`draft` is the text of a rules file. Its queries wait in no queue, so only the admin may try one."""
+    if draft and request.state.role != "admin":
+        raise HTTPException(403, "trying a draft of the rules needs the admin token")
+    try:
+        tested = rules_from(parse_yaml(draft.encode(), "the draft")) if draft else desk.rules()
+    except ConfigError as error:
+        return {"error": str(error)}
+    raised = desk.backtest(moment(view.scope.start), moment(view.scope.end), tested)
+    raised = [alert for alert in raised if _bears_on(alert, view.scope)]
+    counts = {each.name: 0 for each in tested if not isinstance(each, HealthRule)}
+    for alert in raised:
+        counts[alert.rule] += 1
+    return {"by_rule": counts, **_paged([alert for alert in raised if rule in ("", alert.rule)], number, limit)}
+
+
+@router.get("/api/alerts")
+def all_alerts(view: CurrentView, desk: CurrentDesk, state: State | None = None, rule: str = "") -> Response:
+    scope = view.scope if view.names_a_range else Scope(0, int(view.now) + 2 * DAY, view.scope.filters)
+    alerts = alerts_in(desk, scope)
+    return json_response([alert for alert in alerts if state in (None, alert.state) and rule in ("", alert.rule)])
+
+
+@router.get("/api/alerts/{id}")
+def one_alert(alert: FoundAlert) -> Response:
+    return json_response(alert)
+
+
+@router.post("/api/alerts/{id}/acknowledge", dependencies=ADMIN_ONLY)
+def acknowledge(desk: CurrentDesk, id: str, body: RawBody) -> Response:
+    return json_response(desk.acknowledge(id, _decode(body, Signed).by))
+
+
+@router.get("/api/silences")
+def silences(desk: CurrentDesk, expired: bool = False) -> Response:
+    return json_response(desk.silences(expired))
+
+
+@router.post("/api/silences", dependencies=ADMIN_ONLY)
+def silence(desk: CurrentDesk, body: RawBody) -> Response:
+    asked = _decode(body, NewSilence)
+    return json_response(desk.silence(asked.matchers, asked.duration, asked.reason, asked.by), 201)
+
+
+@router.delete("/api/silences/{id}", dependencies=ADMIN_ONLY)
+def end_silence(desk: CurrentDesk, id: str, body: RawBody) -> Response:
+    desk.expire_silence(id, _decode(body, Signed).by)
+    return Response(status_code=204)

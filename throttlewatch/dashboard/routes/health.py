@@ -1,0 +1,46 @@
+"""The state of the pipeline itself."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from throttlewatch.analytics.health import read_health
+from throttlewatch.analytics.pages import coverage
+from throttlewatch.analytics.pages.scope import moment
+from throttlewatch.dashboard.view import CurrentView
+from throttlewatch.dashboard.web import CurrentDesk, CurrentStore, panel, render
+
+router = APIRouter()
+
+
+@router.get("/health")
+def frame(request: Request, view: CurrentView) -> Response:
+    return render(request, "health.html", view)
+
+
+@panel(router, "pipeline")
+def pipeline(view: CurrentView, store: CurrentStore, desk: CurrentDesk) -> dict[str, Any]:
+    found = read_health(store, moment(view.scope.start), moment(view.scope.end))
+    return {
+        "sources": coverage.sources(store, view.scope, view.now),
+        "kafka_lag": found.lag,
+        "gaps": found.gaps,
+        "repairs": found.repairs,
+        "duplicates": found.duplicates,
+        "evaluated_at": desk.evaluated_at(),
+    }
+
+
+@panel(router, "lag")
+def lag(view: CurrentView, store: CurrentStore) -> dict[str, Any]:
+    return coverage.lag(store, view.scope)
+
+
+@panel(router, "dead-letters")
+def dead_letters(view: CurrentView, store: CurrentStore) -> dict[str, Any]:
+    return coverage.dead_letters(store, view.scope, 20)
+
+
+@panel(router, "storage")
+def storage(store: CurrentStore) -> dict[str, Any]:
+    return {"rows": coverage.storage(store)}

@@ -1,0 +1,71 @@
+"""Offenders: the lists, one in detail, and their exports."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import RedirectResponse
+
+from throttlewatch.analytics.export import to_csv
+from throttlewatch.analytics.pages import offenders
+from throttlewatch.analytics.pages.offenders import Caller
+from throttlewatch.analytics.pages.scope import moment
+from throttlewatch.analytics.store import Store
+from throttlewatch.dashboard.deny_list import DenyList, draw_up
+from throttlewatch.dashboard.view import CurrentView, View
+from throttlewatch.dashboard.web import CurrentStore, download, page, panel, render
+
+Limit = Annotated[int, Query(ge=1, le=1000)]
+DEFAULT_LIMIT = 25
+
+router = APIRouter()
+page(router, "/offenders", "offenders.html")
+
+
+@router.get("/offender")
+def offender(request: Request, view: CurrentView) -> Response:
+    kind = next((kind for kind in ("client", "ip", "network") if kind in view.query), None)
+    return render(request, "offender.html", view, kind=kind) if kind else RedirectResponse(view.link("/offenders"))
+
+
+@panel(router, "offenders")
+def top(view: CurrentView, store: CurrentStore, by: Caller = "client", limit: Limit = DEFAULT_LIMIT) -> dict[str, Any]:
+    return offenders.top(store, view.scope, by, limit)
+
+
+@panel(router, "profile")
+def profile(view: CurrentView, store: CurrentStore) -> dict[str, Any]:
+    return offenders.profile(store, view.scope) | offenders.patience(store, view.scope)
+
+
+@panel(router, "facet")
+def facet(view: CurrentView, store: CurrentStore, by: offenders.Facet, limit: Limit = 8) -> dict[str, Any]:
+    return {"by": by, **offenders.facet(store, view.scope, by, limit)}
+
+
+@panel(router, "deny-list")
+def deny_list(
+    request: Request, view: CurrentView, store: CurrentStore, by: Caller = "client", limit: Limit = DEFAULT_LIMIT
+) -> dict[str, Any]:
+    return vars(_deny_list(request, view, store, by, limit))
+
+
+@router.get("/api/deny-list.conf")
+def deny_list_file(
+    request: Request, view: CurrentView, store: CurrentStore, by: Caller = "client", limit: Limit = DEFAULT_LIMIT
+) -> Response:
+    start, end = moment(view.scope.start), moment(view.scope.end)
+    heading = f"Throttlewatch: the top {limit} by {by}, from {start:%F %H:%M} to {end:%F %H:%M} UTC"
+    return download(_deny_list(request, view, store, by, limit).for_nginx(heading), "deny-list.conf", "text/plain")
+
+
+@router.get("/api/offenders.csv")
+def as_csv(view: CurrentView, store: CurrentStore, by: Caller = "client", limit: Limit = DEFAULT_LIMIT) -> Response:
+    rows = offenders.top(store, view.scope, by, limit, trends=False)["rows"]
+    cells = ((row["name"], row["rejections"], row["log_only"]) for row in rows)
+    return download(to_csv([by, "rejections", "log_only"], cells), "offenders.csv", "text/csv")
+
+
+def _deny_list(request: Request, view: View, store: Store, by: Caller, limit: int) -> DenyList:
+    names = [row["name"] for row in offenders.top(store, view.scope, by, limit, trends=False)["rows"]]
+    addresses = offenders.addresses_of(store, view.scope, by, names) if names else []
+    return draw_up(addresses, request.app.state.settings.never_block, whole_networks=by == "network")

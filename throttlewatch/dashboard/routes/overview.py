@@ -1,0 +1,110 @@
+"""The overview, and the panels that every page shares."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query
+
+from throttlewatch.alerts.records import Alert
+from throttlewatch.alerts.rules import RatioRule
+from throttlewatch.analytics.health import read_health
+from throttlewatch.analytics.pages import coverage, traffic
+from throttlewatch.analytics.pages.scope import TRAFFIC_FILTERS, Scope, moment
+from throttlewatch.dashboard.routes.alerts import alerts_in
+from throttlewatch.dashboard.view import CurrentView
+from throttlewatch.dashboard.web import CurrentDesk, CurrentStore, latest_range, page, panel
+
+NOTICEABLE_LAG_SECONDS = 30
+
+router = APIRouter()
+page(router, "/", "overview.html")
+
+
+@panel(router, "summary")
+def summary(view: CurrentView, store: CurrentStore, desk: CurrentDesk) -> dict[str, Any]:
+    def period(scope: Scope) -> dict[str, Any]:
+        alerts = alerts_in(desk, scope)
+        return traffic.totals(store, scope) | {
+            "clients": traffic.throttled_clients(store, scope),
+            "alerts": len(alerts),
+            "alerts_still_firing": sum(alert.state == "firing" and not alert.history for alert in alerts),
+            "alerts_in_history": sum(alert.history for alert in alerts),
+        }
+
+    return {"current": period(view.scope), "previous": period(view.scope.previous)}
+
+
+@panel(router, "timeline")
+def timeline(view: CurrentView, store: CurrentStore, desk: CurrentDesk) -> dict[str, Any]:
+    by_rule = defaultdict(list)
+    for alert in alerts_in(desk, view.scope):
+        by_rule[alert.rule].append(alert)
+    rate_rules = (
+        {rule.name for rule in desk.rules() if isinstance(rule, RatioRule) and rule.enforced} if by_rule else ()
+    )
+    return traffic.timeline(store, view.scope) | {
+        "spans": {rule: _spans(alerts, view.scope, view.now) for rule, alerts in by_rule.items()},
+        "rate_spans": _spans((alert for rule in rate_rules for alert in by_rule.get(rule, [])), view.scope, view.now),
+    }
+
+
+def _spans(alerts: Iterable[Alert], scope: Scope, now: float) -> list[list[float]]:
+    """The stretches of the range during which any of the alerts fired."""
+    spans: list[list[float]] = []
+    for alert in sorted(alerts, key=lambda alert: alert.fired_at):
+        start = max(alert.fired_at.timestamp(), scope.start)
+        end = min(alert.resolved_at.timestamp() if alert.resolved_at else max(now, start), scope.end)
+        if spans and start <= spans[-1][1]:
+            spans[-1][1] = max(spans[-1][1], end)
+        else:
+            spans.append([start, end])
+    return spans
+
+
+@panel(router, "breakdown")
+def breakdown(
+    view: CurrentView,
+    store: CurrentStore,
+    by: traffic.Part = "endpoint",
+    limit: Annotated[int, Query(ge=1, le=1000)] = 10,
+) -> dict[str, Any]:
+    return traffic.breakdown(store, view.scope, by, limit)
+
+
+@panel(router, "waits")
+def waits(view: CurrentView, store: CurrentStore) -> dict[str, Any]:
+    return traffic.waits(store, view.scope)
+
+
+@panel(router, "choices")
+def choices(view: CurrentView, store: CurrentStore) -> dict[str, Any]:
+    return traffic.choices(store, view.scope)
+
+
+@panel(router, "notices")
+def notices(view: CurrentView, store: CurrentStore) -> dict[str, Any]:
+    """Whatever a reader should know before trusting the range's numbers."""
+    scope = view.scope.only(*TRAFFIC_FILTERS)
+    origins = coverage.origins(store, scope)
+    matched = origins if scope == view.scope else coverage.origins(store, view.scope)
+    span = None if matched else coverage.extent(store, view.scope)
+    totals = traffic.totals(store, scope)
+    sources = coverage.sources(store, scope, view.now)
+    pipeline = read_health(store, moment(scope.start), moment(scope.end))
+    behind = pipeline.lag.seconds if pipeline.lag and scope.end > view.now - pipeline.lag.seconds else 0
+    return {
+        "store_is_empty": not origins and not span and not coverage.extent(store, scope.only()),
+        "range_is_empty": not matched,
+        "latest": latest_range(span) if span else None,
+        "origins": sorted(origins),
+        "requests_unknown": totals["requests_partial"] or (bool(origins) and totals["requests"] is None),
+        "counted_without_event": max(totals["counted"] - totals["rejections"], 0),
+        "dropped_rejections": sum(source["dropped_rejections"] for source in sources),
+        "dropped_snapshots": sum(source["dropped_snapshots"] for source in sources),
+        "silent_sources": sum(source["state"] == "silent" for source in sources),
+        "degraded_sources": sum(source["was_degraded"] for source in sources),
+        "dead_letters": coverage.dead_letters(store, scope, 0)["count"],
+        "lost_records": sum(gap.count for gap in pipeline.gaps),
+        "lag_seconds": behind if behind > NOTICEABLE_LAG_SECONDS else 0,
+    }

@@ -1,0 +1,145 @@
+"""A page's state, all of which is in its URL: the range, the time zone and the filters."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime, tzinfo
+from typing import Annotated
+from urllib.parse import urlencode
+from zoneinfo import ZoneInfo
+
+from fastapi import Depends, Request
+
+from throttlewatch import ThrottlewatchError
+from throttlewatch.alerts.records import Alert
+from throttlewatch.analytics.pages.scope import DAY, FILTERS, HOUR, MINUTE, TRAFFIC_FILTERS, Scope, moment
+
+DEFAULT_RANGE = "1h"
+_TIME_KEYS = ("range", "from", "to")
+_CARRIED_BETWEEN_PAGES = (*_TIME_KEYS, "tz", "refresh", *TRAFFIC_FILTERS)
+_PAGING_KEYS = ("before", "page")
+_UNITS = {"m": MINUTE, "h": HOUR, "d": DAY, "w": 7 * DAY}
+_LONGEST_RANGE = 9999 * DAY
+_LONGEST_FILTER = 4096
+
+
+@dataclass(frozen=True)
+class View:
+    scope: Scope
+    zone: tzinfo
+    now: float
+    query: Mapping[str, str]
+    """The URL's parameters, but for empty ones."""
+
+    @property
+    def names_a_range(self) -> bool:
+        return any(key in self.query for key in _TIME_KEYS)
+
+    @property
+    def preset(self) -> str | None:
+        """The length of a range that ends now, such as `1h`."""
+        return None if self.query.keys() & {"from", "to"} else self.query.get("range", DEFAULT_RANGE)
+
+    @property
+    def refresh_seconds(self) -> int:
+        """How often a page asks again; 0 for never. Ranges that cost more are asked less often."""
+        if self.query.get("refresh") == "off":
+            return 0
+        span = self.scope.end - self.scope.start
+        return 5 if span <= HOUR else 15 if span <= DAY else 60
+
+    def local(self, time: datetime | float) -> datetime:
+        return (time if isinstance(time, datetime) else moment(time)).astimezone(self.zone)
+
+    def link(self, path: str, **changes: object) -> str:
+        """Another page, with this one's range, zone and traffic filters. A change to None removes a parameter."""
+        return _url(path, {key: self.query[key] for key in _CARRIED_BETWEEN_PAGES if key in self.query}, changes)
+
+    def here(self, path: str = "", **changes: object) -> str:
+        """This page's whole state with `changes`, back on the first page of any list."""
+        return _url(path, {key: value for key, value in self.query.items() if key not in _PAGING_KEYS}, changes)
+
+    def moved(self, start_by: float, end_by: float) -> str:
+        """This page with the range's ends moved by so many of its lengths, but not into the future."""
+        length = self.scope.end - self.scope.start
+        start, end = self.scope.start + length * start_by, self.scope.end + length * end_by
+        if end >= self.now:
+            return self.here(range=range_text(min(end - start, _LONGEST_RANGE)))
+        return self.here(**between(start, end))
+
+
+def between(start: float, end: float) -> dict[str, str]:
+    """The parameters of a fixed range."""
+    return {"from": f"{moment(start):%FT%TZ}", "to": f"{moment(end):%FT%TZ}"}
+
+
+def around(alert: Alert, now: float) -> dict[str, str]:
+    """The parameters of a range that shows an alert and the hour that led to it. It stays open while it fires."""
+    start = alert.fired_at.timestamp() - HOUR
+    if alert.resolved_at or alert.history:
+        return between(start, (alert.resolved_at or alert.fired_at).timestamp() + 15 * MINUTE)
+    return {"from": between(start, now)["from"]}
+
+
+def range_text(seconds: float) -> str:
+    minutes = math.ceil(seconds / MINUTE)
+    if minutes > 1440 and minutes % 1440 == 0:
+        return f"{minutes // 1440}d"
+    return f"{minutes}m" if minutes % 60 else f"{minutes // 60}h"
+
+
+def _url(path: str, kept: dict[str, str], changes: dict[str, object]) -> str:
+    if changes.keys() & set(_TIME_KEYS):
+        kept = {key: value for key, value in kept.items() if key not in _TIME_KEYS}
+    query = urlencode({key: value for key, value in (kept | changes).items() if value is not None}, safe=":/")
+    return f"{path}?{query}" if query or not path else path
+
+
+def parse_view(parameters: Mapping[str, str], now: float) -> View:
+    """The range is widened to whole minutes, so that it cuts no snapshot in two."""
+    query = {key: value for key, value in parameters.items() if value}
+    zone = _zone(query.get("tz", "UTC"))
+    end = _time(query, "to", zone) if "to" in query else (now // MINUTE + 1) * MINUTE
+    start = _time(query, "from", zone) if "from" in query else end - _length(query.get("range", DEFAULT_RANGE))
+    if start >= end:
+        raise ThrottlewatchError("`from` must be before `to`, which is now unless given")
+    filters = {name: query[name] for name in FILTERS if name in query}
+    if any(len(value) > _LONGEST_FILTER for value in filters.values()):
+        raise ThrottlewatchError(f"a filter is longer than the limit of {_LONGEST_FILTER:,} characters")
+    if filters.get("mode", "enforced") not in ("enforced", "log_only"):
+        raise ThrottlewatchError("`mode` is enforced or log_only")
+    scope = Scope(math.floor(start / MINUTE) * MINUTE, math.ceil(end / MINUTE) * MINUTE, filters)
+    return View(scope, zone, now, query)
+
+
+def _zone(name: str) -> tzinfo:
+    try:
+        return UTC if name == "UTC" else ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        raise ThrottlewatchError(f"`tz`: {name!r} is not a time zone such as UTC or Europe/Paris") from None
+
+
+def _time(query: Mapping[str, str], key: str, zone: tzinfo) -> float:
+    text = re.sub(r"(?<=:\d\d) (?=\d\d:?\d\d$)", "+", query[key].strip().upper())  # A URL's bare + arrives as a space.
+    try:
+        time = datetime.fromisoformat(text)
+    except ValueError:
+        raise ThrottlewatchError(f"`{key}`: {query[key]!r} is not a time such as 2027-01-31T10:00:00Z") from None
+    if not 1970 <= time.year < 2100:
+        raise ThrottlewatchError(f"`{key}`: the year must be from 1970 to 2099")
+    return max(time.replace(tzinfo=time.tzinfo or zone).timestamp(), 0)
+
+
+def _length(text: str) -> int:
+    parts = re.fullmatch(r"([1-9][0-9]{0,7})([mhdw])", text.strip().lower())
+    if not parts or int(parts[1]) * _UNITS[parts[2]] > _LONGEST_RANGE:
+        raise ThrottlewatchError(f"`range`: {text!r} is not a length such as 15m, 6h or 30d (at most 9999d)")
+    return int(parts[1]) * _UNITS[parts[2]]
+
+
+async def _view_of(request: Request) -> View:
+    return parse_view(request.query_params, request.app.state.clock())
+
+
+CurrentView = Annotated[View, Depends(_view_of)]

@@ -1,0 +1,120 @@
+"""What routes are made of: their dependencies, pages, panels and downloads."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from fastapi import APIRouter, Depends, HTTPException, Request, Response
+from fastapi.responses import HTMLResponse, RedirectResponse
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from throttlewatch.alerts.desk import AlertDesk
+from throttlewatch.analytics.pages import coverage
+from throttlewatch.analytics.pages.scope import DAY
+from throttlewatch.analytics.store import Store, StoreError
+from throttlewatch.dashboard import assets, figures, wording
+from throttlewatch.dashboard.view import CurrentView, View, around, between
+
+Data = TypeVar("Data", bound=Callable[..., dict[str, Any]])
+_LONGEST_JUMP = 31 * DAY
+
+templates = Environment(
+    loader=FileSystemLoader(Path(__file__).with_name("templates")),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+templates.filters.update(wording.FILTERS)
+templates.globals.update(asset=assets.url, figures=figures, between=between, around=around)
+
+
+async def _store(request: Request) -> Any:
+    return request.app.state.store
+
+
+async def _desk(request: Request) -> Any:
+    return request.app.state.desk
+
+
+async def _admin(request: Request) -> None:
+    await request.app.state.access.require("admin")(request)
+
+
+CurrentStore = Annotated[Store, Depends(_store)]
+CurrentDesk = Annotated[AlertDesk, Depends(_desk)]
+ADMIN_ONLY = [Depends(_admin)]
+
+
+def render(request: Request, template: str, view: View | None, status: int = 200, **context: Any) -> HTMLResponse:
+    html = templates.get_template(template).render(
+        context,
+        view=view,
+        path=request.url.path,
+        role=getattr(request.state, "role", None),
+        csrf_token=request.app.state.access.csrf_token(request),
+        theme=request.cookies.get("theme", ""),
+        origin=str(request.base_url).rstrip("/"),
+    )
+    return HTMLResponse(html, status)
+
+
+def page(router: APIRouter, path: str, template: str) -> None:
+    """Serve a frame whose panels load on their own. With no state in the URL, it opens where the data is."""
+
+    @router.get(path)
+    def frame(request: Request, view: CurrentView, store: CurrentStore) -> Response:
+        try:
+            span = None if view.query else coverage.extent(store, view.scope)
+        except StoreError:
+            span = None  # The panels will say what is wrong.
+        if span and span[1] < view.scope.start:
+            return RedirectResponse(view.here(path, **latest_range(span)))
+        return render(request, template, view)
+
+
+def latest_range(span: tuple[int, int]) -> dict[str, str]:
+    first, last = span
+    return between(max(first, last - _LONGEST_JUMP), last + 1)
+
+
+def panel(router: APIRouter, name: str) -> Callable[[Data], Data]:
+    """Serve what a function returns as JSON at `/api/panels/NAME`, and as HTML at `/panels/NAME`.
+
+    The function takes parameters as a FastAPI route does. Its answer is `data` in `templates/panels/NAME.html`.
+    """
+
+    def register(function: Data) -> Data:
+        @router.get(f"/api/panels/{name}")
+        def as_json(view: CurrentView, data: Annotated[dict[str, Any], Depends(function)]) -> Response:
+            return json_response(between(view.scope.start, view.scope.end) | data)
+
+        @router.get(f"/panels/{name}")
+        def as_html(
+            request: Request, view: CurrentView, data: Annotated[dict[str, Any], Depends(function)]
+        ) -> Response:
+            return render(request, f"panels/{name}.html", view, data=data)
+
+        return function
+
+    return register
+
+
+def json_response(data: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(data), status, media_type="application/json")
+
+
+def download(content: str | bytes, filename: str, media_type: str) -> Response:
+    return Response(
+        content, media_type=media_type, headers={"Content-Disposition": f'attachment; filename="{filename}"'}
+    )
+
+
+async def read_body(request: Request, most_bytes: int) -> bytes:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > most_bytes:
+            raise HTTPException(413, f"the body is larger than the limit of {most_bytes // 1024} KiB")
+    return bytes(body)

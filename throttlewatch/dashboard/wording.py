@@ -1,0 +1,59 @@
+"""Numbers, times and callers' text as pages show them. Counts are never rounded."""
+
+import re
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
+from jinja2 import pass_context
+from jinja2.runtime import Context
+
+# Controls and direction marks, with which a client id could pass for another.
+_INVISIBLE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff]")
+
+
+def number(value: float | None) -> str:
+    return "unknown" if value is None else f"{value:,}"
+
+
+def counted(count: int, one: str, many: str = "") -> str:
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
+def percent(share: float | None) -> str:
+    if share is None:
+        return "unknown"
+    return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
+
+
+def duration(seconds: float) -> str:
+    """Its two largest units, such as `2 h 5 min`."""
+    if seconds < 59.95:
+        return f"{seconds:.2g} s" if seconds < 1 else f"{seconds:.3g} s"
+    minutes, rest = divmod(round(seconds), 60)
+    parts = [(minutes // 1440, "d"), (minutes // 60 % 24, "h"), (minutes % 60, "min"), (rest, "s")]
+    first = next(index for index, (amount, _) in enumerate(parts) if amount)
+    return " ".join(f"{amount} {unit}" for amount, unit in parts[first : first + 2] if amount)
+
+
+def size(count: int) -> str:
+    power = min(max(len(str(count)) - 1, 0) // 3, 4)
+    return f"{count / 1000**power:.{1 if power else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def visible(text: object) -> str:
+    return _INVISIBLE.sub(lambda found: found[0].encode("unicode_escape").decode(), str(text))
+
+
+@pass_context
+def when(context: Context, time: datetime | float, clock: str = "%H:%M:%S") -> str:
+    """In the page's time zone, with the year unless it is this one."""
+    view = context["view"]
+    local = view.local(time)
+    year = "" if local.year == view.local(view.now).year else f" {local.year}"
+    return f"{local.day} {local:%b}{year}, {local.strftime(clock)}"
+
+
+FILTERS: dict[str, Callable[..., Any]] = {
+    function.__name__: function for function in (number, counted, percent, duration, size, visible, when)
+}
