@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import yaml
@@ -37,6 +37,10 @@ class Step:
     at_least: int
     at_most: int
 
+    @property
+    def text(self) -> str:
+        return f"{self.at_most:,}" if self.at_least == self.at_most else f"{self.at_least:,} to {self.at_most:,}"
+
 
 @dataclass
 class Advice:
@@ -62,6 +66,13 @@ class Advice:
     def touched(self, limit: int) -> Step:
         """How many keys would have been refused at least once under this limit."""
         return next(step for step in reversed(self.steps) if step.limit <= limit)
+
+    def candidates(self) -> list[Step]:
+        """Round limits up to past the highest peak, with today's and the recommended one among them."""
+        limits, limit = {self.current, self.recommended or self.current}, 0
+        while limit < min(MAX_LIMIT, max(self.steps[-1].limit, self.recommended or 0)):
+            limits.add(limit := round_up(limit + 1))
+        return [replace(self.touched(limit), limit=limit) for limit in sorted(limits)]
 
 
 def recommend(terms: Terms, coverage: Coverage, keys: Sequence[Keys], refused: int) -> Advice:

@@ -63,9 +63,9 @@ class TuningQueries:
 
     def __init__(self, store: Store, start: datetime | None = None, end: datetime | None = None) -> None:
         self._store = store
-        if end is None:
-            latest = store.value("SELECT greatest((SELECT max(ts) FROM demand), (SELECT max(ts) FROM snapshots))")
-            end = max(latest, datetime(2000, 1, 1, tzinfo=UTC)) + timedelta(minutes=1)
+        latest = store.value("SELECT greatest((SELECT max(ts) FROM demand), (SELECT max(ts) FROM snapshots))")
+        self.has_data = latest.timestamp() > 0
+        end = end or (latest if self.has_data else datetime.now(UTC)) + timedelta(minutes=1)
         self.start, self.end = start or end - DEFAULT_SPAN, end
 
     def _ask(self, sql: str, **parameters: Any) -> list[tuple[Any, ...]]:

@@ -115,9 +115,7 @@ def _advice_lines(advice: "Advice") -> Iterator[str]:
     yield f"Of {advice.keys:,} keys, a limit would touch:"
     marks = {advice.recommended: "recommended", advice.current: "today"}
     for limit in sorted({*marks, *(round_up(advice.recommended / part) for part in (2, 4, 8))}):
-        step = advice.touched(limit)
-        touched = f"{step.at_most:,}" if step.at_least == step.at_most else f"{step.at_least:,} to {step.at_most:,}"
-        yield f"  {limit:>9,}: {touched:<14} {marks.get(limit, '')}".rstrip()
+        yield f"  {limit:>9,}: {advice.touched(limit).text:<14} {marks.get(limit, '')}".rstrip()
     for outlier in advice.outliers:
         yield f"Left out: {outlier.key} at {outlier.peak:,}, {outlier.reason}"
     yield from advice.notes

@@ -18,11 +18,11 @@ from throttlewatch.analytics.guard import QueryBusy
 from throttlewatch.analytics.store import Store, StoreError
 from throttlewatch.dashboard import assets
 from throttlewatch.dashboard.access import Access, Tokens
-from throttlewatch.dashboard.routes import alerts, events, health, login, offenders, overview, sql
+from throttlewatch.dashboard.routes import alerts, events, health, login, offenders, overview, sql, tuning
 from throttlewatch.dashboard.settings import DashboardSettings
 from throttlewatch.dashboard.web import render
 
-ROUTERS = (overview.router, offenders.router, events.router, alerts.router, sql.router, health.router)
+ROUTERS = (overview.router, offenders.router, events.router, alerts.router, tuning.router, sql.router, health.router)
 
 MOST_READERS = 12
 """Requests for pages and panels served at once. The rest wait without a thread, which leaves threads for ingest."""

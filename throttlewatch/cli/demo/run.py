@@ -65,7 +65,7 @@ def everything(port: int) -> None:
 
         def invite() -> None:
             click.echo("The shop is under attack. Watch it here, and stop with Ctrl-C:", err=True)
-            click.echo(tokens.login_link(url))
+            click.echo(tokens.login_link(url, "/?range=24h"))
 
         with pipeline(store, Settings(data=store.data), tokens, PARTS, listener):
             _run_shop(0, start, stop, invite)

@@ -52,7 +52,9 @@ def _times(start: float, end: float, per_second: float, random: Random) -> Itera
 
 
 def _everyday(start: float, end: float, random: Random) -> list[Visits]:
-    partners = {"billing": 0.08, "shipping": 0.12, "mobile-app": 0.2}
+    partners = {"billing": 0.03, "shipping": 0.04, "mobile-app": 0.06} | {
+        f"reseller-{n}": n / 800 for n in range(1, 15)
+    }
     return [
         _customers(start, end, random),
         *(

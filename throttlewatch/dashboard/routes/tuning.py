@@ -1,0 +1,35 @@
+"""Each policy's demand against its limit, and what the limit should be."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import RedirectResponse
+
+from throttlewatch.advice.report import advise
+from throttlewatch.analytics.pages.scope import moment
+from throttlewatch.analytics.tuning import TuningQueries
+from throttlewatch.dashboard import demand_figure
+from throttlewatch.dashboard.view import CurrentView, between
+from throttlewatch.dashboard.web import CurrentStore, panel, render, templates
+
+router = APIRouter()
+templates.globals.update(demand_figure=demand_figure.peaks)
+
+
+@router.get("/tuning")
+def frame(request: Request, view: CurrentView, store: CurrentStore) -> Response:
+    """An hour says little about a limit, so the page opens on the week up to the latest data."""
+    if view.names_a_range:
+        return render(request, "tuning.html", view)
+    week = TuningQueries(store)
+    is_old = week.has_data and week.end.timestamp() < view.scope.start
+    span = between(week.start.timestamp(), week.end.timestamp()) if is_old else {"range": "7d"}
+    return RedirectResponse(view.here("/tuning", **span))
+
+
+@panel(router, "tuning")
+def tuning(view: CurrentView, store: CurrentStore) -> dict[str, Any]:
+    scope = view.scope
+    service, policy = scope.filters.get("service"), scope.filters.get("policy")
+    report = advise(store, moment(scope.start), moment(scope.end), service=service, policy=policy)
+    return {"policies": report.policies, "findings": report.findings}
