@@ -41,7 +41,8 @@ def test_history_follows_what_is_imported(watch):
         watch.desk.acknowledge(alert.id, "on call")
 
 
-def test_a_backtest_joins_its_passes_and_finds_when_a_long_alert_began(watch):
+def test_a_backtest_joins_its_passes_and_finds_when_a_long_alert_began(watch, monkeypatch):
+    monkeypatch.setattr("throttlewatch.alerts.backtest.ROWS_PER_PASS", 1500)
     watch.write([rejection(ts=at(0, 30 * number)) for number in range(2 * 60 * 40)])
     watch.traffic([50] * 5)
     watch.write([snapshot(ts=at(minute), requests=2, rejected=1) for minute in range(8, 2000, 4)])

@@ -332,6 +332,28 @@ def test_rules_are_reloaded_and_a_broken_file_leaves_the_last_ones_in_force(watc
     assert hook.heard(CLIENT) == [("firing", CLIENT), ("resolved", CLIENT)]
 
 
+def test_count_rules_can_group_by_several_fields_or_none(watch):
+    watch.start("""rules:
+      pair: {kind: count, group_by: [client, status], above: 2, window: 5m}
+      overall: {kind: count, distinct: client, above: 1, window: 5m}
+      rest: {kind: count, above: 2, window: 5m, unless: pair}
+    """)
+    watch.run(0, beat=True)
+    watch.refuse(3, minutes=0.5)
+    watch.refuse(2, minutes=0.75, client="other")
+    for minute in (1, 2):
+        watch.run(minute, beat=True)
+    assert {alert.rule: alert.labels for alert in watch.desk.firing()} == {
+        "pair": {"client": "acme", "status": "429"},
+        "overall": {},
+    }
+    watch.run(20, beat=True)
+    assert [alert.resolved_at for rule in ("pair", "overall") for alert in watch.alerts(rule)] == [
+        at(10, 30),
+        at(10, 30.2),
+    ]
+
+
 def test_a_half_written_rules_file_is_not_used(watch, hook):
     rules = "rules: {mine: {extends: client-throttles, above: 10}}"
     watch.start(rules)

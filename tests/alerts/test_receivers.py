@@ -170,6 +170,15 @@ def test_a_pagerduty_incident_closes_with_its_last_alert(chat):
     ]
 
 
+def test_a_long_message_is_cut_to_fit_and_keeps_its_link(chat):
+    many = notice(labels={"client": "x" * 250})
+    many.alerts, many.total = many.alerts * 50, 50
+    deliver(many, apprise="pagerduty://integration@key")
+    [call] = chat.calls
+    assert len(call.json["payload"]["summary"]) <= 1024
+    assert f"{DASHBOARD}/alerts/{ALERT.id}" in call.json["payload"]["summary"]
+
+
 def test_alertmanager_keeps_an_alert_and_forwards_it_in_the_format_of_our_webhook(watch, hook, tmp_path):
     port = free_port()
     (tmp_path / "alertmanager.yml").write_text(

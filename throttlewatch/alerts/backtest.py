@@ -1,18 +1,20 @@
 """What rules would have raised on stored rows."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from throttlewatch import ThrottlewatchError
 from throttlewatch.alerts.breaches import Scanner, floor
 from throttlewatch.alerts.episodes import Breach, Episode, Labels, fold, merge_ranges
 from throttlewatch.alerts.rules import CountRule, DataRule, HealthRule, Rule, SqlRule
-from throttlewatch.alerts.settings import HOUR, MINUTE
+from throttlewatch.alerts.settings import DAY, HOUR, MINUTE
 from throttlewatch.analytics.alerting.arrivals import end_of_data, stored_hours
 from throttlewatch.analytics.alerting.selection import EVERY_ORIGIN
 from throttlewatch.analytics.guard import QueryRefused
 from throttlewatch.analytics.store import Store
 
 MAX_SQL_RUNS = 50_000
+ROWS_PER_PASS = 3_000_000
 
 
 def backtest(
@@ -28,9 +30,10 @@ def backtest(
     One that began before `start` has its real `fired_at`. With no `end` the run stops where the data does, and an alert
     that was firing then is not resolved.
     """
-    hours = [hour for hour, _ in stored_hours(store, origins)]
-    if not hours:
+    rows_by_hour = dict(stored_hours(store, origins))
+    if not (hours := list(rows_by_hour)):
         return []
+    pass_length = min(HOUR * ROWS_PER_PASS // max(rows_by_hour.values()), 400 * DAY)
     if end is None:
         end = end_of_data(store, origins, hours[-1])
         end_of_minute = -floor(-end, MINUTE)
@@ -40,7 +43,7 @@ def backtest(
     settling = 2 * max((rule.window + rule.resolve_after + MINUTE for rule in measured), default=0)
     since = start - settling
     while True:
-        episodes, earliest = _run(Scanner(store, origins, rules, {}), measured, hours, since, start, end)
+        episodes, earliest = _run(Scanner(store, origins, rules, {}, pass_length), measured, hours, since, start, end)
         if since <= hours[0] or earliest >= since + settling:
             break
         since -= 3 * (start - since)
@@ -55,13 +58,13 @@ def _run(
 ) -> tuple[list[Episode], int]:
     """The episodes from `since`, and how far back the breaches go that are still felt at `start`."""
     found: dict[str, list[Episode]] = {}
-    scanner = Scanner(scanner.store, scanner.origins, scanner.rules, found)
+    scanner = replace(scanner, episodes=found)
     earliest = start
     for rule in rules:
         breaches = _breaches(scanner, rule, hours, since, end)
         found[rule.name] = fold(rule, [], breaches)
         covered = [other.window for other in rules if isinstance(other, CountRule) and other.unless == rule.name]
-        felt_from = min(earliest, start) - max(covered, default=0) if covered else start
+        felt_from = start - max(covered, default=0)
         reach: dict[Labels, int] = {}
         for breach in sorted(breaches, key=lambda breach: -breach.start):
             if breach.start <= start and breach.end + rule.resolve_after >= reach.get(breach.labels, felt_from):
@@ -82,5 +85,5 @@ def _breaches(scanner: Scanner, rule: DataRule, hours: list[int], start: int, en
         except QueryRefused as error:
             raise QueryRefused(f"the rule {rule.name}: {error}") from None
     busy = ((max(hour, start), min(hour + HOUR + rule.window, end + 1)) for hour in hours)
-    ranges = merge_ranges((first, last) for first, last in busy if first < last)
+    ranges = merge_ranges(((first, last) for first, last in busy if first < last), gap=scanner.pass_length)
     return [breach for first, last in ranges for breach in scanner.breaches(rule, first, last - 1)]

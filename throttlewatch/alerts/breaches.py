@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from throttlewatch.alerts.episodes import Breach, Episode, Labels
 from throttlewatch.alerts.rules import CountRule, DataRule, RatioRule, Rule, SqlRule
@@ -12,7 +12,6 @@ from throttlewatch.analytics.alerting.selection import Group, Selection
 from throttlewatch.analytics.store import Store
 
 TOP_COUNT = 5
-_LONGEST_PASS = 12 * HOUR  # Bounds the memory of one query.
 _PASSES_AT_ONCE = 2  # The end of each runs on one thread.
 
 
@@ -24,6 +23,8 @@ class Scanner:
     origins: Sequence[str]
     rules: Sequence[Rule]
     episodes: Mapping[str, Sequence[Episode]]
+    pass_length: int = 12 * HOUR  # How much time one query of a count covers, which bounds its memory.
+    up_to_date: bool = False  # Whether `episodes` show every breach, by these very rules, before any range asked for.
 
     def breaches(
         self, rule: DataRule, start: int, end: int, complete_until: Callable[[Labels], int] | None = None
@@ -55,11 +56,17 @@ class Scanner:
                 yield Breach(labels, since, until, fires_at, max(share for _, share in run))
 
     def _count(self, rule: CountRule, start: int, end: int) -> Iterator[Breach]:
-        step = max(_LONGEST_PASS, 4 * rule.window)
+        step = max(self.pass_length, 4 * rule.window)
 
         def one_pass(first: int) -> list[tuple[Group, int, int, int]]:
             last = min(first + step, end + 1)
-            return self.count(rule, self.selection(rule), first, last).above(self.store, rule.above, first, last)
+            count = self.count(rule, self.selection(rule), first, last)
+            if self.up_to_date and first == start:
+                above = [
+                    _group(rule, episode) for episode in self.episodes[rule.name] if episode.breached_until >= start
+                ]
+                count = replace(count, already_above=above)
+            return count.above(self.store, rule.above, first, last)
 
         with ThreadPoolExecutor(_PASSES_AT_ONCE) as pool:
             for found in pool.map(one_pass, range(start, end + 1, step)):

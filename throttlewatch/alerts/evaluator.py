@@ -47,6 +47,7 @@ class Evaluator:
         self._store, self._settings = store, settings
         self._seen: set[tuple[object, ...]] = set()
         self._pruned_at = 0
+        self._evaluated_rules: list[Rule] | None = None
 
     def evaluate(self, now: int) -> bool:
         """Whether the store answered and every rule could be evaluated."""
@@ -58,7 +59,8 @@ class Evaluator:
         seen = self._seen
         try:
             seen = run.look(self._seen)
-            errors = run.scan() | ({"(rules file)": self.rules.error} if self.rules.error else {})
+            errors = run.scan(up_to_date=self._evaluated_rules is self.rules.rules)
+            errors |= {"(rules file)": self.rules.error} if self.rules.error else {}
         except StoreError as error:
             log.warning("alerts cannot be evaluated: %s", error)
             went_well = answered = False
@@ -74,7 +76,7 @@ class Evaluator:
             if now - self._pruned_at > HOUR:
                 prune(db, now)
                 self._pruned_at = now
-        self._seen = seen
+        self._seen, self._evaluated_rules = seen, self.rules.rules if went_well else None
         if answered:
             self._copy_to_store()
         return went_well
@@ -103,7 +105,6 @@ class _Run:
         self._before: dict[str, Episode] = {}
         self._stalled: set[str] = set()
         self._kafka_faults: dict[str, health.Faults] = {}
-        self._scanner = Scanner(store, ["live"], rules, self._episodes)
         self._load(now, "1")
         for name in self._episodes.keys() - progress.rules.keys():  # Its rule is gone.
             for episode in self._episodes[name]:
@@ -138,15 +139,16 @@ class _Run:
         progress.stored_until, progress.looked_at = stored_now, now
         return set(found)
 
-    def scan(self) -> dict[str, str]:
+    def scan(self, up_to_date: bool) -> dict[str, str]:
         """Evaluate the rules that read events, and return the error of each that failed. A failure changes nothing."""
+        scanner = Scanner(self._store, ["live"], self._rules, self._episodes, up_to_date=up_to_date)
         horizons = sources.Horizons(self._progress.sources.values(), self._now)
         errors = {}
         for rule in self._rules:
             if isinstance(rule, HealthRule) or (isinstance(rule, CountRule) and rule.unless in errors):
                 continue
             try:
-                self._scan(rule, horizons)
+                self._scan(scanner, rule, horizons)
             except StoreUnavailable:
                 raise
             except Exception as error:  # One rule must not stop the others.
@@ -156,7 +158,7 @@ class _Run:
                 errors[rule.name] = str(error)
         return errors
 
-    def _scan(self, rule: DataRule, horizons: sources.Horizons) -> None:
+    def _scan(self, scanner: Scanner, rule: DataRule, horizons: sources.Horizons) -> None:
         progress, now = self._progress.rules[rule.name], self._now
         until = now if isinstance(rule, CountRule) else horizons.complete_until()
         ranges, backlog = _due(rule, progress, until, now)
@@ -166,9 +168,7 @@ class _Run:
         def complete_until(labels: Labels) -> int:
             return horizons.complete_until(dict(labels).get("service"))
 
-        breaches = [
-            one for start, end in ranges for one in self._scanner.breaches(rule, start, end - 1, complete_until)
-        ]
+        breaches = [one for start, end in ranges for one in scanner.breaches(rule, start, end - 1, complete_until)]
         episodes = self._episodes[rule.name]
         started = fold(rule, episodes, breaches)
         episodes += started
@@ -176,7 +176,7 @@ class _Run:
             episode.late = now - episode.fired_at > LATE_AFTER
         if started and not isinstance(rule, SqlRule):
             with suppress(StoreError):  # An alert without its details is better than none.
-                self._scanner.describe(rule, started)
+                scanner.describe(rule, started)
         scanned_until = min([until, *(start - 1 for start, _ in backlog)]) if isinstance(rule, SqlRule) else now
         self._resolve(episodes, horizons, scanned_until)
         firing = {episode.labels for episode in episodes if not episode.resolved}

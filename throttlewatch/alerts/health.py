@@ -53,7 +53,7 @@ def of_errors(label: str, errors: Mapping[str, str]) -> Faults:
 
 
 def as_summary(error: str) -> str:
-    return inert(" ".join(error.split()), 300)
+    return inert(" ".join(error.replace("`", "'").split()), 300)
 
 
 def _lag(source: Source) -> int:

@@ -161,6 +161,8 @@ def _apprise_service(receiver: Receiver) -> apprise.NotifyBase:
     if service is None:
         raise DeliveryError("Apprise does not accept this URL")
     service.socket_connect_timeout = service.socket_read_timeout = receiver.timeout / SECOND
+    if service.overflow_mode == apprise.OverflowMode.UPSTREAM:  # A service refuses what is too long, on every retry.
+        service.overflow_mode = apprise.OverflowMode.TRUNCATE
     return service
 
 

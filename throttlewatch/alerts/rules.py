@@ -89,7 +89,7 @@ class CountRule(_Rule):
     group_by: Annotated[list[RejectionField], BeforeValidator(as_list)] = []
     enforced: bool = True
     distinct: RejectionField | None = None
-    above: Annotated[int, Field(ge=0, le=2**40, strict=True)]
+    above: Annotated[int, Field(ge=0, le=2**40), BeforeValidator(str)]  # As text, `true` is no number.
     window: Annotated[Duration, Field(ge=SECOND)]
     unless: str | None = None
 

@@ -102,7 +102,8 @@ def _import_notes(job: "LogImport", importer: "Importer") -> Iterator[str]:
     if job.replaced:
         yield "It replaces an earlier import of this log."
     if job.other_terms:
-        yield f"Lines imported before stay as they were read then ({job.other_terms}); --replace reads them again."
+        again = "another --data directory sends" if importer.destination.name else "--replace reads"
+        yield f"Lines imported before stay as they were read then ({job.other_terms}); {again} them again."
     if figures.in_both_logs:
         yield f"{_count(figures.in_both_logs, 'refusal')} also in nginx's other log, and counted once."
     elif format.paired and figures.refused and importer.ledger.is_seen_at_other_times(job.chain.last.log):

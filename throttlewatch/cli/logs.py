@@ -108,6 +108,10 @@ def import_(settings: "Settings", files: Sequence[str], follow: bool, to: str | 
         raise click.UsageError("--follow takes files, not standard input")
     if follow and (options.replace or options.format == EVENTS):
         raise click.UsageError(f"--follow does not go with {'--replace' if options.replace else 'event files'}")
+    if to and "://" not in to:
+        raise ThrottlewatchError("--to takes a URL such as http://127.0.0.1:8429 or kafka://host:9092/topic")
+    if to and options.replace:
+        raise click.UsageError("--replace does not go with --to, since nothing that was sent can be taken back")
     with (
         settings.open_store() as store,
         closing(RemoteDestination(to) if to else StoreDestination(store)) as destination,

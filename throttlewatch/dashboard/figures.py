@@ -16,8 +16,8 @@ from throttlewatch.dashboard.wording import duration
 Figure = dict[str, Any]
 
 RATE_THRESHOLD = 0.25
-_LANE_PIXELS, _MOST_LANES = 17, 4
-_MARGIN = {"l": 48, "r": 10, "t": 6, "b": 38}
+_LANE_PIXELS, _MOST_LANES = 16, 4
+_MARGIN = {"l": 48, "r": 10, "t": 6, "b": 44}
 _LOG_ONLY_PATTERN = {"shape": "/", "size": 5, "solidity": 0.45, "fgcolor": "var(--log-only)", "bgcolor": "var(--card)"}
 
 
@@ -38,21 +38,24 @@ def timeline(data: dict[str, Any], view: View, height: int, brief: bool = False)
     lanes = list(data["spans"].items())[: 0 if brief else _MOST_LANES]
     top = 1 - (len(lanes) * _LANE_PIXELS + 4) / (height - _MARGIN["t"] - _MARGIN["b"]) if lanes else 1
     layout = _layout(view, height, data["step"], barmode="overlay")
-    layout["yaxis"] = _axis(domain=[0.33 if has_rate else 0, top], tickformat="~s", **_whole_ticks(traces))
+    layout["yaxis"] = _axis(domain=[0.35 if has_rate else 0, top], tickformat="~s", **_whole_ticks(traces))
     if has_rate:
         rates = [("Rate", data["rate"], "var(--rejected)", "solid")]
         if data["total"]["log_only_rate"]:
             rates.append(("Log-only rate", data["log_only_rate"], "var(--log-only)", "dot"))
         traces += [_line(data, view, *rate) | {"yaxis": "y2", "hovertemplate": "%{y:.1%}"} for rate in rates]
         highest = max(value or 0 for _, values, _, _ in rates for value in values)
-        layout["yaxis2"] = _axis(domain=[0, 0.25], tickformat=".0%", nticks=3, range=[0, max(highest * 1.1, 0.4)])
+        layout["yaxis2"] = _axis(
+            domain=[0, 0.27], tickformat=".0%", dtick=RATE_THRESHOLD, range=[0, max(highest * 1.08, 0.4)]
+        )
         layout["xaxis"]["anchor"] = "y2"
-        layout["shapes"].append(_threshold(RATE_THRESHOLD, "25%", "y2"))
+        layout["shapes"].append(_threshold(RATE_THRESHOLD, "", "y2"))
     for index, (rule, spans) in enumerate(lanes):
         upper = 1 - index * (1 - top) / (len(lanes) + 0.25)
         lower = upper - (1 - top) / (len(lanes) + 0.25) * 0.86
+        layout["shapes"].append(_band(view, view.scope.start, view.scope.end, lower, upper, "var(--sunken)"))
         layout["shapes"] += [_band(view, start, end, lower, upper, "var(--alert-lane)") for start, end in spans]
-        layout["annotations"].append(_lane_name(view, rule, spans[0][0], (lower + upper) / 2))
+        layout["annotations"].append(_lane_name(rule, (lower + upper) / 2))
     layout["shapes"] += [_band(view, start, end, 0, top, "var(--alert-wash)") for start, end in data["rate_spans"]]
     return {"data": traces, "layout": layout}
 
@@ -60,7 +63,7 @@ def timeline(data: dict[str, Any], view: View, height: int, brief: bool = False)
 def waits(data: dict[str, Any], view: View, height: int) -> Figure:
     """Shaded by the logarithm of the count, or one burst would wash out the rest."""
     used = [index for index, row in enumerate(data["counts"]) if any(row)]
-    shown = slice(max(used[0] - 1, 0), used[-1] + 2)
+    shown = slice(max(min(used[0], used[-1] - 3), 0), max(used[-1] + 1, 4))
     counts = data["counts"][shown]
     decades = max(math.log10(max(map(max, counts))), 1)
     powers = range(0, int(decades) + 1, 1 + int(decades) // 5)
@@ -87,6 +90,7 @@ def waits(data: dict[str, Any], view: View, height: int) -> Figure:
     }
     layout = _layout(view, height, data["step"], hovermode="closest")
     layout["yaxis"] = _axis(type="category", showgrid=False, automargin=True)
+    layout["plot_bgcolor"] = "var(--sunken)"
     return {"data": [trace], "layout": layout}
 
 
@@ -115,7 +119,7 @@ def alert(chart: Chart, fired: Alert, view: View, height: int) -> Figure:
     layout["xaxis"]["range"] = _wall_clock(view, [first, last + (last - first) / 50 + 1])
     layout["yaxis"] = _axis(tickformat=".0%" if is_ratio else "~s", range=[0, highest * 1.12])
     ended = fired.resolved_at.timestamp() if fired.resolved_at else max(view.now, last)
-    limit = f"{chart.threshold * 100:g}%" if is_ratio else f"{chart.threshold:,g}"
+    limit = f"{chart.threshold * 100:g}%" if is_ratio else f"{chart.threshold:,.12g}"
     layout["shapes"] = [
         _band(view, fired.fired_at.timestamp(), ended, 0, 1, "var(--alert-wash)"),
         _threshold(chart.threshold, f"threshold {limit}", "y"),
@@ -166,7 +170,15 @@ def _layout(view: View, height: int, step: int, **more: Any) -> Figure:
 
 
 def _axis(**more: Any) -> Figure:
-    return {"fixedrange": True, "gridcolor": "var(--line)", "zeroline": False, "rangemode": "tozero", **more}
+    return {
+        "fixedrange": True,
+        "gridcolor": "var(--line)",
+        "zeroline": False,
+        "rangemode": "tozero",
+        "ticks": "",
+        "ticklabelstandoff": 6,
+        **more,
+    }
 
 
 def _whole_ticks(traces: Sequence[Figure]) -> Figure:
@@ -218,13 +230,10 @@ def _band(view: View, start: float, end: float, lower: float, upper: float, colo
     }
 
 
-def _lane_name(view: View, rule: str, start: float, height: float) -> Figure:
-    """At the start of the rule's first span, or before it where the chart has no room left."""
-    position = (start - view.scope.start) / (view.scope.end - view.scope.start)
+def _lane_name(rule: str, height: float) -> Figure:
     return {
-        **{"text": html.escape(rule), "showarrow": False, "font": {"size": 10, "color": "var(--bad)"}},
-        **{"xref": "paper", "x": position, "xanchor": "left" if position < 0.6 else "right"},
-        **{"yref": "paper", "y": height, "yanchor": "middle"},
+        **{"text": html.escape(rule), "showarrow": False, "font": {"size": 10, "color": "var(--muted)"}},
+        **{"xref": "paper", "x": 0, "xanchor": "left", "yref": "paper", "y": height, "yanchor": "middle"},
     }
 
 

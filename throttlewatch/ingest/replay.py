@@ -10,6 +10,10 @@ from throttlewatch.ingest.logs.entries import Entry
 from throttlewatch.limiter import Limiter, Request
 from throttlewatch.limiter.config import LimiterConfig
 from throttlewatch.limiter.keys import client_of
+from throttlewatch.limiter.rules import Plan, Rules
+
+_MOST_REMEMBERED = 100_000
+_LONGEST_REMEMBERED = 256
 
 
 @dataclass
@@ -23,6 +27,23 @@ class Outcome:
     last_time: float = 0
 
 
+class _AddressPlans(dict[tuple[str, str], Plan | None]):
+    """By method and path, the plan, if it comes down to the caller's address. A log repeats more than a server keeps."""
+
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+
+    def __missing__(self, request: tuple[str, str]) -> Plan | None:
+        method, path = request
+        if "?" in path or len(method) + len(path) > _LONGEST_REMEMBERED:
+            return None
+        if len(self) >= _MOST_REMEMBERED:
+            self.clear()
+        plan = self._rules.make_plan(method, path, None)
+        self[request] = found = plan if plan.by_address else None
+        return found
+
+
 class Simulation:
     """A limiter whose clock is the time of the request in hand. It is that limiter's sink, and passes events on."""
 
@@ -31,6 +52,7 @@ class Simulation:
         self._sink = sink
         self._now = [0.0]
         self._limiter = Limiter(config, clock=partial(self._now.__getitem__, 0), sink=self, source=source)
+        self._plans = _AddressPlans(self._limiter.engine.rules)
 
     def run(self, entries: Sequence[Entry]) -> set[int]:
         """Take the next requests, which are in time order, and return the places of those refused.
@@ -38,8 +60,18 @@ class Simulation:
         A log does not say how long a request took, so its concurrency slots are free again before the next one.
         """
         check, now, refused = self._limiter.check, self._now, set()
+        engine = self._limiter.engine
+        admit_at_once, addresses, plans = engine.admit_at_once, engine.rules.addresses, self._plans
         for at, entry in enumerate(entries):
             now[0] = entry.time
+            plan = plans[entry.method, entry.path]
+            # The middleware's short way for an anonymous caller with room to spare.
+            if plan and not entry.user:
+                address = addresses[entry.ip]
+                if entry.forwarded_for:
+                    address = engine.rules.proxies.client(address, entry.forwarded_for)
+                if admit_at_once(plan, address.key, None) is not None:
+                    continue
             decision = check(_request(entry))
             if not decision.allowed:
                 refused.add(at)

@@ -3,7 +3,6 @@
 import ipaddress
 from bisect import bisect_right
 from collections.abc import Iterable
-from functools import lru_cache
 from socket import AF_INET, AF_INET6, inet_ntop, inet_pton
 
 from msgspec import Struct
@@ -14,6 +13,7 @@ from throttlewatch.limiter.values import UNIX_SOCKET
 _IPV4_MAPPED = 0xFFFF << 32
 _LONGEST_ADDRESS = 64
 _MOST_HOPS = 32
+_MOST_REMEMBERED = 32_768
 
 
 class Address(Struct, frozen=True, gc=False):
@@ -27,14 +27,24 @@ class Address(Struct, frozen=True, gc=False):
 NO_ADDRESS = Address("", "unknown")
 
 
-def parse_address(text: str | None, ipv6_prefix: int) -> Address:
-    """Ports, brackets and zones go, and IPv4 written as IPv6 is IPv4. Other text stands for itself."""
-    if not text:
-        return NO_ADDRESS
-    return _parse(text if len(text) <= _LONGEST_ADDRESS else clip(text, _LONGEST_ADDRESS), ipv6_prefix)
+class Addresses(dict[str | None, Address]):
+    """`addresses[text]` reads an address, and remembers the latest.
+
+    Ports, brackets and zones go, and IPv4 written as IPv6 is IPv4. Other text stands for itself.
+    """
+
+    def __init__(self, ipv6_prefix: int) -> None:
+        self._ipv6_prefix = ipv6_prefix
+
+    def __missing__(self, text: str | None) -> Address:
+        if text and len(text) > _LONGEST_ADDRESS:
+            return self[clip(text, _LONGEST_ADDRESS)]
+        if len(self) >= _MOST_REMEMBERED:
+            self.clear()
+        self[text] = address = _parse(text, self._ipv6_prefix) if text else NO_ADDRESS
+        return address
 
 
-@lru_cache(maxsize=16_384)
 def _parse(text: str, ipv6_prefix: int) -> Address:
     host = text.strip()
     if host.startswith("["):
@@ -77,11 +87,11 @@ class Networks:
 class Proxies:
     """The proxies in front of the application: their networks, or how many there are."""
 
-    def __init__(self, trusted: int | list[str], ipv6_prefix: int) -> None:
+    def __init__(self, trusted: int | list[str], addresses: Addresses) -> None:
         self._hops, listed = (trusted, []) if isinstance(trusted, int) else (0, trusted)
         self._networks = Networks(network for network in listed if network != UNIX_SOCKET)
         self._unix_socket = UNIX_SOCKET in listed
-        self._ipv6_prefix = ipv6_prefix
+        self._addresses = addresses
 
     def trusts(self, peer: Address) -> bool:
         """Whether `peer` is a listed proxy. A number of hops vouches for nobody."""
@@ -94,7 +104,7 @@ class Proxies:
         client = peer
         entries = [entry for entry in forwarded_for.rsplit(",", _MOST_HOPS) if entry.strip()]
         for hop, entry in enumerate(reversed(entries), 1):
-            address = parse_address(entry, self._ipv6_prefix)
+            address = self._addresses[entry]
             if address.number < 0:
                 break
             client = address

@@ -2,28 +2,27 @@
 
 import asyncio
 import inspect
-from collections import deque
 from collections.abc import Awaitable, Callable, MutableMapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from throttlewatch.limiter import identity, routes
 from throttlewatch.limiter.core import Limiter
+from throttlewatch.limiter.holds import Hold
 from throttlewatch.limiter.identity import Identified
-from throttlewatch.limiter.model import Decision, Visit
-from throttlewatch.limiter.responses import Response, limit_headers
+from throttlewatch.limiter.inbox import Inbox, Message, Receive
+from throttlewatch.limiter.model import Request, Visit
+from throttlewatch.limiter.responses import RawHeaders, Response, limit_headers
 from throttlewatch.limiter.rules import Plan, Rules, Templates
 from throttlewatch.limiter.web import Absolute, Gate
 
 Scope = MutableMapping[str, Any]
-Message = MutableMapping[str, Any]
-Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
 Identify = Callable[[Scope], Identified | Awaitable[Identified]]
 
-_QUEUED_BODY_BYTES = 65_536
-_RESPONSE_STARTS = ("http.response.start", "websocket.http.response.start")
+_RESPONSE_STARTS = ("http.response.start", "websocket.http.response.start", "websocket.accept")
 _RESPONSE_BODIES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
 
 
@@ -41,60 +40,6 @@ def route_path(scope: Scope, root_key: str = "root_path") -> str:
     if (root := scope.get(root_key, scope.get("root_path"))) and (path + "/").startswith(root.rstrip("/") + "/"):
         path = path[len(root.rstrip("/")) :] or "/"
     return path.replace("?", "%3F") if "?" in path else path
-
-
-class Inbox:
-    """A `receive` that first hands over what the limiter has read ahead."""
-
-    def __init__(self, receive: Receive) -> None:
-        self._receive = receive
-        self._messages: deque[Message] = deque()
-        self._reading: asyncio.Task[Any] | None = None
-        self._size, self._more = 0, True
-        self.disconnected = False
-
-    async def _read(self) -> None:
-        message = await self._receive()
-        self._messages.append(message)
-        self._size += len(message.get("body", b"")) or 1
-        self._more = message.get("more_body", False)
-        self.disconnected = message["type"].endswith(".disconnect")
-
-    async def body(self, most_bytes: int) -> bytes:
-        """The whole body, or at least `most_bytes` of it."""
-        size = 0
-        while self._more and size < most_bytes:
-            await self._read()
-            size += len(self._messages[-1].get("body", b""))
-        return b"".join(message.get("body", b"") for message in self._messages)
-
-    async def unless_disconnected(self, deciding: asyncio.Future[Any], queued: asyncio.Future[Any]) -> None:
-        """Wait for the decision. While the request is queued, a client that leaves gives up its place."""
-        try:
-            await asyncio.wait([deciding, queued], return_when=asyncio.FIRST_COMPLETED)
-            while not deciding.done() and not self.disconnected:
-                if self._size < _QUEUED_BODY_BYTES or not self._more:
-                    self._reading = asyncio.create_task(self._read())
-                    await asyncio.wait([deciding, self._reading], return_when=asyncio.FIRST_COMPLETED)
-                    if self._reading.done():
-                        self._reading.result()
-                else:
-                    await asyncio.wait([deciding])
-        except BaseException:
-            if deciding.done() and not deciding.cancelled() and not deciding.exception():
-                deciding.result().release()
-            raise
-        finally:
-            deciding.cancel()
-
-    def close(self) -> None:
-        if self._reading is not None:
-            self._reading.cancel()
-
-    async def __call__(self) -> Message:
-        if not self._messages and self._reading is not None and not self._reading.done():
-            await asyncio.shield(self._reading)
-        return self._messages.popleft() if self._messages else await self._receive()
 
 
 class AsgiGate(Gate):
@@ -161,6 +106,7 @@ class RateLimitMiddleware:
         self._gate = AsgiGate(limiter, identify, absolute)
         self._templates: Templates | None = None
         self._routes_read = False
+        self._anonymous = identify is None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         kind = scope["type"]
@@ -169,72 +115,71 @@ class RateLimitMiddleware:
         if not self._routes_read:
             self._templates = routes.asgi_templates(self.app) or routes.asgi_templates(scope.get("app"))
             self._routes_read = True
-        engine, gate = self._engine, self._gate
-        rules, method, path = engine.rules, scope.get("method", "GET"), route_path(scope)
+        engine, method, path = self._engine, scope.get("method", "GET"), scope["path"]
+        if scope.get("root_path") or "?" in path:
+            path = route_path(scope)
+        rules, client = engine.rules, scope.get("client")
         plan = rules.plan(method, path, self._templates)
-        if plan.excluded and not plan.shows_limits:
-            return await self.app(scope, receive, send)
-
-        fields: dict[str, Any] = {}
-        inbox = None
-        if plan.detailed or gate.identify is not None or "user" in scope:
-            body = b""
-            if kind == "http" and (needed := gate.body_bytes_needed(rules, plan, scope)):
-                inbox = Inbox(receive)
-                body = await inbox.body(needed)
-            fields = await gate.fields(rules, plan, scope, receive, body)
-        client = scope.get("client")
-        visit = gate.visit(rules, plan, scope, method, path, client[0] if client else None, fields)
+        headers: RawHeaders | None = None
+        visit = hold = None
+        if plan.by_address and client and self._anonymous and "user" not in scope:
+            address = rules.addresses[client[0]]
+            if rules.behind_proxies:
+                address = rules.proxies.client(address, header(scope, "x-forwarded-for"))
+            headers = [] if rules.sends_headers else None
+            if engine.admit_at_once(plan, address.key, headers) is not None:
+                visit = Visit(Request(method, path), address, plan.endpoint, [], header, scope, plan.lane)
         if visit is None:
-            return await self.app(scope, inbox or receive, send)
-        if plan.shows_limits and kind == "http":
-            await engine.store.atake(claims := gate.claims_to_show(rules, visit), False)
-            return await _respond(gate.limits(visit, claims), scope, send)
-        if plan.queues:
-            return await self._serve_queued(visit, scope, inbox or Inbox(receive), send)
-        decision = engine.decide(visit, False) if engine.in_memory else await engine.adecide(visit, False)
-        return await self._serve(visit, decision, scope, inbox or receive, send)
-
-    async def _serve_queued(self, visit: Visit, scope: Scope, inbox: Inbox, send: Send) -> None:
-        queued: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        deciding = asyncio.create_task(self._engine.adecide(visit, True, queued.cancel))
-        try:
-            await inbox.unless_disconnected(deciding, queued)
-            if deciding.done():
-                await self._serve(visit, deciding.result(), scope, inbox, send)
-        finally:
-            inbox.close()
-
-    async def _serve(self, visit: Visit, decision: Decision, scope: Scope, receive: Receive, send: Send) -> None:
-        if not decision.allowed:
-            return await _respond(self._gate.refusal(decision, scope), scope, send)
-        hold = decision.hold
-
-        def send_with_headers(message: Message) -> Awaitable[None]:
-            if message["type"] == "http.response.start" and not visit.refused:
-                message["headers"] = [*message.get("headers", ()), *limit_headers(visit.claims)]
-            return send(message)
-
-        async def send_and_give_back(message: Message) -> None:
-            # Before sending, so that the client's next request finds its slot or its refund there.
-            pending = None
-            if hold is not None and message["type"] in (*_RESPONSE_STARTS, "websocket.accept"):
-                pending = hold.refund(message.get("status", 101))
-            elif hold is not None and message["type"] in _RESPONSE_BODIES and not message.get("more_body"):
-                pending = hold.release()
-            if pending is not None:
-                await pending
-            await send_with_headers(message)
-
+            if (admission := await self._admit(rules, plan, method, path, scope, receive, send)) is None:
+                return None
+            visit, hold, receive = admission
+            headers = limit_headers(visit.claims)
+        if headers:
+            send = _with_headers(send, visit, headers)
         # Each message of a WebSocket that its handler checks is a request of its own.
-        token = self._engine.visit.set(visit if scope["type"] == "http" else None)
+        token = engine.visit.set(visit if kind == "http" else None)
         try:
-            await self.app(scope, receive, send_with_headers if hold is None else send_and_give_back)
+            await self.app(scope, receive, send if hold is None else _settling(hold, send))
         finally:
             visit.finished = True
             if hold is not None:
                 hold.release()
-            self._engine.visit.reset(token)
+            engine.visit.reset(token)
+        return None
+
+    async def _admit(
+        self, rules: Rules, plan: Plan, method: str, path: str, scope: Scope, receive: Receive, send: Send
+    ) -> tuple[Visit, Hold | None, Receive] | None:
+        """None if the request has been dealt with: refused, abandoned, answered here, or excluded and served."""
+        engine, gate = self._engine, self._gate
+        fields: dict[str, Any] = {}
+        inbox = visit = None
+        if not plan.excluded or plan.shows_limits:
+            if plan.detailed or not self._anonymous or "user" in scope:
+                body = b""
+                if plan.detailed and scope["type"] == "http" and (needed := gate.body_bytes_needed(rules, plan, scope)):
+                    inbox = Inbox(receive)
+                    body = await inbox.body(needed)
+                fields = await gate.fields(rules, plan, scope, receive, body)
+            client = scope.get("client")
+            visit = gate.visit(rules, plan, scope, method, path, client[0] if client else None, fields)
+        if visit is None:
+            await self.app(scope, inbox or receive, send)
+            return None
+        if plan.shows_limits and scope["type"] == "http":
+            await engine.store.atake(claims := gate.claims_to_show(rules, visit), False)
+            await _respond(gate.limits(visit, claims), scope, send)
+            return None
+        if plan.queues:
+            inbox = inbox or Inbox(receive)
+            decision = await inbox.unless_disconnected(partial(engine.adecide, visit, True))
+        else:
+            decision = engine.decide(visit, False) if engine.in_memory else await engine.adecide(visit, False)
+        if decision is not None and decision.allowed:
+            return visit, decision.hold, inbox or receive
+        if decision is not None:
+            await _respond(gate.refusal(decision, scope), scope, send)
+        return None
 
     async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Servers may end the process by a signal straight after shutdown, so `atexit` is too late for events."""
@@ -263,6 +208,32 @@ class RateLimitMiddleware:
         if not received and not answered:  # The application, as Django does, takes no part in lifespan.
             for _ in ("startup", "shutdown"):
                 await answer({"type": f"{(await receive())['type']}.complete"})
+
+
+def _with_headers(send: Send, visit: Visit, headers: RawHeaders) -> Send:
+    def send_with_headers(message: Message) -> Awaitable[None]:
+        # A refusal from the handler has its own.
+        if message["type"] == "http.response.start" and not visit.refused:
+            message["headers"] = [*message.get("headers", ()), *headers]
+        return send(message)
+
+    return send_with_headers
+
+
+def _settling(hold: Hold, send: Send) -> Send:
+    """Gives back before it sends, so that the client's next request finds its refund or its slot there."""
+
+    async def settle_and_send(message: Message) -> None:
+        pending = None
+        if message["type"] in _RESPONSE_STARTS:
+            pending = hold.refund(message.get("status", 101))
+        elif message["type"] in _RESPONSE_BODIES and not message.get("more_body"):
+            pending = hold.release()
+        if pending is not None:
+            await pending
+        await send(message)
+
+    return settle_and_send
 
 
 async def _respond(response: Response, scope: Scope, send: Send) -> None:

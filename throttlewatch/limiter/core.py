@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
+from math import floor
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,7 +12,7 @@ from throttlewatch import ThrottlewatchError
 from throttlewatch.events import Sink, clip
 from throttlewatch.limiter.addresses import NO_ADDRESS
 from throttlewatch.limiter.config import LimiterConfig, load_config
-from throttlewatch.limiter.engine import Engine
+from throttlewatch.limiter.engine import NO_LIMIT, Engine
 from throttlewatch.limiter.keys import LONGEST_KEY
 from throttlewatch.limiter.lifecycle import FileWatch
 from throttlewatch.limiter.model import NO_REQUEST, Claim, Decision, Request, Visit
@@ -69,13 +70,13 @@ class Limiter:
 
         Inside a handler, policies that the middleware has applied to this request are not applied again.
         """
-        visit, may_queue = self._visit(request)
-        return Decision(True) if visit is None else self.engine.decide(visit, may_queue)
+        begun = self._begin(request)
+        return begun if isinstance(begun, Decision) else self.engine.decide(*begun)
 
     async def acheck(self, request: Request) -> Decision:
         """`check` without blocking the event loop."""
-        visit, may_queue = self._visit(request)
-        return Decision(True) if visit is None else await self.engine.adecide(visit, may_queue)
+        begun = self._begin(request)
+        return begun if isinstance(begun, Decision) else await self.engine.adecide(*begun)
 
     def hit(self, policy: str, key: str, cost: int = 1) -> Decision:
         """Charge one key under one policy, whatever its `match`. Blocks like `check`."""
@@ -93,13 +94,17 @@ class Limiter:
             now, tally = self._clock(), rule.tally
             if now >= tally.end or now < tally.start:
                 tally = self._recorder.open(rule, now)
-            remaining = rule.table.take(key, int(now * 1e6 + 0.5), 1)
+            remaining = rule.table.take(key, floor(now * 1e6 + 0.5), 1)
             tally.hits.append(key)
             if remaining >= 0:
                 return Decision(True, remaining)
-            tally.refused_hits += 1
-            retry_after = remaining / -1e6
-            self._recorder.rejection(rule, key, retry_after, now)
+            retry_after, recorder = remaining / -1e6, self._recorder
+            tally.rejected_hits += 1
+            recorder.room -= 1
+            if recorder.room >= 0:
+                if now >= recorder.stamp_end or now < recorder.stamp_start:
+                    recorder.stamp(now)
+                rule.refused_hits += (key, retry_after, recorder.timestamp)
             return Decision(False, 0, policy, rule.status, retry_after)
         finally:
             self._lock.release()
@@ -129,8 +134,8 @@ class Limiter:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _visit(self, request: Request) -> tuple[Visit | None, bool]:
-        """The request's claims, or None if it is excluded, and whether it may have to queue."""
+    def _begin(self, request: Request) -> Decision | tuple[Visit, bool]:
+        """The decision, where it is plain. Otherwise the request's claims, and whether it may have to queue."""
         if request.cost != 1:
             _check_cost(request.cost)
         if "?" in request.path:
@@ -139,10 +144,17 @@ class Limiter:
         rules = self.engine.rules
         plan, address = rules.plan(request.method, request.path), rules.address(request)
         if plan.excluded or (rules.excludes_callers and rules.excludes(request, address)):
-            return None, False
+            return Decision(True)
+        outer = self._serving.get()
+        if plan.key_of and outer is None and request.cost == 1 and not request.preflight and not request.endpoint:
+            key = plan.key_of(request, address, ())
+            if key is not None and len(key) <= LONGEST_KEY:
+                remaining = self.engine.admit_at_once(plan, key, None)
+                if remaining is not None:
+                    return Decision(True, None if remaining == NO_LIMIT else remaining)
         endpoint = clip(request.endpoint) if request.endpoint else plan.endpoint
         visit = Visit(request, address, endpoint, rules.claims(plan, request, address))
-        if (outer := self._serving.get()) is not None and not outer.finished:
+        if outer is not None and not outer.finished:
             visit.join(outer)
         return visit, plan.queues
 

@@ -7,14 +7,15 @@ import secrets
 import socket
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import UTC, datetime
 
 from throttlewatch.events import ALL_POLICIES, Event, Heartbeat, Rejection, Sink, Snapshot
 from throttlewatch.limiter.config import LimiterConfig
 from throttlewatch.limiter.demand import DemandMeter
 from throttlewatch.limiter.policy import Policy
-from throttlewatch.limiter.recorder import Recorder
+from throttlewatch.limiter.recorder import Owner, Recorder
+from throttlewatch.limiter.rules import Plan
 from throttlewatch.limiter.stores.memory import MemoryStore
 from throttlewatch.limiter.tally import Tally
 
@@ -50,30 +51,28 @@ class Emitter:
         self._seq: Iterator[int] = itertools.count(1)
         self._rows: defaultdict[tuple[int, str, str], list[int]] = defaultdict(lambda: [0, 0, 0])
         self._meters: dict[tuple[object, ...], DemandMeter] = {}
-        self._awaiting_refunds: list[tuple[Policy, Tally]] = []
+        self._awaiting_refunds: list[tuple[Owner, Tally]] = []
         self._vouched_until: int | None = None
         self._lost_rejections = self._lost_snapshots = 0
         self._failing = False
 
-    def flush(self, policies: Collection[Policy], *, final: bool = False) -> None:
-        """Send the rejections so far and the intervals that have ended; with `final`, everything, and end the run."""
+    def flush(self, policies: Collection[Policy], *, serving: bool = True, final: bool = False) -> None:
+        """Send the rejections so far and the intervals that have ended; with `final`, everything, and end the run.
+
+        The first heartbeat goes at once if the process is `serving`, and else when an interval ends.
+        """
         with self.lock:
-            now, rejections, tallies = self._recorder.take(final)
-            source, seq = self.source, self._seq
-            for rejection, number in zip(rejections, seq, strict=False):
-                rejection.source = source
-                rejection.seq = number
-            current = int(now // self._seconds) * self._seconds
-            for owner, tally in tallies:
+            taken = self._recorder.take(final)
+            for batch in self._recorder.rejections(taken, self.source, self._seq):
+                self._send(batch)
+            now, current = taken.now, int(taken.now // self._seconds) * self._seconds
+            for owner, tally in taken.tallies:
                 self._count(owner, tally)
-            events: list[Event] = [*rejections, *self._snapshots(None if final else current)]
-            if self._vouched_until is None and not tallies and not events:
+            events: list[Event] = list(self._snapshots(None if final else current))
+            events += self._demand(taken.tallies, policies, now, final)
+            if self._vouched_until is None and not serving:
                 self._vouched_until = current
-            due = self._heartbeats and (final or current != self._vouched_until)
-            # Measuring demand can take a while, and a killed process should have sent its rejections by then.
-            self._send(events)
-            events = self._demand(tallies, policies, now, final)
-            if due:
+            if self._heartbeats and (final or current != self._vouched_until):
                 self._vouched_until = current
                 events.append(self._heartbeat(now if final else current, final))
             self._send(events)
@@ -83,17 +82,20 @@ class Emitter:
                 if sink is not None:
                     sink.close()
 
-    def _count(self, owner: Policy | Recorder, tally: Tally) -> None:
+    def _count(self, owner: Owner, tally: Tally) -> None:
         rows, start = self._rows, int(tally.start // self._seconds) * self._seconds
         name = owner.name if isinstance(owner, Policy) else ALL_POLICIES
         for endpoint, count in tally.requests.items():
             rows[start, name, endpoint][_REQUESTS] += count
-        for (endpoint, enforced), count in tally.refused.items():
-            rows[start, name, endpoint][_REJECTED if enforced else _WOULD_REJECT] += count
-        if tally.hits and isinstance(owner, Policy):
-            for row in rows[start, name, owner.endpoint], rows[start, ALL_POLICIES, owner.endpoint]:
-                row[_REQUESTS] += len(tally.hits)
-                row[_REJECTED] += tally.refused_hits
+        for endpoint, count in tally.rejected.items():
+            rows[start, name, endpoint][_REJECTED] += count
+        for endpoint, count in tally.would_reject.items():
+            rows[start, name, endpoint][_WOULD_REJECT] += count
+        if hits := len(tally.hits) + tally.forgotten_hits:
+            for counted in (ALL_POLICIES, *(policy.name for policy, _ in _charges(owner))):
+                row = rows[start, counted, getattr(owner, "endpoint", "")]
+                row[_REQUESTS] += hits
+                row[_REJECTED] += tally.rejected_hits
 
     def _snapshots(self, open_interval: int | None) -> Iterator[Snapshot]:
         for row in sorted(row for row in self._rows if row[0] != open_interval):
@@ -105,22 +107,27 @@ class Emitter:
             )  # fmt: skip
 
     def _demand(
-        self, tallies: list[tuple[Policy | Recorder, Tally]], policies: Collection[Policy], now: float, final: bool
+        self, tallies: list[tuple[Owner, Tally]], policies: Collection[Policy], now: float, final: bool
     ) -> list[Event]:
         entries, self._awaiting_refunds = self._awaiting_refunds, []
-        entries += [(owner, tally) for owner, tally in tallies if isinstance(owner, Policy) and not owner.variant]
-        for policy, tally in entries:
-            if policy.refundable and not final and 0 <= now - tally.start < REFUND_SECONDS + 1:
-                self._awaiting_refunds.append((policy, tally))
+        for owner, tally in entries + tallies:
+            if (
+                isinstance(owner, Policy)
+                and owner.refundable
+                and not final
+                and 0 <= now - tally.start < REFUND_SECONDS + 1
+            ):
+                self._awaiting_refunds.append((owner, tally))
                 continue
-            asked: dict[str, int] = tally.asked
-            if tally.hits:
-                asked = hits = Counter(tally.hits)
-                hits.update(tally.asked)
-            meter = self._meters.get(policy.terms)
-            if meter is None:
-                meter = self._meters[policy.terms] = policy.demand_meter(self._service)
-            meter.add(int(tally.start), asked)
+            hits = _counted(tally.hits)
+            for policy, cost in _charges(owner):
+                meter = self._meters.get(policy.terms)
+                if meter is None:
+                    meter = self._meters[policy.terms] = policy.demand_meter(self._service)
+                if hits:
+                    meter.add(int(tally.start), hits if cost == 1 else {key: n * cost for key, n in hits.items()})
+                if tally.asked:
+                    meter.add(int(tally.start), tally.asked)
         in_force = {policy.terms: policy for policy in policies}
         events: list[Event] = []
         for terms, meter in list(self._meters.items()):
@@ -151,7 +158,7 @@ class Emitter:
             dropped_snapshots=dropped_snapshots + self._lost_snapshots,
         )
 
-    def _send(self, events: list[Event]) -> None:
+    def _send(self, events: Sequence[Event]) -> None:
         if not events:
             return
         try:
@@ -168,3 +175,16 @@ class Emitter:
             self._failing = True
         else:
             self._failing = False
+
+
+def _charges(owner: Owner) -> list[tuple[Policy, int]]:
+    """The policies, with their costs, whose demand is in a tally. A variant's would not be in its policy's terms."""
+    if isinstance(owner, Plan):
+        return owner.lane
+    return [(owner, 1)] if isinstance(owner, Policy) and not owner.variant else []
+
+
+def _counted(keys: Sequence[str]) -> dict[str, int]:
+    """In a quiet second no key repeats, and a `Counter` would take longer to set up than to count."""
+    counts = dict.fromkeys(keys, 1) if len(keys) < 16 else {}
+    return counts if len(counts) == len(keys) else Counter(keys)

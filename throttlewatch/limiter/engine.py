@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
+from math import floor
 
 from throttlewatch.events import Sink
 from throttlewatch.limiter import delivery, lifecycle
@@ -15,15 +16,18 @@ from throttlewatch.limiter.model import Claim, Decision, GiveBack, Visit
 from throttlewatch.limiter.paths import EndpointNames
 from throttlewatch.limiter.policy import Tables
 from throttlewatch.limiter.queues import Queues, Ticket
-from throttlewatch.limiter.recorder import MAX_BACKLOG, Recorder
-from throttlewatch.limiter.rules import Rules
+from throttlewatch.limiter.recorder import Recorder
+from throttlewatch.limiter.responses import RawHeaders
+from throttlewatch.limiter.rules import Plan, Rules
 from throttlewatch.limiter.stores.memory import MemoryStore
 from throttlewatch.limiter.tally import CLOSED
 from throttlewatch.limiter.ticker import Ticker
+from throttlewatch.limiter.values import MAX_LIMIT
 
 log = logging.getLogger("throttlewatch.limiter")
 
 TICK_SECONDS = 0.2
+NO_LIMIT = MAX_LIMIT + 1
 
 
 class Engine:
@@ -42,7 +46,7 @@ class Engine:
             self.lock,
             clock,
             keeps=self.simulated or bool(config.events),
-            max_backlog=float("inf") if self.simulated else MAX_BACKLOG,
+            simulated=self.simulated,
             on_activity=self.begin_serving,
         )
         self._emitter: Emitter | None = None
@@ -72,14 +76,44 @@ class Engine:
 
     def apply(self, config: LimiterConfig) -> None:
         """Put policies in force. One whose name, algorithm and key are as before keeps its counters."""
-        rules = Rules(config, self._tables, self._endpoint_names)
+        rules = Rules(config, self._tables, self.in_memory, self._endpoint_names)
         with self.lock:
             now = int(self.clock() * 1e6 + 0.5) if self._tables else 0
             for policy in rules.variants():
                 policy.table.configure(policy.limit, policy.period_us, policy.burst, config.max_keys, now)
-                policy.plain = policy.plain and self.in_memory
             self._tables = {policy.counter_name: policy.table for policy in rules.variants()}
             self.rules = rules
+
+    def admit_at_once(self, plan: Plan, key: str, headers: RawHeaders | None) -> int | None:
+        """The commonest outcome in one pass: a plan with a `lane`, and room for `key` under each of its policies.
+
+        Charges and counts the request, adds to `headers`, and returns what remains under the tightest enforced policy.
+        Otherwise it returns None, having charged nothing, and `decide` is next.
+        """
+        least = NO_LIMIT
+        self.lock.acquire()
+        try:
+            now = self.clock()
+            now_us = floor(now * 1e6 + 0.5)
+            for policy, cost in plan.lane:
+                remaining = policy.table.take(key, now_us, cost)
+                if remaining < 0:
+                    for charged, cost in plan.lane:
+                        if charged is policy:
+                            return None
+                        charged.table.give_back(key, now_us, cost)
+                if policy.enforced:
+                    if remaining < least:
+                        least = remaining
+                    if headers is not None:
+                        policy.fields.add_to(headers, remaining, policy.table.peek(key, now_us)[1])
+            tally = plan.tally
+            if now >= tally.end or now < tally.start:
+                tally = self.recorder.open(plan, now)
+            tally.hits.append(key)
+            return least
+        finally:
+            self.lock.release()
 
     def decide(self, visit: Visit, may_queue: bool) -> Decision:
         """Blocks for the store, and while the request waits in a queue."""
@@ -117,27 +151,30 @@ class Engine:
         return self._conclude(visit, give_back)
 
     def _conclude(self, visit: Visit, give_back: GiveBack | None) -> Decision:
-        remaining, holds = None, False
-        for claim in visit.claims:
-            policy = claim.policy
-            if policy.enforced and (remaining is None or claim.remaining < remaining):
-                remaining = claim.remaining
-            if policy.holds:
-                holds = True
-            if policy.counters is not None and give_back is not None:
-                with self.lock:
-                    policy.counters.note(visit.request, visit.address, claim.key, self.clock())
+        claims = visit.claims
         if give_back is None:
-            enforced = [claim for claim in visit.claims if claim.policy.enforced]
-            refusing = max(enforced, key=lambda claim: (claim.wait_us, claim.oversize))
-            status = refusing.policy.status if refusing.wait_us else 413
+            refusing = None
+            for claim in claims:
+                if claim.policy.enforced and (refusing is None or claim.wait_us > refusing.wait_us):
+                    refusing = claim
+            if refusing is None or not refusing.wait_us:
+                refusing, status = next(claim for claim in claims if claim.oversize and claim.policy.enforced), 413
+            else:
+                status = refusing.policy.status
             self.recorder.record(visit, refusing, status)
-            return Decision(False, remaining, refusing.policy.name, status, refusing.wait_us / 1e6, visit.claims)
+            return Decision(False, refusing.remaining, refusing.policy.name, status, refusing.wait_us / 1e6, claims)
         self.recorder.record(visit, None, 200)
-        decision = Decision(True, remaining, None, 200, 0.0, visit.claims)
-        if holds and (held := [c for c in visit.claims if c.policy.holds and not c.wait_us and not c.oversize]):
-            decision.hold = Hold(held, give_back, self._queues, self.lock)
-        return decision
+        held, remaining = [], None
+        for claim in claims:
+            if claim.policy.enforced and (remaining is None or claim.remaining < remaining):
+                remaining = claim.remaining
+            if claim.policy.holds and not claim.wait_us and not claim.oversize:
+                held.append(claim)
+            if claim.policy.counters is not None:
+                with self.lock:
+                    claim.policy.counters.note(visit.request, visit.address, claim.key, self.clock())
+        hold = Hold(held, give_back, self._queues, self.lock) if held else None
+        return Decision(True, remaining, None, 200, 0.0, claims, hold)
 
     def watch(self, watch: lifecycle.FileWatch) -> None:
         self._watch = watch
@@ -180,7 +217,7 @@ class Engine:
 
     def flush(self) -> None:
         if self._emitter is not None and self._run_is_open:
-            self._emitter.flush(self.rules.policies.values())
+            self._emitter.flush(self.rules.policies.values(), serving=self._serving)
 
     def close(self) -> None:
         self._ticker.stop()
@@ -195,6 +232,7 @@ class Engine:
         """Have the next request, if there is one, begin a new run."""
         self._serving = self._run_is_open = False
         self.recorder.tally = CLOSED
+        self.rules.forget_plans()
         for policy in self.rules.variants():
             policy.tally = CLOSED
 

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from throttlewatch.events import clip
-from throttlewatch.limiter.addresses import NO_ADDRESS, Address, parse_address
+from throttlewatch.limiter.addresses import NO_ADDRESS, Address, Addresses
 from throttlewatch.limiter.model import Request
 
 LONGEST_KEY = 256
+ADDRESS_IF_ANONYMOUS = {"ip", "auto", "api_key", "client"}
 
 KeyOf = Callable[[Request, Address, Sequence[str]], str | None]
 """Gives the key from a request, its client's address and its path's captures; None if the policy does not apply."""
@@ -78,8 +79,9 @@ def key_function(parts: Sequence[str], capture_names: Sequence[str]) -> KeyOf:
 
 def spelling_function(key_kind: str, ipv6_prefix: int) -> Callable[[str], str] | None:
     """What turns a key given to `hit` into the one that a request would have; None if it is used as it is."""
+    addresses = Addresses(ipv6_prefix)
     spellings: dict[str, Callable[[str], str]] = {
-        "ip": lambda key: parse_address(key, ipv6_prefix).key if ":" in key else key,
+        "ip": lambda key: addresses[key].key if ":" in key else key,
         "user": fold,
         "target": fold,
         "api_key": fingerprint,

@@ -75,6 +75,8 @@ class Visit(Struct):
     header: Callable[[Any, str], str] | None = None
     """Reads a header from `raw`. Those that only a rejection needs are not read before."""
     raw: Any = None
+    lane: Sequence[tuple[Policy, int]] = ()
+    """Stands in for `claims` where the request was admitted at once."""
     outer: Visit | None = None
     refused: bool = False
     would_reject: bool = False
@@ -83,7 +85,7 @@ class Visit(Struct):
     def join(self, outer: Visit) -> None:
         """Become part of `outer`, leaving out the policies that it has already been put to."""
         self.outer, self.endpoint, self.header, self.raw = outer, outer.endpoint, outer.header, outer.raw
-        applied = {claim.policy.name for claim in outer.claims}
+        applied = {claim.policy.name for claim in outer.claims} | {policy.name for policy, _ in outer.lane}
         self.claims = [claim for claim in self.claims if claim.policy.name not in applied]
 
 

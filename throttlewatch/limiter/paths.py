@@ -18,7 +18,7 @@ Value = TypeVar("Value")
 
 def segments_of(path: str) -> list[str]:
     """Doubled and trailing slashes make no difference."""
-    return [segment for segment in path.split("/") if segment]
+    return list(filter(None, path.split("/")))
 
 
 def without_dots(segments: list[str]) -> list[str]:
@@ -55,14 +55,16 @@ class PathTree(Generic[Value]):
 
     def find(self, segments: Sequence[str]) -> list[Value]:
         """The values of every prefix that matches, the most specific last."""
-        found, level = list(self._values), [self]
+        found, level = self._values.copy(), [self._below]
         for segment in segments:
             matched = []
-            for node in level:
-                for name in (_ANY_SEGMENT, segment):
-                    if (child := node._below.get(name)) is not None:
-                        matched.append(child)
-                        found += child._values
+            for below in level:
+                if _ANY_SEGMENT in below:
+                    found += below[_ANY_SEGMENT]._values
+                    matched.append(below[_ANY_SEGMENT]._below)
+                if segment in below:
+                    found += below[segment]._values
+                    matched.append(below[segment]._below)
             if not matched:
                 break
             level = matched
@@ -76,6 +78,9 @@ class EndpointNames:
         self._names: set[str] = set()
 
     def name(self, segments: Sequence[str]) -> str:
+        name = "/" + "/".join(segments[:8])
+        if name in self._names:
+            return name
         name = clip("/" + "/".join(["{id}" if _IDENTIFIER.fullmatch(part) else part for part in segments[:8]]))
         if name not in self._names:
             if len(self._names) >= MOST_ENDPOINTS:

@@ -28,7 +28,13 @@ class Policy:
     """One budget for each key. Named networks and preflights have budgets apart, as variants under the same name."""
 
     def __init__(
-        self, name: str, file: LimiterConfig, tables: Tables, variant: str = "", rate: Rate | None = None
+        self,
+        name: str,
+        file: LimiterConfig,
+        tables: Tables,
+        in_memory: bool,
+        variant: str = "",
+        rate: Rate | None = None,
     ) -> None:
         """`tables` holds the counters of earlier policies, by `counter_name`, to carry on with."""
         self.name, self.variant = name, variant
@@ -42,8 +48,9 @@ class Policy:
         self.concurrent, self.refundable = config.algorithm == "concurrency", config.count == "failures"
         self.holds = self.concurrent or self.refundable
         self.queue = config.queue if self.enforced else 0
-        self.plain = self.enforced and not self.holds and not self.queue
-        """Whether one call to its table is the whole of a decision."""
+        self.immediate = in_memory and not self.holds and not self.queue
+        """Whether one call to its table is the whole of admitting a request."""
+        self.plain = self.immediate and self.enforced
 
         self.key_kind = "+".join(config.key)
         self.key_of = keys.key_function(config.key, config.match.capture_names)
@@ -55,6 +62,8 @@ class Policy:
         self.terms: tuple[object, ...] = (self.counter_name, self.limit, self.period, self.burst, self.enforced)
         """What a report of demand depends on."""
         self.tally: Tally = CLOSED
+        self.refused_hits: list[Any] = []
+        """The key, the wait and the time of each plain `hit` that was refused, for the emitter."""
         self.fields = responses.Fields(self, file.headers)
 
         self.counters = Counters(self) if Counters.needed(config.key) and self.period else None
@@ -62,14 +71,14 @@ class Policy:
         self.preflight = self
         if not variant:
             self.by_network = [
-                (Networks(file.networks[network]), Policy(name, file, tables, network, limit))
+                (Networks(file.networks[network]), Policy(name, file, tables, in_memory, network, limit))
                 for network, limit in config.networks.items()
             ]
             if "OPTIONS" not in config.match.methods:
                 # Anyone can dress a request as a preflight, so they are not free, only far from any browser's need.
                 most = max(limit.amount for limit in (config.limit, *config.networks.values()))
                 generous = Rate(min(max(10 * most, 100), MAX_LIMIT), self.period)
-                self.preflight = Policy(name, file, tables, PREFLIGHT, generous)
+                self.preflight = Policy(name, file, tables, in_memory, PREFLIGHT, generous)
 
     def variants(self) -> set["Policy"]:
         return {self, self.preflight, *(policy for _, policy in self.by_network)}

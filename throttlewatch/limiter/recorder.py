@@ -1,24 +1,36 @@
 """Writes down decisions on the request path, as cheaply as it can. The emitter turns them into events later."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
+from itertools import islice, repeat
+from typing import Any, NamedTuple
 
 from throttlewatch.events import Rejection, clip
 from throttlewatch.limiter import keys
 from throttlewatch.limiter.model import NO_REQUEST, Claim, Visit
 from throttlewatch.limiter.policy import Policy
+from throttlewatch.limiter.rules import Plan
 from throttlewatch.limiter.tally import CLOSED, DISCARD, Tally
 
 MAX_BACKLOG = 250_000
 """Rejections that may wait for the emitter, which normally takes them five times a second."""
 
 _MOST_OPEN_KEYS = 100_000
-_DETAIL_HEADERS = ("x-forwarded-for", "user-agent", "x-request-id")
+_MOST_WAITING_TALLIES = 2000
+_BATCH = 3000
+
+
+class Taken(NamedTuple):
+    now: float
+    rejections: list[Rejection]
+    """Without `source` and `seq`."""
+    refused_hits: list[tuple[Policy, list[Any]]]
+    tallies: list[tuple["Owner", Tally]]
 
 
 class Recorder:
-    """All methods but `record` and `take` are called with the limiter's lock held."""
+    """`open` and `stamp` are called with the limiter's lock held."""
 
     def __init__(
         self,
@@ -27,36 +39,48 @@ class Recorder:
         clock: Callable[[], float],
         *,
         keeps: bool,
-        max_backlog: float,
+        simulated: bool,
         on_activity: Callable[[], None],
     ) -> None:
         """`on_activity` is called before the first request after a start, a stop or a fork, and at times later."""
         self._service, self._lock, self._clock = service, lock, clock
-        self._keeps, self._max_backlog, self._on_activity = keeps, max_backlog if keeps else 0, on_activity
+        self._keeps, self._simulated, self._on_activity = keeps, simulated, on_activity
         self.tally = CLOSED
         """Every request once, as a policy's `tally` has that policy's."""
-        self._open: list[tuple[Policy | Recorder, Tally]] = []
+        self._open: list[tuple[Owner, Tally]] = []
         self._rejections: list[Rejection] = []
+        self.room = self._max_backlog = 2**29 if simulated else MAX_BACKLOG if keeps else 0
+        """How many more rejections may be written. Below 0, it counts those that were dropped."""
         self.dropped = 0
-        self._millisecond, self._timestamp = -1.0, datetime.min.replace(tzinfo=UTC)
+        self.stamp(0.0)
 
-    def open(self, owner: "Policy | Recorder", now: float) -> Tally:
+    def open(self, owner: "Owner", now: float) -> Tally:
         self._on_activity()
-        if self._keeps:
-            second = now // 1
-            owner.tally = Tally(second, second + 1)
-            self._open.append((owner, owner.tally))
-        else:
+        if not self._keeps:
             owner.tally = DISCARD
-        return owner.tally
+            return DISCARD
+        if len(self._open) > _MOST_WAITING_TALLIES and not self._simulated:
+            owner.tally.forget_keys()  # The emitter is stuck.
+        second = now // 1
+        owner.tally = tally = Tally(second, second + 1)
+        self._open.append((owner, tally))
+        return tally
+
+    def stamp(self, now: float) -> None:
+        """Set `timestamp`, which serves every rejection from `stamp_start` until `stamp_end`."""
+        second = now // 1
+        millisecond = min(999, (now - second + 5e-7) * 1000 // 1)
+        self.stamp_start, self.stamp_end = second + millisecond / 1000, second + (millisecond + 1) / 1000
+        self.timestamp = datetime.fromtimestamp(self.stamp_start, UTC)
 
     def record(self, visit: Visit, refusing: Claim | None, status: int) -> None:
         """Count a request's claims, and write a rejection for `refusing` and for each log-only policy that refuses."""
         if self.tally is DISCARD:
             return
-        with self._lock:
+        self._lock.acquire()
+        try:
             now, endpoint, traffic = self._clock(), visit.endpoint, self.tally
-            if not traffic.start <= now < traffic.end and (traffic := self.open(self, now)) is DISCARD:
+            if (now >= traffic.end or now < traffic.start) and (traffic := self.open(self, now)) is DISCARD:
                 return
             whole = visit.outer or visit
             if whole is visit:
@@ -64,7 +88,7 @@ class Recorder:
             for claim in visit.claims:
                 policy = claim.policy
                 tally = policy.tally
-                if not tally.start <= now < tally.end:
+                if now >= tally.end or now < tally.start:
                     tally = self.open(policy, now)
                 tally.requests[endpoint] += 1
                 if not policy.concurrent:
@@ -75,85 +99,102 @@ class Recorder:
                 if claim is refusing:
                     if not whole.refused:
                         whole.refused = True
-                        self._reject(visit, claim, status, now, (tally, traffic))
+                        tally.rejected[endpoint] += 1
+                        traffic.rejected[endpoint] += 1
+                        self._reject(visit, claim, status, now)
                 elif not policy.enforced and (claim.wait_us or claim.oversize):
-                    rows = (tally,) if whole.would_reject else (tally, traffic)
+                    tally.would_reject[endpoint] += 1
+                    traffic.would_reject[endpoint] += not whole.would_reject
                     whole.would_reject = True
-                    self._reject(visit, claim, policy.status if claim.wait_us else 413, now, rows)
+                    self._reject(visit, claim, policy.status if claim.wait_us else 413, now)
+        finally:
+            self._lock.release()
 
-    def _reject(self, visit: Visit, claim: Claim, status: int, now: float, rows: tuple[Tally, ...]) -> None:
-        policy, request = claim.policy, visit.request
-        row = visit.endpoint, policy.enforced
-        for tally in rows:
-            tally.refused[row] = tally.refused.get(row, 0) + 1
-        event = self.rejection(policy, claim.key, claim.wait_us / 1e6 or None, now)
-        if event is None:
+    def _reject(self, visit: Visit, claim: Claim, status: int, now: float) -> None:
+        self.room -= 1
+        if self.room < 0:
             return
-        event.endpoint, event.status = visit.endpoint, status
+        if now >= self.stamp_end or now < self.stamp_start:
+            self.stamp(now)
+        policy, request, address = claim.policy, visit.request, visit.address
+        key = claim.key if claim.key.isascii() else clip(claim.key)
         if request is NO_REQUEST:
-            return
-        details = [request.forwarded_for, request.user_agent, request.request_id]
-        if visit.header is not None:
-            details = [visit.header(visit.raw, name) for name in _DETAIL_HEADERS]
-        event.forwarded_for, event.user_agent, event.request_id = map(clip, details)
-        event.client, event.client_kind = keys.client_of(request, visit.address)
-        event.method, event.path, event.ip = clip(request.method, 32), clip(request.path), visit.address.text
-        if request.user:
-            event.user = clip(request.user.strip())
-        if request.target is not None:
-            event.target = clip(keys.fold(request.target))
+            client, client_kind = key, _kind_of_key(policy)
+            ip, user = key.partition("/")[0] if client_kind == "ip" else "", key if client_kind == "user" else ""
+        else:
+            client, client_kind = keys.client_of(request, address)
+            ip, user = address.text, clip(request.user.strip()) if request.user else ""
+        if (header := visit.header) is None:
+            forwarded_for, agent, request_id = request.forwarded_for, request.user_agent, request.request_id
+        else:
+            forwarded_for, agent = header(visit.raw, "x-forwarded-for"), header(visit.raw, "user-agent")
+            request_id = header(visit.raw, "x-request-id")
+        target = key if policy.key_kind == "target" else clip(keys.fold(request.target)) if request.target else ""
+        # By position, as keywords take twice as long.
+        self._rejections.append(Rejection(
+            1, "", 0, self.timestamp, self._service, policy.name, policy.enforced, visit.endpoint, client, status, key,
+            claim.wait_us / 1e6 or None, clip(request.method, 32), clip(request.path), ip, client_kind,
+            policy.key_kind, user, target, forwarded_for and clip(forwarded_for), agent and clip(agent),
+            request_id and clip(request_id), policy.algorithm, policy.limit,
+        ))  # fmt: skip
 
-    def rejection(self, policy: Policy, key: str, retry_after: float | None, now: float) -> Rejection | None:
-        """Write a rejection of which only the key is known, unless the backlog is full."""
-        if len(self._rejections) >= self._max_backlog:
-            self.dropped += 1
-            return None
-        millisecond = now * 1000 // 1
-        if millisecond != self._millisecond:
-            self._millisecond, self._timestamp = millisecond, datetime.fromtimestamp(millisecond / 1000, UTC)
-        if not key.isascii():
-            key = clip(key)
-        kind = policy.key_kind
-        # By position, as keywords take twice as long. The emitter sets `source` and `seq`.
-        event = Rejection(
-            1, "", 0, self._timestamp, self._service, policy.name, policy.enforced, policy.endpoint, key,
-            policy.status, key, retry_after, "", "", "", "client", kind, "", "", "", "", "", policy.algorithm,
-            policy.limit,
-        )  # fmt: skip
-        if policy.spell is not None:
-            _name_by_key(event)
-        self._rejections.append(event)
-        return event
-
-    def take(self, final: bool) -> tuple[float, list[Rejection], list[tuple["Policy | Recorder", Tally]]]:
-        """The time, the rejections so far, and the tallies of every other second than this one."""
+    def take(self, final: bool) -> Taken:
+        """The rejections so far, and the tallies of every other second than this one."""
         with self._lock:
-            now = self._clock()
-            rejections, self._rejections = self._rejections, []
-            opened, self._open, closed = self._open, [], []
+            taken = Taken(self._clock(), self._rejections, [], [])
+            self.dropped += max(0, -self.room)
+            opened, self._open, self._rejections, self.room = self._open, [], [], self._max_backlog
             for entry in opened:
                 owner, tally = entry
-                flooded = len(tally.hits) + len(tally.asked) > _MOST_OPEN_KEYS
-                if tally.start <= now < tally.end and not final and not flooded:
+                if isinstance(owner, Policy) and owner.refused_hits:
+                    taken.refused_hits.append((owner, owner.refused_hits))
+                    owner.refused_hits = []
+                is_current = tally.start <= taken.now < tally.end
+                if is_current and not final and len(tally.hits) + len(tally.asked) <= _MOST_OPEN_KEYS:
                     self._open.append(entry)
                     continue
-                closed.append(entry)
+                taken.tallies.append(entry)
                 if owner.tally is tally:
                     owner.tally = CLOSED
-        return now, rejections, closed
+        return taken
+
+    def rejections(self, taken: Taken, source: str, seq: Iterator[int]) -> Iterator[list[Rejection]]:
+        """Numbered, in batches small enough to be built, encoded and freed within the processor's cache."""
+        for start in range(0, len(taken.rejections), _BATCH):
+            batch = taken.rejections[start : start + _BATCH]
+            for rejection, number in zip(batch, seq, strict=False):
+                rejection.source = source
+                rejection.seq = number
+            yield batch
+        for policy, written in taken.refused_hits:
+            kind, nothing = _kind_of_key(policy), repeat("")
+            for start in range(0, len(written), 3 * _BATCH):
+                names, waits, times = (written[start + column : start + 3 * _BATCH : 3] for column in range(3))
+                if not "".join(names).isascii():
+                    names = list(map(clip, names))
+                numbers = list(islice(seq, len(names)))
+                columns = (
+                    repeat(1), repeat(source), numbers, times, repeat(self._service), repeat(policy.name),
+                    repeat(True), repeat(policy.endpoint), names, repeat(policy.status), names, waits, nothing, nothing,
+                    [name.partition("/")[0] for name in names] if kind == "ip" else nothing, repeat(kind),
+                    repeat(policy.key_kind), names if kind == "user" else nothing,
+                    names if policy.key_kind == "target" else nothing, nothing, nothing, nothing,
+                    repeat(policy.algorithm), repeat(policy.limit),
+                )  # fmt: skip
+                yield list(map(Rejection, *columns))
 
     def forget(self) -> None:
         """Drop what another process, the parent, will send."""
-        self._open, self._rejections, self.dropped = [], [], 0
+        for owner, _ in self._open:
+            if isinstance(owner, Policy):
+                owner.refused_hits = []
+        self._open, self._rejections, self.room, self.dropped = [], [], self._max_backlog, 0
 
 
-def _name_by_key(event: Rejection) -> None:
-    """Where the key is an address, a user or a target, say so."""
-    if event.key_kind == "target":
-        event.target = event.key
-    elif event.key_kind == "user":
-        event.user, event.client_kind = event.key, "user"
-    elif event.key_kind == "ip":
-        event.ip, event.client_kind = event.key.partition("/")[0], "ip"
-    elif event.key_kind == "api_key":
-        event.client_kind = "api_key"
+Owner = Policy | Plan | Recorder
+"""What has a `tally`."""
+
+
+def _kind_of_key(policy: Policy) -> str:
+    """What `client` is when nothing but the key is known."""
+    return policy.key_kind if policy.key_kind in ("ip", "user", "api_key") else "client"

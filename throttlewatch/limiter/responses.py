@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 QUOTA_EXCEEDED = "https://iana.org/assignments/http-problem-types#quota-exceeded"
 EXPOSED = "Retry-After, RateLimit, RateLimit-Policy, X-RateLimit-Limit, X-RateLimit-Remaining, X-RateLimit-Reset"
 
+_MOST_PIECES = 1024
+
 RawHeaders = list[tuple[bytes, bytes]]
+_Piece = tuple[bytes, tuple[bytes, bytes]]
 
 
 class Response(NamedTuple):
@@ -27,44 +30,56 @@ class Response(NamedTuple):
 
 
 class Fields:
-    """The constant parts of one policy's headers."""
+    """One policy's headers. Formatting a number costs more than the decision did, so the pieces are kept."""
 
     def __init__(self, policy: Policy, families: Collection[str]) -> None:
-        self.standard, self.legacy = "ratelimit" in families, "x-ratelimit" in families
-        name = f'"{policy.name}"'.encode()
-        window = b'qu="concurrent-requests"' if policy.concurrent else b"w=%d" % math.ceil(policy.period)
-        self.quota = (b"ratelimit-policy", b"%b;q=%d;%b" % (name, policy.limit, window))
-        # A concurrency limit has no reset time, and `%.0r` swallows it.
-        self.state = name.replace(b"%", b"%%") + (b";r=%d%.0r" if policy.concurrent else b";r=%d;t=%d")
-        self.limit = (b"x-ratelimit-limit", b"%d" % policy.burst)
+        self._name, self._resets = f'"{policy.name}"'.encode(), not policy.concurrent
+        window = b"w=%d" % math.ceil(policy.period) if self._resets else b'qu="concurrent-requests"'
+        self._quota = (b"ratelimit-policy", b"%b;q=%d;%b" % (self._name, policy.limit, window))
+        self._limit = (b"x-ratelimit-limit", b"%d" % policy.burst)
+        self._standard, self._legacy = "ratelimit" in families, "x-ratelimit" in families
+        self._by_remaining: dict[int, _Piece] = {}
+        self._by_reset: dict[int, _Piece] = {}
+
+    def add_to(self, headers: RawHeaders, remaining: int, reset_us: int) -> None:
+        """`RateLimit` lists every policy that is added. `X-RateLimit` tells of the one with the least remaining."""
+        seconds = (reset_us + 999_999) // 1_000_000
+        state, remaining_header = self._by_remaining.get(remaining) or self._remaining_piece(remaining)
+        reset, reset_header = self._by_reset.get(seconds) or self._reset_piece(seconds)
+        if not headers:
+            if self._standard:
+                headers += self._quota, (b"ratelimit", state + reset)
+            if self._legacy:
+                headers += self._limit, remaining_header, reset_header
+            return
+        if self._standard:
+            headers[0] = headers[0][0], headers[0][1] + b", " + self._quota[1]
+            headers[1] = headers[1][0], headers[1][1] + b", " + state + reset
+        if self._legacy and (remaining, -seconds) < (int(headers[-2][1]), -int(headers[-1][1])):
+            headers[-3:] = self._limit, remaining_header, reset_header
+
+    def _remaining_piece(self, remaining: int) -> _Piece:
+        piece = b"%b;r=%d" % (self._name, remaining), (b"x-ratelimit-remaining", b"%d" % remaining)
+        return _keep(self._by_remaining, remaining, piece)
+
+    def _reset_piece(self, seconds: int) -> _Piece:
+        piece = b";t=%d" % seconds if self._resets else b"", (b"x-ratelimit-reset", b"%d" % seconds)
+        return _keep(self._by_reset, seconds, piece)
+
+
+def _keep(pieces: dict[int, _Piece], number: int, piece: _Piece) -> _Piece:
+    if len(pieces) >= _MOST_PIECES:
+        pieces.clear()
+    pieces[number] = piece
+    return piece
 
 
 def limit_headers(claims: Sequence[Claim]) -> RawHeaders:
-    """`RateLimit` lists every enforced policy; `X-RateLimit` tells of the tightest. Log-only ones stay unseen."""
-    tightest = None
-    quota = state = None
+    """Log-only policies stay unseen."""
+    headers: RawHeaders = []
     for claim in claims:
-        if not claim.policy.enforced:
-            continue
-        fields = claim.policy.fields
-        seconds = ((claim.wait_us or claim.reset_us) + 999_999) // 1_000_000
-        item = fields.state % (claim.remaining, seconds)
-        if tightest is None or quota is None or state is None:
-            tightest, reset, quota, state = claim, seconds, fields.quota, item
-            continue
-        quota, state = (quota[0], b"%b, %b" % (quota[1], fields.quota[1])), b"%b, %b" % (state, item)
-        if (claim.wait_us, -claim.remaining) > (tightest.wait_us, -tightest.remaining):
-            tightest, reset = claim, seconds
-    if tightest is None or quota is None or state is None:
-        return []
-    fields = tightest.policy.fields
-    headers = [quota, (b"ratelimit", state)] if fields.standard else []
-    if fields.legacy:
-        headers += (
-            fields.limit,
-            (b"x-ratelimit-remaining", b"%d" % tightest.remaining),
-            (b"x-ratelimit-reset", b"%d" % reset),
-        )
+        if claim.policy.enforced:
+            claim.policy.fields.add_to(headers, claim.remaining, claim.wait_us or claim.reset_us)
     return headers
 
 

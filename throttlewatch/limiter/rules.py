@@ -1,25 +1,31 @@
 """One version of the policy file, made ready to say which policies a request falls under."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
+from typing import Any
 from urllib.parse import unquote_plus
 
 from msgspec import Struct
 
 from throttlewatch.events import clip
 from throttlewatch.limiter import paths
-from throttlewatch.limiter.addresses import Address, Networks, Proxies, parse_address
+from throttlewatch.limiter.addresses import Address, Addresses, Networks, Proxies
 from throttlewatch.limiter.config import DEFAULT_GROUP, LimiterConfig
-from throttlewatch.limiter.keys import LONGEST_KEY
+from throttlewatch.limiter.keys import ADDRESS_IF_ANONYMOUS, LONGEST_KEY, KeyOf, key_function
 from throttlewatch.limiter.model import Claim, Request
 from throttlewatch.limiter.paths import EndpointNames, PathTree
 from throttlewatch.limiter.policy import Policy, Tables
+from throttlewatch.limiter.tally import CLOSED, Tally
 
 _MOST_PLANS = 8192
 _LONGEST_CACHED_PATH = 256
 
 Templates = Callable[[str], str | None]
 """Gives the template of the application's route for a path."""
+
+
+Match = tuple["Matcher", tuple[str, ...], int]
+"""With the captures that the key uses, and the cost."""
 
 
 class Matcher:
@@ -37,27 +43,33 @@ class Matcher:
         self._costs: PathTree[int] = PathTree()
         for path, cost in policy.config.costs.items():
             self._costs.add(path, cost)
+        self._keeps_captures = not {"captures", *match.capture_names}.isdisjoint(policy.config.key)
+        varies = match.regex or self._keeps_captures or policy.config.costs
+        self.constant: Match | None = None if varies else (self, (), 1)
+        """The match, where it is the same for every path under `prefix`."""
+        particular = self.conditional or self._keeps_captures or policy.by_network or policy.config.max_body is not None
+        self.uniform = policy.immediate and not particular
 
-    def captures(self, path: str, segments: list[str]) -> Sequence[str] | None:
-        """For a path under `prefix`: what it captures, or None if it does not match."""
+    def match(self, path: str, segments: list[str]) -> Match | None:
+        """For a path under `prefix`."""
         if self._regex is None:
-            return [segments[n] for n in self._captured]
-        clean = "/" + "/".join(segments)
-        for spelling in (clean, clean + "/", path):
-            if match := self._regex.fullmatch(spelling):
-                return match.groups("")
-        return None
+            captures = tuple([segments[n] for n in self._captured])
+        else:
+            clean, fullmatch = "/" + "/".join(segments), self._regex.fullmatch
+            if not (found := fullmatch(clean) or fullmatch(clean + "/") or fullmatch(path)):
+                return None
+            captures = found.groups("")
+        return self, captures if self._keeps_captures else (), self.cost(segments)
 
     def cost(self, segments: list[str]) -> int:
         return (self._costs.find(segments) or [1])[-1] if self.policy.config.costs else 1
 
 
-class Plan(Struct, gc=False):
+class Plan(Struct, eq=False):
     """All that follows from a method and a path."""
 
     endpoint: str
-    matches: list[tuple[Matcher, Sequence[str], int]]
-    """Each with its captures and its cost."""
+    matches: list[Match]
     excluded: bool = False
     shows_limits: bool = False
     wants_client: bool = False
@@ -66,16 +78,25 @@ class Plan(Struct, gc=False):
     queues: bool = False
     detailed: bool = False
     """Whether more than the method, the path and the peer must be read."""
+    lane: list[tuple[Policy, int]] = []
+    """Each policy and its cost, for `Engine.admit_at_once`. Only the next two say whether that can be used."""
+    key_of: KeyOf | None = None
+    """Set if the policies are `immediate`, apply to all callers alike, and all have this key."""
+    by_address: bool = False
+    """Set if, for an anonymous caller, they all come down to the address, and no header or exclusion matters."""
+    tally: Tally = CLOSED
+    """The keys that went down the lane."""
 
 
 class Rules:
-    def __init__(self, config: LimiterConfig, tables: Tables, endpoint_names: EndpointNames) -> None:
+    def __init__(self, config: LimiterConfig, tables: Tables, in_memory: bool, endpoint_names: EndpointNames) -> None:
         self.config = config
-        self.policies = {name: Policy(name, config, tables) for name in config.policies}
+        self.policies = {name: Policy(name, config, tables, in_memory) for name in config.policies}
         self.matchers = {name: Matcher(policy, n) for n, (name, policy) in enumerate(self.policies.items())}
-        self.proxies = Proxies(config.trusted_proxies, config.ipv6_prefix)
+        self.addresses = Addresses(config.ipv6_prefix)
+        self.proxies = Proxies(config.trusted_proxies, self.addresses)
         self.behind_proxies = bool(config.trusted_proxies)
-        self.ipv6_prefix = config.ipv6_prefix
+        self.sends_headers = bool(config.headers)
         identity = config.identity
         self.reads_identity = bool(identity.proxy_headers or identity.api_key_header or identity.client_from)
         self.excludes_callers = bool(config.exclude.users or config.exclude.networks)
@@ -83,6 +104,7 @@ class Rules:
         self._named_groups = {group for policy in config.policies.values() for group in policy.match.groups}
         self._endpoint_names = endpoint_names
         self._plans: dict[tuple[str, str, Templates | None], Plan] = {}
+        self._shapes: dict[tuple[object, ...], Plan] = {}
         self._tree: PathTree[Matcher | None] = PathTree()
         for matcher in self.matchers.values():
             self._tree.add(matcher.prefix, matcher)
@@ -96,46 +118,70 @@ class Rules:
         plan = self._plans.get((method, path, templates))
         if plan is None:
             plan = self.make_plan(method, path, templates)
-            if len(method) + len(path) <= _LONGEST_CACHED_PATH:
-                if len(self._plans) >= _MOST_PLANS:
-                    self._plans = {}
-                self._plans[method, path, templates] = plan
+            _remember(self._plans, (method, path, templates), plan, len(method) + len(path))
         return plan
 
     def make_plan(self, method: str, path: str, templates: Templates | None, only: str | None = None) -> Plan:
         """With `only`, the plan has that policy alone, whatever its path and methods."""
-        method, written = method.upper(), paths.segments_of(path)
-        segments = paths.without_dots(written)
-        found: dict[Matcher, Sequence[str]] = {}
+        written = paths.segments_of(path)
+        segments = paths.without_dots(written) if "/." in path else written
+        found: dict[Matcher, Match] = {}
         excluded, pattern = False, None
         # Servers differ on whether `..` is resolved, so a policy covers both readings and an exclusion neither.
         for reading in (segments,) if segments is written else (written, segments):
             for matcher in self._tree.find(reading):
                 if matcher is None:
                     excluded = segments is written
-                elif (captures := matcher.captures(path, reading)) is not None:
-                    found[matcher], pattern = captures, matcher.pattern or pattern
+                elif match := matcher.constant or matcher.match(path, reading):
+                    found[matcher], pattern = match, matcher.pattern or pattern
         clean = "/" + "/".join(segments)
-        endpoint = (templates and (templates(path) or templates(clean))) or pattern
+        endpoint = (templates and (templates(path) or (clean != path and templates(clean)))) or pattern
         if not endpoint:
             endpoint = self._endpoint_names.name(segments) if path.startswith("/") else paths.OTHER
-        plan = Plan(clip(endpoint), [], excluded, method == "GET" and clean == self.config.limits_endpoint)
-        for matcher in [self.matchers[only]] if only else sorted(found, key=lambda matcher: matcher.position):
-            policy = matcher.policy
-            if policy.on and (
-                only or (not policy.config.manual and (not matcher.methods or method in matcher.methods))
-            ):
-                plan.matches.append((matcher, found.get(matcher, ()), max(map(matcher.cost, (segments, written)))))
-                plan.wants_client |= "client" in policy.config.key
-                plan.queues |= policy.queue > 0
-                if policy.config.max_body is not None:
-                    plan.max_body = max(plan.max_body or 0, policy.config.max_body)
-                plan.detailed |= bool(policy.config.match.query) or plan.max_body is not None
-        plan.detailed |= self.reads_identity
+        if only:
+            matcher = self.matchers[only]
+            found = {matcher: found.get(matcher) or (matcher, (), matcher.cost(segments))}
+        # Paths that differ only in an id have the same plan.
+        shape = (method, endpoint, excluded, clean == self.config.limits_endpoint, bool(only), *found.values())
+        plan = self._shapes.get(shape)
+        if plan is None:
+            plan = self._plan_for(*shape)
+            _remember(self._shapes, shape, plan, len(method) + len(path))
         return plan
 
+    def _plan_for(
+        self, method: str, endpoint: str, excluded: bool, is_limits_path: bool, by_name: bool, *found: Match
+    ) -> Plan:
+        method = method.upper()
+        plan = Plan(clip(endpoint), [], excluded, is_limits_path and method == "GET", detailed=self.reads_identity)
+        for match in sorted(found, key=lambda match: match[0].position):
+            matcher = match[0]
+            policy, config = matcher.policy, matcher.policy.config
+            if not policy.on or (
+                not by_name and (config.manual or (matcher.methods and method not in matcher.methods))
+            ):
+                continue
+            plan.matches.append(match)
+            plan.wants_client |= "client" in config.key
+            plan.queues |= policy.queue > 0
+            if config.max_body is not None:
+                plan.max_body = max(plan.max_body or 0, config.max_body)
+            plan.detailed |= bool(config.match.query) or config.max_body is not None
+        policies = [matcher.policy for matcher, _, _ in plan.matches]
+        if all(matcher.uniform for matcher, _, _ in plan.matches):
+            plan.lane = [(matcher.policy, cost) for matcher, _, cost in plan.matches]
+            kinds = {policy.key_kind for policy in policies}
+            if len(kinds) <= 1:
+                plan.key_of = policies[0].key_of if policies else key_function(["ip"], ())
+            special = excluded or plan.shows_limits or plan.detailed or self.excludes_callers or method == "OPTIONS"
+            plan.by_address = kinds <= ADDRESS_IF_ANONYMOUS and not special
+        return plan
+
+    def forget_plans(self) -> None:
+        self._plans, self._shapes = {}, {}
+
     def address(self, request: Request) -> Address:
-        peer = parse_address(request.ip, self.ipv6_prefix)
+        peer = self.addresses[request.ip]
         return self.proxies.client(peer, request.forwarded_for) if request.forwarded_for else peer
 
     def excludes(self, request: Request, address: Address) -> bool:
@@ -173,6 +219,14 @@ class Rules:
         if not self.config.groups:
             return own & self._named_groups or {DEFAULT_GROUP}
         return {next((name for name, listed in self.config.groups.items() if own.intersection(listed)), DEFAULT_GROUP)}
+
+
+def _remember(cache: dict[Any, Plan], key: object, plan: Plan, characters: int) -> None:
+    """Callers choose methods and paths, so both the number and the size of entries are bounded."""
+    if characters <= _LONGEST_CACHED_PATH:
+        if len(cache) >= _MOST_PLANS:
+            cache.clear()
+        cache[key] = plan
 
 
 def _has_query(policy: Policy, request: Request) -> bool:

@@ -5,21 +5,37 @@ from collections.abc import MutableSequence
 
 
 class Tally:
-    """One policy's requests in one clock second. Written under the limiter's lock, read once it is closed."""
+    """One policy's or plan's requests in a clock second. Written under the limiter's lock, and read once closed."""
 
-    __slots__ = ("asked", "end", "hits", "refused", "refused_hits", "requests", "start")
+    __slots__ = (
+        "asked",
+        "end",
+        "forgotten_hits",
+        "hits",
+        "rejected",
+        "rejected_hits",
+        "requests",
+        "start",
+        "would_reject",
+    )
 
     def __init__(self, start: float, end: float) -> None:
         self.start, self.end = start, end
         self.hits: MutableSequence[str] = []
-        """The key of each plain `hit`, which is a request of its own and costs 1."""
-        self.refused_hits = 0
+        """The key of each request that took a short way: a policy's plain `hit`, or a plan's lane."""
+        self.rejected_hits = self.forgotten_hits = 0
         self.requests: defaultdict[str, int] = defaultdict(int)
-        """All other requests, by endpoint."""
-        self.refused: dict[tuple[str, bool], int] = {}
-        """Their refusals, by endpoint and whether enforced."""
+        """All other requests by endpoint, as are `rejected` and `would_reject`."""
+        self.rejected: defaultdict[str, int] = defaultdict(int)
+        self.would_reject: defaultdict[str, int] = defaultdict(int)
         self.asked: defaultdict[str, int] = defaultdict(int)
         """Their cost by key; for concurrency, the peak."""
+
+    def forget_keys(self) -> None:
+        """Give up demand, to save memory. The counts stay exact."""
+        self.forgotten_hits += len(self.hits)
+        self.hits.clear()
+        self.asked.clear()
 
 
 CLOSED = Tally(0.0, 0.0)

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from throttlewatch.limiter import identity, responses
-from throttlewatch.limiter.addresses import NO_ADDRESS, parse_address
+from throttlewatch.limiter.addresses import NO_ADDRESS
 from throttlewatch.limiter.core import Limiter
 from throttlewatch.limiter.model import Claim, Decision, Request, Visit
 from throttlewatch.limiter.responses import Response
@@ -68,7 +68,7 @@ class Gate:
         if config.client_from and (plan.wants_client or plan.shows_limits):
             form = body if len(body) <= identity.MAX_FORM_BYTES and self.wants_form(rules, plan, raw) else b""
             fields["client"] = identity.stated_client(config, header, query, form)
-        if config.proxy_headers and rules.proxies.trusts(parse_address(direct_peer, rules.ipv6_prefix)):
+        if config.proxy_headers and rules.proxies.trusts(rules.addresses[direct_peer]):
             fields |= identity.from_proxy(config, header)
         return fields
 

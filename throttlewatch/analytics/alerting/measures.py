@@ -34,12 +34,17 @@ class Cover:
 
 @dataclass(frozen=True)
 class Count:
-    """At each moment: the selected refusals of the last `window`, or the `distinct` values of a field among them."""
+    """At each moment: the selected refusals of the last `window`, or the `distinct` values of a field among them.
+
+    A count rises only with a new row. So a caller who knows the groups that were `already_above` as a range begins
+    spares the work on all others that have no row in it.
+    """
 
     selection: Selection
     window: int
     distinct: str | None = None
     cover: Cover | None = None
+    already_above: Sequence[Group] | None = None
 
     def above(self, store: Store, threshold: int, start: int, end: int) -> list[tuple[Group, int, int, int]]:
         """`(group, since, until, peak)` for each period of `[start, end)` in which the count is above `threshold`."""
@@ -112,6 +117,10 @@ class Count:
     def _stays(self, start: int, end: int) -> str:
         """When each row `arrives` in the window and `leaves` it, counted from `start` and kept within the range."""
         rows = self.selection.rejections(*filter(None, [self.distinct]))
+        if self.already_above is not None:
+            known = periods([(group, start, end) for group in self.already_above], len(self.selection.group_by))
+            rows += f""" AND {self.selection.group} IN (SELECT owner FROM {known}
+                UNION ALL SELECT {self.selection.group} FROM rejections WHERE {between(start, end)} AND {rows})"""
         leaves, join = f"time + {self.window}", ""
         if self.cover and self.cover.periods:
             leaves = f"if(covers.until > time, least({leaves}, covers.since), {leaves})"

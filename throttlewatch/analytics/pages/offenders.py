@@ -1,9 +1,9 @@
 """Who is refused most, and how they behave."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from ipaddress import IPv6Address
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from throttlewatch.analytics.pages.scope import DAY, NETWORK, Scope
 from throttlewatch.analytics.store import Store
@@ -16,38 +16,88 @@ OWN_DOING = "key_kind != 'global'"
 
 _FEWEST_WAITS_TO_JUDGE = 5
 _BY_MODE = "sumIf(events, enforced) AS rejections, sumIf(events, NOT enforced) AS log_only"
-_WORST_FIRST = "ORDER BY rejections DESC, log_only DESC, name"
+
+
+class _Key(NamedTuple):
+    sql: str
+    type: str = "String"
+    nobody: str = "''"
+
+
+_KEYS = {"client": _Key("client"), "ip": _Key("ip"), "network": _Key(NETWORK, "IPv6", "toIPv6('::')")}
 
 
 def top(store: Store, scope: Scope, by: Caller, limit: int, *, trends: bool = True) -> dict[str, Any]:
     """The `limit` callers with the most rejections, each with a `trend` over `times`, and the `count` of all."""
-    column, key, nobody = ("ip", NETWORK, "toIPv6('::')") if by == "network" else (by, by, "''")
+    return top_of_each(store, scope, [by], limit, trends=trends)[by]
+
+
+def top_of_each(
+    store: Store, scope: Scope, kinds: Sequence[Caller], limit: int, *, trends: bool = True
+) -> dict[Caller, dict[str, Any]]:
+    """`top` for clients, or for addresses and networks, which one reading of the addresses answers together."""
+    column = "client" if "client" in kinds else "ip"
     callers = scope.rollup("rejections", f"{column}, enforced", "count() AS events", grain=DAY, also=OWN_DOING)
+    named = ", ".join(f"{_KEYS[by].sql} AS the_{by}" for by in kinds)
+    # Each grouping set leaves the other's key at its default, which is also what nobody is called.
+    is_named = [f"the_{by} != {_KEYS[by].nobody}" for by in kinds]
     rows = scope.ask(
         store,
-        f"SELECT {key} AS name, {_BY_MODE}, count() OVER () AS callers FROM {callers} "
-        f"WHERE name != {nobody} GROUP BY name {_WORST_FIRST} LIMIT {limit:d}",
-    )
-    count = rows[0]["callers"] if rows else 0
-    step = max(scope.step(36), DAY if scope.end - scope.start > 4 * DAY else 0)
-    if rows and trends:
-        listed = f"{OWN_DOING} AND {key} IN {{names:Array({'IPv6' if by == 'network' else 'String'})}}"
-        cells = scope.rollup(
-            "rejections", f"{key} AS name, enforced", "count() AS events", grain=DAY, step=step, also=listed
+        f"""
+        SELECT *, count() OVER (PARTITION BY is_last_kind) AS callers FROM (
+            SELECT *, {is_named[-1]} AS is_last_kind FROM (
+                SELECT {", ".join(f"the_{by}" for by in kinds)}, {_BY_MODE} FROM (SELECT *, {named} FROM {callers})
+                GROUP BY GROUPING SETS ({", ".join(f"(the_{by})" for by in kinds)})
+            ) WHERE {" OR ".join(is_named)}
         )
-        events: Counter[tuple[Any, bool, int]] = Counter()
-        for cell in scope.ask(store, f"SELECT * FROM {cells}", names=[str(row["name"]) for row in rows]):
-            events[cell["name"], cell["enforced"], cell["bucket"]] += cell["events"]
-        for row in rows:
-            row["trend"] = {
-                series: [events[row["name"], enforced, bucket] for bucket in scope.buckets(step)]
+        ORDER BY rejections DESC, log_only DESC, {", ".join(f"the_{by}" for by in kinds)}
+        LIMIT {limit:d} BY is_last_kind""",
+    )
+    found = {by: [row for row in rows if row["is_last_kind"] == (by == kinds[-1])] for by in kinds}
+    step = max(scope.step(36), DAY if scope.end - scope.start > 4 * DAY else 0)
+    names = {by: [str(row[f"the_{by}"]) for row in found[by]] for by in kinds}
+    events = _events_over_time(store, scope, names, step) if rows and trends else Counter()
+
+    def listed(row: dict[str, Any], by: Caller) -> dict[str, Any]:
+        name = row[f"the_{by}"]
+        return {
+            "name": _network_name(name) if by == "network" else name,
+            "rejections": row["rejections"],
+            "log_only": row["log_only"],
+            "trend": {
+                series: [events[name, enforced, bucket] for bucket in scope.buckets(step) if trends]
                 for series, enforced in (("rejections", True), ("log_only", False))
-            }
-    for row in rows:
-        del row["callers"]
-        if by == "network":
-            row["name"] = _network_name(row["name"])
-    return {"by": by, "step": step, "times": list(scope.buckets(step)), "count": count, "rows": rows}
+            },
+        }
+
+    return {
+        by: {
+            "by": by,
+            "step": step,
+            "times": list(scope.buckets(step)),
+            "count": found[by][0]["callers"] if found[by] else 0,
+            "rows": [listed(row, by) for row in found[by]],
+        }
+        for by in kinds
+    }
+
+
+def _events_over_time(
+    store: Store, scope: Scope, names: Mapping[Caller, list[str]], step: int
+) -> Counter[tuple[object, bool, int]]:
+    """The named callers' rejections by name, `enforced` and bucket."""
+    keys = ", ".join(f"if({_is_among(by)}, {_KEYS[by].sql}, {_KEYS[by].nobody}) AS the_{by}" for by in names)
+    chosen = f"{OWN_DOING} AND ({' OR '.join(map(_is_among, names))})"
+    cells = scope.rollup("rejections", f"{keys}, enforced", "count() AS events", grain=DAY, step=step, also=chosen)
+    events: Counter[tuple[object, bool, int]] = Counter()
+    for cell in scope.ask(store, f"SELECT * FROM {cells}", **{f"{by}_names": names[by] for by in names}):
+        for by in names:
+            events[cell[f"the_{by}"], cell["enforced"], cell["bucket"]] += cell["events"]
+    return events
+
+
+def _is_among(by: Caller) -> str:
+    return f"{_KEYS[by].sql} IN {{{by}_names:Array({_KEYS[by].type})}}"
 
 
 def _network_name(first: IPv6Address) -> str:
@@ -60,7 +110,7 @@ def facet(store: Store, scope: Scope, column: Facet, limit: int) -> dict[str, An
         store,
         f"SELECT {column} AS name, countIf(enforced) AS rejections, countIf(NOT enforced) AS log_only, "
         f"count() OVER () AS names FROM rejections WHERE {scope.where} AND name != '' "
-        f"GROUP BY name {_WORST_FIRST} LIMIT {limit:d}",
+        f"GROUP BY name ORDER BY rejections DESC, log_only DESC, name LIMIT {limit:d}",
     )
     return {"count": max([0, *(row.pop("names") for row in rows)]), "rows": rows}
 
@@ -77,8 +127,9 @@ def profile(store: Store, scope: Scope) -> dict[str, Any]:
 def patience(store: Store, scope: Scope) -> dict[str, Any]:
     """Of the `waits` that a caller was told to make, how many it cut short (`early`), and a `verdict`.
 
-    A key's refusals within one clock second are one wait, since parallel requests leave before the first answer is
-    back. Whoever returns early is refused again, so the rejections alone tell.
+    A wait is in whole seconds, as the header gives it. A key's refusals within one clock second are one wait, since
+    parallel requests leave before the first answer is back.
+    Whoever returns early is refused again, so the rejections alone tell.
     """
     [found] = scope.ask(
         store,
@@ -91,7 +142,7 @@ def patience(store: Store, scope: Scope) -> dict[str, Any]:
             FROM (
                 SELECT service, policy, key, client, toUInt32(ts) AS second,
                     min(toUnixTimestamp64Milli(ts)) AS first_ms,
-                    max(toUnixTimestamp64Milli(ts) + toInt64(retry_after * 1000)) AS until_ms
+                    max(toUnixTimestamp64Milli(ts) + toInt64(ceil(retry_after)) * 1000) AS until_ms
                 FROM rejections WHERE {scope.where} AND enforced AND retry_after > 0
                 GROUP BY ALL
             )
@@ -108,9 +159,8 @@ def addresses_of(store: Store, scope: Scope, by: Caller, names: Sequence[str]) -
 
     The signs are read from all of an address's rejections in the range, since a filter could hide them.
     """
-    key, kind = (NETWORK, "IPv6") if by == "network" else (by, "String")
-    everything = scope.only()
-    chosen = " AND ".join([f"enforced AND {OWN_DOING} AND {key} IN {{names:Array({kind})}}", *scope.conditions])
+    everything, denied = scope.only(), NETWORK if by == "network" else "ip"
+    chosen = " AND ".join([f"enforced AND {OWN_DOING} AND {_is_among(by)}", *scope.conditions])
     return scope.ask(
         store,
         f"""
@@ -118,9 +168,9 @@ def addresses_of(store: Store, scope: Scope, by: Caller, names: Sequence[str]) -
             uniqExactIf(user_agent, user_agent != '') AS user_agents,
             uniqExactIf(forwarded_for, forwarded_for != '' AND position(forwarded_for, ip) = 0) AS forwarded
         FROM rejections
-        WHERE {everything.where} AND ip != '' AND {NETWORK if by == "network" else "ip"} IN (
-            SELECT {NETWORK if by == "network" else "ip"} FROM rejections WHERE {everything.where} AND {chosen}
+        WHERE {everything.where} AND ip != '' AND {denied} IN (
+            SELECT {denied} FROM rejections WHERE {everything.where} AND {chosen}
         )
         GROUP BY ip ORDER BY rejections DESC, ip""",
-        names=[name.partition("/")[0] if by == "network" else name for name in names],
+        **{f"{by}_names": [name.partition("/")[0] if by == "network" else name for name in names]},
     )

@@ -89,7 +89,7 @@ class Scope:
         return store.records(sql, {**self.filters, **parameters}, {"max_execution_time": LONGEST_QUERY_SECONDS})
 
     def rollup(
-        self, table: str, keys: str, sums: str, *, grain: int = HOUR, step: int | None = None, also: str = "true"
+        self, table: str, keys: str, sums: str | None, *, grain: int = HOUR, step: int | None = None, also: str = "true"
     ) -> str:
         """A subquery of `sums` by `keys`, and by `bucket` if there is a `step`. Add its rows up: a group may have two.
 
@@ -100,6 +100,8 @@ class Scope:
         def part(time: str, span: str) -> str:
             bucket = f"intDiv(toUInt32({time}), {step}) * {step} AS bucket, " if step else ""
             where = " AND ".join([f"({span})", also, *self.conditions])
+            if sums is None:
+                return f"SELECT DISTINCT {bucket}{keys} FROM {table} WHERE {where}"
             return f"SELECT {bucket}{keys}, {sums} FROM {table} WHERE {where} GROUP BY ALL"
 
         first, last = -(-self.start // grain) * grain, self.end // grain * grain

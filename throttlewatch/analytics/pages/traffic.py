@@ -61,7 +61,7 @@ def totals(store: Store, scope: Scope) -> dict[str, Any]:
 
 
 def throttled_clients(store: Store, scope: Scope) -> int:
-    clients = scope.rollup("rejections", "client", "count()", grain=DAY, also="enforced")
+    clients = scope.rollup("rejections", "client", None, grain=DAY, also="enforced")
     count: int = scope.ask(store, f"SELECT uniqExact(client) AS clients FROM {clients}")[0]["clients"]
     return count
 
@@ -88,7 +88,7 @@ def breakdown(store: Store, scope: Scope, by: Part, limit: int) -> dict[str, Any
 
 def waits(store: Store, scope: Scope) -> dict[str, Any]:
     """Rejections by `Retry-After` and time: `counts[i][j]` is for `bins[i]`, from and below so many seconds."""
-    step = scope.step(120)
+    step = scope.step(150)
     wait = f"roundDown(ifNull(retry_after, -1), {_WAIT_BINS}) AS wait"
     cells = scope.rollup("rejections", wait, "count() AS events", step=step, also="enforced")
     counts: dict[tuple[int, int], int] = defaultdict(int)

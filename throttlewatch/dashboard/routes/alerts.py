@@ -44,8 +44,12 @@ def alerts_in(desk: AlertDesk, scope: Scope) -> list[Alert]:
     return sorted((alert for alert in alerts if _bears_on(alert, scope)), key=_urgency)
 
 
+def _is_past(alert: Alert) -> bool:
+    return alert.state == "resolved" or alert.history
+
+
 def _urgency(alert: Alert) -> tuple[int, ...]:
-    return (1,) if alert.state == "resolved" or alert.history else (0, -SEVERITIES.index(alert.severity))
+    return (1,) if _is_past(alert) else (0, -SEVERITIES.index(alert.severity))
 
 
 def _bears_on(alert: Alert, scope: Scope) -> bool:
@@ -97,8 +101,18 @@ def alert_page(request: Request, view: CurrentView, desk: CurrentDesk, alert: Fo
 
 
 @panel(router, "alerts")
-def listed(view: CurrentView, desk: CurrentDesk, rule: str = "", number: Page = 1, limit: Limit = 50) -> dict[str, Any]:
-    return _paged([alert for alert in alerts_in(desk, view.scope) if rule in ("", alert.rule)], number, limit)
+def listed(
+    view: CurrentView,
+    desk: CurrentDesk,
+    show: Literal["all", "firing", "past"] = "all",
+    rule: str = "",
+    number: Page = 1,
+    limit: Limit = 50,
+) -> dict[str, Any]:
+    alerts = [alert for alert in alerts_in(desk, view.scope) if rule in ("", alert.rule)]
+    return _paged(
+        [alert for alert in alerts if show in ("all", "past" if _is_past(alert) else "firing")], number, limit
+    )
 
 
 @panel(router, "firing")

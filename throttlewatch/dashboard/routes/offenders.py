@@ -32,6 +32,12 @@ def top(view: CurrentView, store: CurrentStore, by: Caller = "client", limit: Li
     return offenders.top(store, view.scope, by, limit)
 
 
+@panel(router, "addresses")
+def addresses(view: CurrentView, store: CurrentStore, limit: Limit = DEFAULT_LIMIT) -> dict[str, Any]:
+    found = offenders.top_of_each(store, view.scope, ["ip", "network"], limit)
+    return {"ip": found["ip"], "network": found["network"]}
+
+
 @panel(router, "profile")
 def profile(view: CurrentView, store: CurrentStore) -> dict[str, Any]:
     return offenders.profile(store, view.scope) | offenders.patience(store, view.scope)
@@ -67,5 +73,5 @@ def as_csv(view: CurrentView, store: CurrentStore, by: Caller = "client", limit:
 
 def _deny_list(request: Request, view: View, store: Store, by: Caller, limit: int) -> DenyList:
     names = [row["name"] for row in offenders.top(store, view.scope, by, limit, trends=False)["rows"]]
-    addresses = offenders.addresses_of(store, view.scope, by, names) if names else []
-    return draw_up(addresses, request.app.state.settings.never_block, whole_networks=by == "network")
+    behind = offenders.addresses_of(store, view.scope, by, names) if names else []
+    return draw_up(behind, request.app.state.settings.never_block, whole_networks=by == "network")

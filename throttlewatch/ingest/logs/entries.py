@@ -9,7 +9,7 @@ class LogError(ThrottlewatchError):
     """A whole log cannot be used."""
 
 
-class Entry(Struct, array_like=True, gc=False):
+class Entry(Struct, array_like=True, omit_defaults=True, gc=False):
     """One request. Text that the log does not give is empty, and a status that it does not give is 0.
 
     `time` is in epoch seconds. `path` is percent-decoded and has no query; it is empty, as is `method`, when the

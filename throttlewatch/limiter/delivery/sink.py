@@ -19,7 +19,8 @@ from throttlewatch.limiter.delivery.transports import Transport, transport_for
 log = logging.getLogger(__name__)
 
 DEFAULT_SPOOL_MEGABYTES = 256
-_FRAME_BYTES = 256 * 1024
+_FRAME_BYTES = 2**20
+_GATHER_SECONDS = 0.05
 _HEARTBEAT_BYTES = 512
 _LONGEST_PAUSE_SECONDS = 2.0
 
@@ -98,6 +99,8 @@ class SpoolingSink:
     def _run(self) -> None:
         pause, next_look_at_others = 0.0, 0.0
         while not self._closing.is_set():
+            if self._news.is_set():
+                self._hurry.wait(_GATHER_SECONDS)  # Under a flood, fewer and larger batches cost the application less.
             self._news.clear()
             self._hurry.clear()
             try:

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 REJECTIONS, OTHERS = ".a.zst", ".b.zst"
 MEMORY_BYTES = 16 * 2**20
-_SEGMENT_BYTES = 384 * 1024
+_SEGMENT_BYTES = 512 * 1024  # Under the megabyte to which proxies often limit a body.
 _SEGMENT_PLAIN_BYTES = 4 * 2**20
 
 
@@ -168,14 +168,16 @@ class Spool:
             self._disk_failed = True
 
     def _append(self, frame: _Frame) -> None:
-        self._directory.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._directory.mkdir(mode=0o700, exist_ok=True)
+        if not self._directory.is_dir():
+            self._directory.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._directory.mkdir(mode=0o700, exist_ok=True)
+        room = max(0, min(_SEGMENT_BYTES, self._max_bytes // 16) - len(frame.compressed))
         reusable = frame.source == self._segment_source and self._segment_plain_bytes < _SEGMENT_PLAIN_BYTES
         while True:
             if not reusable:
                 self._segment, self._segment_source, self._segment_plain_bytes = self._segment + 1, frame.source, 0
             with self._claim(f"{self._writer}-{self._segment:012}{frame.lane}", "ab") as file:
-                if file and (size := file.seek(0, os.SEEK_END)) <= min(_SEGMENT_BYTES, self._max_bytes // 16):
+                if file and (size := file.seek(0, os.SEEK_END)) <= room:
                     try:
                         rest = memoryview(frame.compressed)
                         while rest:

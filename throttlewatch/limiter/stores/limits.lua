@@ -5,7 +5,7 @@
 -- ARGV[2]  the request's lease id; for 'renew', an id for each key follows from here, then the lease's length
 -- ARGV[3]  for each claim, eight packed doubles (see TERMS); for a concurrency policy the period is the lease's length
 -- ARGV[4]  for 'give', when the claims were taken
--- Reply    packed doubles: the time, then the wait, what remains and the reset time of each claim
+-- Reply    packed 64-bit integers: the time, then the wait, what remains and the reset time of each claim
 local time = redis.call('TIME')
 local now = time[1] * 1000000 + time[2]
 local action, lease = ARGV[1], ARGV[2]
@@ -129,13 +129,13 @@ if action == 'give' then
   return ''
 end
 
-local reply, room, admitted = {pack('<d', now)}, {}, action == 'take'
+local reply, room, admitted = {pack('<i8', now)}, {}, action == 'take'
 for i = 1, #KEYS do
   local enforced, wait, remaining, reset = run('look', i)
-  reply[i + 1], room[i] = pack('<ddd', wait, remaining, reset), wait == 0
+  reply[i + 1], room[i] = pack('<i8i8i8', wait, remaining, reset), wait == 0
   if wait > 0 and enforced == 1 then admitted = false end
 end
 for i = 1, #KEYS do
-  if admitted and room[i] then reply[i + 1] = pack('<ddd', select(2, run('take', i))) end
+  if admitted and room[i] then reply[i + 1] = pack('<i8i8i8', select(2, run('take', i))) end
 end
 return table.concat(reply)

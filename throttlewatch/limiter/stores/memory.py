@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import floor
 
 from throttlewatch.limiter.model import Claim, GiveBack
 
@@ -20,8 +21,9 @@ class MemoryStore:
 
         Returns a way to undo the charges, or None if the request was not admitted.
         """
-        with self._lock:
-            now = int(self._clock() * 1e6 + 0.5)
+        self._lock.acquire()
+        try:
+            now = floor(self._clock() * 1e6 + 0.5)
             for claim in claims:
                 remaining = claim.policy.table.take(claim.key, now, claim.cost)
                 if remaining >= 0:
@@ -33,6 +35,8 @@ class MemoryStore:
                 if not charge and not claim.wait_us:
                     claim.policy.table.give_back(claim.key, now, claim.cost)
                 claim.remaining, claim.reset_us = claim.policy.table.peek(claim.key, now)
+        finally:
+            self._lock.release()
         return partial(self._give_back, now) if charge else None
 
     async def atake(self, claims: Sequence[Claim], charge: bool) -> GiveBack | None:

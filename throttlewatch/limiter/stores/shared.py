@@ -7,7 +7,9 @@ import struct
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from functools import lru_cache, partial
-from typing import NamedTuple
+from operator import attrgetter
+
+from msgspec import Struct
 
 from throttlewatch.limiter.algorithms import SECOND_US, TABLES, SlidingWindow, TokenBucket
 from throttlewatch.limiter.config import ConfigError, LimiterConfig
@@ -21,9 +23,10 @@ log = logging.getLogger("throttlewatch.limiter")
 
 _MOST_KNOWN_REFUSALS = 20_000
 _TERMS = struct.Struct("<8d")
+_terms_of = attrgetter("policy", "key", "cost")
 
 
-class _Question(NamedTuple):
+class _Question(Struct, gc=False):
     keys: tuple[bytes, ...]
     terms: bytes
 
@@ -31,12 +34,12 @@ class _Question(NamedTuple):
         return (len(self.keys), *self.keys, action, lease, self.terms, taken_at)
 
 
-class _Refusal(NamedTuple):
+class _Refusal(Struct, gc=False):
     """An answer that nothing but time can change. The two times make it run out early and state its wait in full."""
 
     valid_until: float
     answered_at: float
-    numbers: Sequence[int]
+    numbers: Sequence[tuple[int, ...]]
 
 
 class RedisStore(MemoryStore):
@@ -54,15 +57,15 @@ class RedisStore(MemoryStore):
         self._parts = lru_cache(maxsize=4096)(self._make_parts)
         self._upkeep = Ticker("throttlewatch-redis", min(1.0, config.lease / 4), self._keep_up)
         self._leases: dict[bytes, list[bytes]] = {}
-        self._refusals: dict[_Question, _Refusal] = {}
+        self._refusals: dict[object, _Refusal] = {}
         self._away = self._was_away = False
 
     def take(self, claims: Sequence[Claim], charge: bool) -> GiveBack | None:
         if not self._away and claims:
-            question, asked_at = self._question(claims), self._clock()
-            if self._recall(question, claims, asked_at):
+            asked_at = self._clock()
+            if self._refusals and self._recall(claims, asked_at):
                 return None
-            lease = _new_lease(claims)
+            question, lease = self._question(claims), _new_lease(claims)
             try:
                 reply = self._link.call(question.call(b"take" if charge else b"look", lease))
             except FAILURES as error:
@@ -73,10 +76,10 @@ class RedisStore(MemoryStore):
 
     async def atake(self, claims: Sequence[Claim], charge: bool) -> GiveBack | None:
         if not self._away and claims:
-            question, asked_at = self._question(claims), self._clock()
-            if self._recall(question, claims, asked_at):
+            asked_at = self._clock()
+            if self._refusals and self._recall(claims, asked_at):
                 return None
-            lease = _new_lease(claims)
+            question, lease = self._question(claims), _new_lease(claims)
             try:
                 reply = await self._link.submit(question.call(b"take" if charge else b"look", lease))
             except FAILURES as error:
@@ -108,9 +111,9 @@ class RedisStore(MemoryStore):
         terms = _TERMS.pack(algorithm, policy.enforced, policy.limit, period_us, policy.burst, step, token_ticks, cost)
         return f"{self._prefix}{policy.counter_name}|".encode(), terms
 
-    def _recall(self, question: _Question, claims: Sequence[Claim], now: float) -> bool:
+    def _recall(self, claims: Sequence[Claim], now: float) -> bool:
         """Answer a caller who was just refused without asking Redis again."""
-        known = self._refusals.get(question)
+        known = self._refusals.get(tuple(map(_terms_of, claims)))
         if known is None or not known.answered_at <= now < known.valid_until:
             return False
         _fill(claims, known.numbers, int((now - known.answered_at) * SECOND_US))
@@ -126,7 +129,8 @@ class RedisStore(MemoryStore):
         lease: bytes,
         on_loop: bool,
     ) -> GiveBack | None:
-        taken_at, *numbers = map(int, memoryview(reply).cast("d"))
+        answers = struct.unpack(f"<{len(reply) // 8}q", reply)
+        taken_at, numbers = answers[0], [answers[n : n + 3] for n in range(1, len(answers), 3)]
         _fill(claims, numbers, 0)
         refusing = [claim for claim in claims if claim.wait_us]
         if refusing and any(claim.policy.enforced for claim in refusing):
@@ -134,7 +138,9 @@ class RedisStore(MemoryStore):
                 if len(self._refusals) >= _MOST_KNOWN_REFUSALS:
                     self._refusals = {}
                 valid_us = min(SECOND_US, *(claim.wait_us for claim in refusing))
-                self._refusals[question] = _Refusal(asked_at + (valid_us - 1) / SECOND_US, self._clock(), numbers)
+                self._refusals[tuple(map(_terms_of, claims))] = _Refusal(
+                    asked_at + (valid_us - 1) / SECOND_US, self._clock(), numbers
+                )
             return None
         if not charge:
             return None
@@ -211,10 +217,8 @@ def _new_lease(claims: Sequence[Claim]) -> bytes:
     return b""
 
 
-def _fill(claims: Sequence[Claim], numbers: Sequence[int], elapsed_us: int) -> None:
-    position = 0
-    for claim in claims:
-        wait_us, claim.remaining, reset_us = numbers[position : position + 3]
+def _fill(claims: Sequence[Claim], numbers: Sequence[tuple[int, ...]], elapsed_us: int) -> None:
+    for claim, (wait_us, remaining, reset_us) in zip(claims, numbers):  # noqa: B905
         claim.wait_us = wait_us and wait_us - elapsed_us
+        claim.remaining = remaining
         claim.reset_us = reset_us - elapsed_us if reset_us > elapsed_us else 0
-        position += 3

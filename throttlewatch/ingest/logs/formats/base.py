@@ -4,7 +4,6 @@ import codecs
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Literal
 from urllib.parse import unquote
 
@@ -12,6 +11,10 @@ from throttlewatch.ingest.logs.entries import Record
 from throttlewatch.ingest.logs.times import Times
 
 _ESCAPES = re.compile(r'(?:\\x[0-9A-Fa-f]{2}|\\["\\bnrtv])+')
+# A target in absolute form loses its scheme, credentials and host.
+_request_line = re.compile(
+    r"([A-Za-z][\w-]*+) ++(?:[A-Za-z]++://[^/?# ]*+|(?=/|\*(?: |$)))([^?#]*+)(?:\?([^ #]*+))?"
+).match
 
 
 @dataclass(frozen=True)
@@ -39,23 +42,15 @@ def _unescaped(escapes: re.Match[str]) -> str:
     return codecs.decode(escapes[0], "unicode_escape").encode("latin-1").decode(errors="backslashreplace")
 
 
-@lru_cache(maxsize=4096)
-def method_and_path(request_line: str) -> tuple[str, str]:
-    """From a request line with no query. Both are empty for one that is malformed."""
-    method, _, rest = request_line.partition(" ")
-    if method.isalpha() and rest[:1] == "/":
-        target = rest.rpartition(" HTTP/")[0] or rest
-    elif absolute := re.match(r"([A-Za-z][\w-]*) +(?:[A-Za-z]+://[^/ ]*|(?=/|\*(?: |$)))(\S*)", request_line):
-        method, target = absolute[1], absolute[2] or "/"
-    else:
-        return "", ""
-    return method, unquote(unescape(target).partition("#")[0])
-
-
 def request_parts(request_line: str) -> tuple[str, str, str]:
-    """The method, the path and the query."""
-    start, _, query = request_line.partition("?")
-    return *method_and_path(start), query.partition(" ")[0]
+    """The method, the decoded path and the query. All are empty for a request line that is malformed."""
+    match = _request_line(request_line)
+    if not match:
+        return "", "", ""
+    method, path, query = match.groups("")
+    if " " in path:
+        path = path.rsplit(" HTTP/", 1)[0].rstrip()
+    return method, unquote(unescape(path)) or "/", query
 
 
 def given(field: str | None) -> str:

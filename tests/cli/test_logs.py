@@ -1,0 +1,131 @@
+import gzip
+import json
+import os
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from tests.support.events import rejection
+from tests.support.logs import IP, access, error, text, write
+from tests.support.pipeline import TOKENS, api, run
+from tests.support.services import ROOT, THROTTLEWATCH, Process, free_port
+from throttlewatch.cli.logs import import_, replay
+from throttlewatch.cli.main import main
+from throttlewatch.events import encode_lines
+from throttlewatch.ingest.logs.formats import FORMATS
+
+POLICY = "policies: {{all: {{algorithm: fixed_window, limit: {}/minute, key: ip}}}}"
+PAGE = (ROOT / "docs" / "importing.md").read_text()
+
+
+@pytest.fixture(autouse=True)
+def _in_a_directory_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, limit in ("limits", 10), ("strict", 1):
+        Path(f"{name}.yaml").write_text(POLICY.format(limit))
+
+
+def command(*arguments, status=0, stdin=None):
+    result = CliRunner().invoke(main, list(map(str, arguments)), input=stdin, catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def sql(query):
+    return [list(row.values()) for row in json.loads(command("sql", query, "--format", "json").stdout)]
+
+
+def test_a_real_access_log_gives_the_known_values(access_log):
+    for _ in range(2):
+        assert "4,775 requests, 1,722 refused" in run("replay", access_log, "--policy", "limits.yaml").stdout
+    assert sql("SELECT sum(requests), sum(rejected) FROM traffic") == [[4775, 1722]]
+    by_address = sql("SELECT ip, count() AS refused FROM rejections GROUP BY ip ORDER BY refused DESC")
+    assert (sum(count for _, count in by_address), len(by_address), by_address[0][1]) == (1722, 30, 303)
+
+    alerts = json.loads(command("alerts", "backtest", "--format", "json").stdout)
+    [sustained] = [alert for alert in alerts if alert["rule"] == "sustained-429-rate"]
+    assert sustained["fired_at"] == "2025-01-29T12:10:00Z"
+    assert len({alert["labels"]["client"] for alert in alerts if alert["rule"] == "client-throttles"}) == 6
+
+    port = free_port()
+    with Process([*THROTTLEWATCH, "serve", "--port", port], "serve.log", port=port, env=TOKENS):
+        day = {"from": "2025-01-29T00:00:00Z", "to": "2025-01-30T00:00:00Z"}
+        page = api(f"http://127.0.0.1:{port}").get("/", params=day).raise_for_status().text
+    assert all(value in page for value in ("4,775", "1,722", "303", by_address[0][0]))
+
+
+def test_a_real_access_log_is_imported_whole(access_log):
+    result = command("import", access_log)
+    assert (result.stderr, sql("SELECT sum(requests) FROM traffic")) == ("", [[4775]])
+
+
+def test_import_takes_logs_and_event_files_together_and_goes_on_past_a_bad_one():
+    Path("events.jsonl.gz").write_bytes(gzip.compress(b"cut off\n" + encode_lines([rejection()])))
+    write(Path("error.log"), [error(0)])
+    write(Path("notes.txt"), ["\x1b[2Jnothing here"])
+    lines = gzip.compress(text([access(0, 503), "noise", access(1)]).encode())
+    files = "absent.log", "notes.txt", "error.log", "events.jsonl.gz", "-"
+    result = command("import", *files, "--timezone", "utc", stdin=lines, status=1)
+    for said in ("1 event stored", "standard input (combined): 2 new requests", "read as UTC", "counted once"):
+        assert said in result.stdout
+    for said in ("cannot read absent.log", "notes.txt has no readable line", "input: line 2:", "events.jsonl.gz:1:"):
+        assert said in result.stderr
+    assert sql("SELECT status, origin FROM rejections WHERE service = 'web'") == [[503, "import"]]
+    assert "holds real events" in command("replay", "-", "--policy", "limits.yaml", stdin=lines, status=1).stderr
+
+
+def test_an_error_log_from_another_time_zone_is_pointed_out_and_can_be_put_right():
+    write(Path("access.log"), [access(0, 429)])
+    write(Path("error.log"), [error(9 * 3600)])
+    done = run("import", "access.log", "error.log", env={**os.environ, "TZ": "UTC"})
+    assert "read as local time (UTC)" in done.stdout
+    assert "the same requests at other times" in done.stdout
+    command("import", "error.log", "--replace", "--timezone", "Asia/Tokyo")
+    assert sql("SELECT policy FROM rejections") == [["login"]]
+
+
+def test_a_comparison_says_who_and_stores_nothing():
+    lines = text([access(0)] * 3 + [access(0, ip="192.0.2.1")])
+    arguments = "replay", "-", "--policy", "limits.yaml", "--compare", "strict.yaml"
+    assert "Refused only under B: 2 requests, 1 client." in command(*arguments, stdin=lines).stdout
+    assert json.loads(command(*arguments, "--output", "json", stdin=lines).stdout) == [
+        {"client": IP, "only_first": 0, "only_second": 2, "both": 0}
+    ]
+    assert f"{IP},0,2,0" in command(*arguments, "--output", "csv", stdin=lines).stdout
+    assert not Path("throttlewatch-data").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("import access.log --format envoy", "no readable line as envoy"),
+        ("import access.log --timezone Mars/Olympus", "is not a time zone"),
+        ("import access.log --to ftp://a.example", "--to"),
+        ("import access.log --to 127.0.0.1:8429", "--to"),
+        ("import absent.log --follow", "cannot read absent.log"),
+        ("replay access.log --policy absent.yaml", "absent.yaml"),
+        ("replay . --policy limits.yaml", "cannot read ."),
+    ],
+)
+def test_a_mistake_is_named(arguments, message):
+    write(Path("access.log"), [access()])
+    assert message in command(*arguments.split(), status=1).stderr
+
+
+def test_the_page_has_every_option_and_format():
+    options = [option for each in (import_, replay) for option in each.params if option.param_type_name == "option"]
+    for name in (*(option.opts[0] for option in options), *FORMATS):
+        assert f"`{name}" in PAGE
+
+
+def test_the_pages_examples_run():
+    write(Path("access.log"), [access(0, 429)] * 2)
+    write(Path("access.log.2.gz"), [access(-9)])
+    write(Path("error.log"), [error(0)])
+    examples = [line for line in re.findall(r"^throttlewatch (.+)", PAGE, re.MULTILINE) if "--follow" not in line]
+    assert len(examples) >= 4
+    for example in examples:
+        assert "access.log" in command(*shlex.split(example)).stdout or "--compare" in example

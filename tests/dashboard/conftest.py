@@ -1,0 +1,35 @@
+from datetime import timedelta
+from types import SimpleNamespace
+
+import pytest
+from fastapi.testclient import TestClient
+
+from tests.support.events import NOON
+from throttlewatch.alerts.desk import AlertDesk
+from throttlewatch.alerts.service import AlertService
+from throttlewatch.analytics.writer import EventWriter
+from throttlewatch.cli.settings import Settings
+from throttlewatch.dashboard.access import Tokens
+from throttlewatch.dashboard.app import create_app
+
+
+@pytest.fixture
+def site(store):
+    """The dashboard on an empty store, with a clock (`now`) that stands at ten past noon."""
+    site = SimpleNamespace(now=(NOON + timedelta(minutes=10)).timestamp(), store=store)
+    site.tokens = Tokens("ingest-token", "viewer-token", "admin-token")
+    settings = Settings(never_block=["198.51.100.128/25"])
+
+    def clock():
+        return site.now
+
+    site.desk = AlertDesk(store, settings, clock)
+    site.app = create_app(store, site.desk, settings, site.tokens, clock=clock)
+    site.evaluate = AlertService(store, settings, clock).evaluate
+    site.write = lambda events, origin="live": EventWriter(store).write_events(list(events), origin)
+    site.anonymous = TestClient(site.app, follow_redirects=False)
+    site.viewer = TestClient(site.app, headers={"Authorization": "Bearer viewer-token"})
+    site.admin = TestClient(site.app, headers={"Authorization": "Bearer admin-token"})
+    site.panel = lambda name, **query: site.viewer.get(f"/api/panels/{name}", params=query).raise_for_status().json()
+    site.html = lambda name, **query: site.viewer.get(f"/panels/{name}", params=query).raise_for_status().text
+    return site

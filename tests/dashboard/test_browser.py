@@ -1,0 +1,155 @@
+import re
+import socket
+import threading
+from urllib.parse import parse_qsl, urlsplit
+
+import pytest
+import uvicorn
+from playwright.sync_api import expect
+
+from tests.support.attack import at, attack
+from tests.support.browser import PHONE, chromium, settled, visit
+from tests.support.events import rejection
+from tests.support.services import wait_for
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def url(site):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        server = uvicorn.Server(uvicorn.Config(site.app, log_config=None))
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        wait_for(lambda: server.started)
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        server.should_exit = True
+        thread.join()
+
+
+def tile(page, label):
+    return page.locator(".tile", has=page.get_by_role("heading", name=label, exact=True)).locator(".value")
+
+
+def state(page):
+    return dict(parse_qsl(urlsplit(page.url).query))
+
+
+def test_from_a_firing_alert_to_a_silence(site, url, browser):
+    guesser = "<img src=x onerror=alert(1)>"
+    site.write(attack(client=guesser))
+    site.evaluate()
+    with visit(browser, site.tokens.login_link(url)) as page:
+        totals = {
+            "Requests": "1,000",
+            "Rejections": "310",
+            "Rejection rate": "31.0%",
+            "Throttled clients": "2",
+            "Alerts": "2",
+        }
+        assert {label: tile(page, label).inner_text() for label in totals} == totals
+        page.get_by_role("link", name="client-throttles").click()
+        expect(page.locator(".chart .scatterlayer .trace")).to_be_visible()
+        alert_page = page.url
+
+        page.locator(".headline").get_by_role("link", name=guesser).click()
+        expect(tile(page, "Retry-After")).to_have_text("Hammers on")
+        expect(tile(page, "Rejections")).to_have_text("300")
+
+        page.get_by_role("link", name="All events").click()
+        expect(page.locator(".events tbody tr")).to_have_count(50)
+        page.get_by_role("link", name="Older").click()
+        expect(page.locator(".events tbody tr").first).to_contain_text("12:08:18.000")
+        page.get_by_role("button", name="Details").first.click()
+        expect(page.locator(":popover-open")).to_contain_text("account-0")
+        page.keyboard.press("Escape")
+
+        page.get_by_role("link", name="Open as SQL").click()
+        expect(page.get_by_role("heading", name="300 rows")).to_be_visible()
+        page.get_by_label("Query").fill("SELECT nothing FROM rejections")
+        page.keyboard.press("Control+Enter")
+        expect(page.get_by_role("alert")).to_contain_text("nothing")
+        page.go_back()
+        expect(page.get_by_role("heading", name="300 rows")).to_be_visible()
+
+        page.goto(alert_page)
+        page.get_by_role("button", name="Acknowledge").click()
+        expect(page.locator(".headline")).to_contain_text("Acknowledged by admin")
+        page.get_by_label("Reason").fill("blocked at the edge")
+        page.get_by_role("button", name="Silence").click()
+        expect(page.locator(".headline")).to_contain_text("Silenced")
+        assert [silence.matchers for silence in site.desk.silences()] == [
+            {"rule": "client-throttles", "client": guesser}
+        ]
+        page.get_by_role("button", name="End now").click()
+        expect(page.get_by_text("No silence is in force")).to_be_visible()
+        settled(page).get_by_role("button", name="Log out").click()
+        expect(page.get_by_role("button", name="Log in")).to_be_visible()
+
+
+def test_zoom_filters_and_zone_are_in_the_url(site, url, browser):
+    site.write(attack())
+    with visit(browser, site.tokens.login_link(url, "/?range=15m"), timezone_id="America/Denver") as page:
+        page.locator("#range").click()
+        page.get_by_label("Time zone").select_option("Asia/Tokyo")
+        expect(page.locator("#range")).to_contain_text("20:56 – 21:11 JST")  # noqa: RUF001
+
+        plot = settled(page).locator(".nsewdrag").first.bounding_box()
+        height = plot["y"] + plot["height"] / 2
+        page.mouse.move(plot["x"] + plot["width"] * 5.5 / 15, height)
+        page.mouse.down()
+        page.mouse.move(plot["x"] + plot["width"] * 8.5 / 15, height, steps=5)
+        page.mouse.up()
+        expect(tile(page, "Rejections")).to_have_text("124")
+        assert state(page)["from"].startswith("2026-06-01T21:01")
+
+        settled(page).get_by_label("Policy", exact=True).select_option("search")
+        expect(tile(page, "Requests")).to_have_text("160")
+        page.reload()
+        expect(tile(page, "Requests")).to_have_text("160")
+        page.go_back()
+        expect(tile(page, "Requests")).to_have_text("400")
+
+        plot = settled(page).locator(".nsewdrag").first.bounding_box()
+        page.mouse.click(plot["x"] + plot["width"] * 0.375, plot["y"] + plot["height"] * 0.9, delay=150)
+        expect(page.locator("#range")).to_contain_text("21:02 – 21:03")  # noqa: RUF001
+
+        page.get_by_label("Switch between light and dark").click()
+        page.reload()
+        expect(page.locator("body")).to_have_css("background-color", "rgb(14, 17, 22)")
+
+
+def test_the_tail_shows_new_events_and_keeps_the_readers_place(site, url, browser):
+    site.write(attack())
+    with visit(browser, site.tokens.login_link(url, "/events", "viewer")) as page:
+        page.get_by_role("link", name="Live tail").press("Enter")
+        expect(page.get_by_role("link", name="Stop the tail")).to_be_focused()
+        settled(page).get_by_role("link", name="Open as SQL").focus()
+        offset = page.evaluate("scrollY")
+        site.write([rejection(ts=at(601), client="newcomer")])
+        expect(page.locator(".events tbody tr").first).to_contain_text("newcomer")
+        expect(page.get_by_role("link", name="Open as SQL")).to_be_focused()
+        assert page.evaluate("scrollY") == offset > 0
+
+
+def test_every_page_fits_a_phone_empty_and_full(site, url, browser):
+    with visit(browser, site.tokens.login_link(url), color_scheme="dark", **PHONE) as page:
+        expect(page.get_by_role("heading", name="No events yet")).to_be_visible()
+        site.write(attack(client="a-very-long-name-" * 12))
+        site.evaluate()
+        expect(tile(page, "Rejections")).to_have_text("310")
+        alert = site.desk.firing()[-1]
+        pages = (
+            f"/ /offenders /offender?ip=203.0.113.7 /events /alerts /alerts/{alert.id} /rules?backtest=1 /sql /health"
+        )
+        for path in pages.split():
+            page.goto(path)
+            expect(settled(page).locator(".failure")).to_have_count(0)
+            expect(page).to_have_title(re.compile("Throttlewatch"))
+            assert page.evaluate("document.documentElement.scrollWidth") == PHONE["viewport"]["width"], path

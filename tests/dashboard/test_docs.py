@@ -1,0 +1,30 @@
+import re
+
+from fastapi.openapi.utils import get_openapi
+
+from tests.support.attack import attack
+from tests.support.services import ROOT
+from throttlewatch.analytics.pages.scope import FILTERS
+from throttlewatch.dashboard.settings import DashboardSettings
+
+PAGE = (ROOT / "docs" / "dashboard.md").read_text("utf-8")
+
+
+def test_every_endpoint_parameter_and_setting_is_documented(site):
+    names = {*FILTERS, *DashboardSettings.model_fields}
+    for path, methods in get_openapi(title="routes", version="1", routes=site.app.routes)["paths"].items():
+        for method, operation in methods.items() if path.startswith("/api/") and "tuning" not in path else []:
+            names.add(path.removeprefix("/api/panels/") if "/panels/" in path else f"{method.upper()} {path}")
+            names.update(parameter["name"] for parameter in operation.get("parameters", []))
+    assert [name for name in names if f"`{name}`" not in PAGE] == []
+
+
+def test_the_examples_run(site):
+    site.write(attack())
+    site.evaluate()
+    examples = re.findall(
+        r"^curl -H \"\$AUTH\" '?http://127.0.0.1:8429([^' \n]+)'?(?: \\\n\s+-d '(.*)')?", PAGE, re.MULTILINE
+    )
+    assert len(examples) == PAGE.count("\ncurl ") > 2
+    for path, body in examples:
+        assert site.admin.request("POST" if body else "GET", path, content=body).is_success, path

@@ -1,0 +1,17 @@
+import pytest
+
+from tests.support.logs import empty
+from throttlewatch.analytics.store import Store
+
+
+@pytest.fixture(scope="module")
+def module_store(tmp_path_factory):
+    with Store(tmp_path_factory.mktemp("logs") / "data") as store:
+        yield store
+
+
+@pytest.fixture
+def store(module_store):
+    """One store for a module, emptied for each test, which is far quicker than a new one."""
+    empty(module_store)
+    return module_store

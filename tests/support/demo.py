@@ -1,0 +1,30 @@
+"""What a visitor of the demo must find."""
+
+import re
+import signal
+
+from tests.support.pipeline import api, rows
+from tests.support.services import Process, wait_for
+
+
+def check_demo(program, directory):
+    temporary = directory / "tmp"
+    temporary.mkdir()
+    (directory / "throttlewatch.yaml").write_text("this file: is never read")
+    environment = {"TMPDIR": str(temporary), "THROTTLEWATCH_DATA": str(directory / "real")}
+    with Process([program, "demo"], directory / "demo.log", env=environment, cwd=directory) as demo:
+        wait_for(lambda: "#token=" in demo.output() or demo.popen.poll() is not None, "the link", timeout=120)
+        [(url, token)] = re.findall(r"(http://\S+?)/login\S*#token=(\w+)", demo.output()) or [demo.output()]
+        with api(url, token) as client:
+            firing = "SELECT DISTINCT rule FROM alerts WHERE state = 'firing'"
+            wanted = {"sustained-429-rate", "client-throttles"}
+            wait_for(lambda: wanted <= {rule for [rule] in rows(client, firing)}, "both alerts")
+            hours = dict(rows(client, "SELECT origin, dateDiff('hour', min(ts), max(ts)) FROM traffic GROUP BY 1"))
+            assert hours.keys() == {"replay", "live"}
+            assert hours["replay"] >= 23
+            assert client.get("/").raise_for_status().headers["content-type"].startswith("text/html")
+        demo.popen.send_signal(signal.SIGINT)
+        assert demo.popen.wait(60) == 0
+        assert "Traceback" not in demo.output()
+    assert not (directory / "real").exists()
+    assert not list(temporary.glob("throttlewatch*"))

@@ -1,0 +1,87 @@
+"""Lines as other limiters log them, and importing them with no command line."""
+
+import gzip
+import json
+from datetime import UTC, datetime
+
+from throttlewatch.ingest.logs.describing import ImportOptions
+from throttlewatch.ingest.logs.files import open_log
+from throttlewatch.ingest.logs.importer import Importer, LogImport
+from throttlewatch.ingest.logs.reader import LogReader
+
+START = datetime(2026, 3, 2, 10, tzinfo=UTC).timestamp()
+IP = "203.0.113.7"
+
+
+def at(second):
+    return datetime.fromtimestamp(START + second, UTC)
+
+
+def access(second=0, status=200, ip=IP, path="/login", user="-"):
+    return f'{ip} - {user} [{at(second):%d/%b/%Y:%T %z}] "POST {path} HTTP/1.1" {status} 12 "-" "curl/8.5"'
+
+
+def error(second=0, ip=IP, path="/login", zone="login", what="limiting requests, excess: 3.000"):
+    return (
+        f'{at(second):%Y/%m/%d %T} [error] 9#9: *4 {what} by zone "{zone}", client: {ip}, server: a.example, '
+        f'request: "POST {path} HTTP/1.1", host: "a.example"'
+    )
+
+
+def envoy(status=429, flags="RL", forwarded_for=IP, istio=""):
+    return (
+        f'[2026-03-02T10:00:00.250Z] "GET /api/7?key=secret HTTP/2" {status} {flags} {istio}0 18 3 - '
+        f'"{forwarded_for}" "curl/8.5" "req-1" "a.example" "-"'
+    )
+
+
+def caddy(**fields):
+    request = {"remote_ip": "192.0.2.1", "client_ip": IP, "method": "GET", "uri": "/api/7?key=secret"}
+    line = {"ts": START + 0.25, "logger": "http.log.access.log0", "msg": "handled request", "request": request}
+    return json.dumps({**line, "status": 429, **fields})
+
+
+def traefik(**fields):
+    line = {"ClientHost": IP, "DownstreamStatus": 429, "RequestMethod": "GET", "RequestPath": "/api/7?key=secret"}
+    return json.dumps({**line, "RouterName": "api@docker", "StartUTC": "2026-03-02T10:00:00.250000001Z", **fields})
+
+
+def pleasanter(event_type="RateLimitRejected", **fields):
+    event = {"EventType": event_type, "PolicyName": "General", "PartitionKey": "user:ann", **fields}
+    return json.dumps({"timestamp": "2026-03-02T19:00:00.2500000+09:00", "level": "WARN", "ratelimitlog": event})
+
+
+def text(lines):
+    return "".join(f"{line}\n" for line in lines)
+
+
+def write(path, lines):
+    data = (lines if isinstance(lines, str) else text(lines)).encode()
+    path.write_bytes(gzip.compress(data) if path.suffix == ".gz" else data)
+    return path
+
+
+def append(path, lines):
+    with path.open("a") as file:
+        file.write(lines if isinstance(lines, str) else text(lines))
+
+
+def import_log(store, path, destination=None, **options):
+    options = ImportOptions(**{"zone": UTC, **options})
+    job = LogImport(Importer(store, options, destination), LogReader(path, options.format, options.zone))
+    with open_log(path) as stream:
+        job.run(stream)
+    return job
+
+
+def totals(store, where="1"):
+    """Requests, and refusals, which the rejections and both kinds of snapshot must agree on."""
+    [(requests, rejected)] = store.query(f"SELECT sum(ifNull(requests, 0)), sum(rejected) FROM traffic WHERE {where}")
+    by_policy = store.value(f"SELECT sum(rejected) FROM snapshots WHERE policy != '*' AND {where}")
+    assert rejected == by_policy == store.value(f"SELECT count() FROM rejections WHERE enforced AND {where}")
+    return requests, rejected
+
+
+def empty(store):
+    for table in ("rejections", "snapshots", "log_pieces", "log_refusals"):
+        store.command(f"TRUNCATE TABLE {table}")
