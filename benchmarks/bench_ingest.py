@@ -70,7 +70,9 @@ def _produce(url: str, records: Iterator[bytes]) -> None:
 
     topic = KafkaUrl.parse(url)
     create_topic(topic, 4)
-    with closing(KafkaProducer(**topic.client_options, compression_type="zstd", batch_size=2**18, linger_ms=5)) as kafka:
+    with closing(
+        KafkaProducer(**topic.client_options, compression_type="zstd", batch_size=2**18, linger_ms=5)
+    ) as kafka:
         for number, record in enumerate(records, 1):
             sent = kafka.send(topic.topic, record, record.split(b'"', 10)[9])
             if len(record) > 10_000 and number % 100 == 0:
@@ -245,7 +247,11 @@ def run(quick: bool) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as scratch, Broker(Path(scratch, "kafka"), heap="1g") as broker:
         directory, records, peers, memory = Path(scratch), _records(base), [], []
         for multiple in multiples:
-            events, url, path = base * multiple, f"kafka://{broker.address}/times-{multiple}", directory / "events.jsonl"
+            events, url, path = (
+                base * multiple,
+                f"kafka://{broker.address}/times-{multiple}",
+                directory / "events.jsonl",
+            )
             with path.open("wb") as file:
                 file.writelines(_repeated(records, multiple))
             _produce(url, _repeated(records, multiple))

@@ -21,7 +21,9 @@ def stream(source: str, seed: int) -> Iterator[Event]:
         rank = int(_CLIENTS ** chance())
         policy, endpoint, method = _ROUTES[rank % 3]
         if seq % SNAPSHOT_EVERY == SNAPSHOT_EVERY - 1:
-            yield Snapshot(1, source, seq, ts.replace(second=0, microsecond=0), "shop", 10, policy, endpoint, 400, 99, 0)
+            yield Snapshot(
+                1, source, seq, ts.replace(second=0, microsecond=0), "shop", 10, policy, endpoint, 400, 99, 0
+            )
         else:
             client, ip, wait = f"client-{rank}", f"198.18.{rank >> 8}.{rank & 255}", int(chance() * 60_000) / 1000
             yield Rejection(

@@ -55,12 +55,17 @@ def test_counts_are_exact_and_both_alerts_page(transport, tmp_path, request, mon
         settings = {"receivers": {"soc": {"webhook": hook}}, **({"kafka": events} if transport == "kafka" else {})}
         (tmp_path / "throttlewatch.yaml").write_text(json.dumps(settings))
         command = [*THROTTLEWATCH, "serve", "--port", port]
-        with Process(command, tmp_path / "serve.log", port=port, env=TOKENS, cwd=tmp_path) as server, api(url) as client:
+        with (
+            Process(command, tmp_path / "serve.log", port=port, env=TOKENS, cwd=tmp_path) as server,
+            api(url) as client,
+        ):
             assert attack(tmp_path / "limits.yaml") == {200: 90, 429: 180}
 
             wait_for(lambda: rows(client, "SELECT count() FROM heartbeats WHERE final") == [[1]], "the last event")
             assert rows(client, "SELECT sum(requests), sum(rejected) FROM traffic") == [[270, 180]]
-            offenders = run("sql", "SELECT client, count() n FROM rejections GROUP BY 1", "--format", "json", cwd=tmp_path)
+            offenders = run(
+                "sql", "SELECT client, count() n FROM rejections GROUP BY 1", "--format", "json", cwd=tmp_path
+            )
             assert json.loads(offenders.stdout) == [{"client": "203.0.113.7", "n": 180}]
 
             wait_for(lambda: len({alert["labels"]["alertname"] for alert in alerts}) >= 2, "both alerts")

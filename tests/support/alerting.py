@@ -89,7 +89,9 @@ class Watch:
         if rules is not None:
             self.rules_file.write_text(rules)
         defaults = {"receivers": {"soc": {"webhook": self.hook.url}}}
-        self.settings = AlertSettings(rules=self.rules_file if self.rules_file.exists() else None, **defaults | settings)
+        self.settings = AlertSettings(
+            rules=self.rules_file if self.rules_file.exists() else None, **defaults | settings
+        )
         self.service = AlertService(self.store, self.settings, self.clock)
         self.desk = AlertDesk(self.store, self.settings, self.clock)
 
@@ -107,7 +109,9 @@ class Watch:
     def traffic(self, percentages, first=0, origin="live", **fields):
         """100 requests in each minute."""
         counts = enumerate(percentages, first)
-        self.write([snapshot(ts=at(n), seconds=60, requests=100, rejected=count, **fields) for n, count in counts], origin)
+        self.write(
+            [snapshot(ts=at(n), seconds=60, requests=100, rejected=count, **fields) for n, count in counts], origin
+        )
 
     def beat(self, minutes, seconds=0, source="test", service="shop", **fields):
         time = at(minutes, seconds)

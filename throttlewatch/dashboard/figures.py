@@ -216,7 +216,13 @@ def _line(data: dict[str, Any], view: View, name: str, values: Sequence[float | 
 
 def _threshold(value: float, text: str, axis: str) -> Figure:
     return {
-        **{"type": "line", "xref": "paper", "x0": 0, "x1": 1, "yref": axis, "y0": value, "y1": value},
+        "type": "line",
+        "xref": "paper",
+        "x0": 0,
+        "x1": 1,
+        "yref": axis,
+        "y0": value,
+        "y1": value,
         "line": {"color": "var(--muted)", "width": 1, "dash": "4px,3px"},
         "label": {"text": text, "textposition": "start", "yanchor": "bottom", "font": {"size": 10}},
     }
@@ -225,15 +231,29 @@ def _threshold(value: float, text: str, axis: str) -> Figure:
 def _band(view: View, start: float, end: float, lower: float, upper: float, color: str) -> Figure:
     x0, x1 = _wall_clock(view, [start, end])
     return {
-        **{"type": "rect", "x0": x0, "x1": x1, "yref": "paper", "y0": lower, "y1": upper},
-        **{"fillcolor": color, "line": {"width": 0}, "layer": "below"},
+        "type": "rect",
+        "x0": x0,
+        "x1": x1,
+        "yref": "paper",
+        "y0": lower,
+        "y1": upper,
+        "fillcolor": color,
+        "line": {"width": 0},
+        "layer": "below",
     }
 
 
 def _lane_name(rule: str, height: float) -> Figure:
     return {
-        **{"text": html.escape(rule), "showarrow": False, "font": {"size": 10, "color": "var(--muted)"}},
-        **{"xref": "paper", "x": 0, "xanchor": "left", "yref": "paper", "y": height, "yanchor": "middle"},
+        "text": html.escape(rule),
+        "showarrow": False,
+        "font": {"size": 10, "color": "var(--muted)"},
+        "xref": "paper",
+        "x": 0,
+        "xanchor": "left",
+        "yref": "paper",
+        "y": height,
+        "yanchor": "middle",
     }
 
 

@@ -51,8 +51,14 @@ class DemandMeter:
         enforced: bool,
     ) -> None:
         self._terms: dict[str, Any] = {
-            "service": service, "policy": policy, "algorithm": algorithm, "limit": limit,
-            "period": period, "burst": burst, "key_kind": key_kind, "enforced": enforced,
+            "service": service,
+            "policy": policy,
+            "algorithm": algorithm,
+            "limit": limit,
+            "period": period,
+            "burst": burst,
+            "key_kind": key_kind,
+            "enforced": enforced,
         }
         self._algorithm = algorithm
         self._period = period
