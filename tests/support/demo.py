@@ -14,7 +14,9 @@ def check_demo(program, directory):
     environment = {"TMPDIR": str(temporary), "THROTTLEWATCH_DATA": str(directory / "real")}
     with Process([program, "demo"], directory / "demo.log", env=environment, cwd=directory) as demo:
         wait_for(lambda: "#token=" in demo.output() or demo.popen.poll() is not None, "the link", timeout=120)
-        [(url, token)] = re.findall(r"(http://\S+?)/login\S*#token=(\w+)", demo.output()) or [demo.output()]
+        links = re.findall(r"(http://\S+?)/login\S*#token=(\w+)", demo.output())
+        assert len(links) == 1, demo.output()
+        [(url, token)] = links
         with api(url, token) as client:
             firing = "SELECT DISTINCT rule FROM alerts WHERE state = 'firing'"
             wanted = {"sustained-429-rate", "client-throttles"}

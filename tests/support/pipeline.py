@@ -21,8 +21,9 @@ def run(*arguments, status=0, **options):
     return done
 
 
-def api(url, token=TOKENS["THROTTLEWATCH_VIEWER_TOKEN"]):
-    return httpx.Client(base_url=url, headers={"Authorization": f"Bearer {token}"}, timeout=60, trust_env=False)
+def api(url, token=TOKENS["THROTTLEWATCH_VIEWER_TOKEN"], **options):
+    headers = {"Authorization": f"Bearer {token}"}
+    return httpx.Client(base_url=url, headers=headers, timeout=60, trust_env=False, **options)
 
 
 def rows(client, sql):

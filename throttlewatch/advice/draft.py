@@ -21,6 +21,7 @@ from throttlewatch.ingest.replay_store import store_replay
 from throttlewatch.limiter.config import LimiterConfig
 from throttlewatch.limiter.paths import EndpointNames, segments_of
 from throttlewatch.limiter.values import MAX_LIMIT
+from throttlewatch.text import printable
 
 MOST_ENDPOINT_POLICIES = 8
 WRITES = ("POST", "PUT", "PATCH", "DELETE")
@@ -57,7 +58,7 @@ def draft(read_requests: Callable[[], Iterable[list[Entry]]], service: str) -> D
     ]
     for name, policy in policies.items():
         lines += [f"  {line}" for line in _section(name, policy, measured[name])]
-    return Draft("".join(f"{ascii(line)[1:-1] if not line.isprintable() else line}\n" for line in lines), report)
+    return Draft("".join(f"{printable(line)}\n" for line in lines), report)
 
 
 def _busy_writes(batches: Iterable[list[Entry]]) -> dict[str, dict[str, Any]]:

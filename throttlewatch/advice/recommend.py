@@ -9,6 +9,7 @@ import yaml
 
 from throttlewatch.analytics.tuning import Coverage, Keys, Terms
 from throttlewatch.limiter.values import MAX_LIMIT, Rate
+from throttlewatch.text import counted
 
 HEADROOM = 2
 LEAST_REQUESTS = 100
@@ -82,7 +83,7 @@ def recommend(terms: Terms, coverage: Coverage, keys: Sequence[Keys], refused: i
     least_seconds = max(LEAST_SECONDS, 2 * terms.period)
     if not keys or coverage.requests < LEAST_REQUESTS or coverage.span_seconds < least_seconds:
         advice.summary = (
-            f"Too little data: {coverage.requests:,} requests in {_span(coverage.span_seconds)}. "
+            f"Too little data: {counted(coverage.requests, 'request')} in {_span(coverage.span_seconds)}. "
             f"Advice needs {LEAST_REQUESTS} requests and {_span(least_seconds)}."
         )
         return advice
@@ -148,7 +149,7 @@ def _judge(advice: Advice, peak: int, recommended: int, ordinary: Sequence[Keys]
     current = advice.current
     if peak > current:
         touched = sum(group.count for group in ordinary if group.high > current)
-        some = f"{touched:,} ordinary {'key' if touched == 1 else 'keys'}" if touched else "ordinary keys"
+        some = counted(touched, "ordinary key") if touched else "ordinary keys"
         opening = "Too tight" if advice.terms.enforced else "Not safe to enforce"
         return "too_tight", f"{opening}: {some} asked for more than {current:,}, up to {peak:,}."
     opening = "" if advice.terms.enforced else "Safe to enforce. "
@@ -198,5 +199,4 @@ def _unit(terms: Terms) -> str:
 
 def _span(seconds: float) -> str:
     length, unit = (86_400, "day") if seconds >= 2 * 86_400 else (3600, "hour") if seconds >= 7200 else (60, "minute")
-    count = round(seconds / length)
-    return f"{count} {unit}{'' if count == 1 else 's'}"
+    return counted(round(seconds / length), unit)

@@ -12,6 +12,7 @@ import click
 
 from throttlewatch.cli.logs import log_options, progress_bar, report_reading
 from throttlewatch.cli.options import TIME, with_settings
+from throttlewatch.text import printable
 
 if TYPE_CHECKING:
     from throttlewatch.advice.recommend import Advice
@@ -42,7 +43,7 @@ def advise(
 ) -> None:
     """Recommend limits from the demand that limiters have reported. With an access LOG, draft a policy file."""
     from throttlewatch.advice import report
-    from throttlewatch.cli.output import print_json, printable
+    from throttlewatch.cli.output import print_json
 
     if log:
         if start or end or policy:

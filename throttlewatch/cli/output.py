@@ -6,12 +6,7 @@ from typing import Any
 import click
 import msgspec
 
-
-def printable(text: str) -> str:
-    """Show control characters as escapes, so that a caller's text cannot drive the terminal."""
-    if text.isprintable():
-        return text
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+from throttlewatch.text import printable
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

@@ -1,0 +1,12 @@
+"""Text for people."""
+
+
+def printable(text: str) -> str:
+    """Show control characters as escapes, so that a caller's text cannot drive a terminal or forge a line."""
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
