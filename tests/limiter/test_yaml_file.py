@@ -13,7 +13,7 @@ TEXT = "service: café\n\nmode: off\nnumbers: [010, 1.5, '2', 1:30, 2026-01-01]\
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_a_file_reads_the_same_however_it_was_saved(encoding, line_end):
     file = parse_yaml(TEXT.replace("\n", line_end).encode(encoding), "f")
-    assert file.data == {"service": "café", "mode": "off", "numbers": [10, 1.5, "2", "1:30", "2026-01-01"]}
+    assert file.data == {"service": "café", "mode": "off", "numbers": ["010", 1.5, "2", "1:30", "2026-01-01"]}
     assert file.place(["numbers", 1, "absent"]) == "f:4: numbers.1.absent"
 
 

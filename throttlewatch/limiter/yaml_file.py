@@ -24,14 +24,14 @@ class ConfigError(ThrottlewatchError):
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.2 scalars: `off` and `no` are words, `010` is ten, and `1:30` and dates are text."""
+    """YAML 1.2 scalars: `off` and `no` are words, and `007`, `1:30` and dates are text."""
 
 
 _Loader.yaml_implicit_resolvers = {}
 for _tag, _pattern in {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?[0-9]{1,30}",
+    "int": r"[-+]?(?:0|[1-9][0-9]{0,29})",
     "float": r"[-+]?[0-9]*\.[0-9]+",
     "merge": r"<<",
 }.items():
