@@ -1,7 +1,8 @@
 """The limiter beside `limits`, `throttled-py` and slowapi.
 
-Ours always has events on, posted through the spool to an intake in another process. A run's cost is the CPU time of the whole process,
-background threads included, up to the end of `close()`. Each figure is the least of several runs, taken in turns.
+Ours always has events on, posted through the spool to an intake in another process. A run's cost is the CPU time of
+the whole process, background threads included, up to the end of `close()`. Each figure is the least of several runs,
+taken in turns.
 
 - `hit`: 10,000 keys in rotation at 1,000 an hour (admitted), or at 1 an hour and already spent (refused). The peer is
   whichever library is faster. `limits` has no token bucket. For the sliding

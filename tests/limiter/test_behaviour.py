@@ -58,6 +58,14 @@ def test_a_token_bucket_starts_full_and_refills_continuously(limited, clock):
     assert admitted(lambda: limiter.hit("p", "k"), 9) == 5
 
 
+def test_a_costly_request_s_wait_grows_when_a_cheap_one_gets_in(limited):
+    limiter = limited({"p": {"algorithm": "token_bucket", "limit": "3/3s"}})
+    assert limiter.hit("p", "k", cost=2)
+    assert limiter.hit("p", "k", cost=2).retry_after == 1
+    assert limiter.hit("p", "k")
+    assert limiter.hit("p", "k", cost=2).retry_after == 2
+
+
 def test_concurrency_slots_come_back_once(limited):
     limiter = limited({"p": {"algorithm": "concurrency", "limit": 2}})
     first, second, third = (limiter.check(ann) for _ in range(3))

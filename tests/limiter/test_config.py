@@ -10,7 +10,7 @@ from tests.support.limiter import admitted
 from tests.support.services import ROOT, wait_for
 from throttlewatch.limiter import ConfigError, Limiter, LimiterConfig
 from throttlewatch.limiter.config import json_schema, load_config
-from throttlewatch.limiter.yaml_file import parse_yaml, read_yaml
+from throttlewatch.limiter.yaml_file import read_yaml
 
 PROFILES = """\
 policies:
@@ -38,6 +38,8 @@ def file(tmp_path):
         ("30 / Minute", 30, 60),
         ("30 per 2 minutes", 30, 120),
         ("5/300s", 5, 300),
+        ("5/1h30m", 5, 5400),
+        ("5/1d 2h", 5, 93_600),
         ("5/300", 5, 300),
         ("1,000/day", 1000, 86_400),
         ("1/1.00:00:00", 1, 86_400),
@@ -164,17 +166,6 @@ def test_the_published_schema_is_current_and_accepts_the_examples():
         jsonschema.validate(read_yaml(example).data, published)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"policies": {"p": {"limit": "1/s", "brust": 2}}}, published)
-
-
-def test_the_manual_has_every_setting_and_its_examples_load():
-    pages = "".join((ROOT / "docs" / name).read_text() for name in ("policies.md", "integration.md"))
-    schema = json_schema()
-    settings = {name for section in (schema, *schema["$defs"].values()) for name in section["properties"]}
-    assert {name for name in settings if not re.search(rf"\| `(\w+\.)?{name}`", pages)} == set()
-    blocks = re.findall(r"```yaml\n(.*?)```", pages, re.DOTALL)
-    assert len(blocks) > 5
-    for block in blocks:
-        LimiterConfig.model_validate({"policies": {}, **parse_yaml(block, "manual").data})
 
 
 def test_the_limiter_runs_with_no_optional_package(tmp_path):

@@ -4,7 +4,7 @@ from time import time
 
 from tests.support.limiter import ANN, acall, echo
 from tests.support.services import wait_for
-from throttlewatch.limiter import RateLimitMiddleware, Request
+from throttlewatch.limiter import LimiterConfig, RateLimitMiddleware, Request
 
 SLOT = {"algorithm": "concurrency", "limit": 1}
 
@@ -75,6 +75,16 @@ def test_nobody_queues_when_a_policy_without_a_queue_refuses(limited):
     limiter = limited({"slot": {**SLOT, "queue": 1}, "rate": {"limit": "1/10s"}})
     assert limiter.check(Request(ip=ANN))
     assert limiter.check(Request(ip=ANN)).policy == "rate"
+
+
+def test_a_policy_that_has_become_log_only_keeps_nobody_behind_its_old_queue(build):
+    policies = {"p": {**SLOT, "queue": 1}, "q": {"limit": "9/minute", "queue": 1}}
+    limiter = build(policies)
+    with ThreadPoolExecutor(1) as pool, limiter.hit("p", ANN):
+        pool.submit(limiter.hit, "p", ANN)
+        wait_for(lambda: waiting(limiter))
+        limiter.engine.apply(LimiterConfig(policies={**policies, "p": {**policies["p"], "mode": "log_only"}}))
+        assert limiter.check(Request(ip=ANN))
 
 
 def test_requests_that_cross_two_queues_all_finish(limited):

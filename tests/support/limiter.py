@@ -1,9 +1,11 @@
-"""A clock that tests move, a sink that keeps events, and a way to call ASGI applications."""
+"""A clock that tests move, a sink that keeps events, a way to call ASGI applications, and the manual's files."""
 
 import asyncio
+import re
 from collections import Counter
 from types import SimpleNamespace
 
+from tests.support.services import ROOT
 from throttlewatch import events
 
 START = 1_800_000_000
@@ -112,3 +114,14 @@ async def settled():
     """Let every task that can run without waiting do so."""
     for _ in range(30):
         await asyncio.sleep(0)
+
+
+def manual(*pages):
+    return "".join((ROOT / "docs" / page).read_text() for page in pages or ("policies.md", "integration.md"))
+
+
+def write_manual_files(directory):
+    """Save each example of the integration page under the name in its first line. Those of one name are joined."""
+    for name, text in re.findall(r"```\w+\n# ([\w.]+\.(?:py|yaml))\b.*\n((?s:.*?))```", manual("integration.md")):
+        with (directory / name).open("a") as file:
+            file.write(text)

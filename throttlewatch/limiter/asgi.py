@@ -1,8 +1,7 @@
 """Middleware for FastAPI, Starlette and any other ASGI application."""
 
-import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, MutableMapping
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -11,15 +10,13 @@ from throttlewatch.limiter import identity, routes
 from throttlewatch.limiter.core import Limiter
 from throttlewatch.limiter.holds import Hold
 from throttlewatch.limiter.identity import Identified
-from throttlewatch.limiter.inbox import Inbox, Message, Receive
+from throttlewatch.limiter.inbox import App, Inbox, Message, Receive, Scope, Send
+from throttlewatch.limiter.lifespan import FlushAtShutdown
 from throttlewatch.limiter.model import Request, Visit
 from throttlewatch.limiter.responses import RawHeaders, Response, limit_headers
 from throttlewatch.limiter.rules import Plan, Rules, Templates
 from throttlewatch.limiter.web import Absolute, Gate
 
-Scope = MutableMapping[str, Any]
-Send = Callable[[Message], Awaitable[None]]
-App = Callable[[Scope, Receive, Send], Awaitable[None]]
 Identify = Callable[[Scope], Identified | Awaitable[Identified]]
 
 _RESPONSE_STARTS = ("http.response.start", "websocket.http.response.start", "websocket.accept")
@@ -68,20 +65,45 @@ class AsgiGate(Gate):
                 self.identify_failed()
         return fields
 
+    def peer(self, rules: Rules, scope: Scope, receive: Receive | None) -> str | None:
+        if not (client := scope.get("client")):
+            return None
+        forwarded_for = header(scope, "x-forwarded-for") if rules.behind_proxies else ""
+        return _restored_peer(rules, client[0], forwarded_for, receive)
+
     def _direct_peer(self, scope: Scope, receive: Receive | None) -> str | None:
         """uvicorn may have replaced the peer by an entry of X-Forwarded-For, which vouches for no header."""
         client = scope.get("client")
         if not client or client[0] not in header(scope, "x-forwarded-for"):
             return client[0] if client else None
-        transport = getattr(getattr(receive, "__self__", None), "transport", None)
-        if transport is not None:
-            peer = transport.get_extra_info("peername")
-            return peer[0] if isinstance(peer, tuple) else None
+        if (peer := _socket_peer(receive)) is not None:
+            return peer
         self.say_once(
             "Identity headers are ignored, because the server has replaced the proxy's address by the client's. "
             "Start uvicorn with --no-proxy-headers; `trusted_proxies` does that work."
         )
         return "rewritten"
+
+
+def _socket_peer(receive: Receive | None) -> str | None:
+    """The other end of uvicorn's socket: empty for a Unix socket, None where other middleware has hidden it."""
+    transport = getattr(getattr(receive, "__self__", None), "transport", None)
+    if transport is None:
+        return None
+    peer = transport.get_extra_info("peername")
+    return str(peer[0]) if isinstance(peer, tuple) else ""
+
+
+def _restored_peer(rules: Rules, peer: str, forwarded_for: str, receive: Receive | None) -> str:
+    """Where uvicorn has put an entry of X-Forwarded-For in place of a listed proxy, take the proxy back.
+
+    With `--forwarded-allow-ips='*'` it picks the first entry, which is whatever the caller wrote.
+    """
+    if "," in forwarded_for and peer in forwarded_for:
+        direct = _socket_peer(receive)
+        if direct is not None and rules.proxies.trusts(rules.addresses[direct]):
+            return direct
+    return peer
 
 
 def _user_name(user: Any) -> str | None:
@@ -104,6 +126,7 @@ class RateLimitMiddleware:
         self.app, self.limiter = app, limiter
         self._engine = limiter.engine
         self._gate = AsgiGate(limiter, identify, absolute)
+        self._lifespan = FlushAtShutdown(app, limiter)
         self._templates: Templates | None = None
         self._routes_read = False
         self._anonymous = identify is None
@@ -111,7 +134,7 @@ class RateLimitMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         kind = scope["type"]
         if kind != "http" and kind != "websocket":
-            return await (self._lifespan if kind == "lifespan" else self.app)(scope, receive, send)
+            return await self._lifespan(scope, receive, send)
         if not self._routes_read:
             self._templates = routes.asgi_templates(self.app) or routes.asgi_templates(scope.get("app"))
             self._routes_read = True
@@ -123,9 +146,12 @@ class RateLimitMiddleware:
         headers: RawHeaders | None = None
         visit = hold = None
         if plan.by_address and client and self._anonymous and "user" not in scope:
-            address = rules.addresses[client[0]]
             if rules.behind_proxies:
-                address = rules.proxies.client(address, header(scope, "x-forwarded-for"))
+                forwarded_for = header(scope, "x-forwarded-for")
+                peer = _restored_peer(rules, client[0], forwarded_for, receive)
+                address = rules.proxies.client(rules.addresses[peer], forwarded_for)
+            else:
+                address = rules.addresses[client[0]]
             headers = [] if rules.sends_headers else None
             if engine.admit_at_once(plan, address.key, headers) is not None:
                 visit = Visit(Request(method, path), address, plan.endpoint, [], header, scope, plan.lane)
@@ -135,7 +161,7 @@ class RateLimitMiddleware:
             visit, hold, receive = admission
             headers = limit_headers(visit.claims)
         if headers:
-            send = _with_headers(send, visit, headers)
+            visit.headers, send = headers, _with_headers(send, visit, headers)
         # Each message of a WebSocket that its handler checks is a request of its own.
         token = engine.visit.set(visit if kind == "http" else None)
         try:
@@ -161,8 +187,7 @@ class RateLimitMiddleware:
                     inbox = Inbox(receive)
                     body = await inbox.body(needed)
                 fields = await gate.fields(rules, plan, scope, receive, body)
-            client = scope.get("client")
-            visit = gate.visit(rules, plan, scope, method, path, client[0] if client else None, fields)
+            visit = gate.visit(rules, plan, scope, method, path, gate.peer(rules, scope, receive), fields)
         if visit is None:
             await self.app(scope, inbox or receive, send)
             return None
@@ -180,34 +205,6 @@ class RateLimitMiddleware:
         if decision is not None:
             await _respond(gate.refusal(decision, scope), scope, send)
         return None
-
-    async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Servers may end the process by a signal straight after shutdown, so `atexit` is too late for events."""
-        received: list[str] = []
-        answered = False
-
-        async def listen() -> Message:
-            message = await receive()
-            received.append(message["type"])
-            return message
-
-        async def answer(message: Message) -> None:
-            nonlocal answered
-            answered = True
-            if message["type"] == "lifespan.startup.complete":
-                self._engine.begin_serving()
-            elif message["type"].startswith("lifespan.shutdown"):
-                await asyncio.to_thread(self.limiter.close)
-            await send(message)
-
-        try:
-            await self.app(scope, listen, answer)
-        except Exception:
-            if received or answered:
-                raise
-        if not received and not answered:  # The application, as Django does, takes no part in lifespan.
-            for _ in ("startup", "shutdown"):
-                await answer({"type": f"{(await receive())['type']}.complete"})
 
 
 def _with_headers(send: Send, visit: Visit, headers: RawHeaders) -> Send:

@@ -7,6 +7,7 @@ from typing import Any
 from django.conf import settings
 from django.core.exceptions import RequestDataTooBig
 from django.http import HttpResponse, RawPostDataException
+from django.utils.module_loading import import_string
 
 from throttlewatch.limiter import routes
 from throttlewatch.limiter.core import Limiter
@@ -20,18 +21,24 @@ def signed_in_user(request: Any) -> Identity | None:
     return Identity(user=user.get_username()) if user is not None and user.is_authenticated else None
 
 
+def _function(setting: str) -> Any:
+    value = getattr(settings, setting, None)
+    return import_string(value) if isinstance(value, str) else value
+
+
 class RateLimitMiddleware:
     """Reads the settings `THROTTLEWATCH_LIMITER` (a `Limiter`, or a policy file's path) and `THROTTLEWATCH_IDENTIFY`.
 
-    A view finds the limiter as `request.limiter`.
+    `THROTTLEWATCH_IDENTIFY` and `THROTTLEWATCH_ABSOLUTE` are functions, or their dotted paths. A view finds the
+    limiter as `request.limiter`.
     """
 
     def __init__(self, get_response: Callable[[Any], Any]) -> None:
         limiter = getattr(settings, "THROTTLEWATCH_LIMITER", "limits.yaml")
         self.limiter = limiter if isinstance(limiter, Limiter) else Limiter.from_file(limiter)
         self._get_response = get_response
-        self._identify = getattr(settings, "THROTTLEWATCH_IDENTIFY", signed_in_user)
-        self._gate = WsgiGate(self.limiter, routes.django_template, getattr(settings, "THROTTLEWATCH_ABSOLUTE", None))
+        self._identify = _function("THROTTLEWATCH_IDENTIFY") or signed_in_user
+        self._gate = WsgiGate(self.limiter, routes.django_template, _function("THROTTLEWATCH_ABSOLUTE"))
 
     def __call__(self, request: Any) -> Any:
         request.limiter = self.limiter

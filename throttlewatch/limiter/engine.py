@@ -209,6 +209,9 @@ class Engine:
 
     def _tick(self) -> None:
         self.flush()
+        self._follow_edits()
+
+    def _follow_edits(self) -> None:
         if self._watch is not None and self._watch.changed():
             try:
                 self.reload()
@@ -240,6 +243,8 @@ class Engine:
         if not self._serving and (self._emitter is None or self._emitter.sink is None):
             # A process that forks before it serves is a server's master, and has nothing to report.
             self._ticker.stop()
+            for _ in range(2):  # An edit counts at the second look. A new worker must not start on old policies.
+                self._follow_edits()
             self._run_is_open = self._serving or (self._emitter is not None and self._emitter.sink is not None)
             if self._run_is_open:
                 self._start_ticking()
@@ -263,6 +268,8 @@ class Engine:
                 _inherited_sinks.append(self._emitter.sink)
                 self._emitter.new_run()
             self._emitter.lock.release()
+        if in_child and self._watch is not None:
+            self._ticker.start()  # A worker follows edits before its first request too.
 
 
 _inherited_sinks: list[Sink | None] = []

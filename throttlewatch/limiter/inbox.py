@@ -9,6 +9,9 @@ from throttlewatch.limiter.model import Decision
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
+Scope = MutableMapping[str, Any]
+Send = Callable[[Message], Awaitable[None]]
+App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
 _QUEUED_BODY_BYTES = 65_536
 

@@ -35,13 +35,13 @@ def begin_serving() -> bool:
     is_child = multiprocessing.parent_process() is not None
     if is_child and _exit_hook_pid != os.getpid():
         # multiprocessing ends its children without running `atexit`.
-        multiprocessing.util.Finalize(None, _close_all, exitpriority=10)
+        multiprocessing.util.Finalize(None, close_all, exitpriority=10)
         _exit_hook_pid = os.getpid()
     under_gunicorn = os.environ.get("SERVER_SOFTWARE", "").startswith("gunicorn")
     return is_child or under_gunicorn or os.getpid() != _imported_by_pid
 
 
-def _close_all() -> None:
+def close_all() -> None:
     for resident in list(_residents):
         resident.close()
 
@@ -58,7 +58,7 @@ def _after_fork(in_child: bool) -> None:
         resident.after_fork(in_child)
 
 
-atexit.register(_close_all)
+atexit.register(close_all)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_before_fork, after_in_parent=lambda: _after_fork(False), after_in_child=lambda: _after_fork(True)

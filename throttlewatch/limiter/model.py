@@ -78,6 +78,8 @@ class Visit(Struct):
     lane: Sequence[tuple[Policy, int]] = ()
     """Stands in for `claims` where the request was admitted at once."""
     outer: Visit | None = None
+    headers: responses.RawHeaders | None = None
+    """Those that the ASGI middleware will add to the response."""
     refused: bool = False
     would_reject: bool = False
     finished: bool = False

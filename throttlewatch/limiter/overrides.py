@@ -18,9 +18,11 @@ class _Overridden(YamlFile):
     def place(self, keys: Sequence[str | int]) -> str:
         """Blame the variable for a value that it set, or for a section that only it brought about."""
         path = tuple(map(str, keys))
-        for changed, variable in self.variables.items():
-            if path[: len(changed)] == changed or (path and changed[: len(path)] == path and path not in self.lines):
-                return f"{variable}: {'.'.join(path)}"
+        for depth in range(len(path), 0, -1):
+            section = path[:depth]
+            for changed, variable in self.variables.items():
+                if changed == section or (changed[:depth] == section and section not in self.lines):
+                    return f"{variable}: {'.'.join(path)}"
         return super().place(keys)
 
 

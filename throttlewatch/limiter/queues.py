@@ -56,7 +56,9 @@ class Ticket:
         with self._queues.lock:
             lines = self._queues.lines
             self._behind = [
-                claim for claim in self._claims if (line := lines.get(_line(claim))) and line[0].number < self.number
+                claim
+                for claim in self._claims
+                if claim.policy.enforced and (line := lines.get(_line(claim))) and line[0].number < self.number
             ]
         return not self._behind
 
@@ -103,10 +105,6 @@ class Ticket:
         if (sleeper := self._sleeper) is not None:
             with suppress(RuntimeError):  # Its loop has closed.
                 sleeper.get_loop().call_soon_threadsafe(sleeper.cancel)
-
-    @property
-    def queued(self) -> bool:
-        return bool(self._joined)
 
     def leave(self) -> None:
         with self._queues.lock:

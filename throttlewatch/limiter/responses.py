@@ -74,9 +74,9 @@ def _keep(pieces: dict[int, _Piece], number: int, piece: _Piece) -> _Piece:
     return piece
 
 
-def limit_headers(claims: Sequence[Claim]) -> RawHeaders:
-    """Log-only policies stay unseen."""
-    headers: RawHeaders = []
+def limit_headers(claims: Sequence[Claim], so_far: RawHeaders | None = None) -> RawHeaders:
+    """Log-only policies stay unseen. `so_far`, the headers of the request's other policies, is added to."""
+    headers = so_far or []
     for claim in claims:
         if claim.policy.enforced:
             claim.policy.fields.add_to(headers, claim.remaining, claim.wait_us or claim.reset_us)

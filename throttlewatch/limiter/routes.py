@@ -73,7 +73,7 @@ def _braces(rule: str) -> str:
 
 
 def _flask_templates(url_map: Any) -> Templates:
-    from werkzeug.exceptions import HTTPException, MethodNotAllowed
+    from werkzeug.exceptions import MethodNotAllowed
 
     def template(path: str) -> str | None:
         adapter = url_map.bind("")
@@ -82,7 +82,7 @@ def _flask_templates(url_map: Any) -> Templates:
                 rule, _ = adapter.match(path, "GET", return_rule=True)
             except MethodNotAllowed as error:
                 rule, _ = adapter.match(path, min(error.valid_methods or ["POST"]), return_rule=True)
-        except HTTPException:
+        except Exception:  # No route, or a converter of the application's that cannot run outside its request.
             return None
         return _braces(rule.rule)
 
@@ -94,5 +94,5 @@ def django_template(path: str) -> str | None:
 
     try:
         return "/" + _braces(urls.resolve(path).route).lstrip("^")
-    except urls.Resolver404:
+    except Exception:  # No route, or a converter of the application's that cannot run here.
         return None

@@ -1,7 +1,7 @@
 """One version of the policy file, made ready to say which policies a request falls under."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 from urllib.parse import unquote_plus
 
@@ -142,15 +142,15 @@ class Rules:
             matcher = self.matchers[only]
             found = {matcher: found.get(matcher) or (matcher, (), matcher.cost(segments))}
         # Paths that differ only in an id have the same plan.
-        shape = (method, endpoint, excluded, clean == self.config.limits_endpoint, bool(only), *found.values())
-        plan = self._shapes.get(shape)
+        shape = (method, endpoint, excluded, clean == self.config.limits_endpoint, bool(only))
+        plan = self._shapes.get(key := (*shape, *found.values()))
         if plan is None:
-            plan = self._plan_for(*shape)
-            _remember(self._shapes, shape, plan, len(method) + len(path))
+            plan = self._plan_for(*shape, found.values())
+            _remember(self._shapes, key, plan, len(method) + len(path))
         return plan
 
     def _plan_for(
-        self, method: str, endpoint: str, excluded: bool, is_limits_path: bool, by_name: bool, *found: Match
+        self, method: str, endpoint: str, excluded: bool, is_limits_path: bool, by_name: bool, found: Iterable[Match]
     ) -> Plan:
         method = method.upper()
         plan = Plan(clip(endpoint), [], excluded, is_limits_path and method == "GET", detailed=self.reads_identity)

@@ -116,7 +116,7 @@ class RedisStore(MemoryStore):
         known = self._refusals.get(tuple(map(_terms_of, claims)))
         if known is None or not known.answered_at <= now < known.valid_until:
             return False
-        _fill(claims, known.numbers, int((now - known.answered_at) * SECOND_US))
+        _fill(claims, known.numbers, round((now - known.answered_at) * SECOND_US))
         return True
 
     def _read(
@@ -134,10 +134,11 @@ class RedisStore(MemoryStore):
         _fill(claims, numbers, 0)
         refusing = [claim for claim in claims if claim.wait_us]
         if refusing and any(claim.policy.enforced for claim in refusing):
-            if not any(claim.policy.holds for claim in refusing):
+            # While anything remains, a cheaper request can spend it, and this one's wait grows.
+            if not any(claim.policy.holds or claim.remaining for claim in refusing):
                 if len(self._refusals) >= _MOST_KNOWN_REFUSALS:
                     self._refusals = {}
-                valid_us = min(SECOND_US, *(claim.wait_us for claim in refusing))
+                valid_us = min(SECOND_US, *(min(claim.wait_us, claim.reset_us) for claim in refusing))
                 self._refusals[tuple(map(_terms_of, claims))] = _Refusal(
                     asked_at + (valid_us - 1) / SECOND_US, self._clock(), numbers
                 )
