@@ -5,8 +5,8 @@ storing everything durably in a new directory. The log is generated: 200 request
 20,000 addresses of very unequal weight to 40 routes, most with an id or a query; 2% have status 429.
 
 GoAccess runs with its defaults and writes a JSON report. The script uses `re`, `strptime` and `limits`; it neither
-sorts the log nor stores anything. Its cost is the same for each line, so at the larger size its time is scaled up from
-the smaller. Memory is the peak resident size at the larger size, against a quarter more than at the smaller.
+sorts the log nor stores anything. Memory is the peak resident size at the larger size, against a quarter more than at
+the smaller.
 """
 
 import os
@@ -85,7 +85,7 @@ def measure(*command: object) -> tuple[float, float]:
 def run(quick: bool) -> Iterator[Row]:
     sizes = (600_000,) if quick else (1_000_000, 10_000_000)
     ours = sys.executable, "-m", "throttlewatch"
-    script_seconds_a_line, memory_bounds = 0.0, {}
+    memory_bounds = {}
     for lines in sizes:
         with tempfile.TemporaryDirectory() as name:
             log, policy, size = Path(name, "access.log"), Path(name, "limits.yaml"), f"{lines / 1e6:g}M lines"
@@ -97,9 +97,8 @@ def run(quick: bool) -> Iterator[Row]:
             yield Row(f"`import`, {size}", imported[0], goaccess, "s", "GoAccess", 2)
 
             replayed = measure(*ours, "replay", log, "--policy", policy, "--data", Path(name, "replay"))
-            peer = "`re`, `strptime` and `limits`" + (", scaled up" if script_seconds_a_line else "")
-            script_seconds_a_line = script_seconds_a_line or measure(sys.executable, "-c", SCRIPT, log)[0] / lines
-            yield Row(f"`replay`, {size}", replayed[0], script_seconds_a_line * lines, "s", peer, 2)
+            script, _ = measure(sys.executable, "-c", SCRIPT, log)
+            yield Row(f"`replay`, {size}", replayed[0], script, "s", "`re`, `strptime` and `limits`", 2)
 
         for command, (_, megabytes) in ("import", imported), ("replay", replayed):
             if command in memory_bounds:

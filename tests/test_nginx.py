@@ -60,7 +60,7 @@ def test_following_nginx_through_a_rotation_and_a_kill(tmp_path, request, route,
         settings = f"kafka: {request.getfixturevalue('kafka_url')}"
     if route != "store":
         follow += ["--data", "edge", "--to", url if route == "http" else request.getfixturevalue("kafka_url")]
-    options = {"env": {**TOKENS, "TZ": "JST-9"}, "cwd": tmp_path}
+    options = {"env": {**TOKENS, "TZ": "Asia/Tokyo"}, "cwd": tmp_path}
 
     with webhook() as (hook, alerts), Process(nginx_command, tmp_path / "nginx.out", port=site, **options) as nginx:
         (tmp_path / "throttlewatch.yaml").write_text(f"receivers: {{soc: {{webhook: '{hook}'}}}}\n{settings}")

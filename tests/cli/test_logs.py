@@ -1,7 +1,9 @@
 import gzip
+import io
 import json
 import os
 import re
+import resource
 import shlex
 from pathlib import Path
 
@@ -9,13 +11,15 @@ import pytest
 from click.testing import CliRunner
 
 from tests.support.events import rejection
-from tests.support.logs import IP, access, error, text, write
+from tests.support.logs import IP, access, caddy, envoy, error, text, traefik, write
 from tests.support.pipeline import TOKENS, api, run
-from tests.support.services import ROOT, THROTTLEWATCH, Process, free_port
+from tests.support.services import ROOT, THROTTLEWATCH, Process, free_port, wait_for
+from throttlewatch.cli import log_reports
 from throttlewatch.cli.logs import import_, replay
 from throttlewatch.cli.main import main
 from throttlewatch.events import encode_lines
 from throttlewatch.ingest.logs.formats import FORMATS
+from throttlewatch.ingest.logs.reader import LogReader
 
 POLICY = "policies: {{all: {{algorithm: fixed_window, limit: {}/minute, key: ip}}}}"
 PAGE = (ROOT / "docs" / "importing.md").read_text()
@@ -53,7 +57,9 @@ def test_a_real_access_log_gives_the_known_values(access_log):
     port = free_port()
     with Process([*THROTTLEWATCH, "serve", "--port", port], "serve.log", port=port, env=TOKENS):
         day = {"from": "2025-01-29T00:00:00Z", "to": "2025-01-30T00:00:00Z"}
-        page = api(f"http://127.0.0.1:{port}").get("/", params=day).raise_for_status().text
+        with api(f"http://127.0.0.1:{port}") as client:
+            panels = (client.get(f"/panels/{name}", params=day) for name in ("summary", "offenders"))
+            page = "".join(panel.raise_for_status().text for panel in panels)
     assert all(value in page for value in ("4,775", "1,722", "303", by_address[0][0]))
 
 
@@ -73,8 +79,15 @@ def test_import_takes_logs_and_event_files_together_and_goes_on_past_a_bad_one()
         assert said in result.stdout
     for said in ("cannot read absent.log", "notes.txt has no readable line", "input: line 2:", "events.jsonl.gz:1:"):
         assert said in result.stderr
+    assert "Status 503" not in result.stdout
     assert sql("SELECT status, origin FROM rejections WHERE service = 'web'") == [[503, "import"]]
     assert "holds real events" in command("replay", "-", "--policy", "limits.yaml", stdin=lines, status=1).stderr
+
+
+def test_more_files_than_can_be_open_at_once_are_all_read():
+    files = [write(Path(f"{number}.log"), [error(what="delaying request")]) for number in range(300)]
+    done = run("import", *files, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256)))
+    assert done.stdout.count("0 new refusals") == 300
 
 
 def test_an_error_log_from_another_time_zone_is_pointed_out_and_can_be_put_right():
@@ -87,15 +100,40 @@ def test_an_error_log_from_another_time_zone_is_pointed_out_and_can_be_put_right
     assert sql("SELECT policy FROM rejections") == [["login"]]
 
 
+@pytest.mark.parametrize(("name", "line"), [("envoy", envoy()), ("caddy", caddy()), ("traefik", traefik())])
+def test_a_gateways_log_is_replayed(name, line):
+    log = write(Path("log.gz"), [line] * 12)
+    for options in [], ["--format", name.upper()]:
+        said = command("replay", log, "--policy", "limits.yaml", *options).stdout
+        assert f"({name}): 12 requests, 2 refused" in said
+    assert sql("SELECT client, path FROM rejections") == [[IP, "/api/7"]] * 2
+
+
+def test_a_terminal_shows_progress_through_the_file_as_it_is_on_disk(monkeypatch):
+    log, terminal = write(Path("log.gz"), [access()] * 100), io.StringIO()
+    terminal.isatty = lambda: True
+    monkeypatch.setattr("sys.stderr", terminal)
+    monkeypatch.setattr(log_reports, "_BAR_DELAY_SECONDS", 0)
+    with log_reports.progress_bar([log]) as bar:
+        list(LogReader(log).requests(bar.update))
+    assert bar.n == bar.total == log.stat().st_size
+    assert "Reading" in terminal.getvalue()
+
+
 def test_a_comparison_says_who_and_stores_nothing():
     lines = text([access(0)] * 3 + [access(0, ip="192.0.2.1")])
     arguments = "replay", "-", "--policy", "limits.yaml", "--compare", "strict.yaml"
-    assert "Refused only under B: 2 requests, 1 client." in command(*arguments, stdin=lines).stdout
+    assert "Refused only under B: 2 requests of 1 client." in command(*arguments, stdin=lines).stdout
     assert json.loads(command(*arguments, "--output", "json", stdin=lines).stdout) == [
         {"client": IP, "only_first": 0, "only_second": 2, "both": 0}
     ]
-    assert f"{IP},0,2,0" in command(*arguments, "--output", "csv", stdin=lines).stdout
+    assert f'"{IP}",0,2,0' in command(*arguments, "--output", "csv", stdin=lines).stdout
     assert not Path("throttlewatch-data").exists()
+
+
+def test_a_time_in_the_repeated_hour_that_the_log_does_not_settle_is_pointed_out():
+    write(Path("error.log"), [error().replace("2026/03/02 10:00", "2026/10/25 02:30")])
+    assert "summer time" in command("import", "error.log", "--timezone", "Europe/Berlin").stdout
 
 
 @pytest.mark.parametrize(
@@ -125,7 +163,13 @@ def test_the_pages_examples_run():
     write(Path("access.log"), [access(0, 429)] * 2)
     write(Path("access.log.2.gz"), [access(-9)])
     write(Path("error.log"), [error(0)])
-    examples = [line for line in re.findall(r"^throttlewatch (.+)", PAGE, re.MULTILINE) if "--follow" not in line]
-    assert len(examples) >= 4
-    for example in examples:
-        assert "access.log" in command(*shlex.split(example)).stdout or "--compare" in example
+    examples = re.findall(r"^throttlewatch (.+)", PAGE.replace("/var/log/nginx/", ""), re.MULTILINE)
+    assert len(examples) >= 5
+    for arguments in map(shlex.split, examples):
+        if "--follow" in arguments:
+            with Process([*THROTTLEWATCH, *arguments], "follow.out") as follower:
+                wait_for(lambda: "Following access.log, error.log" in follower.output(), "the follower to start")
+                assert follower.stop() == 0
+        else:
+            assert "refused" in command(*arguments).stdout
+    assert sql("SELECT sum(requests), sum(rejected) FROM traffic") == [[3, 2]]

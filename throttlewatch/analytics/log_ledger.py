@@ -1,6 +1,6 @@
 """The record of which parts of which logs have been imported, and of the refusals that nginx logs twice."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
 from msgspec import Struct
@@ -18,6 +18,7 @@ class Piece(Struct, frozen=True):
 
     `id` is a hash of their `size` characters and of the `parent` piece's id. `marks` has a short checksum of each
     line. The sources of its events are named after `stem`, and `terms` are the options that it was read under.
+    `borrowed` has the ranges of its lines that gave no events, because an overlapping log had given them.
     """
 
     log: str = ""
@@ -31,6 +32,10 @@ class Piece(Struct, frozen=True):
     next_seq: int = 0
     terms: str = ""
     followed: bool = False
+    service: str = ""
+    first_second: int = 0
+    last_second: int = 0
+    borrowed: list[tuple[int, int]] = []
     marks: str = ""
 
 
@@ -79,8 +84,20 @@ class LogLedger:
             "log = {log:String} AND first_record BETWEEN {start:UInt64} AND {end:UInt64}", log=log, start=start, end=end
         )
 
-    def _pieces(self, condition: str, **parameters: object) -> list[Piece]:
-        rows = self._store.query(f"SELECT DISTINCT {_PIECE_COLUMNS} FROM log_pieces WHERE {condition}", parameters)
+    def contemporaries(self, service: str, spans: Sequence[tuple[int, int]], own: Mapping[str, int]) -> list[Piece]:
+        """A service's pieces in some ranges of seconds, but for those of each `own` stem before the given record."""
+        during = " OR ".join(f"(last_second >= {start} AND first_second <= {end})" for start, end in spans)
+        return self._pieces(
+            f"service = {{service:String}} AND ({during}) "
+            "AND first_record >= arrayElement({ends:Array(UInt64)}, indexOf({stems:Array(String)}, stem))",
+            f"{_PIECE_COLUMNS}, marks",
+            service=service,
+            stems=list(own),
+            ends=list(own.values()),
+        )
+
+    def _pieces(self, condition: str, columns: str = _PIECE_COLUMNS, **parameters: object) -> list[Piece]:
+        rows = self._store.query(f"SELECT DISTINCT {columns} FROM log_pieces WHERE {condition}", parameters)
         return [Piece(*row) for row in rows]
 
     def marks(self, piece: Piece) -> str:

@@ -11,9 +11,10 @@ import click
 from tqdm import tqdm
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.cli.output import print_json, print_table, printable
+from throttlewatch.cli.output import print_json, print_table
 from throttlewatch.ingest.logs.entries import Entry, LogError
 from throttlewatch.ingest.logs.reader import SHOWN_LINES, LogReader
+from throttlewatch.text import counted, printable
 
 if TYPE_CHECKING:
     from throttlewatch.analytics.writer import WriteReport
@@ -53,10 +54,6 @@ def warn(text: str) -> None:
     _say(text, err=True)
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def report_reading(reader: LogReader) -> None:
     """The first lines that could not be read, and how many there were."""
     for number, cause in reader.unreadable.first:
@@ -67,9 +64,11 @@ def report_reading(reader: LogReader) -> None:
 
 def _reading_notes(reader: LogReader) -> Iterator[str]:
     if reader.unreadable.count:
-        yield f"{_count(reader.unreadable.count, 'line')} could not be read."
+        yield f"{counted(reader.unreadable.count, 'line')} could not be read."
     if reader.times.assumed_zone:
         yield f"Times name no zone and were read as {reader.times.assumed_zone}; --timezone sets it."
+    if reader.times.in_doubt:
+        yield "Some are in the hour that the end of summer time repeats; they were read as the first of the two."
 
 
 def report_events(name: str, report: "WriteReport") -> None:
@@ -77,9 +76,9 @@ def report_events(name: str, report: "WriteReport") -> None:
         warn(f"{bad.place}: {bad.reason}")
     if not report.stored and not report.duplicates:
         raise LogError(f"{name} has no readable line")
-    _say(f"{name} (events): {_count(report.stored, 'event')} stored, {report.duplicates:,} imported before")
+    _say(f"{name} (events): {counted(report.stored, 'event')} stored, {report.duplicates:,} imported before")
     if report.bad_lines:
-        _say(f"  {_count(len(report.bad_lines), 'line')} could not be read; see the table dead_letters.")
+        _say(f"  {counted(len(report.bad_lines), 'line')} could not be read; see the table dead_letters.")
 
 
 def report_import(job: "LogImport", importer: "Importer", *, show_lines: bool = True) -> None:
@@ -87,10 +86,10 @@ def report_import(job: "LogImport", importer: "Importer", *, show_lines: bool = 
     assert reader.format
     if show_lines:
         report_reading(reader)
-    parts = [_count(figures.requests, "new request")] if reader.format.holds == "requests" else []
-    parts.append(f"{figures.refused:,} refused" if parts else _count(figures.refused, "new refusal"))
+    parts = [counted(figures.requests, "new request")] if reader.format.holds == "requests" else []
+    parts.append(f"{figures.refused:,} refused" if parts else counted(figures.refused, "new refusal"))
     parts += [f"{figures.would_refuse:,} more in a dry run"] if figures.would_refuse else []
-    parts += [f"{_count(job.known, 'line')} imported before"] if job.known else []
+    parts += [f"{counted(job.known, 'line')} imported before"] if job.known else []
     _say(f"{reader.name} ({reader.format.name}): {', '.join(parts)}")
     for note in (*_reading_notes(reader), *_import_notes(job, importer)):
         _say(f"  {note}")
@@ -105,19 +104,20 @@ def _import_notes(job: "LogImport", importer: "Importer") -> Iterator[str]:
         again = "another --data directory sends" if importer.destination.name else "--replace reads"
         yield f"Lines imported before stay as they were read then ({job.other_terms}); {again} them again."
     if figures.in_both_logs:
-        yield f"{_count(figures.in_both_logs, 'refusal')} also in nginx's other log, and counted once."
+        yield f"{counted(figures.in_both_logs, 'refusal')} also in nginx's other log, and counted once."
     elif format.paired and figures.refused and importer.ledger.is_seen_at_other_times(job.chain.last.log):
         yield (
             "nginx's other log shows the same requests at other times. If both are of the same traffic, they now "
             "count twice: import the error log again with --replace and the server's --timezone."
         )
-    if figures.uncounted_503 and format.paired:
+    if figures.uncounted_503 and format.paired and not importer.has_error_log:
         yield (
-            f"Status 503, with which nginx refuses by default, is on {_count(figures.uncounted_503, 'line')}. To count "
-            "the refusals among them, import the error log too, or all of them with --replace --status 503."
+            f"Status 503, with which nginx refuses by default, is on {counted(figures.uncounted_503, 'line')}. "
+            "Import the error log to count the refusals among them, or use --replace --status 503 --status 429."
         )
     if figures.uncounted_429:
-        yield f"Not counted: {_count(figures.uncounted_429, 'other answer')} with status 429."
+        whose = "the backend gave" if 429 in importer.describer.statuses else "--status leaves out"
+        yield f"Not counted: {counted(figures.uncounted_429, 'answer')} with status 429 that {whose}."
     if format.holds == "totals" and (figures.refused or figures.in_totals):
         yield f"Details are thinned. The log's own totals, stored as snapshots, count {figures.in_totals:,} refused."
     if job.reader.passed_over and not job.reader.records:
@@ -179,7 +179,7 @@ def _refusals(outcome: "Outcome") -> str:
 def report_replay(reader: LogReader, outcome: "Outcome", replaced: bool) -> None:
     assert reader.format
     first, last = (f"{datetime.fromtimestamp(time, UTC):%F %T}" for time in (outcome.first_time, outcome.last_time))
-    _say(f"{reader.name} ({reader.format.name}): {_count(outcome.requests, 'request')}, {_refusals(outcome)}")
+    _say(f"{reader.name} ({reader.format.name}): {counted(outcome.requests, 'request')}, {_refusals(outcome)}")
     notes = [f"From {first} to {last} UTC.", *_reading_notes(reader)]
     for note in notes + ["It replaces an earlier replay of this log."] * replaced:
         _say(f"  {note}")
@@ -202,12 +202,12 @@ def report_comparison(
         click.echo(to_csv(["client", "only_first", "only_second", "both"], rows).encode(), nl=False)
         return
     only = sum(row[1] for row in rows), sum(row[2] for row in rows)
-    alone = [sum(1 for row in rows if not row[3] and not row[other]) for other in (2, 1)]
-    _say(f"{_count(first.requests, 'request')}; nothing was stored.")
+    clients = [sum(1 for row in rows if row[column]) for column in (1, 2)]
+    _say(f"{counted(first.requests, 'request')}; nothing was stored.")
     for at, outcome in enumerate((first, second)):
         _say(
             f"{'AB'[at]} is {names[at]}: {_refusals(outcome)}. "
-            f"Refused only under {'AB'[at]}: {_count(only[at], 'request')}, {_count(alone[at], 'client')}."
+            f"Refused only under {'AB'[at]}: {counted(only[at], 'request')} of {counted(clients[at], 'client')}."
         )
     if rows:
         click.echo()

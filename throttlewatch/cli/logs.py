@@ -4,8 +4,9 @@ import ipaddress
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from datetime import tzinfo
+from io import BufferedReader
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,8 @@ from throttlewatch import ThrottlewatchError
 from throttlewatch.cli import log_reports as reports
 from throttlewatch.cli.log_reports import progress_bar, report_reading
 from throttlewatch.cli.options import with_settings
-from throttlewatch.ingest.logs.files import STANDARD_INPUT, display_name, open_log, read_errors
+from throttlewatch.ingest.logs.entries import LogError
+from throttlewatch.ingest.logs.files import STANDARD_INPUT, Progress, display_name, open_log, read_errors
 from throttlewatch.ingest.logs.formats import EVENTS, FORMATS, combined, format_of, nginx_error
 from throttlewatch.ingest.logs.times import time_zone
 
@@ -128,38 +130,58 @@ def import_(settings: "Settings", files: Sequence[str], follow: bool, to: str | 
 
 def _import_files(store: "Store", importer: "Importer", files: Sequence[str]) -> None:
     """A file that cannot be read does not stop the others."""
-    from throttlewatch.ingest.event_files import import_events
-    from throttlewatch.ingest.logs.entries import LogError
-    from throttlewatch.ingest.logs.importer import LogImport
-    from throttlewatch.ingest.logs.reader import LogReader
-
     options, remote = importer.options, bool(importer.destination.name)
     failures, opened = [], []
     with progress_bar(files) as bar, ExitStack() as stack:
         for file in files:
             try:
-                stream = stack.enter_context(open_log(file, bar.update))
-                opened.append((file, stream, options.format or format_of(stream.peek())))
+                opened.append((file, *_look_at(file, stack, bar.update, options.format)))
             except LogError as error:
                 failures.append(str(error))
         # Read second, an error log learns its refusals' status. Read first, it needs nothing to be taken back.
         opened.sort(key=lambda each: (each[2] == nginx_error.FORMAT.name) != remote)
         importer.access_log_follows = remote and any(format == combined.FORMAT.name for _, _, format in opened)
-        for file, stream, format in opened:
+        importer.has_error_log = any(format == nginx_error.FORMAT.name for _, _, format in opened)
+        for file, source, format in opened:
             try:
-                if format != EVENTS:
-                    job = LogImport(importer, LogReader(file, format, options.zone))
-                    job.run(stream)
-                    reports.report_import(job, importer)
-                elif remote:
-                    raise LogError(f"{display_name(file)} holds events: POST it to /api/events, as --to is for logs")
-                else:
-                    with read_errors(file):
-                        reports.report_events(display_name(file), import_events(store, stream, display_name(file)))
+                with source as stream:
+                    _import_file(store, importer, file, stream, format)
             except LogError as error:
                 failures.append(str(error))
     if failures:
         raise ThrottlewatchError("\n".join(failures))
+
+
+def _look_at(
+    file: str, stack: ExitStack, progress: Progress, format: str | None
+) -> tuple[AbstractContextManager["BufferedReader[Any]"], str | None]:
+    """A file's bytes, for later, and its format. Only a pipe stays open, as there may be thousands of files."""
+    with read_errors(file):
+        regular = file != STANDARD_INPUT and Path(file).is_file()
+    if regular:
+        with open_log(file) as stream:
+            return open_log(file, progress), format or format_of(stream.peek())
+    stream = stack.enter_context(open_log(file, progress))
+    return nullcontext(stream), format or format_of(stream.peek())
+
+
+def _import_file(
+    store: "Store", importer: "Importer", file: str, stream: "BufferedReader[Any]", format: str | None
+) -> None:
+    from throttlewatch.ingest.event_files import import_events
+    from throttlewatch.ingest.logs.importer import LogImport
+    from throttlewatch.ingest.logs.reader import LogReader
+
+    name = display_name(file)
+    if format != EVENTS:
+        job = LogImport(importer, LogReader(file, format, importer.options.zone))
+        job.run(stream)
+        reports.report_import(job, importer)
+    elif importer.destination.name:
+        raise LogError(f"{name} holds events: POST it to /api/events, as --to is for logs")
+    else:
+        with read_errors(file):
+            reports.report_events(name, import_events(store, stream, name))
 
 
 def _follow(importer: "Importer", paths: Sequence[Path]) -> None:
@@ -210,6 +232,8 @@ def replay(
     from throttlewatch.ingest.replay import compare
     from throttlewatch.limiter.config import load_config
 
+    if output != "table" and not other:
+        raise click.UsageError("--output is the form of a comparison, so it needs --compare")
     config, reader = load_config(policy), LogReader(log, format, zone)
     reports.report_blind_spots(policy, config)
     if other:

@@ -28,7 +28,7 @@ class Outcome:
 
 
 class _AddressPlans(dict[tuple[str, str], Plan | None]):
-    """By method and path, the plan, if it comes down to the caller's address. A log repeats more than a server keeps."""
+    """By method and path, the plan, if only the caller's address matters. A log repeats more than a server keeps."""
 
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
@@ -92,7 +92,7 @@ class Simulation:
     def finish(self) -> Outcome:
         """Hand over the last events, and close the sink."""
         self._limiter.close()
-        if self._sink:
+        if self._sink is not None:
             self._sink.close()
         return self.outcome
 
@@ -100,7 +100,7 @@ class Simulation:
         rejections = [event for event in events if type(event) is Rejection]
         self.outcome.refused.update([event.policy for event in rejections if event.enforced])
         self.outcome.would_refuse.update([event.policy for event in rejections if not event.enforced])
-        if self._sink:
+        if self._sink is not None:
             self._sink.send(events)
 
     def dropped(self) -> tuple[int, int]:

@@ -2,6 +2,7 @@ import pytest
 
 from tests.support.logs import empty
 from throttlewatch.analytics.store import Store
+from throttlewatch.ingest.logs import files, importer
 
 
 @pytest.fixture(scope="module")
@@ -15,3 +16,10 @@ def store(module_store):
     """One store for a module, emptied for each test, which is far quicker than a new one."""
     empty(module_store)
     return module_store
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(importer, "PIECE_RECORDS", 25)
+    monkeypatch.setattr(importer, "CONTEXT_RECORDS", 12)
+    monkeypatch.setattr(files, "BLOCK_BYTES", 700)

@@ -2,17 +2,20 @@ import gzip
 import os
 import shutil
 import time
-from datetime import UTC
+from contextlib import closing, suppress
+from datetime import UTC, datetime
+from zoneinfo import ZoneInfo
 
 import pytest
 
 from tests.support.logs import START, access, append, error, import_log, text, totals, write
-from throttlewatch.analytics.store import StoreUnavailable
+from throttlewatch.analytics.log_ledger import LogLedger
+from throttlewatch.analytics.store import Store, StoreUnavailable
 from throttlewatch.analytics.writer import EventWriter
 from throttlewatch.cli.log_reports import FollowReport
 from throttlewatch.events import decoder
 from throttlewatch.ingest.logs.describing import ImportOptions
-from throttlewatch.ingest.logs.destinations import RemoteDestination
+from throttlewatch.ingest.logs.destinations import RemoteDestination, StoreDestination
 from throttlewatch.ingest.logs.entries import LogError
 from throttlewatch.ingest.logs.follow import Follower
 from throttlewatch.ingest.logs.importer import Importer
@@ -24,9 +27,9 @@ LIVE = "origin = 'live'"
 class Following:
     """A follower on a clock that the test moves."""
 
-    def __init__(self, store, *paths, destination=None):
+    def __init__(self, store, *paths, destination=None, zone=UTC):
         self.now = time.time()
-        importer = Importer(store, ImportOptions(zone=UTC), destination)
+        importer = Importer(store, ImportOptions(zone=zone), destination)
         self.follower = Follower(importer, paths, FollowReport(importer), lambda: self.now)
 
     def poll(self, after=1):
@@ -131,6 +134,17 @@ def test_a_restart_catches_up_through_rotations_and_leaves_older_copies_alone(st
             assert (totals(store), totals(store, LIVE)) == ((8, 8), (6, 6))
 
 
+def test_a_log_that_was_empty_is_caught_up_with_after_a_restart(store, tmp_path):
+    os.utime(write(tmp_path / "access.log.2.gz", refusals(-9, 0)), (START, START))
+    log = write(tmp_path / "access.log", [])
+    with Following(store, log):
+        pass
+    os.utime(write(tmp_path / "access.log.1", refusals(0, 2)), (time.time() + 1,) * 2)
+    append(log, refusals(2, 3))
+    with Following(store, log):
+        assert (totals(store), totals(store, LIVE)) == ((3, 3), (3, 3))
+
+
 def test_an_import_beside_a_follower_counts_nothing_twice(store, tmp_path):
     log = write(tmp_path / "access.log", refusals(0, 2))
     with Following(store, log) as following:
@@ -155,6 +169,55 @@ def test_lines_wait_in_the_log_while_the_store_is_away(store, tmp_path, monkeypa
                     following.poll()
         following.poll()
     assert totals(store, LIVE) == (2, 2)
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_follower_killed_at_each_write_in_turn_ends_exact(store, tmp_path, monkeypatch, remote):
+    logs = write(tmp_path / "access.log", []), write(tmp_path / "error.log", [])
+    sent, left = tmp_path / "sent.jsonl", 0
+
+    def dying(step):
+        def run(*arguments, **options):
+            nonlocal left
+            step(*arguments, **options)
+            left -= 1
+            if not left:
+                raise Killed
+
+        return run
+
+    for owner, name in (Store, "insert"), (Store, "insert_arrow"), (LogLedger, "retract"), (RemoteDestination, "write"):
+        monkeypatch.setattr(owner, name, dying(getattr(owner, name)))
+    for turn in range(1, 13):
+        append(logs[1], [error(turn)])
+        append(logs[0], [access(turn), access(turn, 429 if turn % 2 else 503)])
+        left = turn if turn < 12 else -1
+        destination = RemoteDestination(str(sent)) if remote else StoreDestination(store)
+        with closing(destination), closing((following := Following(store, *logs, destination=destination)).follower):
+            with suppress(Killed):
+                following.poll()
+            left = -1
+        if turn % 4 == 0:
+            for log in logs:
+                compress(log.rename(f"{log}-{turn:02}"))
+                log.touch()
+    if remote:
+        EventWriter(store).write_events(list(map(decoder.decode, sent.read_bytes().splitlines())), "live")
+    assert totals(store) == (24, 12)
+
+
+def test_a_followed_line_in_the_repeated_hour_is_placed_by_the_clock(store, tmp_path):
+    log, moment = write(tmp_path / "error.log", []), datetime(2026, 10, 25, 1, 30, tzinfo=UTC)
+    with closing((following := Following(store, log, zone=ZoneInfo("Europe/Berlin"))).follower):
+        following.now = moment.timestamp() - 2
+        following.poll()
+        append(log, [error().replace("2026/03/02 10:00", "2026/10/25 02:30")])
+        following.poll()
+    assert store.query("SELECT ts FROM rejections") == [(moment,)]
 
 
 @pytest.mark.parametrize("status", [429, 503])

@@ -85,6 +85,27 @@ def test_the_variants_of_an_access_line():
 
 
 @pytest.mark.parametrize(
+    "address", ["::1", "2001:DB8::1", "fe80::1%eth0", "[2001:db8::1]:443", f"{IP}:5001", "db-1.example", "unix:"]
+)
+def test_an_address_may_be_written_in_any_of_the_servers_ways(address):
+    assert read(access(ip=address)).ip == read(access(ip=f"192.0.2.9,{address}")).ip == address
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"access.log:{access()}",
+        access()[:-4] + access(1, 429),
+        access().partition(' "-"')[0] + access(1, 429),
+        traefik(DownstreamStatus=None, level="info", time="2026-03-02T10:00:00Z"),
+    ],
+)
+def test_a_line_that_would_be_misread_is_counted_as_unreadable(line):
+    reader = LogReader("log")
+    assert (reader.read([line]), reader.unreadable.count) == (([], []), 1)
+
+
+@pytest.mark.parametrize(
     ("what", "enforced"),
     [
         ("limiting requests, excess: 3.000", True),
@@ -168,6 +189,13 @@ def test_the_repeated_hour_at_the_end_of_summer_time_stays_in_order():
     assert read_times == [read_times[0] + 1200 * step for step in range(8)]
 
 
+def test_a_small_step_back_in_the_repeated_hour_shows_that_the_clock_was_changed():
+    times = Times(time_zone("Europe/Berlin"))
+    earlier = times["2026/10/25 02:50:00"]
+    assert (times["2026/10/25 02:49:59"], times.in_doubt) == (earlier - 1, True)
+    assert (times["2026/10/25 02:40:00"], times.in_doubt) == (earlier + 3000, False)
+
+
 @pytest.mark.parametrize(
     "saved",
     [
@@ -176,6 +204,8 @@ def test_the_repeated_hour_at_the_end_of_summer_time_stays_in_order():
         lambda data: data.replace(b"\n", b"\n \n\n"),
         lambda data: data.rstrip(),
         lambda data: data.replace(b"Mar", b"MAR"),
+        lambda data: b"\0" * 99 + data,
+        lambda data: b"".join(b"\xef\xbb\xbf" + line for line in data.splitlines(keepends=True)),
         gzip.compress,
         lambda data: gzip.compress(data[:50]) + gzip.compress(data[50:]),
     ],

@@ -21,17 +21,10 @@ from throttlewatch.alerts.desk import AlertDesk
 from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.analytics.log_ledger import LogLedger
 from throttlewatch.analytics.store import StoreUnavailable
-from throttlewatch.ingest.logs import files, importer
 from throttlewatch.ingest.logs.entries import LogError
 from throttlewatch.limiter.paths import MOST_ENDPOINTS
 
 LINES = [access(number // 4, 429 if number % 3 == 0 else 200, path=f"/page{number % 5}") for number in range(60)]
-
-
-@pytest.fixture
-def small_pieces(monkeypatch):
-    monkeypatch.setattr(importer, "PIECE_RECORDS", 20)
-    monkeypatch.setattr(files, "BLOCK_BYTES", 700)
 
 
 def raised(store):
@@ -83,7 +76,8 @@ def test_pleasanters_totals_are_not_added_to_its_details(store, tmp_path):
         ("ann", True, 5),
     ]
     assert store.query(
-        "SELECT policy, any(seconds), sum(requests), sum(rejected), sum(would_reject) FROM snapshots GROUP BY 1 ORDER BY 1"
+        "SELECT policy, any(seconds), sum(requests), sum(rejected), sum(would_reject) "
+        "FROM snapshots GROUP BY 1 ORDER BY 1"
     ) == [("*", 60, None, 9, 3), ("General", 60, None, 9, 3)]
 
 

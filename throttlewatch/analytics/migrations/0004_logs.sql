@@ -12,7 +12,12 @@ CREATE TABLE IF NOT EXISTS log_pieces
     next_seq UInt64,
     terms LowCardinality(String),
     followed Bool,
-    stored_at DateTime64(3, 'UTC') MATERIALIZED now64(3)
+    service LowCardinality(String),
+    first_second UInt32,
+    last_second UInt32,
+    borrowed Array(Array(UInt32)) COMMENT 'Ranges of lines whose events came from another log',
+    stored_at DateTime64(3, 'UTC') MATERIALIZED now64(3),
+    INDEX recent last_second TYPE minmax
 )
 ENGINE = MergeTree
 ORDER BY (first_record, log)

@@ -45,7 +45,10 @@ class Follower:
     ) -> None:
         importer.following = True
         self._importer, self._watcher, self._clock = importer, watcher, clock
-        self._tails = [Tail(path, self._new_job, watcher.ended, clock()) for path in paths]
+        self._tails = [
+            Tail(path, importer.state_file("followed", str(path.absolute())), self._new_job, watcher.ended, clock())
+            for path in paths
+        ]
         self._source, self._seq = secrets.token_hex(12), count(1)
         self._beat_at = self._complete_until = 0.0
         self._interrupted = False
@@ -106,6 +109,7 @@ class Follower:
                 for file in tail.files:
                     file.read(now)
         formats = {tail.format for tail in self._tails}
+        self._importer.has_error_log = nginx_error.FORMAT.name in formats
         # A remote destination takes nothing back, so there a log that is still empty is taken for the access log.
         remote = bool(self._importer.destination.name)
         self._importer.access_log_follows = combined.FORMAT.name in formats or (remote and None in formats)

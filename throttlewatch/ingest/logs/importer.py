@@ -7,11 +7,13 @@ journal before any of it is applied, and whoever next takes the lock finishes a 
 import hashlib
 import io
 import os
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import astuple
 from itertools import accumulate, takewhile
+from pathlib import Path
 
 import msgspec
 
@@ -24,11 +26,15 @@ from throttlewatch.ingest.logs.describing import Describer, ImportOptions
 from throttlewatch.ingest.logs.destinations import Destination, StoreDestination
 from throttlewatch.ingest.logs.entries import Entry, LogError, Record
 from throttlewatch.ingest.logs.files import blocks_of_lines
-from throttlewatch.ingest.logs.pieces import START, Chain
+from throttlewatch.ingest.logs.formats import combined
+from throttlewatch.ingest.logs.overlaps import Window, ranges, stretches, time_spans
+from throttlewatch.ingest.logs.pieces import START, Chain, marks_of
 from throttlewatch.ingest.logs.reader import LogReader
 
 PIECE_RECORDS = 100_000
 PIECE_CHARACTERS = 32 * 1024 * 1024
+CONTEXT_RECORDS = 1_000
+"""How far past each end of a piece to look, since an overlap with another log may only just reach into it."""
 
 
 class Importer:
@@ -40,10 +46,16 @@ class Importer:
         self.describer = Describer(options)
         self.destination = destination or StoreDestination(store)
         self.following = False
+        self.has_error_log = False
         self.access_log_follows = False
         """An nginx access log is read along with the error log, and always after it."""
         self._store = store
-        self._journal = store.data / f"import-{hashlib.sha256(self.destination.name.encode()).hexdigest()[:8]}.journal"
+        self._journal = self.state_file("journal")
+
+    def state_file(self, kind: str, subject: str = "") -> Path:
+        """In the data directory. Each destination has its own."""
+        digest = hashlib.sha256(os.fsencode(self.destination.name + subject)).hexdigest()[:16]
+        return self._store.data / f"import-{digest}.{kind}"
 
     @property
     def terms(self) -> str:
@@ -108,6 +120,7 @@ class LogImport:
         self._characters = 0
         self._lines: list[str] = []
         self._records: list[Record] = []
+        self._before: deque[tuple[str, Record]] = deque(maxlen=CONTEXT_RECORDS)
 
     def run(self, stream: io.BufferedIOBase) -> None:
         """Import a whole log, storing each piece while the next is being read."""
@@ -159,8 +172,11 @@ class LogImport:
                     if ended:
                         self._pass(enclosing, len(self._lines))
                     return
-                self._refuse_an_edited_copy()
-                self._store_piece()
+                ahead = 0 if ended or self.caught_up else CONTEXT_RECORDS
+                if len(self._lines) > ahead:
+                    self._store_piece(len(self._lines) - ahead, ended)
+                if len(self._lines) <= ahead:
+                    return
 
     def _pass_known(self) -> None:
         for piece in self.chain.pass_known(self._lines):
@@ -172,6 +188,11 @@ class LogImport:
         self.known += count
         if piece.terms != self._importer.terms:
             self.other_terms = piece.terms
+        self._drop(count)
+
+    def _drop(self, count: int) -> None:
+        last = slice(max(0, count - CONTEXT_RECORDS), count)
+        self._before.extend(zip(self._lines[last], self._records[last], strict=True))
         del self._lines[:count], self._records[:count]
 
     def _remove_earlier_import(self) -> None:
@@ -181,20 +202,55 @@ class LogImport:
             self._importer.remove(earlier.log)
             self.replaced = True
 
-    def _refuse_an_edited_copy(self) -> None:
+    def _in_other_logs(self, spans: list[tuple[int, int]]) -> set[int]:
+        """The places of the waiting lines that were imported as part of another file."""
+        importer, last, before = self._importer, self.chain.last, len(self._before)
+        spans = spans + time_spans([record for _, record in self._before]) if before else spans
+        pieces = importer.ledger.contemporaries(importer.options.service, spans, self.chain.reached)
+        if not pieces:
+            return set()
+        lines = [line for line, _ in self._before] + self._lines
+        window = Window(
+            lines,
+            [record for _, record in self._before] + self._records,
+            marks_of(lines),
+            open_before=last.first_record + last.records == before
+            or any(end == last.records for _, end in last.borrowed),
+            generic=self.reader.format is combined.FORMAT,
+        )
+        # What another log borrowed may be the very lines that a replacement has just removed.
+        shared = (window.shared_with(known, trust_borrowed=not importer.options.replace) for known in stretches(pieces))
+        return {at - before for places in shared for at in places if at >= before}
+
+    def _refuse_an_edited_copy(self, shared: int, ended: bool) -> None:
         original = self.chain.resembled(self._lines)
-        if original and original.terms == self._importer.terms:
+        if not original or original.terms != self._importer.terms:
+            return
+        if not shared or (ended and shared < min(original.records, len(self._lines))):
             raise LogError(
                 f"{self.reader.name} is an edited copy of a log that was imported before, so its lines would count "
                 "twice. Pass --replace to put it in that log's place, or, if it is another server's, its own --service"
             )
 
-    def _store_piece(self) -> None:
+    def _store_piece(self, most: int, ended: bool) -> None:
         importer, format = self._importer, self.reader.format
         assert format
-        count = self._piece_length() if format.holds == "totals" else len(self._lines)
-        piece = self.chain.next_piece(self._lines[:count])
-        piece = msgspec.structs.replace(piece, terms=importer.terms, followed=self.caught_up or self.origin == "live")
+        count = min(most, self._piece_length()) if format.holds == "totals" else most
+        spans = time_spans(self._records)
+        shared = self._in_other_logs(spans)
+        self._refuse_an_edited_copy(len(shared), ended)
+        records, borrowed = self._records[:count], {at for at in shared if at < count}
+        if borrowed:
+            records = [record for at, record in enumerate(records) if at not in borrowed]
+        piece = msgspec.structs.replace(
+            self.chain.next_piece(self._lines[:count]),
+            terms=importer.terms,
+            followed=self.caught_up or self.origin == "live",
+            service=importer.options.service,
+            first_second=spans[0][0],
+            last_second=spans[-1][1],
+            borrowed=ranges(borrowed),
+        )
         remote = bool(importer.destination.name)
         builder = ChangeBuilder(
             importer.ledger,
@@ -205,10 +261,11 @@ class LogImport:
             # History can wait for a retraction, which is slow but right even if the access log lacks a line.
             access_log_follows=importer.access_log_follows and (remote or self.origin == "live"),
         )
-        change = builder.build(self._records[:count])
+        change = builder.build(records)
         importer.commit(change)
-        self.chain.last = change.piece
-        del self._lines[:count], self._records[:count]
+        self.chain.move_past(change.piece)
+        self.known += len(borrowed)
+        self._drop(count)
         self.figures = Figures(*map(sum, zip(astuple(self.figures), astuple(builder.figures), strict=True)))
 
     def _piece_length(self) -> int:

@@ -27,7 +27,7 @@ def _identify(parent: Piece, text: str) -> str:
     return digest.hexdigest()[:24]
 
 
-def _marks(lines: Sequence[str]) -> str:
+def marks_of(lines: Sequence[str]) -> str:
     return struct.pack(f">{len(lines)}H", *[crc32(line.encode()) & 0xFFFF for line in lines]).hex()
 
 
@@ -42,6 +42,12 @@ class Chain:
         self._ledger = ledger
         self._branches: list[Piece] = []
         self.last = START
+        self.reached: dict[str, int] = {}
+        """For each stem on the way here, the record after its last."""
+
+    def move_past(self, piece: Piece) -> None:
+        self.last = piece
+        self.reached[piece.stem] = piece.first_record + piece.records
 
     def pass_known(self, lines: Sequence[str]) -> list[Piece]:
         """Move past the whole pieces with which `lines` begin, and return them."""
@@ -56,7 +62,8 @@ class Chain:
                 text = "\n".join(lines[position : position + piece.records])[: piece.size]
                 if position + piece.records <= len(lines) and _identify(self.last, text) == piece.id:
                     passed.append(piece)
-                    position, self.last = position + piece.records, piece
+                    position += piece.records
+                    self.move_past(piece)
                     break
             else:
                 break
@@ -64,7 +71,7 @@ class Chain:
 
     def _pieces_by_parent(self, first_line: str, count: int) -> dict[str, list[Piece]]:
         if self.last is START:
-            pieces = self._ledger.first_pieces(_marks([first_line]))
+            pieces = self._ledger.first_pieces(marks_of([first_line]))
         else:
             start = self.last.first_record + self.last.records
             pieces = self._ledger.pieces(self.last.log, start, start + count)
@@ -76,14 +83,14 @@ class Chain:
     def enclosing(self, lines: Sequence[str]) -> Piece | None:
         """After `pass_known`: the known piece of which the remaining lines are only the beginning."""
         for piece in self._branches:
-            if piece.records > len(lines) and self._ledger.marks(piece).startswith(_marks(lines)):
+            if piece.records > len(lines) and self._ledger.marks(piece).startswith(marks_of(lines)):
                 return piece
         return None
 
     def resembled(self, lines: Sequence[str]) -> Piece | None:
         """After `pass_known`: the known piece of which the remaining lines are an edited copy."""
         rivals = [piece for piece in self._branches if piece.records >= _EDITED_LINES]
-        own = _distinct(_marks(lines)) if rivals else set()
+        own = _distinct(marks_of(lines)) if rivals else set()
         for piece in rivals:
             theirs = _distinct(self._ledger.marks(piece))
             if len(theirs) >= _EDITED_LINES and len(theirs & own) >= _EDITED_SHARE * len(theirs):
@@ -92,7 +99,7 @@ class Chain:
 
     def next_piece(self, lines: Sequence[str]) -> Piece:
         """After `pass_known`: a piece for new lines. One that parts from a known log gets sources of its own."""
-        text, marks, last = "\n".join(lines), _marks(lines), self.last
+        text, marks, last = "\n".join(lines), marks_of(lines), self.last
         identity = _identify(last, text)
         own_stem = last is START or bool(self._branches)
         return Piece(

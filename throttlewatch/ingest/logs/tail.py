@@ -21,6 +21,7 @@ from throttlewatch.ingest.logs.importer import PIECE_RECORDS, LogImport
 LINGER_SECONDS = 120
 """How long a renamed file is still read after it last grew, since old workers may go on writing to it."""
 
+_BEGAN_EMPTY = b"began empty"
 _COMPARED_BYTES = 1024
 _ROTATED = r"[.-]\d[\d._T-]*(?:\.gz)?"
 
@@ -45,6 +46,7 @@ class OpenFile:
                     return
             self.file.seek(-len(data), os.SEEK_CUR)
         self.at_end = self.job.caught_up = True
+        self.job.reader.times.reached = now
 
     def store(self) -> None:
         self.job.store()
@@ -67,11 +69,15 @@ class OpenFile:
 
 
 class Tail:
-    """`on_end` is told of each file that is finished with, and of the error, if any, that cut it short."""
+    """`on_end` is told of each file that is finished with, and of the error, if any, that cut it short.
+
+    The file `note` dates from when the log was first followed. A restart needs it if no line has been stored since.
+    """
 
     def __init__(
         self,
         path: Path,
+        note: Path,
         new_job: Callable[[Path, Origin], LogImport],
         on_end: Callable[[LogImport, LogError | None], object],
         now: float,
@@ -81,6 +87,13 @@ class Tail:
             if path.exists() and not path.is_file():
                 raise LogError(f"{path} is not a regular file, so it cannot be followed")
             self._current: OpenFile | None = OpenFile(path, new_job(path, "import"), now)
+            empty = not path.stat().st_size
+        try:
+            if not note.exists():
+                note.write_bytes(_BEGAN_EMPTY if empty else b"")
+            self._followed_since_ns, self._began_empty = note.stat().st_mtime_ns, note.read_bytes() == _BEGAN_EMPTY
+        except OSError as error:
+            raise LogError(f"cannot write {note}: {error.strerror}") from None
         self._renamed: list[OpenFile] = []
         self._format: str | None = None
         self._lost_track = True
@@ -107,7 +120,7 @@ class Tail:
                 self._end(file)
         if current := self._current:
             if current.truncated():
-                current.store()
+                current.job.store(ended=True)
                 self._current, self._lost_track = None, True
                 self._end(current)
             elif not current.is_at(self._path):
@@ -128,8 +141,12 @@ class Tail:
         origin: Origin = "live"
         if self._lost_track:
             probes = ((at, self._probe(copies[at][1])) for at in reversed(range(len(copies))))
-            newest_known, probe = next(((at, job) for at, job in probes if job), (len(copies), None))
-            copies, origin = copies[newest_known:], probe.origin if probe else "import"
+            newest_known, probe = next(((at, job) for at, job in probes if job), (0, None))
+            if probe:
+                copies, origin = copies[newest_known:], probe.origin
+            else:
+                copies = [copy for copy in copies if copy[0] > self._followed_since_ns]
+                origin = "live" if self._began_empty else "import"
         else:
             copies = [copy for copy in copies if copy[0] >= (self._renamed_at_ns or 0)]
         for modified_ns, path in copies:

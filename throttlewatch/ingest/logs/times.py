@@ -13,6 +13,7 @@ FUTURE_SECONDS = 86_400
 _MONTHS = {name: f"{at:02}" for at, name in enumerate(re.findall("...", "janfebmaraprmayjunjulaugsepoctnovdec"), 1)}
 _COMMON = re.compile(r"(\d\d?)/([A-Za-z]{3})/(\d{4})[: ]([\d:.]+) ?(\S*)")
 _REMEMBERED = 4096
+_DISORDER_SECONDS = 60
 
 
 def time_zone(name: str) -> tzinfo:
@@ -31,12 +32,14 @@ class Times(dict[str, float]):
     """`times[text]` is epoch seconds, or raises ValueError. One log's times are looked up in the log's order.
 
     A time with no zone is in `zone`, or else local. In the hour that the end of summer time repeats, it is the
-    reading nearer to the time before it.
+    earlier reading, unless the log is known to have `reached` a later time.
     """
 
     def __init__(self, zone: tzinfo | None = None) -> None:
         self._zone = zone
-        self._previous = 0.0
+        self.reached = 0.0
+        self.in_doubt = False
+        """A time in the repeated hour was taken for the earlier one, and none since has shown the clock go back."""
         self.assumed_zone = ""
         """Set once a time with no zone has been read."""
 
@@ -55,11 +58,12 @@ class Times(dict[str, float]):
         except (KeyError, ValueError, OverflowError):
             raise ValueError(f"{text[:40]!r} is not a time") from None
         if first < second:
-            self._previous = plausible(min(first, second, key=lambda reading: abs(reading - self._previous)))
-            return self._previous
+            self.in_doubt = first >= self.reached - _DISORDER_SECONDS
+            self.reached = plausible(first if self.in_doubt else second)
+            return self.reached
         if len(self) >= _REMEMBERED:
             self.clear()
-        self._previous = self[text] = plausible(first)
+        self.reached = self[text] = plausible(first)
         return first
 
 

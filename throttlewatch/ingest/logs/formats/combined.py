@@ -6,17 +6,25 @@ from throttlewatch.ingest.logs.entries import Entry
 from throttlewatch.ingest.logs.formats.base import Format, request_parts, unescape
 from throttlewatch.ingest.logs.times import Times
 
+# A line that was cut off, as by a crash, runs into the next one.
+_NOT_RUN_ON = r"(?![A-Z]++ /|[.:a-f])"
 # The usual line, in one step: no prefix, no escapes, and a request line that needs no decoding.
 _plain = re.compile(
-    r'([^ ]++) - ([^ ]++) \[([^]]{16,40}+)\] "([A-Z]++) (/[^ ?%#"]*+)(?:\?([^ "]*+))? HTTP/[\d.]++" (\d\d\d) [\d-]++'
-    r'(?: "[^"]*+" "([^"]*+)"(?: "([^"]*+)")?)?'
+    r'([0-9a-f.:]++) - ([^ ]++) \[([^]]{26})\] "([A-Z]++) (/[^ ?%#"]*+)(?:\?([^ "]*+))? HTTP/[\d.]++" (\d\d\d) [\d-]++'
+    r'(?: "[^"]*+" "([^"]*+)"(?: "([^"]*+)")?+)?+' + _NOT_RUN_ON
 ).match
 
 _TEXT = r'[^"\\]*+(?:\\.[^"\\]*+)*+'
-_REST = rf' \[([^]]{{16,40}}+)\] "({_TEXT})" (\d\d\d) [\d-]++(?: "{_TEXT}" "({_TEXT})"(?: "([^"]*+)")?)?'
-_general = re.compile(r"([^ ]++) [^ ]++ ([^ ]++)" + _REST).match
+# Before the address may come a byte order mark, the NULs that a truncation leaves, or the hops before it.
+_ADDRESS = r"(?:[^ ]*[\0\ufeff,])?+([0-9A-Fa-f.:]++(?:%\w++)?+(?= )|unix:|(?:[\w.-]++|\[[\w.:]++\])(?::\d++)?+)"
+_REST = (
+    rf' \[([^][]{{16,40}}+)\] "({_TEXT})" (\d\d\d) [\d-]++(?: "{_TEXT}" "({_TEXT})"(?: "([^"]*+)")?+)?+{_NOT_RUN_ON}'
+)
+_general = re.compile(rf"{_ADDRESS} [^ ]++ ([^ ]++){_REST}").match
 # After a syslog prefix or a virtual host, or with spaces in the user's name.
-_prefixed = re.compile(r'\s*+(?:\S++ ++){0,12}?((?=[^ ]*[.:]|localhost)\S++) - ([^"]{1,1024}?|"")' + _REST).match
+_prefixed = re.compile(
+    rf'\s*+(?:[^\s"]\S*+ ++){{0,12}}?(?=[^ ]*[.:]|localhost){_ADDRESS} - ((?:[^"\\]|\\.)+?|""){_REST}'
+).match
 
 
 def read(line: str, times: Times) -> Entry:

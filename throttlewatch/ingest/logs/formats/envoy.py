@@ -8,7 +8,9 @@ from throttlewatch.ingest.logs.times import Times
 
 _line = re.compile(
     r'[^"]{0,300}?\[(\d{4}-[^]]{12,40})\] "(.*? (?:HTTP/[\d.]+|-))" (\d{1,3}) (-|[A-Z][A-Za-z_,]*+)'
-    r'(?: \S++ \S++ "[^"]*+")?? \d++ \d++ [\d-]++ [\d-]++ "([^"]*+)"(?: "(.*?)" "([^"]*+)")?'
+    r'(?: \S++ \S++ "[^"]*+")?? \d++ \d++ [\d-]++ [\d-]++ '
+    # Envoy escapes nothing, so a quote ends a header only where the next field or the line's end follows.
+    r'"((?:[^"]++|"(?! "|\s*+$))*+)"(?: "(.*?)" "([^"]*+)")?'
 ).match
 
 

@@ -28,7 +28,7 @@ _decode = json_reader(_Line)
 def read(text: str, times: Times) -> Entry | None:
     line = _decode(text)
     if line.downstream_status is None:
-        if line.level and line.time:
+        if line.level and line.time and not line.start_utc:
             return None
         raise ValueError("expected `DownstreamStatus`")
     _, path, query = request_parts(f"GET {line.request_path}")
