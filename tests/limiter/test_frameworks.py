@@ -302,6 +302,25 @@ def test_a_wsgi_client_that_leaves_in_mid_stream_frees_its_slot(build):
     assert limiter.hit("slot", ANN)
 
 
+def sign_in(get_response):
+    def middleware(request):
+        name = request.GET["as"]
+        request.user = SimpleNamespace(is_authenticated=bool(name), get_username=lambda: name)
+        return get_response(request)
+
+    return middleware
+
+
+def test_django_knows_its_user_and_reports_no_refusal_as_an_error(build, caplog):
+    limiter = build({"p": {**ONE, "key": "user", "status": 503}})
+    middleware = [f"{__name__}.sign_in", "throttlewatch.limiter.django.RateLimitMiddleware"]
+    with ExitStack() as stack:
+        django_project(limiter, stack, MIDDLEWARE=middleware, THROTTLEWATCH_LIMITER=limiter)
+        paths = [f"/echo?as={name}" for name in ("ann", "bob", "ann", "", "")]
+        assert statuses(wsgi_client(get_wsgi_application()), *paths) == [200, 200, 503, 200, 200]
+    assert not caplog.records
+
+
 def test_django_takes_a_policy_file_and_identify_by_name(tmp_path, monkeypatch):
     (tmp_path / "limits.yaml").write_text(json.dumps({"policies": {"p": ONE}}))
     monkeypatch.setitem(

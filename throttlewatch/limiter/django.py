@@ -48,7 +48,9 @@ class RateLimitMiddleware:
         if outcome is None:
             return self._get_response(request)
         if isinstance(outcome, Response):
-            return HttpResponse(outcome.body, status=outcome.status, headers=outcome.headers)
+            response = HttpResponse(outcome.body, status=outcome.status, headers=outcome.headers)
+            response._has_been_logged = True  # Or Django would log each refusal, and mail each 503 to the admins.
+            return response
         visit, decision = outcome
         with self._gate.serving(visit, decision):
             response = self._get_response(request)
