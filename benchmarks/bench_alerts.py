@@ -7,7 +7,8 @@ clock is shifted so that a minute is about to end. Samples are spread over the s
 The other figures are taken on a copy of the 30-day corpus, whose heavy clients keep hundreds of alerts firing.
 A backtest of all shipped rules is compared with stepping the live evaluator a minute at a time. That would take hours,
 so it is timed over runs of minutes spread across days and hours, and multiplied up. Then 100,000 more clients are
-refused in the last hour, and whole evaluations are timed (queries, state and outbox); the median counts.
+refused in the last hour, and go on being refused between the evaluations that are timed (queries, state and outbox).
+The median counts.
 """
 
 import os
@@ -98,16 +99,25 @@ def _one_minute(store: Store, runs: int) -> float:
 
 
 def _one_evaluation(store: Store) -> float:
-    start = END - MINUTE
-    store.command(
-        f"""INSERT INTO rejections (source, seq, ts, service, policy, enforced, endpoint, client, ip, status)
-            SELECT 'crowd', number, fromUnixTimestamp64Milli(toInt64({start} - 1 - number * 30), 'UTC'), 'api', 'api',
-                true, '/v1/orders', concat('crowd-', toString(number)),
-                IPv4NumToString(toUInt32(toUInt32(toIPv4('198.18.0.0')) + number)), 429
-            FROM numbers({ACTIVE_CLIENTS})"""
-    )
-    live = _running_at(store, start)
-    return statistics.median(_timed(live.evaluate, now) for now in range(start + INTERVAL, END, INTERVAL))
+    start, apart = END - MINUTE, 30
+
+    def refuse(since: int, until: int) -> None:
+        store.command(
+            f"""INSERT INTO rejections (source, seq, ts, service, policy, enforced, endpoint, client, ip, status)
+                SELECT 'crowd', instant, fromUnixTimestamp64Milli(instant, 'UTC'), 'api', 'api', true, '/v1/orders',
+                    concat('crowd-', toString(caller)), IPv4NumToString(toUInt32({0xC6120000} + caller)), 429
+                FROM (
+                    SELECT toInt64({since} + number * {apart}) AS instant,
+                        intDiv(instant, {apart}) % {ACTIVE_CLIENTS} AS caller
+                    FROM numbers({(until - since) // apart}))"""
+        )
+
+    refuse(start - ACTIVE_CLIENTS * apart, start)
+    live, seconds = _running_at(store, start), []
+    for now in range(start + INTERVAL, END, INTERVAL):
+        refuse(now - INTERVAL, now)
+        seconds.append(_timed(live.evaluate, now))
+    return statistics.median(seconds)
 
 
 class _Clock:

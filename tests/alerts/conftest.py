@@ -1,6 +1,11 @@
+import email
+import email.policy
+
 import pytest
+from aiosmtpd.controller import Controller
 
 from tests.support.alerting import Hook, Watch
+from tests.support.services import free_port
 
 
 @pytest.fixture
@@ -14,3 +19,20 @@ def watch(store, hook):
     watch = Watch(store, hook)
     yield watch
     watch.service.stop()
+
+
+class Inbox(list):
+    async def handle_DATA(self, _server, _session, envelope):
+        self.append((envelope.rcpt_tos, email.message_from_bytes(envelope.content, policy=email.policy.default)))
+        return "250 OK"
+
+
+@pytest.fixture
+def inbox():
+    """What an SMTP server on loopback has received, as `(recipients, message)`."""
+    server = Controller(inbox := Inbox(), hostname="127.0.0.1", port=free_port(), ready_timeout=60)
+    inbox.port = server.port
+    inbox.url = f"mailto://127.0.0.1:{server.port}?from=alerts@example.com&to=soc@example.com"
+    server.start()
+    yield inbox
+    server.stop()

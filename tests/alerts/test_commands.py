@@ -9,9 +9,10 @@ import pytest
 from click.testing import CliRunner
 from pydantic import BaseModel
 
+from tests.alerts.manual import ALERTS_PAGE, RECEIVERS_PAGE, blocks
 from tests.support.pipeline import run
 from tests.support.services import ROOT
-from throttlewatch.alerts import rules, settings, timelines
+from throttlewatch.alerts import rules, settings, timeline_file
 from throttlewatch.alerts.receivers import check_receiver
 from throttlewatch.analytics.guard import run_query
 from throttlewatch.cli.alerts import alerts
@@ -19,7 +20,6 @@ from throttlewatch.cli.main import main
 from throttlewatch.cli.settings import load_settings
 
 EXAMPLES = ROOT / "examples" / "alerts"
-ALERTS_PAGE, RECEIVERS_PAGE = ((ROOT / "docs" / name).read_text() for name in ("alerts.md", "receivers.md"))
 
 
 def invoke(*arguments, status=0):
@@ -33,10 +33,6 @@ def command(watch, monkeypatch):
     """Runs a command on the test's store, which this process has open already."""
     monkeypatch.setattr("throttlewatch.cli.settings.Settings.open_store", lambda _: nullcontext(watch.store))
     return invoke
-
-
-def blocks(page, language):
-    return re.findall(f"```{language}\n(.*?)```", page, re.DOTALL)
 
 
 def test_the_real_log_raises_one_rate_alert_and_six_client_alerts(access_log, tmp_path):
@@ -82,6 +78,38 @@ def test_list_acknowledge_silence_and_expire(watch, command):
     assert "more than 100 refusals in 1h" in command("rules").stdout
 
 
+def test_an_alert_is_shown_and_silenced_by_its_id(watch, command):
+    assert "No scheduler has evaluated" in command("list").stderr
+    watch.refuse(101, client="<b>\x1b", ip="203.0.113.7")
+    watch.run(1)
+    assert "1 alert. The rules were last evaluated at 2026-06-01T12:01:05Z" in command("list").stderr
+    [alert] = watch.desk.firing()
+    shown = " ".join(command("show", alert.id).stdout.split())
+    assert all(part in shown for part in (r"client=<b>\x1b", "top ip 203.0.113.7 (101)", "top policy login (101)"))
+    assert json.loads(command("show", alert.id, "--format", "json").stdout)["value"] == 101
+    assert "matches: 1" in command("silence", alert.id, "--for", "1h 30m", "--reason", "known").stderr
+    assert watch.desk.silences()[0].matchers == {"rule": "client-throttles", "client": "<b>\x1b"}
+    assert "no alert has the id" in command("show", "0" * 16, status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "status", "message"),
+    [
+        ("tests: {quiet: {expect: []}}", 0, "a valid rule-test file"),
+        ("rules: absent.yaml\ntests: {quiet: {expect: []}}", 1, "absent.yaml: No such file"),
+        ("tests:\n  a: {expect: [{rule: nonsense}]}", 1, "f.yaml:2: tests.a.expect.0.rule: expected one of"),
+        ("rules: {}\nrule: {}", 1, "f.yaml:2: rule: unknown key"),
+        (blocks(ALERTS_PAGE, "yaml")[1], 0, "scanner: the query's value over 10m is above 50"),
+        ("rules: {mine: {window: 5m, sql: SELECT clint AS value FROM rejections}}", 1, "f.yaml: rules.mine.sql: "),
+        ("receivers: {chat: {apprise: 'slak://s3cret'}}", 1, "receivers.chat.apprise: Apprise does not accept"),
+    ],
+)
+def test_check_finds_what_would_stop_a_start_or_a_test(tmp_path, text, status, message):
+    (tmp_path / "f.yaml").write_text(text)
+    result = CliRunner().invoke(main, ["check", str(tmp_path / "f.yaml")], catch_exceptions=False)
+    assert (result.exit_code, message in result.output, "s3cret" in result.output) == (status, True, False)
+
+
 def test_send_test_and_the_manuals_signature_check(hook, tmp_path):
     (config := tmp_path / "settings.yaml").write_text(f"receivers: {{soc: {{webhook: '{hook.url}', secret: shared}}}}")
     invoke("send-test", "soc", "--config", config)
@@ -108,7 +136,7 @@ def test_every_shipped_rule_has_a_timeline():
 
 
 def test_a_failing_timeline_says_what_differs(tmp_path):
-    (file := tmp_path / "test.yaml").write_text(blocks(ALERTS_PAGE, "yaml")[1].replace("fired_at: 5m", "fired_at: 4m"))
+    (file := tmp_path / "test.yaml").write_text(blocks(ALERTS_PAGE, "yaml")[2].replace("fired_at: 5m", "fired_at: 4m"))
     assert invoke("test", file, status=1).stdout.splitlines() == [
         "FAIL  a dip does not split the alert",
         "        missing: sustained-429-rate fired_at=4m resolved_at=12m",
@@ -132,7 +160,7 @@ def test_a_bad_timeline_is_named(tmp_path, timeline, message):
 
 
 def test_the_manuals_examples_work(watch, tmp_path):
-    watch.start(blocks(ALERTS_PAGE, "yaml")[0])
+    watch.start(blocks(ALERTS_PAGE, "yaml")[1])
     watch.refuse(51, ip="203.0.113.7", path="/{n}")
     watch.run(2)
     assert [row[0] for row in run_query(watch.store, blocks(ALERTS_PAGE, "sql")[0]).rows] == ["scanner"]
@@ -150,7 +178,7 @@ def test_the_manual_names_every_key_rule_and_command():
         models = [one for one in vars(module).values() if isinstance(one, type) and issubclass(one, BaseModel)]
         return {key for model in models if model.__module__ == module.__name__ for key in model.model_fields}
 
-    names = keys(rules) - {"name"} | keys(timelines) | {*get_args(rules.RejectionField)}
+    names = keys(rules) - {"name"} | keys(timeline_file) | {*get_args(rules.RejectionField)}
     names |= {rule.name for rule in rules.load_rules()}
     assert {name for name in names if f"`{name}`" not in ALERTS_PAGE} == set()
     assert {name for name in keys(settings) if f"`{name}`" not in RECEIVERS_PAGE} == set()

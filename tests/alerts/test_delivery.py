@@ -174,6 +174,38 @@ def test_a_second_scheduler_stands_by_and_takes_over(watch, hook):
     assert [message["commonLabels"]["client"] for message in hook.messages()] == ["first", "second"]
 
 
+def test_a_standby_takes_over_with_the_rules_as_they_are_now(watch, hook):
+    watch.start("rules:")
+    second = AlertService(watch.store, watch.settings, watch.clock)
+    watch.refuse(20)
+    watch.rules_file.write_text("rules: {mine: {extends: client-throttles, above: 10}}")
+    for seconds in (5, 10):
+        watch.run(0, seconds, beat=True)
+        second.evaluate()
+    watch.service.stop()
+    for _ in range(2):
+        assert second.evaluate()
+        second.deliver("soc")
+    second.stop()
+    assert hook.heard() == [("firing", "mine")]
+
+
+def test_alertmanager_is_never_led_to_resolve_what_still_fires(watch, hook):
+    """It knows an alert by its labels alone, and ends one that is not sent again."""
+    watch.start(receivers={"am": {"alertmanager": hook.url}})
+    watch.refuse(101)
+    watch.run(1, beat=True)
+    watch.refuse(101, minutes=-300)
+    for minute in (2, 5, 8):
+        watch.run(minute, beat=True)
+    assert [alert.state for alert in watch.alerts(CLIENT)] == ["resolved", "firing"]
+    watch.desk.silence({"client": "acme"}, "2h", "known", "on call")
+    watch.run(11, beat=True)
+    ends = [alert["endsAt"] for call in hook.calls for alert in call.json]
+    assert min(ends) > "2026-06-01T12:11"
+    assert ends[-1] == "2026-06-01T12:21:05Z"
+
+
 VICTIM = """
 import os, pkgutil, signal, sys
 from pathlib import Path
@@ -186,8 +218,8 @@ place, name = step.rsplit(".", 1)
 owner = pkgutil.resolve_name(f"throttlewatch.alerts.{place}")
 original = getattr(owner, name)
 
-def then_die(*arguments):
-    original(*arguments)
+def then_die(*arguments, **options):
+    original(*arguments, **options)
     os.kill(os.getpid(), signal.SIGKILL)
 
 setattr(owner, name, then_die)

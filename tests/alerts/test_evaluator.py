@@ -2,20 +2,14 @@
 
 import pytest
 
+from tests.alerts.test_sql_rules import BUSY_PATHS
+from tests.ingest.logs.test_follow import Following
 from tests.support.alerting import at
 from tests.support.events import rejection, snapshot
-from throttlewatch import ThrottlewatchError
+from throttlewatch.alerts.breaches import Scanner
 from throttlewatch.analytics.guard import run_query
 
 RATE, CLIENT = "sustained-429-rate", "client-throttles"
-BUSY_PATHS = """
-rules:
-  busy-path:
-    sql: SELECT path, count() AS value FROM rejections GROUP BY path; -- as pasted from the console
-    window: 2m
-    above: 5
-    resolve_after: 1m
-"""
 
 
 def test_a_rate_alert_is_pending_then_fires_then_resolves(watch, hook):
@@ -215,6 +209,19 @@ def test_history_pages_nobody_but_is_listed(watch, hook, origin):
     assert [(alert.rule, alert.history) for alert in watch.desk.alerts(at(0), at(6))] == [(RATE, True), (CLIENT, True)]
 
 
+def test_a_followed_log_pages_for_what_it_gains_alone(watch, hook, tmp_path):
+    def lines(address):
+        return f'{address} - - [01/Jun/2026:12:00:00 +0000] "GET /login HTTP/1.1" 429 0 "-" "curl"\n' * 101
+
+    (log := tmp_path / "access.log").write_text(lines("203.0.113.7"))
+    with Following(watch.store, log) as following:
+        with log.open("a") as file:
+            file.write(lines("203.0.113.8"))
+        following.poll()
+    watch.run(1)
+    assert [message["commonLabels"]["client"] for message in hook.messages()] == ["203.0.113.8"]
+
+
 def test_five_thousand_clients_are_one_message_and_all_are_listed(watch, hook):
     watch.store.command(
         """INSERT INTO rejections (source, seq, ts, service, policy, enforced, endpoint, client)
@@ -248,69 +255,6 @@ def test_a_lockdown_pages_on_every_refusal(watch, hook):
         watch.run(minute, 10, beat=True)
     assert [alert.fired_at for alert in watch.alerts("lockdown")] == [at(1), at(2)]
     assert hook.heard().count(("firing", "lockdown")) == 2
-
-
-def test_a_sql_rule_fires_resolves_and_catches_up(watch, hook):
-    watch.start(BUSY_PATHS)
-    watch.run(0, beat=True)
-    watch.refuse(6, path="/a")
-    watch.refuse(5, path="/b")
-    watch.run(1, beat=True)
-    assert [(alert.labels, alert.value) for alert in watch.desk.firing()] == [({"path": "/a"}, 6)]
-    watch.run(5, beat=True)
-    watch.refuse(1, minutes=1, path="/b")
-    watch.run(6, beat=True)
-    found = [(alert.labels["path"], alert.fired_at, alert.resolved_at) for alert in watch.alerts("busy-path")]
-    assert found == [("/a", at(1), at(4)), ("/b", at(2), at(4))]
-    assert found == [(alert.labels["path"], alert.fired_at, alert.resolved_at) for alert in watch.desk.backtest()]
-
-
-def test_a_long_backlog_of_a_sql_rule_is_worked_off_in_parts(watch, monkeypatch):
-    monkeypatch.setattr("throttlewatch.alerts.evaluator.SQL_RUNS_AT_ONCE", 4)
-    watch.start(BUSY_PATHS)
-    watch.run(0, beat=True)
-    watch.refuse(60, every=10, path="/a")
-    states = []
-    for seconds in (5, 10, 15, 20):
-        watch.run(14, seconds, beat=True)
-        states += [alert.state for alert in watch.alerts("busy-path")]
-    assert states == ["firing", "firing", "firing", "resolved"]
-
-
-def test_a_failing_query_resolves_nothing_and_one_alert_says_why(watch, hook):
-    watch.start(BUSY_PATHS.replace("count()", "max(toUInt8(user)) + count()"))
-    watch.run(0, beat=True)
-    watch.refuse(6, path="/a", user="1")
-    assert watch.run(1, beat=True)
-    watch.refuse(1, minutes=1.5, user="not a number")
-    watch.refuse(101, minutes=8, user="1")
-    for minute in (9, 10):
-        assert not watch.run(minute, beat=True)
-    assert watch.firing() == ["busy-path", CLIENT, "rule-failing"]
-    assert watch.alerts("rule-failing")[0].labels == {"failing_rule": "busy-path"}
-    watch.rules_file.write_text(BUSY_PATHS)
-    for minute in (11, 12, 13):
-        watch.run(minute, beat=True)
-    assert watch.firing() == [CLIENT]
-    assert [alert.fired_at for alert in watch.alerts("busy-path")] == [at(1), at(9)]
-
-
-@pytest.mark.parametrize(
-    ("sql", "cause"),
-    [
-        ("SELECT count() FROM rejections", "no column named `value`"),
-        ("SELECT lower(client), count() AS value FROM rejections GROUP BY 1", "plain name"),
-        ("SELECT client AS value FROM rejections", "must be a number"),
-        ("SELECT 1 AS value, 2 AS severity", "cannot be named `severity`"),
-        ("SELECT nonsense AS value FROM rejections", "nonsense"),
-        ("SELECT count() AS value FROM system.tables", "system"),
-        ("DROP TABLE rejections", ""),
-    ],
-)
-def test_a_wrong_query_stops_the_start(watch, sql, cause):
-    watch.start(f"rules:\n  mine:\n    window: 5m\n    sql: {sql}")
-    with pytest.raises(ThrottlewatchError, match=f"rules.yaml: rules.mine.sql: .*{cause}"):
-        watch.service.start()
 
 
 def test_rules_are_reloaded_and_a_broken_file_leaves_the_last_ones_in_force(watch, hook):
@@ -362,3 +306,64 @@ def test_a_half_written_rules_file_is_not_used(watch, hook):
         watch.rules_file.write_text(content)
         watch.run(0, seconds)
     assert hook.heard() == [("firing", "mine")]
+
+
+def test_a_lagging_service_is_not_judged_on_part_of_a_minute(watch, hook):
+    watch.traffic([50] * 4)
+    watch.beat(4)
+    watch.run(14)
+    watch.write([snapshot(ts=at(4), requests=10, rejected=10)])
+    watch.beat(4, 10)
+    watch.run(14, 15)
+    assert hook.heard(RATE) == []
+    watch.write([snapshot(ts=at(4, 10), requests=20)])
+    watch.beat(4, 20)
+    watch.run(14, 25)
+    watch.beat(5)
+    watch.run(15, 5)
+    assert [(alert.fired_at, alert.late) for alert in watch.alerts(RATE)] == [(at(5), True)]
+
+
+def test_a_source_whose_clock_is_far_behind_holds_up_no_other(watch, hook):
+    watch.traffic([50] * 5)
+    watch.beat(-55, source="wrong-clock")
+    watch.run(5, beat=True)
+    assert hook.heard(RATE) == [("firing", RATE)]
+
+
+def test_a_source_whose_clock_is_far_ahead_resolves_nothing_once_it_stops(watch, hook):
+    watch.refuse(101)
+    watch.beat(600)
+    for minute in (1, 2, 3, 70):
+        watch.run(minute)
+    assert watch.firing() == [CLIENT, "source-silent"]
+
+
+def test_refusals_stored_during_an_evaluation_raise_the_client_alert_alone(watch, hook, monkeypatch):
+    watch.refuse(90, ip="203.0.113.7")
+    scan = Scanner.breaches
+
+    def store_more_after_the_client_rule(scanner, rule, *arguments):
+        found = scan(scanner, rule, *arguments)
+        if rule.name == CLIENT and watch.store.value("SELECT count() FROM rejections") == 90:
+            watch.refuse(20, minutes=0.5, ip="203.0.113.7")
+        return found
+
+    monkeypatch.setattr(Scanner, "breaches", store_more_after_the_client_rule)
+    watch.run(0, 35)
+    watch.run(0, 40)
+    assert hook.heard() == [("firing", CLIENT)]
+    assert watch.alerts(CLIENT)[0].fired_at == at(0, 31)
+
+
+def test_a_late_event_does_not_make_a_new_rule_page_for_the_past(watch, hook):
+    watch.start("rules:")
+    watch.traffic([10] * 5)
+    watch.run(600, beat=True)
+    watch.start("rules: {strict: {extends: sustained-429-rate, above: 1%}}")
+    watch.traffic([0], policy="other")
+    watch.run(601, beat=True)
+    assert hook.heard() == []
+    watch.traffic([10] * 5, first=601)
+    watch.run(606, beat=True)
+    assert hook.heard() == [("firing", "strict")]

@@ -1,7 +1,5 @@
 """Each kind of receiver, against a server on loopback."""
 
-import email
-import email.policy
 import hmac
 import logging
 import re
@@ -16,10 +14,10 @@ from datetime import UTC, datetime
 import httpx
 import pytest
 import requests
-from aiosmtpd.controller import Controller
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.alerts.manual import RECEIVERS_PAGE
 from tests.support.alerting import at
 from tests.support.services import Process, free_port, require, wait_for
 from throttlewatch import ThrottlewatchError
@@ -43,7 +41,13 @@ ALERT = Alert(
     value=150,
     threshold=100,
     runbook="https://wiki.example/throttles",
-    top={"client": [("acme", 150)], "endpoint": [("/token", 140), ("/users/{id}", 10)], "ip": [("2001:db8::1", 150)]},
+    top={
+        "client": [("acme", 150)],
+        "endpoint": [("/token", 140), ("/users/{id}", 10)],
+        "ip": [("2001:db8::1", 150)],
+        "service": [("shop", 150)],
+        "policy": [("token", 140), ("api", 10)],
+    },
 )
 
 
@@ -58,27 +62,29 @@ def deliver(message, **receiver):
     send(Receiver(**receiver), message, DASHBOARD, round(time.time() * 1000))
 
 
-def test_a_notice_is_enough_to_act_on():
-    assert messages.title(notice()) == "FIRING (warning) client-throttles: client=acme"
-    assert messages.text(notice(late=True), DASHBOARD).splitlines() == [
-        "150 refusals in 1h; the threshold is 100.",
-        "Since 2026-06-01T12:00:00Z (reported late).",
-        "One client keeps being refused.",
-        "Alert: https://throttlewatch.example/alerts/0123456789abcdef",
-        "Runbook: https://wiki.example/throttles",
-        "Top addresses: 2001:db8::1 (150)",
-        "Top endpoints: /token (140), /users/{id} (10)",
-        f"Dashboard: {DASHBOARD}/offender?from=2026-06-01T11:00:00Z&to=2026-06-01T12:15:00Z&client=acme",
-    ]
+def test_a_notice_reads_as_the_manual_shows():
+    assert f"```text\n{messages.title(notice())}\n{messages.text(notice(), DASHBOARD)}\n```" in RECEIVERS_PAGE
+    assert "Since 2026-06-01 12:00:00 UTC (reported late)." in messages.text(notice(late=True), DASHBOARD)
+    over = messages.text(notice("resolved"), DASHBOARD)
+    assert over.startswith("This is over")
+    assert "From 2026-06-01 12:00:00 UTC until 2026-06-01 13:05:00 UTC." in over
+    assert "acknowledge" not in over
 
 
-@given(st.text() | st.text("<>@&*_`~[]#:/w.|\n\\a"))
+@given(st.text() | st.text("<>@&*_`~[]#:/w.|\n\\a=?"))
 def test_inert_text_holds_nothing_that_acts(text):
     assert inert(text).isprintable()
-    assert not re.search(r"[<>@&*`~\[\]#\\]|://|www\.|\|\||(^|\s)_", inert(text))
+    assert not re.search(r"[<>&*`~\[\]#\\]|(?<![A-Za-z0-9])@|://|www\.|\|\||(^|\s)_|=\?", inert(text))
 
 
-@pytest.mark.parametrize("text", ["acme", "build_bot-7", "203.0.113.7", "2001:db8:a:b::/64", "/v1/{id}", "Zoë", "顧客"])
+@pytest.mark.parametrize("text", ["@ann.lee", "é@ann.lee", "x@ann", "x@everyone.example", "x@Room.example"])
+def test_only_an_email_address_keeps_its_at_sign(text):
+    assert inert(text) == text.replace("@", "%40")
+
+
+@pytest.mark.parametrize(
+    "text", ["acme", "ann@example.com", "build_bot-7", "203.0.113.7", "2001:db8:a:b::/64", "/v1/{id}", "Zoë", "顧客"]
+)
 def test_ordinary_names_are_left_alone(text):
     assert inert(text) == text
 
@@ -120,24 +126,13 @@ def test_a_bad_apprise_url_is_refused_without_being_shown(caplog):
     assert "s3cret" not in caplog.text
 
 
-def test_email():
-    class Inbox(list):
-        async def handle_DATA(self, _server, _session, envelope):
-            self.append(envelope)
-            return "250 OK"
-
-    server = Controller(inbox := Inbox(), hostname="127.0.0.1", port=free_port())
-    server.start()
-    try:
-        url = f"mailto://127.0.0.1:{server.port}?from=alerts@example.com&to=soc@example.com"
-        deliver(notice(labels={"client": UNRULY}), apprise=url)
-    finally:
-        server.stop()
-    [envelope] = inbox
-    mail = email.message_from_bytes(envelope.content, policy=email.policy.default)
-    assert (envelope.rcpt_tos, mail["Bcc"]) == (["soc@example.com"], None)
-    assert mail["Subject"].startswith("FIRING (warning) client-throttles: client=%3C%21channel%3E")
-    assert "150 refusals in 1h" in mail.get_body(["plain"]).get_content()
+@pytest.mark.parametrize("client", [UNRULY, "=?utf-8?q?=0D=0ABcc:x?="])
+def test_email(inbox, client):
+    deliver(notice(labels={"client": client}), apprise=inbox.url)
+    [(recipients, mail)] = inbox
+    assert (recipients, mail["Bcc"]) == (["soc@example.com"], None)
+    assert mail["Subject"] == f"FIRING (warning) client-throttles: client={inert(client)}"
+    assert "150 refusals in 1h" in mail.get_content()
 
 
 @pytest.fixture

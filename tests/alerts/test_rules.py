@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from throttlewatch.alerts.rules import load_rules
 from throttlewatch.alerts.settings import DAY, MINUTE, format_duration, parse_duration
 from throttlewatch.cli.settings import load_settings
+from throttlewatch.limiter.values import parse_seconds
 from throttlewatch.limiter.yaml_file import ConfigError
 
 
@@ -51,6 +52,8 @@ def test_a_file_changes_shipped_rules_and_extends_them(file):
             "3: rules.client-throttles.where.clint: Input should be 'service'",
         ),
         ("client-throttles:\n    where: {client: []}", "3: rules.client-throttles.where.client: "),
+        ("client-throttles:\n    exclude: {ip: 10.0.0.0/8}", "3: rules.client-throttles.exclude: an ip is one address"),
+        ("client-throttles:\n    where: {status: 4xx}", "3: rules.client-throttles.where: a status is a number"),
         ("client-throttles:\n    runbook: javascript:x", "3: rules.client-throttles.runbook: expected a URL"),
         ("client-throttles:\n    unless: address-throttles", "3: rules.client-throttles.unless: expected the name"),
         ("sustained-429-rate:\n    above: 25", "3: rules.sustained-429-rate.above: expected a share below 100%"),
@@ -78,6 +81,7 @@ def test_a_mistake_is_named_with_its_line(file, rule, message):
         ("receivers: {soc: {webhook: 'http://ann:s3cret/x'}}", "receivers.soc.webhook: expected a URL"),
         ("receivers: {soc: {syslog: 'siem.example:514'}}", "receivers.soc.syslog: expected udp://"),
         ("receivers: {soc: {apprise: 'slack://s3cret', secret: s3cret}}", "only a webhook is signed"),
+        ('receivers: {soc: {webhook: "http://a", headers: {X: "s3cret\\n"}}}', "the value of X must be one line"),
         ("routes: [{to: soc}]", "routes: no receiver is named soc"),
         ("routes: [{match: {severity: page}, to: []}]", "severity is one of info, warning, critical"),
         ("remind_every: 4", "remind_every: expected a length of time"),
@@ -98,3 +102,14 @@ def test_a_secret_can_come_from_the_environment(file, monkeypatch):
 @given(st.integers(0, 400 * DAY))
 def test_a_duration_reads_back(length):
     assert parse_duration(format_duration(length)) == length
+
+
+@pytest.mark.parametrize("text", ["90m", "1h30m", "1.5 hours", "01:30:00", "5400000ms"])
+def test_a_duration_is_spelt_as_in_a_policy_file(text):
+    assert parse_duration(text) == parse_seconds(text) * 1000 == 90 * MINUTE
+
+
+def test_filters_match_however_they_are_typed(file):
+    text = "rules: {mine: {extends: client-throttles, where: {method: post, ip: '2001:DB8:0::1', client: 007}}}"
+    [rule] = (rule for rule in load_rules(file(text)) if rule.name == "mine")
+    assert rule.where == {"method": ["POST"], "ip": ["2001:db8::1"], "client": ["007"]}

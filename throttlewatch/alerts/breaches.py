@@ -3,13 +3,16 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from throttlewatch.alerts.episodes import Breach, Episode, Labels
 from throttlewatch.alerts.rules import CountRule, DataRule, RatioRule, Rule, SqlRule
 from throttlewatch.alerts.settings import HOUR, MINUTE
 from throttlewatch.analytics.alerting.measures import Count, Cover, minute_shares, most_refused, sql_values
 from throttlewatch.analytics.alerting.selection import Group, Selection
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.guard import QueryRefused
+from throttlewatch.analytics.store import Store, StoreError
+from throttlewatch.limiter.yaml_file import ConfigError
 
 TOP_COUNT = 5
 _PASSES_AT_ONCE = 2  # The end of each runs on one thread.
@@ -103,6 +106,18 @@ class Scanner:
         tops = most_refused(self.store, self.selection(rule), asked, TOP_COUNT)
         for episode, (group, since, _) in zip(episodes, asked, strict=True):
             episode.top = tops.get((group, since), {})
+
+
+def check_queries(store: Store, rules: Sequence[Rule], file: Path | None) -> None:
+    """Raise `ConfigError` for a SQL rule whose query is wrong."""
+    for rule in rules:
+        if isinstance(rule, SqlRule):
+            try:
+                sql_values(store, rule.sql, ["live"], 0, 0)
+            except QueryRefused as error:
+                raise ConfigError(f"{file}: rules.{rule.name}.sql: {error}") from None
+            except StoreError:  # Evaluation will report that the store is away.
+                return
 
 
 def floor(time: int, step: int) -> int:

@@ -19,9 +19,10 @@ from throttlewatch.alerts.backtest import backtest
 from throttlewatch.alerts.breaches import Scanner
 from throttlewatch.alerts.episodes import Episode
 from throttlewatch.alerts.erasure import erase
+from throttlewatch.alerts.health import HEALTH_LABELS
 from throttlewatch.alerts.outbox import as_alert
 from throttlewatch.alerts.records import Action, Alert, Chart, Delivery, Pending, Silence, iso, to_milliseconds, to_time
-from throttlewatch.alerts.rules import CountRule, HealthRule, RatioRule, Rule, RulesInForce
+from throttlewatch.alerts.rules import CountRule, HealthRule, RatioRule, Rule, RulesInForce, SqlRule
 from throttlewatch.alerts.settings import HOUR, SECOND, SEVERITIES, AlertSettings, parse_duration
 from throttlewatch.alerts.state import State, active_since, decode_episode, load_progress, load_silences
 from throttlewatch.analytics.alerting import copies
@@ -145,9 +146,7 @@ class AlertDesk:
         """For `duration`, send nothing about the alerts that have all of these labels. They are still raised."""
         _check_matchers(matchers)
         with suppress(ConfigError):
-            for name in filter(None, map(matchers.get, ("rule", "alertname"))):
-                if self._rule(name) is None:
-                    raise DeskError(f"no rule is named {name!r}")
+            self._check_can_match(matchers)
         _check_text("the reason", reason)
         _check_text("the name", by)
         try:
@@ -205,6 +204,24 @@ class AlertDesk:
 
     def _rule(self, name: str) -> Rule | None:
         return next((rule for rule in self.rules() if rule.name == name), None)
+
+    def _check_can_match(self, matchers: Mapping[str, str]) -> None:
+        """A misspelt silence would seem to work until someone is paged."""
+        names = [matchers[label] for label in ("rule", "alertname") if label in matchers]
+        rules = [rule for rule in self.rules() if rule.name in names or not names]
+        if unknown := sorted(set(names) - {rule.name for rule in rules}):
+            raise DeskError(f"no rule is named {unknown[0]!r}")
+        known = {"rule", "alertname", "severity"}
+        for rule in rules:
+            if isinstance(rule, SqlRule):
+                known.update(name for name in matchers if name in rule.sql)
+            else:
+                known.update(HEALTH_LABELS if isinstance(rule, HealthRule) else rule.group_by)
+        if unknown := sorted(matchers.keys() - known):
+            known.update(name for alert in self.firing() if alert.rule in names or not names for name in alert.labels)
+        if unknown := [name for name in unknown if name not in known]:
+            whose = f"of {names[0]} " if names else ""
+            raise DeskError(f"no alert {whose}has the label {unknown[0]}; the labels are {', '.join(sorted(known))}")
 
     def _writing(self) -> AbstractContextManager[sqlite3.Connection]:
         if not self.writable:
@@ -294,6 +311,7 @@ def _check_matchers(matchers: Mapping[str, str]) -> None:
     for name, value in matchers.items():
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,99}", name):
             raise DeskError(f"{name[:100]!r} is not a label's name")
-        _check_text(f"the value of {name}", value)
+        if value:  # A label can be empty, as the user agent of a caller that sent none.
+            _check_text(f"the value of {name}", value)
     if matchers.get("severity", "info") not in SEVERITIES:
         raise DeskError(f"severity is one of {', '.join(SEVERITIES)}")

@@ -5,6 +5,7 @@ import logging
 import sqlite3
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from throttlewatch import ThrottlewatchError
 from throttlewatch.alerts import health, outbox, sources
@@ -100,7 +101,9 @@ class Evaluator:
 class _Run:
     def __init__(self, store: Store, state: State, rules: Sequence[Rule], progress: Progress, now: int) -> None:
         self._store, self._state, self._rules, self._progress, self._now = store, state, rules, progress, now
-        progress.rules = {rule.name: progress.rules.get(rule.name) or RuleProgress(now) for rule in rules}
+        progress.rules = {
+            rule.name: progress.rules.get(rule.name) or RuleProgress(now, progress.looked_at or 0) for rule in rules
+        }
         self._episodes: dict[str, list[Episode]] = {rule.name: [] for rule in rules}
         self._before: dict[str, Episode] = {}
         self._stalled: set[str] = set()
@@ -135,7 +138,8 @@ class _Run:
                 unread = {"ratio": "rejections", "count": "snapshots"}.get(rule.kind)
                 felt = [(row["first"], row["last"] + rule.window + 1) for row in fresh if row["kind"] != unread]
                 own = progress.rules[rule.name]
-                own.backlog = merge_ranges(own.backlog + [(start, min(end, now + 1)) for start, end in felt])
+                felt = [(max(start, own.added_at), min(end, now + 1)) for start, end in felt]
+                own.backlog = merge_ranges(own.backlog + [(start, end) for start, end in felt if start < end])
         progress.stored_until, progress.looked_at = stored_now, now
         return set(found)
 
@@ -160,7 +164,7 @@ class _Run:
 
     def _scan(self, scanner: Scanner, rule: DataRule, horizons: sources.Horizons) -> None:
         progress, now = self._progress.rules[rule.name], self._now
-        until = now if isinstance(rule, CountRule) else horizons.complete_until()
+        until = {"count": now, "ratio": horizons.earliest(), "sql": horizons.complete_until()}[rule.kind]
         ranges, backlog = _due(rule, progress, until, now)
         since = min([now, *(start for start, _ in ranges)]) - rule.window - MINUTE
         self._load(since, "rule IN (?, ?)", rule.name, getattr(rule, "unless", None) or rule.name)
@@ -169,6 +173,8 @@ class _Run:
             return horizons.complete_until(dict(labels).get("service"))
 
         breaches = [one for start, end in ranges for one in scanner.breaches(rule, start, end - 1, complete_until)]
+        if isinstance(rule, CountRule) and rule.unless:
+            breaches = self._still_uncovered(scanner, rule, ranges, breaches)
         episodes = self._episodes[rule.name]
         started = fold(rule, episodes, breaches)
         episodes += started
@@ -188,6 +194,24 @@ class _Run:
             and one.labels not in firing
             and one.end == floor(complete_until(one.labels), MINUTE)
         ]
+
+    def _still_uncovered(
+        self, scanner: Scanner, rule: CountRule, ranges: list[tuple[int, int]], breaches: list[Breach]
+    ) -> list[Breach]:
+        """Rows stored since the `unless` rule was scanned can breach both. So look at it again before a new alert."""
+        other = next((one for one in self._rules if one.name == rule.unless), None)
+        suspects = {breach.labels for breach in breaches}
+        firing = {episode.labels for episode in self._episodes[rule.name] if not episode.resolved}
+        if not isinstance(other, CountRule) or suspects <= firing:
+            return breaches
+        covers = [copy.copy(episode) for episode in self._episodes[other.name]]
+        thorough = replace(scanner, up_to_date=False)
+        covers += fold(
+            other, covers, (one for start, end in ranges for one in thorough.breaches(other, start, end - 1))
+        )
+        again = replace(scanner, episodes=self._episodes | {other.name: covers})
+        # Any other group owes its breach to newer rows still, which the next evaluation will look at.
+        return [one for start, end in ranges for one in again.breaches(rule, start, end - 1) if one.labels in suspects]
 
     def _resolve(self, episodes: list[Episode], horizons: sources.Horizons, scanned_until: int) -> None:
         for episode in episodes:

@@ -10,6 +10,7 @@ from throttlewatch.alerts.settings import MINUTE, SECOND, format_duration
 from throttlewatch.alerts.sources import Source
 
 LONGEST_LAG = 2 * MINUTE
+HEALTH_LABELS = ("service", "topic", "receiver", "failing_rule")
 
 Faults = dict[Labels, tuple[float, str]]
 """For each set of labels, a value and a summary."""

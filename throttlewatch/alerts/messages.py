@@ -14,11 +14,17 @@ Kind = Literal["firing", "reminder", "resolved"]
 
 LISTED_IN_TEXT = 10
 _TOP_NAMES = {"client": "clients", "ip": "addresses", "endpoint": "endpoints"}
+_REFUSERS = ("service", "policy")
+_TIME = "%Y-%m-%d %H:%M:%S UTC"
 _MARGIN = timedelta(minutes=15)
 _NOT_ENDED = "0001-01-01T00:00:00Z"
-# Anything that a chat service could read as markup, a mention, an emoji or a link.
+# Anything that could be read as markup, a mention, an emoji, a link or a mail header's encoded word.
 _ACTIVE = re.compile(
-    r"[^\w .,;:/{}()|=+'%?-]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|:(?=\w*[g-zG-Z_]\w*:)|(?<=www)\.|\|(?=\|)"
+    r"""[^\w .,;:/{}()|=+'%?@-]
+      | (?<![A-Za-z0-9])@ | @(?=(?i:all|channel|everyone|here|room)) | @(?![\w-]+\.\w)  # An e-mail address stays.
+      | (?<![^\W_])_ | _(?![^\W_])
+      | :(?=//) | :(?=\w*[g-zG-Z_]\w*:) | (?<=www)\. | \|(?=\|) | =(?=\?)""",
+    re.VERBOSE,
 )
 
 
@@ -66,7 +72,8 @@ def alert_link(alert: Alert, public_url: str) -> str:
 
 def moment_link(alert: Alert, public_url: str) -> str:
     """The dashboard around the time of an alert, showing its offender or its policy."""
-    period = {"from": iso(alert.fired_at - 4 * _MARGIN), "to": iso((alert.resolved_at or alert.fired_at) + _MARGIN)}
+    start, end = (time.replace(microsecond=0) for time in (alert.fired_at, alert.resolved_at or alert.fired_at))
+    period = {"from": iso(start - 4 * _MARGIN), "to": iso(end + _MARGIN)}
     offender = next(({name: alert.labels[name]} for name in ("client", "ip") if name in alert.labels), None)
     scope = {name: alert.labels[name] for name in ("service", "policy", "endpoint") if name in alert.labels}
     query = urlencode(period | (offender or scope), safe=":", quote_via=quote)
@@ -74,9 +81,9 @@ def moment_link(alert: Alert, public_url: str) -> str:
 
 
 def _since(notice: Notice, alert: Alert) -> str:
-    ended = f" until {iso(alert.resolved_at)}" if alert.resolved_at else ""
+    ended = f" until {alert.resolved_at:{_TIME}}" if alert.resolved_at else ""
     late = " (reported late)" if alert.late and notice.kind == "firing" else ""
-    return f"{'From' if ended else 'Since'} {iso(alert.fired_at)}{ended}{late}"
+    return f"{'From' if ended else 'Since'} {alert.fired_at:{_TIME}}{ended}{late}"
 
 
 def _tops(alert: Alert) -> dict[str, str]:
@@ -87,22 +94,35 @@ def _tops(alert: Alert) -> dict[str, str]:
     }
 
 
+def _refusers(alert: Alert) -> str:
+    """The services and policies behind an alert whose labels do not say."""
+    return "; ".join(
+        f"{field} {', '.join(inert(value, 60) for value, _ in alert.top[field])}"
+        for field in _REFUSERS
+        if alert.top.get(field) and field not in alert.labels
+    )
+
+
 def text(notice: Notice, public_url: str) -> str:
     """For people. The links come early, because some services cut a long message short."""
     worst, *others = notice.alerts[:LISTED_IN_TEXT]
     lines = [
         f"Worst: {subject(worst)}" if notice.total > 1 else "",
+        "This is over. It was:" if notice.kind == "resolved" else "",
+        notice.description,
         f"{worst.summary}.",
         f"{_since(notice, worst)}.",
-        notice.description,
         f"Alert: {alert_link(worst, public_url)}",
         f"Runbook: {worst.runbook}" if worst.runbook else "",
         *(f"Top {name}: {values}" for name, values in _tops(worst).items()),
+        f"Refused by: {refusers}" if (refusers := _refusers(worst)) else "",
         f"Dashboard: {moment_link(worst, public_url)}",
         *(f"Also {subject(alert)}: {alert.summary}." for alert in others),
     ]
     if notice.total > 1:
         lines.append(f"All {notice.total:,}: {public_url.rstrip('/')}/alerts")
+    if not worst.resolved_at:
+        lines.append(f"Acknowledge or silence it on its page, or run: throttlewatch alerts acknowledge {worst.id}")
     return "\n".join(filter(None, lines))
 
 

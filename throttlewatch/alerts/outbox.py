@@ -46,16 +46,21 @@ def plan(db: sqlite3.Connection, settings: AlertSettings, rules: Sequence[Rule],
     news: dict[tuple[str, str, Kind], list[sqlite3.Row]] = defaultdict(list)
     known_firing: dict[tuple[str, str], set[str]] = defaultdict(set)
     due: set[tuple[str, str, Kind]] = set()
-    for row in db.execute("SELECT * FROM alerts WHERE settled = 0").fetchall():
-        labels = decode_episode(row["episode"]).all_labels
+    unsettled = [
+        (row, decode_episode(row["episode"]).all_labels) for row in db.execute("SELECT * FROM alerts WHERE settled = 0")
+    ]
+    firing_labels = {frozenset(labels.items()) for row, labels in unsettled if not row["resolved"]}
+    for row, labels in unsettled:
         silenced = any(silence.covers(labels) for silence in silences)
-        routed = [] if silenced else settings.receivers_for(labels)
+        routed = settings.receivers_for(labels)
         settled = row["resolved"]
         for name, receiver in settings.receivers.items():
             last = told[row["id"]].get(name)
             if last and last["kind"] != "resolved":
                 known_firing[name, row["rule"]].add(row["id"])
-            if kind := _news(row, last, receiver, name in routed):
+            if receiver.alertmanager and row["resolved"] and frozenset(labels.items()) in firing_labels:
+                continue  # It knows an alert by its labels, so this one's end would end the other.
+            if kind := _news(row, last, receiver, name in routed, silenced):
                 settled = False
                 news[name, row["rule"], kind].append(row)
                 if not last or _is_time(kind, last, receiver, settings, now):
@@ -84,13 +89,15 @@ def plan(db: sqlite3.Connection, settings: AlertSettings, rules: Sequence[Rule],
             _finish(db, row["id"], now, "the receiver was removed from the settings")
 
 
-def _news(alert: sqlite3.Row, last: sqlite3.Row | None, receiver: Receiver, routed: bool) -> Kind | None:
+def _news(
+    alert: sqlite3.Row, last: sqlite3.Row | None, receiver: Receiver, routed: bool, silenced: bool
+) -> Kind | None:
     """What a receiver has yet to hear. An alert that is over before anyone was told is still announced."""
     if last is None or (last["kind"] == "resolved" and not alert["resolved"]):
-        return "firing" if routed else None
+        return "firing" if routed and not silenced else None
     if alert["resolved"]:
         return "resolved" if receiver.send_resolved and last["kind"] != "resolved" else None
-    wanted = alert["acknowledged_at"] is None or receiver.alertmanager
+    wanted = (alert["acknowledged_at"] is None and not silenced) or receiver.alertmanager
     return "reminder" if routed and wanted and last["finished_at"] is not None else None
 
 

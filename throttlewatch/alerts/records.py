@@ -51,7 +51,7 @@ class Alert:
     late: bool = False
     history: bool = False  # What the rules would have raised on stored rows. It paged nobody.
     runbook: str = ""
-    top: dict[str, list[tuple[str, int]]] = field(default_factory=dict)  # By client, ip, endpoint and service.
+    top: dict[str, list[tuple[str, int]]] = field(default_factory=dict)  # By client, ip, endpoint, service, policy.
     acknowledged_at: datetime | None = None
     acknowledged_by: str = ""
     silenced: bool = False

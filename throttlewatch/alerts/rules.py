@@ -1,6 +1,7 @@
 """Alert rules: the shipped ones, and the file that changes them or adds to them. Durations are milliseconds."""
 
 import functools
+import ipaddress
 import re
 from fractions import Fraction
 from importlib.resources import files
@@ -92,6 +93,19 @@ class CountRule(_Rule):
     above: Annotated[int, Field(ge=0, le=2**40), BeforeValidator(str)]  # As text, `true` is no number.
     window: Annotated[Duration, Field(ge=SECOND)]
     unless: str | None = None
+
+    @field_validator("where", "exclude")
+    @classmethod
+    def _as_stored(cls, fields: dict[RejectionField, list[str]]) -> dict[RejectionField, list[str]]:
+        """A filter that no row can match would be a rule that never fires."""
+        if not all(re.fullmatch("[1-5][0-9][0-9]", status) for status in fields.get("status", ())):
+            raise ValueError("a status is a number, such as 429")
+        try:
+            addresses = [str(ipaddress.ip_address(address)) for address in fields.get("ip", ())]
+        except ValueError:
+            raise ValueError("an ip is one address, such as 192.0.2.7, and not a network") from None
+        spelt = {"method": [method.upper() for method in fields.get("method", ())], "ip": addresses}
+        return {name: spelt.get(name, values) for name, values in fields.items()}
 
     @property
     def measure(self) -> str:

@@ -10,15 +10,12 @@ from apscheduler.executors.pool import ThreadPoolExecutor
 from apscheduler.schedulers.background import BackgroundScheduler
 from filelock import FileLock, Timeout
 
-from throttlewatch import ThrottlewatchError
 from throttlewatch.alerts import outbox, receivers
+from throttlewatch.alerts.breaches import check_queries
 from throttlewatch.alerts.evaluator import Evaluator
 from throttlewatch.alerts.messages import Notice
-from throttlewatch.alerts.rules import SqlRule
 from throttlewatch.alerts.settings import SECOND, AlertSettings
-from throttlewatch.analytics.alerting.measures import sql_values
-from throttlewatch.analytics.guard import QueryRefused
-from throttlewatch.analytics.store import Store, StoreError
+from throttlewatch.analytics.store import Store
 
 DELIVERY_TICK_SECONDS = 0.25
 
@@ -47,7 +44,7 @@ class AlertService:
 
     def start(self) -> None:
         """Raises `ThrottlewatchError` for a SQL rule whose query is wrong."""
-        self._check_queries()
+        check_queries(self._store, self._evaluator.rules.rules, self._settings.rules)
         jobs = [
             (self.evaluate, [], self._settings.evaluate_every / SECOND),
             *((self.deliver, [name], DELIVERY_TICK_SECONDS) for name in self._settings.receivers),
@@ -77,7 +74,9 @@ class AlertService:
 
     def evaluate(self) -> bool:
         """Evaluate once, unless standing by. Returns whether all went well."""
-        if self._lead() and self._evaluator.evaluate(self._now()):
+        if not self._lead():
+            self._evaluator.rules.refresh()  # Taking over with older rules would resolve the alerts of newer ones.
+        elif self._evaluator.evaluate(self._now()):
             self._went_well.set()
             return True
         return False
@@ -113,13 +112,3 @@ class AlertService:
                     log.warning("another scheduler is using %s; this one stands by", self._store.data)
             self._standing_by = not self._leadership.is_locked
         return not self._standing_by
-
-    def _check_queries(self) -> None:
-        for rule in self._evaluator.rules.rules:
-            if isinstance(rule, SqlRule):
-                try:
-                    sql_values(self._store, rule.sql, ["live"], 0, 0)
-                except QueryRefused as error:
-                    raise ThrottlewatchError(f"{self._settings.rules}: rules.{rule.name}.sql: {error}") from None
-                except StoreError:  # Evaluation will report that the store is away.
-                    return

@@ -18,30 +18,16 @@ from pydantic import (
     model_validator,
 )
 
+from throttlewatch.limiter.values import parse_seconds
+
 SECOND, MINUTE, HOUR, DAY = 1000, 60_000, 3_600_000, 86_400_000
-_UNITS = {
-    spelling: length
-    for length, spellings in {
-        SECOND: "s sec secs second seconds",
-        MINUTE: "m min mins minute minutes",
-        HOUR: "h hr hrs hour hours",
-        DAY: "d day days",
-        7 * DAY: "w week weeks",
-    }.items()
-    for spelling in spellings.split()
-}
 
 
 def parse_duration(value: object) -> int:
-    """Milliseconds, from text such as `90s`, `1h30m` or `5 minutes`."""
-    text = str(value).strip().lower()
-    if text == "0":
-        return 0
-    part = r"([0-9]{1,9}(?:\.[0-9]+)?) *([a-z]+) *"
-    parts = re.findall(part, text) if re.fullmatch(f"(?:{part})+", text) else []
-    if not parts or any(unit not in _UNITS for _, unit in parts):
+    """Milliseconds, from a length of time as a policy file spells it. A bare 60 could well be meant as minutes."""
+    length = round(parse_seconds(value) * SECOND)
+    if length and re.fullmatch(r"[\d.]+", str(value).strip()):
         raise ValueError("expected a length of time with its unit, such as 30s, 5m, 1h or 7d")
-    length = round(sum(float(number) * _UNITS[unit] for number, unit in parts))
     if length > 400 * DAY:
         raise ValueError("longer than the limit of 400 days")
     return length
@@ -50,8 +36,8 @@ def parse_duration(value: object) -> int:
 def format_duration(length: int) -> str:
     """A number of milliseconds, as `parse_duration` reads it."""
     parts = []
-    for unit in "dhm":
-        count, length = divmod(length, _UNITS[unit])
+    for unit, size in (("d", DAY), ("h", HOUR), ("m", MINUTE)):
+        count, length = divmod(length, size)
         parts += [f"{count}{unit}"] if count else []
     return "".join(parts) + (f"{length / SECOND:g}s" if length or not parts else "")
 
@@ -108,6 +94,14 @@ class Receiver(BaseModel):
             if parts.scheme not in ("udp", "tcp", "tls") or not parts.hostname or parts.port == 0:
                 raise ValueError("expected udp://host:514, tcp://host:514 or tls://host:6514")
         return url
+
+    @field_validator("headers")
+    @classmethod
+    def _can_be_sent(cls, headers: dict[str, SecretStr]) -> dict[str, SecretStr]:
+        for name, value in headers.items():
+            if not re.fullmatch(r"[!-~][ -~]*", value.get_secret_value()):
+                raise ValueError(f"the value of {name} must be one line of ASCII text, with no space in front")
+        return headers
 
     @model_validator(mode="after")
     def _has_one_destination(self) -> Self:

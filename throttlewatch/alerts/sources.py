@@ -40,6 +40,12 @@ class Source(msgspec.Struct):
         due = max(self.reach + self.period + wait, self.excused_until)
         return bool(self.period) and not self.final and (self.catching_up or now < due)
 
+    def keeps_up_with(self, front: int, now: int) -> bool:
+        """Whether it is still sending, and no further behind the others than a heartbeat may be."""
+        return (
+            self.beats and not (self.final or self.unheard(now)) and front < self.reach + self.period + HEARTBEAT_WAIT
+        )
+
     def silent(self, now: int) -> bool:
         return self.beats and not self.final and self.unheard(now)
 
@@ -101,19 +107,26 @@ class Horizons:
 
     def __init__(self, sources: Collection[Source], now: int) -> None:
         self._settled = now - SETTLE
-        self._complete: dict[str, int] = {}
-        self._seen: dict[str, int] = {}
-        running = {source.service for source in sources if not source.final}
+        groups: dict[str | None, list[Source]] = {None: list(sources)}
         for source in sources:
-            if source.awaited(now):
-                self._complete[source.service] = min(self._complete.get(source.service, now), source.reach)
-            if source.service in running:
-                self._seen[source.service] = max(self._seen.get(source.service, 0), source.reach)
+            groups.setdefault(source.service, []).append(source)
+        self._complete: dict[str | None, int] = {}
+        self._seen: dict[str, int] = {}
+        for service, own in groups.items():
+            # When all of them lag, the present is no guide to which minute is only partly here.
+            front = max((source.reach for source in own), default=now)
+            awaited = (source.reach for source in own if source.awaited(now) or source.keeps_up_with(front, now))
+            self._complete[service] = min([self._settled, *awaited])
+            if service is not None and not all(source.final for source in own):
+                self._seen[service] = max(min(source.reach, source.heard_at) for source in own)  # A clock may be ahead.
 
     def complete_until(self, service: str | None = None) -> int:
-        """Nothing more is waited for, up to this time, from the service or from any."""
-        waits = self._complete.values() if service is None else [self._complete.get(service, self._settled)]
-        return min([self._settled, *waits])
+        """Nothing more is waited for, up to this time, from the service or from all of them taken as one."""
+        return self._complete.get(service, self._settled)
+
+    def earliest(self) -> int:
+        """The lowest `complete_until` of any service."""
+        return min(self._complete.values())
 
     def seen_until(self, services: Collection[str]) -> int:
         """Up to this time, having no breach means that there was none, and not that the data stopped."""

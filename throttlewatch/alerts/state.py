@@ -55,6 +55,7 @@ decode_episode = msgspec.json.Decoder(Episode).decode
 
 class RuleProgress(msgspec.Struct):
     evaluated_until: int
+    added_at: int = 0  # Late rows reopen no time before this.
     backlog: list[tuple[int, int]] = []  # Earlier times that have had rows since they were evaluated.
     pending: list[tuple[Labels, int]] = []
 

@@ -13,7 +13,8 @@ import click
 
 from throttlewatch.alerts.records import Alert, iso
 from throttlewatch.cli.options import TIME, with_settings
-from throttlewatch.cli.output import print_json, print_table, printable
+from throttlewatch.cli.output import print_json, print_table
+from throttlewatch.text import counted, printable
 
 if TYPE_CHECKING:
     from throttlewatch.alerts.desk import AlertDesk
@@ -58,7 +59,7 @@ def backtest(settings: "Settings", start: datetime | None, end: datetime | None,
         )
     elif found:
         print_table(["rule", "labels", "fired_at", "resolved_at", "summary"], map(_row, found))
-    click.echo(f"The rules would have raised {len(found):,} alert{'' if len(found) == 1 else 's'}.", err=True)
+    click.echo(f"The rules would have raised {counted(len(found), 'alert')}.", err=True)
 
 
 @alerts.command("list")
@@ -69,11 +70,35 @@ def list_(settings: "Settings", start: datetime | None, form: str) -> None:
     """List the alerts that are firing."""
     with _desk(settings) as desk:
         found = desk.alerts(start, datetime.now(UTC) + timedelta(days=1)) if start else desk.firing()
+        evaluated_at = desk.evaluated_at()
     if form == "json":
         print_json(found)
-    else:
+    elif found:
         rows = ([alert.id, *_row(alert), _notes(alert)] for alert in found)
         print_table(["id", "rule", "labels", "fired_at", "resolved_at", "summary", "notes"], rows)
+    if evaluated_at:
+        source = f"The rules were last evaluated at {iso(evaluated_at.replace(microsecond=0))}."
+    else:
+        source = f"No scheduler has evaluated rules in {printable(str(settings.data))}; --data names another directory."
+    click.echo(f"{counted(len(found), 'alert')}. {source}", err=True)
+
+
+@alerts.command()
+@click.argument("alert_id", metavar="ID")
+@_format
+@with_settings
+def show(settings: "Settings", alert_id: str, form: str) -> None:
+    """Show one alert, with who was refused most and how its delivery went."""
+    with _desk(settings) as desk:
+        alert = _found(desk, alert_id)
+    if form == "json":
+        print_json(alert)
+        return
+    facts = dict(zip(["rule", "labels", "fired_at", "resolved_at", "summary"], _row(alert), strict=True))
+    facts |= {"severity": alert.severity, "runbook": alert.runbook, "acknowledged_by": alert.acknowledged_by}
+    facts |= {f"top {field}": ", ".join(f"{name} ({n:,})" for name, n in top) for field, top in alert.top.items()}
+    facts |= {f"error of {delivery.receiver}": delivery.error for delivery in alert.deliveries}
+    print_table(["id", alert.id], (fact for fact in (facts | {"notes": _notes(alert)}).items() if fact[1]))
 
 
 @alerts.command()
@@ -137,17 +162,24 @@ def acknowledge(settings: "Settings", alert_id: str, by: str) -> None:
 
 
 @alerts.command()
-@click.argument("matchers", metavar="LABEL=VALUE...", nargs=-1, required=True)
+@click.argument("matchers", metavar="ID | LABEL=VALUE...", nargs=-1, required=True)
 @click.option("--for", "duration", required=True, help="How long, such as 2h or 7d.")
 @click.option("--reason", required=True)
 @_by
 @with_settings
 def silence(settings: "Settings", matchers: tuple[str, ...], duration: str, reason: str, by: str) -> None:
-    """Send nothing about the alerts that have all of these labels. Prints the silence's id."""
+    """Page nobody for the alerts that have all of these labels, or the rule and labels of alert ID.
+
+    Prints the silence's id.
+    """
     labels = {name: value for name, equals, value in (matcher.partition("=") for matcher in matchers) if equals}
-    if len(labels) != len(matchers):
-        raise click.UsageError("write each matcher as LABEL=VALUE, such as client=acme, and each label once")
+    is_id = len(matchers) == 1 and not labels and len(matchers[0]) == 16
+    if len(labels) != len(matchers) and not is_id:
+        raise click.UsageError("give an alert's id, or matchers as LABEL=VALUE, such as client=acme, each label once")
     with _desk(settings) as desk:
+        if is_id:
+            alert = _found(desk, matchers[0])
+            labels = {"rule": alert.rule} | alert.labels
         made = desk.silence(labels, duration, reason, by)
         covered = sum(made.covers(alert.all_labels) for alert in desk.firing())
     click.echo(made.id)
@@ -182,6 +214,12 @@ def actions(settings: "Settings", form: str) -> None:
     """Show who acknowledged and silenced what."""
     with _desk(settings) as desk:
         _print(["at", "by", "action", "subject", "detail"], desk.actions(), form)
+
+
+def _found(desk: "AlertDesk", alert_id: str) -> Alert:
+    if alert := desk.get(alert_id):
+        return alert
+    raise click.ClickException(f"no alert has the id {alert_id!r}; `throttlewatch alerts list` shows them")
 
 
 def _print(columns: list[str], items: Sequence[object], form: str) -> None:

@@ -1,36 +1,82 @@
 """`throttlewatch check`"""
 
+import tempfile
 from pathlib import Path
 
 import click
+
+from throttlewatch.text import counted, printable
 
 
 @click.command()
 @click.argument("files", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path))
 def check(files: tuple[Path, ...]) -> None:
-    """Validate policy, settings or rules files, with the environment's overrides. The keys tell which kind each is."""
-    from throttlewatch.cli.output import printable
+    """Validate policy, settings, rules or rule-test files, with the environment's overrides.
 
+    The keys tell which kind each is. Nothing is sent, and no data directory is opened.
+    """
     for path in files:
         first, *details = _describe(path)
         click.echo("\n  ".join(map(printable, [f"{path}: {first}", *details])))
 
 
 def _describe(path: Path) -> list[str]:
-    from throttlewatch.alerts.rules import load_rules
-    from throttlewatch.cli.settings import Settings, load_settings
-    from throttlewatch.limiter.config import LimiterConfig, load_config
+    from throttlewatch.cli.settings import Settings
+    from throttlewatch.limiter.config import LimiterConfig
     from throttlewatch.limiter.yaml_file import ConfigError, read_yaml
 
     data = read_yaml(path).data
     if not data:
         raise ConfigError(f"{path}: the file is empty")
-    if data.keys() == {"rules"} and not isinstance(data["rules"], str):
-        return ["a valid rules file", *(f"{rule.name}: {rule.condition}" for rule in load_rules(path))]
+    if "tests" in data:
+        return _rule_tests(path)
+    if isinstance(data.get("rules"), dict | list) or data == {"rules": None}:
+        return ["a valid rules file", *_rules(path)]
     if len(data.keys() & Settings.model_fields) > len(data.keys() & LimiterConfig.model_fields):
-        settings = load_settings(path)
-        load_rules(settings.rules)
-        return ["a valid settings file", *(f"receiver {name}" for name in settings.receivers)]
+        return _settings(path)
+    return _policies(path)
+
+
+def _rule_tests(path: Path) -> list[str]:
+    from throttlewatch.alerts.timeline_file import load_timelines
+    from throttlewatch.cli.settings import load_settings
+
+    _, tests = load_timelines(path, load_settings().rules)
+    return [
+        "a valid rule-test file; `throttlewatch alerts test` runs it",
+        *(f"{name}: expects {counted(len(timeline.expect), 'alert')}" for name, timeline in tests.items()),
+    ]
+
+
+def _rules(path: Path | None) -> list[str]:
+    from throttlewatch.alerts.rules import SqlRule, load_rules
+
+    rules = load_rules(path)
+    if any(isinstance(rule, SqlRule) for rule in rules):
+        from throttlewatch.alerts.breaches import check_queries
+        from throttlewatch.analytics.store import Store
+
+        with tempfile.TemporaryDirectory() as data, Store(Path(data)) as store:
+            check_queries(store, rules, path)
+    return [f"{rule.name}: {rule.condition}" for rule in rules]
+
+
+def _settings(path: Path) -> list[str]:
+    from throttlewatch.cli.settings import load_settings
+
+    settings = load_settings(path)
+    _rules(settings.rules)
+    for name, receiver in settings.receivers.items():
+        if receiver.apprise:
+            from throttlewatch.alerts.receivers import check_receiver
+
+            check_receiver(name, receiver)
+    return ["a valid settings file", *(f"receiver {name}" for name in settings.receivers)]
+
+
+def _policies(path: Path) -> list[str]:
+    from throttlewatch.limiter.config import load_config
+
     config = load_config(path)
     return [
         f"a valid policy file for {config.service}",

@@ -1,5 +1,6 @@
 """What rules measure. Each query answers for a whole range of time, so a month costs one pass over its rows."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,13 +16,13 @@ from throttlewatch.analytics.alerting.selection import (
     periods,
     text,
 )
-from throttlewatch.analytics.guard import QueryRefused, check_query, run_query
+from throttlewatch.analytics.guard import TABLES, QueryRefused, check_query, run_query
 from throttlewatch.analytics.store import Store
 
 MAX_SQL_ROWS = 100_000
 _MINUTE = "intDiv(toUnixTimestamp64Milli(ts), 60000) * 60000"
 _TIME_RANGE = 2**38  # Over eight years.
-_TOP_FIELDS = ("client", "ip", "endpoint", "service")
+_TOP_FIELDS = ("client", "ip", "endpoint", "service", "policy")
 
 
 @dataclass(frozen=True)
@@ -163,6 +164,8 @@ def sql_values(
         for table in ("rejections", "snapshots", "heartbeats", "demand")
     )
     canonical, _ = check_query(store, sql)
+    if named := re.search(rf"\b{re.escape(store.database)}`?\.({'|'.join(TABLES)})\b", canonical):
+        raise QueryRefused(f"write {named[1]} without the database's name, so that it holds only the window's rows")
     windowed = f"WITH {tables}, traffic AS (SELECT * FROM snapshots WHERE policy = '*') SELECT * FROM ({canonical})"
     result = run_query(store, windowed, max_rows=MAX_SQL_ROWS, seconds=10, queued=False)
     if "value" not in result.columns:
@@ -187,7 +190,7 @@ def sql_values(
 def most_refused(
     store: Store, selection: Selection, alerts: Sequence[tuple[Group, int, int]], count: int
 ) -> dict[tuple[Group, int], dict[str, list[tuple[str, int]]]]:
-    """The leading clients, addresses, endpoints and services of each `(group, since, until)`, by `(group, since)`."""
+    """The leading values of the `_TOP_FIELDS` in each `(group, since, until)`, by `(group, since)`."""
     sql = f"""
         SELECT refusals.owner AS owner, since, field, value, count() AS total
         FROM (
