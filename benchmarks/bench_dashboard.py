@@ -118,7 +118,8 @@ def _ask_raw_tables(store: Store, panels: dict[str, Any]) -> dict[str, Any]:
         ]
 
     def waits() -> list[tuple[Any, ...]]:
-        keys = f"roundDown(retry_after, {[low for low, _ in panels['waits?']['bins']]}), {bucket(panels['waits?']['step'])}"
+        shown = panels["waits?"]
+        keys = f"roundDown(retry_after, {[low for low, _ in shown['bins']]}), {bucket(shown['step'])}"
         return ask(f"SELECT {keys}, count() FROM rejections WHERE {span} AND enforced GROUP BY ALL")
 
     def seen() -> list[list[tuple[Any, ...]]]:

@@ -42,7 +42,7 @@ def state(page):
 
 
 def test_from_a_firing_alert_to_a_silence(site, url, browser):
-    guesser = "<img src=x onerror=alert(1)>"
+    guesser = "<img src=x onerror=alert(1)>\r"
     site.write(attack(client=guesser))
     site.evaluate()
     with visit(browser, site.tokens.login_link(url)) as page:
@@ -58,9 +58,16 @@ def test_from_a_firing_alert_to_a_silence(site, url, browser):
         expect(page.locator(".chart .scatterlayer .trace")).to_be_visible()
         alert_page = page.url
 
-        page.locator(".headline").get_by_role("link", name=guesser).click()
+        page.locator(".headline").get_by_role("link", name="See the offender").click()
+        expect(page.get_by_role("heading", level=1)).to_contain_text("onerror=alert(1)>\\r")
         expect(tile(page, "Retry-After")).to_have_text("Hammers on")
         expect(tile(page, "Rejections")).to_have_text("300")
+
+        page.get_by_role("link", name="Deny list").click()
+        with page.expect_download() as deny_list:
+            page.get_by_role("link", name="Download", exact=True).click()
+        assert re.findall(r"^deny (.*?);", deny_list.value.path().read_text(), re.MULTILINE) == ["203.0.113.7"]
+        page.go_back()
 
         page.get_by_role("link", name="All events").click()
         expect(page.locator(".events tbody tr")).to_have_count(50)
@@ -145,10 +152,8 @@ def test_every_page_fits_a_phone_empty_and_full(site, url, browser):
         site.evaluate()
         expect(tile(page, "Rejections")).to_have_text("310")
         alert = site.desk.firing()[-1]
-        pages = (
-            f"/ /offenders /offender?ip=203.0.113.7 /events /alerts /alerts/{alert.id} /rules?backtest=1 /sql /health"
-        )
-        for path in pages.split():
+        pages = "/ /offenders /offender?ip=203.0.113.7 /events /alerts /rules?backtest=1 /tuning /sql /health"
+        for path in [*pages.split(), f"/alerts/{alert.id}"]:
             page.goto(path)
             expect(settled(page).locator(".failure")).to_have_count(0)
             expect(page).to_have_title(re.compile("Throttlewatch"))

@@ -13,7 +13,7 @@ PAGE = (ROOT / "docs" / "dashboard.md").read_text("utf-8")
 def test_every_endpoint_parameter_and_setting_is_documented(site):
     names = {*FILTERS, *DashboardSettings.model_fields}
     for path, methods in get_openapi(title="routes", version="1", routes=site.app.routes)["paths"].items():
-        for method, operation in methods.items() if path.startswith("/api/") and "tuning" not in path else []:
+        for method, operation in methods.items() if path.startswith("/api/") else []:
             names.add(path.removeprefix("/api/panels/") if "/panels/" in path else f"{method.upper()} {path}")
             names.update(parameter["name"] for parameter in operation.get("parameters", []))
     assert [name for name in names if f"`{name}`" not in PAGE] == []

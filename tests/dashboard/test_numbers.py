@@ -52,12 +52,11 @@ def test_panels_equal_plain_sql(site):
         assert timeline["rejections"] == series(timeline, "count()", f"rejections {where()} AND enforced")
         assert timeline["requests"] == series(timeline, "sum(requests)", f"snapshots {where()}{once}")
 
+        sums = "sum(requests), sum(rejected), sum(would_reject)"
         for by, rows in [("endpoint", once), ("policy", " AND policy != '*'")]:
             parts = site.panel("breakdown", by=by, **query)["rows"]
             assert {(part["name"], part["requests"], part["rejections"], part["log_only"]) for part in parts} == set(
-                plain(
-                    f"SELECT {by}, sum(requests), sum(rejected), sum(would_reject) FROM snapshots {where()}{rows} GROUP BY 1"
-                )
+                plain(f"SELECT {by}, {sums} FROM snapshots {where()}{rows} GROUP BY 1")
             )
 
         waits = site.panel("waits", **query)
@@ -85,6 +84,15 @@ def test_panels_equal_plain_sql(site):
             )
             for row in top["rows"][:1] if by != "network" else []:
                 assert row["trend"]["rejections"] == series(top, "count()", f"{own} AND {by} = '{row['name']}'")
+
+        for client, count in plain(f"SELECT client, count() FROM {own} GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT 1"):
+            theirs = f"rejections {where()} AND client = '{client}'"
+            profile = site.panel("profile", client=client, **query)
+            assert profile["rejections"] - profile["by_global_limits"] == count
+            rows = site.panel("facet", client=client, by="ip", limit=1000, **query)["rows"]
+            assert {tuple(row.values()) for row in rows} == set(
+                plain(f"SELECT ip, countIf(enforced), countIf(NOT enforced) FROM {theirs} GROUP BY 1")
+            )
 
     check()
 

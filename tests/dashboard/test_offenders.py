@@ -41,6 +41,7 @@ def test_the_deny_list_spares_and_names_the_innocent(site, tmp_path):
     junk = "1;\nallow all; #"
     plain = ["203.0.113.7", "2001:db8::7", "10.1.2.3", "::1", "198.51.100.200", "198.51.100.1", "173.245.48.1", junk]
     site.write(rejection(client=ip, ip=ip) for ip in plain)
+    site.write([rejection(client=junk, ip="203.0.113.7")])
     for n in range(5):
         site.write(
             [
@@ -65,6 +66,9 @@ def test_the_deny_list_spares_and_names_the_innocent(site, tmp_path):
     }
     assert deny_list(site, by="client") == (denied, left_out)
     assert deny_list(site, by="network")[0] == {"203.0.113.0/24", "2001:db8::/48"}
+
+    clients = {row["address"]: row["clients"] for row in site.panel("deny-list", by="ip")["denied"]}
+    assert (clients["203.0.113.7"], clients["2001:db8::7"], len(clients["192.0.2.4"])) == ([junk], [], 3)
 
     text = site.viewer.get("/api/deny-list.conf?by=ip").text
     assert {line.split(";")[0] for line in text.splitlines() if not line.startswith("#")} == {

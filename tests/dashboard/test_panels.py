@@ -1,6 +1,7 @@
 import html
 import json
 import re
+from types import SimpleNamespace
 
 import plotly.graph_objects as go
 import pytest
@@ -10,8 +11,12 @@ from tests.support.events import rejection, snapshot
 from throttlewatch.analytics.health import Note, record
 from throttlewatch.analytics.writer import EventWriter
 from throttlewatch.events import Heartbeat
+from throttlewatch.ingest.logs.entries import Entry
+from throttlewatch.ingest.replay import simulate
+from throttlewatch.limiter import LimiterConfig
 
-PAGES = ["/", "/offenders", "/events", "/alerts", "/rules?backtest=1", "/sql?sql=SELECT * FROM rejections", "/health"]
+PAGES = ["/", "/offenders", "/events", "/alerts", "/rules?backtest=1", "/tuning", "/health"]
+PAGES += ["/sql?sql=SELECT * FROM rejections"]
 HOSTILE = "<img src=x onerror=alert(1)>'\"{q:String} %s \\ INSERT INTO x LIMIT 0"
 
 
@@ -29,6 +34,11 @@ def every_panel(site, pages):
             yield site.viewer.get(html.unescape(source)).raise_for_status().text
 
 
+def valid_figures(shown):
+    figures = re.findall(r"data-figure='(.*?)'", shown)
+    return len([go.Figure(json.loads(re.sub(r"var\(--[a-z-]+\)", "red", figure))) for figure in figures])
+
+
 def test_an_empty_store_shows_how_to_connect(site):
     assert "RateLimitMiddleware" in site.html("notices")
     assert len(list(every_panel(site, [*PAGES, "/offender?ip=192.0.2.1"]))) > 30
@@ -44,10 +54,7 @@ def test_hostile_text_stays_text_and_every_figure_is_valid(site):
     shown = "".join(every_panel(site, [*PAGES, *alerts, offender]))
     assert "&lt;img src=x" in shown
     assert "<img src=x" not in shown
-    figures = re.findall(r"data-figure='(.*?)'", shown)
-    assert len(figures) >= 7
-    for figure in figures:
-        go.Figure(json.loads(re.sub(r"var\(--[a-z-]+\)", "red", figure)))
+    assert valid_figures(shown) >= 7
     found = site.panel("events", client=HOSTILE, q=HOSTILE, limit=1000)
     assert len(found["rows"]) == len(site.viewer.post("/api/sql", content=found["sql"]).json()["rows"]) == 300
 
@@ -76,6 +83,37 @@ def test_unknown_request_totals_are_not_zero(site):
     assert "≥ 10" in site.html("summary")
 
 
+def test_a_period_that_is_stored_in_part_is_not_compared(site):
+    site.write(attack())
+    whole, part = ({"from": at(start).isoformat(), "to": at(600).isoformat()} for start in (300, 120))
+    assert site.html("summary", **whole).count("Same as the period before") == 5
+    assert site.html("summary", **part).count("Too new to compare") == 5
+
+
+@pytest.mark.parametrize("query", ["from=1970-01-01&to=2099-12-31", "range=9999d", "to=1970-01-01T00:30&range=7d"])
+def test_the_widest_ranges_are_answered(site, query):
+    site.write(attack())
+    assert len(list(every_panel(site, [f"/offenders?{query}", f"/health?{query}"]))) > 10
+    summary = site.viewer.get(f"/api/panels/summary?{query}").json()
+    assert summary["current"]["rejections"] == (0 if query.startswith("to") else 310)
+    assert summary["previous"]["rejections"] == 0
+
+
+def test_tuning_shows_demand_against_the_limit(site):
+    config = {"service": "shop", "policies": {"api": {"key": "user", "limit": "5/minute"}}}
+    events = []
+    visits = [Entry(at(-7200 + 10 * n).timestamp(), "GET", "/", "192.0.2.1", HOSTILE, 200) for n in range(600)]
+    simulate([visits], LimiterConfig(**config), SimpleNamespace(send=events.extend, close=lambda: None), "log")
+    site.write(events, "replay")
+    [advice] = site.panel("tuning", range="7d")["policies"]
+    assert (advice["current"], advice["ordinary_peak"], advice["verdict"]) == (5, 6, "too_tight")
+    assert site.panel("tuning", range="7d", policy="other")["policies"] == []
+    shown = "".join(every_panel(site, ["/tuning"]))
+    assert "Too tight" in shown
+    assert "<img src=x" not in shown
+    assert valid_figures(shown) == 1
+
+
 def test_buckets_are_no_shorter_than_snapshots(site):
     site.write([snapshot(policy="*")])
     assert site.panel("timeline", range="15m")["step"] == 10
@@ -101,6 +139,14 @@ def test_incomplete_data_is_reported_for_the_range_that_has_it(site):
     assert "events/0" in site.html("pipeline")
 
 
+def test_every_page_says_that_its_data_is_incomplete(site):
+    site.write([*attack(), heartbeat(590, dropped_rejections=5)])
+    site.evaluate()
+    for page in [*PAGES, "/offender?client=guesser", f"/alerts/{site.desk.firing()[0].id}"]:
+        [source] = re.findall(r'data-panel="(/panels/notices.*?)"', site.viewer.get(page).text)
+        assert "Sources dropped 5 rejections" in site.viewer.get(html.unescape(source)).text, page
+
+
 def test_dead_letters_are_listed(site):
     EventWriter(site.store).write_lines(b"<b>\xff\n", "live", "test")
     site.now = site.store.value("SELECT toUnixTimestamp(now())")
@@ -122,10 +168,10 @@ def test_paging_visits_each_event_once_while_more_arrive(site):
 def test_search_and_filters(site):
     site.write(attack())
     queries = [
-        {"q": "ACCOUNT-1"},
+        {"q": " ACCOUNT-1 "},
         {"mode": "log_only"},
         {"network": "2001:db8::/48"},
-        {"network": "192.0.2.0/24"},
+        {"network": "192.0.2.77/24"},
         {"q": "%"},
     ]
     assert [len(site.panel("events", limit=1000, **query)["rows"]) for query in queries] == [100, 20, 20, 10, 0]
@@ -187,6 +233,7 @@ def test_sql_examples_answers_and_downloads(site):
         ("GET /api/alerts/0123456789abcdef", b"", 404, "no alert"),
         ("POST /api/silences", b"{", 400, "the body"),
         ("POST /api/silences", b'{"matchers": {}}', 400, "duration"),
+        ("POST /api/silences", b'{"duration": "1h", "reason": "none ticked"}', 400, "a silence needs"),
         ("POST /api/sql", b"SELECT '\xff'", 400, "UTF-8"),
         pytest.param("POST /api/sql", b" " * 100_000, 413, "limit", id="long"),
     ],

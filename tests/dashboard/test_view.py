@@ -14,6 +14,7 @@ NOW = datetime.fromisoformat("2026-06-01T12:00:30Z").timestamp()
     [
         ({}, "06-01T11:01", "06-01T12:01"),
         ({"range": "7D", "service": ""}, "05-25T12:01", "06-01T12:01"),
+        ({"range": "1.5 hours"}, "06-01T10:31", "06-01T12:01"),
         ({"from": "2026-06-01"}, "06-01T00:00", "06-01T12:01"),
         ({"from": "2026-06-01t10:00:59.5z", "to": "2026-06-01 10:01:01"}, "06-01T10:00", "06-01T10:02"),
         ({"from": "2026-06-01T10:00:00 02:00", "to": "2026-06-01T10:00Z"}, "06-01T08:00", "06-01T10:00"),
@@ -29,8 +30,9 @@ def test_a_range_is_whole_minutes(query, start, end):
     ("name", "value"),
     [
         *[("from", value) for value in ("01/02/2026", "0001-01-01", "2030-01-01")],
-        *[("range", value) for value in ("0m", "soon", "99999d")],
+        *[("range", value) for value in ("0m", "24", "soon", "99999d")],
         *[("tz", value) for value in ("Mars/Olympus", "../UTC", "Europe")],
+        *[("network", value) for value in ("10.0.0.0/8", "2001:db8::/64", "office")],
         ("mode", "both"),
     ],
 )

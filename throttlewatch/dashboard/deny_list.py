@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from typing import Any
 
-from throttlewatch.dashboard.wording import counted
+from throttlewatch.analytics.pages.offenders import NAMED_CLIENTS
 from throttlewatch.limiter.addresses import Addresses
+from throttlewatch.text import counted
 
 Network = IPv4Network | IPv6Network
 
@@ -33,14 +34,16 @@ _SIGNS = {"users": "signed-in users", "forwarded": "forwarded addresses", "user_
 
 @dataclass
 class DenyList:
-    """`denied` holds only parsed addresses and networks, so no caller's text can become a directive."""
+    """`denied` denies only parsed addresses and networks, so no caller's text can become a directive."""
 
     denied: list[dict[str, Any]] = field(default_factory=list)
     left_out: list[dict[str, Any]] = field(default_factory=list)
 
     def for_nginx(self, heading: str) -> str:
         lines = [_comment(heading)]
-        lines += [f"deny {row['address']};  # {counted(row['rejections'], 'rejection')}" for row in self.denied]
+        for row in self.denied:
+            note = "; ".join([counted(row["rejections"], "rejection"), *row["clients"]])
+            lines.append(f"deny {row['address']};  {_comment(note)}")
         lines += [_comment(f"Left out {row['address']}: {row['reason']}") for row in self.left_out]
         return "\n".join(lines) + "\n"
 
@@ -84,6 +87,7 @@ def draw_up(addresses: Iterable[Mapping[str, Any]], never_block: Sequence[Networ
         if reasons:
             result.left_out.append(entry | {"reason": reasons[0]})
         else:
-            result.denied.append(entry)
+            clients = sorted({client for row in rows for client in row["clients"]})
+            result.denied.append(entry | {"clients": clients[:NAMED_CLIENTS]})
     result.denied.sort(key=lambda row: -row["rejections"])
     return result

@@ -7,8 +7,10 @@ import html
 import math
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from itertools import pairwise
 from typing import Any
 
+from throttlewatch.advice.recommend import Advice
 from throttlewatch.alerts.records import Alert, Chart
 from throttlewatch.dashboard.view import View
 from throttlewatch.dashboard.wording import duration
@@ -22,7 +24,7 @@ _LOG_ONLY_PATTERN = {"shape": "/", "size": 5, "solidity": 0.45, "fgcolor": "var(
 
 
 def timeline(data: dict[str, Any], view: View, height: int, brief: bool = False) -> Figure:
-    """Rejections and, unless `brief`, the requests behind them, the rate beneath, and a lane for each rule that fired."""
+    """Rejections and, unless `brief`, the requests behind them, the rate beneath, and a lane for each fired rule."""
     place = _columns(data, view)
     has_rate = data["total"]["requests"] is not None and not brief
     traces = [_bars(place, "Requests", data["requests"], {"color": "var(--requests)"})] if has_rate else []
@@ -38,7 +40,7 @@ def timeline(data: dict[str, Any], view: View, height: int, brief: bool = False)
     lanes = list(data["spans"].items())[: 0 if brief else _MOST_LANES]
     top = 1 - (len(lanes) * _LANE_PIXELS + 4) / (height - _MARGIN["t"] - _MARGIN["b"]) if lanes else 1
     layout = _layout(view, height, data["step"], barmode="overlay")
-    layout["yaxis"] = _axis(domain=[0.35 if has_rate else 0, top], tickformat="~s", **_whole_ticks(traces))
+    layout["yaxis"] = _axis(domain=[0.32 if has_rate else 0, top], tickformat="~s", **_whole_ticks(traces))
     if has_rate:
         rates = [("Rate", data["rate"], "var(--rejected)", "solid")]
         if data["total"]["log_only_rate"]:
@@ -46,7 +48,7 @@ def timeline(data: dict[str, Any], view: View, height: int, brief: bool = False)
         traces += [_line(data, view, *rate) | {"yaxis": "y2", "hovertemplate": "%{y:.1%}"} for rate in rates]
         highest = max(value or 0 for _, values, _, _ in rates for value in values)
         layout["yaxis2"] = _axis(
-            domain=[0, 0.27], tickformat=".0%", dtick=RATE_THRESHOLD, range=[0, max(highest * 1.08, 0.4)]
+            domain=[0, 0.24], tickformat=".0%", dtick=RATE_THRESHOLD, range=[0, max(highest * 1.08, 0.4)]
         )
         layout["xaxis"]["anchor"] = "y2"
         layout["shapes"].append(_threshold(RATE_THRESHOLD, "", "y2"))
@@ -56,7 +58,8 @@ def timeline(data: dict[str, Any], view: View, height: int, brief: bool = False)
         layout["shapes"].append(_band(view, view.scope.start, view.scope.end, lower, upper, "var(--sunken)"))
         layout["shapes"] += [_band(view, start, end, lower, upper, "var(--alert-lane)") for start, end in spans]
         layout["annotations"].append(_lane_name(rule, (lower + upper) / 2))
-    layout["shapes"] += [_band(view, start, end, 0, top, "var(--alert-wash)") for start, end in data["rate_spans"]]
+    if not brief:
+        layout["shapes"] += [_band(view, start, end, 0, top, "var(--alert-wash)") for start, end in data["rate_spans"]]
     return {"data": traces, "layout": layout}
 
 
@@ -124,6 +127,47 @@ def alert(chart: Chart, fired: Alert, view: View, height: int) -> Figure:
         _band(view, fired.fired_at.timestamp(), ended, 0, 1, "var(--alert-wash)"),
         _threshold(chart.threshold, f"threshold {limit}", "y"),
     ]
+    return {"data": [trace], "layout": layout}
+
+
+def demand(advice: Advice, view: View, height: int) -> Figure:
+    """A bar for each candidate limit, of the keys that it is the first to admit. The slider colours those above it."""
+    steps = advice.candidates()
+    limits = [step.limit for step in steps]
+    above = [advice.keys, *(step.at_most for step in steps)]
+    counts = [before - after or None for before, after in pairwise(above)]
+    spans = [f"{low + 1:,} to {high:,}" if low + 1 < high else f"{high:,}" for low, high in pairwise([0, *limits])]
+    trace = {
+        "type": "bar",
+        "y": counts,
+        "customdata": spans,
+        "marker": {"color": "var(--requests)", "line": {"width": 0}},
+        "hovertemplate": "%{y:,} peaked at %{customdata}<extra></extra>",
+    }
+    layout = _layout(view, height, 0, hovermode="closest", meta=None, dragmode=False)
+    layout["margin"] = {**layout["margin"], "t": 34}
+    ticks = range(0, len(limits), 1 + len(limits) // 12)
+    layout["xaxis"] = _axis(
+        showgrid=False,
+        range=[-0.6, len(limits) - 0.3],
+        tickvals=list(ticks),
+        ticktext=[f"{limits[tick]:,}" for tick in ticks],
+        title={"text": f"A key's peak: {advice.unit}", "standoff": 6},
+    )
+    decades = len(str(max(filter(None, counts), default=1)))
+    layout["yaxis"] = _axis(
+        type="log", range=[-0.3, decades], dtick=1, tickformat="~s", title={"text": "Keys", "standoff": 4}
+    )
+    marks = {"Today": advice.current, "Recommended": advice.recommended}
+    for row, (name, limit) in enumerate(marks.items()):
+        if limit is not None:
+            x, colour = limits.index(limit) + 0.5, ("var(--text)", "var(--good)")[row]
+            line = {"color": colour, "width": 1.5, "dash": ("solid", "dot")[row]}
+            layout["shapes"].append({"type": "line", "x0": x, "x1": x, "y0": 0, "y1": 1, "yref": "paper", "line": line})
+            layout["annotations"].append(
+                {"text": f"{name} {limit:,}", "x": x, "y": 1, "yref": "paper", "yanchor": "bottom", "yshift": 15 * row}
+                | {"xanchor": "right" if x > len(limits) / 2 else "left", "showarrow": False, "font": {"color": colour}}
+            )
     return {"data": [trace], "layout": layout}
 
 
@@ -247,7 +291,7 @@ def _lane_name(rule: str, height: float) -> Figure:
     return {
         "text": html.escape(rule),
         "showarrow": False,
-        "font": {"size": 10, "color": "var(--muted)"},
+        "font": {"size": 10, "color": "var(--text)"},
         "xref": "paper",
         "x": 0,
         "xanchor": "left",

@@ -3,8 +3,10 @@
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, tzinfo
+from ipaddress import ip_network
 from typing import Annotated
 from urllib.parse import urlencode
 from zoneinfo import ZoneInfo
@@ -14,12 +16,12 @@ from fastapi import Depends, Request
 from throttlewatch import ThrottlewatchError
 from throttlewatch.alerts.records import Alert
 from throttlewatch.analytics.pages.scope import DAY, FILTERS, HOUR, MINUTE, TRAFFIC_FILTERS, Scope, moment
+from throttlewatch.limiter.values import parse_seconds
 
 DEFAULT_RANGE = "1h"
 _TIME_KEYS = ("range", "from", "to")
 _CARRIED_BETWEEN_PAGES = (*_TIME_KEYS, "tz", "refresh", *TRAFFIC_FILTERS)
 _PAGING_KEYS = ("before", "page")
-_UNITS = {"m": MINUTE, "h": HOUR, "d": DAY, "w": 7 * DAY}
 _LONGEST_RANGE = 9999 * DAY
 _LONGEST_FILTER = 4096
 
@@ -109,6 +111,10 @@ def parse_view(parameters: Mapping[str, str], now: float) -> View:
         raise ThrottlewatchError(f"a filter is longer than the limit of {_LONGEST_FILTER:,} characters")
     if filters.get("mode", "enforced") not in ("enforced", "log_only"):
         raise ThrottlewatchError("`mode` is enforced or log_only")
+    if "network" in filters:
+        filters["network"] = _network(filters["network"])
+    if "q" in filters:
+        filters["q"] = filters["q"].strip()
     scope = Scope(math.floor(start / MINUTE) * MINUTE, math.ceil(end / MINUTE) * MINUTE, filters)
     return View(scope, zone, now, query)
 
@@ -131,11 +137,20 @@ def _time(query: Mapping[str, str], key: str, zone: tzinfo) -> float:
     return max(time.replace(tzinfo=time.tzinfo or zone).timestamp(), 0)
 
 
-def _length(text: str) -> int:
-    parts = re.fullmatch(r"([1-9][0-9]{0,7})([mhdw])", text.strip().lower())
-    if not parts or int(parts[1]) * _UNITS[parts[2]] > _LONGEST_RANGE:
-        raise ThrottlewatchError(f"`range`: {text!r} is not a length such as 15m, 6h or 30d (at most 9999d)")
-    return int(parts[1]) * _UNITS[parts[2]]
+def _length(text: str) -> float:
+    with suppress(ValueError):
+        if MINUTE <= (seconds := parse_seconds(text)) <= _LONGEST_RANGE:
+            return seconds
+    raise ThrottlewatchError(f"`range`: {text!r} is not a length from 1m to 9999d, such as 15m, 6h or 30d")
+
+
+def _network(text: str) -> str:
+    """The /24 or /48 that `text` names. Rows are grouped by no other size, so any other would be miscounted."""
+    with suppress(ValueError):
+        network = ip_network(text.strip(), strict=False)
+        if network.prefixlen == {4: 24, 6: 48}[network.version]:
+            return str(network)
+    raise ThrottlewatchError(f"`network`: {text!r} is not a /24 or a /48, such as 203.0.113.0/24 or 2001:db8::/48")
 
 
 async def _view_of(request: Request) -> View:

@@ -1,6 +1,5 @@
 """Numbers, times and callers' text as pages show them. Counts are never rounded."""
 
-import re
 from collections.abc import Callable
 from datetime import datetime
 from typing import Any
@@ -8,16 +7,11 @@ from typing import Any
 from jinja2 import pass_context
 from jinja2.runtime import Context
 
-# Controls and direction marks, with which a client id could pass for another.
-_INVISIBLE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff]")
+from throttlewatch.text import counted, printable
 
 
 def number(value: float | None) -> str:
     return "unknown" if value is None else f"{value:,}"
-
-
-def counted(count: int, one: str, many: str = "") -> str:
-    return f"{count:,} {one if count == 1 else many or one + 's'}"
 
 
 def percent(share: float | None) -> str:
@@ -42,7 +36,8 @@ def size(count: int) -> str:
 
 
 def visible(text: object) -> str:
-    return _INVISIBLE.sub(lambda found: found[0].encode("unicode_escape").decode(), str(text))
+    """With controls and direction marks spelled out, or one client id could pass for another."""
+    return printable(str(text))
 
 
 @pass_context

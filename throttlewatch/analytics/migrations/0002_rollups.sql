@@ -1,5 +1,5 @@
 -- Rollups are projections: each is stored with the rows that it sums, so the two cannot disagree.
--- ClickHouse uses one only for a query that names the same expressions; analytics/scope.py writes such queries.
+-- ClickHouse uses one only for a query that names the same expressions; analytics/pages/scope.py writes such queries.
 ALTER TABLE rejections ADD PROJECTION IF NOT EXISTS by_hour
 (
     SELECT toStartOfHour(ts), service, policy, endpoint, enforced, origin,

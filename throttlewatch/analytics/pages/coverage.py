@@ -7,6 +7,7 @@ from throttlewatch.analytics.store import Store
 
 _MISSED_HEARTBEATS = 3
 _GRACE_SECONDS = 30
+_LAG_MS = "dateDiff('millisecond', ts, stored_at)"
 
 
 def extent(store: Store, scope: Scope) -> tuple[int, int] | None:
@@ -49,8 +50,7 @@ def sources(store: Store, scope: Scope, now: float) -> list[dict[str, Any]]:
         WITH ts >= toDateTime({scope.start:d}) AS since_start
         SELECT source, service, max(origin = 'live') AS live, {dropped}, maxIf(ts, {within}) AS last_seen,
             countIf(degraded AND {within}) > 0 AS was_degraded,
-            argMaxIf((host, pid, store, seconds, final, degraded, dateDiff('millisecond', ts, stored_at)), seq, {within})
-                AS latest
+            argMaxIf((host, pid, store, seconds, final, degraded, {_LAG_MS}), seq, {within}) AS latest
         FROM heartbeats WHERE {" AND ".join([during(scope.start - DAY, scope.end + MINUTE), *service.conditions])}
         GROUP BY source, service HAVING countIf({within}) > 0
         ORDER BY last_seen DESC, source""",
@@ -84,7 +84,7 @@ def lag(store: Store, scope: Scope) -> dict[str, Any]:
     rows = scope.ask(
         store,
         f"SELECT intDiv(toUInt32(ts), {step}) * {step} AS bucket, "
-        "greatest(max(dateDiff('millisecond', ts, stored_at)), 0) / 1000 AS seconds "
+        f"greatest(max({_LAG_MS}), 0) / 1000 AS seconds "
         f"FROM heartbeats WHERE {scope.where} AND origin = 'live' GROUP BY bucket",
     )
     found = {row["bucket"]: row["seconds"] for row in rows}

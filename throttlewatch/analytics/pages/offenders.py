@@ -14,6 +14,9 @@ Facet = Literal["policy", "endpoint", "client", "ip", "target", "user_agent"]
 OWN_DOING = "key_kind != 'global'"
 """A global limit refuses whoever comes next, so its rejections make nobody an offender."""
 
+NAMED_CLIENTS = 3
+"""How many of an address's clients a deny list names, so that its reader sees whom it would cut off."""
+
 _FEWEST_WAITS_TO_JUDGE = 5
 _BY_MODE = "sumIf(events, enforced) AS rejections, sumIf(events, NOT enforced) AS log_only"
 
@@ -165,6 +168,7 @@ def addresses_of(store: Store, scope: Scope, by: Caller, names: Sequence[str]) -
         store,
         f"""
         SELECT ip, countIf({chosen}) AS rejections, uniqExactIf(user, user != '') AS users,
+            groupUniqArrayIf({NAMED_CLIENTS})(client, client != '' AND client != ip) AS clients,
             uniqExactIf(user_agent, user_agent != '') AS user_agents,
             uniqExactIf(forwarded_for, forwarded_for != '' AND position(forwarded_for, ip) = 0) AS forwarded
         FROM rejections

@@ -30,7 +30,7 @@ class Signed(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class NewSilence(Signed, kw_only=True):
-    matchers: dict[str, str]
+    matchers: dict[str, str] = {}
     duration: str
     reason: str
 
@@ -155,7 +155,7 @@ def backtest(
     except ConfigError as error:
         return {"error": str(error)}
     raised = desk.backtest(moment(view.scope.start), moment(view.scope.end), tested)
-    raised = [alert for alert in raised if _bears_on(alert, view.scope)]
+    raised = [alert for alert in reversed(raised) if _bears_on(alert, view.scope)]
     counts = {each.name: 0 for each in tested if not isinstance(each, HealthRule)}
     for alert in raised:
         counts[alert.rule] += 1

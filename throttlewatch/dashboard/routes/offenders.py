@@ -61,6 +61,7 @@ def deny_list_file(
 ) -> Response:
     start, end = moment(view.scope.start), moment(view.scope.end)
     heading = f"Throttlewatch: the top {limit} by {by}, from {start:%F %H:%M} to {end:%F %H:%M} UTC"
+    heading += "".join(f", {name} {value}" for name, value in view.scope.filters.items())
     return download(_deny_list(request, view, store, by, limit).for_nginx(heading), "deny-list.conf", "text/plain")
 
 

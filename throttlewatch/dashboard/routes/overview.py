@@ -16,6 +16,8 @@ from throttlewatch.dashboard.view import CurrentView
 from throttlewatch.dashboard.web import CurrentDesk, CurrentStore, latest_range, page, panel
 
 NOTICEABLE_LAG_SECONDS = 30
+NOTICEABLE_SHARE_MISSING = 0.1
+"""If the stored data begins later than this into the period before, a comparison would show growth that never was."""
 
 router = APIRouter()
 page(router, "/", "overview.html")
@@ -32,7 +34,13 @@ def summary(view: CurrentView, store: CurrentStore, desk: CurrentDesk) -> dict[s
             "alerts_in_history": sum(alert.history for alert in alerts),
         }
 
-    return {"current": period(view.scope), "previous": period(view.scope.previous)}
+    previous, stored = view.scope.previous, coverage.extent(store, view.scope.only())
+    missing = (stored[0] - previous.start) / (previous.end - previous.start) if stored else 0
+    return {
+        "current": period(view.scope),
+        "previous": period(previous),
+        "previous_is_partial": missing > NOTICEABLE_SHARE_MISSING,
+    }
 
 
 @panel(router, "timeline")

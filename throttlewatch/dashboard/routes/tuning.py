@@ -8,12 +8,10 @@ from fastapi.responses import RedirectResponse
 from throttlewatch.advice.report import advise
 from throttlewatch.analytics.pages.scope import moment
 from throttlewatch.analytics.tuning import TuningQueries
-from throttlewatch.dashboard import demand_figure
 from throttlewatch.dashboard.view import CurrentView, between
-from throttlewatch.dashboard.web import CurrentStore, panel, render, templates
+from throttlewatch.dashboard.web import CurrentStore, panel, render
 
 router = APIRouter()
-templates.globals.update(demand_figure=demand_figure.peaks)
 
 
 @router.get("/tuning")

@@ -8,7 +8,8 @@
   async function sendForm(form) {
     const body = {};
     for (const [name, value] of new FormData(form)) {
-      if (name.startsWith("matchers.")) (body.matchers ??= {})[name.slice("matchers.".length)] = value;
+      // A matcher's value is JSON, because HTML would change a caller's control characters and it would match nothing.
+      if (name.startsWith("matchers.")) (body.matchers ??= {})[name.slice("matchers.".length)] = JSON.parse(value);
       else if (value) body[name] = value;
     }
     const button = form.querySelector("button");

@@ -20,7 +20,7 @@ const panels = (() => {
     const focused = root.contains(document.activeElement) ? document.activeElement : null;
     const position = controls().indexOf(focused);
     const opened = [...root.querySelectorAll("details[open][id]")].map((details) => details.id);
-    const scrollers = () => [...root.querySelectorAll(".scroll, .listing")];
+    const scrollers = () => [...root.querySelectorAll(".scroll")];
     const offsets = scrollers().map((box) => [box.scrollLeft, box.scrollTop]);
     change();
     opened.forEach((id) => document.getElementById(id)?.setAttribute("open", ""));
