@@ -41,7 +41,7 @@ class Stretch:
 def stretches(pieces: Sequence[Piece]) -> Iterator[Stretch]:
     by_last_piece: dict[str, Stretch] = {}
     for piece in sorted(pieces, key=attrgetter("first_record")):
-        stretch = by_last_piece[piece.id] = by_last_piece.pop(piece.parent, None) or Stretch(not piece.parent)
+        stretch = by_last_piece[piece.id] = by_last_piece.pop(piece.parent, Stretch(not piece.parent))
         before = len(stretch.marks) // 2
         for start, end in piece.borrowed:
             stretch.borrowed.update(range(before + start, before + end))
