@@ -26,6 +26,7 @@ def test_anchors_merge():
     [
         (b"a:\n  b: 1\n  b: 2", "f:3: a.b: repeats the key on line 2"),
         (b"a:\n\tb: 1", "f:2: not valid YAML: indent with spaces"),
+        ("a:\xa0b\nc: d".encode(), "f:2: not valid YAML: .* no-break spaces"),
         (b"a: caf\xe9\n", "f: not UTF-8"),
         (b"- a", "f:1: expected `key: value`"),
         (b"a: {{id}}", "f:1: a key must be plain text"),

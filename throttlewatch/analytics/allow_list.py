@@ -14,6 +14,7 @@ from throttlewatch import ThrottlewatchError
 from throttlewatch.analytics.store import Store
 
 TABLES = ("rejections", "snapshots", "traffic", "alerts", "heartbeats", "demand", "dead_letters", "pipeline_health")
+ONLY_SELECT = "only a SELECT query is allowed"
 
 _TABLE_FUNCTIONS = {"numbers", "generate_series", "generateseries", "values"}
 _CATEGORIES = [
@@ -91,7 +92,7 @@ def read_catalog(store: Store) -> Catalog:
 def check_tree(tree: Node, catalog: Catalog) -> set[str]:
     """Raise `QueryRefused` unless the query is allowed. Returns the names of its parameters."""
     if tree["type"] != "SelectWithUnionQuery":
-        raise QueryRefused("only a SELECT query is allowed")
+        raise QueryRefused(ONLY_SELECT)
     checker = _Checker(catalog, tree)
     checker.check(tree, frozenset())
     return checker.parameters

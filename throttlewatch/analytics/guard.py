@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.analytics.allow_list import TABLES, QueryRefused, check_tree, read_catalog
+from throttlewatch.analytics.allow_list import ONLY_SELECT, TABLES, QueryRefused, check_tree, read_catalog
 from throttlewatch.analytics.store import Store, StoreError, StoreUnavailable
 
 __all__ = ["TABLES", "QueryBusy", "QueryRefused", "QueryResult", "check_query", "run_query"]
@@ -63,6 +63,8 @@ def check_query(store: Store, sql: str) -> tuple[str, set[str]]:
     except StoreError as error:
         if error.code == _UNKNOWN_FUNCTION:
             raise StoreError("SQL queries need ClickHouse 26.8 or newer") from None
+        if "does not support JSON serialization" in str(error):
+            raise QueryRefused(ONLY_SELECT) from None
         raise QueryRefused(_PARSER_NOISE.sub("", str(error))) from None
     try:
         return canonical, check_tree(msgspec.json.decode(tree), read_catalog(store))

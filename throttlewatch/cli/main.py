@@ -15,7 +15,7 @@ COMMANDS = {
     "replay": ("logs:replay", "Run an access log through a policy file."),
     "advise": ("advise:advise", "Recommend limits from measured demand, or from an access log."),
     "alerts": ("alerts:alerts", "Backtest, test, silence and acknowledge alerts."),
-    "check": ("check:check", "Validate a policy, settings or rules file."),
+    "check": ("check:check", "Validate a policy, settings, rules or rule-test file."),
     "forget": ("maintenance:forget", "Erase one client's or one address's rows."),
     "backup": ("maintenance:backup", "Copy the store to a file."),
     "restore": ("maintenance:restore", "Load a backup into a store."),

@@ -76,8 +76,8 @@ def read_yaml(path: str | Path) -> YamlFile:
     try:
         with Path(path).open("rb") as file:
             content = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}") from None
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"{path}: {getattr(error, 'strerror', error)}") from None
     if len(content) > MAX_BYTES:
         raise ConfigError(f"{path}: larger than the limit of 1 MiB")
     return parse_yaml(content, str(path))
@@ -94,6 +94,8 @@ def parse_yaml(content: bytes | str, name: str) -> YamlFile:
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         cause = "indent with spaces, not tabs" if r"'\t'" in str(error.problem) else error.problem
+        if error.problem_mark and "\xa0" in (error.problem_mark.buffer or ""):
+            cause = f"{cause}; the file has no-break spaces (U+00A0), which YAML does not take for spaces"
         raise ConfigError(f"{name}{line}: not valid YAML: {cause}") from None
     except yaml.reader.ReaderError as error:
         raise ConfigError(f"{name}: not UTF-8 text: {error.reason} at position {error.position}") from None
