@@ -85,7 +85,7 @@ def logged(server, text, times):
     ("command", "ready"),
     [
         (f"{UVICORN} main:app", "Application startup complete"),
-        (f"{UVICORN} asgi:application", "Application startup complete"),
+        (f"{UVICORN} --factory django.core.asgi:get_asgi_application", "Application startup complete"),
         (f"{GUNICORN} {DJANGO_WSGI}", "Booting worker"),
         (f"{GUNICORN} shop:app", "Booting worker"),
     ],
@@ -127,6 +127,22 @@ def test_four_workers_go_from_log_only_to_lockdown_with_exact_counts(serve, tmp_
     assert all(beat.final for beat in last)
     assert {beat.pid for beat in last} >= {int(reply.text.strip('"')) for reply in replies if reply.is_success}
     assert server.popen.pid not in {beat.pid for beat in last}
+
+
+WITHOUT_MIDDLEWARE = """
+from fastapi import FastAPI
+from throttlewatch.limiter import Limiter
+app, limiter = FastAPI(), Limiter.from_file("limits.yaml")
+app.get("/pid")(lambda: limiter.hit("everyone", "ann").allowed)
+"""
+
+
+@pytest.mark.parametrize("options", ["", "--workers 2"])
+def test_uvicorn_s_shutdown_loses_nothing_without_the_middleware(serve, tmp_path, options):
+    (tmp_path / "bare.py").write_text(WITHOUT_MIDDLEWARE)
+    with serve(f"{UVICORN} bare:app {options}", SNAPSHOT_SECONDS="60") as server:
+        assert [server.get().json() for _ in range(5)] == [True] * 5
+    assert Collector(tmp_path / "events.jsonl").counts()["everyone", "everyone"] == (5, 0, 0)
 
 
 def test_a_replaced_worker_starts_on_the_edited_file(serve, tmp_path):

@@ -11,7 +11,7 @@ from throttlewatch.limiter.core import Limiter
 from throttlewatch.limiter.holds import Hold
 from throttlewatch.limiter.identity import Identified
 from throttlewatch.limiter.inbox import App, Inbox, Message, Receive, Scope, Send
-from throttlewatch.limiter.lifespan import FlushAtShutdown
+from throttlewatch.limiter.lifespan import Lifespan
 from throttlewatch.limiter.model import Request, Visit
 from throttlewatch.limiter.responses import RawHeaders, Response, limit_headers
 from throttlewatch.limiter.rules import Plan, Rules, Templates
@@ -126,7 +126,7 @@ class RateLimitMiddleware:
         self.app, self.limiter = app, limiter
         self._engine = limiter.engine
         self._gate = AsgiGate(limiter, identify, absolute)
-        self._lifespan = FlushAtShutdown(app, limiter)
+        self._lifespan = Lifespan(app, limiter)
         self._templates: Templates | None = None
         self._routes_read = False
         self._anonymous = identify is None
@@ -134,7 +134,7 @@ class RateLimitMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         kind = scope["type"]
         if kind != "http" and kind != "websocket":
-            return await self._lifespan(scope, receive, send)
+            return await (self._lifespan if kind == "lifespan" else self.app)(scope, receive, send)
         if not self._routes_read:
             self._templates = routes.asgi_templates(self.app) or routes.asgi_templates(scope.get("app"))
             self._routes_read = True
