@@ -32,7 +32,7 @@ class TopicRecreated(Exception):
 
 def create_topic(url: KafkaUrl, partitions: int) -> None:
     """Does nothing if the topic exists, and only logs if we may not create it."""
-    with closing(KafkaAdminClient(**url.client_options, bootstrap_timeout_ms=_TIMEOUT_MS)) as admin:
+    with closing(url.connect(KafkaAdminClient)) as admin:
         try:
             if url.topic not in admin.list_topics():
                 admin.create_topics({url.topic: {"num_partitions": partitions}}, wait_for_metadata=True)
@@ -59,8 +59,8 @@ class Partitions(ConsumerRebalanceListener):  # type: ignore[misc]
         self._assigned: list[TopicPartition] = []
         self._topic_id = ""
         self._records_at_once = 8
-        self._consumer = KafkaConsumer(
-            **url.client_options,
+        self._consumer = url.connect(
+            KafkaConsumer,
             group_id=settings.kafka_group or f"throttlewatch-{url.topic}",
             enable_auto_commit=False,
             metrics_enabled=False,
@@ -68,7 +68,6 @@ class Partitions(ConsumerRebalanceListener):  # type: ignore[misc]
             allow_auto_create_topics=False,
             session_timeout_ms=settings.kafka_session_seconds * 1000,
             heartbeat_interval_ms=1000,
-            bootstrap_timeout_ms=_TIMEOUT_MS,
             metadata_max_age_ms=10_000,
             fetch_max_bytes=4 * 2**20,
             isolation_level="read_committed",

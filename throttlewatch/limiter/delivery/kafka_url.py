@@ -2,7 +2,9 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 DEFAULT_TOPIC = "throttlewatch.events"
@@ -56,6 +58,44 @@ class KafkaUrl:
             "reconnect_backoff_max_ms": 1000,
             **self.security,
         }
+
+    def connect(self, kind: Callable[..., Any], **options: Any) -> Any:
+        """A kafka-python client of this `kind`.
+
+        Left to itself, one that cannot connect leaks its thread and sockets, and reports any cause as a timeout.
+        """
+        from kafka.errors import KafkaConnectionError, KafkaTimeoutError
+        from kafka.net.compat import KafkaNetClient
+
+        networks, causes = [], set()
+
+        def network(**config: Any) -> Any:
+            networks.append(made := KafkaNetClient(**config))
+            get_connection = made._manager.get_connection
+
+            def watched(*arguments: Any, **keywords: Any) -> Any:
+                connection = get_connection(*arguments, **keywords)
+                if not made._manager.bootstrapped:
+                    connection.init_future.add_errback(lambda error: causes.add(str(error)))
+                return connection
+
+            made._manager.get_connection = watched
+            return made
+
+        try:
+            return kind(**self.client_options, bootstrap_timeout_ms=5000, kafka_client=network, **options)
+        except Exception as error:
+            # The last attempt is cut short by the deadline, which says nothing of the cause.
+            reasons = sorted(cause for cause in causes.copy() if not re.search("Timeout|TimedOut", cause))
+            for each in networks:
+                each.close()
+            if isinstance(error, KafkaTimeoutError) and reasons:
+                text = "; ".join(reasons).replace("KafkaConnectionError: ", "")
+                text = text.replace(
+                    "socket disconnected", "the broker hung up: check the TLS options, user and password"
+                )
+                raise KafkaConnectionError(text) from None
+            raise
 
     def __str__(self) -> str:
         return f"kafka://{','.join(self.brokers)}/{self.topic}"

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, Protocol
 from urllib.parse import unquote, urlsplit
 
-from throttlewatch.events import decoder
+import msgspec
+
 from throttlewatch.limiter.delivery.kafka_url import KafkaUrl
 from throttlewatch.limiter.delivery.spool import Batch
 
@@ -77,7 +78,7 @@ class KafkaTransport:
         if self._producer is None:
             self._producer = self._connect()
         lines = io.BytesIO(batch.lines)
-        key = decoder.decode(lines.readline()).source.encode()
+        key = msgspec.json.decode(lines.readline())["source"].encode()
         lines.seek(0)
         while record := lines.read(RECORD_BYTES) + lines.readline():
             # One at a time, so that a record which fails is never overtaken.
@@ -86,14 +87,13 @@ class KafkaTransport:
     def _connect(self) -> Any:
         from kafka import KafkaProducer
 
-        producer = KafkaProducer(
-            **self._url.client_options,
+        producer = self._url.connect(
+            KafkaProducer,
             acks="all",
             metrics_enabled=False,
             compression_type="zstd",
             enable_idempotence=False,
             retries=0,
-            bootstrap_timeout_ms=5000,
             max_block_ms=5000,
             request_timeout_ms=15_000,
         )
