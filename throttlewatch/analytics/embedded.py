@@ -1,54 +1,81 @@
 """Shares the embedded engine, which only one process can open, among all that use a data directory.
 
-The first process to come opens the engine and answers the others over loopback HTTP. When it exits, the next one
-to connect takes its place.
+The first process to come opens the engine and answers the others over loopback HTTP. It exits between their
+statements, and the next process to make one takes its place.
 """
 
+import fcntl
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from clickhouse_connect.driver.binding import format_str
 from filelock import FileLock, Timeout
 
+from throttlewatch import ThrottlewatchError
+
 if TYPE_CHECKING:
     from throttlewatch.analytics.front import Front
+
+_GUEST_SECONDS = 20
+_POLL_SECONDS = 0.002
 
 
 class EmbeddedEngine:
     def __init__(self, data: Path) -> None:
         self.connection_string = str(data.resolve() / "clickhouse")
         self._address = data / "engine.url"
+        self._guests = data / "guests.lock"
         self._election = FileLock(data / "election.lock")
         self._ownership = FileLock(data / "engine.lock", thread_local=False)
         self._front: Front | None = None
 
-    def claim(self) -> str | None:
-        """None if this process has the engine; otherwise the URL at which its owner answers."""
-        if self._front:
-            return None
-        with self._election:
-            try:
-                self._ownership.acquire(blocking=False)
-            except Timeout:
-                return self._address.read_text()
-            from throttlewatch.analytics.front import Front  # Loads the engine, which only its owner needs.
-
-            self._front = Front(self.connection_string)
-            with open(self._address, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                file.write(self._front.url)
-            return None
+    @contextmanager
+    def reach(self) -> Iterator[str | None]:
+        """None if this process has the engine; otherwise the URL of its owner, which stays until the block ends."""
+        with ExitStack() as visit:
+            url = None
+            if not self._front:
+                with self._election.acquire(poll_interval=_POLL_SECONDS):
+                    if url := self._claim():
+                        fcntl.flock(visit.enter_context(self._guests.open("a")), fcntl.LOCK_SH)
+            yield url
 
     def release(self) -> None:
         if self._front:
             with self._election:
+                with suppress(Timeout):  # A guest that has been suspended must not keep us.
+                    FileLock(self._guests).acquire(_GUEST_SECONDS, _POLL_SECONDS).lock.release()
                 self._front.close()
                 self._front = None
                 self._address.unlink(missing_ok=True)
                 self._ownership.release()
+
+    def _claim(self) -> str | None:
+        if self._front:
+            return None
+        try:
+            self._ownership.acquire(blocking=False)
+        except Timeout:
+            return self._address.read_text()
+        with ExitStack() as undo:
+            undo.callback(self._ownership.release)
+            from throttlewatch.analytics.front import Front  # Loads the engine, which only its owner needs.
+
+            try:
+                front = Front(self.connection_string)
+                undo.callback(front.close)
+                with open(self._address, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+                    file.write(front.url)
+            except (RuntimeError, OSError) as error:
+                cause = str(error).partition(", Stack trace")[0]
+                raise ThrottlewatchError(f"cannot open the store in {self.connection_string}: {cause}") from None
+            undo.pop_all()
+        self._front = front
+        return None
 
 
 @contextmanager

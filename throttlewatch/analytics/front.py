@@ -33,19 +33,19 @@ class Front(ThreadingHTTPServer):
     request_queue_size = 128
 
     def __init__(self, connection_string: str, port: int = 0, password: str | None = None) -> None:
+        self._connection_string = connection_string
+        self._keep_open = self._connect()
         super().__init__(("127.0.0.1", port), _Handler)
         password = password or secrets.token_hex(32)
         self.authorization = b"Basic " + base64.b64encode(f"default:{password}".encode())
         self.url = f"http://default:{password}@127.0.0.1:{self.server_port}"
-        self._connection_string = connection_string
-        self._keep_open = chdb.connect(connection_string)
         threading.Thread(target=self.serve_forever, args=(0.05,), name="clickhouse-front", daemon=True).start()
 
     def execute(self, body: bytes, options: dict[str, str]) -> bytes:
         if query := options.pop("query", None):
             body = query.encode() + b"\n" + body
         parameters = {name[6:]: options.pop(name) for name in list(options) if name.startswith("param_")}
-        with closing(chdb.connect(self._connection_string)) as connection:
+        with closing(self._connect()) as connection:
             if database := options.pop("database", None):
                 connection.query(f"USE {quote_identifier(database)}")
             if names := sorted(options.keys() - _TRANSPORT_OPTIONS):
@@ -70,6 +70,9 @@ class Front(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
         self._keep_open.close()
+
+    def _connect(self) -> Any:
+        return chdb.connect(self._connection_string)  # type: ignore[no-untyped-call]
 
 
 class _Handler(BaseHTTPRequestHandler):

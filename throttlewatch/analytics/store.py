@@ -3,7 +3,7 @@
 import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
@@ -66,7 +66,7 @@ class Store:
             raise ThrottlewatchError(f"cannot use the data directory {data}: {error.strerror}") from None
         self.counters = WriteCounters()
         self._engine = EmbeddedEngine(data)
-        self._idle: list[Client] = []
+        self._idle: list[tuple[str | None, Client]] = []
         self._migrated = False
         self._connecting = threading.Lock()
 
@@ -121,26 +121,30 @@ class Store:
     @contextmanager
     def client(self) -> Iterator[Client]:
         """Borrow a connection. Driver errors become `StoreError` or `StoreUnavailable`."""
-        client = None
-        try:
-            client = self._borrow()
-            yield client
-        except ClickHouseError as error:
-            failure = _explain(error)
-            if isinstance(error, OperationalError) and client:
-                client.close()
-                client = None
-                self._close_idle()
-            raise failure from None
-        finally:
-            if client:
-                self._idle.append(client)
+        with nullcontext(self.url) if self.url else self._engine.reach() as url:
+            client = None
+            try:
+                client = self._borrow(url)
+                yield client
+            except ClickHouseError as error:
+                failure = _explain(error)
+                if isinstance(error, OperationalError) and client:
+                    client.close()
+                    client = None
+                    self._close_idle()
+                raise failure from None
+            finally:
+                if client:
+                    self._idle.append((url, client))
 
-    def _borrow(self) -> Client:
+    def _borrow(self, url: str | None) -> Client:
         with self._connecting:
-            if self._idle:
-                return self._idle.pop()
-            client = self._connect()
+            while self._idle:
+                its_url, client = self._idle.pop()
+                if its_url == url:
+                    return client
+                client.close()  # The engine has a new owner.
+            client = self._connect(url)
             try:
                 if not self._migrated:
                     with self.lock("migrate"):
@@ -152,9 +156,8 @@ class Store:
             client.database = self.database
             return client
 
-    def _connect(self) -> Client:
+    def _connect(self, url: str | None) -> Client:
         options: dict[str, Any] = {"tz_mode": "aware", "settings": {"session_timezone": "UTC"}}
-        url = self.url or self._engine.claim()
         if url is None:
             return clickhouse_connect.get_client(interface="chdb", path=self._engine.connection_string, **options)
         return clickhouse_connect.get_client(
@@ -167,7 +170,7 @@ class Store:
     def _close_idle(self) -> None:
         with self._connecting:
             while self._idle:
-                self._idle.pop().close()
+                self._idle.pop()[1].close()
 
     def close(self) -> None:
         self._close_idle()
@@ -184,6 +187,7 @@ def _explain(error: ClickHouseError) -> StoreError:
     code: int | None = getattr(error, "code", None)
     text = re.sub(r"^.*?DB::Exception: | \(version \d.*$| \(for url .*$", "", str(error), flags=re.DOTALL).strip()
     if isinstance(error, OperationalError) and code is None:
+        text = re.sub(r"Max retries exceeded with url: \S+ ", "", text)  # The URL holds the statement's parameters.
         return ConnectionLost(f"ClickHouse is unavailable: {text}")
     if isinstance(error, OperationalError) or code in _UNAVAILABLE_CODES:
         return StoreUnavailable(f"ClickHouse is unavailable: {text}", code)

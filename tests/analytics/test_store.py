@@ -1,0 +1,118 @@
+"""Connecting, sharing the embedded engine, and migrations."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from urllib.parse import urlsplit
+
+import httpx
+import pytest
+
+from tests.support.events import rejection
+from tests.support.services import free_port
+from throttlewatch import ThrottlewatchError
+from throttlewatch.analytics.migrate import MIGRATIONS
+from throttlewatch.analytics.store import Store, StoreError, StoreUnavailable
+from throttlewatch.analytics.writer import TABLES, EventWriter
+
+OWNER = """
+import pathlib, sys
+from throttlewatch.analytics.store import Store
+with Store(pathlib.Path(sys.argv[1])) as store:
+    print(store.value("SELECT 1"), flush=True)
+    sys.stdin.read()
+"""
+COLUMNS = "SELECT table, name, type FROM system.columns WHERE database = currentDatabase() ORDER BY ALL"
+
+
+@contextmanager
+def owner_of(data):
+    """Another process that has the engine until its standard input is closed."""
+    with subprocess.Popen([sys.executable, "-c", OWNER, data], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
+        assert owner.stdout.readline() == b"1\n"
+        yield owner
+
+
+def test_no_statement_fails_when_the_engine_s_owner_exits_meanwhile(tmp_path):
+    with owner_of(tmp_path) as owner, Store(tmp_path) as guest:
+        writer, written = EventWriter(guest), 0
+        while written < 2 or owner.poll() is None:
+            written += writer.write_events([rejection()], "live").stored
+            owner.stdin.close()
+        assert guest.value("SELECT count() FROM rejections") == written
+    assert owner.returncode == 0
+
+
+def test_a_killed_owner_is_replaced_and_nothing_is_lost(tmp_path):
+    with owner_of(tmp_path) as owner, Store(tmp_path) as guest:
+        EventWriter(guest).write_events([rejection()], "live")
+        owner.kill()
+        owner.wait()
+        assert guest.value("SELECT count() FROM rejections") == 1
+
+
+def test_the_engine_answers_only_those_who_can_read_the_data_directory(tmp_path):
+    with Store(tmp_path / "data") as store:
+        store.value("SELECT 1")
+        address = store.data / "engine.url"
+        assert (store.data.stat().st_mode & 0o777, address.stat().st_mode & 0o777) == (0o700, 0o600)
+        url = address.read_text()
+        assert httpx.post(url, content="SELECT 7", trust_env=False).text == "7\n"
+        without_password = f"http://127.0.0.1:{urlsplit(url).port}"
+        assert httpx.post(without_password, content="SELECT 7", trust_env=False).status_code == 403
+
+
+def test_an_engine_that_cannot_open_gives_a_clear_error_and_can_be_tried_again(tmp_path):
+    (tmp_path / "clickhouse").write_text("not a directory")
+    with Store(tmp_path) as store:
+        with pytest.raises(ThrottlewatchError, match="cannot open the store in"):
+            store.value("SELECT 1")
+        (tmp_path / "clickhouse").unlink()
+        assert store.value("SELECT count() FROM rejections") == 0
+
+
+def test_a_server_that_is_away_differs_from_a_wrong_password_and_neither_error_quotes_it(tmp_path, clickhouse_server):
+    server = urlsplit(clickhouse_server)
+    for address, kind in (
+        (f"127.0.0.1:{free_port()}", StoreUnavailable),
+        (f"{server.hostname}:{server.port}", StoreError),
+    ):
+        with Store(tmp_path, f"{server.scheme}://default:hunter2@{address}/x") as store, pytest.raises(kind) as raised:
+            store.value("SELECT 1")
+        assert raised.type is kind or kind is StoreUnavailable
+        assert "hunter2" not in str(raised.value)
+
+
+def test_the_tables_have_the_event_model_s_fields(store):
+    for kind, table in TABLES.items():
+        columns = {name for each, name, _ in store.query(COLUMNS) if each == table}
+        assert columns == {*kind.__struct_fields__, "origin", "stored_at", "write_by"} - {"v"}
+
+
+def test_event_tables_are_flushed_to_disk_and_partitioned_by_year_and_month(store):
+    tables = store.query("SELECT name, engine_full FROM system.tables WHERE database = currentDatabase()")
+    for table in TABLES.values():
+        for clause in ("fsync_after_insert = 1", "fsync_part_directory = 1", "PARTITION BY toYYYYMM(ts)"):
+            assert clause in dict(tables)[table]
+
+
+def test_hosts_that_start_together_migrate_one_server(tmp_path, clickhouse_url):
+    with ExitStack() as stack, ThreadPoolExecutor(4) as threads:
+        stores = [stack.enter_context(Store(tmp_path / f"host-{n}", clickhouse_url)) for n in range(4)]
+        schemas = list(threads.map(lambda store: store.query(COLUMNS), stores))
+        assert schemas == [stores[0].query(COLUMNS)] * 4
+        assert stores[0].value("SELECT arraySort(groupUniqArray(version)) FROM migrations") == sorted(MIGRATIONS)
+
+
+def test_a_migration_that_was_cut_off_runs_again_and_keeps_the_data(server_store):
+    EventWriter(server_store).write_events([rejection()], "live")
+    server_store.command("TRUNCATE TABLE migrations")
+    with Store(server_store.data, server_store.url) as again:
+        assert again.query("SELECT (SELECT count() FROM rejections), count() FROM migrations") == [(1, len(MIGRATIONS))]
+
+
+def test_a_newer_schema_is_refused(server_store):
+    server_store.command("INSERT INTO migrations VALUES (9999)")
+    with Store(server_store.data, server_store.url) as older, pytest.raises(ThrottlewatchError, match=r"9999.*upgrade"):
+        older.value("SELECT 1")
