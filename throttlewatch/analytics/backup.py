@@ -7,7 +7,7 @@ import sqlite3
 import tempfile
 import zipfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 
@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 
 from throttlewatch import ThrottlewatchError
 from throttlewatch.analytics.batch import TABLES
+from throttlewatch.analytics.maintenance import read_retention, set_retention
 from throttlewatch.analytics.migrate import MIGRATIONS
 from throttlewatch.analytics.store import Store
 from throttlewatch.analytics.writer import EventWriter
@@ -35,7 +36,7 @@ def backup(store: Store, path: Path) -> Counter[str]:
             unfinished = Path(scratch, "archive")
             unfinished.touch(0o600)
             with zipfile.ZipFile(unfinished, "w") as archive:
-                archive.writestr(_MANIFEST, json.dumps({"schema": max(MIGRATIONS)}))
+                archive.writestr(_MANIFEST, json.dumps({"schema": max(MIGRATIONS), "retention": read_retention(store)}))
                 # What vouches for rows is copied before them, so that it never claims more than the backup has.
                 if (store.data / ALERT_STATE).exists():
                     _copy_database(store.data / ALERT_STATE, Path(scratch, ALERT_STATE))
@@ -53,19 +54,25 @@ def backup(store: Store, path: Path) -> Counter[str]:
     return rows
 
 
-def restore(store: Store, path: Path) -> Counter[str]:
+def restore(store: Store, path: Path, retention: Mapping[str, int]) -> Counter[str]:
     """Add what the store lacks, so this can be repeated, or run on a store in use. Returns the rows added by table.
 
-    Alert state is restored only into a data directory that has none.
+    Alert state is restored only into a data directory that has none. Where `retention` is silent, an empty table takes
+    the backup's, since a shorter one would expire the rows as they came.
     """
     rows: Counter[str] = Counter()
     try:
         with zipfile.ZipFile(path) as archive:
-            if json.loads(archive.read(_MANIFEST))["schema"] > max(MIGRATIONS):
+            manifest = json.loads(archive.read(_MANIFEST))
+            if manifest["schema"] > max(MIGRATIONS):
                 raise ThrottlewatchError(f"{path} was made by a newer release: upgrade Throttlewatch")
             if damaged := archive.testzip():
                 raise zipfile.BadZipFile(f"{damaged} fails its checksum")
-            for table, columns in _tables(store).items():
+            tables = _tables(store)
+            empty = {table for table in tables if not store.value(f"SELECT count() FROM {table}")}
+            saved_days = {table: int(days) for table, days in manifest["retention"].items() if table in empty}
+            set_retention(store, {**saved_days, **retention})
+            for table, columns in tables.items():
                 for name in sorted(name for name in archive.namelist() if name.startswith(f"{table}/")):
                     piece = pq.read_table(pa.BufferReader(archive.read(name)))
                     rows[table] += _add(store, table, piece.select([c for c in columns if c in piece.column_names]))
@@ -101,14 +108,17 @@ def _tables(store: Store) -> dict[str, list[str]]:
 
 
 def _pieces(store: Store, table: str, columns: list[str]) -> Iterator[pa.Table]:
-    selected = ", ".join(f"`{name}`" for name in columns)
+    # Arrow would give an enum's numbers.
+    selected = ", ".join("toString(origin) AS origin" if name == "origin" else f"`{name}`" for name in columns)
     if table in TABLES.values():
         conditions = [f"ts >= toDateTime({start}) AND ts < toDateTime({end})" for start, end in _spans(store, table)]
     else:
         count = store.value(f"SELECT count() FROM {table}") // ROWS_PER_FILE + 1
         conditions = [f"{_row_digest(columns)} % {count} = {number}" for number in range(count)]
     for condition in conditions:
-        if len(piece := store.arrow(f"SELECT {selected} FROM {table} WHERE {condition}")):
+        if len(
+            piece := store.arrow(f"SELECT {selected} FROM (SELECT {_listed(columns)} FROM {table} WHERE {condition})")
+        ):
             yield piece
 
 
@@ -127,7 +137,7 @@ def _add(store: Store, table: str, piece: pa.Table) -> int:
     if table in TABLES.values():
         return EventWriter(store).write_rows(table, piece).stored
     # Other tables have no identity but their content, which ClickHouse compares once it has read it as its own types.
-    staging, selected = f"restoring_{table}", ", ".join(f"`{name}`" for name in piece.column_names)
+    staging, selected = f"restoring_{table}", _listed(piece.column_names)
     digest = _row_digest(piece.column_names)
     missing = f"FROM {staging} WHERE {digest} NOT IN (SELECT {digest} FROM {table})"
     with store.lock("restore"):
@@ -144,7 +154,11 @@ def _add(store: Store, table: str, piece: pa.Table) -> int:
 
 
 def _row_digest(columns: list[str]) -> str:
-    return f"sipHash64(toString(tuple({', '.join(f'`{name}`' for name in columns)})))"
+    return f"sipHash64(toString(tuple({_listed(columns)})))"
+
+
+def _listed(columns: list[str]) -> str:
+    return ", ".join(f"`{name}`" for name in columns)
 
 
 def _copy_database(source: Path, target: Path) -> None:

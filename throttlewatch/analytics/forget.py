@@ -19,14 +19,15 @@ def forget(store: Store, names: Collection[str], keys: Collection[str] = ()) -> 
     header, that field is blanked and the row still counts. Returns the rows affected, by what was done.
     """
     listed = f"[{', '.join(map(literal, names))}]"
-    parts = f"[{', '.join(literal(name.strip().lower()) for name in {*names, *keys})}]"
+    parts = f"[{', '.join(map(literal, _key_parts({*names, *keys})))}]"
     spellings = {*names, *(json.dumps(name, ensure_ascii=only)[1:-1] for name in names for only in (True, False))}
     pattern = literal(rf"(?i)(^|[^\w.@-])({'|'.join(map(_escape, spellings))})($|[^\w.@-])")
     counts = {"rejections": delete_rows(store, "rejections", f"hasAny({listed}, [client, user, ip])")}
 
     mentions = {
         "target": f"has({parts}, lowerUTF8(trimBoth(target)))",
-        "key": f"hasAny({parts}, splitByChar('|', lowerUTF8(key))) AND NOT hasAny(splitByChar('|', key), [client, ip])",
+        # Addresses that share an IPv6 prefix keep it as their own key.
+        "key": f"arrayExists(part -> part != client AND {_holds_part('key')}, {parts})",
         "forwarded_for": f"match(forwarded_for, {pattern})",
     }
     blanked = ", ".join(f"{column} = if({found}, '', {column})" for column, found in mentions.items())
@@ -34,10 +35,7 @@ def forget(store: Store, names: Collection[str], keys: Collection[str] = ()) -> 
 
     # A long key is cut, and ends in an ellipsis and a digest.
     cut_part = "extract(lowerUTF8(k), '([^|]{8,})…[0-9a-f]{16}$')"
-    theirs = (
-        f"(hasAny({parts}, arrayPushBack(splitByChar('|', lowerUTF8(k)), lowerUTF8(k))) "
-        f"OR ({cut_part} != '' AND arrayExists(part -> startsWith(part, {cut_part}), {parts})))"
-    )
+    theirs = f"arrayExists(part -> {_holds_part('k')} OR ({cut_part} != '' AND startsWith(part, {cut_part})), {parts})"
     filtered = ", ".join(
         f"{column} = arrayFilter((value, k) -> NOT {theirs}, {column}, keys)" for column in ("keys", "peaks", "asked")
     )
@@ -49,12 +47,25 @@ def forget(store: Store, names: Collection[str], keys: Collection[str] = ()) -> 
 def purge(store: Store) -> bool:
     """Remove what erasing leaves on disk: the statements, and the replaced files. False if some files remain."""
     store.command("KILL MUTATION WHERE database = currentDatabase() AND is_done")
-    replaced = "SELECT name, table FROM system.parts WHERE database = currentDatabase() AND NOT active"
+    replaced = """
+        SELECT name, table FROM system.parts WHERE database = currentDatabase() AND NOT active
+            AND table IN ('rejections', 'demand', 'dead_letters', 'alert_versions')
+    """
     waiting, deadline = set(store.query(replaced)), time.monotonic() + _PURGE_SECONDS
     while waiting and time.monotonic() < deadline:
         time.sleep(0.2)
         waiting &= set(store.query(replaced))
     return not waiting
+
+
+def _key_parts(names: Collection[str]) -> set[str]:
+    """Names as the limiter may write them in a key: marked with their kind, and escaped when joined to others."""
+    marked = {kind + name.strip().lower() for name in names for kind in ("", "user:", "client:")}
+    return marked | {re.sub(r"[\\|]", r"\\\g<0>", part) for part in marked}
+
+
+def _holds_part(key: str) -> str:
+    return f"position(concat('|', lowerUTF8({key}), '|'), concat('|', part, '|')) > 0"
 
 
 def _update(store: Store, table: str, assignments: str, condition: str) -> int:

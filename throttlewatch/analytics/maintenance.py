@@ -1,7 +1,7 @@
 """Everything that removes rows: retention, repair and erasure. ClickHouse rebuilds the rollups with the rows."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 
 from throttlewatch.analytics.batch import TABLES
@@ -11,17 +11,19 @@ from throttlewatch.analytics.store import Store
 
 _RACE_SECONDS = 600
 """Two copies of an event are stored only by writers that overlap, so never further apart than this."""
-_SOURCES_AT_ONCE = 50
+_SOURCES_AT_ONCE = 25  # The longest sources, each named twice, stay under ClickHouse's 256 KiB for a statement.
 
 
-def set_retention(store: Store, table: str, days: int) -> None:
-    """Keep a table's rows for `days` after they were stored."""
-    definition = store.value(
-        "SELECT engine_full FROM system.tables WHERE database = currentDatabase() AND name = {table:String}",
-        {"table": table},
-    )
-    if re.findall(r"toIntervalDay\((\d+)\)", definition) != [str(days)]:
-        store.command(f"ALTER TABLE {table} MODIFY TTL toDateTime(stored_at) + INTERVAL {days:d} DAY")
+def read_retention(store: Store) -> dict[str, int]:
+    """For how many days after they were stored each table keeps its rows."""
+    tables = store.query("SELECT name, engine_full FROM system.tables WHERE database = currentDatabase()")
+    return {name: int(days[1]) for name, engine in tables if (days := re.search(r"toIntervalDay\((\d+)\)", engine))}
+
+
+def set_retention(store: Store, days_by_table: Mapping[str, int]) -> None:
+    for table, present in read_retention(store).items():
+        if (days := days_by_table.get(table, present)) != present:
+            store.command(f"ALTER TABLE {table} MODIFY TTL toDateTime(stored_at) + INTERVAL {days:d} DAY")
 
 
 def mutate(store: Store, table: str, change: str) -> None:
@@ -41,13 +43,16 @@ def delete_sources(store: Store, sources: Iterable[str]) -> int:
     return sum(delete_rows(store, table, among) for among in _among(list(sources)) for table in TABLES.values())
 
 
-def repair(store: Store) -> int:
+def repair(store: Store, unless_within_seconds: float = 0) -> int:
     """Among rows stored since the last pass, keep only the first copy of each event. Returns how many went.
 
-    Any number of processes may do this at once: all agree on which copy is first.
+    Any number of processes may do this at once: all agree on which copy is first. With `unless_within_seconds`,
+    one's pass serves for the others.
     """
     started = datetime.fromtimestamp(store.value("SELECT toUnixTimestamp(now())"), UTC)
     checked = store.value("SELECT toUnixTimestamp(max(ts)) FROM pipeline_health WHERE kind = 'checked'")
+    if 0 <= started.timestamp() - checked < unless_within_seconds:
+        return 0
     recent = f"stored_at >= toDateTime({max(0, checked - _RACE_SECONDS)})"
     total = 0
     for table in TABLES.values():

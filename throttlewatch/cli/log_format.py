@@ -7,6 +7,7 @@ import sys
 from datetime import UTC, datetime
 
 from throttlewatch import ThrottlewatchError
+from throttlewatch.text import printable
 
 _BUILT_IN = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
 # These narrate every connection attempt or job. Our own messages say when one matters.
@@ -29,9 +30,8 @@ class _Formatter(logging.Formatter):
         if self._as_json:
             head = {"time": time, "level": level, "logger": record.name, "message": message}
             return json.dumps(head | extra, default=str)
-        message = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in message)
         pairs = (f"{name}={json.dumps(value, default=str)}" for name, value in extra.items())
-        return " ".join([time, level, message, *pairs])
+        return " ".join([time, level, printable(message), *pairs])
 
 
 def configure_logging(level: str = "info") -> None:

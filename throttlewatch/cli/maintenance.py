@@ -24,12 +24,13 @@ def forget(settings: "Settings", client: str | None, ip: str | None) -> None:
     from throttlewatch.alerts.desk import AlertDesk
     from throttlewatch.analytics import forget as erasing
     from throttlewatch.events import clip
+    from throttlewatch.limiter.keys import fold
 
     if (client is None) == (ip is None) or not (client or ip or "").strip():
         raise click.UsageError("give either --client or --ip")
     names, prefixes = _spellings(ip) if ip else ([clip(client or "")], [])
     with _open_existing(settings) as store:
-        counts = erasing.forget(store, names, prefixes)
+        counts = erasing.forget(store, names, [*prefixes, *(clip(fold(name)) for name in names)])
         desk = AlertDesk(store, settings)
         counts["alerts"] = sum(desk.forget(name) for name in [*names, *prefixes])
         if not erasing.purge(store):
@@ -54,11 +55,9 @@ def backup(settings: "Settings", file: Path) -> None:
 def restore(settings: "Settings", file: Path) -> None:
     """Add a backup's rows to the store, embedded or a server. Rows that it already has are skipped."""
     from throttlewatch.analytics.backup import ALERT_STATE, restore
-    from throttlewatch.ingest.service import apply_retention
 
     with settings.open_store() as store:
-        apply_retention(store, settings)
-        rows = restore(store, file)
+        rows = restore(store, file, settings.retention())
     restored_state = rows.pop(ALERT_STATE, 0)
     print_table(["table", "rows added"], sorted(rows.items()))
     click.echo(f"Alert state is {'restored' if restored_state else 'left as it was'}.", err=True)

@@ -24,14 +24,6 @@ _REPAIR_SECONDS = 60
 _STOP_SECONDS = 20
 
 
-def apply_retention(store: Store, settings: IngestSettings) -> None:
-    if settings.retention_days:
-        for table in ("rejections", "heartbeats", "demand", "dead_letters"):
-            set_retention(store, table, settings.retention_days)
-    if settings.snapshot_retention_days:
-        set_retention(store, "snapshots", settings.snapshot_retention_days)
-
-
 class IngestService:
     """Starts at once even if ClickHouse or Kafka is away, and catches up when they are back."""
 
@@ -68,12 +60,12 @@ class IngestService:
         while True:
             try:
                 if not retention_applied:
-                    apply_retention(self._store, self._settings)
+                    set_retention(self._store, self._settings.retention())
                     retention_applied = True
                 self._note_duplicates()
                 if time.monotonic() >= next_repair:
                     next_repair = time.monotonic() + _REPAIR_SECONDS
-                    if removed := repair(self._store):
+                    if removed := repair(self._store, unless_within_seconds=_REPAIR_SECONDS - _UPKEEP_SECONDS):
                         log.warning("removed events that two writers had both stored", extra={"rows": removed})
             except StoreError as error:
                 log.warning("upkeep is put off: %s", error)

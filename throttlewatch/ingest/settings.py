@@ -24,3 +24,8 @@ class IngestSettings(BaseModel):
         if url:
             KafkaUrl.parse(url.get_secret_value())
         return url
+
+    def retention(self) -> dict[str, int]:
+        """Days by table, where they are set."""
+        tables = dict.fromkeys(("rejections", "heartbeats", "demand", "dead_letters"), self.retention_days)
+        return {table: days for table, days in (tables | {"snapshots": self.snapshot_retention_days}).items() if days}

@@ -1,5 +1,6 @@
 -- In each event table, `by_source` lets the writer find what a source has already stored without reading the table.
 -- `write_by` is the deadline of the row's insert: `in_time` refuses a writer that stalled after that look-up.
+-- Replaced parts are removed within seconds, because `forget` waits for that.
 CREATE TABLE IF NOT EXISTS rejections
 (
     source LowCardinality(String),
@@ -35,7 +36,8 @@ ENGINE = MergeTree
 PARTITION BY toYYYYMM(ts)
 ORDER BY (ts, source, seq)
 TTL toDateTime(stored_at) + INTERVAL 90 DAY
-SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1, old_parts_lifetime = 1;
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1,
+    old_parts_lifetime = 1, cleanup_delay_period = 1, max_cleanup_delay_period = 2, cleanup_delay_period_random_add = 0;
 
 CREATE TABLE IF NOT EXISTS snapshots
 (
@@ -59,7 +61,8 @@ ENGINE = MergeTree
 PARTITION BY toYYYYMM(ts)
 ORDER BY (ts, source, seq)
 TTL toDateTime(stored_at) + INTERVAL 400 DAY
-SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1, old_parts_lifetime = 1;
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1,
+    old_parts_lifetime = 1, cleanup_delay_period = 1, max_cleanup_delay_period = 2, cleanup_delay_period_random_add = 0;
 
 CREATE TABLE IF NOT EXISTS heartbeats
 (
@@ -86,7 +89,8 @@ ENGINE = MergeTree
 PARTITION BY toYYYYMM(ts)
 ORDER BY (ts, source, seq)
 TTL toDateTime(stored_at) + INTERVAL 90 DAY
-SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1, old_parts_lifetime = 1;
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1,
+    old_parts_lifetime = 1, cleanup_delay_period = 1, max_cleanup_delay_period = 2, cleanup_delay_period_random_add = 0;
 
 CREATE TABLE IF NOT EXISTS demand
 (
@@ -118,7 +122,8 @@ ENGINE = MergeTree
 PARTITION BY toYYYYMM(ts)
 ORDER BY (ts, source, seq)
 TTL toDateTime(stored_at) + INTERVAL 90 DAY
-SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1, old_parts_lifetime = 1;
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1,
+    old_parts_lifetime = 1, cleanup_delay_period = 1, max_cleanup_delay_period = 2, cleanup_delay_period_random_add = 0;
 
 CREATE VIEW IF NOT EXISTS traffic AS SELECT * FROM snapshots WHERE policy = '*';
 
@@ -134,7 +139,8 @@ CREATE TABLE IF NOT EXISTS dead_letters
 ENGINE = MergeTree
 ORDER BY digest
 TTL toDateTime(stored_at) + INTERVAL 90 DAY
-SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1, old_parts_lifetime = 1;
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1,
+    old_parts_lifetime = 1, cleanup_delay_period = 1, max_cleanup_delay_period = 2, cleanup_delay_period_random_add = 0;
 
 CREATE TABLE IF NOT EXISTS pipeline_health
 (
