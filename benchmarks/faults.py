@@ -189,7 +189,7 @@ def run(directory: Path, events: int, faults: int, seed: int) -> Audit:
         pipeline = Pipeline(stack, directory, seed, per_source, share)
         for number, fault in enumerate(plan, 1):
             pipeline.allowed.value += share
-            pipeline.await_progress(4)
+            pipeline.await_progress(60 if number == 1 else 8)
             if fault == "fill_spool_disk":
                 pipeline.allowed.value += share * (FLOOD_SHARES - 1)
             print(f"fault {number} of {faults}: {fault}, at {pipeline.stored():,} rejections", file=sys.stderr)

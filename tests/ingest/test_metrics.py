@@ -1,0 +1,77 @@
+"""`GET /metrics`."""
+
+import re
+from datetime import UTC, datetime, timedelta
+
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.events import rejection, snapshot
+from tests.support.services import ROOT, free_port
+from throttlewatch.analytics.health import Note, record
+from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.writer import EventWriter
+from throttlewatch.events import Heartbeat, encode_lines
+from throttlewatch.ingest import metrics
+
+
+def scrape(store):
+    app = FastAPI()
+    app.include_router(metrics.router(store))
+    return {
+        (sample.name.removeprefix("throttlewatch_"), *sample.labels.values()): sample.value
+        for family in text_string_to_metric_families(TestClient(app).get("/metrics").text)
+        for sample in family.samples
+        if sample.name.startswith("throttlewatch_")
+    }
+
+
+def test_every_metric_has_its_exact_value_and_is_in_the_manual(server_store):
+    now, policy = datetime.now(UTC), 'a"b\n'
+    earlier = now - timedelta(seconds=10)
+    events = [
+        rejection(),
+        snapshot(policy=policy, requests=100, rejected=30, would_reject=2),
+        snapshot(policy=policy, requests=None, rejected=1),
+        snapshot(policy=policy, requests=1000, source="import:log"),
+        Heartbeat(1, "a", 1, earlier, "shop", now, dropped_rejections=3),
+        Heartbeat(1, "a", 2, now, "shop", now, dropped_rejections=5, dropped_snapshots=1),
+        Heartbeat(1, "b", 1, now, "shop", now, dropped_rejections=2),
+    ]
+    for _ in range(2):
+        EventWriter(server_store).write_lines(encode_lines(events) + b"bad\n", "live", "test")
+    lag = [Note(earlier, "lag", "t/0", 99, 9), Note(now, "lag", "t/0", 4, 2), Note(now, "lag", "t/1", 6, 3)]
+    record(server_store, [*lag, Note(now, "gap", "t/0", 11), Note(now, "repair", "rejections", 12)])
+    server_store.counters.kafka_lag = {("t/0",): 4}
+
+    found = scrape(server_store)
+
+    manual = (ROOT / "docs/operations.md").read_text("utf-8").partition("## Metrics")[2].partition("\n## ")[0]
+    listed = {name for cell in re.findall(r"^\| (`.*?`) \|", manual, re.MULTILINE) for name in cell.split("`")[1::2]}
+    assert {name for name, *_ in found} == listed - {"throttlewatch_", "service"}
+    assert found.pop(("kafka_lag_age_seconds",)) >= 0
+    assert found == {
+        ("requests_total", policy, "shop"): 100,
+        ("rejections_total", policy, "shop"): 31,
+        ("log_only_rejections_total", policy, "shop"): 2,
+        ("events_stored_total", "rejections"): 1,
+        ("events_stored_total", "snapshots"): 3,
+        ("events_stored_total", "heartbeats"): 3,
+        ("duplicates_total",): 7,
+        ("dead_letters_total",): 1,
+        ("write_failures_total",): 0,
+        ("worker_lag_records", "t/0"): 4,
+        ("store_up",): 1,
+        ("kafka_lag_records",): 10,
+        ("kafka_lag_seconds",): 3,
+        ("kafka_missed_records",): 11,
+        ("repaired_events",): 12,
+        ("dropped_events", "shop", "rejection"): 7,
+        ("dropped_events", "shop", "snapshot"): 1,
+    }
+
+
+def test_metrics_answer_while_clickhouse_is_away(tmp_path):
+    with Store(tmp_path, f"http://127.0.0.1:{free_port()}") as store:
+        assert scrape(store)["store_up",] == 0
