@@ -158,6 +158,21 @@ def test_what_a_full_disk_refuses_waits_in_memory_and_keeps_its_order(tmp_path):
     assert seqs(drain(Spool(tmp_path, 10**6))) == list(range(11))
 
 
+def test_a_batch_that_may_have_arrived_is_the_last_of_the_rejections_to_be_counted_as_dropped(tmp_path):
+    def lose_the_answer(batch):
+        raise TimeoutError
+
+    other, spool = Spool(tmp_path, BOUND), Spool(tmp_path, BOUND)
+    for start in range(100, 200, 10):
+        add(other, rejection, range(start, start + 10), "other")
+    add(spool, rejection, range(10))
+    with pytest.raises(TimeoutError):
+        spool.deliver_next(lose_the_answer, own=True)
+    add(spool, snapshot, range(1000, 1080))
+    assert spool.dropped_rejections > 0
+    assert set(range(10)) <= set(seqs(drain(spool)))
+
+
 def test_a_caller_s_text_does_not_change_the_count_of_drops(tmp_path):
     spool = Spool(tmp_path, 10)
     spool.add(REJECTIONS, "test", encode_lines([rejection(client='"type":"snapshot" "type":"rejection"')]))

@@ -106,8 +106,7 @@ class Spool:
                 self._sending = self._in_memory[0]
         if self._sending:
             return self._deliver_from_memory(self._sending, deliver)
-        oldest = {name.partition("-")[0]: name for name in reversed(names)}
-        for writer, name in oldest.items():
+        for writer, name in _oldest_by_writer(names).items():
             if (writer == self._writer) == own and self._deliver_file(name, deliver, own):
                 return True
         return False
@@ -201,6 +200,8 @@ class Spool:
             if lane == OTHERS and free < size:
                 by_age = sorted(sizes, key=lambda name: (sizes[name][0], name))
                 rejections = [name for name in reversed(by_age) if name.endswith(REJECTIONS)]
+                # A writer's oldest file may have arrived unacknowledged, and would be both stored and counted.
+                rejections.sort(key=set(_oldest_by_writer(list(sizes)).values()).__contains__)
                 for name in rejections + [name for name in by_age if name.endswith(OTHERS)]:
                     if free < size and self._drop_file(name):
                         free += sizes[name][1]
@@ -268,3 +269,7 @@ class Spool:
                 yield file if os.fstat(file.fileno()).st_nlink else None
             finally:
                 fcntl.flock(file, fcntl.LOCK_UN)  # Closing is not enough: a fork may have copied the descriptor.
+
+
+def _oldest_by_writer(sorted_names: list[str]) -> dict[str, str]:
+    return {name.partition("-")[0]: name for name in reversed(sorted_names)}
