@@ -1,5 +1,6 @@
 """Connecting, sharing the embedded engine, and migrations."""
 
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -70,6 +71,15 @@ def test_an_engine_that_cannot_open_gives_a_clear_error_and_can_be_tried_again(t
             store.value("SELECT 1")
         (tmp_path / "clickhouse").unlink()
         assert store.value("SELECT count() FROM rejections") == 0
+
+
+@pytest.mark.parametrize("zone", ["JST-9", "Asia/Tokyo"])
+def test_the_engine_opens_in_any_local_time_zone_and_leaves_it_alone(tmp_path, zone):
+    script = OWNER.replace('"SELECT 1")', '"SELECT toHour(toDateTime(0))"), __import__("time").localtime(0).tm_hour')
+    done = subprocess.run(
+        [sys.executable, "-c", script, tmp_path], input=b"", capture_output=True, env=os.environ | {"TZ": zone}
+    )
+    assert done.stdout == b"0 9\n", done.stderr
 
 
 def test_a_server_that_is_away_differs_from_a_wrong_password_and_neither_error_quotes_it(tmp_path, clickhouse_server):

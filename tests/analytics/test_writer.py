@@ -99,6 +99,7 @@ BAD_LINES = [
     (line(client="\ud800"), "malformed"),
     (line(path="x" * MAX_LINE_BYTES), "longer than 262,144 bytes"),
     (line()[:-1] + b',"x":' + b"[" * 100_000 + b"]" * 100_000 + b"}", "nested too deeply"),
+    (line() + b"\r" + line(), "CR alone"),
     (b"[]", "Expected `object`"),
 ]
 

@@ -63,8 +63,9 @@ def test_forget_erases_a_client_everywhere_and_nobody_else(store):
     bad_lines = b'{"client":"ann@example.org"\n{"client":"joann@example.org"\n'
     fill(store, [*others, rejection(user=name), snapshot(), demand(keys)], bad_lines)
 
-    assert "102" in command(store, "forget", "--client", name)
+    output = command(store, "forget", "--client", name)
 
+    assert ("102" in output, "yet to remove" in output) == (True, False)
     assert store.query("SELECT client, target, key FROM rejections ORDER BY client") == [
         ("203.0.113.9", "", ""),
         ("joann@example.org", "", "joann@example.org"),

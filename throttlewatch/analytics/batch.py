@@ -130,6 +130,8 @@ class Batch:
             reason = "the line is not UTF-8"
         elif isinstance(error, RecursionError):
             reason = "the line is nested too deeply"
+        elif b"}\r{" in line:
+            reason = "events are separated by CR alone: end each line with LF or CR LF"
         self.bad_lines.append(BadLine(place, reason, line[:KEPT_LINE_BYTES].decode(errors="backslashreplace")))
 
     def _convert(self) -> None:

@@ -1,16 +1,18 @@
 """The part of ClickHouse's HTTP interface that our client uses, answered by the embedded engine on loopback."""
 
 import base64
+import os
 import re
 import secrets
 import tempfile
 import threading
-from contextlib import closing
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
-import chdb
 from clickhouse_connect.driver.binding import format_str, quote_identifier
 
 from throttlewatch.analytics.embedded import rows_in_file
@@ -26,6 +28,21 @@ _TRANSPORT_OPTIONS = {
 }
 
 
+@contextmanager
+def _in_utc() -> Iterator[None]:
+    """The engine reads TZ as it loads, and fails on a POSIX zone such as `JST-9`."""
+    zone = os.environ.get("TZ")
+    if zone is None:
+        yield
+        return
+    os.environ["TZ"] = "UTC"
+    try:
+        yield
+    finally:
+        os.environ["TZ"] = zone
+        time.tzset()
+
+
 class Front(ThreadingHTTPServer):
     """Serves from construction until `close`. `url` holds a password that is new each time."""
 
@@ -34,7 +51,8 @@ class Front(ThreadingHTTPServer):
 
     def __init__(self, connection_string: str, port: int = 0, password: str | None = None) -> None:
         self._connection_string = connection_string
-        self._keep_open = self._connect()
+        with _in_utc():
+            self._keep_open = self._connect()
         super().__init__(("127.0.0.1", port), _Handler)
         password = password or secrets.token_hex(32)
         self.authorization = b"Basic " + base64.b64encode(f"default:{password}".encode())
@@ -72,6 +90,8 @@ class Front(ThreadingHTTPServer):
         self._keep_open.close()
 
     def _connect(self) -> Any:
+        import chdb
+
         return chdb.connect(self._connection_string)  # type: ignore[no-untyped-call]
 
 

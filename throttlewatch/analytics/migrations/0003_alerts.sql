@@ -26,6 +26,7 @@ CREATE TABLE IF NOT EXISTS alert_versions
 ENGINE = ReplacingMergeTree(stored_at)
 ORDER BY id
 TTL toDateTime(stored_at) + INTERVAL 400 DAY
-SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1,
+    old_parts_lifetime = 1, cleanup_delay_period = 1, max_cleanup_delay_period = 2, cleanup_delay_period_random_add = 0;
 
 CREATE VIEW IF NOT EXISTS alerts AS SELECT * FROM alert_versions FINAL;
