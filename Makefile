@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
 
+# Installing does not compile the thousands of modules that are never used, so the others must be cached as they load.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint bench bench-quick
 
 demo: .venv/.server
