@@ -17,7 +17,7 @@ def meter(algorithm, limit=10, period=60):
 
 
 def reports(meter):
-    return meter.collect(0, "source", itertools.count(), final=True, label=str)
+    return meter.collect(0, "source", itertools.count(), final=True)
 
 
 def needed_limit(algorithm, times, limit, period):
@@ -57,7 +57,7 @@ def test_concurrency_is_the_most_at_once():
 def test_an_interval_is_reported_once_it_has_ended():
     measured = meter("fixed_window")
     measured.add(61, {"ann": 1})
-    collected = [measured.collect(now, "s", itertools.count(), final=False, label=str) for now in (119, 120, 121)]
+    collected = [measured.collect(now, "s", itertools.count(), final=False) for now in (119, 120, 121)]
     assert [[event.ts.timestamp() for event in events] for events in collected] == [[], [60], []]
 
 

@@ -5,9 +5,9 @@ Time is resolved to whole seconds (for a sliding window over a minute, to a sixt
 
 import math
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 from zlib import crc32
 
@@ -21,13 +21,13 @@ KEY_LENGTH = 80
 """A full report stays under the limit of an event line, even if every character needs a six-byte escape."""
 
 _SLICES = 60
-_Report = tuple[int, list[tuple[int, int, Any]], int, int]  # start, (peak, asked, key), requests, uncertainty
+_peak, _asked = attrgetter("peak"), attrgetter("asked")
 
 
 class _Key:
     __slots__ = ("asked", "in_slice", "level", "name", "peak", "since")
 
-    def __init__(self, name: Hashable) -> None:
+    def __init__(self, name: str) -> None:
         self.name = name
         self.level: float = 0
         self.since = -math.inf
@@ -67,16 +67,16 @@ class DemandMeter:
         self._slices: deque[tuple[int, list[_Key], list[int]]] = deque()
         self._slice_start = 0
         self._in_slice: list[_Key] = []
-        self._keys: dict[Hashable, _Key] = {}
+        self._keys: dict[str, _Key] = {}
         self._sweep_at = 1000
         self._start = 0
         self._active: list[_Key] = []
         self._forgotten_requests = 0
         self._forgotten_level = 0
         self._forgotten_until = -math.inf
-        self._closed: list[_Report] = []
+        self._closed: list[Demand] = []
 
-    def add(self, second: int, asked: Mapping[Any, int]) -> None:
+    def add(self, second: int, asked: Mapping[str, int]) -> None:
         """Count one clock second. For a concurrency policy, `asked` is each key's most requests at once."""
         if second >= self._start + INTERVAL_SECONDS or not self._active:
             self._close_interval()
@@ -111,14 +111,14 @@ class DemandMeter:
                 self._active.append(key)
             key.asked += count
 
-    def collect(
-        self, now: float, source: str, seq: Iterator[int], *, final: bool, label: Callable[[Any], str]
-    ) -> list[Demand]:
-        """The reports of the intervals that have ended. `label` gives a key's text."""
+    def collect(self, now: float, source: str, seq: Iterator[int], *, final: bool) -> list[Demand]:
+        """The reports of the intervals that have ended."""
         if final or now >= self._start + INTERVAL_SECONDS:
             self._close_interval()
         closed, self._closed = self._closed, []
-        return [self._event(report, source, next(seq), label) for report in closed]
+        for report in closed:
+            report.source, report.seq = source, next(seq)
+        return closed
 
     def _slide(self, second: int) -> None:
         start = second - second % self._slice_seconds
@@ -162,40 +162,50 @@ class DemandMeter:
         return self._forgotten_level if self._start <= self._forgotten_until else 0
 
     def _close_interval(self) -> None:
-        if not self._active:
+        if not (active := self._active):
             return
-        # Rounding first keeps a refill's floating-point dust from adding a whole request.
-        rows = [(math.ceil(key.peak - 1e-6), key.asked, key.name) for key in self._active]
-        requests = sum(map(itemgetter(1), rows)) + self._forgotten_requests
-        self._closed.append((self._start, rows, requests, self._uncertainty()))
-        for key in self._active:
-            key.peak = key.asked = 0
-        self._active, self._forgotten_requests = [], 0
-
-    def _event(self, report: _Report, source: str, seq: int, label: Callable[[Any], str]) -> Demand:
-        start, rows, requests, uncertainty = report
-        listed = [(peak, asked, clip(label(name), KEY_LENGTH)) for peak, asked, name in rows]
-        cutoff = sample_bits = 0
-        if len(listed) > HEAVIEST_KEYS + SAMPLED_KEYS:
-            listed.sort(key=itemgetter(0, 1), reverse=True)
-            cutoff = listed[HEAVIEST_KEYS][0]
-            sample = [(crc32(row[2].encode()), row) for row in listed[HEAVIEST_KEYS:]]
-            while len(sample) > SAMPLED_KEYS and sample_bits < 32:
-                sample = [entry for entry in sample if not entry[0] >> sample_bits & 1]
-                sample_bits += 1
-            listed[HEAVIEST_KEYS:] = [row for _, row in sample[:SAMPLED_KEYS]]
-        peaks, asked, keys = map(list, zip(*listed, strict=True))
-        return Demand(
+        listed, cutoff, sample_bits = active, 0, 0
+        if len(active) > HEAVIEST_KEYS + SAMPLED_KEYS:
+            active.sort(key=_asked, reverse=True)
+            active.sort(key=_peak, reverse=True)
+            sample, sample_bits = _sample(active[HEAVIEST_KEYS:])
+            listed, cutoff = active[:HEAVIEST_KEYS] + sample, _whole_peak(active[HEAVIEST_KEYS])
+        report = Demand(
             v=1,
-            source=source,
-            seq=seq,
-            ts=datetime.fromtimestamp(start, UTC),
+            source="",
+            seq=0,
+            ts=datetime.fromtimestamp(self._start, UTC),
             seconds=INTERVAL_SECONDS,
-            requests=requests,
-            keys=keys,
-            peaks=peaks,
-            asked=asked,
-            cutoff=cutoff + uncertainty,
+            requests=sum(map(_asked, active)) + self._forgotten_requests,
+            keys=_names(listed),
+            peaks=list(map(_whole_peak, listed)),
+            asked=list(map(_asked, listed)),
+            cutoff=cutoff + self._uncertainty(),
             sample_bits=sample_bits,
             **self._terms,
         )
+        self._closed.append(report)
+        for key in active:
+            key.peak = key.asked = 0
+        self._active, self._forgotten_requests = [], 0
+
+
+def _whole_peak(key: _Key) -> int:
+    return math.ceil(key.peak - 1e-6)  # A refill's floating-point dust must not add a whole request.
+
+
+def _names(keys: list[_Key]) -> list[str]:
+    names = [key.name for key in keys]
+    if "".join(names).isascii() and max(map(len, names)) <= KEY_LENGTH:
+        return names
+    return [clip(name, KEY_LENGTH) for name in names]
+
+
+def _sample(keys: list[_Key]) -> tuple[list[_Key], int]:
+    """Those whose hash ends in enough zero bits to leave few of them, and the number of those bits."""
+    hashes, bits = list(map(crc32, map(str.encode, _names(keys)))), 0
+    places: Sequence[int] = range(len(keys))
+    while len(places) > SAMPLED_KEYS and bits < 32:
+        bit, bits = 1 << bits, bits + 1
+        places = [place for place in places if not hashes[place] & bit]
+    return [keys[place] for place in places[:SAMPLED_KEYS]], bits

@@ -24,7 +24,7 @@ log = logging.getLogger("throttlewatch.limiter")
 REFUND_SECONDS = 5
 """How long the demand on a failures-only policy waits for refunds."""
 
-_REQUESTS, _REJECTED, _WOULD_REJECT = range(3)
+_REQUESTS, _REJECTED = range(2)
 
 
 class Emitter:
@@ -66,8 +66,7 @@ class Emitter:
             for batch in self._recorder.rejections(taken, self.source, self._seq):
                 self._send(batch)
             now, current = taken.now, int(taken.now // self._seconds) * self._seconds
-            for owner, tally in taken.tallies:
-                self._count(owner, tally)
+            self._count(taken.tallies)
             events: list[Event] = list(self._snapshots(None if final else current))
             events += self._demand(taken.tallies, policies, now, final)
             if self._vouched_until is None and not serving:
@@ -82,20 +81,25 @@ class Emitter:
                 if sink is not None:
                     sink.close()
 
-    def _count(self, owner: Owner, tally: Tally) -> None:
-        rows, start = self._rows, int(tally.start // self._seconds) * self._seconds
-        name = owner.name if isinstance(owner, Policy) else ALL_POLICIES
-        for endpoint, count in tally.requests.items():
-            rows[start, name, endpoint][_REQUESTS] += count
-        for endpoint, count in tally.rejected.items():
-            rows[start, name, endpoint][_REJECTED] += count
-        for endpoint, count in tally.would_reject.items():
-            rows[start, name, endpoint][_WOULD_REJECT] += count
-        if hits := len(tally.hits) + tally.forgotten_hits:
-            for counted in (ALL_POLICIES, *(policy.name for policy, _ in _charges(owner))):
-                row = rows[start, counted, getattr(owner, "endpoint", "")]
-                row[_REQUESTS] += hits
-                row[_REJECTED] += tally.rejected_hits
+    def _count(self, tallies: list[tuple[Owner, Tally]]) -> None:
+        rows, seconds = self._rows, self._seconds
+        hits: defaultdict[tuple[float, Owner], list[int]] = defaultdict(lambda: [0, 0])
+        for owner, tally in tallies:
+            interval = tally.start // seconds
+            if tally.hits or tally.forgotten_hits:
+                counts = hits[interval, owner]
+                counts[_REQUESTS] += len(tally.hits) + tally.forgotten_hits
+                counts[_REJECTED] += tally.rejected_hits
+            if type(owner) is not Plan:
+                start, name = int(interval) * seconds, owner.name if isinstance(owner, Policy) else ALL_POLICIES
+                for column, by_endpoint in enumerate((tally.requests, tally.rejected, tally.would_reject)):
+                    for endpoint, count in by_endpoint.items():
+                        rows[start, name, endpoint][column] += count
+        for (interval, owner), counts in hits.items():
+            for name in (ALL_POLICIES, *[policy.name for policy, _ in _charges(owner)]):
+                row = rows[int(interval) * seconds, name, getattr(owner, "endpoint", "")]
+                row[_REQUESTS] += counts[_REQUESTS]
+                row[_REJECTED] += counts[_REJECTED]
 
     def _snapshots(self, open_interval: int | None) -> Iterator[Snapshot]:
         for row in sorted(row for row in self._rows if row[0] != open_interval):
@@ -110,30 +114,29 @@ class Emitter:
         self, tallies: list[tuple[Owner, Tally]], policies: Collection[Policy], now: float, final: bool
     ) -> list[Event]:
         entries, self._awaiting_refunds = self._awaiting_refunds, []
+        # A meter takes one second of all its endpoints much faster than each by itself.
+        seconds: defaultdict[tuple[float, Policy, int], list[Tally]] = defaultdict(list)
         for owner, tally in entries + tallies:
-            if (
-                isinstance(owner, Policy)
-                and owner.refundable
-                and not final
-                and 0 <= now - tally.start < REFUND_SECONDS + 1
-            ):
+            if type(owner) is Policy and owner.refundable and not final and 0 <= now - tally.start < REFUND_SECONDS + 1:
                 self._awaiting_refunds.append((owner, tally))
                 continue
-            hits = _counted(tally.hits)
             for policy, cost in _charges(owner):
-                meter = self._meters.get(policy.terms)
-                if meter is None:
-                    meter = self._meters[policy.terms] = policy.demand_meter(self._service)
-                if hits:
-                    meter.add(int(tally.start), hits if cost == 1 else {key: n * cost for key, n in hits.items()})
+                seconds[tally.start, policy, cost].append(tally)
+        for (second, policy, cost), together in seconds.items():
+            meter = self._meters.get(policy.terms)
+            if meter is None:
+                meter = self._meters[policy.terms] = policy.demand_meter(self._service)
+            if hits := Counter(itertools.chain.from_iterable([tally.hits for tally in together])):
+                meter.add(int(second), hits if cost == 1 else {key: n * cost for key, n in hits.items()})
+            for tally in together:
                 if tally.asked:
-                    meter.add(int(tally.start), tally.asked)
+                    meter.add(int(second), tally.asked)
         in_force = {policy.terms: policy for policy in policies}
         events: list[Event] = []
         for terms, meter in list(self._meters.items()):
             current = in_force.get(terms)
             until = now - (REFUND_SECONDS if current and current.refundable else 0)
-            events += meter.collect(until, self.source, self._seq, final=final or not current, label=str)
+            events += meter.collect(until, self.source, self._seq, final=final or not current)
             if not current:
                 del self._meters[terms]
         return events
@@ -182,9 +185,3 @@ def _charges(owner: Owner) -> list[tuple[Policy, int]]:
     if isinstance(owner, Plan):
         return owner.lane
     return [(owner, 1)] if isinstance(owner, Policy) and not owner.variant else []
-
-
-def _counted(keys: Sequence[str]) -> dict[str, int]:
-    """In a quiet second no key repeats, and a `Counter` would take longer to set up than to count."""
-    counts = dict.fromkeys(keys, 1) if len(keys) < 16 else {}
-    return counts if len(counts) == len(keys) else Counter(keys)

@@ -62,7 +62,7 @@ class Recorder:
         if len(self._open) > _MOST_WAITING_TALLIES and not self._simulated:
             owner.tally.forget_keys()  # The emitter is stuck.
         second = now // 1
-        owner.tally = tally = Tally(second, second + 1)
+        owner.tally = tally = Tally(second, second + 1, type(owner) is Plan)
         self._open.append((owner, tally))
         return tally
 

@@ -3,6 +3,8 @@
 from collections import defaultdict, deque
 from collections.abc import MutableSequence
 
+_UNUSED: defaultdict[str, int] = defaultdict()
+
 
 class Tally:
     """One policy's or plan's requests in a clock second. Written under the limiter's lock, and read once closed."""
@@ -19,16 +21,16 @@ class Tally:
         "would_reject",
     )
 
-    def __init__(self, start: float, end: float) -> None:
+    def __init__(self, start: float, end: float, hits_only: bool = False) -> None:
         self.start, self.end = start, end
         self.hits: MutableSequence[str] = []
         """The key of each request that took a short way: a policy's plain `hit`, or a plan's lane."""
         self.rejected_hits = self.forgotten_hits = 0
-        self.requests: defaultdict[str, int] = defaultdict(int)
+        self.requests = _UNUSED if hits_only else defaultdict(int)
         """All other requests by endpoint, as are `rejected` and `would_reject`."""
-        self.rejected: defaultdict[str, int] = defaultdict(int)
-        self.would_reject: defaultdict[str, int] = defaultdict(int)
-        self.asked: defaultdict[str, int] = defaultdict(int)
+        self.rejected = _UNUSED if hits_only else defaultdict(int)
+        self.would_reject = _UNUSED if hits_only else defaultdict(int)
+        self.asked = _UNUSED if hits_only else defaultdict(int)
         """Their cost by key; for concurrency, the peak."""
 
     def forget_keys(self) -> None:
