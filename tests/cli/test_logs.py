@@ -18,6 +18,7 @@ from throttlewatch.cli import log_reports
 from throttlewatch.cli.logs import import_, replay
 from throttlewatch.cli.main import main
 from throttlewatch.events import encode_lines
+from throttlewatch.ingest.logs import ordering, read_ahead
 from throttlewatch.ingest.logs.formats import FORMATS
 from throttlewatch.ingest.logs.reader import LogReader
 
@@ -173,3 +174,18 @@ def test_the_pages_examples_run():
         else:
             assert "refused" in command(*arguments).stdout
     assert sql("SELECT sum(requests), sum(rejected) FROM traffic") == [[3, 2]]
+
+
+@pytest.mark.parametrize("last_second", [40_000, 0], ids=["in order", "far out of order"])
+def test_a_long_log_that_is_read_ahead_gives_what_a_whole_sort_does(monkeypatch, last_second):
+    lines = [access(n // 4 - n % 3, ip=f"192.0.2.{n % 20}") for n in range(8, ordering.SLACK_ENTRIES + 20_000)]
+    write(Path("long.log"), [*lines, "nonsense", access(last_second)])
+    results = []
+    for least_bytes in (0, 2**40):
+        monkeypatch.setattr(read_ahead, "LEAST_BYTES", least_bytes)
+        result = command("replay", "long.log", "--policy", "limits.yaml")
+        assert f"line {len(lines) + 1}: expected ADDRESS" in result.stderr
+        assert sql("SELECT sum(requests) FROM traffic") == [[len(lines) + 1]]
+        results.append([result.stdout.splitlines()[:3], sql("SELECT count(), sum(cityHash64(ts, ip)) FROM rejections")])
+    assert results[0] == results[1]
+    assert results[0][1][0][0] > 1000

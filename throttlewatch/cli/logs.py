@@ -4,11 +4,11 @@ import ipaddress
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from datetime import tzinfo
 from io import BufferedReader
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
@@ -19,6 +19,8 @@ from throttlewatch.cli.options import with_settings
 from throttlewatch.ingest.logs.entries import LogError
 from throttlewatch.ingest.logs.files import STANDARD_INPUT, Progress, display_name, open_log, read_errors
 from throttlewatch.ingest.logs.formats import EVENTS, FORMATS, combined, format_of, nginx_error
+from throttlewatch.ingest.logs.ordering import OutOfOrder
+from throttlewatch.ingest.logs.read_ahead import can_read_ahead, reading_ahead
 from throttlewatch.ingest.logs.times import time_zone
 
 if TYPE_CHECKING:
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
     from throttlewatch.ingest.logs.reader import LogReader
 
 __all__ = ["import_", "log_options", "progress_bar", "replay", "report_reading"]
+
+Result = TypeVar("Result")
 
 _ALIASES = {"common": "combined", "nginx": "combined", "apache": "combined"}
 _ACCESS_LOGS = [name for name, format in FORMATS.items() if format.holds == "requests"]
@@ -239,21 +243,27 @@ def replay(
     if other:
         other_config = load_config(other)
         reports.report_blind_spots(other, other_config)
-        comparison = compare(_requests(reader), config, other_config)
+        comparison = _with_requests(reader, lambda batches: compare(batches, config, other_config))
         reports.report_comparison((str(policy), str(other)), *comparison, output)
         return
 
     from throttlewatch.ingest.replay_store import require_no_real_events, store_replay
 
     with settings.open_store() as store:
-        require_no_real_events(store)
-        batches = _requests(reader)
-        reports.report_replay(reader, *store_replay(store, batches, reader.opening, config))
+        if not can_read_ahead(reader):
+            require_no_real_events(store)  # Before the long wait.
+        replayed = _with_requests(reader, lambda batches: store_replay(store, batches, reader.opening, config))
+    reports.report_replay(reader, *replayed)
 
 
-def _requests(reader: "LogReader") -> Iterator[list["Entry"]]:
-    """Reads the whole log before it returns."""
+def _with_requests(reader: "LogReader", use: Callable[[Iterator[list["Entry"]]], Result]) -> Result:
+    """If a log that is being read ahead proves far out of order, `use` is called again, after a whole sort."""
+    if can_read_ahead(reader):
+        with suppress(OutOfOrder), progress_bar([reader.path]) as bar, reading_ahead(reader, bar.update) as batches:
+            result = use(batches)
+            report_reading(reader)
+            return result
     with progress_bar([reader.path]) as bar:
         batches = reader.requests(bar.update)
     report_reading(reader)
-    return reports.with_progress(batches, reader.records)
+    return use(reports.with_progress(batches, reader.records))

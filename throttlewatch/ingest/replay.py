@@ -1,9 +1,11 @@
 """Running an access log's requests through the limiter, on the log's clock. Nothing here stores anything."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
 
 from throttlewatch.events import Event, Rejection, Sink
 from throttlewatch.ingest.logs.entries import Entry
@@ -61,13 +63,13 @@ class Simulation:
         """
         check, now, refused = self._limiter.check, self._now, set()
         engine = self._limiter.engine
-        admit_at_once, addresses, plans = engine.admit_at_once, engine.rules.addresses, self._plans
-        for at, entry in enumerate(entries):
+        admit_at_once = engine.admit_at_once
+        plans = list(map(self._plans.__getitem__, map(attrgetter("method", "path"), entries)))
+        addresses = list(map(engine.rules.addresses.__getitem__, map(attrgetter("ip"), entries)))
+        for at, entry, plan, address in zip(itertools.count(), entries, plans, addresses):
             now[0] = entry.time
-            plan = plans[entry.method, entry.path]
             # The middleware's short way for an anonymous caller with room to spare.
-            if plan and not entry.user:
-                address = addresses[entry.ip]
+            if plan is not None and not entry.user:
                 if entry.forwarded_for:
                     address = engine.rules.proxies.client(address, entry.forwarded_for)
                 if admit_at_once(plan, address.key, None) is not None:

@@ -14,7 +14,7 @@ from throttlewatch.ingest.logs.entries import Entry
 from throttlewatch.ingest.replay import Outcome, simulate
 from throttlewatch.limiter.config import LimiterConfig
 
-EVENTS_IN_A_WRITE = 100_000
+EVENTS_IN_A_WRITE = 25_000
 
 
 def require_no_real_events(store: Store) -> None:

@@ -250,7 +250,12 @@ def test_ordering_is_a_stable_sort(blocks):
         patch.setattr(ordering, "RUN_ENTRIES", 8)
         patch.setattr(ordering, "FRAME_ENTRIES", 3)
         ordered = [entry for batch in ordering.in_time_order(blocks) for entry in batch]
-    assert ordered == sorted((entry for block in blocks for entry in block), key=lambda entry: entry.time)
+        assert ordered == sorted((entry for block in blocks for entry in block), key=lambda entry: entry.time)
+        patch.setattr(ordering, "SLACK_ENTRIES", 10)
+        try:
+            assert [entry for batch in ordering.in_time_order_as_read(blocks) for entry in batch] == ordered
+        except ordering.OutOfOrder:
+            assert len(ordered) > 11
 
 
 @pytest.mark.parametrize("second_of", [lambda number: 0, lambda number: -number, lambda number: number % 5000])

@@ -1,6 +1,6 @@
 """What a line of any log is read into."""
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from throttlewatch import ThrottlewatchError
 
@@ -45,3 +45,6 @@ class Totals(Struct, gc=False):
 
 
 Record = Entry | Totals
+
+encode_entries = msgpack.Encoder().encode
+decode_entries = msgpack.Decoder(list[Entry]).decode

@@ -12,16 +12,19 @@ from itertools import pairwise
 from operator import attrgetter
 from typing import IO, NamedTuple
 
-import msgspec
 import zstandard
 
-from throttlewatch.ingest.logs.entries import Entry, LogError
+from throttlewatch.ingest.logs.entries import Entry, LogError, decode_entries, encode_entries
 
 RUN_ENTRIES = 60_000
 FRAME_ENTRIES = 1_000
+SLACK_ENTRIES = 100_000
 
 _time = attrgetter("time")
-_decode = msgspec.msgpack.Decoder(list[Entry]).decode
+
+
+class OutOfOrder(Exception):
+    """A request stands more than `SLACK_ENTRIES` after its place in time."""
 
 
 class _Frame(NamedTuple):
@@ -42,13 +45,31 @@ def in_time_order(blocks: Iterable[list[Entry]]) -> Iterator[list[Entry]]:
     return _merge(file, sorted(frames))
 
 
+def in_time_order_as_read(blocks: Iterable[list[Entry]]) -> Iterator[list[Entry]]:
+    """The same order with no file and no wait, or else `OutOfOrder`."""
+    held: list[Entry] = []
+    released_until = 0.0
+    for block in filter(None, blocks):
+        earliest = min(map(_time, block))
+        if earliest < released_until:
+            raise OutOfOrder
+        settled = bisect_right(held, earliest, key=_time)
+        held[settled:] = sorted(held[settled:] + block, key=_time)
+        if batch := held[:-SLACK_ENTRIES]:
+            del held[:-SLACK_ENTRIES]
+            released_until = batch[-1].time
+            yield batch
+    for start in range(0, len(held), FRAME_ENTRIES):
+        yield held[start : start + FRAME_ENTRIES]
+
+
 def _write_runs(blocks: Iterable[list[Entry]], file: IO[bytes]) -> list[_Frame]:
     frames = []
     compress = zstandard.ZstdCompressor(level=-5).compress
     for run in _runs(blocks):
         run.sort(key=_time)
         for start in range(0, len(run), FRAME_ENTRIES):
-            data = compress(msgspec.msgpack.encode(run[start : start + FRAME_ENTRIES]))
+            data = compress(encode_entries(run[start : start + FRAME_ENTRIES]))
             frames.append(_Frame(run[start].time, file.tell(), file.write(data)))
     file.flush()
     return frames
@@ -70,7 +91,7 @@ def _merge(file: IO[bytes], frames: list[_Frame]) -> Iterator[list[Entry]]:
     with file:
         for frame, following in pairwise([*frames, _Frame(float("inf"), 0, 0)]):
             file.seek(frame.offset)
-            held[frame.offset] = _decode(decompress(file.read(frame.size)))
+            held[frame.offset] = decode_entries(decompress(file.read(frame.size)))
             batch: list[Entry] = []
             for offset, entries in sorted(held.items()):
                 bisect = bisect_right if offset < following.offset else bisect_left

@@ -89,9 +89,10 @@ class LogReader:
         The whole log is read, and every `LogError` raised, before this returns. Memory stays bounded: a long log is
         sorted through a temporary file.
         """
-        return in_time_order(self._request_blocks(progress))
+        return in_time_order(self.request_blocks(progress))
 
-    def _request_blocks(self, progress: Progress | None) -> Iterator[list[Entry]]:
+    def request_blocks(self, progress: Progress | None = None) -> Iterator[list[Entry]]:
+        """The requests in the log's own order."""
         with open_log(self.path, progress) as stream:
             for lines in blocks_of_lines(stream, self.path):
                 _, records = self.read(lines)

@@ -11,7 +11,8 @@ _NOT_RUN_ON = r"(?![A-Z]++ /|[.:a-f])"
 # The usual line, in one step: no prefix, no escapes, and a request line that needs no decoding.
 _plain = re.compile(
     r'([0-9a-f.:]++) - ([^ ]++) \[([^]]{26})\] "([A-Z]++) (/[^ ?%#"]*+)(?:\?([^ "]*+))? HTTP/[\d.]++" (\d\d\d) [\d-]++'
-    r'(?: "[^"]*+" "([^"]*+)"(?: "([^"]*+)")?+)?+' + _NOT_RUN_ON
+    r'(?: "[^"]*+" "([^"]*+)"(?: "([^"]*+)")?+)?+' + _NOT_RUN_ON,
+    re.ASCII,
 ).match
 
 _TEXT = r'[^"\\]*+(?:\\.[^"\\]*+)*+'
