@@ -27,6 +27,7 @@ def stream(source: str, seed: int) -> Iterator[Event]:
         else:
             client, ip, wait = f"client-{rank}", f"198.18.{rank >> 8}.{rank & 255}", int(chance() * 60_000) / 1000
             yield Rejection(
-                1, source, seq, ts, "shop", policy, True, endpoint, client, 429, f"{client}|{ip}", wait, method, endpoint, ip
+                1, source, seq, ts, "shop", policy, True, endpoint, client, 429, f"{client}|{ip}", wait,
+                method, endpoint, ip,
             )  # fmt: skip
         seq += 1

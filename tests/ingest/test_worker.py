@@ -15,7 +15,7 @@ from tests.support.services import wait_for
 from throttlewatch.analytics.health import read_health, read_lag
 from throttlewatch.analytics.writer import EventWriter
 from throttlewatch.events import encode_lines
-from throttlewatch.ingest.partitions import create_topic
+from throttlewatch.ingest.partitions import Partitions, create_topic
 from throttlewatch.ingest.settings import IngestSettings
 from throttlewatch.ingest.worker import KafkaWorker
 from throttlewatch.limiter.delivery import open_sink
@@ -214,3 +214,14 @@ def test_a_wrong_password_or_an_unknown_certificate_is_named_and_events_wait(sto
         assert not sink.wait_delivered(0)
     assert [fault in message.lower() for message in complaints().values()] == [True, True], complaints()
     assert "hunter2" not in caplog.text
+
+
+def test_a_rebalance_that_outlasts_its_poll_is_finished(store, topic):
+    partitions = Partitions(KafkaUrl.parse(topic.url), IngestSettings(), store, lambda: None)
+    with closing(partitions):
+        wait_for(lambda: partitions.poll(0.1) or partitions.stored, "the first partition")
+        topic.admin.create_partitions({topic.name: 2})
+        wait_for(lambda: partitions.poll(0.001) or not partitions.stored, "the rebalance to begin")
+        coordinator = partitions._consumer._coordinator
+        wait_for(lambda: not coordinator._join_task or coordinator._join_task.is_done, "the broker's answer")
+        wait_for(lambda: partitions.poll(0.1) or len(partitions.stored) == 2, "both partitions", 20)

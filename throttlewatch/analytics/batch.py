@@ -5,10 +5,13 @@ no line can make it refuse a batch or set a column that is not an event's field.
 """
 
 import codecs
+import io
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from itertools import repeat
+from operator import attrgetter, sub
 from typing import Any
 
 import msgspec
@@ -27,7 +30,11 @@ TABLES: dict[type[Event], str] = {
 EARLIEST = datetime(2000, 1, 1, tzinfo=UTC)
 MAX_AHEAD = timedelta(hours=24)
 KEPT_LINE_BYTES = 16 * 1024
-_EVENTS_AT_ONCE = 4096  # Few enough to stay in the processor's cache between decoding and transposing.
+_PIECE_BYTES = MAX_LINE_BYTES // 2
+_EVENTS_AT_ONCE = 2048  # Few enough to stay in the processor's cache between decoding and transposing.
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
+_ts = attrgetter("ts")
 
 
 @dataclass(frozen=True)
@@ -74,22 +81,14 @@ class Batch:
         self._latest = datetime.fromtimestamp(self.now, UTC) + MAX_AHEAD
 
     def add_lines(self, lines: bytes, place: str, first_line: int = 1) -> None:
-        events, decode, latest = self._unconverted, decoder.decode, self._latest
-        for number, line in enumerate(lines.split(b"\n"), first_line):
-            if not line:
-                continue
-            try:
-                if len(line) > MAX_LINE_BYTES:
-                    raise ValueError(f"the line is longer than {MAX_LINE_BYTES:,} bytes")
-                event = decode(line.removeprefix(codecs.BOM_UTF8))
-                if not EARLIEST <= event.ts <= latest or type(event) is Heartbeat:
-                    self._check_times(event)
-            except (msgspec.DecodeError, ValueError, RecursionError) as error:
-                if line.removeprefix(codecs.BOM_UTF8).strip():
-                    self._set_aside(f"{place}:{number}", error, line)
-                continue
-            events.append(event)
-            if len(events) >= _EVENTS_AT_ONCE:
+        stream = io.BytesIO(lines)
+        while piece := stream.read(_PIECE_BYTES) + stream.readline():
+            count = piece.count(b"\n") + (not piece.endswith(b"\n"))
+            if not self._add_if_all_good(piece, count):
+                for number, line in enumerate(piece.split(b"\n"), first_line):
+                    self._add_line(line.removeprefix(codecs.BOM_UTF8), place, number)
+            first_line += count
+            if len(self._unconverted) >= _EVENTS_AT_ONCE:
                 self._convert()
 
     def add_events(self, events: Iterable[Event]) -> None:
@@ -103,6 +102,34 @@ class Batch:
             self._unconverted.append(event)
             if len(self._unconverted) >= _EVENTS_AT_ONCE:
                 self._convert()
+
+    def _add_if_all_good(self, piece: bytes, lines: int) -> bool:
+        """Decodes a piece in one call, which cannot say which line is at fault."""
+        if len(piece) > MAX_LINE_BYTES:
+            return False
+        try:
+            events = decoder.decode_lines(piece)
+        except _UNREADABLE:
+            return False
+        times = list(map(_ts, events))
+        times += [event.complete_until for event in events if type(event) is Heartbeat]
+        if len(events) != lines or min(times) < EARLIEST or max(times) > self._latest:
+            return False
+        self._unconverted += events
+        return True
+
+    def _add_line(self, line: bytes, place: str, number: int) -> None:
+        if not line.strip():
+            return
+        try:
+            if len(line) > MAX_LINE_BYTES:
+                raise ValueError(f"the line is longer than {MAX_LINE_BYTES:,} bytes")
+            event = decoder.decode(line)
+            self._check_times(event)
+        except _UNREADABLE as error:
+            self._set_aside(f"{place}:{number}", error, line)
+        else:
+            self._unconverted.append(event)
 
     def extend(self, other: "Batch") -> None:
         self._convert()
@@ -148,5 +175,13 @@ def _transpose(events: Sequence[Event], kind: type[Event]) -> pa.RecordBatch:
     for row in map(astuple, events):
         values += row
     names, schema = kind.__struct_fields__, _SCHEMAS[kind]
-    columns = [pa.array(values[names.index(column.name) :: len(names)], column.type) for column in schema]
+    columns = [_column(values[names.index(column.name) :: len(names)], column.type) for column in schema]
     return pa.RecordBatch.from_arrays(columns, schema=schema)
+
+
+def _column(values: list[Any], kind: pa.DataType) -> pa.Array:
+    if pa.types.is_timestamp(kind):  # Arrow reads durations five times as fast as times that have a zone.
+        return pa.array(list(map(sub, values, repeat(_EPOCH))), pa.duration("ms")).view(kind)
+    if pa.types.is_string(kind) and not any(values):
+        return pa.repeat("", len(values))
+    return pa.array(values, kind)

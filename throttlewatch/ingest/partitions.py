@@ -70,6 +70,8 @@ class Partitions(ConsumerRebalanceListener):  # type: ignore[misc]
             heartbeat_interval_ms=1000,
             metadata_max_age_ms=10_000,
             fetch_max_bytes=4 * 2**20,
+            # A fetch for drained partitions holds up the next, for those that have more.
+            fetch_max_wait_ms=50,
             isolation_level="read_committed",
         )
         self._consumer.subscribe([url.topic], listener=self)
@@ -84,6 +86,9 @@ class Partitions(ConsumerRebalanceListener):  # type: ignore[misc]
     def poll(self, seconds: float) -> dict[TopicPartition, list[Any]]:
         """A few megabytes of records, whether each holds one event or thousands."""
         polled: dict[TopicPartition, list[Any]] = {}
+        # kafka-python forgets a rejoin that a change of metadata began and that outlasted its poll, and reads no more.
+        if self._consumer._coordinator.rejoining:
+            self._consumer._coordinator.request_rejoin()
         try:
             polled = self._consumer.poll(int(seconds * 1000), self._records_at_once)
         except (NoOffsetForPartitionError, OffsetOutOfRangeError):
