@@ -8,7 +8,7 @@ taken in turns.
   whichever library is faster. `limits` has no token bucket. For the sliding
   window both peers are tried in every form they have, though only `limits`' moving window is exact as ours is.
 - Middleware: a FastAPI route called through ASGI with a browser's headers, from 1,000 addresses, less the same with
-  no limiter. Ours sends its headers. slowapi, with its headers off, is tried as a decorator and as both middlewares.
+  no limiter. slowapi, with its headers off, is tried as a decorator and as both middlewares.
 - Redis: wall time on loopback, one request after another, fixed windows. `limits` stops at the first refusal.
 - Memory: bytes allocated for a million keys, their text included, as `tracemalloc` counts them after `close()`.
 """
@@ -78,7 +78,7 @@ def least(trials: dict[str, Trial], rounds: int) -> dict[str, float]:
     return costs
 
 
-def against_best(what: str, costs: dict[str, float], target: float) -> Row:
+def against_best(what: str, costs: dict[str, float], target: float | None) -> Row:
     ours = costs.pop("ours")
     peer = min(costs, key=costs.__getitem__)
     return Row(what, ours, costs[peer], "µs", peer, target)
@@ -111,8 +111,13 @@ def hits(algorithm: str, admitted: bool, count: int, rounds: int) -> Row:
 
     def ours() -> float:
         limiter = limiter_with({"p": {"algorithm": algorithm, "limit": f"{amount}/hour"}})
+
+        def end() -> None:
+            assert not limiter.engine.recorder.dropped
+            limiter.close()
+
         # Ours runs longer, or its one-off work at `close` would pass for a cost of each call.
-        cost = timed(limiter.hit, ("p", KEYS), (12 if admitted else 8) * count, warm=KEYS, end=limiter.close)
+        cost = timed(limiter.hit, ("p", KEYS), (12 if admitted else 8) * count, warm=KEYS, end=end)
         assert limiter.hit("p", KEYS[0]).allowed == admitted
         limiter.close()
         return cost
@@ -143,8 +148,9 @@ def application(form: str) -> tuple[fastapi.FastAPI, Callable[[], None]]:
     async def items(request: fastapi.Request):
         return fastapi.Response(b"ok")
 
-    if form == "ours":
-        limiter = limiter_with({"p": {"algorithm": "fixed_window", "limit": "1000000/hour", "key": "ip"}})
+    if form.startswith("ours"):
+        policies = {"p": {"algorithm": "fixed_window", "limit": "1000000/hour", "key": "ip"}}
+        limiter = limiter_with(policies, **({} if form == "ours" else {"headers": []}))
         app.add_middleware(RateLimitMiddleware, limiter=limiter)
         end = limiter.close
     elif form == "slowapi decorator":
@@ -169,25 +175,23 @@ async def serve(app: fastapi.FastAPI, count: int) -> None:
         await app({**scope, "client": (address, 50_000)}, receive, send)
 
 
-def middleware(count: int, rounds: int) -> Row:
-    """What ours adds is small beside the noise in a whole request, so the forms alternate in short turns."""
-    forms = ("bare", "ours", "slowapi decorator", "SlowAPIASGIMiddleware", "SlowAPIMiddleware")
-    apps = {form: application(form) for form in forms}
+def middleware(count: int, rounds: int) -> Iterator[Row]:
+    """What ours adds is small beside the noise in a whole request, so the forms alternate in many turns."""
+    ours, peers = ("ours", "ours, headers off"), ("slowapi decorator", "SlowAPIASGIMiddleware", "SlowAPIMiddleware")
+    apps = {form: application(form) for form in ("bare", *ours, *peers)}
 
     def turn(form: str) -> float:
-        app, _ = apps[form]
-        requests = count if form in ("bare", "ours") else count // 5
+        (app, end), requests = apps[form], count // 10 if form in peers else count
         start = time.process_time()
         runner.run(serve(app, requests))
-        if form == "ours":
-            app.user_middleware[0].kwargs["limiter"].flush()
+        end()
         return (time.process_time() - start) / requests * 1e6
 
     with asyncio.Runner() as runner:
-        costs = least({form: partial(turn, form) for form in forms}, rounds)
-    apps["ours"][1]()
-    bare = costs.pop("bare")
-    return against_best("Added to a FastAPI request", {form: cost - bare for form, cost in costs.items()}, 10)
+        costs = least({form: partial(turn, form) for form in apps}, rounds)
+    added = {form: costs[form] - costs["bare"] for form in peers}
+    for form, what, target in zip(ours, ("", ", headers off"), (10, None), strict=True):
+        yield against_best(f"Added to a FastAPI request{what}", {"ours": costs[form] - costs["bare"], **added}, target)
 
 
 def on_redis(url: str, admitted: bool, count: int, rounds: int) -> Row:
@@ -246,7 +250,7 @@ def run(quick: bool) -> Iterator[Row]:
     with surroundings() as redis_url:
         for admitted, algorithm in itertools.product((True, False), PEER_FORMS):
             yield hits(algorithm, admitted, count, rounds)
-        yield middleware(1000, 8 * rounds)
+        yield from middleware(10_000, 3 * rounds)
         yield on_redis(redis_url, True, count // 30, rounds)
         yield on_redis(redis_url, False, count // 30, rounds)
         yield many_policies(count // 3, rounds)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tests.support.limiter import ANN, BOB, START, Collector, admitted
 from tests.support.services import wait_for
 from throttlewatch.events import Demand, Heartbeat, Snapshot, encode_lines
-from throttlewatch.limiter import Limiter, Request, delivery, recorder
+from throttlewatch.limiter import Limiter, Request, delivery, engine, recorder
 
 ONE = {"p": {"limit": "1/minute"}}
 
@@ -238,3 +238,11 @@ def test_each_forked_worker_reports_under_its_own_source(build, tmp_path):
     by_source = Counter(source for source, _ in {(event.source, event.seq) for event in stored.rejections})
     assert sorted(by_source.values()) == [1, 2, 2, 2]
     assert {beat.source for beat in stored.of(Heartbeat) if beat.final} == set(by_source)
+
+
+def test_a_flood_wakes_the_emitter_before_its_time(live, sink, monkeypatch):
+    monkeypatch.setattr(engine, "TICK_SECONDS", 3600)
+    with live(ONE) as limiter:
+        assert admitted(lambda: limiter.hit("p", ANN), 50_001) == 1
+        wait_for(lambda: sink.rejections, "the first rejections")
+    assert len(sink.rejections) == 50_000

@@ -83,13 +83,12 @@ class FixedWindow(Table[list[int]]):
 
     def take(self, key: str, now: int, cost: int) -> int:
         state = self.states.get(key)
-        if state is not None and now - state[0] < self.period_us:
+        if state is not None and (age := now - state[0]) < self.period_us:
             used = state[1] + cost
             if used <= self.limit:
                 state[1] = used
                 return self.limit - used
             self.refused.add(key)
-            age = now - state[0]
             if age < 0 and -age > self.period_us:  # The clock was set back.
                 state[0], age = now, 0
             return age - self.period_us
@@ -204,6 +203,7 @@ class TokenBucket(Table[int]):
         common = gcd(limit, period_us)
         self.ticks_per_us, self.token_ticks = limit // common, period_us // common
         self.full_ticks = burst * self.token_ticks
+        self._least_spare = -self.full_ticks - period_us * self.ticks_per_us
         if before != (self.ticks_per_us, self.token_ticks, burst):
             old_tick, tick = now * old_ticks_per_us, now * self.ticks_per_us
             for key, full_at in self.states.items():
@@ -216,15 +216,15 @@ class TokenBucket(Table[int]):
         full_at = self.states.get(key)
         if full_at is not None and full_at > tick:
             full_at += cost * self.token_ticks
-            spare = self.full_ticks - (full_at - tick)
+            spare = tick - full_at + self.full_ticks
             if spare >= 0:
                 self.states[key] = full_at
                 return spare // self.token_ticks
             self.refused.add(key)
             if cost > self.capacity:
                 return -self.period_us
-            if -spare > self.full_ticks and -spare > self.full_ticks + self.period_us * self.ticks_per_us:
-                self.states[key], spare = tick + self.full_ticks, -cost * self.token_ticks  # The clock was set back.
+            if spare < self._least_spare:  # The clock was set back.
+                self.states[key], spare = tick + self.full_ticks, -cost * self.token_ticks
             return spare // self.ticks_per_us
         if cost > self.capacity:
             return -self.period_us

@@ -127,23 +127,22 @@ class RateLimitMiddleware:
         self._engine = limiter.engine
         self._gate = AsgiGate(limiter, identify, absolute)
         self._lifespan = Lifespan(app, limiter)
-        self._templates: Templates | None = None
-        self._routes_read = False
+        self._templates: Templates | None = _unread
         self._anonymous = identify is None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         kind = scope["type"]
-        if kind != "http" and kind != "websocket":
+        if kind == "http":
+            method = scope["method"]
+        elif kind == "websocket":
+            method = "GET"
+        else:
             return await (self._lifespan if kind == "lifespan" else self.app)(scope, receive, send)
-        if not self._routes_read:
-            self._templates = routes.asgi_templates(self.app) or routes.asgi_templates(scope.get("app"))
-            self._routes_read = True
-        engine, method, path = self._engine, scope.get("method", "GET"), scope["path"]
+        engine, path, client = self._engine, scope["path"], scope.get("client")
         if scope.get("root_path") or "?" in path:
             path = route_path(scope)
-        rules, client = engine.rules, scope.get("client")
-        plan = rules.plan(method, path, self._templates)
-        headers: RawHeaders | None = None
+        rules = engine.rules
+        plan = rules.plans.get((method, path, self._templates)) or self._plan(rules, method, path, scope)
         visit = hold = None
         if plan.by_address and client and self._anonymous and "user" not in scope:
             if rules.behind_proxies:
@@ -152,16 +151,16 @@ class RateLimitMiddleware:
                 address = rules.proxies.client(rules.addresses[peer], forwarded_for)
             else:
                 address = rules.addresses[client[0]]
-            headers = [] if rules.sends_headers else None
+            headers: RawHeaders | None = [] if rules.sends_headers else None
             if engine.admit_at_once(plan, address.key, headers) is not None:
-                visit = Visit(Request(method, path), address, plan.endpoint, [], header, scope, plan.lane)
+                visit = Visit(Request(method, path), address, plan.endpoint, [], header, scope, plan.lane, headers)
         if visit is None:
             if (admission := await self._admit(rules, plan, method, path, scope, receive, send)) is None:
                 return None
             visit, hold, receive = admission
-            headers = limit_headers(visit.claims)
-        if headers:
-            visit.headers, send = headers, _with_headers(send, visit, headers)
+            visit.headers = limit_headers(visit.claims)
+        if visit.headers:
+            send = partial(_send_with_headers, send, visit)
         # Each message of a WebSocket that its handler checks is a request of its own.
         token = engine.visit.set(visit if kind == "http" else None)
         try:
@@ -171,7 +170,11 @@ class RateLimitMiddleware:
             if hold is not None:
                 hold.release()
             engine.visit.reset(token)
-        return None
+
+    def _plan(self, rules: Rules, method: str, path: str, scope: Scope) -> Plan:
+        if self._templates is _unread:
+            self._templates = routes.asgi_templates(self.app) or routes.asgi_templates(scope.get("app"))
+        return rules.plan(method, path, self._templates)
 
     async def _admit(
         self, rules: Rules, plan: Plan, method: str, path: str, scope: Scope, receive: Receive, send: Send
@@ -207,14 +210,15 @@ class RateLimitMiddleware:
         return None
 
 
-def _with_headers(send: Send, visit: Visit, headers: RawHeaders) -> Send:
-    def send_with_headers(message: Message) -> Awaitable[None]:
-        # A refusal from the handler has its own.
-        if message["type"] == "http.response.start" and not visit.refused:
-            message["headers"] = [*message.get("headers", ()), *headers]
-        return send(message)
+def _unread(path: str) -> None:
+    """Stands for the application's routes until the first request, by which time they are all there."""
 
-    return send_with_headers
+
+def _send_with_headers(send: Send, visit: Visit, message: Message) -> Awaitable[None]:
+    # A refusal from the handler has its own.
+    if message["type"] == "http.response.start" and not visit.refused:
+        message["headers"] = [*message.get("headers", ()), *(visit.headers or ())]
+    return send(message)
 
 
 def _settling(hold: Hold, send: Send) -> Send:

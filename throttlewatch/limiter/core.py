@@ -95,16 +95,18 @@ class Limiter:
             if now >= tally.end or now < tally.start:
                 tally = self._recorder.open(rule, now)
             remaining = rule.table.take(key, floor(now * 1e6 + 0.5), 1)
-            tally.hits.append(key)
             if remaining >= 0:
+                tally.hits.append(key)
                 return Decision(True, remaining)
             retry_after, recorder = remaining / -1e6, self._recorder
-            tally.rejected_hits += 1
-            recorder.room -= 1
-            if recorder.room >= 0:
+            recorder.room = room = recorder.room - 1
+            if room >= 0 or recorder.make_room():
                 if now >= recorder.stamp_end or now < recorder.stamp_start:
                     recorder.stamp(now)
-                rule.refused_hits += (key, retry_after, recorder.timestamp)
+                tally.refused_hits.extend((key, retry_after, recorder.timestamp))
+            else:
+                tally.hits.append(key)
+                tally.rejected_hits += 1
             return Decision(False, 0, policy, rule.status, retry_after)
         finally:
             self._lock.release()

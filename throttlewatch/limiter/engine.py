@@ -41,6 +41,7 @@ class Engine:
         """The request that the middleware is serving."""
         self.in_memory = self.simulated or config.store == "memory"
         self.store = MemoryStore(self.lock, clock) if self.in_memory else self._redis_store(config)
+        self._ticker = Ticker("throttlewatch-emitter", TICK_SECONDS, self._tick)
         self.recorder = Recorder(
             config.service,
             self.lock,
@@ -48,6 +49,7 @@ class Engine:
             keeps=self.simulated or bool(config.events),
             simulated=self.simulated,
             on_activity=self.begin_serving,
+            on_backlog=self._ticker.hurry,
         )
         self._emitter: Emitter | None = None
         if sink is not None or config.events:
@@ -59,7 +61,6 @@ class Engine:
         self._endpoint_names = EndpointNames()
         self._tables: Tables = {}
         self._watch: lifecycle.FileWatch | None = None
-        self._ticker = Ticker("throttlewatch-emitter", TICK_SECONDS, self._tick)
         self._serving = False
         self._run_is_open = True
         self.apply(config)

@@ -77,9 +77,9 @@ class Visit(Struct):
     raw: Any = None
     lane: Sequence[tuple[Policy, int]] = ()
     """Stands in for `claims` where the request was admitted at once."""
-    outer: Visit | None = None
     headers: responses.RawHeaders | None = None
     """Those that the ASGI middleware will add to the response."""
+    outer: Visit | None = None
     refused: bool = False
     would_reject: bool = False
     finished: bool = False

@@ -62,8 +62,6 @@ class Policy:
         self.terms: tuple[object, ...] = (self.counter_name, self.limit, self.period, self.burst, self.enforced)
         """What a report of demand depends on."""
         self.tally: Tally = CLOSED
-        self.refused_hits: list[Any] = []
-        """The key, the wait and the time of each plain `hit` that was refused, for the emitter."""
         self.fields = responses.Fields(self, file.headers)
 
         self.counters = Counters(self) if Counters.needed(config.key) and self.period else None

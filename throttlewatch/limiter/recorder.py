@@ -1,6 +1,7 @@
 """Writes down decisions on the request path, as cheaply as it can. The emitter turns them into events later."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from itertools import islice, repeat
@@ -16,6 +17,8 @@ from throttlewatch.limiter.tally import CLOSED, DISCARD, Tally
 MAX_BACKLOG = 250_000
 """Rejections that may wait for the emitter, which normally takes them five times a second."""
 
+_USUAL_BACKLOG = 20_000
+_TURN = 200
 _MOST_OPEN_KEYS = 100_000
 _MOST_WAITING_TALLIES = 2000
 _BATCH = 3000
@@ -30,7 +33,7 @@ class Taken(NamedTuple):
 
 
 class Recorder:
-    """`open` and `stamp` are called with the limiter's lock held."""
+    """`open`, `stamp` and `make_room` are called with the limiter's lock held."""
 
     def __init__(
         self,
@@ -41,18 +44,40 @@ class Recorder:
         keeps: bool,
         simulated: bool,
         on_activity: Callable[[], None],
+        on_backlog: Callable[[], None],
     ) -> None:
         """`on_activity` is called before the first request after a start, a stop or a fork, and at times later."""
         self._service, self._lock, self._clock = service, lock, clock
         self._keeps, self._simulated, self._on_activity = keeps, simulated, on_activity
+        self._on_backlog = on_backlog
         self.tally = CLOSED
         """Every request once, as a policy's `tally` has that policy's."""
         self._open: list[tuple[Owner, Tally]] = []
         self._rejections: list[Rejection] = []
-        self.room = self._max_backlog = 2**29 if simulated else MAX_BACKLOG if keeps else 0
-        """How many more rejections may be written. Below 0, it counts those that were dropped."""
+        self.room = self._reserve = 0
+        """How many more rejections may be written before `make_room`."""
         self.dropped = 0
+        self._renew_room()
         self.stamp(0.0)
+
+    def _renew_room(self) -> None:
+        if self._simulated:
+            self.room = 2**29
+        elif self._keeps:
+            self.room = min(_USUAL_BACKLOG, MAX_BACKLOG)
+            self._reserve = MAX_BACKLOG - self.room
+
+    def make_room(self) -> bool:
+        """For a rejection that took `room` below 0. If there is none, it is counted as dropped."""
+        turn = min(_TURN, self._reserve)
+        self.room, self._reserve = max(0, turn - 1), self._reserve - turn
+        if not turn:
+            self.dropped += 1
+            return False
+        # A thread that only refuses would leave the emitter waiting 5 ms for the interpreter after each system call.
+        self._on_backlog()
+        time.sleep(0)
+        return True
 
     def open(self, owner: "Owner", now: float) -> Tally:
         self._on_activity()
@@ -112,7 +137,7 @@ class Recorder:
 
     def _reject(self, visit: Visit, claim: Claim, status: int, now: float) -> None:
         self.room -= 1
-        if self.room < 0:
+        if self.room < 0 and not self.make_room():
             return
         if now >= self.stamp_end or now < self.stamp_start:
             self.stamp(now)
@@ -142,13 +167,12 @@ class Recorder:
         """The rejections so far, and the tallies of every other second than this one."""
         with self._lock:
             taken = Taken(self._clock(), self._rejections, [], [])
-            self.dropped += max(0, -self.room)
-            opened, self._open, self._rejections, self.room = self._open, [], [], self._max_backlog
+            opened, self._open, self._rejections = self._open, [], []
+            self._renew_room()
             for entry in opened:
                 owner, tally = entry
-                if isinstance(owner, Policy) and owner.refused_hits:
-                    taken.refused_hits.append((owner, owner.refused_hits))
-                    owner.refused_hits = []
+                if tally.refused_hits and isinstance(owner, Policy):
+                    taken.refused_hits.append((owner, tally.take_refused_hits()))
                 is_current = tally.start <= taken.now < tally.end
                 if is_current and not final and len(tally.hits) + len(tally.asked) <= _MOST_OPEN_KEYS:
                     self._open.append(entry)
@@ -185,10 +209,8 @@ class Recorder:
 
     def forget(self) -> None:
         """Drop what another process, the parent, will send."""
-        for owner, _ in self._open:
-            if isinstance(owner, Policy):
-                owner.refused_hits = []
-        self._open, self._rejections, self.room, self.dropped = [], [], self._max_backlog, 0
+        self._open, self._rejections, self.dropped = [], [], 0
+        self._renew_room()
 
 
 Owner = Policy | Plan | Recorder

@@ -103,7 +103,8 @@ class Rules:
         self._excluded_users, self._excluded_networks = set(config.exclude.users), Networks(config.exclude.networks)
         self._named_groups = {group for policy in config.policies.values() for group in policy.match.groups}
         self._endpoint_names = endpoint_names
-        self._plans: dict[tuple[str, str, Templates | None], Plan] = {}
+        self.plans: dict[tuple[str, str, Templates | None], Plan] = {}
+        """What `plan` has lately answered."""
         self._shapes: dict[tuple[object, ...], Plan] = {}
         self._tree: PathTree[Matcher | None] = PathTree()
         for matcher in self.matchers.values():
@@ -115,10 +116,10 @@ class Rules:
         return [variant for policy in self.policies.values() for variant in policy.variants()]
 
     def plan(self, method: str, path: str, templates: Templates | None = None) -> Plan:
-        plan = self._plans.get((method, path, templates))
+        plan = self.plans.get((method, path, templates))
         if plan is None:
             plan = self.make_plan(method, path, templates)
-            _remember(self._plans, (method, path, templates), plan, len(method) + len(path))
+            _remember(self.plans, (method, path, templates), plan, len(method) + len(path))
         return plan
 
     def make_plan(self, method: str, path: str, templates: Templates | None, only: str | None = None) -> Plan:
@@ -178,7 +179,7 @@ class Rules:
         return plan
 
     def forget_plans(self) -> None:
-        self._plans, self._shapes = {}, {}
+        self.plans, self._shapes = {}, {}
 
     def address(self, request: Request) -> Address:
         peer = self.addresses[request.ip]

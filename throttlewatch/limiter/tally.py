@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import MutableSequence
+from typing import Any
 
 _UNUSED: defaultdict[str, int] = defaultdict()
 
@@ -14,6 +15,7 @@ class Tally:
         "end",
         "forgotten_hits",
         "hits",
+        "refused_hits",
         "rejected",
         "rejected_hits",
         "requests",
@@ -25,6 +27,8 @@ class Tally:
         self.start, self.end = start, end
         self.hits: MutableSequence[str] = []
         """The key of each request that took a short way: a policy's plain `hit`, or a plan's lane."""
+        self.refused_hits: list[Any] = []
+        """The key, the wait and the time of each plain `hit` that was refused. They join `hits` when taken."""
         self.rejected_hits = self.forgotten_hits = 0
         self.requests = _UNUSED if hits_only else defaultdict(int)
         """All other requests by endpoint, as are `rejected` and `would_reject`."""
@@ -32,6 +36,12 @@ class Tally:
         self.would_reject = _UNUSED if hits_only else defaultdict(int)
         self.asked = _UNUSED if hits_only else defaultdict(int)
         """Their cost by key; for concurrency, the peak."""
+
+    def take_refused_hits(self) -> list[Any]:
+        taken, self.refused_hits = self.refused_hits, []
+        self.hits += taken[::3]
+        self.rejected_hits += len(taken) // 3
+        return taken
 
     def forget_keys(self) -> None:
         """Give up demand, to save memory. The counts stay exact."""

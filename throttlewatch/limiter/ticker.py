@@ -13,6 +13,7 @@ class Ticker:
     def __init__(self, name: str, seconds: float, action: Callable[[], object]) -> None:
         self._name, self._seconds, self._action = name, seconds, action
         self._lock = threading.Lock()
+        self._due = threading.Event()
         self._running: tuple[threading.Thread, threading.Event] | None = None
 
     def start(self) -> None:
@@ -29,6 +30,10 @@ class Ticker:
                 else:
                     self._running = thread, stop
 
+    def hurry(self) -> None:
+        """Act now, or again as soon as the action in progress has ended."""
+        self._due.set()
+
     def stop(self) -> None:
         """Returns once the action in progress, if any, has ended."""
         with self._lock:
@@ -36,14 +41,19 @@ class Ticker:
         if running is not None:
             thread, stop = running
             stop.set()
+            self._due.set()
             if thread is not threading.current_thread():
                 thread.join()
 
     def after_fork(self) -> None:
-        self._lock, self._running = threading.Lock(), None
+        self._lock, self._due, self._running = threading.Lock(), threading.Event(), None
 
     def _run(self, stop: threading.Event) -> None:
-        while not stop.wait(self._seconds):
+        while not stop.is_set():
+            self._due.wait(self._seconds)
+            self._due.clear()
+            if stop.is_set():
+                return
             try:
                 self._action()
             except Exception:
