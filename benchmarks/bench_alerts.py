@@ -53,7 +53,7 @@ def run(quick: bool) -> Iterator[Row]:
     with tempfile.TemporaryDirectory(dir=corpus.CACHE) as scratch:
         data = shutil.copytree(original, Path(scratch) / "data", symlinks=True, copy_function=_link_or_copy)
         with Store(data) as store:
-            size = f"{rejections // 10**6} million rejections"
+            size = f"{rejections // 10**6}M rejections"
             print("alerts: backtest", file=sys.stderr)
             ours = _timed(backtest, store, load_rules(), END)
             # A corpus that was generated a moment ago must not be taken for events that have just arrived.

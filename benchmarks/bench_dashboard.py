@@ -42,7 +42,7 @@ PANELS = [
 
 def run(quick: bool) -> Iterator[Row]:
     for rejections in [2_000_000] if quick else [10_000_000, 100_000_000]:
-        size = f"{rejections // 10**6} million rejections"
+        size = f"{rejections // 10**6}M rejections"
         with cached(rejections, DAYS, CLIENTS) as store:
             print(f"dashboard: {size}", file=sys.stderr)
             client = _client(store)

@@ -4,8 +4,8 @@ Each contender has a new process and a new embedded store, and is timed from its
 be queried. The Kafka consumers read one topic of a real broker, 1,000 events to a zstd record, and joining the group
 is left out. The peers check nothing and remove no duplicates. They insert 50,000 events at a time.
 
-To bound the run, the three Kafka peers are measured on the smaller input only, and the one that reads a record for
-each event on a tenth of it. Memory is the peak resident size of a worker that writes to ClickHouse by URL.
+At a million events each figure is the better of two runs. The consumer that reads a record for each event is measured
+once, on a million, for both sizes. Memory is the peak resident size of a worker that writes to ClickHouse by URL.
 """
 
 import http.client
@@ -243,39 +243,41 @@ def _latencies(directory: Path, kafka: str, refusals: int) -> Iterator[Row]:
 
 
 def run(quick: bool) -> Iterator[Row]:
-    base, multiples = (200_000, [1]) if quick else (1_000_000, [1, 10])
+    base, multiples = (500_000, [1]) if quick else (1_000_000, [1, 10])
     with tempfile.TemporaryDirectory() as scratch, Broker(Path(scratch, "kafka"), heap="1g") as broker:
-        directory, records, peers, memory = Path(scratch), _records(base), [], []
+        directory, records, memory = Path(scratch), _records(base), []
+        singles_url, singles = f"kafka://{broker.address}/singles", records[:50] if quick else records
+        _produce(singles_url, (line for record in singles for line in record.splitlines()))
+        one_by_one = _measure(plain_consumer, directory, len(singles) * RECORD_EVENTS, singles_url)[0]
         for multiple in multiples:
-            events, url, path = (
-                base * multiple,
-                f"kafka://{broker.address}/times-{multiple}",
-                directory / "events.jsonl",
-            )
+            events, url, path = base * multiple, f"kafka://{broker.address}/x{multiple}", directory / "events.jsonl"
             with path.open("wb") as file:
                 file.writelines(_repeated(records, multiple))
             _produce(url, _repeated(records, multiple))
-            if not peers:
-                singles = f"kafka://{broker.address}/singles"
-                _produce(singles, (line for record in records[: len(records) // 10] for line in record.splitlines()))
-                peers = [
-                    ("plain consumer", _measure(plain_consumer, directory, base, url)[0], 3),
-                    ("plain, a record an event", _measure(plain_consumer, directory, base // 10, singles)[0], 10),
-                    ("Kafka table engine", _measure(kafka_engine, directory, base, url)[0], None),
-                ]
-            cost, disk, _ = _measure(worker, directory, events, url)
-            for peer, theirs, target in peers:
-                yield Row(f"Kafka to queryable, {events:,} events", cost, theirs, "µs/event", peer, target)
-            bare = _measure(raw_insert, directory, events, path)[0]
-            for name, cost in (
-                ("HTTP intake", _intake(directory, events, path)),
-                ("import", _measure(import_file, directory, events, path)[0]),
-            ):
-                yield Row(f"{name}, {events:,} events", cost, bare, "µs/event", "bare raw_insert", 0.7)
-            yield Row(f"Disk with rollups, {events:,} events", disk, 25, "B/event", "bound", 1)
+            yield from _one_size(directory, events, url, path, one_by_one)
             if not quick:
                 with StandIn(directory / f"server-{multiple}") as server:
                     memory.append(_measure(worker, directory, events, url, server.url)[2])
         if memory:
-            yield Row(f"Worker memory, {events:,} events", memory[1], memory[0], "MB", f"at {base:,} events", 0.9)
+            yield Row(f"Worker memory, {events / 1e6:g}M events", memory[1], memory[0], "MB", "at 1M events", 0.9)
         yield from _latencies(directory, f"kafka://{broker.address}/latency", 3 if quick else 10)
+
+
+def _one_size(directory: Path, events: int, url: str, path: Path, one_by_one: float) -> Iterator[Row]:
+    runs, size = range(2 if events == 1_000_000 else 1), f"{events / 1e6:g}M events"
+
+    def best(contender, argument) -> tuple[float, float, float]:
+        return min(_measure(contender, directory, events, argument) for _ in runs)
+
+    cost, disk, _ = best(worker, url)
+    for peer, theirs, target in (
+        ("plain consumer", best(plain_consumer, url)[0], 3),
+        ("plain, a record an event", one_by_one, 10),
+        ("Kafka table engine", best(kafka_engine, url)[0], None),
+    ):
+        yield Row(f"Kafka to queryable, {size}", cost, theirs, "µs/event", peer, target)
+    bare = best(raw_insert, path)[0]
+    intake = min(_intake(directory, events, path) for _ in runs)
+    for name, cost in ("HTTP intake", intake), ("`import`", best(import_file, path)[0]):
+        yield Row(f"{name}, {size}", cost, bare, "µs/event", "bare `raw_insert`", 0.7)
+    yield Row(f"Disk with rollups, {size}", disk, 25, "B/event", "bound", 1)

@@ -49,8 +49,8 @@ print(refused)
 """
 
 
-def write_log(path: Path, lines: int) -> None:
-    chance = random.Random(1)
+def write_log(path: Path, lines: int, seed: int = 1) -> None:
+    chance = random.Random(seed)
     addresses = [f"198.18.{number >> 8}.{number & 255}" for number in range(20_000)]
     callers = chance.choices(addresses, cum_weights=_unequal(len(addresses), 0.8), k=200_000)
     routes = [f"/shop/part{number}{('', '/{}', '/{}/reviews', '?page={}')[number % 4]}" for number in range(40)]
