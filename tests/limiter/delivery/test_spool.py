@@ -81,13 +81,14 @@ def test_past_the_bound_the_newest_rejections_go_before_any_snapshot(tmp_path, h
     assert len(kept) < 200
 
 
-def test_when_only_snapshots_are_left_the_oldest_go(tmp_path):
+def test_when_only_snapshots_are_left_the_oldest_go_but_for_the_first_batch(tmp_path):
     spool = Spool(tmp_path, BOUND)
-    add(spool, rejection, [0])
-    for seq in range(1, 201):
+    for seq in range(200):
         add(spool, snapshot, [seq])
-    assert (spool.dropped_rejections, spool.dropped_snapshots > 0) == (1, True)
-    assert seqs(drain(spool)) == list(range(spool.dropped_snapshots + 1, 201))
+    kept = seqs(drain(spool))
+    first_batch = next(place for place, seq in enumerate(kept) if seq != place)
+    assert 0 < first_batch < 10
+    assert kept[first_batch:] == list(range(first_batch + spool.dropped_snapshots, 200))
 
 
 @settings(max_examples=40)
@@ -158,19 +159,24 @@ def test_what_a_full_disk_refuses_waits_in_memory_and_keeps_its_order(tmp_path):
     assert seqs(drain(Spool(tmp_path, 10**6))) == list(range(11))
 
 
-def test_a_batch_that_may_have_arrived_is_the_last_of_the_rejections_to_be_counted_as_dropped(tmp_path):
+@pytest.mark.parametrize("has_disk", [True, False])
+@pytest.mark.parametrize("make", [rejection, snapshot])
+def test_a_batch_that_may_have_arrived_is_never_counted_as_dropped(tmp_path, make, has_disk):
     def lose_the_answer(batch):
         raise TimeoutError
 
-    other, spool = Spool(tmp_path, BOUND), Spool(tmp_path, BOUND)
-    for start in range(100, 200, 10):
-        add(other, rejection, range(start, start + 10), "other")
-    add(spool, rejection, range(10))
+    (tmp_path / "file").touch()
+    spool = Spool(tmp_path / ("spool" if has_disk else "file/spool"), BOUND)
+    add(spool, make, range(3))
     with pytest.raises(TimeoutError):
         spool.deliver_next(lose_the_answer, own=True)
-    add(spool, snapshot, range(1000, 1080))
-    assert spool.dropped_rejections > 0
-    assert set(range(10)) <= set(seqs(drain(spool)))
+    for seq in range(100, 500, 2):
+        add(spool, rejection, [seq])
+        add(spool, snapshot, [seq + 1])
+    kept = seqs(drain(spool))
+    assert {0, 1, 2} <= set(kept)
+    assert spool.dropped_snapshots > 0
+    assert len(kept) + spool.dropped_rejections + spool.dropped_snapshots == 403
 
 
 def test_a_caller_s_text_does_not_change_the_count_of_drops(tmp_path):

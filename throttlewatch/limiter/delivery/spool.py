@@ -4,6 +4,8 @@ A segment is two files of zstd frames, `<writer>-<number>.a.zst` with rejections
 so that rejections can be dropped alone. Whoever appends to a file, sends it or drops it holds its `flock`. Any
 process may send any file, but only a writer's oldest, which keeps each source in order and needs no hand-over when
 a process dies. What the disk refuses waits in memory, behind the files.
+
+What is first in line may have arrived unacknowledged. It is never dropped, or it could be both stored and counted.
 """
 
 import fcntl
@@ -27,6 +29,7 @@ REJECTIONS, OTHERS = ".a.zst", ".b.zst"
 MEMORY_BYTES = 16 * 2**20
 _SEGMENT_BYTES = 512 * 1024  # Under the megabyte to which proxies often limit a body.
 _SEGMENT_PLAIN_BYTES = 4 * 2**20
+_OVERDRAFT_BYTES = 2**20  # For heartbeats, which report the drops.
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,6 @@ class Spool:
         self._lock = threading.Lock()
         self._in_memory: deque[_Frame] = deque()
         self._memory_bytes = 0
-        self._sending: _Frame | None = None
         self._disk_failed = False
         self._segment, self._segment_source, self._segment_plain_bytes = 0, "", 0
         self._room = 0
@@ -83,7 +85,7 @@ class Spool:
         """Queue lines, or count them as dropped. Never raises for want of a disk."""
         with self._lock:
             frame = _Frame(lane, source, self._compressor.compress(lines), len(lines))
-            if past_bound or self._make_room(lane, len(frame.compressed)):
+            if self._room > -_OVERDRAFT_BYTES if past_bound else self._make_room(lane, len(frame.compressed)):
                 self._in_memory.append(frame)
                 self._memory_bytes += len(frame.compressed)
                 self._move_to_disk()
@@ -102,10 +104,10 @@ class Spool:
         """Pass on the oldest batch of this process, or else of another. It is removed unless `deliver` raises."""
         with self._lock:
             names = self._names()
-            if own and self._in_memory and not any(name.startswith(self._writer) for name in names):
-                self._sending = self._in_memory[0]
-        if self._sending:
-            return self._deliver_from_memory(self._sending, deliver)
+            is_due = own and self._in_memory and not any(name.startswith(self._writer) for name in names)
+            frame = self._in_memory[0] if is_due else None
+        if frame:
+            return self._deliver_from_memory(frame, deliver)
         for writer, name in _oldest_by_writer(names).items():
             if (writer == self._writer) == own and self._deliver_file(name, deliver, own):
                 return True
@@ -130,14 +132,11 @@ class Spool:
             return not self._in_memory
 
     def _deliver_from_memory(self, frame: _Frame, deliver: Callable[[Batch], None]) -> bool:
-        try:
-            deliver(Batch(frame.compressed))
-            with self._lock:
-                if frame in self._in_memory:  # Otherwise the disk has taken it meanwhile, and it is sent twice.
-                    self._forget(frame)
-            return True
-        finally:
-            self._sending = None
+        deliver(Batch(frame.compressed))
+        with self._lock:
+            if frame in self._in_memory:  # Otherwise the disk has taken it meanwhile, and it is sent twice.
+                self._forget(frame)
+        return True
 
     def _deliver_file(self, name: str, deliver: Callable[[Batch], None], own: bool) -> bool:
         with self._claim(name, "rb") as file:
@@ -198,10 +197,9 @@ class Spool:
                     sizes[name] = (status.st_mtime_ns, status.st_size)
             free = self._max_bytes - sum(size for _, size in sizes.values())
             if lane == OTHERS and free < size:
-                by_age = sorted(sizes, key=lambda name: (sizes[name][0], name))
+                unsent = _behind_the_oldest_segments(list(sizes))
+                by_age = sorted(unsent, key=lambda name: (sizes[name][0], name))
                 rejections = [name for name in reversed(by_age) if name.endswith(REJECTIONS)]
-                # A writer's oldest file may have arrived unacknowledged, and would be both stored and counted.
-                rejections.sort(key=set(_oldest_by_writer(list(sizes)).values()).__contains__)
                 for name in rejections + [name for name in by_age if name.endswith(OTHERS)]:
                     if free < size and self._drop_file(name):
                         free += sizes[name][1]
@@ -223,9 +221,8 @@ class Spool:
 
     def _bound_memory(self) -> None:
         while self._memory_bytes > min(MEMORY_BYTES, self._max_bytes):
-            newest_rejections = (frame for frame in reversed(self._in_memory) if frame.lane == REJECTIONS)
-            frame = next((frame for frame in newest_rejections if frame is not self._sending), None)
-            frame = frame or next((frame for frame in self._in_memory if frame is not self._sending), None)
+            unsent = list(self._in_memory)[1:]
+            frame = next((frame for frame in reversed(unsent) if frame.lane == REJECTIONS), next(iter(unsent), None))
             if frame is None:
                 return
             self._forget(frame)
@@ -273,3 +270,8 @@ class Spool:
 
 def _oldest_by_writer(sorted_names: list[str]) -> dict[str, str]:
     return {name.partition("-")[0]: name for name in reversed(sorted_names)}
+
+
+def _behind_the_oldest_segments(sorted_names: list[str]) -> list[str]:
+    oldest = {name.partition(".")[0] for name in _oldest_by_writer(sorted_names).values()}
+    return [name for name in sorted_names if name.partition(".")[0] not in oldest]
