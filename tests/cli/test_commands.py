@@ -5,6 +5,8 @@ import io
 import json
 import re
 import stat
+import subprocess
+import sys
 
 import httpx
 import pytest
@@ -41,6 +43,8 @@ def test_every_command_has_help(command):
         ("clickhouse: http://user:hunter2", 1, "f.yaml:1: clickhouse: expected a URL"),
         ("data: d\n_env_file: x", 1, "f.yaml:2: _env_file: unknown key"),
         ("rules: absent.yaml", 1, "absent.yaml: No such file"),
+        ("data: ~nobody-at-all/d", 1, "f.yaml:1: data: not a path"),
+        ('data: "a\\0b"', 1, "f.yaml:1: data: not a path"),
         ("", 1, "empty"),
     ],
 )
@@ -60,6 +64,37 @@ def test_the_environment_wins_over_the_file_and_an_option_over_both(tmp_path, mo
     assert (settings.retention_days, settings.data) == (7, tmp_path)
     monkeypatch.setenv("THROTTLEWATCH_RETENTION_DAYS", "soon")
     assert "THROTTLEWATCH_RETENTION_DAYS: " in invoke("check", config).stderr
+
+
+def test_a_bad_nested_variable_is_named_and_not_the_file(tmp_path, monkeypatch):
+    (config := tmp_path / "f.yaml").write_text("receivers: {soc: {webhook: 'https://soc.example/hook'}}")
+    monkeypatch.setenv("THROTTLEWATCH_RECEIVERS__SOC__TIMEOUT", "soon")
+    assert "THROTTLEWATCH_RECEIVERS__SOC__TIMEOUT: " in invoke("check", config).stderr
+
+
+@pytest.mark.parametrize(
+    ("query", "message"),
+    [
+        (b"SELECT 'caf\xe9'", "not valid UTF-8"),
+        ("SELECT client, count() FROM rejections GROUP BY 1 WITH TOTALS", "use WITH ROLLUP"),
+    ],
+)
+def test_sql_says_what_it_cannot_answer(tmp_path, query, message):
+    result = invoke("sql", "-", "--data", tmp_path, input=query)
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert message in result.stderr
+
+
+def test_a_signal_that_interrupts_a_look_at_the_stop_event_still_stops():
+    script = """
+import signal
+from throttlewatch.cli.signals import stop_on_signal
+stop = stop_on_signal()
+with stop._cond:  # As Event.wait holds it.
+    signal.raise_signal(signal.SIGTERM)
+stop.wait()
+"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 0
 
 
 def test_sql_keeps_hostile_text_as_text_in_each_format(tmp_path):

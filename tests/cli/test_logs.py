@@ -181,11 +181,12 @@ def test_a_long_log_that_is_read_ahead_gives_what_a_whole_sort_does(monkeypatch,
     lines = [access(n // 4 - n % 3, ip=f"192.0.2.{n % 20}") for n in range(8, ordering.SLACK_ENTRIES + 20_000)]
     write(Path("long.log"), [*lines, "nonsense", access(last_second)])
     results = []
-    for least_bytes in (0, 2**40):
+    for least_bytes in (2**40, 0):
         monkeypatch.setattr(read_ahead, "LEAST_BYTES", least_bytes)
         result = command("replay", "long.log", "--policy", "limits.yaml")
         assert f"line {len(lines) + 1}: expected ADDRESS" in result.stderr
         assert sql("SELECT sum(requests) FROM traffic") == [[len(lines) + 1]]
-        results.append([result.stdout.splitlines()[:3], sql("SELECT count(), sum(cityHash64(ts, ip)) FROM rejections")])
+        results.append([result.stdout.splitlines()[:2], sql("SELECT count(), sum(cityHash64(ts, ip)) FROM rejections")])
+    assert "It replaces an earlier replay" in result.stdout
     assert results[0] == results[1]
     assert results[0][1][0][0] > 1000

@@ -6,7 +6,6 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ import yaml
 from throttlewatch import ThrottlewatchError
 from throttlewatch.advice.recommend import LEAST_REQUESTS, Advice
 from throttlewatch.advice.report import Report, advise
+from throttlewatch.analytics.batch import EARLIEST
 from throttlewatch.analytics.store import Store
 from throttlewatch.ingest.logs.entries import Entry
 from throttlewatch.ingest.replay_store import store_replay
@@ -45,7 +45,7 @@ def draft(read_requests: Callable[[], Iterable[list[Entry]]], service: str) -> D
     config = LimiterConfig.model_validate({"service": service, "policies": measuring})
     with tempfile.TemporaryDirectory() as directory, Store(Path(directory)) as store:
         store_replay(store, read_requests(), [service], config)
-        report = advise(store, datetime(2000, 1, 1, tzinfo=UTC))
+        report = advise(store, EARLIEST)
     measured = {advice.terms.policy: advice for advice in report.policies}
     if measured["everyone"].recommended is None:
         raise ThrottlewatchError(measured["everyone"].summary)

@@ -8,6 +8,7 @@ from throttlewatch.alerts.messages import inert
 from throttlewatch.alerts.records import iso, to_time
 from throttlewatch.alerts.settings import MINUTE, SECOND, format_duration
 from throttlewatch.alerts.sources import Source
+from throttlewatch.text import counted
 
 LONGEST_LAG = 2 * MINUTE
 HEALTH_LABELS = ("service", "topic", "receiver", "failing_rule")
@@ -64,7 +65,7 @@ def _lag(source: Source) -> int:
 def _which(sources: list[Source]) -> str:
     hosts = sorted({inert(source.host) for source in sources if source.host})
     where = f" on {', '.join(hosts[:5])}{' and others' if len(hosts) > 5 else ''}" if hosts else ""
-    return f"{len(sources)} source{'s' if len(sources) > 1 else ''}{where}"
+    return f"{counted(len(sources), 'source')}{where}"
 
 
 def _silent(sources: list[Source]) -> tuple[float, str]:

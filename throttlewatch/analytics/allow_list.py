@@ -117,6 +117,8 @@ class _Checker:
             raise QueryRefused(f"{kind} is not allowed in a query")
         if "out_file" in node or "format_ast" in node:
             raise QueryRefused("a query cannot have INTO OUTFILE or FORMAT; choose the format outside it")
+        if node.get("group_by_with_totals"):  # Its row is outside the result, and with no other row breaks the JSON.
+            raise QueryRefused("WITH TOTALS is not supported; use WITH ROLLUP")
         if kind == "TableIdentifier":
             self._table(node, subqueries)
         elif kind == "Identifier":

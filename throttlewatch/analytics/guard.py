@@ -45,12 +45,12 @@ class QueryResult:
 
 def check_query(store: Store, sql: str) -> tuple[str, set[str]]:
     """The engine's own spelling of `sql`, which is what was checked and what may run, and its parameters' names."""
+    if len(sql.encode(errors="replace")) > MAX_QUERY_BYTES:  # First, as a reader may have cut it in mid-character.
+        raise QueryRefused(f"the query is longer than the limit of {MAX_QUERY_BYTES // 1024} KiB")
     try:
-        size = len(sql.encode())
+        sql.encode()
     except UnicodeError:
         raise QueryRefused("the query is not valid UTF-8") from None
-    if size > MAX_QUERY_BYTES:
-        raise QueryRefused(f"the query is longer than the limit of {MAX_QUERY_BYTES // 1024} KiB")
     if not sql.strip():
         raise QueryRefused("the query is empty")
     try:

@@ -1,17 +1,19 @@
 """`throttlewatch advise`"""
 
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime, tzinfo
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from throttlewatch.cli.logs import log_options, progress_bar, report_reading
-from throttlewatch.cli.options import TIME, with_settings
+from throttlewatch.cli.log_reports import progress_bar, report_reading
+from throttlewatch.cli.logs import log_options
+from throttlewatch.cli.options import TIME, service_name, with_settings
+from throttlewatch.ingest.logs.files import STANDARD_INPUT, display_name, open_log, read_errors
 from throttlewatch.text import printable
 
 if TYPE_CHECKING:
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
 @click.argument("log", required=False, type=click.Path(allow_dash=True))
 @click.option("--from", "start", type=TIME, help="Use demand from this time.  [default: a week before --to]")
 @click.option("--to", "end", type=TIME, help="Use demand up to this time.  [default: the latest]")
-@click.option("--service", help="Advise on this service alone; with LOG, the name to give it.")
+@click.option("--service", callback=service_name, help="Advise on this service alone; with LOG, the name to give it.")
 @click.option("--policy", help="Advise on this policy alone.")
 @click.option("--json", "as_json", is_flag=True, help="Print the advice and the distributions as JSON.")
 @log_options
@@ -50,12 +52,14 @@ def advise(
             raise click.UsageError("--from, --to and --policy apply to stored demand, not to a LOG")
         _draft(log, service or "app", as_json, format, zone)
         return
+    if start and end and start >= end:
+        raise click.UsageError("--from must be before --to")
     with settings.open_store() as store:
         found = report.advise(store, start, end, service=service, policy=policy)
     if as_json:
         print_json(found)
     else:
-        click.echo("\n".join(map(printable, _lines(found))))
+        click.echo("\n".join(map(printable, _lines(found, " / ".join(filter(None, (service, policy)))))))
 
 
 def _draft(log: str, service: str, as_json: bool, format: str | None, zone: tzinfo | None) -> None:
@@ -68,7 +72,7 @@ def _draft(log: str, service: str, as_json: bool, format: str | None, zone: tzin
 
         def read_requests() -> "Iterator[list[Entry]]":
             readers.append(reader := LogReader(path, format, zone))
-            reader.name = log
+            reader.name = display_name(log)
             with progress_bar([path]) as bar:
                 return reader.requests(bar.update)
 
@@ -82,20 +86,26 @@ def _draft(log: str, service: str, as_json: bool, format: str | None, zone: tzin
 
 @contextmanager
 def _readable_twice(log: str) -> Iterator[str]:
-    if log != "-":
+    """A pipe is copied to a file."""
+    with read_errors(log):
+        is_file = log != STANDARD_INPUT and Path(log).is_file()
+    if is_file:
         yield log
         return
     with tempfile.NamedTemporaryFile() as copy:
-        shutil.copyfileobj(sys.stdin.buffer, copy)
+        with open_log(log) as stream, read_errors(log):
+            shutil.copyfileobj(stream, copy)
         copy.flush()
         yield copy.name
 
 
-def _lines(report: "Report") -> Iterator[str]:
+def _lines(report: "Report", asked_about: str) -> Iterator[str]:
+    span = f"from {report.start:%F %R} to {report.end:%F %R} UTC"
     if report.policies:
-        yield f"Demand from {report.start:%F %R} to {report.end:%F %R} UTC"
+        yield f"Demand {span}"
     else:
-        yield "Too little data: no limiter has reported demand. It does so each minute, once `events` is set."
+        yield f"Too little data: no limiter reported demand for {asked_about or 'any policy'} {span}."
+        yield "A limiter does so each minute, once `events` is set."
         yield "To start from an access log, run `throttlewatch advise LOG`."
     for advice in report.policies:
         terms = advice.terms

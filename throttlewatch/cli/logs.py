@@ -1,8 +1,6 @@
 """`throttlewatch import` and `throttlewatch replay`"""
 
 import ipaddress
-import signal
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from datetime import tzinfo
@@ -15,7 +13,8 @@ import click
 from throttlewatch import ThrottlewatchError
 from throttlewatch.cli import log_reports as reports
 from throttlewatch.cli.log_reports import progress_bar, report_reading
-from throttlewatch.cli.options import with_settings
+from throttlewatch.cli.options import service_name, with_settings
+from throttlewatch.cli.signals import stop_on_signal
 from throttlewatch.ingest.logs.entries import LogError
 from throttlewatch.ingest.logs.files import STANDARD_INPUT, Progress, display_name, open_log, read_errors
 from throttlewatch.ingest.logs.formats import EVENTS, FORMATS, combined, format_of, nginx_error
@@ -29,8 +28,7 @@ if TYPE_CHECKING:
     from throttlewatch.ingest.logs.entries import Entry
     from throttlewatch.ingest.logs.importer import Importer
     from throttlewatch.ingest.logs.reader import LogReader
-
-__all__ = ["import_", "log_options", "progress_bar", "replay", "report_reading"]
+    from throttlewatch.ingest.replay import Outcome
 
 Result = TypeVar("Result")
 
@@ -67,18 +65,12 @@ def _networks(context: click.Context, parameter: click.Parameter, networks: Sequ
         raise click.BadParameter(str(error)) from None
 
 
-def _service(context: click.Context, parameter: click.Parameter, name: str) -> str:
-    if not 0 < len(name) <= 256 or not name.isprintable():
-        raise click.BadParameter("expected a name of 1 to 256 printable characters")
-    return name
-
-
 @click.command("import")
 @click.argument("files", nargs=-1, required=True)
 @_format_option([*FORMATS, EVENTS])
 @_zone_option
 @click.option(
-    "--service", default="web", show_default=True, callback=_service, help="The service that the logs are of."
+    "--service", default="web", show_default=True, callback=service_name, help="The service that the logs are of."
 )
 @click.option(
     "--status",
@@ -191,14 +183,7 @@ def _import_file(
 def _follow(importer: "Importer", paths: Sequence[Path]) -> None:
     from throttlewatch.ingest.logs.follow import Follower
 
-    stop = threading.Event()
-
-    def ask_to_stop(number: int, frame: object) -> None:
-        signal.signal(number, signal.SIG_DFL)  # A second signal ends it at once, which loses nothing either.
-        threading.Thread(target=stop.set).start()  # The interrupted thread may hold the event's lock.
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, ask_to_stop)
+    stop = stop_on_signal(second_kills=True)  # Which loses nothing either.
     Follower(importer, paths, reports.FollowReport(importer)).run(stop)
 
 
@@ -247,13 +232,19 @@ def replay(
         reports.report_comparison((str(policy), str(other)), *comparison, output)
         return
 
-    from throttlewatch.ingest.replay_store import require_no_real_events, store_replay
+    from throttlewatch.ingest.replay_store import earlier_replays, require_no_real_events, store_replay
+
+    replaced: list[str] = []
+
+    def store_requests(batches: Iterator[list["Entry"]]) -> "Outcome":
+        replaced.extend(earlier_replays(store, reader.opening))  # A second call finds them gone.
+        return store_replay(store, batches, reader.opening, config)[0]
 
     with settings.open_store() as store:
         if not can_read_ahead(reader):
             require_no_real_events(store)  # Before the long wait.
-        replayed = _with_requests(reader, lambda batches: store_replay(store, batches, reader.opening, config))
-    reports.report_replay(reader, *replayed)
+        outcome = _with_requests(reader, store_requests)
+    reports.report_replay(reader, outcome, bool(replaced))
 
 
 def _with_requests(reader: "LogReader", use: Callable[[Iterator[list["Entry"]]], Result]) -> Result:

@@ -22,7 +22,8 @@ PARTS = ("ingest", "alerts", "dashboard")
 def serve(settings: "Settings", host: str, port: int, only: tuple[str, ...]) -> None:
     """Run ingest, alerts and the dashboard, until SIGINT or SIGTERM."""
     from throttlewatch.cli.log_format import configure_logging
-    from throttlewatch.cli.server import listen, pipeline, stop_on_signal, url_of
+    from throttlewatch.cli.server import listen, pipeline, url_of
+    from throttlewatch.cli.signals import stop_on_signal
     from throttlewatch.dashboard.access import load_tokens
 
     configure_logging()

@@ -1,6 +1,7 @@
 """The settings file, overridden by `THROTTLEWATCH_<KEY>` variables."""
 
 import os
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -51,12 +52,17 @@ def load_settings(config: Path | None = None, data: Path | None = None) -> Setti
         raise ConfigError(f"{file.place([key])}: unknown key; the keys are {', '.join(sorted(Settings.model_fields))}")
     for name, field in Settings.model_fields.items():
         if config and field.annotation in (Path, Path | None) and isinstance(values.get(name), str):
-            values[name] = config.parent / Path(values[name]).expanduser()
+            try:
+                values[name] = config.parent / Path(values[name]).expanduser()
+                values[name].resolve()
+            except (RuntimeError, ValueError) as error:
+                raise ConfigError(f"{file.place([name])}: not a path: {error}") from None
     try:
         settings = Settings(**values)
     except ValidationError as error:
-        variable = f"THROTTLEWATCH_{error.errors()[0]['loc'][0]}".upper()
-        source = YamlFile(variable, {}, {}) if os.environ.get(variable) else file
+        names = accumulate(map(str, error.errors()[0]["loc"]), "{}__{}".format)
+        variable = next(filter(os.environ.get, (f"THROTTLEWATCH_{name}".upper() for name in names)), None)
+        source = YamlFile(variable, {}, {}) if variable else file
         raise source.explain(error) from None
     except SettingsError as error:
         raise ConfigError(f"the environment: {error}; lists and mappings are written as JSON") from None

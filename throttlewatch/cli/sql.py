@@ -26,7 +26,7 @@ def sql(settings: "Settings", query: str, form: str) -> None:
     from throttlewatch.cli.output import print_json, print_table
 
     if query == "-":
-        query = sys.stdin.read(MAX_QUERY_BYTES + 1)
+        query = sys.stdin.buffer.read(MAX_QUERY_BYTES + 1).decode(errors="surrogateescape")
     with settings.open_store() as store:
         result = run_query(store, query, max_rows=MAX_ROWS, seconds=MAX_SECONDS)
     if form == "json":

@@ -1,15 +1,16 @@
 """Storing a replay: apart from real events, and in place of any earlier replay of the same log."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 
 from throttlewatch import ThrottlewatchError
 from throttlewatch.analytics.log_ledger import has_rows, replay_sources
 from throttlewatch.analytics.maintenance import delete_sources
 from throttlewatch.analytics.store import Store
 from throttlewatch.analytics.writer import EventWriter
-from throttlewatch.events import Event
+from throttlewatch.events import Event, Sink
 from throttlewatch.ingest.logs.entries import Entry
 from throttlewatch.ingest.replay import Outcome, simulate
 from throttlewatch.limiter.config import LimiterConfig
@@ -27,21 +28,31 @@ def require_no_real_events(store: Store) -> None:
 def store_replay(
     store: Store, batches: Iterable[Sequence[Entry]], opening: Sequence[str], config: LimiterConfig
 ) -> tuple[Outcome, bool]:
-    """Returns the outcome, and whether it replaced another. One that fails leaves nothing of itself.
-
-    A log is known by its `opening` lines, so it is the same after it has grown or been compressed.
-    """
-    names = [_source(opening[:count]) for count in range(1, len(opening) + 1)]
+    """Returns the outcome, and whether it replaced another. One that fails leaves nothing of itself."""
+    source = _source(opening)
     with store.lock("replay"):
         require_no_real_events(store)
-        earlier = [source for source in replay_sources(store) if source in names]
+        earlier = earlier_replays(store, opening)
         delete_sources(store, earlier)
         try:
-            with ThreadPoolExecutor(1) as executor:
-                return simulate(batches, config, _StoreSink(store, executor), names[-1]), bool(earlier)
+            with replay_sink(store) as sink:
+                return simulate(batches, config, sink, source), bool(earlier)
         except BaseException:
-            delete_sources(store, names[-1:])
+            delete_sources(store, [source])
             raise
+
+
+def earlier_replays(store: Store, opening: Sequence[str]) -> list[str]:
+    """Their sources. A log is known by its `opening` lines, so it is the same after it has grown or been compressed."""
+    names = {_source(opening[:count]) for count in range(1, len(opening) + 1)}
+    return [source for source in replay_sources(store) if source in names]
+
+
+@contextmanager
+def replay_sink(store: Store) -> Iterator[Sink]:
+    """Stores events with the origin `replay`. The last are written when the sink is closed."""
+    with ThreadPoolExecutor(1) as executor:
+        yield _StoreSink(store, executor)
 
 
 def _source(lines: Sequence[str]) -> str:

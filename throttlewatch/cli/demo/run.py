@@ -5,21 +5,21 @@ import os
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import click
 
 from throttlewatch.analytics.store import Store
-from throttlewatch.analytics.writer import EventWriter
 from throttlewatch.cli.demo import visitors
 from throttlewatch.cli.demo.shop import create_shop
 from throttlewatch.cli.log_format import configure_logging
 from throttlewatch.cli.serve import PARTS
-from throttlewatch.cli.server import listen, pipeline, serving, stop_on_signal, url_of
+from throttlewatch.cli.server import listen, pipeline, serving, url_of
 from throttlewatch.cli.settings import Settings
+from throttlewatch.cli.signals import stop_on_signal
 from throttlewatch.dashboard.access import load_tokens
-from throttlewatch.events import Event
+from throttlewatch.ingest.replay_store import replay_sink
 from throttlewatch.limiter import Limiter, Request
 from throttlewatch.limiter.config import load_config
 
@@ -34,17 +34,6 @@ class _ShopClock:
 
     def __call__(self) -> float:
         return self.catching_up_at or time.time()
-
-
-class _Collected(list[Event]):
-    def send(self, events: Sequence[Event]) -> None:
-        self.extend(events)
-
-    def dropped(self) -> tuple[int, int]:
-        return 0, 0
-
-    def close(self) -> None:
-        pass
 
 
 def everything(port: int) -> None:
@@ -78,11 +67,10 @@ def shop_alone(port: int) -> None:
 
 def _simulate_day(store: Store, end: float) -> None:
     """Stored with the origin `replay`, which the dashboard labels as simulated and which pages nobody."""
-    clock, events = _ShopClock(0), _Collected()
-    with Limiter(load_config(POLICY_FILE), clock=clock, sink=events, source="simulated-day") as limiter:
+    clock, config = _ShopClock(0), load_config(POLICY_FILE)
+    with replay_sink(store) as sink, Limiter(config, clock=clock, sink=sink, source="simulated-day") as limiter:
         for clock.catching_up_at, request in visitors.past_day(end):
             limiter.check(request)
-    EventWriter(store).write_events(events, "replay")
 
 
 def _run_shop(port: int, start: float, stop: threading.Event, on_caught_up: Callable[[], None]) -> None:
