@@ -10,6 +10,7 @@ import httpx
 import pytest
 from click.testing import CliRunner
 
+from tests.support.manual import blocks
 from tests.support.pipeline import TOKENS, api, rows, run
 from tests.support.services import ROOT, THROTTLEWATCH, Process, free_port, require, wait_for
 from throttlewatch.analytics.guard import TABLES, run_query
@@ -20,10 +21,6 @@ from throttlewatch.events import Rejection, Snapshot
 
 PAGES = {path: path.read_text("utf-8") for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 MANUAL = "\n".join(PAGES.values())
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[ROOT / page], re.MULTILINE | re.DOTALL)
 
 
 def commands(group=main):
@@ -74,24 +71,24 @@ def test_every_command_shown_has_options_that_exist():
 
 
 def test_the_settings_example_loads(tmp_path):
-    [example] = blocks("docs/deployment.md", "yaml")
+    [example] = blocks(PAGES[ROOT / "docs/deployment.md"], "yaml")
     (tmp_path / "throttlewatch.yaml").write_text(example)
     assert list(load_settings(tmp_path / "throttlewatch.yaml").receivers) == ["soc"]
 
 
 def test_the_event_and_sql_examples_run_and_every_field_is_described(store):
-    page = "docs/events-and-sql.md"
+    page = PAGES[ROOT / "docs/events-and-sql.md"]
     EventWriter(store).write_lines("".join(blocks(page, "json")).encode(), "import", "the manual")
     assert store.query("SELECT (SELECT count() FROM rejections), (SELECT count() FROM snapshots)") == [(1, 1)]
     queries = [query for query in blocks(page, "sql") if "CREATE USER" not in query]
     assert [bool(run_query(store, query).columns) for query in queries] == [True, True]
     names = {*TABLES, *Rejection.__struct_fields__, *Snapshot.__struct_fields__}
-    assert [name for name in names if f"`{name}`" not in PAGES[ROOT / page]] == []
+    assert [name for name in names if f"`{name}`" not in page] == []
 
 
 def test_the_readme_takes_a_refusal_from_an_application_to_sql(tmp_path):
     port, app_port = free_port(), free_port()
-    [application], [policies] = blocks("README.md", "python"), blocks("README.md", "yaml")
+    [application], [policies] = blocks(PAGES[ROOT / "README.md"], "python"), blocks(PAGES[ROOT / "README.md"], "yaml")
     (tmp_path / "shop.py").write_text(application)
     (tmp_path / "limits.yaml").write_text(policies.replace(":8429", f":{port}"))
     [query] = re.findall(r'^throttlewatch sql "(.*)"', PAGES[ROOT / "README.md"], re.MULTILINE)
@@ -107,7 +104,7 @@ def test_the_readme_takes_a_refusal_from_an_application_to_sql(tmp_path):
 
 def test_the_tls_proxy_gives_a_secure_cookie_and_passes_queries(tmp_path):
     port, tls_port = free_port(), free_port()
-    [server] = blocks("docs/security.md", "nginx")
+    [server] = blocks(PAGES[ROOT / "docs/security.md"], "nginx")
     server = server.replace("listen 443", f"listen 127.0.0.1:{tls_port}").replace(":8429", f":{port}")
     folders = "".join(f"{kind}_temp_path tmp;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
     (tmp_path / "nginx.conf").write_text(

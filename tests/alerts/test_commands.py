@@ -9,7 +9,8 @@ import pytest
 from click.testing import CliRunner
 from pydantic import BaseModel
 
-from tests.alerts.manual import ALERTS_PAGE, RECEIVERS_PAGE, blocks
+from tests.support import commands
+from tests.support.manual import ALERTS_PAGE, RECEIVERS_PAGE, blocks
 from tests.support.pipeline import run
 from tests.support.services import ROOT
 from throttlewatch.alerts import rules, settings, timeline_file
@@ -23,9 +24,7 @@ EXAMPLES = ROOT / "examples" / "alerts"
 
 
 def invoke(*arguments, status=0):
-    result = CliRunner().invoke(main, ["alerts", *map(str, arguments)], catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
+    return commands.command("alerts", *arguments, status=status)
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from tests.alerts.manual import ALERTS_PAGE, blocks
 from tests.support.events import rejection
+from tests.support.manual import ALERTS_PAGE, blocks
 from tests.support.pipeline import api, run
 from tests.support.services import THROTTLEWATCH, Process, free_port, require, wait_for
 

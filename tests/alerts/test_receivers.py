@@ -17,8 +17,8 @@ import requests
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.alerts.manual import RECEIVERS_PAGE
 from tests.support.alerting import at
+from tests.support.manual import RECEIVERS_PAGE
 from tests.support.services import Process, free_port, require, wait_for
 from throttlewatch import ThrottlewatchError
 from throttlewatch.alerts import messages

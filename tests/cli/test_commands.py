@@ -10,19 +10,15 @@ import sys
 
 import httpx
 import pytest
-from click.testing import CliRunner
 
+from tests.support.commands import invoke
 from tests.support.events import rejection
 from tests.support.pipeline import api, run
 from tests.support.services import THROTTLEWATCH, Process, free_port, wait_for
 from throttlewatch.analytics.writer import EventWriter
-from throttlewatch.cli.main import COMMANDS, main
+from throttlewatch.cli.main import COMMANDS
 from throttlewatch.cli.settings import load_settings
 from throttlewatch.events import encode_lines
-
-
-def invoke(*arguments, **options):
-    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False, **options)
 
 
 @pytest.mark.parametrize("command", COMMANDS)

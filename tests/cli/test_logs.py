@@ -8,22 +8,22 @@ import shlex
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 
+from tests.support.commands import command
 from tests.support.events import rejection
 from tests.support.logs import IP, access, caddy, envoy, error, text, traefik, write
+from tests.support.manual import page
 from tests.support.pipeline import TOKENS, api, run
-from tests.support.services import ROOT, THROTTLEWATCH, Process, free_port, wait_for
+from tests.support.services import THROTTLEWATCH, Process, free_port, wait_for
 from throttlewatch.cli import log_reports
 from throttlewatch.cli.logs import import_, replay
-from throttlewatch.cli.main import main
 from throttlewatch.events import encode_lines
 from throttlewatch.ingest.logs import ordering, read_ahead
 from throttlewatch.ingest.logs.formats import FORMATS
 from throttlewatch.ingest.logs.reader import LogReader
 
 POLICY = "policies: {{all: {{algorithm: fixed_window, limit: {}/minute, key: ip}}}}"
-PAGE = (ROOT / "docs" / "importing.md").read_text()
+PAGE = page("importing.md")
 
 
 @pytest.fixture(autouse=True)
@@ -31,12 +31,6 @@ def _in_a_directory_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, limit in ("limits", 10), ("strict", 1):
         Path(f"{name}.yaml").write_text(POLICY.format(limit))
-
-
-def command(*arguments, status=0, stdin=None):
-    result = CliRunner().invoke(main, list(map(str, arguments)), input=stdin, catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
 
 
 def sql(query):
@@ -75,14 +69,14 @@ def test_import_takes_logs_and_event_files_together_and_goes_on_past_a_bad_one()
     write(Path("notes.txt"), ["\x1b[2Jnothing here"])
     lines = gzip.compress(text([access(0, 503), "noise", access(1)]).encode())
     files = "absent.log", "notes.txt", "error.log", "events.jsonl.gz", "-"
-    result = command("import", *files, "--timezone", "utc", stdin=lines, status=1)
+    result = command("import", *files, "--timezone", "utc", input=lines, status=1)
     for said in ("1 event stored", "standard input (combined): 2 new requests", "read as UTC", "counted once"):
         assert said in result.stdout
     for said in ("cannot read absent.log", "notes.txt has no readable line", "input: line 2:", "events.jsonl.gz:1:"):
         assert said in result.stderr
     assert "Status 503" not in result.stdout
     assert sql("SELECT status, origin FROM rejections WHERE service = 'web'") == [[503, "import"]]
-    assert "holds real events" in command("replay", "-", "--policy", "limits.yaml", stdin=lines, status=1).stderr
+    assert "holds real events" in command("replay", "-", "--policy", "limits.yaml", input=lines, status=1).stderr
 
 
 def test_more_files_than_can_be_open_at_once_are_all_read():
@@ -124,11 +118,11 @@ def test_a_terminal_shows_progress_through_the_file_as_it_is_on_disk(monkeypatch
 def test_a_comparison_says_who_and_stores_nothing():
     lines = text([access(0)] * 3 + [access(0, ip="192.0.2.1")])
     arguments = "replay", "-", "--policy", "limits.yaml", "--compare", "strict.yaml"
-    assert "Refused only under B: 2 requests of 1 client." in command(*arguments, stdin=lines).stdout
-    assert json.loads(command(*arguments, "--output", "json", stdin=lines).stdout) == [
+    assert "Refused only under B: 2 requests of 1 client." in command(*arguments, input=lines).stdout
+    assert json.loads(command(*arguments, "--output", "json", input=lines).stdout) == [
         {"client": IP, "only_first": 0, "only_second": 2, "both": 0}
     ]
-    assert f'"{IP}",0,2,0' in command(*arguments, "--output", "csv", stdin=lines).stdout
+    assert f'"{IP}",0,2,0' in command(*arguments, "--output", "csv", input=lines).stdout
     assert not Path("throttlewatch-data").exists()
 
 

@@ -3,14 +3,13 @@
 import zipfile
 
 import pytest
-from click.testing import CliRunner
 
+from tests.support import commands
 from tests.support.alerting import Hook, Watch
 from tests.support.events import NOON, rejection, snapshot
 from throttlewatch.analytics import backup
 from throttlewatch.analytics.store import Store
 from throttlewatch.analytics.writer import EventWriter
-from throttlewatch.cli.main import main
 from throttlewatch.events import Demand, Heartbeat, encode_lines
 
 SAVED = ("rejections", "snapshots", "heartbeats", "demand", "dead_letters", "alerts")
@@ -18,11 +17,7 @@ SAVED = ("rejections", "snapshots", "heartbeats", "demand", "dead_letters", "ale
 
 def command(store, *arguments, status=0):
     environment = {"THROTTLEWATCH_CLICKHOUSE": store.url}
-    done = CliRunner().invoke(
-        main, [*map(str, arguments), "--data", str(store.data)], env=environment, catch_exceptions=False
-    )
-    assert done.exit_code == status, done.output
-    return done.output
+    return commands.command(*arguments, "--data", store.data, status=status, env=environment).output
 
 
 def demand(keys):

@@ -3,11 +3,11 @@ import re
 from fastapi.openapi.utils import get_openapi
 
 from tests.support.attack import attack
-from tests.support.services import ROOT
+from tests.support.manual import page
 from throttlewatch.analytics.pages.scope import FILTERS
 from throttlewatch.dashboard.settings import DashboardSettings
 
-PAGE = (ROOT / "docs" / "dashboard.md").read_text("utf-8")
+PAGE = page("dashboard.md")
 
 
 def test_every_endpoint_parameter_and_setting_is_documented(site):

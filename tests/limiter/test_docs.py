@@ -8,7 +8,8 @@ import runpy
 import pytest
 from starlette.testclient import TestClient
 
-from tests.support.limiter import call, echo, manual, write_manual_files
+from tests.support.limiter import call, echo, write_manual_files
+from tests.support.manual import LIMITER_PAGES, blocks
 from tests.support.services import ROOT
 from throttlewatch.limiter import LimiterConfig, RateLimitMiddleware
 from throttlewatch.limiter.algorithms import TABLES
@@ -18,19 +19,13 @@ from throttlewatch.limiter.yaml_file import parse_yaml
 PREFIXES = {"MatchConfig": "match.", "ExcludeConfig": "exclude.", "IdentityConfig": "identity."}
 
 
-def blocks(language):
-    found = re.findall(rf"```{language}\n(.*?)```", manual(), re.DOTALL)
-    assert found
-    return found
-
-
 def section(title):
-    return re.split(r"\n#+ ", manual().partition(f"# {title}\n")[2])[0]
+    return re.split(r"\n#+ ", LIMITER_PAGES.partition(f"# {title}\n")[2])[0]
 
 
 def test_every_setting_has_a_row():
     for name, model in json_schema()["$defs"].items():
-        text = section("A policy") if name == "PolicyConfig" else manual()
+        text = section("A policy") if name == "PolicyConfig" else LIMITER_PAGES
         assert [key for key in model["properties"] if f"\n| `{PREFIXES.get(name, '')}{key}` |" not in text] == []
     assert [key for key in LimiterConfig.model_fields if f"\n| `{key}` |" not in section("The file")] == []
     assert [kind for kind in KEY_PARTS if f"`{kind}`" not in section("Keys")] == []
@@ -49,9 +44,9 @@ def test_the_defaults_are_as_stated(title, model, required):
 
 
 def test_the_policy_files_and_overrides_load():
-    for block in blocks("yaml"):
+    for block in blocks(LIMITER_PAGES, "yaml"):
         LimiterConfig.model_validate({"policies": {}, **parse_yaml(block, "manual").data})
-    environ = dict(line.split("=") for line in blocks("sh")[0].splitlines())
+    environ = dict(line.split("=") for line in blocks(LIMITER_PAGES, "sh")[0].splitlines())
     config = load_config(ROOT / "examples/login.yaml", environ)
     assert (str(config.policies["login"].limit), len(config.trusted_proxies)) == ("60/minute", 2)
     assert config.store.startswith("redis://")
@@ -60,7 +55,7 @@ def test_the_policy_files_and_overrides_load():
 @pytest.mark.parametrize("algorithm", TABLES)
 def test_the_worked_example(limited, clock, algorithm):
     heads, *rows = (
-        line.strip("| ").split(" | ") for line in re.findall(r"^\| (?:Request at|\d+ s) .*", manual(), re.M)
+        line.strip("| ").split(" | ") for line in re.findall(r"^\| (?:Request at|\d+ s) .*", LIMITER_PAGES, re.M)
     )
     limit = 2 if algorithm == "concurrency" else "2/minute"
     limiter = limited({"p": {"algorithm": algorithm, "limit": limit}}, lease="1h")
@@ -81,10 +76,10 @@ def test_the_responses(build, clock):
     for _ in range(20):
         call(app, "/login", "POST")
     clock.advance(48)
-    refused, (head, body) = call(app, "/login", "POST"), blocks("http")[0].split("\n\n")
+    refused, (head, body) = call(app, "/login", "POST"), blocks(LIMITER_PAGES, "http")[0].split("\n\n")
     assert refused.headers.items() >= {tuple(line.split(": ")) for line in head.splitlines()[1:]}
     assert refused.body.decode() == body.strip()
-    assert json.loads(call(app, "/limits").body) == json.loads(blocks("json")[0])
+    assert json.loads(call(app, "/limits").body) == json.loads(blocks(LIMITER_PAGES, "json")[0])
 
 
 @pytest.fixture

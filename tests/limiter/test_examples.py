@@ -8,7 +8,8 @@ from collections import Counter
 import pytest
 from fastapi import FastAPI, Response
 
-from tests.support.limiter import ANN, BOB, acall, admitted, call, echo, manual, settled
+from tests.support.limiter import ANN, BOB, acall, admitted, call, echo, settled
+from tests.support.manual import LIMITER_PAGES
 from tests.support.services import ROOT
 from throttlewatch.limiter import Limiter, RateLimitMiddleware, Request
 from throttlewatch.limiter.config import load_config
@@ -148,7 +149,7 @@ def test_public_api(example):
 
 
 def test_public_api_s_numbers_are_the_manual_s_and_each_has_an_override(example):
-    (row,) = re.findall(r"^\| \[public-api\].*", manual(), re.MULTILINE)
+    (row,) = re.findall(r"^\| \[public-api\].*", LIMITER_PAGES, re.MULTILINE)
     policies = example("public-api").config.policies
     assert dict(re.findall(r"`([\w-]+)` (\d+/\w+)", row)) == {name: str(each.limit) for name, each in policies.items()}
     assert f"{policies['writes'].max_body} bytes" in row

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from types import SimpleNamespace
 
-from tests.support.services import ROOT
+from tests.support.manual import page
 from throttlewatch import events
 
 START = 1_800_000_000
@@ -116,12 +116,8 @@ async def settled():
         await asyncio.sleep(0)
 
 
-def manual(*pages):
-    return "".join((ROOT / "docs" / page).read_text() for page in pages or ("policies.md", "integration.md"))
-
-
 def write_manual_files(directory):
     """Save each example of the integration page under the name in its first line. Those of one name are joined."""
-    for name, text in re.findall(r"```\w+\n# ([\w.]+\.(?:py|yaml))\b.*\n((?s:.*?))```", manual("integration.md")):
+    for name, text in re.findall(r"```\w+\n# ([\w.]+\.(?:py|yaml))\b.*\n((?s:.*?))```", page("integration.md")):
         with (directory / name).open("a") as file:
             file.write(text)
