@@ -41,6 +41,7 @@ def test_every_command_has_help(command):
         ("rules: absent.yaml", 1, "absent.yaml: No such file"),
         ("data: ~nobody-at-all/d", 1, "f.yaml:1: data: not a path"),
         ('data: "a\\0b"', 1, "f.yaml:1: data: not a path"),
+        ("policies: {}\nevents: ~nobody-at-all/e", 1, "f.yaml:2: events: ~nobody-at-all/e starts with a home"),
         ("", 1, "empty"),
     ],
 )

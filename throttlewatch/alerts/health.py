@@ -45,7 +45,7 @@ def of_kafka(topics: Iterable[tuple[str, int, int]]) -> dict[str, Faults]:
             waited = format_duration(lag - lag % SECOND)
             behind[(("topic", topic),)] = lag // SECOND, f"The oldest record not yet stored has waited {waited}"
         if lost:
-            lossy[(("topic", topic),)] = lost, f"Kafka removed {lost:,} records before they were read"
+            lossy[(("topic", topic),)] = lost, f"Kafka removed {counted(lost, 'record')} unread"
     return {"ingest-lag": behind, "events-dropped": lossy}
 
 
@@ -81,7 +81,7 @@ def _lagging(sources: list[Source]) -> tuple[float, str]:
 
 def _dropped(sources: list[Source]) -> tuple[float, str]:
     total = sum(source.dropped for source in sources)
-    return total, f"{total:,} events dropped so far by {_which(sources)}"
+    return total, f"{counted(total, 'event')} dropped so far by {_which(sources)}"
 
 
 def _degraded(sources: list[Source]) -> tuple[float, str]:

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from throttlewatch.alerts.settings import DAY, MINUTE, SECOND, Duration, HttpUrl, Words, as_list, format_duration
+from throttlewatch.limiter.file_watch import FileWatch
 from throttlewatch.limiter.yaml_file import ConfigError, YamlFile, parse_yaml, read_yaml
 
 MAX_RULES = 500
@@ -202,26 +203,17 @@ class RulesInForce:
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
-        self._loaded = self._seen = self._stamp()
+        self._watch = FileWatch(path) if path else None
         self.rules = load_rules(path)
         self.error = ""
 
     def refresh(self) -> None:
         """A change is taken once two calls have found the file alike, so a half-written one is never used."""
-        before, self._seen = self._seen, self._stamp()
-        if before == self._seen != self._loaded:
-            self._loaded = self._seen
+        if self._watch and self._watch.changed():
             try:
                 self.rules, self.error = load_rules(self._path), ""
             except ConfigError as error:
                 self.error = str(error)
-
-    def _stamp(self) -> tuple[int, int, int] | None:
-        try:
-            status = self._path.stat() if self._path else None
-        except OSError:
-            return None
-        return (status.st_ino, status.st_ctime_ns, status.st_size) if status else None
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import msgspec
-from fastapi import APIRouter, Depends, HTTPException, Request, Response
+from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
@@ -44,6 +44,7 @@ async def _admin(request: Request) -> None:
 
 CurrentStore = Annotated[Store, Depends(_store)]
 CurrentDesk = Annotated[AlertDesk, Depends(_desk)]
+Limit = Annotated[int, Query(ge=1, le=1000)]
 ADMIN_ONLY = [Depends(_admin)]
 
 

@@ -1,6 +1,6 @@
 """Imports files of event lines."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import BinaryIO
 
@@ -13,17 +13,15 @@ _BATCH_LINES = 100_000
 _BATCH_BYTES = 32 * 2**20
 
 
-def import_events(
-    store: Store, stream: BinaryIO, name: str, progress: Callable[[int], object] | None = None
-) -> WriteReport:
-    """Store a stream's events as history. `progress` is told the size of each piece read.
+def import_events(store: Store, stream: BinaryIO, name: str) -> WriteReport:
+    """Store a stream's events as history.
 
     One batch is parsed while the last is inserted. An import that was cut off can simply be run again.
     """
     writer, report = EventWriter(store), WriteReport()
     writing: Future[WriteReport] | None = None
     with ThreadPoolExecutor(1, "import") as inserter:
-        for batch in _batches(writer, stream, name, progress):
+        for batch in _batches(writer, stream, name):
             if writing:
                 report += writing.result()
             writing = inserter.submit(writer.write, batch, "import")
@@ -32,9 +30,7 @@ def import_events(
     return report
 
 
-def _batches(
-    writer: EventWriter, stream: BinaryIO, name: str, progress: Callable[[int], object] | None
-) -> Iterator[Batch]:
+def _batches(writer: EventWriter, stream: BinaryIO, name: str) -> Iterator[Batch]:
     batch, size, number = writer.batch(), 0, 1
     while lines := stream.read(_READ_BYTES) + (rest := stream.readline(MAX_LINE_BYTES + 1)):
         skipped = 0
@@ -44,8 +40,6 @@ def _batches(
         batch.add_lines(lines, name, number)
         number += lines.count(b"\n") + bool(skipped)
         size += len(lines)
-        if progress:
-            progress(len(lines) + skipped)
         if size >= _BATCH_BYTES or len(batch) + len(batch.bad_lines) >= _BATCH_LINES:
             batch.tables()
             yield batch

@@ -13,9 +13,9 @@ from throttlewatch.events import Sink, clip
 from throttlewatch.limiter.addresses import NO_ADDRESS
 from throttlewatch.limiter.config import LimiterConfig, load_config
 from throttlewatch.limiter.engine import NO_LIMIT, Engine
+from throttlewatch.limiter.file_watch import FileWatch
 from throttlewatch.limiter.keys import LONGEST_KEY
-from throttlewatch.limiter.lifecycle import FileWatch
-from throttlewatch.limiter.model import NO_REQUEST, Claim, Decision, Request, Visit
+from throttlewatch.limiter.model import NO_REQUEST, Claim, Decision, Request, Visit, check_cost
 from throttlewatch.limiter.policy import Policy
 from throttlewatch.limiter.yaml_file import YamlFile
 
@@ -139,7 +139,7 @@ class Limiter:
     def _begin(self, request: Request) -> Decision | tuple[Visit, bool]:
         """The decision, where it is plain. Otherwise the request's claims, and whether it may have to queue."""
         if request.cost != 1:
-            _check_cost(request.cost)
+            check_cost(request.cost)
         if "?" in request.path:
             path, _, query = request.path.partition("?")
             request = replace(request, path=path, query=request.query or query)
@@ -161,7 +161,7 @@ class Limiter:
         return visit, plan.queues
 
     def _hit_visit(self, policy: Policy, key: str, cost: int) -> Visit:
-        _check_cost(cost)
+        check_cost(cost)
         if policy.spell is not None:
             key = policy.spell(key)
         if len(key) > LONGEST_KEY:
@@ -173,8 +173,3 @@ class Limiter:
         if policy.on:
             visit.claims.append(Claim(policy.for_address(visit.address), key, cost))
         return visit
-
-
-def _check_cost(cost: int) -> None:
-    if not isinstance(cost, int) or cost < 1:
-        raise ValueError(f"a cost is a whole number from 1 up, not {cost!r}")

@@ -11,6 +11,7 @@ from throttlewatch.events import Sink
 from throttlewatch.limiter import delivery, lifecycle
 from throttlewatch.limiter.config import FIXED_AT_START, ConfigError, LimiterConfig, load_config
 from throttlewatch.limiter.emitter import Emitter
+from throttlewatch.limiter.file_watch import FileWatch
 from throttlewatch.limiter.holds import Hold
 from throttlewatch.limiter.model import Claim, Decision, GiveBack, Visit
 from throttlewatch.limiter.paths import EndpointNames
@@ -60,7 +61,7 @@ class Engine:
         self._queues = Queues()
         self._endpoint_names = EndpointNames()
         self._tables: Tables = {}
-        self._watch: lifecycle.FileWatch | None = None
+        self._watch: FileWatch | None = None
         self._serving = False
         self._run_is_open = True
         self.apply(config)
@@ -72,7 +73,7 @@ class Engine:
         try:
             from throttlewatch.limiter.stores.shared import RedisStore
         except ModuleNotFoundError:
-            raise ConfigError("store: Redis needs the `redis` extra: pip install 'throttlewatch[redis]'") from None
+            raise ConfigError("store: Redis needs the `redis` extra: pip install '.[redis]'") from None
         return RedisStore(self.lock, self.clock, config)
 
     def apply(self, config: LimiterConfig) -> None:
@@ -177,7 +178,7 @@ class Engine:
         hold = Hold(held, give_back, self._queues, self.lock) if held else None
         return Decision(True, remaining, None, 200, 0.0, claims, hold)
 
-    def watch(self, watch: lifecycle.FileWatch) -> None:
+    def watch(self, watch: FileWatch) -> None:
         self._watch = watch
         if not self.simulated:
             self._start_ticking()

@@ -9,6 +9,7 @@ from urllib.parse import parse_qsl, unquote_plus
 from msgspec import Struct
 
 from throttlewatch.limiter.config import IdentityConfig
+from throttlewatch.limiter.model import check_cost
 
 log = logging.getLogger("throttlewatch.limiter")
 
@@ -37,8 +38,7 @@ def identity_fields(found: Identified) -> dict[str, Any]:
     if found is None:
         return {}
     identity = found if isinstance(found, Identity) else Identity(**found)
-    if not isinstance(identity.cost, int) or identity.cost < 1:
-        raise ValueError(f"a cost is a whole number from 1 up, not {identity.cost!r}")
+    check_cost(identity.cost)
     fields: dict[str, Any] = {"cost": identity.cost}
     for name in ("user", "client", "api_key", "target"):
         if (value := getattr(identity, name)) is not None:

@@ -1,17 +1,13 @@
-"""What happens around a limiter: its process forks or exits, and its policy file changes."""
+"""What happens around a limiter: its process forks or exits."""
 
 import asyncio
 import atexit
-import logging
 import multiprocessing
 import multiprocessing.util
 import os
 import signal
 import weakref
-from pathlib import Path
 from typing import Any, Protocol
-
-log = logging.getLogger("throttlewatch.limiter")
 
 
 class Resident(Protocol):
@@ -83,25 +79,3 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_before_fork, after_in_parent=lambda: _after_fork(False), after_in_child=lambda: _after_fork(True)
     )
-
-
-class FileWatch:
-    """Notices a change to a file, or to where a link points, once two looks in a row agree, so never in mid-write."""
-
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).absolute()
-        self._reported = self._last_seen = self._look()
-
-    def _look(self) -> tuple[int, ...]:
-        try:
-            status = self.path.stat()
-        except OSError:
-            return ()
-        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-    def changed(self) -> bool:
-        before, self._last_seen = self._last_seen, self._look()
-        if self._last_seen != before or before == self._reported:
-            return False
-        self._reported = before
-        return True

@@ -46,6 +46,11 @@ NO_REQUEST = Request("", "")
 """Stands in for the request of a `hit` outside any."""
 
 
+def check_cost(cost: int) -> None:
+    if not isinstance(cost, int) or cost < 1:
+        raise ValueError(f"a cost is a whole number from 1 up, not {cost!r}")
+
+
 class Claim(Struct, gc=False, eq=False):
     """What a request asks of one policy. A store fills in the answer."""
 

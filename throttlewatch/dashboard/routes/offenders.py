@@ -1,8 +1,8 @@
 """Offenders: the lists, one in detail, and their exports."""
 
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
 from throttlewatch.analytics.export import to_csv
@@ -12,9 +12,8 @@ from throttlewatch.analytics.pages.scope import moment
 from throttlewatch.analytics.store import Store
 from throttlewatch.dashboard.deny_list import DenyList, draw_up
 from throttlewatch.dashboard.view import CurrentView, View
-from throttlewatch.dashboard.web import CurrentStore, download, page, panel, render
+from throttlewatch.dashboard.web import CurrentStore, Limit, download, page, panel, render
 
-Limit = Annotated[int, Query(ge=1, le=1000)]
 DEFAULT_LIMIT = 25
 
 router = APIRouter()

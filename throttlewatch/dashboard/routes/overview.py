@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter
 
 from throttlewatch.alerts.records import Alert
 from throttlewatch.alerts.rules import RatioRule
@@ -13,7 +13,7 @@ from throttlewatch.analytics.pages import coverage, traffic
 from throttlewatch.analytics.pages.scope import TRAFFIC_FILTERS, Scope, moment
 from throttlewatch.dashboard.routes.alerts import alerts_in
 from throttlewatch.dashboard.view import CurrentView
-from throttlewatch.dashboard.web import CurrentDesk, CurrentStore, latest_range, page, panel
+from throttlewatch.dashboard.web import CurrentDesk, CurrentStore, Limit, latest_range, page, panel
 
 NOTICEABLE_LAG_SECONDS = 30
 NOTICEABLE_SHARE_MISSING = 0.1
@@ -75,7 +75,7 @@ def breakdown(
     view: CurrentView,
     store: CurrentStore,
     by: traffic.Part = "endpoint",
-    limit: Annotated[int, Query(ge=1, le=1000)] = 10,
+    limit: Limit = 10,
 ) -> dict[str, Any]:
     return traffic.breakdown(store, view.scope, by, limit)
 

@@ -116,7 +116,10 @@ class FileTransport:
     def __init__(self, path: str) -> None:
         if not path.strip() or "\0" in path:
             raise ValueError("expected http://host:port, kafka://host:port/topic or a file's path")
-        self._path = Path(path).expanduser().absolute()
+        try:
+            self._path = Path(path).expanduser().absolute()
+        except RuntimeError:
+            raise ValueError(f"{path} starts with a home directory that is not known") from None
         if self._path.is_dir():
             raise ValueError(f"{self._path} is a directory")
         self.name = str(self._path)
