@@ -5,6 +5,7 @@ import os
 import re
 import resource
 import shlex
+import signal
 from pathlib import Path
 
 import pytest
@@ -18,9 +19,11 @@ from tests.support.services import THROTTLEWATCH, Process, free_port, wait_for
 from throttlewatch.cli import log_reports
 from throttlewatch.cli.logs import import_, replay
 from throttlewatch.events import encode_lines
+from throttlewatch.ingest import replay_store
 from throttlewatch.ingest.logs import ordering, read_ahead
 from throttlewatch.ingest.logs.formats import FORMATS
 from throttlewatch.ingest.logs.reader import LogReader
+from throttlewatch.ingest.replay import simulate
 
 POLICY = "policies: {{all: {{algorithm: fixed_window, limit: {}/minute, key: ip}}}}"
 PAGE = page("importing.md")
@@ -184,3 +187,19 @@ def test_a_long_log_that_is_read_ahead_gives_what_a_whole_sort_does(monkeypatch,
     assert "It replaces an earlier replay" in result.stdout
     assert results[0] == results[1]
     assert results[0][1][0][0] > 1000
+
+
+def test_sigterm_undoes_a_replay(monkeypatch):
+    def simulate_until_terminated(batches, config, sink, source):
+        simulate(batches, config, sink, source)
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(replay_store, "simulate", simulate_until_terminated)
+    command("replay", write(Path("a.log"), [access()] * 20), "--policy", "limits.yaml", status=1)
+    assert sql("SELECT (SELECT count() FROM rejections), (SELECT count() FROM snapshots)") == [[0, 0]]
+
+
+@pytest.mark.parametrize("arguments", [["sql", "SELECT count() FROM rejections"], ["alerts", "backtest"], ["advise"]])
+def test_reading_where_there_is_no_store_says_so_and_creates_none(arguments):
+    assert "there is no store in typo" in command(*arguments, "--data", "typo").stderr
+    assert not Path("typo").exists()

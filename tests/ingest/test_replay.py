@@ -131,13 +131,23 @@ def test_a_replay_refuses_a_store_with_real_events(store, tmp_path):
     assert totals(store) == (1, 0)
 
 
-def test_an_interrupted_replay_leaves_nothing(store, monkeypatch):
+def test_an_interrupted_replay_leaves_the_earlier_one(store, monkeypatch):
     def batches():
         yield [entry(0)] * 5
         yield [entry(30)]
         raise KeyboardInterrupt
 
     monkeypatch.setattr(replay_store, "EVENTS_IN_A_WRITE", 1)
+    replay_store.store_replay(store, [[entry(0)] * 3], ["a line"], config())
     with pytest.raises(KeyboardInterrupt):
         replay_store.store_replay(store, batches(), ["a line"], config())
-    assert totals(store) == (0, 0)
+    assert totals(store) == (3, 1)
+
+
+def test_a_log_that_overlaps_another_replaces_it_and_another_server_s_adds_up(store, tmp_path):
+    lines = [access(60 * minute + second) for minute in range(30) for second in range(minute + 1)]
+    replay(store, write(tmp_path / "whole", lines), config())
+    assert replay(store, write(tmp_path / "tail", lines[7:]), config())[1]
+    assert totals(store)[0] == len(lines) - 7
+    assert not replay(store, write(tmp_path / "other", lines[::2]), config())[1]
+    assert totals(store)[0] == len(lines) - 7 + len(lines[::2])

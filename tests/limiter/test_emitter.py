@@ -246,3 +246,12 @@ def test_a_flood_wakes_the_emitter_before_its_time(live, sink, monkeypatch):
         assert admitted(lambda: limiter.hit("p", ANN), 50_001) == 1
         wait_for(lambda: sink.rejections, "the first rejections")
     assert len(sink.rejections) == 50_000
+
+
+def test_an_id_may_be_a_number(live, sink):
+    with live({"p": {"limit": "1/day", "key": "user"}}) as limiter:
+        decisions = [limiter.hit("p", 42), limiter.hit("p", "42"), limiter.check(Request(user=42))]
+        with pytest.raises(TypeError, match="not None"):
+            limiter.hit("p", None)
+    assert [decision.allowed for decision in decisions] == [True, False, False]
+    assert [event.client for event in sink.rejections] == ["42", "42"]

@@ -159,6 +159,8 @@ class Batch:
             reason = "the line is nested too deeply"
         elif b"}\r{" in line:
             reason = "events are separated by CR alone: end each line with LF or CR LF"
+        elif b'}{"' in line:
+            reason = "events are run together: put each on its own line (curl needs --data-binary, not -d)"
         self.bad_lines.append(BadLine(place, reason, line[:KEPT_LINE_BYTES].decode(errors="backslashreplace")))
 
     def _convert(self) -> None:

@@ -167,6 +167,13 @@ def has_rows(store: Store, *, replayed: bool) -> bool:
     return any(store.query(f"SELECT 1 FROM {table} WHERE {origin} LIMIT 1") for table in ("snapshots", "rejections"))
 
 
-def replay_sources(store: Store) -> list[str]:
-    parts = (f"SELECT source FROM {table} WHERE origin = 'replay'" for table in ("snapshots", "rejections"))
-    return [source for (source,) in store.query(f"SELECT DISTINCT source FROM ({' UNION ALL '.join(parts)})")]
+def replayed_requests(store: Store) -> dict[str, dict[int, int]]:
+    """For each replay's source, its requests by minute. One that was killed early may have none."""
+    rows = store.query(
+        """SELECT source, groupArray(minute), groupArray(asked) FROM (
+               SELECT source, intDiv(toUInt32(ts), 60) AS minute, sum(requests) AS asked
+               FROM traffic WHERE origin = 'replay' GROUP BY ALL
+           ) GROUP BY source"""
+    )
+    sources = store.query("SELECT DISTINCT source FROM rejections WHERE origin = 'replay'")
+    return {source: {} for (source,) in sources} | {source: dict(zip(*pair, strict=True)) for source, *pair in rows}

@@ -1,6 +1,8 @@
 """The connection to ClickHouse, embedded or a server, behind one interface."""
 
+import logging
 import re
+import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -23,6 +25,9 @@ from throttlewatch.analytics.migrate import migrate
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+# The driver logs the failures that it raises, and with no handler Python would print them.
+logging.getLogger("clickhouse_connect").addHandler(logging.NullHandler())
 
 DATABASE = "throttlewatch"
 Parameters = Mapping[str, Any] | None
@@ -62,6 +67,7 @@ class Store:
         self.database = (urlsplit(url).path.strip("/") if url else "") or DATABASE
         try:
             data.mkdir(mode=0o700, parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=data).close()
         except OSError as error:
             raise ThrottlewatchError(f"cannot use the data directory {data}: {error.strerror}") from None
         self.counters = WriteCounters()

@@ -54,7 +54,7 @@ def advise(
         return
     if start and end and start >= end:
         raise click.UsageError("--from must be before --to")
-    with settings.open_store() as store:
+    with settings.read_store() as store:
         found = report.advise(store, start, end, service=service, policy=policy)
     if as_json:
         print_json(found)

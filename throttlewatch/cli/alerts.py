@@ -48,11 +48,12 @@ def _desk(settings: "Settings") -> Iterator["AlertDesk"]:
 @with_settings
 def backtest(settings: "Settings", start: datetime | None, end: datetime | None, rules: Path | None, form: str) -> None:
     """Show what the rules would have raised. Sends nothing."""
+    from throttlewatch.alerts.desk import AlertDesk
     from throttlewatch.alerts.rules import load_rules
 
     candidates = load_rules(rules or settings.rules)
-    with _desk(settings) as desk:
-        found = desk.backtest(start, end, candidates)
+    with settings.read_store() as store:
+        found = AlertDesk(store, settings).backtest(start, end, candidates)
     if form == "json":
         print_json(
             [{name: getattr(one, name) for name in ("rule", "labels", "fired_at", "resolved_at")} for one in found]

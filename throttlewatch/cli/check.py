@@ -32,9 +32,11 @@ def _describe(path: Path) -> list[str]:
         return _rule_tests(path)
     if isinstance(data.get("rules"), dict | list) or data == {"rules": None}:
         return ["a valid rules file", *_rules(path)]
-    if len(data.keys() & Settings.model_fields) > len(data.keys() & LimiterConfig.model_fields):
-        return _settings(path)
-    return _policies(path)
+    as_settings, as_policies = (len(data.keys() & model.model_fields) for model in (Settings, LimiterConfig))
+    if not as_settings and not as_policies:
+        keys = "`policies`, `rules`, `tests`, or a setting such as `receivers`"
+        raise ConfigError(f"{path}: {printable(next(iter(data)))}: unknown key; expected {keys}")
+    return _settings(path) if as_settings > as_policies else _policies(path)
 
 
 def _rule_tests(path: Path) -> list[str]:

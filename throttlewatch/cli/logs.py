@@ -14,7 +14,7 @@ from throttlewatch import ThrottlewatchError
 from throttlewatch.cli import log_reports as reports
 from throttlewatch.cli.log_reports import progress_bar, report_reading
 from throttlewatch.cli.options import service_name, with_settings
-from throttlewatch.cli.signals import stop_on_signal
+from throttlewatch.cli.signals import interrupted_by_sigterm, stop_on_signal
 from throttlewatch.ingest.logs.entries import LogError
 from throttlewatch.ingest.logs.files import STANDARD_INPUT, Progress, display_name, open_log, read_errors
 from throttlewatch.ingest.logs.formats import EVENTS, FORMATS, combined, format_of, nginx_error
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from throttlewatch.ingest.logs.entries import Entry
     from throttlewatch.ingest.logs.importer import Importer
     from throttlewatch.ingest.logs.reader import LogReader
-    from throttlewatch.ingest.replay import Outcome
 
 Result = TypeVar("Result")
 
@@ -118,7 +117,10 @@ def import_(settings: "Settings", files: Sequence[str], follow: bool, to: str | 
         if follow:
             _follow(importer, [Path(file) for file in files])
         else:
-            _import_files(store, importer, files)
+            try:
+                _import_files(store, importer, files)
+            except KeyboardInterrupt:
+                raise ThrottlewatchError("interrupted part-way; the same command adds the rest") from None
             destination.settle()
             if not to and has_rows(store, replayed=True):
                 reports.warn("this store also holds a replay, whose simulated events add to the real ones")
@@ -232,19 +234,13 @@ def replay(
         reports.report_comparison((str(policy), str(other)), *comparison, output)
         return
 
-    from throttlewatch.ingest.replay_store import earlier_replays, require_no_real_events, store_replay
+    from throttlewatch.ingest.replay_store import require_no_real_events, store_replay
 
-    replaced: list[str] = []
-
-    def store_requests(batches: Iterator[list["Entry"]]) -> "Outcome":
-        replaced.extend(earlier_replays(store, reader.opening))  # A second call finds them gone.
-        return store_replay(store, batches, reader.opening, config)[0]
-
-    with settings.open_store() as store:
+    with interrupted_by_sigterm(), settings.open_store() as store:
         if not can_read_ahead(reader):
             require_no_real_events(store)  # Before the long wait.
-        outcome = _with_requests(reader, store_requests)
-    reports.report_replay(reader, outcome, bool(replaced))
+        replayed = _with_requests(reader, lambda batches: store_replay(store, batches, reader.opening, config))
+    reports.report_replay(reader, *replayed)
 
 
 def _with_requests(reader: "LogReader", use: Callable[[Iterator[list["Entry"]]], Result]) -> Result:

@@ -65,7 +65,7 @@ def restore(settings: "Settings", file: Path) -> None:
 
 def _open_existing(settings: "Settings") -> "Store":
     """A mistyped directory must not pass for a store with nothing in it."""
-    if not settings.clickhouse and not (settings.data / "clickhouse").is_dir():
+    if not settings.has_store:
         raise ThrottlewatchError(f"there is no store in {settings.data}: name its directory with --data")
     return settings.open_store()
 

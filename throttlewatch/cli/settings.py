@@ -1,10 +1,14 @@
 """The settings file, overridden by `THROTTLEWATCH_<KEY>` variables."""
 
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
+import click
 from pydantic import ValidationError
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
@@ -12,6 +16,7 @@ from throttlewatch.alerts.settings import AlertSettings, SecretUrl
 from throttlewatch.dashboard.settings import DashboardSettings
 from throttlewatch.ingest.settings import IngestSettings
 from throttlewatch.limiter.yaml_file import ConfigError, YamlFile, read_yaml
+from throttlewatch.text import printable
 
 if TYPE_CHECKING:
     from throttlewatch.analytics.store import Store
@@ -41,6 +46,21 @@ class Settings(IngestSettings, AlertSettings, DashboardSettings, BaseSettings):
         from throttlewatch.analytics.store import Store
 
         return Store(self.data, self.clickhouse.get_secret_value() if self.clickhouse else None)
+
+    @property
+    def has_store(self) -> bool:
+        return bool(self.clickhouse) or (self.data / "clickhouse").is_dir()
+
+    @contextmanager
+    def read_store(self) -> Iterator["Store"]:
+        """Creates nothing, so that a mistyped directory does not pass for a store with nothing in it."""
+        with ExitStack() as stack:
+            settings = self
+            if not self.has_store:
+                warning = f"Warning: there is no store in {self.data}, so no events. Name its directory with --data."
+                click.echo(printable(warning), err=True)
+                settings = self.model_copy(update={"data": Path(stack.enter_context(TemporaryDirectory()))})
+            yield stack.enter_context(settings.open_store())
 
 
 def load_settings(config: Path | None = None, data: Path | None = None) -> Settings:

@@ -1,7 +1,9 @@
-"""Stopping a command that runs until it is told to."""
+"""Stopping a command by a signal."""
 
 import signal
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 def stop_on_signal(*, second_kills: bool = False) -> threading.Event:
@@ -16,3 +18,13 @@ def stop_on_signal(*, second_kills: bool = False) -> threading.Event:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, ask_to_stop)
     return stop
+
+
+@contextmanager
+def interrupted_by_sigterm() -> Iterator[None]:
+    """SIGTERM raises KeyboardInterrupt, so that work under way is undone as after Ctrl-C."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -27,7 +27,7 @@ def sql(settings: "Settings", query: str, form: str) -> None:
 
     if query == "-":
         query = sys.stdin.buffer.read(MAX_QUERY_BYTES + 1).decode(errors="surrogateescape")
-    with settings.open_store() as store:
+    with settings.read_store() as store:
         result = run_query(store, query, max_rows=MAX_ROWS, seconds=MAX_SECONDS)
     if form == "json":
         print_json([dict(zip(result.columns, row, strict=True)) for row in result.rows])

@@ -1,12 +1,13 @@
 """Storing a replay: apart from real events, and in place of any earlier replay of the same log."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+import secrets
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.analytics.log_ledger import has_rows, replay_sources
+from throttlewatch.analytics.log_ledger import has_rows, replayed_requests
 from throttlewatch.analytics.maintenance import delete_sources
 from throttlewatch.analytics.store import Store
 from throttlewatch.analytics.writer import EventWriter
@@ -16,6 +17,7 @@ from throttlewatch.ingest.replay import Outcome, simulate
 from throttlewatch.limiter.config import LimiterConfig
 
 EVENTS_IN_A_WRITE = 25_000
+_TELLING_COUNTS = 10
 
 
 def require_no_real_events(store: Store) -> None:
@@ -28,24 +30,35 @@ def require_no_real_events(store: Store) -> None:
 def store_replay(
     store: Store, batches: Iterable[Sequence[Entry]], opening: Sequence[str], config: LimiterConfig
 ) -> tuple[Outcome, bool]:
-    """Returns the outcome, and whether it replaced another. One that fails leaves nothing of itself."""
-    source = _source(opening)
+    """Returns the outcome, and whether it replaced another. One that fails leaves the store as it was.
+
+    A log is known by its `opening` lines, so it is the same after it has grown or been compressed.
+    """
+    names = [_name(opening[:count]) for count in range(1, len(opening) + 1)]
+    source = f"{names[-1]}-{secrets.token_hex(4)}"
     with store.lock("replay"):
         require_no_real_events(store)
-        earlier = earlier_replays(store, opening)
-        delete_sources(store, earlier)
         try:
             with replay_sink(store) as sink:
-                return simulate(batches, config, sink, source), bool(earlier)
+                outcome = simulate(batches, config, sink, source)
+            others = replayed_requests(store)
         except BaseException:
             delete_sources(store, [source])
             raise
+        own = others.pop(source, {})
+        earlier = [name for name in others if name.partition("-")[0] in names or _share_lines(own, others[name])]
+        delete_sources(store, earlier)
+        return outcome, bool(earlier)
 
 
-def earlier_replays(store: Store, opening: Sequence[str]) -> list[str]:
-    """Their sources. A log is known by its `opening` lines, so it is the same after it has grown or been compressed."""
-    names = {_source(opening[:count]) for count in range(1, len(opening) + 1)}
-    return [source for source in replay_sources(store) if source in names]
+def _share_lines(one: Mapping[int, int], other: Mapping[int, int]) -> bool:
+    """Whether two logs, given as requests by minute, agree too well where they overlap to be those of two servers."""
+    if not one or not other:
+        return False
+    start, end = max(min(one), min(other)), min(max(one), max(other))
+    minutes = [minute for minute in {*one, *other} if start < minute < end]
+    agreeing = [one[minute] for minute in minutes if one.get(minute) == other.get(minute)]
+    return len(agreeing) >= 0.95 * len(minutes) and len(set(agreeing)) >= _TELLING_COUNTS
 
 
 @contextmanager
@@ -55,7 +68,7 @@ def replay_sink(store: Store) -> Iterator[Sink]:
         yield _StoreSink(store, executor)
 
 
-def _source(lines: Sequence[str]) -> str:
+def _name(lines: Sequence[str]) -> str:
     return "replay:" + hashlib.sha256("\n".join(lines).encode()).hexdigest()[:24]
 
 

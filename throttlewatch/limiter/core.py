@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from math import floor
 from pathlib import Path
 from typing import Any, Self
+from uuid import UUID
 
 from msgspec.structs import replace
 
@@ -18,6 +19,8 @@ from throttlewatch.limiter.keys import LONGEST_KEY
 from throttlewatch.limiter.model import NO_REQUEST, Claim, Decision, Request, Visit, check_cost
 from throttlewatch.limiter.policy import Policy
 from throttlewatch.limiter.yaml_file import YamlFile
+
+_TEXT = {str, type(None)}
 
 
 class UnknownPolicy(ThrottlewatchError, LookupError):
@@ -78,12 +81,14 @@ class Limiter:
         begun = self._begin(request)
         return begun if isinstance(begun, Decision) else await self.engine.adecide(*begun)
 
-    def hit(self, policy: str, key: str, cost: int = 1) -> Decision:
+    def hit(self, policy: str, key: str | int | UUID, cost: int = 1) -> Decision:
         """Charge one key under one policy, whatever its `match`. Blocks like `check`."""
         try:
             rule = self.engine.rules.policies[policy]
         except KeyError:
             raise UnknownPolicy(policy, self.engine.rules.policies) from None
+        if type(key) is not str:
+            key = _text(key)
         if not rule.plain or cost != 1 or len(key) > LONGEST_KEY or self._serving.get() is not None:
             return self.engine.decide(self._hit_visit(rule, key, cost), rule.queue > 0)
         # The rest is `decide` for its commonest case, without the objects that the others need.
@@ -111,12 +116,12 @@ class Limiter:
         finally:
             self._lock.release()
 
-    async def ahit(self, policy: str, key: str, cost: int = 1) -> Decision:
+    async def ahit(self, policy: str, key: str | int | UUID, cost: int = 1) -> Decision:
         """`hit` without blocking the event loop."""
         rule = self.engine.rules.policies.get(policy)
         if rule is None or rule.plain:
             return self.hit(policy, key, cost)
-        return await self.engine.adecide(self._hit_visit(rule, key, cost), rule.queue > 0)
+        return await self.engine.adecide(self._hit_visit(rule, _text(key), cost), rule.queue > 0)
 
     def reload(self) -> None:
         """Read the policy file again now. On `ConfigError` the old policies stay in force."""
@@ -140,6 +145,9 @@ class Limiter:
         """The decision, where it is plain. Otherwise the request's claims, and whether it may have to queue."""
         if request.cost != 1:
             check_cost(request.cost)
+        if not {type(request.user), type(request.client), type(request.target), type(request.ip)} <= _TEXT:
+            ids = {name: getattr(request, name) for name in ("user", "client", "target", "ip")}
+            request = replace(request, **{name: _text(value) for name, value in ids.items() if value is not None})
         if "?" in request.path:
             path, _, query = request.path.partition("?")
             request = replace(request, path=path, query=request.query or query)
@@ -173,3 +181,10 @@ class Limiter:
         if policy.on:
             visit.claims.append(Claim(policy.for_address(visit.address), key, cost))
         return visit
+
+
+def _text(key: object) -> str:
+    """Ids may be numbers or UUIDs."""
+    if key is None:
+        raise TypeError("a key is text, a number or a UUID, not None")
+    return str(key)

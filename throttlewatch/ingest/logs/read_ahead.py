@@ -9,21 +9,18 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from throttlewatch.ingest.logs.entries import Entry, LogError, decode_entries, encode_entries
-from throttlewatch.ingest.logs.files import GZIP_MAGIC, STANDARD_INPUT, Progress, read_errors
+from throttlewatch.ingest.logs.files import STANDARD_INPUT, Progress, read_errors
 from throttlewatch.ingest.logs.ordering import OutOfOrder, in_time_order_as_read
 from throttlewatch.ingest.logs.reader import OPENING_LINES, LogReader
 
-LEAST_BYTES = 16 * 2**20
+LEAST_BYTES = 8 * 2**20
 
 
 def can_read_ahead(reader: LogReader) -> bool:
-    """For a long plain file. It can be read again if it proves out of order, and cannot prove damaged at its end."""
+    """For a long file, which unlike a pipe can be read again if it proves out of order."""
     path = Path(reader.path)
     with read_errors(path):
-        if reader.path == STANDARD_INPUT or not path.is_file() or path.stat().st_size < LEAST_BYTES:
-            return False
-        with path.open("rb") as file:
-            return file.read(len(GZIP_MAGIC)) != GZIP_MAGIC
+        return reader.path != STANDARD_INPUT and path.is_file() and path.stat().st_size >= LEAST_BYTES
 
 
 @contextmanager
