@@ -23,7 +23,6 @@ from pathlib import Path
 from benchmarks.table import Row
 
 START = datetime(2026, 3, 2, tzinfo=UTC).timestamp()
-PER_SECOND = 200
 POLICY = "policies: {all: {algorithm: fixed_window, limit: 100/minute, key: ip}}"
 AGENTS = (
     "Mozilla/5.0 (Windows NT 10.0; Win64; x64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/140.0.0.0 Safari/537.36",
@@ -49,7 +48,7 @@ print(refused)
 """
 
 
-def write_log(path: Path, lines: int, seed: int = 1) -> None:
+def write_log(path: Path, lines: int, seed: int = 1, per_second: int = 200) -> None:
     chance = random.Random(seed)
     addresses = [f"198.18.{number >> 8}.{number & 255}" for number in range(20_000)]
     callers = chance.choices(addresses, cum_weights=_unequal(len(addresses), 0.8), k=200_000)
@@ -62,9 +61,9 @@ def write_log(path: Path, lines: int, seed: int = 1) -> None:
         for route, number in zip(chance.choices(routes, cum_weights=_unequal(40, 1), k=len(ids)), ids, strict=True)
     ]
     with path.open("w") as file:
-        for second in range(lines // PER_SECOND):
+        for second in range(lines // per_second):
             times = [f"{datetime.fromtimestamp(START + second - late, UTC):%d/%b/%Y:%T %z}" for late in (0, 0, 0, 2)]
-            parts = (chance.choices(choices, k=PER_SECOND) for choices in (callers, times, requests))
+            parts = (chance.choices(choices, k=per_second) for choices in (callers, times, requests))
             file.writelines([f"{who} - - [{when}] {what}" for who, when, what in zip(*parts, strict=True)])
 
 

@@ -27,6 +27,39 @@ from throttlewatch.events import encode_lines
 SIZES = {"small": (30_000, 2, 400, 4_000), "large": (15_000_000, 45, 350_000, 1_500_000)}
 QUERY = "SELECT client, count() AS n FROM rejections GROUP BY client ORDER BY n DESC LIMIT 20"
 BARE_ENGINE = "import chdb; chdb.connect('bare').query('SELECT 1')"
+# Each minute, two workers report on three policies.
+DEMAND = """
+INSERT INTO demand (source, seq, ts, service, seconds, policy, algorithm, `limit`, period, burst, key_kind, enforced,
+    requests, keys, peaks, asked)
+WITH arrayDistinct(arrayMap(n -> toUInt64(pow({clients:UInt64}, cityHash64(number, n) / pow(2, 64))),
+    range({listed:UInt64}))) AS ranks, arrayMap(rank -> 1 + cityHash64(number, rank) % (5 + intDiv(300, rank)), ranks) AS n
+SELECT toString(number % 2), number, toStartOfMinute(now()) - 60 * intDiv(number, 6), 'api', 60,
+    ['api', 'login', 'search'][1 + number % 3], 'sliding_window', 100, 60, 100, 'client', true, arraySum(n),
+    arrayMap(rank -> concat('client-', toString(rank)), ranks), n, n
+FROM numbers({minutes:UInt64} * 6)
+"""
+READING = (
+    "--help",
+    "import --help",
+    "check limits.yaml",
+    "advise",
+    "advise access.log",
+    "alerts backtest",
+    "alerts list",
+    "alerts rules",
+    "alerts silences",
+    "alerts test timelines.yaml",
+    "alerts send-test soc",
+    "replay access.log --policy limits.yaml --compare strict.yaml",
+)
+WRITING = (
+    "import access.log --data a",
+    "import events.jsonl --data b",
+    "replay access.log --policy limits.yaml --data c",
+    "backup copy",
+    "restore copy --data d",
+    "forget --client client-9 --data d",
+)
 PANELS = (
     "summary timeline breakdown offenders addresses waits notices choices deny-list events alerts firing silences "
     "rules backtest schema examples pipeline lag dead-letters storage tuning"
@@ -52,35 +85,31 @@ def commands(directory: Path) -> Iterator[Timing]:
     yield "Floor: Python starts", timed(sys.executable, "-c", "")
     yield "Floor: Python starts, and bare chDB answers", timed(sys.executable, "-c", BARE_ENGINE)
     yield "`sql`, top clients", timed(*THROTTLEWATCH, "sql", QUERY)
-    for line in (
-        *("--help", "import --help", "check limits.yaml", "advise", "advise access.log", "alerts backtest"),
-        *("alerts list", "alerts rules", "alerts silences", "alerts actions", "alerts test timelines.yaml"),
-        *("alerts send-test soc", "replay access.log --policy limits.yaml --compare strict.yaml"),
-    ):
+    for line in READING:
         yield f"`{line}`", timed(*THROTTLEWATCH, *line.split())
-    for line in (
-        *(
-            "import access.log --data a",
-            "import events.jsonl --data b",
-            "replay access.log --policy limits.yaml --data c",
-        ),
-        *("alerts silence client=x --for 1h --reason x", "backup copy", "restore copy --data d"),
-        "forget --client client-9 --data d",
-    ):
+    for line in WRITING:
         yield f"`{line.partition(' --data')[0]}`", timed(*THROTTLEWATCH, *line.split(), runs=1)
+    port, started = free_port(), time.perf_counter()
+    command = [*THROTTLEWATCH, "serve", "--port", port, "--data", "a"]
+    with Process(command, directory / "a.log", port=port, env=TOKENS, cwd=directory) as server:
+        wait_for(lambda: "is running" in server.output())
+        yield "`serve`, until it is running", time.perf_counter() - started
+        wait_for((directory / "a" / "alerts.sqlite").exists)
+        silence = ["alerts", "silence", "client=x", "--for", "1h", "--reason", "x", "--data", "a"]
+        yield "`alerts silence`, beside `serve`", timed(*THROTTLEWATCH, *silence)
+        yield "`serve`, from SIGTERM to exit", best(server.stop, 1)
 
 
 def served(directory: Path, days: int) -> Iterator[Timing]:
     """The scheduler is left out: it would take the whole corpus for news, and catch up on it meanwhile."""
-    port, started = free_port(), time.perf_counter()
+    port = free_port()
     url, span = f"http://127.0.0.1:{port}", f"range={days}d"
     command = [*THROTTLEWATCH, "serve", "--port", port, "--only", "ingest", "--only", "dashboard"]
     with (
-        Process(command, directory / "serve.log", port=port, env=TOKENS, cwd=directory) as server,
+        Process(command, directory / "serve.log", port=port, env=TOKENS, cwd=directory),
         api(url, TOKENS["THROTTLEWATCH_ADMIN_TOKEN"]) as client,
     ):
         wait_for(lambda: client.get("/healthz").is_success)
-        yield "`serve`, to its first answer", time.perf_counter() - started
 
         def timed(method: str, path: str, body: str | bytes = b"", runs: int = 3) -> float:
             return best(lambda: client.request(method, path, content=body).raise_for_status(), runs)
@@ -102,7 +131,10 @@ def served(directory: Path, days: int) -> Iterator[Timing]:
         for panel in PANELS.split():
             yield f"Panel `{panel}`", timed("GET", f"/api/panels/{panel}?{span}")
         for panel in ("profile", "facet"):
-            yield f"Panel `{panel}`, of the worst client", timed("GET", f"/api/panels/{panel}?{span}&client=client-1")
+            yield (
+                f"Panel `{panel}`, of the worst client",
+                timed("GET", f"/api/panels/{panel}?{span}&client=client-1&by=ip"),
+            )
         with chromium() as browser, visit(browser, f"{url}/login#token={TOKENS['THROTTLEWATCH_VIEWER_TOKEN']}") as page:
             page.set_default_timeout(120_000)
             for path in PAGES.split():
@@ -112,7 +144,6 @@ def served(directory: Path, days: int) -> Iterator[Timing]:
             "`POST /api/events`, 1,000 events",
             timed("POST", "/api/events", encode_lines(islice(stream("post", 3), 1000)), 1),
         )
-        yield "`serve`, from SIGTERM to exit", best(server.stop, 1)
 
 
 def measure(rejections: int, days: int, clients: int, lines: int) -> Iterator[Timing]:
@@ -120,7 +151,10 @@ def measure(rejections: int, days: int, clients: int, lines: int) -> Iterator[Ti
         directory = Path(scratch)
         with Store(directory / "throttlewatch-data") as store:
             fill(store, rejections, days, clients, datetime.now(UTC))
-        write_log(directory / "access.log", lines, seed=2)
+            store.command(
+                DEMAND, {"minutes": min(days, 7) * 1440, "clients": clients, "listed": min(500, clients // 20)}
+            )
+        write_log(directory / "access.log", lines, seed=2, per_second=lines // 40_000 + 1)
         (directory / "events.jsonl").write_bytes(encode_lines(islice(stream("file", 2), lines)))
         for name, source in (("limits", "web-app"), ("strict", "public-api"), ("timelines", "alerts/shipped-test")):
             (directory / f"{name}.yaml").write_bytes((ROOT / "examples" / f"{source}.yaml").read_bytes())

@@ -17,16 +17,17 @@ from throttlewatch.analytics.writer import EventWriter
 def run_timelines(path: Path, default_rules: Path | None = None) -> Iterator[tuple[str, list[str]]]:
     """Each test's name, and how its alerts differ from those expected. Raises `ConfigError` for a bad file."""
     rules, tests = load_timelines(path, default_rules)
-    for name, timeline in tests.items():
-        yield name, _differences(timeline.expect, _alerts(rules, timeline))
-
-
-def _alerts(rules: Sequence[Rule], timeline: Timeline) -> list[Episode]:
-    end = START + timeline.until
     with tempfile.TemporaryDirectory() as data, Store(Path(data)) as store:
-        events = (event for event in timeline.events() if to_milliseconds(event.ts) <= end)
-        EventWriter(store).write_events(events, "live")
-        return backtest(store, rules, end, START, end)
+        for name, timeline in tests.items():
+            yield name, _differences(timeline.expect, _alerts(store, rules, timeline))
+
+
+def _alerts(store: Store, rules: Sequence[Rule], timeline: Timeline) -> list[Episode]:
+    for table in ("rejections", "snapshots"):
+        store.command(f"TRUNCATE TABLE {table}")
+    end = START + timeline.until
+    EventWriter(store).write_events((event for event in timeline.events() if to_milliseconds(event.ts) <= end), "live")
+    return backtest(store, rules, end, START, end)
 
 
 def _differences(expect: list[Expected], episodes: list[Episode]) -> list[str]:

@@ -25,7 +25,8 @@ def _describe(path: Path) -> list[str]:
     from throttlewatch.limiter.config import LimiterConfig
     from throttlewatch.limiter.yaml_file import ConfigError, read_yaml
 
-    data = read_yaml(path).data
+    file = read_yaml(path)
+    data = file.data
     if not data:
         raise ConfigError(f"{path}: the file is empty")
     if "tests" in data:
@@ -35,7 +36,7 @@ def _describe(path: Path) -> list[str]:
     as_settings, as_policies = (len(data.keys() & model.model_fields) for model in (Settings, LimiterConfig))
     if not as_settings and not as_policies:
         keys = "`policies`, `rules`, `tests`, or a setting such as `receivers`"
-        raise ConfigError(f"{path}: {printable(next(iter(data)))}: unknown key; expected {keys}")
+        raise ConfigError(f"{file.place(list(data)[:1])}: unknown key; expected {keys}")
     return _settings(path) if as_settings > as_policies else _policies(path)
 
 
