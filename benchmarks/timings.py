@@ -32,7 +32,8 @@ DEMAND = """
 INSERT INTO demand (source, seq, ts, service, seconds, policy, algorithm, `limit`, period, burst, key_kind, enforced,
     requests, keys, peaks, asked)
 WITH arrayDistinct(arrayMap(n -> toUInt64(pow({clients:UInt64}, cityHash64(number, n) / pow(2, 64))),
-    range({listed:UInt64}))) AS ranks, arrayMap(rank -> 1 + cityHash64(number, rank) % (5 + intDiv(300, rank)), ranks) AS n
+    range({listed:UInt64}))) AS ranks,
+    arrayMap(rank -> 1 + cityHash64(number, rank) % (5 + intDiv(300, rank)), ranks) AS n
 SELECT toString(number % 2), number, toStartOfMinute(now()) - 60 * intDiv(number, 6), 'api', 60,
     ['api', 'login', 'search'][1 + number % 3], 'sliding_window', 100, 60, 100, 'client', true, arraySum(n),
     arrayMap(rank -> concat('client-', toString(rank)), ranks), n, n

@@ -65,6 +65,15 @@ POLICY_FILES = [
         },
     },
     {"policies": {"login": {"limit": "1/5s", "match": {"path": "/login"}}}},
+    {
+        "identity": {"api_key_header": "X-API-Key"},
+        "policies": {
+            "all": {"limit": "5/5s", "key": "auto"},
+            "guests": {"limit": "2/5s", "key": "ip", "match": {"signed_in": False}},
+            "members": {"limit": "1/5s", "key": "ip", "match": {"signed_in": True}},
+            "users": {"limit": "1/5s", "key": "user", "match": {"path": "/items"}},
+        },
+    },
 ]
 ENTRIES = st.builds(
     Entry,

@@ -4,7 +4,7 @@ import itertools
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,16 +35,13 @@ class Draft:
     report: Report
 
 
-def draft(read_requests: Callable[[], Iterable[list[Entry]]], service: str) -> Draft:
-    """One policy for everyone, and one for each busy endpoint that takes writes, where guessing and spam go.
-
-    `read_requests` is called twice.
-    """
-    policies = {"everyone": {}, **_busy_writes(read_requests())}
+def draft(in_time_order: Iterable[list[Entry]], endpoints: dict[str, dict[str, Any]], service: str) -> Draft:
+    """One policy for everyone, and the `endpoints` that `busy_writes` has found in the same requests."""
+    policies = {"everyone": {}, **endpoints}
     measuring = {name: {**policy, "key": "ip", "limit": f"{MAX_LIMIT}/minute"} for name, policy in policies.items()}
     config = LimiterConfig.model_validate({"service": service, "policies": measuring})
     with tempfile.TemporaryDirectory() as directory, Store(Path(directory)) as store:
-        store_replay(store, read_requests(), [service], config)
+        store_replay(store, in_time_order, [service], config)
         report = advise(store, EARLIEST)
     measured = {advice.terms.policy: advice for advice in report.policies}
     if measured["everyone"].recommended is None:
@@ -61,7 +58,8 @@ def draft(read_requests: Callable[[], Iterable[list[Entry]]], service: str) -> D
     return Draft("".join(f"{printable(line)}\n" for line in lines), report)
 
 
-def _busy_writes(batches: Iterable[list[Entry]]) -> dict[str, dict[str, Any]]:
+def busy_writes(batches: Iterable[list[Entry]]) -> dict[str, dict[str, Any]]:
+    """A policy's `match` for each busy endpoint that takes writes, where guessing and spam go."""
     names, counts = EndpointNames(), Counter[tuple[str, str]]()
     for batch in batches:
         writes = Counter(

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from throttlewatch.cli.log_reports import progress_bar, report_reading
-from throttlewatch.cli.logs import log_options
+from throttlewatch.cli.log_reports import progress_bar
+from throttlewatch.cli.logs import log_options, with_requests
 from throttlewatch.cli.options import TIME, service_name, with_settings
 from throttlewatch.ingest.logs.files import STANDARD_INPUT, display_name, open_log, read_errors
 from throttlewatch.text import printable
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from throttlewatch.advice.recommend import Advice
     from throttlewatch.advice.report import Report
     from throttlewatch.cli.settings import Settings
-    from throttlewatch.ingest.logs.entries import Entry
 
 
 @click.command()
@@ -63,21 +62,16 @@ def advise(
 
 
 def _draft(log: str, service: str, as_json: bool, format: str | None, zone: tzinfo | None) -> None:
-    from throttlewatch.advice.draft import draft
+    from throttlewatch.advice.draft import busy_writes, draft
     from throttlewatch.cli.output import print_json
     from throttlewatch.ingest.logs.reader import LogReader
 
-    readers: list[LogReader] = []
     with _readable_twice(log) as path:
-
-        def read_requests() -> "Iterator[list[Entry]]":
-            readers.append(reader := LogReader(path, format, zone))
-            reader.name = display_name(log)
-            with progress_bar([path]) as bar:
-                return reader.requests(bar.update)
-
-        drafted = draft(read_requests, service)
-    report_reading(readers[-1])
+        first, second = (LogReader(path, format, zone) for _ in range(2))
+        first.name = second.name = display_name(log)
+        with progress_bar([path]) as bar:
+            endpoints = busy_writes(first.request_blocks(bar.update))
+        drafted = with_requests(second, lambda batches: draft(batches, endpoints, service))
     if as_json:
         print_json(drafted)
     else:

@@ -230,7 +230,7 @@ def replay(
     if other:
         other_config = load_config(other)
         reports.report_blind_spots(other, other_config)
-        comparison = _with_requests(reader, lambda batches: compare(batches, config, other_config))
+        comparison = with_requests(reader, lambda batches: compare(batches, config, other_config))
         reports.report_comparison((str(policy), str(other)), *comparison, output)
         return
 
@@ -239,11 +239,11 @@ def replay(
     with interrupted_by_sigterm(), settings.open_store() as store:
         if not can_read_ahead(reader):
             require_no_real_events(store)  # Before the long wait.
-        replayed = _with_requests(reader, lambda batches: store_replay(store, batches, reader.opening, config))
+        replayed = with_requests(reader, lambda batches: store_replay(store, batches, reader.opening, config))
     reports.report_replay(reader, *replayed)
 
 
-def _with_requests(reader: "LogReader", use: Callable[[Iterator[list["Entry"]]], Result]) -> Result:
+def with_requests(reader: "LogReader", use: Callable[[Iterator[list["Entry"]]], Result]) -> Result:
     """If a log that is being read ahead proves far out of order, `use` is called again, after a whole sort."""
     if can_read_ahead(reader):
         with suppress(OutOfOrder), progress_bar([reader.path]) as bar, reading_ahead(reader, bar.update) as batches:

@@ -144,7 +144,7 @@ class RateLimitMiddleware:
         rules = engine.rules
         plan = rules.plans.get((method, path, self._templates)) or self._plan(rules, method, path, scope)
         visit = hold = None
-        if plan.by_address and client and self._anonymous and "user" not in scope:
+        if plan.by_address and not plan.detailed and client and self._anonymous and "user" not in scope:
             if rules.behind_proxies:
                 forwarded_for = header(scope, "x-forwarded-for")
                 peer = _restored_peer(rules, client[0], forwarded_for, receive)

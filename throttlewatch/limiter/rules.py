@@ -47,8 +47,11 @@ class Matcher:
         varies = match.regex or self._keeps_captures or policy.config.costs
         self.constant: Match | None = None if varies else (self, (), 1)
         """The match, where it is the same for every path under `prefix`."""
-        particular = self.conditional or self._keeps_captures or policy.by_network or policy.config.max_body is not None
-        self.uniform = policy.immediate and not particular
+        particular = match.query or match.groups or self._keeps_captures or policy.by_network
+        plain = policy.immediate and not particular and policy.config.max_body is None
+        self.uniform = plain and match.signed_in is None
+        self.skips_anonymous = bool(match.signed_in) or "user" in policy.config.key
+        self.by_address = plain and policy.key_kind in ADDRESS_IF_ANONYMOUS
 
     def match(self, path: str, segments: list[str]) -> Match | None:
         """For a path under `prefix`."""
@@ -83,7 +86,7 @@ class Plan(Struct, eq=False):
     key_of: KeyOf | None = None
     """Set if the policies are `immediate`, apply to all callers alike, and all have this key."""
     by_address: bool = False
-    """Set if, for an anonymous caller, they all come down to the address, and no header or exclusion matters."""
+    """Set if, for an anonymous caller, those that apply come down to the address, and no exclusion matters."""
     tally: Tally = CLOSED
     """The keys that went down the lane."""
 
@@ -169,13 +172,14 @@ class Rules:
                 plan.max_body = max(plan.max_body or 0, config.max_body)
             plan.detailed |= bool(config.match.query) or config.max_body is not None
         policies = [matcher.policy for matcher, _, _ in plan.matches]
-        if all(matcher.uniform for matcher, _, _ in plan.matches):
-            plan.lane = [(matcher.policy, cost) for matcher, _, cost in plan.matches]
-            kinds = {policy.key_kind for policy in policies}
-            if len(kinds) <= 1:
-                plan.key_of = policies[0].key_of if policies else key_function(["ip"], ())
-            special = excluded or plan.shows_limits or plan.detailed or self.excludes_callers or method == "OPTIONS"
-            plan.by_address = kinds <= ADDRESS_IF_ANONYMOUS and not special
+        if all(matcher.uniform for matcher, _, _ in plan.matches) and len({each.key_kind for each in policies}) <= 1:
+            in_lane = plan.matches
+            plan.key_of = policies[0].key_of if policies else key_function(["ip"], ())
+        else:
+            in_lane = [match for match in plan.matches if not match[0].skips_anonymous]
+        plan.lane = [(matcher.policy, cost) for matcher, _, cost in in_lane]
+        special = excluded or plan.shows_limits or self.excludes_callers or method == "OPTIONS"
+        plan.by_address = not special and all(matcher.by_address for matcher, _, _ in in_lane)
         return plan
 
     def forget_plans(self) -> None:
