@@ -6,11 +6,12 @@ storing everything durably in a new directory. The log is generated: 200 request
 
 GoAccess runs with its defaults and writes a JSON report. The script uses `re`, `strptime` and `limits`; it neither
 sorts the log nor stores anything. Memory is the peak resident size at the larger size, against a quarter more than at
-the smaller.
+the smaller. At a million lines each time is the better of two runs.
 """
 
 import os
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -82,6 +83,8 @@ def measure(*command: object) -> tuple[float, float]:
 
 
 def run(quick: bool) -> Iterator[Row]:
+    if not shutil.which("goaccess"):
+        sys.exit("the logs suite needs GoAccess: apt-get install goaccess")
     sizes = (600_000,) if quick else (1_000_000, 10_000_000)
     ours = sys.executable, "-m", "throttlewatch"
     memory_bounds = {}
@@ -90,13 +93,17 @@ def run(quick: bool) -> Iterator[Row]:
             log, policy, size = Path(name, "access.log"), Path(name, "limits.yaml"), f"{lines / 1e6:g}M lines"
             write_log(log, lines)
             policy.write_text(POLICY)
-            imported = measure(*ours, "import", log, "--data", Path(name, "import"))
-            report = Path(name, "report.json")
-            goaccess, _ = measure("goaccess", "-f", log, "--log-format=COMBINED", "--no-progress", "-o", report)
+            runs, data, report = 2 if lines == 1_000_000 else 1, Path(name, "data"), Path(name, "report.json")
+
+            def best(*command: object, runs: int = runs, data: Path = data) -> tuple[float, float]:
+                return min(shutil.rmtree(data, ignore_errors=True) or measure(*command) for _ in range(runs))
+
+            imported = best(*ours, "import", log, "--data", data)
+            goaccess, _ = best("goaccess", "-f", log, "--log-format=COMBINED", "--no-progress", "-o", report)
             yield Row(f"`import`, {size}", imported[0], goaccess, "s", "GoAccess", 2)
 
-            replayed = measure(*ours, "replay", log, "--policy", policy, "--data", Path(name, "replay"))
-            script, _ = measure(sys.executable, "-c", SCRIPT, log)
+            replayed = best(*ours, "replay", log, "--policy", policy, "--data", data)
+            script, _ = best(sys.executable, "-c", SCRIPT, log)
             yield Row(f"`replay`, {size}", replayed[0], script, "s", "`re`, `strptime` and `limits`", 2)
 
         for command, (_, megabytes) in ("import", imported), ("replay", replayed):

@@ -21,6 +21,7 @@ KEY_LENGTH = 80
 """A full report stays under the limit of an event line, even if every character needs a six-byte escape."""
 
 _SLICES = 60
+_SPARE_KEYS = 20_000  # Idle keys tend to come back, so some are kept.
 _peak, _asked = attrgetter("peak"), attrgetter("asked")
 
 
@@ -68,7 +69,7 @@ class DemandMeter:
         self._slice_start = 0
         self._in_slice: list[_Key] = []
         self._keys: dict[str, _Key] = {}
-        self._sweep_at = 1000
+        self._sweep_at = min(MAX_KEYS, _SPARE_KEYS)
         self._start = 0
         self._active: list[_Key] = []
         self._forgotten_requests = 0
@@ -156,7 +157,7 @@ class DemandMeter:
                 keys[:] = [key for key in keys if key in kept]
         self._keys.clear()
         self._keys.update((key.name, key) for _, key in weighed)
-        self._sweep_at = min(MAX_KEYS, 2 * len(weighed) + 1000)
+        self._sweep_at = min(MAX_KEYS, 2 * len(weighed) + _SPARE_KEYS)
 
     def _uncertainty(self) -> int:
         return self._forgotten_level if self._start <= self._forgotten_until else 0
