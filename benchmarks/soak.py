@@ -89,7 +89,9 @@ def soak(minutes: int, directory: Path, running: ExitStack) -> None:
     options = ["-t1", "-c16", f"-d{seconds}s", "--timeout", "60s", "-s", directory / "load.lua"]
     command = ["wrk", *options, f"http://127.0.0.1:{app_port}", "--", str(seconds)]
     load, started = running.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True)), time.time()
-    print("| Minute | Rejections | serve: MB | threads | files | app: MB | threads | files | Parts |\n" + "|--:" * 9)
+    print(
+        "| Minute | Rejections | serve: MB | threads | files | app: MB | threads | files | Parts |\n" + "|--:" * 9 + "|"
+    )
     for minute in range(1, minutes + 1):
         page.wait_for_timeout(1000 * max(0, started + 60 * minute - 1 - time.time()))
         stored = store.value("SELECT count() FROM rejections")
