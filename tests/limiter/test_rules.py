@@ -169,3 +169,9 @@ def test_the_client_behind_proxies(build, sink, trusted, peer, forwarded_for, cl
     with build({"p": ONE}, sink=sink, trusted_proxies=trusted) as limiter:
         admitted(lambda: limiter.check(Request(ip=peer, forwarded_for=forwarded_for)), 2)
     assert [event.ip for event in sink.rejections] == [client]
+
+
+@pytest.mark.parametrize(("path", "cost"), [("/big/../small", 10), ("/small/../big", 10), ("/small/../other", 1)])
+def test_a_path_with_dots_costs_its_dearer_reading(build, path, cost):
+    limiter = build({"p": {"limit": "100/minute", "costs": {"/big": 10}}})
+    assert limiter.check(Request(path=path, ip="192.0.2.1")).remaining == 100 - cost

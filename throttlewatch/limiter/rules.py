@@ -137,6 +137,8 @@ class Rules:
                 if matcher is None:
                     excluded = segments is written
                 elif match := matcher.constant or matcher.match(path, reading):
+                    if matcher in found:  # The dearer reading counts.
+                        match = matcher, match[1], max(match[2], found[matcher][2])
                     found[matcher], pattern = match, matcher.pattern or pattern
         clean = "/" + "/".join(segments)
         endpoint = (templates and (templates(path) or (clean != path and templates(clean)))) or pattern
