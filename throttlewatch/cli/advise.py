@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime, tzinfo
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -13,7 +12,7 @@ import click
 from throttlewatch.cli.log_reports import progress_bar
 from throttlewatch.cli.logs import log_options, with_requests
 from throttlewatch.cli.options import TIME, service_name, with_settings
-from throttlewatch.ingest.logs.files import STANDARD_INPUT, display_name, open_log, read_errors
+from throttlewatch.ingest.logs.files import display_name, is_regular_file, open_log, read_errors
 from throttlewatch.text import printable
 
 if TYPE_CHECKING:
@@ -81,9 +80,7 @@ def _draft(log: str, service: str, as_json: bool, format: str | None, zone: tzin
 @contextmanager
 def _readable_twice(log: str) -> Iterator[str]:
     """A pipe is copied to a file."""
-    with read_errors(log):
-        is_file = log != STANDARD_INPUT and Path(log).is_file()
-    if is_file:
+    if is_regular_file(log):
         yield log
         return
     with tempfile.NamedTemporaryFile() as copy:

@@ -16,7 +16,14 @@ from throttlewatch.cli.log_reports import progress_bar, report_reading
 from throttlewatch.cli.options import service_name, with_settings
 from throttlewatch.cli.signals import interrupted_by_sigterm, stop_on_signal
 from throttlewatch.ingest.logs.entries import LogError
-from throttlewatch.ingest.logs.files import STANDARD_INPUT, Progress, display_name, open_log, read_errors
+from throttlewatch.ingest.logs.files import (
+    STANDARD_INPUT,
+    Progress,
+    display_name,
+    is_regular_file,
+    open_log,
+    read_errors,
+)
 from throttlewatch.ingest.logs.formats import EVENTS, FORMATS, combined, format_of, nginx_error
 from throttlewatch.ingest.logs.ordering import OutOfOrder
 from throttlewatch.ingest.logs.read_ahead import can_read_ahead, reading_ahead
@@ -154,9 +161,7 @@ def _look_at(
     file: str, stack: ExitStack, progress: Progress, format: str | None
 ) -> tuple[AbstractContextManager["BufferedReader[Any]"], str | None]:
     """A file's bytes, for later, and its format. Only a pipe stays open, as there may be thousands of files."""
-    with read_errors(file):
-        regular = file != STANDARD_INPUT and Path(file).is_file()
-    if regular:
+    if is_regular_file(file):
         with open_log(file) as stream:
             return open_log(file, progress), format or format_of(stream.peek())
     stream = stack.enter_context(open_log(file, progress))

@@ -25,6 +25,12 @@ def display_name(path: str | Path) -> str:
     return "standard input" if str(path) == STANDARD_INPUT else str(path)
 
 
+def is_regular_file(path: str | Path) -> bool:
+    """Whether it can be read again, as a pipe cannot."""
+    with read_errors(path):
+        return str(path) != STANDARD_INPUT and Path(path).is_file()
+
+
 class _Counted(io.RawIOBase):
     """Reports progress, and fills each read, so that a pipe can be peeked at like a file."""
 

@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from throttlewatch.ingest.logs.entries import Entry, LogError, decode_entries, encode_entries
-from throttlewatch.ingest.logs.files import STANDARD_INPUT, Progress, read_errors
+from throttlewatch.ingest.logs.files import Progress, is_regular_file, read_errors
 from throttlewatch.ingest.logs.ordering import OutOfOrder, in_time_order_as_read
 from throttlewatch.ingest.logs.reader import OPENING_LINES, LogReader
 
@@ -18,9 +18,8 @@ LEAST_BYTES = 8 * 2**20
 
 def can_read_ahead(reader: LogReader) -> bool:
     """For a long file, which unlike a pipe can be read again if it proves out of order."""
-    path = Path(reader.path)
-    with read_errors(path):
-        return reader.path != STANDARD_INPUT and path.is_file() and path.stat().st_size >= LEAST_BYTES
+    with read_errors(reader.path):
+        return is_regular_file(reader.path) and Path(reader.path).stat().st_size >= LEAST_BYTES
 
 
 @contextmanager

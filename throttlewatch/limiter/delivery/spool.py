@@ -85,7 +85,8 @@ class Spool:
         """Queue lines, or count them as dropped. Never raises for want of a disk."""
         with self._lock:
             frame = _Frame(lane, source, self._compressor.compress(lines), len(lines))
-            if self._room > -_OVERDRAFT_BYTES if past_bound else self._make_room(lane, len(frame.compressed)):
+            fits = self._room > -_OVERDRAFT_BYTES if past_bound else self._make_room(lane, len(frame.compressed))
+            if fits:
                 self._in_memory.append(frame)
                 self._memory_bytes += len(frame.compressed)
                 self._move_to_disk()
@@ -220,11 +221,10 @@ class Spool:
         return False
 
     def _bound_memory(self) -> None:
-        while self._memory_bytes > min(MEMORY_BYTES, self._max_bytes):
-            unsent = list(self._in_memory)[1:]
-            frame = next((frame for frame in reversed(unsent) if frame.lane == REJECTIONS), next(iter(unsent), None))
-            if frame is None:
-                return
+        while self._memory_bytes > min(MEMORY_BYTES, self._max_bytes) and len(self._in_memory) > 1:
+            first, second = self._in_memory[0], self._in_memory[1]
+            newest_rejections = (each for each in reversed(self._in_memory) if each.lane == REJECTIONS)
+            frame = next((each for each in newest_rejections if each is not first), second)
             self._forget(frame)
             self._count_dropped(Batch(frame.compressed).lines)
 
