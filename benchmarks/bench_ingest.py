@@ -33,7 +33,7 @@ from tests.support.kafka import Broker
 from tests.support.services import THROTTLEWATCH, Process, free_port, wait_for
 from throttlewatch.analytics.store import Store
 from throttlewatch.events import Rejection, encode_lines
-from throttlewatch.limiter.delivery.kafka_url import KafkaUrl
+from throttlewatch.events.delivery.kafka_url import KafkaUrl
 
 TOKEN = "the-benchmark-ingest-token"
 TOKENS = {f"THROTTLEWATCH_{role}_TOKEN": f"{role}-{TOKEN}" for role in ("VIEWER", "ADMIN")}

@@ -28,7 +28,7 @@ from tests.support.services import THROTTLEWATCH, Process, free_port, wait_for
 from throttlewatch.analytics.health import read_health
 from throttlewatch.analytics.store import Store, StoreError
 from throttlewatch.events import Heartbeat
-from throttlewatch.limiter.delivery import open_sink
+from throttlewatch.events.delivery import open_sink
 
 TOPIC, PARTITIONS, SESSION_SECONDS = "faults", 4, 6
 SOURCES = ("emitter-a", "emitter-c")  # These fall to partitions of different workers.

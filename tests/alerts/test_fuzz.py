@@ -9,7 +9,7 @@ import pytest
 from tests.support.services import ROOT
 from throttlewatch.alerts.rules import CountRule, RatioRule, SqlRule, load_rules
 from throttlewatch.alerts.timeline_file import load_timelines
-from throttlewatch.limiter.yaml_file import ConfigError, read_yaml
+from throttlewatch.config.yaml_file import ConfigError, read_yaml
 
 EXAMPLES = ROOT / "examples" / "alerts"
 ROUNDS = 300

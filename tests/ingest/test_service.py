@@ -12,7 +12,7 @@ from tests.support.pipeline import TOKENS, api, rows, run
 from tests.support.services import ROOT, THROTTLEWATCH, Process, free_port, listening, wait_for
 from throttlewatch.analytics.store import Store
 from throttlewatch.events import encode_lines
-from throttlewatch.limiter.delivery import check_destination, open_sink
+from throttlewatch.events.delivery import check_destination, open_sink
 
 MANUAL = (ROOT / "docs/operations.md").read_text("utf-8")
 INGEST_TOKEN = TOKENS["THROTTLEWATCH_INGEST_TOKEN"]

@@ -15,11 +15,11 @@ from tests.support.services import wait_for
 from throttlewatch.analytics.health import read_health, read_lag
 from throttlewatch.analytics.writer import EventWriter
 from throttlewatch.events import encode_lines
+from throttlewatch.events.delivery import open_sink
+from throttlewatch.events.delivery.kafka_url import KafkaUrl
 from throttlewatch.ingest.partitions import Partitions, create_topic
 from throttlewatch.ingest.settings import IngestSettings
 from throttlewatch.ingest.worker import KafkaWorker
-from throttlewatch.limiter.delivery import open_sink
-from throttlewatch.limiter.delivery.kafka_url import KafkaUrl
 
 
 @pytest.fixture

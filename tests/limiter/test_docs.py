@@ -11,10 +11,10 @@ from starlette.testclient import TestClient
 from tests.support.limiter import call, echo, write_manual_files
 from tests.support.manual import LIMITER_PAGES, blocks
 from tests.support.services import ROOT
+from throttlewatch.config.yaml_file import parse_yaml
 from throttlewatch.limiter import LimiterConfig, RateLimitMiddleware
 from throttlewatch.limiter.algorithms import TABLES
 from throttlewatch.limiter.config import FIXED_AT_START, KEY_PARTS, PolicyConfig, json_schema, load_config
-from throttlewatch.limiter.yaml_file import parse_yaml
 
 PREFIXES = {"MatchConfig": "match.", "ExcludeConfig": "exclude.", "IdentityConfig": "identity."}
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from tests.support.limiter import ANN, BOB, START, Collector, admitted
 from tests.support.services import wait_for
-from throttlewatch.events import Demand, Heartbeat, Snapshot, encode_lines
-from throttlewatch.limiter import Limiter, Request, delivery, engine, recorder
+from throttlewatch.events import Demand, Heartbeat, Snapshot, delivery, encode_lines
+from throttlewatch.limiter import Limiter, Request, engine, recorder
 
 ONE = {"p": {"limit": "1/minute"}}
 

@@ -12,7 +12,7 @@ from throttlewatch.analytics.alerting.measures import Count, Cover, minute_share
 from throttlewatch.analytics.alerting.selection import Group, Selection
 from throttlewatch.analytics.guard import QueryRefused
 from throttlewatch.analytics.store import Store, StoreError
-from throttlewatch.limiter.yaml_file import ConfigError
+from throttlewatch.config.yaml_file import ConfigError
 
 TOP_COUNT = 5
 _PASSES_AT_ONCE = 2  # The end of each runs on one thread.

@@ -29,7 +29,7 @@ from throttlewatch.analytics.alerting import copies
 from throttlewatch.analytics.alerting.arrivals import stored_hours
 from throttlewatch.analytics.alerting.selection import EVERY_ORIGIN
 from throttlewatch.analytics.store import Store, StoreUnavailable
-from throttlewatch.limiter.yaml_file import ConfigError
+from throttlewatch.config.yaml_file import ConfigError
 
 HISTORY_ORIGINS = ("import", "replay")
 MAX_MATCHERS, MAX_TEXT = 20, 2000

@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from throttlewatch.alerts.settings import DAY, MINUTE, SECOND, Duration, HttpUrl, Words, as_list, format_duration
-from throttlewatch.limiter.file_watch import FileWatch
-from throttlewatch.limiter.yaml_file import ConfigError, YamlFile, parse_yaml, read_yaml
+from throttlewatch.config.file_watch import FileWatch
+from throttlewatch.config.yaml_file import ConfigError, YamlFile, parse_yaml, read_yaml
 
 MAX_RULES = 500
 

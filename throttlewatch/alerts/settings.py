@@ -18,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from throttlewatch.limiter.values import parse_seconds
+from throttlewatch.config.durations import parse_seconds
 
 SECOND, MINUTE, HOUR, DAY = 1000, 60_000, 3_600_000, 86_400_000
 

@@ -12,8 +12,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from throttlewatch.alerts.records import to_milliseconds, to_time
 from throttlewatch.alerts.rules import HealthRule, RejectionField, Rule, load_rules
 from throttlewatch.alerts.settings import MINUTE, SECOND, Duration, as_list, format_duration, parse_duration
+from throttlewatch.config.yaml_file import ConfigError, read_yaml
 from throttlewatch.events import ALL_POLICIES, Event, Rejection, Snapshot
-from throttlewatch.limiter.yaml_file import ConfigError, read_yaml
 
 START = to_milliseconds(datetime(2024, 1, 1, tzinfo=UTC))
 MAX_EVENTS = 1_000_000

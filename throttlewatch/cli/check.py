@@ -22,8 +22,8 @@ def check(files: tuple[Path, ...]) -> None:
 
 def _describe(path: Path) -> list[str]:
     from throttlewatch.cli.settings import Settings
+    from throttlewatch.config.yaml_file import ConfigError, read_yaml
     from throttlewatch.limiter.config import LimiterConfig
-    from throttlewatch.limiter.yaml_file import ConfigError, read_yaml
 
     file = read_yaml(path)
     data = file.data

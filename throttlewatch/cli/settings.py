@@ -13,9 +13,9 @@ from pydantic import ValidationError
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
 from throttlewatch.alerts.settings import AlertSettings, SecretUrl
+from throttlewatch.config.yaml_file import ConfigError, YamlFile, read_yaml
 from throttlewatch.dashboard.settings import DashboardSettings
 from throttlewatch.ingest.settings import IngestSettings
-from throttlewatch.limiter.yaml_file import ConfigError, YamlFile, read_yaml
 from throttlewatch.text import printable
 
 if TYPE_CHECKING:

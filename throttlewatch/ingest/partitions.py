@@ -17,8 +17,8 @@ from kafka.errors import (
 
 from throttlewatch.analytics.health import Note, record
 from throttlewatch.analytics.store import Store
+from throttlewatch.events.delivery.kafka_url import KafkaUrl
 from throttlewatch.ingest.settings import IngestSettings
-from throttlewatch.limiter.delivery.kafka_url import KafkaUrl
 
 log = logging.getLogger(__name__)
 

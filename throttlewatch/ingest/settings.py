@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, SecretStr, field_validator
 
-from throttlewatch.limiter.delivery.kafka_url import KafkaUrl
+from throttlewatch.events.delivery.kafka_url import KafkaUrl
 
 Days = Annotated[int, Field(ge=1, le=7300)]
 

@@ -18,9 +18,9 @@ from kafka.errors import KafkaError
 from throttlewatch.analytics.health import record
 from throttlewatch.analytics.store import Store, StoreError
 from throttlewatch.analytics.writer import Batch, EventWriter, WriteReport
+from throttlewatch.events.delivery.kafka_url import KafkaUrl
 from throttlewatch.ingest.partitions import Partitions, TopicRecreated, create_topic
 from throttlewatch.ingest.settings import IngestSettings
-from throttlewatch.limiter.delivery.kafka_url import KafkaUrl
 
 log = logging.getLogger(__name__)
 

@@ -18,11 +18,11 @@ from pydantic import (
     model_validator,
 )
 
+from throttlewatch.config.yaml_file import ConfigError, read_yaml
+from throttlewatch.events.delivery import check_destination
 from throttlewatch.limiter import values
-from throttlewatch.limiter.delivery import check_destination
 from throttlewatch.limiter.overrides import with_overrides
 from throttlewatch.limiter.values import Amount, HeaderName, Limit, Many, Name, Network, PathPattern, Seconds
-from throttlewatch.limiter.yaml_file import ConfigError, read_yaml
 
 __all__ = ["ConfigError", "LimiterConfig", "MatchConfig", "PolicyConfig", "json_schema", "load_config"]
 

@@ -7,11 +7,11 @@ from contextvars import ContextVar
 from functools import partial
 from math import floor
 
-from throttlewatch.events import Sink
-from throttlewatch.limiter import delivery, lifecycle
+from throttlewatch.config.file_watch import FileWatch
+from throttlewatch.events import Sink, delivery
+from throttlewatch.limiter import lifecycle
 from throttlewatch.limiter.config import FIXED_AT_START, ConfigError, LimiterConfig, load_config
 from throttlewatch.limiter.emitter import Emitter
-from throttlewatch.limiter.file_watch import FileWatch
 from throttlewatch.limiter.holds import Hold
 from throttlewatch.limiter.model import Claim, Decision, GiveBack, Visit
 from throttlewatch.limiter.paths import EndpointNames

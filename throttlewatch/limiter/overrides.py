@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from throttlewatch.config.yaml_file import KeyPath, YamlFile, parse_yaml
 from throttlewatch.limiter.values import merged
-from throttlewatch.limiter.yaml_file import KeyPath, YamlFile, parse_yaml
 
 PREFIX = "THROTTLEWATCH_LIMITS__"
 

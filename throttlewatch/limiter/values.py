@@ -3,49 +3,20 @@
 import ipaddress
 import re
 from collections.abc import Mapping
-from decimal import Decimal
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator, WithJsonSchema
+
+from throttlewatch.config.durations import parse_seconds
 
 MAX_LIMIT = 10**9
 MAX_PERIOD_SECONDS = 366 * 86_400
 UNIX_SOCKET = "unix"
 
-_UNIT_SECONDS = {
-    name: Decimal(seconds)
-    for names, seconds in {
-        "ms millisecond milliseconds": "0.001",
-        "s sec secs second seconds": "1",
-        "m min mins minute minutes": "60",
-        "h hr hrs hour hours": "3600",
-        "d day days": "86400",
-        "w week weeks": "604800",
-    }.items()
-    for name in names.split()
-}
-_NUMBER = r"\d{1,12}(?:\.\d{1,12})?"
-_TIME_PART = rf"({_NUMBER})\s*([a-z]+)\s*"
 _METHOD = re.compile(r"[A-Z][A-Z-]*")
 _SEGMENT = re.compile(r"\{[A-Za-z_]\w*\}|[^{}*?]*")
 
 Item = TypeVar("Item")
-
-
-def parse_seconds(value: object) -> float:
-    """Read `90`, `90s`, `1.5 minutes`, `hour`, `1h30m`, `00:01:30` or `1.00:00:00` (days first)."""
-    text = str(value).strip().lower()
-    if clock := re.fullmatch(r"(?:(\d{1,3})\.)?(\d{1,4}):([0-5]\d):([0-5]\d)", text):
-        days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
-        return float(((days * 24 + hours) * 60 + minutes) * 60 + seconds)
-    if text in _UNIT_SECONDS:
-        return float(_UNIT_SECONDS[text])
-    if re.fullmatch(_NUMBER, text):
-        return float(text)
-    parts = re.findall(_TIME_PART, text) if re.fullmatch(f"(?:{_TIME_PART}){{1,6}}", text) else []
-    if not parts or any(unit not in _UNIT_SECONDS for _, unit in parts):
-        raise ValueError("write a length of time like 30s, 5m, 1h30m, 1d or 00:05:00")
-    return float(sum(Decimal(number) * _UNIT_SECONDS[unit] for number, unit in parts))
 
 
 class Rate(NamedTuple):

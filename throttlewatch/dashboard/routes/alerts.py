@@ -10,10 +10,10 @@ from throttlewatch.alerts.records import Alert
 from throttlewatch.alerts.rules import HealthRule, rules_from
 from throttlewatch.alerts.settings import SEVERITIES
 from throttlewatch.analytics.pages.scope import DAY, TRAFFIC_FILTERS, Scope, moment
+from throttlewatch.config.yaml_file import ConfigError, parse_yaml
 from throttlewatch.dashboard.deny_list import network_of
 from throttlewatch.dashboard.view import CurrentView
 from throttlewatch.dashboard.web import ADMIN_ONLY, CurrentDesk, Limit, json_response, page, panel, read_body, render
-from throttlewatch.limiter.yaml_file import ConfigError, parse_yaml
 
 State = Literal["firing", "resolved"]
 Page = Annotated[int, Query(ge=1, le=10**6, alias="page")]

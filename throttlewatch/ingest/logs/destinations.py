@@ -8,8 +8,8 @@ from throttlewatch import ThrottlewatchError
 from throttlewatch.analytics.store import Store
 from throttlewatch.analytics.writer import EventWriter
 from throttlewatch.events import Event, Origin
-from throttlewatch.limiter.delivery import open_sink
-from throttlewatch.limiter.delivery.transports import transport_for
+from throttlewatch.events.delivery import open_sink
+from throttlewatch.events.delivery.transports import transport_for
 
 PATIENCE_SECONDS = 5
 

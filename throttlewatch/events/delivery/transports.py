@@ -10,8 +10,8 @@ from urllib.parse import unquote, urlsplit
 
 import msgspec
 
-from throttlewatch.limiter.delivery.kafka_url import KafkaUrl
-from throttlewatch.limiter.delivery.spool import Batch
+from throttlewatch.events.delivery.kafka_url import KafkaUrl
+from throttlewatch.events.delivery.spool import Batch
 
 RECORD_BYTES = 700_000
 """With the line that crosses this mark, a record stays under a broker's default limit of 1 MB."""

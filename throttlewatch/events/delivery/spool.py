@@ -23,7 +23,7 @@ from pathlib import Path
 
 import zstandard
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("throttlewatch.limiter.delivery")
 
 REJECTIONS, OTHERS = ".a.zst", ".b.zst"
 MEMORY_BYTES = 16 * 2**20

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.support.events import rejection, snapshot
 from throttlewatch.events import decoder, encode_lines
-from throttlewatch.limiter.delivery.spool import OTHERS, REJECTIONS, Spool
+from throttlewatch.events.delivery.spool import OTHERS, REJECTIONS, Spool
 
 BOUND = 20_000
 

@@ -18,14 +18,14 @@ from tests.support.alerting import Hook
 from tests.support.events import NOON, rejection, snapshot
 from tests.support.services import ROOT, free_port, wait_for
 from throttlewatch.events import Heartbeat, Rejection, Snapshot, decoder
-from throttlewatch.limiter.delivery import check_destination, open_sink
-from throttlewatch.limiter.delivery.kafka_url import KafkaUrl
-from throttlewatch.limiter.delivery.spool import Batch
+from throttlewatch.events.delivery import check_destination, open_sink
+from throttlewatch.events.delivery.kafka_url import KafkaUrl
+from throttlewatch.events.delivery.spool import Batch
 
 KILLED = """
 import os, sys
 from tests.support.events import rejection
-from throttlewatch.limiter.delivery import open_sink
+from throttlewatch.events.delivery import open_sink
 open_sink(sys.argv[1]).send([rejection(source=sys.argv[2], seq=seq) for seq in range(100)])
 os.kill(os.getpid(), 9)
 """

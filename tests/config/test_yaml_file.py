@@ -4,7 +4,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from throttlewatch.limiter.yaml_file import ConfigError, parse_yaml, read_yaml
+from throttlewatch.config.yaml_file import ConfigError, parse_yaml, read_yaml
 
 TEXT = "service: café\n\nmode: off\nnumbers: [010, 1.5, '2', 1:30, 2026-01-01]\n"
 

@@ -13,10 +13,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from throttlewatch.events import Event, Heartbeat, Rejection, encode_lines
-from throttlewatch.limiter.delivery.spool import OTHERS, REJECTIONS, Spool
-from throttlewatch.limiter.delivery.transports import Transport, transport_for
+from throttlewatch.events.delivery.spool import OTHERS, REJECTIONS, Spool
+from throttlewatch.events.delivery.transports import Transport, transport_for
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("throttlewatch.limiter.delivery")
 
 DEFAULT_SPOOL_MEGABYTES = 256
 _FRAME_BYTES = 2**20

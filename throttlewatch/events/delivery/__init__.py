@@ -1,5 +1,5 @@
 """Carries events to their destination: an HTTP server, a Kafka topic or a file."""
 
-from throttlewatch.limiter.delivery.sink import SpoolingSink, check_destination, open_sink
+from throttlewatch.events.delivery.sink import SpoolingSink, check_destination, open_sink
 
 __all__ = ["SpoolingSink", "check_destination", "open_sink"]

@@ -1,0 +1,1 @@
+"""The files that people write: reading YAML, noticing edits, and lengths of time."""
