@@ -12,7 +12,7 @@ from throttlewatch.ingest.logs.entries import Entry
 from throttlewatch.ingest.logs.reader import LogReader
 from throttlewatch.ingest.replay import Difference, beyond_a_log, compare, simulate
 from throttlewatch.limiter import Limiter, Request
-from throttlewatch.limiter.config import LimiterConfig
+from throttlewatch.limiter.policies.schema import LimiterConfig
 
 
 class Collected:

@@ -6,7 +6,7 @@ import redis
 from tests.support.limiter import Clock, Collector
 from tests.support.services import redis_server
 from throttlewatch.limiter import Limiter
-from throttlewatch.limiter.stores import link
+from throttlewatch.limiter.stores import redis_link as link
 
 _services = (f"service-{number}" for number in itertools.count())
 

@@ -10,7 +10,7 @@ from tests.support.limiter import admitted
 from tests.support.services import ROOT, wait_for
 from throttlewatch.config.yaml_file import read_yaml
 from throttlewatch.limiter import ConfigError, Limiter, LimiterConfig
-from throttlewatch.limiter.config import json_schema, load_config
+from throttlewatch.limiter.policies.schema import json_schema, load_config
 
 PROFILES = """\
 policies:

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from throttlewatch.events import MAX_LINE_BYTES, decoder, encode_lines
-from throttlewatch.limiter import demand
-from throttlewatch.limiter.demand import DemandMeter
+from throttlewatch.limiter.reporting import demand
+from throttlewatch.limiter.reporting.demand import DemandMeter
 
 
 def meter(algorithm, limit=10, period=60):

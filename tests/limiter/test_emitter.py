@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from tests.support.limiter import ANN, BOB, START, Collector, admitted
 from tests.support.services import wait_for
 from throttlewatch.events import Demand, Heartbeat, Snapshot, delivery, encode_lines
-from throttlewatch.limiter import Limiter, Request, engine, recorder
+from throttlewatch.limiter import Limiter, Request, engine
+from throttlewatch.limiter.reporting import recorder
 
 ONE = {"p": {"limit": "1/minute"}}
 

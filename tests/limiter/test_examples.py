@@ -12,7 +12,7 @@ from tests.support.limiter import ANN, BOB, acall, admitted, call, echo, settled
 from tests.support.manual import LIMITER_PAGES
 from tests.support.services import ROOT
 from throttlewatch.limiter import Limiter, RateLimitMiddleware, Request
-from throttlewatch.limiter.config import load_config
+from throttlewatch.limiter.policies.schema import load_config
 
 PROXY = "10.0.0.1"
 

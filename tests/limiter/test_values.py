@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from tests.support.limiter import ANN, call, echo
 from throttlewatch.limiter import ConfigError, Limiter, LimiterConfig, RateLimitMiddleware, Request
-from throttlewatch.limiter.addresses import Addresses, Networks
-from throttlewatch.limiter.config import json_schema
-from throttlewatch.limiter.values import MAX_LIMIT, MAX_PERIOD_SECONDS, parse_rate, parse_seconds
+from throttlewatch.limiter.policies.addresses import Addresses, Networks
+from throttlewatch.limiter.policies.schema import json_schema
+from throttlewatch.limiter.policies.values import MAX_LIMIT, MAX_PERIOD_SECONDS, parse_rate, parse_seconds
 
 PIECES = [
     *"/:.,-_ %{}[]()*?|\\;=\0\ud800²٣",

@@ -18,9 +18,9 @@ from throttlewatch.analytics.batch import EARLIEST
 from throttlewatch.analytics.store import Store
 from throttlewatch.ingest.logs.entries import Entry
 from throttlewatch.ingest.replay_store import store_replay
-from throttlewatch.limiter.config import LimiterConfig
-from throttlewatch.limiter.paths import EndpointNames, segments_of
-from throttlewatch.limiter.values import MAX_LIMIT
+from throttlewatch.limiter.policies.paths import EndpointNames, segments_of
+from throttlewatch.limiter.policies.schema import LimiterConfig
+from throttlewatch.limiter.policies.values import MAX_LIMIT
 from throttlewatch.text import printable
 
 MOST_ENDPOINT_POLICIES = 8

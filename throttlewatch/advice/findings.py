@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from throttlewatch.analytics.tuning import Coverage, Keys, Terms, TuningQueries
-from throttlewatch.limiter.addresses import NO_ADDRESS
-from throttlewatch.limiter.paths import OTHER
+from throttlewatch.limiter.policies.addresses import NO_ADDRESS
+from throttlewatch.limiter.policies.paths import OTHER
 
 PROXY_SHARE = 0.9
 OFFICE_USERS = 5

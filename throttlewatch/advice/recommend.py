@@ -8,7 +8,7 @@ from typing import Literal
 import yaml
 
 from throttlewatch.analytics.tuning import Coverage, Keys, Terms
-from throttlewatch.limiter.values import MAX_LIMIT, Rate
+from throttlewatch.limiter.policies.values import MAX_LIMIT, Rate
 from throttlewatch.text import counted
 
 HEADROOM = 2

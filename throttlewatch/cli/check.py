@@ -23,7 +23,7 @@ def check(files: tuple[Path, ...]) -> None:
 def _describe(path: Path) -> list[str]:
     from throttlewatch.cli.settings import Settings
     from throttlewatch.config.yaml_file import ConfigError, read_yaml
-    from throttlewatch.limiter.config import LimiterConfig
+    from throttlewatch.limiter.policies.schema import LimiterConfig
 
     file = read_yaml(path)
     data = file.data
@@ -78,7 +78,7 @@ def _settings(path: Path) -> list[str]:
 
 
 def _policies(path: Path) -> list[str]:
-    from throttlewatch.limiter.config import load_config
+    from throttlewatch.limiter.policies.schema import load_config
 
     config = load_config(path)
     return [

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from throttlewatch.analytics.writer import WriteReport
     from throttlewatch.ingest.logs.importer import Importer, LogImport
     from throttlewatch.ingest.replay import Difference, Outcome
-    from throttlewatch.limiter.config import LimiterConfig
+    from throttlewatch.limiter.policies.schema import LimiterConfig
 
 _BAR_DELAY_SECONDS = 1
 

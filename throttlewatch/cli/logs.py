@@ -226,7 +226,7 @@ def replay(
     """
     from throttlewatch.ingest.logs.reader import LogReader
     from throttlewatch.ingest.replay import compare
-    from throttlewatch.limiter.config import load_config
+    from throttlewatch.limiter.policies.schema import load_config
 
     if output != "table" and not other:
         raise click.UsageError("--output is the form of a comparison, so it needs --compare")

@@ -7,7 +7,7 @@ from ipaddress import IPv4Network, IPv6Network, ip_network
 from typing import Any
 
 from throttlewatch.analytics.pages.offenders import NAMED_CLIENTS
-from throttlewatch.limiter.addresses import Addresses
+from throttlewatch.limiter.policies.addresses import Addresses
 from throttlewatch.text import counted
 
 Network = IPv4Network | IPv6Network

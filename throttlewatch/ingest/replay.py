@@ -10,9 +10,9 @@ from operator import attrgetter
 from throttlewatch.events import Event, Rejection, Sink
 from throttlewatch.ingest.logs.entries import Entry
 from throttlewatch.limiter import Limiter, Request
-from throttlewatch.limiter.config import LimiterConfig
-from throttlewatch.limiter.keys import client_of
-from throttlewatch.limiter.rules import Plan, Rules
+from throttlewatch.limiter.policies.keys import client_of
+from throttlewatch.limiter.policies.matching import Plan, Rules
+from throttlewatch.limiter.policies.schema import LimiterConfig
 
 _MOST_REMEMBERED = 100_000
 _LONGEST_REMEMBERED = 256

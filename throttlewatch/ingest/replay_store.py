@@ -14,7 +14,7 @@ from throttlewatch.analytics.writer import EventWriter
 from throttlewatch.events import Event, Sink
 from throttlewatch.ingest.logs.entries import Entry
 from throttlewatch.ingest.replay import Outcome, simulate
-from throttlewatch.limiter.config import LimiterConfig
+from throttlewatch.limiter.policies.schema import LimiterConfig
 
 EVENTS_IN_A_WRITE = 25_000
 _TELLING_COUNTS = 10

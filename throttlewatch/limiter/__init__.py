@@ -1,11 +1,11 @@
 """The rate limiter that applications install."""
 
-from throttlewatch.limiter.asgi import RateLimitMiddleware
-from throttlewatch.limiter.config import ConfigError, LimiterConfig
 from throttlewatch.limiter.core import Limiter, UnknownPolicy
-from throttlewatch.limiter.identity import Identity
 from throttlewatch.limiter.model import Decision, Request
-from throttlewatch.limiter.wsgi import WSGIRateLimitMiddleware
+from throttlewatch.limiter.policies.schema import ConfigError, LimiterConfig
+from throttlewatch.limiter.web.asgi import RateLimitMiddleware
+from throttlewatch.limiter.web.identity import Identity
+from throttlewatch.limiter.web.wsgi import WSGIRateLimitMiddleware
 
 __all__ = [
     "ConfigError",

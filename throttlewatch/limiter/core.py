@@ -13,12 +13,12 @@ from throttlewatch import ThrottlewatchError
 from throttlewatch.config.file_watch import FileWatch
 from throttlewatch.config.yaml_file import YamlFile
 from throttlewatch.events import Sink, clip
-from throttlewatch.limiter.addresses import NO_ADDRESS
-from throttlewatch.limiter.config import LimiterConfig, load_config
 from throttlewatch.limiter.engine import NO_LIMIT, Engine
-from throttlewatch.limiter.keys import LONGEST_KEY
 from throttlewatch.limiter.model import NO_REQUEST, Claim, Decision, Request, Visit, check_cost
-from throttlewatch.limiter.policy import Policy
+from throttlewatch.limiter.policies.addresses import NO_ADDRESS
+from throttlewatch.limiter.policies.keys import LONGEST_KEY
+from throttlewatch.limiter.policies.policy import Policy
+from throttlewatch.limiter.policies.schema import LimiterConfig, load_config
 
 _TEXT = {str, type(None)}
 

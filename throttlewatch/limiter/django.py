@@ -9,11 +9,11 @@ from django.core.exceptions import RequestDataTooBig
 from django.http import HttpResponse, RawPostDataException
 from django.utils.module_loading import import_string
 
-from throttlewatch.limiter import routes
 from throttlewatch.limiter.core import Limiter
-from throttlewatch.limiter.identity import Identity
-from throttlewatch.limiter.responses import Response, text_headers
-from throttlewatch.limiter.wsgi import WsgiGate
+from throttlewatch.limiter.web import routes
+from throttlewatch.limiter.web.identity import Identity
+from throttlewatch.limiter.web.responses import Response, text_headers
+from throttlewatch.limiter.web.wsgi import WsgiGate
 
 
 def signed_in_user(request: Any) -> Identity | None:

@@ -10,20 +10,20 @@ from math import floor
 from throttlewatch.config.file_watch import FileWatch
 from throttlewatch.events import Sink, delivery
 from throttlewatch.limiter import lifecycle
-from throttlewatch.limiter.config import FIXED_AT_START, ConfigError, LimiterConfig, load_config
-from throttlewatch.limiter.emitter import Emitter
 from throttlewatch.limiter.holds import Hold
 from throttlewatch.limiter.model import Claim, Decision, GiveBack, Visit
-from throttlewatch.limiter.paths import EndpointNames
-from throttlewatch.limiter.policy import Tables
+from throttlewatch.limiter.policies.matching import Plan, Rules
+from throttlewatch.limiter.policies.paths import EndpointNames
+from throttlewatch.limiter.policies.policy import Tables
+from throttlewatch.limiter.policies.schema import FIXED_AT_START, ConfigError, LimiterConfig, load_config
+from throttlewatch.limiter.policies.values import MAX_LIMIT
 from throttlewatch.limiter.queues import Queues, Ticket
-from throttlewatch.limiter.recorder import Recorder
-from throttlewatch.limiter.responses import RawHeaders
-from throttlewatch.limiter.rules import Plan, Rules
+from throttlewatch.limiter.reporting.emitter import Emitter
+from throttlewatch.limiter.reporting.recorder import Recorder
+from throttlewatch.limiter.reporting.tally import CLOSED
 from throttlewatch.limiter.stores.memory import MemoryStore
-from throttlewatch.limiter.tally import CLOSED
 from throttlewatch.limiter.ticker import Ticker
-from throttlewatch.limiter.values import MAX_LIMIT
+from throttlewatch.limiter.web.responses import RawHeaders
 
 log = logging.getLogger("throttlewatch.limiter")
 
@@ -71,7 +71,7 @@ class Engine:
 
     def _redis_store(self, config: LimiterConfig) -> MemoryStore:
         try:
-            from throttlewatch.limiter.stores.shared import RedisStore
+            from throttlewatch.limiter.stores.redis import RedisStore
         except ModuleNotFoundError:
             raise ConfigError("store: Redis needs the `redis` extra: pip install '.[redis]'") from None
         return RedisStore(self.lock, self.clock, config)

@@ -7,12 +7,12 @@ from starlette.requests import HTTPConnection
 from starlette.requests import Request as HTTPRequest
 from starlette.responses import Response
 
-from throttlewatch.limiter import responses, routes
-from throttlewatch.limiter.asgi import AsgiGate, Identify, route_path
-from throttlewatch.limiter.config import ConfigError
 from throttlewatch.limiter.core import Limiter, UnknownPolicy
 from throttlewatch.limiter.model import Decision, Visit
-from throttlewatch.limiter.rules import Templates
+from throttlewatch.limiter.policies.matching import Templates
+from throttlewatch.limiter.policies.schema import ConfigError
+from throttlewatch.limiter.web import responses, routes
+from throttlewatch.limiter.web.asgi import AsgiGate, Identify, route_path
 
 
 class _Refused(HTTPException):

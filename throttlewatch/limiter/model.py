@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 from msgspec import Struct
 
-from throttlewatch.limiter import responses
-from throttlewatch.limiter.addresses import Address
+from throttlewatch.limiter.policies.addresses import Address
+from throttlewatch.limiter.web import responses
 
 if TYPE_CHECKING:
     from throttlewatch.limiter.holds import Hold
-    from throttlewatch.limiter.policy import Policy
+    from throttlewatch.limiter.policies.policy import Policy
 
 
 class Request(Struct, frozen=True, gc=False):

@@ -22,7 +22,7 @@ from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.analytics.log_ledger import LogLedger
 from throttlewatch.analytics.store import StoreUnavailable
 from throttlewatch.ingest.logs.entries import LogError
-from throttlewatch.limiter.paths import MOST_ENDPOINTS
+from throttlewatch.limiter.policies.paths import MOST_ENDPOINTS
 
 LINES = [access(number // 4, 429 if number % 3 == 0 else 200, path=f"/page{number % 5}") for number in range(60)]
 

@@ -21,7 +21,7 @@ from throttlewatch.cli.signals import stop_on_signal
 from throttlewatch.dashboard.access import load_tokens
 from throttlewatch.ingest.replay_store import replay_sink
 from throttlewatch.limiter import Limiter, Request
-from throttlewatch.limiter.config import load_config
+from throttlewatch.limiter.policies.schema import load_config
 
 POLICY_FILE = Path(__file__).with_name("limits.yaml")
 HEAD_START_SECONDS = 8 * 60

@@ -22,7 +22,7 @@ from throttlewatch.ingest.logs.entries import Entry, Record, Totals
 from throttlewatch.ingest.logs.formats import combined
 from throttlewatch.ingest.logs.formats.base import Format
 from throttlewatch.ingest.logs.pairing import NGINX_STATUSES, partners, request_hash
-from throttlewatch.limiter.paths import OTHER
+from throttlewatch.limiter.policies.paths import OTHER
 
 SNAPSHOT_SECONDS = 10
 SOURCE_PREFIXES: dict[Origin, str] = {"import": HISTORY_PREFIX, "live": "log:"}

@@ -8,13 +8,13 @@ from http.client import responses as reasons
 from typing import IO, Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from throttlewatch.limiter import identity, routes
 from throttlewatch.limiter.core import Limiter
-from throttlewatch.limiter.identity import Identified
 from throttlewatch.limiter.model import Decision, Visit
-from throttlewatch.limiter.responses import Response, text_headers
-from throttlewatch.limiter.rules import Plan, Rules, Templates
-from throttlewatch.limiter.web import Absolute, Gate
+from throttlewatch.limiter.policies.matching import Plan, Rules, Templates
+from throttlewatch.limiter.web import identity, routes
+from throttlewatch.limiter.web.gate import Absolute, Gate
+from throttlewatch.limiter.web.identity import Identified
+from throttlewatch.limiter.web.responses import Response, text_headers
 
 
 def _text(value: str) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from throttlewatch.config.yaml_file import KeyPath, YamlFile, parse_yaml
-from throttlewatch.limiter.values import merged
+from throttlewatch.limiter.policies.values import merged
 
 PREFIX = "THROTTLEWATCH_LIMITS__"
 

@@ -8,14 +8,14 @@ from urllib.parse import unquote_plus
 from msgspec import Struct
 
 from throttlewatch.events import clip
-from throttlewatch.limiter import paths
-from throttlewatch.limiter.addresses import Address, Addresses, Networks, Proxies
-from throttlewatch.limiter.config import DEFAULT_GROUP, LimiterConfig
-from throttlewatch.limiter.keys import ADDRESS_IF_ANONYMOUS, LONGEST_KEY, KeyOf, key_function
 from throttlewatch.limiter.model import Claim, Request
-from throttlewatch.limiter.paths import EndpointNames, PathTree
-from throttlewatch.limiter.policy import Policy, Tables
-from throttlewatch.limiter.tally import CLOSED, Tally
+from throttlewatch.limiter.policies import paths
+from throttlewatch.limiter.policies.addresses import Address, Addresses, Networks, Proxies
+from throttlewatch.limiter.policies.keys import ADDRESS_IF_ANONYMOUS, LONGEST_KEY, KeyOf, key_function
+from throttlewatch.limiter.policies.paths import EndpointNames, PathTree
+from throttlewatch.limiter.policies.policy import Policy, Tables
+from throttlewatch.limiter.policies.schema import DEFAULT_GROUP, LimiterConfig
+from throttlewatch.limiter.reporting.tally import CLOSED, Tally
 
 _MOST_PLANS = 8192
 _LONGEST_CACHED_PATH = 256

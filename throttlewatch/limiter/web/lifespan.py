@@ -3,7 +3,7 @@
 import asyncio
 
 from throttlewatch.limiter.core import Limiter
-from throttlewatch.limiter.inbox import App, Message, Receive, Scope, Send
+from throttlewatch.limiter.web.inbox import App, Message, Receive, Scope, Send
 
 
 class Lifespan:

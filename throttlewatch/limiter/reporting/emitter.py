@@ -11,13 +11,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import UTC, datetime
 
 from throttlewatch.events import ALL_POLICIES, Event, Heartbeat, Rejection, Sink, Snapshot
-from throttlewatch.limiter.config import LimiterConfig
-from throttlewatch.limiter.demand import DemandMeter
-from throttlewatch.limiter.policy import Policy
-from throttlewatch.limiter.recorder import Owner, Recorder
-from throttlewatch.limiter.rules import Plan
+from throttlewatch.limiter.policies.matching import Plan
+from throttlewatch.limiter.policies.policy import Policy
+from throttlewatch.limiter.policies.schema import LimiterConfig
+from throttlewatch.limiter.reporting.demand import DemandMeter
+from throttlewatch.limiter.reporting.recorder import Owner, Recorder
+from throttlewatch.limiter.reporting.tally import Tally
 from throttlewatch.limiter.stores.memory import MemoryStore
-from throttlewatch.limiter.tally import Tally
 
 log = logging.getLogger("throttlewatch.limiter")
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from throttlewatch.events import clip
-from throttlewatch.limiter.addresses import NO_ADDRESS, Address, Addresses
 from throttlewatch.limiter.model import Request
+from throttlewatch.limiter.policies.addresses import NO_ADDRESS, Address, Addresses
 
 LONGEST_KEY = 256
 ADDRESS_IF_ANONYMOUS = {"ip", "auto", "api_key", "client"}

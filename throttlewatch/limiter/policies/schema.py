@@ -20,9 +20,9 @@ from pydantic import (
 
 from throttlewatch.config.yaml_file import ConfigError, read_yaml
 from throttlewatch.events.delivery import check_destination
-from throttlewatch.limiter import values
-from throttlewatch.limiter.overrides import with_overrides
-from throttlewatch.limiter.values import Amount, HeaderName, Limit, Many, Name, Network, PathPattern, Seconds
+from throttlewatch.limiter.policies import values
+from throttlewatch.limiter.policies.environment import with_overrides
+from throttlewatch.limiter.policies.values import Amount, HeaderName, Limit, Many, Name, Network, PathPattern, Seconds
 
 __all__ = ["ConfigError", "LimiterConfig", "MatchConfig", "PolicyConfig", "json_schema", "load_config"]
 

@@ -11,12 +11,12 @@ from operator import attrgetter
 
 from msgspec import Struct
 
-from throttlewatch.limiter.algorithms import SECOND_US, TABLES, SlidingWindow, TokenBucket
-from throttlewatch.limiter.config import ConfigError, LimiterConfig
 from throttlewatch.limiter.model import Claim, GiveBack
-from throttlewatch.limiter.policy import Policy
-from throttlewatch.limiter.stores.link import FAILURES, Call, Link
+from throttlewatch.limiter.policies.policy import Policy
+from throttlewatch.limiter.policies.schema import ConfigError, LimiterConfig
+from throttlewatch.limiter.stores.algorithms import SECOND_US, TABLES, SlidingWindow, TokenBucket
 from throttlewatch.limiter.stores.memory import MemoryStore
+from throttlewatch.limiter.stores.redis_link import FAILURES, Call, Link
 from throttlewatch.limiter.ticker import Ticker
 
 log = logging.getLogger("throttlewatch.limiter")

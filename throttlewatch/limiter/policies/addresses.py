@@ -8,7 +8,7 @@ from socket import AF_INET, AF_INET6, inet_ntop, inet_pton
 from msgspec import Struct
 
 from throttlewatch.events import clip
-from throttlewatch.limiter.values import UNIX_SOCKET
+from throttlewatch.limiter.policies.values import UNIX_SOCKET
 
 _IPV4_MAPPED = 0xFFFF << 32
 _LONGEST_ADDRESS = 64

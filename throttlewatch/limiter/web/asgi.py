@@ -6,16 +6,16 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from throttlewatch.limiter import identity, routes
 from throttlewatch.limiter.core import Limiter
 from throttlewatch.limiter.holds import Hold
-from throttlewatch.limiter.identity import Identified
-from throttlewatch.limiter.inbox import App, Inbox, Message, Receive, Scope, Send
-from throttlewatch.limiter.lifespan import Lifespan
 from throttlewatch.limiter.model import Request, Visit
-from throttlewatch.limiter.responses import RawHeaders, Response, limit_headers
-from throttlewatch.limiter.rules import Plan, Rules, Templates
-from throttlewatch.limiter.web import Absolute, Gate
+from throttlewatch.limiter.policies.matching import Plan, Rules, Templates
+from throttlewatch.limiter.web import identity, routes
+from throttlewatch.limiter.web.gate import Absolute, Gate
+from throttlewatch.limiter.web.identity import Identified
+from throttlewatch.limiter.web.inbox import App, Inbox, Message, Receive, Scope, Send
+from throttlewatch.limiter.web.lifespan import Lifespan
+from throttlewatch.limiter.web.responses import RawHeaders, Response, limit_headers
 
 Identify = Callable[[Scope], Identified | Awaitable[Identified]]
 

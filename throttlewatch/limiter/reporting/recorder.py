@@ -8,11 +8,11 @@ from itertools import islice, repeat
 from typing import Any, NamedTuple
 
 from throttlewatch.events import Rejection, clip
-from throttlewatch.limiter import keys
 from throttlewatch.limiter.model import NO_REQUEST, Claim, Visit
-from throttlewatch.limiter.policy import Policy
-from throttlewatch.limiter.rules import Plan
-from throttlewatch.limiter.tally import CLOSED, DISCARD, Tally
+from throttlewatch.limiter.policies import keys
+from throttlewatch.limiter.policies.matching import Plan
+from throttlewatch.limiter.policies.policy import Policy
+from throttlewatch.limiter.reporting.tally import CLOSED, DISCARD, Tally
 
 MAX_BACKLOG = 250_000
 """Rejections that may wait for the emitter, which normally takes them five times a second."""

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from throttlewatch.limiter.rules import Templates
+from throttlewatch.limiter.policies.matching import Templates
 
 _MOST_WRAPPERS = 32
 

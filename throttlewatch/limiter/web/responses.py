@@ -10,7 +10,7 @@ import msgspec
 
 if TYPE_CHECKING:
     from throttlewatch.limiter.model import Claim, Decision
-    from throttlewatch.limiter.policy import Policy
+    from throttlewatch.limiter.policies.policy import Policy
 
 QUOTA_EXCEEDED = "https://iana.org/assignments/http-problem-types#quota-exceeded"
 EXPOSED = "Retry-After, RateLimit, RateLimit-Policy, X-RateLimit-Limit, X-RateLimit-Remaining, X-RateLimit-Reset"

@@ -10,12 +10,12 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from throttlewatch.limiter import identity, responses
-from throttlewatch.limiter.addresses import NO_ADDRESS
 from throttlewatch.limiter.core import Limiter
 from throttlewatch.limiter.model import Claim, Decision, Request, Visit
-from throttlewatch.limiter.responses import Response
-from throttlewatch.limiter.rules import Plan, Rules
+from throttlewatch.limiter.policies.addresses import NO_ADDRESS
+from throttlewatch.limiter.policies.matching import Plan, Rules
+from throttlewatch.limiter.web import identity, responses
+from throttlewatch.limiter.web.responses import Response
 
 log = logging.getLogger("throttlewatch.limiter")
 

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from throttlewatch.events import clip
-from throttlewatch.limiter import keys, responses
-from throttlewatch.limiter.addresses import Address, Networks
-from throttlewatch.limiter.algorithms import SECOND_US, TABLES, Table
-from throttlewatch.limiter.config import LimiterConfig
-from throttlewatch.limiter.demand import DemandMeter
 from throttlewatch.limiter.model import Request
-from throttlewatch.limiter.tally import CLOSED, Tally
-from throttlewatch.limiter.values import MAX_LIMIT, Rate
+from throttlewatch.limiter.policies import keys
+from throttlewatch.limiter.policies.addresses import Address, Networks
+from throttlewatch.limiter.policies.schema import LimiterConfig
+from throttlewatch.limiter.policies.values import MAX_LIMIT, Rate
+from throttlewatch.limiter.reporting.demand import DemandMeter
+from throttlewatch.limiter.reporting.tally import CLOSED, Tally
+from throttlewatch.limiter.stores.algorithms import SECOND_US, TABLES, Table
+from throttlewatch.limiter.web import responses
 
 log = logging.getLogger("throttlewatch.limiter")
 

@@ -8,8 +8,8 @@ from urllib.parse import parse_qsl, unquote_plus
 
 from msgspec import Struct
 
-from throttlewatch.limiter.config import IdentityConfig
 from throttlewatch.limiter.model import check_cost
+from throttlewatch.limiter.policies.schema import IdentityConfig
 
 log = logging.getLogger("throttlewatch.limiter")
 

@@ -1,0 +1,1 @@
+"""The policy file, and which policies and keys a request falls under."""

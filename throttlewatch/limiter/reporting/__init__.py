@@ -1,0 +1,1 @@
+"""From decisions to events: rejections, snapshots, demand and heartbeats."""

@@ -1,0 +1,1 @@
+"""HTTP: one gate, with adapters for ASGI and WSGI."""
