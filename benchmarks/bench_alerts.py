@@ -33,8 +33,8 @@ from throttlewatch.alerts.rules import load_rules
 from throttlewatch.alerts.service import AlertService
 from throttlewatch.alerts.settings import DAY, HOUR, MINUTE, SECOND, AlertSettings
 from throttlewatch.alerts.state import Progress, save_progress
-from throttlewatch.analytics.alerting.arrivals import store_time
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.queries.alerting.arrivals import store_time
 from throttlewatch.cli.server import listen, pipeline, url_of
 from throttlewatch.cli.settings import Settings
 from throttlewatch.dashboard.access import Tokens

@@ -22,9 +22,9 @@ from fastapi.testclient import TestClient
 from benchmarks.corpus import END, cached, settle
 from benchmarks.table import Row
 from throttlewatch.alerts.desk import AlertDesk
-from throttlewatch.analytics.pages.offenders import OWN_DOING
-from throttlewatch.analytics.pages.scope import DAY, NETWORK, during
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.queries.pages.offenders import OWN_DOING
+from throttlewatch.analytics.queries.pages.scope import DAY, NETWORK, during
 from throttlewatch.cli.settings import Settings
 from throttlewatch.dashboard.access import Tokens
 from throttlewatch.dashboard.app import create_app

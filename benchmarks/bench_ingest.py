@@ -31,7 +31,7 @@ from benchmarks.table import Row
 from tests.support.clickhouse import StandIn
 from tests.support.kafka import Broker
 from tests.support.services import THROTTLEWATCH, Process, free_port, wait_for
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
 from throttlewatch.events import Rejection, encode_lines
 from throttlewatch.events.delivery.kafka_url import KafkaUrl
 
@@ -162,7 +162,7 @@ def kafka_engine(store: Store, events: int, url: str) -> float:
 
 
 def _in_child(contender, data: Path, url: str | None, events: int, argument) -> tuple[float, float, float]:
-    from throttlewatch.analytics.writer import EventWriter
+    from throttlewatch.analytics.writing.writer import EventWriter
 
     with Store(data, url) as store:
         EventWriter(store).write_events(itertools.islice(stream("warm-up", 0), 99, 100), "live")

@@ -13,8 +13,8 @@ from datetime import UTC, datetime, timedelta
 from hashlib import sha256
 from pathlib import Path
 
-from throttlewatch.analytics.migrate import MIGRATIONS
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.migrate import MIGRATIONS
+from throttlewatch.analytics.engine.store import Store
 
 CACHE = Path(__file__).parents[1] / ".cache" / "corpus"
 END = datetime(2026, 9, 19, 14, 37, tzinfo=UTC)

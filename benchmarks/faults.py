@@ -25,8 +25,8 @@ from benchmarks.event_stream import SNAPSHOT_EVERY, START, stream
 from tests.support.clickhouse import StandIn
 from tests.support.kafka import Broker
 from tests.support.services import THROTTLEWATCH, Process, free_port, wait_for
-from throttlewatch.analytics.health import read_health
-from throttlewatch.analytics.store import Store, StoreError
+from throttlewatch.analytics.engine.store import Store, StoreError
+from throttlewatch.analytics.writing.notes import read_health
 from throttlewatch.events import Heartbeat
 from throttlewatch.events.delivery import open_sink
 

@@ -19,7 +19,7 @@ from fastapi import FastAPI
 from tests.support.browser import chromium, visit
 from tests.support.pipeline import TOKENS, api, rows
 from tests.support.services import ROOT, THROTTLEWATCH, Process, free_port, redis_server, wait_for
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
 from throttlewatch.limiter import Limiter, RateLimitMiddleware
 
 SCRIPT = """

@@ -20,7 +20,7 @@ from benchmarks.event_stream import stream
 from tests.support.browser import chromium, settled, visit
 from tests.support.pipeline import TOKENS, api, webhook
 from tests.support.services import ROOT, THROTTLEWATCH, Process, free_port, wait_for
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
 from throttlewatch.events import encode_lines
 
 # Rejections, days, clients, and lines in a file.

@@ -13,8 +13,8 @@ from click.testing import CliRunner
 from tests.support.manual import blocks
 from tests.support.pipeline import TOKENS, api, rows, run
 from tests.support.services import ROOT, THROTTLEWATCH, Process, free_port, require, wait_for
-from throttlewatch.analytics.guard import TABLES, run_query
-from throttlewatch.analytics.writer import EventWriter
+from throttlewatch.analytics.user_sql.guard import TABLES, run_query
+from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.cli.main import main
 from throttlewatch.cli.settings import Settings, load_settings
 from throttlewatch.events import Rejection, Snapshot

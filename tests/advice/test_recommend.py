@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from throttlewatch.advice.recommend import recommend, round_up
-from throttlewatch.analytics.tuning import Coverage, Keys, Terms
+from throttlewatch.analytics.queries.tuning import Coverage, Keys, Terms
 from throttlewatch.limiter import LimiterConfig
 
 A_WEEK = Coverage(requests=10_000, minutes=5000, span_seconds=7 * 86_400, workers=1, floor=0, sample_bits=0)

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.events import NOON
 from throttlewatch.advice.report import advise
-from throttlewatch.analytics.writer import EventWriter
+from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import Heartbeat, Rejection
 from throttlewatch.ingest.logs.entries import Entry
 from throttlewatch.ingest.logs.reader import LogReader

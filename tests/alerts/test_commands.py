@@ -15,7 +15,7 @@ from tests.support.pipeline import run
 from tests.support.services import ROOT
 from throttlewatch.alerts import rules, settings, timeline_file
 from throttlewatch.alerts.receivers import check_receiver
-from throttlewatch.analytics.guard import run_query
+from throttlewatch.analytics.user_sql.guard import run_query
 from throttlewatch.cli.alerts import alerts
 from throttlewatch.cli.main import main
 from throttlewatch.cli.settings import load_settings

@@ -211,7 +211,7 @@ import os, pkgutil, signal, sys
 from pathlib import Path
 from throttlewatch.alerts.service import AlertService
 from throttlewatch.alerts.settings import AlertSettings
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
 
 data, url, hook, now, step = sys.argv[1:]
 place, name = step.rsplit(".", 1)

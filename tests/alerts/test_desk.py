@@ -6,7 +6,7 @@ from tests.support.alerting import Watch, at
 from tests.support.events import rejection, snapshot
 from throttlewatch.alerts.desk import AlertDesk, DeskError, NotFound
 from throttlewatch.alerts.settings import AlertSettings
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
 
 
 def test_an_alert_has_its_leaders_and_its_chart(watch):

@@ -4,8 +4,8 @@ from datetime import UTC, datetime, timedelta
 
 from tests.support.alerting import Watch
 from tests.support.clickhouse import StandIn
-from throttlewatch.analytics.health import Note, record
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.writing.notes import Note, record
 
 
 def stages(watch, rule):

@@ -1,7 +1,7 @@
 import csv
 import io
 
-from throttlewatch.analytics.export import to_csv
+from throttlewatch.analytics.user_sql.export import to_csv
 
 
 def test_formulas_stay_text_and_numbers_stay_numbers():

@@ -4,10 +4,10 @@ import threading
 import pytest
 
 from tests.support.events import rejection, snapshot
-from throttlewatch.analytics import guard
-from throttlewatch.analytics.guard import QueryBusy, QueryRefused, run_query
-from throttlewatch.analytics.store import Store
-from throttlewatch.analytics.writer import EventWriter
+from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.user_sql import guard
+from throttlewatch.analytics.user_sql.guard import QueryBusy, QueryRefused, run_query
+from throttlewatch.analytics.writing.writer import EventWriter
 
 
 @pytest.fixture(scope="module")

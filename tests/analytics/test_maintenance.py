@@ -7,10 +7,10 @@ import pyarrow as pa
 from benchmarks.faults import ROLLUPS
 from tests.support.events import NOON, rejection, snapshot
 from tests.support.services import wait_for
-from throttlewatch.analytics.backup import backup, restore
-from throttlewatch.analytics.health import read_health
-from throttlewatch.analytics.maintenance import read_retention, repair, set_retention
-from throttlewatch.analytics.writer import EventWriter
+from throttlewatch.analytics.admin.backup import backup, restore
+from throttlewatch.analytics.writing.maintenance import read_retention, repair, set_retention
+from throttlewatch.analytics.writing.notes import read_health
+from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.ingest.settings import IngestSettings
 
 

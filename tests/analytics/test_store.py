@@ -13,13 +13,13 @@ import pytest
 from tests.support.events import rejection
 from tests.support.services import free_port
 from throttlewatch import ThrottlewatchError
-from throttlewatch.analytics.migrate import MIGRATIONS
-from throttlewatch.analytics.store import Store, StoreError, StoreUnavailable
-from throttlewatch.analytics.writer import TABLES, EventWriter
+from throttlewatch.analytics.engine.migrate import MIGRATIONS
+from throttlewatch.analytics.engine.store import Store, StoreError, StoreUnavailable
+from throttlewatch.analytics.writing.writer import TABLES, EventWriter
 
 OWNER = """
 import pathlib, sys
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
 with Store(pathlib.Path(sys.argv[1])) as store:
     print(store.value("SELECT 1"), flush=True)
     sys.stdin.read()

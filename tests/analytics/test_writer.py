@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from benchmarks.faults import ROLLUPS
 from tests.support.events import NOON, rejection, snapshot
-from throttlewatch.analytics import writer as writing
-from throttlewatch.analytics.store import StoreUnavailable
-from throttlewatch.analytics.writer import TABLES, EventWriter
+from throttlewatch.analytics.engine.store import StoreUnavailable
+from throttlewatch.analytics.writing import writer as writing
+from throttlewatch.analytics.writing.writer import TABLES, EventWriter
 from throttlewatch.events import MAX_LINE_BYTES, Demand, Heartbeat, encode_lines
 
 HOSTILE = ["o'neil\\", "a\0b\n", "{x:String} %s $1$", "日本語", "');--"]

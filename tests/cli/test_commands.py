@@ -15,7 +15,7 @@ from tests.support.commands import invoke
 from tests.support.events import rejection
 from tests.support.pipeline import api, run
 from tests.support.services import THROTTLEWATCH, Process, free_port, wait_for
-from throttlewatch.analytics.writer import EventWriter
+from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.cli.main import COMMANDS
 from throttlewatch.cli.settings import load_settings
 from throttlewatch.events import encode_lines

@@ -7,9 +7,9 @@ import pytest
 from tests.support import commands
 from tests.support.alerting import Hook, Watch
 from tests.support.events import NOON, rejection, snapshot
-from throttlewatch.analytics import backup
-from throttlewatch.analytics.store import Store
-from throttlewatch.analytics.writer import EventWriter
+from throttlewatch.analytics.admin import backup
+from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import Demand, Heartbeat, encode_lines
 
 SAVED = ("rejections", "snapshots", "heartbeats", "demand", "dead_letters", "alerts")

@@ -7,7 +7,7 @@ from fastapi.testclient import TestClient
 from tests.support.events import NOON
 from throttlewatch.alerts.desk import AlertDesk
 from throttlewatch.alerts.service import AlertService
-from throttlewatch.analytics.writer import EventWriter
+from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.cli.settings import Settings
 from throttlewatch.dashboard.access import Tokens
 from throttlewatch.dashboard.app import create_app

@@ -4,7 +4,7 @@ from fastapi.openapi.utils import get_openapi
 
 from tests.support.attack import attack
 from tests.support.manual import page
-from throttlewatch.analytics.pages.scope import FILTERS
+from throttlewatch.analytics.queries.pages.scope import FILTERS
 from throttlewatch.dashboard.settings import DashboardSettings
 
 PAGE = page("dashboard.md")

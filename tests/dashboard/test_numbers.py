@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.corpus import END, fill
-from throttlewatch.analytics.pages import coverage, offenders, traffic
-from throttlewatch.analytics.pages.scope import DAY, Scope
+from throttlewatch.analytics.queries.pages import coverage, offenders, traffic
+from throttlewatch.analytics.queries.pages.scope import DAY, Scope
 
 FILTERS = [{}, {"service": "shop"}, {"policy": "api"}, {"endpoint": "/login"}, {"service": "api", "policy": "reports"}]
 

@@ -8,8 +8,8 @@ import pytest
 
 from tests.support.attack import at, attack
 from tests.support.events import rejection, snapshot
-from throttlewatch.analytics.health import Note, record
-from throttlewatch.analytics.writer import EventWriter
+from throttlewatch.analytics.writing.notes import Note, record
+from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import Heartbeat
 from throttlewatch.ingest.logs.entries import Entry
 from throttlewatch.ingest.replay import simulate

@@ -11,7 +11,7 @@ from fastapi.testclient import TestClient
 
 from tests.support.events import rejection
 from tests.support.services import wait_for
-from throttlewatch.analytics.writer import EventWriter
+from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import encode_lines
 from throttlewatch.ingest import intake as intake_module
 from throttlewatch.ingest.bodies import MAX_BODY_BYTES, MAX_LINES

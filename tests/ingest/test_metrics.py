@@ -9,9 +9,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.events import rejection, snapshot
 from tests.support.services import ROOT, free_port
-from throttlewatch.analytics.health import Note, record
-from throttlewatch.analytics.store import Store
-from throttlewatch.analytics.writer import EventWriter
+from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.writing.notes import Note, record
+from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import Heartbeat, encode_lines
 from throttlewatch.ingest import metrics
 

@@ -10,7 +10,7 @@ import pytest
 from tests.support.events import rejection
 from tests.support.pipeline import TOKENS, api, rows, run
 from tests.support.services import ROOT, THROTTLEWATCH, Process, free_port, listening, wait_for
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
 from throttlewatch.events import encode_lines
 from throttlewatch.events.delivery import check_destination, open_sink
 

@@ -12,8 +12,8 @@ from kafka import KafkaAdminClient, KafkaProducer, TopicPartition
 from tests.support.events import NOON, rejection
 from tests.support.kafka import PASSWORD, USER
 from tests.support.services import wait_for
-from throttlewatch.analytics.health import read_health, read_lag
-from throttlewatch.analytics.writer import EventWriter
+from throttlewatch.analytics.writing.notes import read_health, read_lag
+from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import encode_lines
 from throttlewatch.events.delivery import open_sink
 from throttlewatch.events.delivery.kafka_url import KafkaUrl

@@ -12,7 +12,7 @@ from tests.support.events import NOON, rejection, snapshot
 from throttlewatch.alerts.desk import AlertDesk
 from throttlewatch.alerts.service import AlertService
 from throttlewatch.alerts.settings import AlertSettings
-from throttlewatch.analytics.writer import EventWriter
+from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import Heartbeat
 
 

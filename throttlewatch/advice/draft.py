@@ -14,8 +14,8 @@ import yaml
 from throttlewatch import ThrottlewatchError
 from throttlewatch.advice.recommend import LEAST_REQUESTS, Advice
 from throttlewatch.advice.report import Report, advise
-from throttlewatch.analytics.batch import EARLIEST
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.writing.batch import EARLIEST
 from throttlewatch.ingest.logs.entries import Entry
 from throttlewatch.ingest.replay_store import store_replay
 from throttlewatch.limiter.policies.paths import EndpointNames, segments_of

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from throttlewatch.analytics.tuning import Coverage, Keys, Terms, TuningQueries
+from throttlewatch.analytics.queries.tuning import Coverage, Keys, Terms, TuningQueries
 from throttlewatch.limiter.policies.addresses import NO_ADDRESS
 from throttlewatch.limiter.policies.paths import OTHER
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 import yaml
 
-from throttlewatch.analytics.tuning import Coverage, Keys, Terms
+from throttlewatch.analytics.queries.tuning import Coverage, Keys, Terms
 from throttlewatch.limiter.policies.values import MAX_LIMIT, Rate
 from throttlewatch.text import counted
 

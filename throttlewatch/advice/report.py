@@ -6,8 +6,8 @@ from datetime import datetime
 from throttlewatch.advice import findings
 from throttlewatch.advice.findings import Finding
 from throttlewatch.advice.recommend import Advice, recommend
-from throttlewatch.analytics.store import Store
-from throttlewatch.analytics.tuning import TuningQueries
+from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.queries.tuning import TuningQueries
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from throttlewatch.alerts.breaches import Scanner, floor
 from throttlewatch.alerts.episodes import Breach, Episode, Labels, fold, merge_ranges
 from throttlewatch.alerts.rules import CountRule, DataRule, HealthRule, Rule, SqlRule
 from throttlewatch.alerts.settings import DAY, HOUR, MINUTE
-from throttlewatch.analytics.alerting.arrivals import end_of_data, stored_hours
-from throttlewatch.analytics.alerting.selection import EVERY_ORIGIN
-from throttlewatch.analytics.guard import QueryRefused
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.queries.alerting.arrivals import end_of_data, stored_hours
+from throttlewatch.analytics.queries.alerting.selection import EVERY_ORIGIN
+from throttlewatch.analytics.user_sql.guard import QueryRefused
 
 MAX_SQL_RUNS = 50_000
 ROWS_PER_PASS = 3_000_000

@@ -8,10 +8,10 @@ from pathlib import Path
 from throttlewatch.alerts.episodes import Breach, Episode, Labels
 from throttlewatch.alerts.rules import CountRule, DataRule, RatioRule, Rule, SqlRule
 from throttlewatch.alerts.settings import HOUR, MINUTE
-from throttlewatch.analytics.alerting.measures import Count, Cover, minute_shares, most_refused, sql_values
-from throttlewatch.analytics.alerting.selection import Group, Selection
-from throttlewatch.analytics.guard import QueryRefused
-from throttlewatch.analytics.store import Store, StoreError
+from throttlewatch.analytics.engine.store import Store, StoreError
+from throttlewatch.analytics.queries.alerting.measures import Count, Cover, minute_shares, most_refused, sql_values
+from throttlewatch.analytics.queries.alerting.selection import Group, Selection
+from throttlewatch.analytics.user_sql.guard import QueryRefused
 from throttlewatch.config.yaml_file import ConfigError
 
 TOP_COUNT = 5

@@ -6,7 +6,7 @@ from throttlewatch.alerts.breaches import Scanner, floor
 from throttlewatch.alerts.records import Alert, Chart, to_milliseconds, to_time
 from throttlewatch.alerts.rules import CountRule, DataRule, RatioRule
 from throttlewatch.alerts.settings import HOUR, MINUTE, SECOND
-from throttlewatch.analytics.alerting.measures import minute_shares, sql_values
+from throttlewatch.analytics.queries.alerting.measures import minute_shares, sql_values
 
 POINTS = 360
 SQL_POINTS = 40  # Each is a query.

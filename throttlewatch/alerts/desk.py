@@ -25,10 +25,10 @@ from throttlewatch.alerts.records import Action, Alert, Chart, Delivery, Pending
 from throttlewatch.alerts.rules import CountRule, HealthRule, RatioRule, Rule, RulesInForce, SqlRule
 from throttlewatch.alerts.settings import HOUR, SECOND, SEVERITIES, AlertSettings, parse_duration
 from throttlewatch.alerts.state import State, active_since, decode_episode, load_progress, load_silences
-from throttlewatch.analytics.alerting import copies
-from throttlewatch.analytics.alerting.arrivals import stored_hours
-from throttlewatch.analytics.alerting.selection import EVERY_ORIGIN
-from throttlewatch.analytics.store import Store, StoreUnavailable
+from throttlewatch.analytics.engine.store import Store, StoreUnavailable
+from throttlewatch.analytics.queries.alerting import copies
+from throttlewatch.analytics.queries.alerting.arrivals import stored_hours
+from throttlewatch.analytics.queries.alerting.selection import EVERY_ORIGIN
 from throttlewatch.config.yaml_file import ConfigError
 
 HISTORY_ORIGINS = ("import", "replay")

@@ -25,9 +25,9 @@ from throttlewatch.alerts.state import (
     save_episodes,
     save_progress,
 )
-from throttlewatch.analytics.alerting import arrivals
-from throttlewatch.analytics.alerting.copies import write_alerts
-from throttlewatch.analytics.store import Store, StoreError, StoreUnavailable
+from throttlewatch.analytics.engine.store import Store, StoreError, StoreUnavailable
+from throttlewatch.analytics.queries.alerting import arrivals
+from throttlewatch.analytics.queries.alerting.copies import write_alerts
 
 VISIBLE_WITHIN = 2 * MINUTE
 """A row is stamped when its insert begins, and can be read by this much later."""

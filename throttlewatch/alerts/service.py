@@ -15,7 +15,7 @@ from throttlewatch.alerts.breaches import check_queries
 from throttlewatch.alerts.evaluator import Evaluator
 from throttlewatch.alerts.messages import Notice
 from throttlewatch.alerts.settings import SECOND, AlertSettings
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
 
 DELIVERY_TICK_SECONDS = 0.25
 

@@ -10,8 +10,8 @@ from throttlewatch.alerts.episodes import Episode
 from throttlewatch.alerts.records import to_milliseconds
 from throttlewatch.alerts.rules import Rule
 from throttlewatch.alerts.timeline_file import START, Expected, Timeline, load_timelines
-from throttlewatch.analytics.store import Store
-from throttlewatch.analytics.writer import EventWriter
+from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.writing.writer import EventWriter
 
 
 def run_timelines(path: Path, default_rules: Path | None = None) -> Iterator[tuple[str, list[str]]]:

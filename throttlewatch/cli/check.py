@@ -57,7 +57,7 @@ def _rules(path: Path | None) -> list[str]:
     rules = load_rules(path)
     if any(isinstance(rule, SqlRule) for rule in rules):
         from throttlewatch.alerts.breaches import check_queries
-        from throttlewatch.analytics.store import Store
+        from throttlewatch.analytics.engine.store import Store
 
         with tempfile.TemporaryDirectory() as data, Store(Path(data)) as store:
             check_queries(store, rules, path)

@@ -17,7 +17,7 @@ from throttlewatch.ingest.logs.reader import SHOWN_LINES, LogReader
 from throttlewatch.text import counted, printable
 
 if TYPE_CHECKING:
-    from throttlewatch.analytics.writer import WriteReport
+    from throttlewatch.analytics.writing.writer import WriteReport
     from throttlewatch.ingest.logs.importer import Importer, LogImport
     from throttlewatch.ingest.replay import Difference, Outcome
     from throttlewatch.limiter.policies.schema import LimiterConfig
@@ -197,7 +197,7 @@ def report_comparison(
         return
     rows = [astuple(difference) for difference in differences]
     if output == "csv":
-        from throttlewatch.analytics.export import to_csv
+        from throttlewatch.analytics.user_sql.export import to_csv
 
         click.echo(to_csv(["client", "only_first", "only_second", "both"], rows).encode(), nl=False)
         return

@@ -30,7 +30,7 @@ from throttlewatch.ingest.logs.read_ahead import can_read_ahead, reading_ahead
 from throttlewatch.ingest.logs.times import time_zone
 
 if TYPE_CHECKING:
-    from throttlewatch.analytics.store import Store
+    from throttlewatch.analytics.engine.store import Store
     from throttlewatch.cli.settings import Settings
     from throttlewatch.ingest.logs.entries import Entry
     from throttlewatch.ingest.logs.importer import Importer
@@ -102,7 +102,7 @@ def import_(settings: "Settings", files: Sequence[str], follow: bool, to: str | 
 
     A line that was imported before, under any file name, is not counted again.
     """
-    from throttlewatch.analytics.log_ledger import has_rows
+    from throttlewatch.analytics.writing.log_ledger import has_rows
     from throttlewatch.ingest.logs.describing import ImportOptions
     from throttlewatch.ingest.logs.destinations import RemoteDestination, StoreDestination
     from throttlewatch.ingest.logs.importer import Importer

@@ -11,7 +11,7 @@ from throttlewatch.cli.options import with_settings
 from throttlewatch.cli.output import print_table
 
 if TYPE_CHECKING:
-    from throttlewatch.analytics.store import Store
+    from throttlewatch.analytics.engine.store import Store
     from throttlewatch.cli.settings import Settings
 
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 def forget(settings: "Settings", client: str | None, ip: str | None) -> None:
     """Erase one client's or one address's rows, for good."""
     from throttlewatch.alerts.desk import AlertDesk
-    from throttlewatch.analytics import forget as erasing
+    from throttlewatch.analytics.admin import forget as erasing
     from throttlewatch.events import clip
     from throttlewatch.limiter.policies.keys import fold
 
@@ -43,7 +43,7 @@ def forget(settings: "Settings", client: str | None, ip: str | None) -> None:
 @with_settings
 def backup(settings: "Settings", file: Path) -> None:
     """Copy events, alerts and alert state to a new FILE. `serve` can keep running."""
-    from throttlewatch.analytics.backup import backup
+    from throttlewatch.analytics.admin.backup import backup
 
     with _open_existing(settings) as store:
         print_table(["table", "rows"], sorted(backup(store, file).items()))
@@ -54,7 +54,7 @@ def backup(settings: "Settings", file: Path) -> None:
 @with_settings
 def restore(settings: "Settings", file: Path) -> None:
     """Add a backup's rows to the store, embedded or a server. Rows that it already has are skipped."""
-    from throttlewatch.analytics.backup import ALERT_STATE, restore
+    from throttlewatch.analytics.admin.backup import ALERT_STATE, restore
 
     with settings.open_store() as store:
         rows = restore(store, file, settings.retention())

@@ -12,7 +12,7 @@ from fastapi import Depends, FastAPI
 from throttlewatch import ThrottlewatchError
 from throttlewatch.alerts.desk import AlertDesk
 from throttlewatch.alerts.service import AlertService
-from throttlewatch.analytics.store import Store, StoreUnavailable
+from throttlewatch.analytics.engine.store import Store, StoreUnavailable
 from throttlewatch.cli.settings import Settings
 from throttlewatch.dashboard.access import Tokens
 from throttlewatch.dashboard.app import create_app

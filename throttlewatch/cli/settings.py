@@ -19,7 +19,7 @@ from throttlewatch.ingest.settings import IngestSettings
 from throttlewatch.text import printable
 
 if TYPE_CHECKING:
-    from throttlewatch.analytics.store import Store
+    from throttlewatch.analytics.engine.store import Store
 
 DEFAULT_FILE = Path("throttlewatch.yaml")
 
@@ -43,7 +43,7 @@ class Settings(IngestSettings, AlertSettings, DashboardSettings, BaseSettings):
         return env_settings, init_settings
 
     def open_store(self) -> "Store":
-        from throttlewatch.analytics.store import Store
+        from throttlewatch.analytics.engine.store import Store
 
         return Store(self.data, self.clickhouse.get_secret_value() if self.clickhouse else None)
 

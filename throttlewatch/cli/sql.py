@@ -21,8 +21,8 @@ MAX_SECONDS = 300
 @with_settings
 def sql(settings: "Settings", query: str, form: str) -> None:
     """Run one read-only SQL query. With - as QUERY, it is read from standard input."""
-    from throttlewatch.analytics.export import to_csv
-    from throttlewatch.analytics.guard import MAX_QUERY_BYTES, run_query
+    from throttlewatch.analytics.user_sql.export import to_csv
+    from throttlewatch.analytics.user_sql.guard import MAX_QUERY_BYTES, run_query
     from throttlewatch.cli.output import print_json, print_table
 
     if query == "-":

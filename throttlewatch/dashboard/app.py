@@ -14,8 +14,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from throttlewatch import ThrottlewatchError
 from throttlewatch.alerts.desk import AlertDesk, NotFound
-from throttlewatch.analytics.guard import QueryBusy
-from throttlewatch.analytics.store import Store, StoreError
+from throttlewatch.analytics.engine.store import Store, StoreError
+from throttlewatch.analytics.user_sql.guard import QueryBusy
 from throttlewatch.dashboard import assets
 from throttlewatch.dashboard.access import Access, Tokens
 from throttlewatch.dashboard.routes import alerts, events, health, login, offenders, overview, sql, tuning

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from typing import Any
 
-from throttlewatch.analytics.pages.offenders import NAMED_CLIENTS
+from throttlewatch.analytics.queries.pages.offenders import NAMED_CLIENTS
 from throttlewatch.limiter.policies.addresses import Addresses
 from throttlewatch.text import counted
 

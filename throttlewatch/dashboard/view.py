@@ -15,7 +15,7 @@ from fastapi import Depends, Request
 
 from throttlewatch import ThrottlewatchError
 from throttlewatch.alerts.records import Alert
-from throttlewatch.analytics.pages.scope import DAY, FILTERS, HOUR, MINUTE, TRAFFIC_FILTERS, Scope, moment
+from throttlewatch.analytics.queries.pages.scope import DAY, FILTERS, HOUR, MINUTE, TRAFFIC_FILTERS, Scope, moment
 from throttlewatch.config.durations import parse_seconds
 
 DEFAULT_RANGE = "1h"

@@ -10,9 +10,9 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from throttlewatch.alerts.desk import AlertDesk
-from throttlewatch.analytics.pages import coverage
-from throttlewatch.analytics.pages.scope import DAY
-from throttlewatch.analytics.store import Store, StoreError
+from throttlewatch.analytics.engine.store import Store, StoreError
+from throttlewatch.analytics.queries.pages import coverage
+from throttlewatch.analytics.queries.pages.scope import DAY
 from throttlewatch.dashboard import assets, figures, wording
 from throttlewatch.dashboard.view import CurrentView, View, around, between
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import BinaryIO
 
-from throttlewatch.analytics.store import Store
-from throttlewatch.analytics.writer import Batch, EventWriter, WriteReport
+from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.writing.writer import Batch, EventWriter, WriteReport
 from throttlewatch.events import MAX_LINE_BYTES
 
 _READ_BYTES = 2**20

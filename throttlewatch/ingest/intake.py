@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from fastapi import APIRouter, HTTPException, Request
 from starlette.requests import ClientDisconnect
 
-from throttlewatch.analytics.store import StoreError
-from throttlewatch.analytics.writer import Batch, EventWriter
+from throttlewatch.analytics.engine.store import StoreError
+from throttlewatch.analytics.writing.writer import Batch, EventWriter
 from throttlewatch.ingest.bodies import MAX_BODY_BYTES, too_large, unpack
 
 log = logging.getLogger(__name__)

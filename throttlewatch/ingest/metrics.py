@@ -14,8 +14,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.registry import Collector
 
-from throttlewatch.analytics.health import read_health
-from throttlewatch.analytics.store import Store, StoreError
+from throttlewatch.analytics.engine.store import Store, StoreError
+from throttlewatch.analytics.writing.notes import read_health
 
 _POLICY = ("service", "policy")
 _COUNTERS = {

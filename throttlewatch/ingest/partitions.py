@@ -15,8 +15,8 @@ from kafka.errors import (
     TopicAlreadyExistsError,
 )
 
-from throttlewatch.analytics.health import Note, record
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.writing.notes import Note, record
 from throttlewatch.events.delivery.kafka_url import KafkaUrl
 from throttlewatch.ingest.settings import IngestSettings
 

@@ -7,10 +7,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.analytics.log_ledger import has_rows, replayed_requests
-from throttlewatch.analytics.maintenance import delete_sources
-from throttlewatch.analytics.store import Store
-from throttlewatch.analytics.writer import EventWriter
+from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.writing.log_ledger import has_rows, replayed_requests
+from throttlewatch.analytics.writing.maintenance import delete_sources
+from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import Event, Sink
 from throttlewatch.ingest.logs.entries import Entry
 from throttlewatch.ingest.replay import Outcome, simulate

@@ -7,10 +7,10 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
-from throttlewatch.analytics.health import Note, record
-from throttlewatch.analytics.maintenance import repair, set_retention
-from throttlewatch.analytics.store import Store, StoreError
-from throttlewatch.analytics.writer import EventWriter
+from throttlewatch.analytics.engine.store import Store, StoreError
+from throttlewatch.analytics.writing.maintenance import repair, set_retention
+from throttlewatch.analytics.writing.notes import Note, record
+from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.ingest.intake import Intake
 from throttlewatch.ingest.settings import IngestSettings
 

@@ -15,9 +15,9 @@ from typing import Any
 from kafka import TopicPartition
 from kafka.errors import KafkaError
 
-from throttlewatch.analytics.health import record
-from throttlewatch.analytics.store import Store, StoreError
-from throttlewatch.analytics.writer import Batch, EventWriter, WriteReport
+from throttlewatch.analytics.engine.store import Store, StoreError
+from throttlewatch.analytics.writing.notes import record
+from throttlewatch.analytics.writing.writer import Batch, EventWriter, WriteReport
 from throttlewatch.events.delivery.kafka_url import KafkaUrl
 from throttlewatch.ingest.partitions import Partitions, TopicRecreated, create_topic
 from throttlewatch.ingest.settings import IngestSettings

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.logs import empty
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
 from throttlewatch.ingest.logs import files, importer
 
 

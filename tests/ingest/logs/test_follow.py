@@ -9,9 +9,9 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from tests.support.logs import START, access, append, error, import_log, text, totals, write
-from throttlewatch.analytics.log_ledger import LogLedger
-from throttlewatch.analytics.store import Store, StoreUnavailable
-from throttlewatch.analytics.writer import EventWriter
+from throttlewatch.analytics.engine.store import Store, StoreUnavailable
+from throttlewatch.analytics.writing.log_ledger import LogLedger
+from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.cli.log_reports import FollowReport
 from throttlewatch.events import decoder
 from throttlewatch.ingest.logs.describing import ImportOptions

@@ -19,8 +19,8 @@ from tests.support.logs import (
 )
 from throttlewatch.alerts.desk import AlertDesk
 from throttlewatch.alerts.settings import AlertSettings
-from throttlewatch.analytics.log_ledger import LogLedger
-from throttlewatch.analytics.store import StoreUnavailable
+from throttlewatch.analytics.engine.store import StoreUnavailable
+from throttlewatch.analytics.writing.log_ledger import LogLedger
 from throttlewatch.ingest.logs.entries import LogError
 from throttlewatch.limiter.policies.paths import MOST_ENDPOINTS
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
 from throttlewatch.cli.demo import visitors
 from throttlewatch.cli.demo.shop import create_shop
 from throttlewatch.cli.log_format import configure_logging

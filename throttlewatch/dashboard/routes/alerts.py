@@ -9,7 +9,7 @@ from throttlewatch.alerts.desk import AlertDesk, DeskError, NotFound
 from throttlewatch.alerts.records import Alert
 from throttlewatch.alerts.rules import HealthRule, rules_from
 from throttlewatch.alerts.settings import SEVERITIES
-from throttlewatch.analytics.pages.scope import DAY, TRAFFIC_FILTERS, Scope, moment
+from throttlewatch.analytics.queries.pages.scope import DAY, TRAFFIC_FILTERS, Scope, moment
 from throttlewatch.config.yaml_file import ConfigError, parse_yaml
 from throttlewatch.dashboard.deny_list import network_of
 from throttlewatch.dashboard.view import CurrentView

@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapi import APIRouter
 
-from throttlewatch.analytics.pages import search
+from throttlewatch.analytics.queries.pages import search
 from throttlewatch.dashboard.view import CurrentView
 from throttlewatch.dashboard.web import CurrentStore, Limit, page, panel
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from throttlewatch.analytics.health import read_health
-from throttlewatch.analytics.pages import coverage
-from throttlewatch.analytics.pages.scope import moment
+from throttlewatch.analytics.queries.pages import coverage
+from throttlewatch.analytics.queries.pages.scope import moment
+from throttlewatch.analytics.writing.notes import read_health
 from throttlewatch.dashboard.view import CurrentView
 from throttlewatch.dashboard.web import CurrentDesk, CurrentStore, panel, render
 

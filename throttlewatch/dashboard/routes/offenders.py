@@ -5,11 +5,11 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
-from throttlewatch.analytics.export import to_csv
-from throttlewatch.analytics.pages import offenders
-from throttlewatch.analytics.pages.offenders import Caller
-from throttlewatch.analytics.pages.scope import moment
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.queries.pages import offenders
+from throttlewatch.analytics.queries.pages.offenders import Caller
+from throttlewatch.analytics.queries.pages.scope import moment
+from throttlewatch.analytics.user_sql.export import to_csv
 from throttlewatch.dashboard.deny_list import DenyList, draw_up
 from throttlewatch.dashboard.view import CurrentView, View
 from throttlewatch.dashboard.web import CurrentStore, Limit, download, page, panel, render

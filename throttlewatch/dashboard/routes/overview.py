@@ -8,9 +8,9 @@ from fastapi import APIRouter
 
 from throttlewatch.alerts.records import Alert
 from throttlewatch.alerts.rules import RatioRule
-from throttlewatch.analytics.health import read_health
-from throttlewatch.analytics.pages import coverage, traffic
-from throttlewatch.analytics.pages.scope import TRAFFIC_FILTERS, Scope, moment
+from throttlewatch.analytics.queries.pages import coverage, traffic
+from throttlewatch.analytics.queries.pages.scope import TRAFFIC_FILTERS, Scope, moment
+from throttlewatch.analytics.writing.notes import read_health
 from throttlewatch.dashboard.routes.alerts import alerts_in
 from throttlewatch.dashboard.view import CurrentView
 from throttlewatch.dashboard.web import CurrentDesk, CurrentStore, Limit, latest_range, page, panel

@@ -6,10 +6,10 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
-from throttlewatch.analytics.export import to_csv
-from throttlewatch.analytics.guard import MAX_QUERY_BYTES, QueryBusy, QueryRefused, run_query
-from throttlewatch.analytics.pages import console
-from throttlewatch.analytics.pages.scope import TRAFFIC_FILTERS
+from throttlewatch.analytics.queries.pages import console
+from throttlewatch.analytics.queries.pages.scope import TRAFFIC_FILTERS
+from throttlewatch.analytics.user_sql.export import to_csv
+from throttlewatch.analytics.user_sql.guard import MAX_QUERY_BYTES, QueryBusy, QueryRefused, run_query
 from throttlewatch.dashboard.view import CurrentView
 from throttlewatch.dashboard.web import CurrentStore, download, json_response, page, panel, read_body
 

@@ -6,8 +6,8 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
 from throttlewatch.advice.report import advise
-from throttlewatch.analytics.pages.scope import moment
-from throttlewatch.analytics.tuning import TuningQueries
+from throttlewatch.analytics.queries.pages.scope import moment
+from throttlewatch.analytics.queries.tuning import TuningQueries
 from throttlewatch.dashboard.view import CurrentView, between
 from throttlewatch.dashboard.web import CurrentStore, panel, render
 

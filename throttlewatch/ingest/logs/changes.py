@@ -14,8 +14,8 @@ from typing import cast
 from msgspec import Struct
 from msgspec.structs import replace
 
-from throttlewatch.analytics.log_ledger import LogLedger, Piece, Retraction, Sighting
-from throttlewatch.analytics.writer import HISTORY_PREFIX
+from throttlewatch.analytics.writing.log_ledger import LogLedger, Piece, Retraction, Sighting
+from throttlewatch.analytics.writing.writer import HISTORY_PREFIX
 from throttlewatch.events import ALL_POLICIES, Origin, Rejection, Snapshot, clip
 from throttlewatch.ingest.logs.describing import DEFAULT_STATUS, Describer
 from throttlewatch.ingest.logs.entries import Entry, Record, Totals

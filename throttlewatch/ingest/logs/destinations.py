@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.analytics.store import Store
-from throttlewatch.analytics.writer import EventWriter
+from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import Event, Origin
 from throttlewatch.events.delivery import open_sink
 from throttlewatch.events.delivery.transports import transport_for

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Protocol
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.analytics.store import StoreUnavailable
+from throttlewatch.analytics.engine.store import StoreUnavailable
 from throttlewatch.events import Heartbeat, Origin
 from throttlewatch.ingest.logs.destinations import DestinationUnavailable
 from throttlewatch.ingest.logs.formats import combined, nginx_error

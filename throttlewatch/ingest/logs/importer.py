@@ -17,9 +17,9 @@ from pathlib import Path
 
 import msgspec
 
-from throttlewatch.analytics.log_ledger import LogLedger, Piece
-from throttlewatch.analytics.maintenance import delete_sources
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.writing.log_ledger import LogLedger, Piece
+from throttlewatch.analytics.writing.maintenance import delete_sources
 from throttlewatch.events import Origin
 from throttlewatch.ingest.logs.changes import SOURCE_PREFIXES, Change, ChangeBuilder, Figures
 from throttlewatch.ingest.logs.describing import Describer, ImportOptions

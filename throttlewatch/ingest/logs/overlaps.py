@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from operator import attrgetter
 
-from throttlewatch.analytics.log_ledger import Piece
+from throttlewatch.analytics.writing.log_ledger import Piece
 from throttlewatch.ingest.logs.entries import Entry, Record
 
 SHORTEST_RUN = 4

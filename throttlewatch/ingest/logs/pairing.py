@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from functools import lru_cache
 
-from throttlewatch.analytics.log_ledger import LogLedger, Sighting
+from throttlewatch.analytics.writing.log_ledger import LogLedger, Sighting
 
 NGINX_STATUSES = frozenset({429, 444, 503})
 """With which nginx may have refused, whatever the import was told."""

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from zlib import crc32
 
-from throttlewatch.analytics.log_ledger import LogLedger, Piece
+from throttlewatch.analytics.writing.log_ledger import LogLedger, Piece
 
 START = Piece()
 """What comes before a log's first piece."""

@@ -15,11 +15,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.analytics.batch import TABLES
-from throttlewatch.analytics.maintenance import read_retention, set_retention
-from throttlewatch.analytics.migrate import MIGRATIONS
-from throttlewatch.analytics.store import Store
-from throttlewatch.analytics.writer import EventWriter
+from throttlewatch.analytics.engine.migrate import MIGRATIONS
+from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.writing.batch import TABLES
+from throttlewatch.analytics.writing.maintenance import read_retention, set_retention
+from throttlewatch.analytics.writing.writer import EventWriter
 
 ROWS_PER_FILE = 250_000
 ALERT_STATE = "alerts.sqlite"

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Literal
 
-from throttlewatch.analytics.pages.scope import DAY, MINUTE, Scope
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.queries.pages.scope import DAY, MINUTE, Scope
 from throttlewatch.events import ALL_POLICIES
 
 Part = Literal["endpoint", "policy"]

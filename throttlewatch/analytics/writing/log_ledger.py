@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import msgspec
 from msgspec import Struct
 
-from throttlewatch.analytics.identities import literal
-from throttlewatch.analytics.maintenance import delete_rows, mutate
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.writing.identities import literal
+from throttlewatch.analytics.writing.maintenance import delete_rows, mutate
 from throttlewatch.events import encode_lines
 
 _SEQS_IN_A_STATEMENT = 10_000

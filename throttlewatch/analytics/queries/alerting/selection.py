@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from clickhouse_connect.driver.binding import quote_identifier
 
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
 from throttlewatch.events import ALL_POLICIES
 
 EVERY_ORIGIN = ("live", "import", "replay")

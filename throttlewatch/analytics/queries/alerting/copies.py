@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from throttlewatch.analytics.alerting.selection import literal, moment
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.queries.alerting.selection import literal, moment
 
 
 def write_alerts(store: Store, alerts: Sequence[Any]) -> None:

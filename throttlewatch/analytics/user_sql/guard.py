@@ -12,8 +12,8 @@ from typing import Any
 import msgspec
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.analytics.allow_list import ONLY_SELECT, TABLES, QueryRefused, check_tree, read_catalog
-from throttlewatch.analytics.store import Store, StoreError, StoreUnavailable
+from throttlewatch.analytics.engine.store import Store, StoreError, StoreUnavailable
+from throttlewatch.analytics.user_sql.allow_list import ONLY_SELECT, TABLES, QueryRefused, check_tree, read_catalog
 
 __all__ = ["TABLES", "QueryBusy", "QueryRefused", "QueryResult", "check_query", "run_query"]
 

@@ -2,10 +2,10 @@
 
 from textwrap import dedent
 
-from throttlewatch.analytics.guard import TABLES
-from throttlewatch.analytics.pages.offenders import OWN_DOING
-from throttlewatch.analytics.pages.scope import Scope, during
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.queries.pages.offenders import OWN_DOING
+from throttlewatch.analytics.queries.pages.scope import Scope, during
+from throttlewatch.analytics.user_sql.guard import TABLES
 
 _EXAMPLES = {
     "Most refused clients": """

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 
-from throttlewatch.analytics.batch import TABLES
-from throttlewatch.analytics.health import Note, record
-from throttlewatch.analytics.identities import literal
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.writing.batch import TABLES
+from throttlewatch.analytics.writing.identities import literal
+from throttlewatch.analytics.writing.notes import Note, record
 
 _RACE_SECONDS = 600
 """Two copies of an event are stored only by writers that overlap, so never further apart than this."""

@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.analytics.pages.scope import Scope
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.queries.pages.scope import Scope
 
 
 def page(store: Store, scope: Scope, limit: int, before: str = "") -> dict[str, Any]:

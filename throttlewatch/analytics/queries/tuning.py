@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
 
 DEFAULT_SPAN = timedelta(days=7)
 NAMED_KEYS = 200

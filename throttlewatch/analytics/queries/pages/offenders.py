@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from ipaddress import IPv6Address
 from typing import Any, Literal, NamedTuple
 
-from throttlewatch.analytics.pages.scope import DAY, NETWORK, Scope
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.queries.pages.scope import DAY, NETWORK, Scope
 
 Caller = Literal["client", "ip", "network"]
 Facet = Literal["policy", "endpoint", "client", "ip", "target", "user_agent"]

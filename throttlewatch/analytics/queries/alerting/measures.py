@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from throttlewatch.analytics.alerting.selection import (
+from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.queries.alerting.selection import (
     Group,
     Selection,
     between,
@@ -16,8 +17,7 @@ from throttlewatch.analytics.alerting.selection import (
     periods,
     text,
 )
-from throttlewatch.analytics.guard import TABLES, QueryRefused, check_query, run_query
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.user_sql.guard import TABLES, QueryRefused, check_query, run_query
 
 MAX_SQL_ROWS = 100_000
 _MINUTE = "intDiv(toUnixTimestamp64Milli(ts), 60000) * 60000"

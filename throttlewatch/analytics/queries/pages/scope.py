@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from clickhouse_connect.driver.binding import format_str
 
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
 from throttlewatch.events import ALL_POLICIES
 
 MINUTE, HOUR, DAY = 60, 3600, 86_400

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from throttlewatch.analytics.pages.scope import DAY, MINUTE, Scope, during
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.queries.pages.scope import DAY, MINUTE, Scope, during
 
 _MISSED_HEARTBEATS = 3
 _GRACE_SECONDS = 30

@@ -19,9 +19,9 @@ from clickhouse_connect.driver.httpclient import HttpClient
 from filelock import FileLock
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.analytics.counters import WriteCounters
-from throttlewatch.analytics.embedded import EmbeddedEngine, rows_in_file
-from throttlewatch.analytics.migrate import migrate
+from throttlewatch.analytics.engine.counters import WriteCounters
+from throttlewatch.analytics.engine.embedded import EmbeddedEngine, rows_in_file
+from throttlewatch.analytics.engine.migrate import migrate
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -15,9 +15,9 @@ from typing import Self
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from throttlewatch.analytics.batch import TABLES, BadLine, Batch
-from throttlewatch.analytics.identities import new_rows
-from throttlewatch.analytics.store import ConnectionLost, Store, StoreError, StoreUnavailable
+from throttlewatch.analytics.engine.store import ConnectionLost, Store, StoreError, StoreUnavailable
+from throttlewatch.analytics.writing.batch import TABLES, BadLine, Batch
+from throttlewatch.analytics.writing.identities import new_rows
 from throttlewatch.events import Event, Origin
 
 __all__ = ["HISTORY_PREFIX", "TABLES", "BadLine", "Batch", "EventWriter", "WriteReport"]

@@ -11,7 +11,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
 
 TABLES = ("rejections", "snapshots", "traffic", "alerts", "heartbeats", "demand", "dead_letters", "pipeline_health")
 ONLY_SELECT = "only a SELECT query is allowed"

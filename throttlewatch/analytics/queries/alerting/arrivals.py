@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from throttlewatch.analytics.alerting.selection import moment, of_origin
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.queries.alerting.selection import moment, of_origin
 
 _TS = "toUnixTimestamp64Milli(ts)"
 _ENDS = {

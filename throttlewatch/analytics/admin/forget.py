@@ -5,9 +5,9 @@ import re
 import time
 from collections.abc import Collection
 
-from throttlewatch.analytics.identities import literal
-from throttlewatch.analytics.maintenance import delete_rows, mutate
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.writing.identities import literal
+from throttlewatch.analytics.writing.maintenance import delete_rows, mutate
 
 _PURGE_SECONDS = 60
 

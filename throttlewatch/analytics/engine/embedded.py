@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 from throttlewatch import ThrottlewatchError
 
 if TYPE_CHECKING:
-    from throttlewatch.analytics.front import Front
+    from throttlewatch.analytics.engine.http_interface import Front
 
 _GUEST_SECONDS = 20
 _POLL_SECONDS = 0.002
@@ -63,7 +63,9 @@ class EmbeddedEngine:
             return self._address.read_text()
         with ExitStack() as undo:
             undo.callback(self._ownership.release)
-            from throttlewatch.analytics.front import Front  # Loads the engine, which only its owner needs.
+            from throttlewatch.analytics.engine.http_interface import (
+                Front,  # Loads the engine, which only its owner needs.
+            )
 
             try:
                 front = Front(self.connection_string)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from throttlewatch.analytics.store import Store
+from throttlewatch.analytics.engine.store import Store
 
 _LITERAL_BYTES = 100_000  # ClickHouse reads at most 256 KiB of a statement.
 Range = tuple[str, int, int]

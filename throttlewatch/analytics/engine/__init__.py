@@ -1,0 +1,1 @@
+"""The connection to ClickHouse, embedded or a server, and its migrations."""

@@ -1,0 +1,1 @@
+"""Users' own SQL: what it may do, and its results as text."""

@@ -1,0 +1,1 @@
+"""Everything that adds rows or removes them."""
