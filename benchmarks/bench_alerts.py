@@ -26,8 +26,8 @@ from benchmarks import corpus
 from benchmarks.table import Row
 from tests.support.alerting import Hook
 from tests.support.services import wait_for
-from throttlewatch.alerts import evaluator
-from throttlewatch.alerts.backtest import backtest
+from throttlewatch.alerts.evaluation import evaluator
+from throttlewatch.alerts.evaluation.backtest import backtest
 from throttlewatch.alerts.records import to_milliseconds
 from throttlewatch.alerts.rules import load_rules
 from throttlewatch.alerts.service import AlertService

@@ -21,7 +21,7 @@ from fastapi.testclient import TestClient
 
 from benchmarks.corpus import END, cached, settle
 from benchmarks.table import Row
-from throttlewatch.alerts.desk import AlertDesk
+from throttlewatch.alerts.api import AlertDesk
 from throttlewatch.analytics.engine.store import Store
 from throttlewatch.analytics.queries.pages.offenders import OWN_DOING
 from throttlewatch.analytics.queries.pages.scope import DAY, NETWORK, during

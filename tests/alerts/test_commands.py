@@ -13,8 +13,9 @@ from tests.support import commands
 from tests.support.manual import ALERTS_PAGE, RECEIVERS_PAGE, blocks
 from tests.support.pipeline import run
 from tests.support.services import ROOT
-from throttlewatch.alerts import rules, settings, timeline_file
-from throttlewatch.alerts.receivers import check_receiver
+from throttlewatch.alerts import rules, settings
+from throttlewatch.alerts.notify.receivers import check_receiver
+from throttlewatch.alerts.testing import timeline_file
 from throttlewatch.analytics.user_sql.guard import run_query
 from throttlewatch.cli.alerts import alerts
 from throttlewatch.cli.main import main

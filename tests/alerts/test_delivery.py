@@ -142,7 +142,7 @@ def test_a_silence_holds_back_notices_until_it_ends(watch, hook):
 
 
 def test_a_trickle_of_alerts_is_gathered_after_a_burst(watch, hook, monkeypatch):
-    monkeypatch.setattr("throttlewatch.alerts.outbox.BURST", 2)
+    monkeypatch.setattr("throttlewatch.alerts.notify.outbox.BURST", 2)
     for number, seconds in enumerate((5, 10, 15, 20, 70)):
         watch.refuse(101, minutes=seconds / 60, every=0, client=f"client-{number}")
         watch.run(0, seconds + 1)

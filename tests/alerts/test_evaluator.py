@@ -6,7 +6,7 @@ from tests.alerts.test_sql_rules import BUSY_PATHS
 from tests.ingest.logs.test_follow import Following
 from tests.support.alerting import at
 from tests.support.events import rejection, snapshot
-from throttlewatch.alerts.breaches import Scanner
+from throttlewatch.alerts.evaluation.breaches import Scanner
 from throttlewatch.analytics.user_sql.guard import run_query
 
 RATE, CLIENT = "sustained-429-rate", "client-throttles"

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.services import ROOT
 from throttlewatch.alerts.rules import CountRule, RatioRule, SqlRule, load_rules
-from throttlewatch.alerts.timeline_file import load_timelines
+from throttlewatch.alerts.testing.timeline_file import load_timelines
 from throttlewatch.config.yaml_file import ConfigError, read_yaml
 
 EXAMPLES = ROOT / "examples" / "alerts"

@@ -21,9 +21,9 @@ from tests.support.alerting import at
 from tests.support.manual import RECEIVERS_PAGE
 from tests.support.services import Process, free_port, require, wait_for
 from throttlewatch import ThrottlewatchError
-from throttlewatch.alerts import messages
-from throttlewatch.alerts.messages import Notice, inert
-from throttlewatch.alerts.receivers import DeliveryError, check_receiver, send
+from throttlewatch.alerts.notify import messages
+from throttlewatch.alerts.notify.messages import Notice, inert
+from throttlewatch.alerts.notify.receivers import DeliveryError, check_receiver, send
 from throttlewatch.alerts.records import Alert
 from throttlewatch.alerts.settings import Receiver
 

@@ -5,7 +5,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from tests.support.events import NOON
-from throttlewatch.alerts.desk import AlertDesk
+from throttlewatch.alerts.api import AlertDesk
 from throttlewatch.alerts.service import AlertService
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.cli.settings import Settings

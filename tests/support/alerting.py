@@ -9,7 +9,7 @@ from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from tests.support.events import NOON, rejection, snapshot
-from throttlewatch.alerts.desk import AlertDesk
+from throttlewatch.alerts.api import AlertDesk
 from throttlewatch.alerts.service import AlertService
 from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.analytics.writing.writer import EventWriter

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import msgspec
 
-from throttlewatch.alerts.outbox import decode_notice
+from throttlewatch.alerts.notify.outbox import decode_notice
 from throttlewatch.alerts.state import decode_episode, load_silences
 
 Top = dict[str, list[tuple[str, int]]]

@@ -10,10 +10,10 @@ from apscheduler.executors.pool import ThreadPoolExecutor
 from apscheduler.schedulers.background import BackgroundScheduler
 from filelock import FileLock, Timeout
 
-from throttlewatch.alerts import outbox, receivers
-from throttlewatch.alerts.breaches import check_queries
-from throttlewatch.alerts.evaluator import Evaluator
-from throttlewatch.alerts.messages import Notice
+from throttlewatch.alerts.evaluation.breaches import check_queries
+from throttlewatch.alerts.evaluation.evaluator import Evaluator
+from throttlewatch.alerts.notify import outbox, receivers
+from throttlewatch.alerts.notify.messages import Notice
 from throttlewatch.alerts.settings import SECOND, AlertSettings
 from throttlewatch.analytics.engine.store import Store
 

@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.alerts.episodes import Episode, Labels
+from throttlewatch.alerts.evaluation.episodes import Episode, Labels
+from throttlewatch.alerts.evaluation.sources import Source
 from throttlewatch.alerts.records import Silence, to_time
 from throttlewatch.alerts.settings import DAY
-from throttlewatch.alerts.sources import Source
 
 RETENTION = 400 * DAY
 

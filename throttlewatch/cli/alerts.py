@@ -17,7 +17,7 @@ from throttlewatch.cli.output import print_json, print_table
 from throttlewatch.text import counted, printable
 
 if TYPE_CHECKING:
-    from throttlewatch.alerts.desk import AlertDesk
+    from throttlewatch.alerts.api import AlertDesk
     from throttlewatch.cli.settings import Settings
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -34,7 +34,7 @@ def alerts() -> None:
 
 @contextmanager
 def _desk(settings: "Settings") -> Iterator["AlertDesk"]:
-    from throttlewatch.alerts.desk import AlertDesk
+    from throttlewatch.alerts.api import AlertDesk
 
     with settings.open_store() as store:
         yield AlertDesk(store, settings)
@@ -48,7 +48,7 @@ def _desk(settings: "Settings") -> Iterator["AlertDesk"]:
 @with_settings
 def backtest(settings: "Settings", start: datetime | None, end: datetime | None, rules: Path | None, form: str) -> None:
     """Show what the rules would have raised. Sends nothing."""
-    from throttlewatch.alerts.desk import AlertDesk
+    from throttlewatch.alerts.api import AlertDesk
     from throttlewatch.alerts.rules import load_rules
 
     candidates = load_rules(rules or settings.rules)
@@ -118,7 +118,7 @@ def rules(settings: "Settings", form: str) -> None:
 @with_settings
 def test(settings: "Settings", file: Path) -> None:
     """Run the timelines in FILE, and compare their alerts with those expected."""
-    from throttlewatch.alerts.timelines import run_timelines
+    from throttlewatch.alerts.testing.timelines import run_timelines
 
     failed = 0
     for name, differences in run_timelines(file, settings.rules):
@@ -135,8 +135,8 @@ def test(settings: "Settings", file: Path) -> None:
 @with_settings
 def send_test(settings: "Settings", receiver: str) -> None:
     """Send a made-up alert to RECEIVER."""
-    from throttlewatch.alerts import receivers
-    from throttlewatch.alerts.messages import Notice
+    from throttlewatch.alerts.notify import receivers
+    from throttlewatch.alerts.notify.messages import Notice
 
     if receiver not in settings.receivers:
         known = ", ".join(settings.receivers) or "none"

@@ -41,7 +41,7 @@ def _describe(path: Path) -> list[str]:
 
 
 def _rule_tests(path: Path) -> list[str]:
-    from throttlewatch.alerts.timeline_file import load_timelines
+    from throttlewatch.alerts.testing.timeline_file import load_timelines
     from throttlewatch.cli.settings import load_settings
 
     _, tests = load_timelines(path, load_settings().rules)
@@ -56,7 +56,7 @@ def _rules(path: Path | None) -> list[str]:
 
     rules = load_rules(path)
     if any(isinstance(rule, SqlRule) for rule in rules):
-        from throttlewatch.alerts.breaches import check_queries
+        from throttlewatch.alerts.evaluation.breaches import check_queries
         from throttlewatch.analytics.engine.store import Store
 
         with tempfile.TemporaryDirectory() as data, Store(Path(data)) as store:
@@ -71,7 +71,7 @@ def _settings(path: Path) -> list[str]:
     _rules(settings.rules)
     for name, receiver in settings.receivers.items():
         if receiver.apprise:
-            from throttlewatch.alerts.receivers import check_receiver
+            from throttlewatch.alerts.notify.receivers import check_receiver
 
             check_receiver(name, receiver)
     return ["a valid settings file", *(f"receiver {name}" for name in settings.receivers)]

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 @with_settings
 def forget(settings: "Settings", client: str | None, ip: str | None) -> None:
     """Erase one client's or one address's rows, for good."""
-    from throttlewatch.alerts.desk import AlertDesk
+    from throttlewatch.alerts.api import AlertDesk
     from throttlewatch.analytics.admin import forget as erasing
     from throttlewatch.events import clip
     from throttlewatch.limiter.policies.keys import fold

@@ -10,7 +10,7 @@ import uvicorn
 from fastapi import Depends, FastAPI
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.alerts.desk import AlertDesk
+from throttlewatch.alerts.api import AlertDesk
 from throttlewatch.alerts.service import AlertService
 from throttlewatch.analytics.engine.store import Store, StoreUnavailable
 from throttlewatch.cli.settings import Settings

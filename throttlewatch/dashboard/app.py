@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.alerts.desk import AlertDesk, NotFound
+from throttlewatch.alerts.api import AlertDesk, NotFound
 from throttlewatch.analytics.engine.store import Store, StoreError
 from throttlewatch.analytics.user_sql.guard import QueryBusy
 from throttlewatch.dashboard import assets

@@ -17,7 +17,7 @@ from tests.support.logs import (
     traefik,
     write,
 )
-from throttlewatch.alerts.desk import AlertDesk
+from throttlewatch.alerts.api import AlertDesk
 from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.analytics.engine.store import StoreUnavailable
 from throttlewatch.analytics.writing.log_ledger import LogLedger

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 
-from throttlewatch.alerts.desk import AlertDesk, DeskError, NotFound
+from throttlewatch.alerts.api import AlertDesk, DeskError, NotFound
 from throttlewatch.alerts.records import Alert
 from throttlewatch.alerts.rules import HealthRule, rules_from
 from throttlewatch.alerts.settings import SEVERITIES

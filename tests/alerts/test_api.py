@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.alerting import Watch, at
 from tests.support.events import rejection, snapshot
-from throttlewatch.alerts.desk import AlertDesk, DeskError, NotFound
+from throttlewatch.alerts.api import AlertDesk, DeskError, NotFound
 from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.analytics.engine.store import Store
 
@@ -42,7 +42,7 @@ def test_history_follows_what_is_imported(watch):
 
 
 def test_a_backtest_joins_its_passes_and_finds_when_a_long_alert_began(watch, monkeypatch):
-    monkeypatch.setattr("throttlewatch.alerts.backtest.ROWS_PER_PASS", 1500)
+    monkeypatch.setattr("throttlewatch.alerts.evaluation.backtest.ROWS_PER_PASS", 1500)
     watch.write([rejection(ts=at(0, 30 * number)) for number in range(2 * 60 * 40)])
     watch.traffic([50] * 5)
     watch.write([snapshot(ts=at(minute), requests=2, rejected=1) for minute in range(8, 2000, 4)])

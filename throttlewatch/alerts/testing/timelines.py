@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from throttlewatch.alerts.backtest import backtest
-from throttlewatch.alerts.episodes import Episode
+from throttlewatch.alerts.evaluation.backtest import backtest
+from throttlewatch.alerts.evaluation.episodes import Episode
 from throttlewatch.alerts.records import to_milliseconds
 from throttlewatch.alerts.rules import Rule
-from throttlewatch.alerts.timeline_file import START, Expected, Timeline, load_timelines
+from throttlewatch.alerts.testing.timeline_file import START, Expected, Timeline, load_timelines
 from throttlewatch.analytics.engine.store import Store
 from throttlewatch.analytics.writing.writer import EventWriter
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from throttlewatch.alerts.episodes import Breach, Episode, Labels
+from throttlewatch.alerts.evaluation.episodes import Breach, Episode, Labels
 from throttlewatch.alerts.rules import CountRule, DataRule, RatioRule, Rule, SqlRule
 from throttlewatch.alerts.settings import HOUR, MINUTE
 from throttlewatch.analytics.engine.store import Store, StoreError

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.alerts.breaches import Scanner, floor
-from throttlewatch.alerts.episodes import Breach, Episode, Labels, fold, merge_ranges
+from throttlewatch.alerts.evaluation.breaches import Scanner, floor
+from throttlewatch.alerts.evaluation.episodes import Breach, Episode, Labels, fold, merge_ranges
 from throttlewatch.alerts.rules import CountRule, DataRule, HealthRule, Rule, SqlRule
 from throttlewatch.alerts.settings import DAY, HOUR, MINUTE
 from throttlewatch.analytics.engine.store import Store

@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
-from throttlewatch.alerts.messages import Kind, Notice
-from throttlewatch.alerts.receivers import DeliveryError
+from throttlewatch.alerts.notify.messages import Kind, Notice
+from throttlewatch.alerts.notify.receivers import DeliveryError
 from throttlewatch.alerts.records import Alert, to_time
 from throttlewatch.alerts.rules import Rule
 from throttlewatch.alerts.settings import HOUR, MINUTE, SECOND, AlertSettings, Receiver

@@ -23,8 +23,8 @@ from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.alerts import messages
-from throttlewatch.alerts.messages import Notice
+from throttlewatch.alerts.notify import messages
+from throttlewatch.alerts.notify.messages import Notice
 from throttlewatch.alerts.records import to_time
 from throttlewatch.alerts.settings import SECOND, Receiver
 

@@ -14,13 +14,13 @@ from datetime import datetime
 import msgspec
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.alerts import charts
-from throttlewatch.alerts.backtest import backtest
-from throttlewatch.alerts.breaches import Scanner
-from throttlewatch.alerts.episodes import Episode
 from throttlewatch.alerts.erasure import erase
-from throttlewatch.alerts.health import HEALTH_LABELS
-from throttlewatch.alerts.outbox import as_alert
+from throttlewatch.alerts.evaluation import charts
+from throttlewatch.alerts.evaluation.backtest import backtest
+from throttlewatch.alerts.evaluation.breaches import Scanner
+from throttlewatch.alerts.evaluation.episodes import Episode
+from throttlewatch.alerts.evaluation.health import HEALTH_LABELS
+from throttlewatch.alerts.notify.outbox import as_alert
 from throttlewatch.alerts.records import Action, Alert, Chart, Delivery, Pending, Silence, iso, to_milliseconds, to_time
 from throttlewatch.alerts.rules import CountRule, HealthRule, RatioRule, Rule, RulesInForce, SqlRule
 from throttlewatch.alerts.settings import HOUR, SECOND, SEVERITIES, AlertSettings, parse_duration

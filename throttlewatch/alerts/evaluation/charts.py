@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from throttlewatch.alerts.breaches import Scanner, floor
+from throttlewatch.alerts.evaluation.breaches import Scanner, floor
 from throttlewatch.alerts.records import Alert, Chart, to_milliseconds, to_time
 from throttlewatch.alerts.rules import CountRule, DataRule, RatioRule
 from throttlewatch.alerts.settings import HOUR, MINUTE, SECOND

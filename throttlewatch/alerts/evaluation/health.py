@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-from throttlewatch.alerts.episodes import Labels
-from throttlewatch.alerts.messages import inert
+from throttlewatch.alerts.evaluation.episodes import Labels
+from throttlewatch.alerts.evaluation.sources import Source
+from throttlewatch.alerts.notify.messages import inert
 from throttlewatch.alerts.records import iso, to_time
 from throttlewatch.alerts.settings import MINUTE, SECOND, format_duration
-from throttlewatch.alerts.sources import Source
 from throttlewatch.text import counted
 
 LONGEST_LAG = 2 * MINUTE

@@ -8,9 +8,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.alerts import health, outbox, sources
-from throttlewatch.alerts.breaches import Scanner, floor
-from throttlewatch.alerts.episodes import Breach, Episode, Labels, fold, merge_ranges
+from throttlewatch.alerts.evaluation import health, sources
+from throttlewatch.alerts.evaluation.breaches import Scanner, floor
+from throttlewatch.alerts.evaluation.episodes import Breach, Episode, Labels, fold, merge_ranges
+from throttlewatch.alerts.notify import outbox
 from throttlewatch.alerts.records import to_time
 from throttlewatch.alerts.rules import CountRule, DataRule, HealthRule, RatioRule, Rule, RulesInForce, SqlRule
 from throttlewatch.alerts.settings import DAY, HOUR, MINUTE, AlertSettings

@@ -1,0 +1,1 @@
+"""From stored events to alerts, live and in backtests."""

@@ -1,0 +1,1 @@
+"""Rule tests: timelines of traffic, with the alerts expected of them."""
