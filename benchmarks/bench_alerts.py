@@ -35,10 +35,10 @@ from throttlewatch.alerts.settings import DAY, HOUR, MINUTE, SECOND, AlertSettin
 from throttlewatch.alerts.state import Progress, save_progress
 from throttlewatch.analytics.engine.store import Store
 from throttlewatch.analytics.queries.alerting.arrivals import store_time
-from throttlewatch.cli.server import listen, pipeline, url_of
-from throttlewatch.cli.settings import Settings
-from throttlewatch.dashboard.access import Tokens
 from throttlewatch.limiter import Limiter, Request
+from throttlewatch.server.access import Tokens
+from throttlewatch.server.settings import Settings
+from throttlewatch.server.wiring import listen, pipeline, url_of
 
 DAYS, CLIENTS, ACTIVE_CLIENTS = 30, 200_000, 100_000
 END = to_milliseconds(corpus.END)

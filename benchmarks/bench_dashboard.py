@@ -25,9 +25,9 @@ from throttlewatch.alerts.api import AlertDesk
 from throttlewatch.analytics.engine.store import Store
 from throttlewatch.analytics.queries.pages.offenders import OWN_DOING
 from throttlewatch.analytics.queries.pages.scope import DAY, NETWORK, during
-from throttlewatch.cli.settings import Settings
-from throttlewatch.dashboard.access import Tokens
-from throttlewatch.dashboard.app import create_app
+from throttlewatch.server.access import Tokens
+from throttlewatch.server.app import create_app
+from throttlewatch.server.settings import Settings
 
 DAYS, CLIENTS, TOP = 30, 200_000, 8
 CALLERS = {"client": "client", "ip": "ip", "network": NETWORK}

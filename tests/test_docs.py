@@ -16,8 +16,8 @@ from tests.support.services import ROOT, THROTTLEWATCH, Process, free_port, requ
 from throttlewatch.analytics.user_sql.guard import TABLES, run_query
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.cli.main import main
-from throttlewatch.cli.settings import Settings, load_settings
 from throttlewatch.events import Rejection, Snapshot
+from throttlewatch.server.settings import Settings, load_settings
 
 PAGES = {path: path.read_text("utf-8") for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 MANUAL = "\n".join(PAGES.values())

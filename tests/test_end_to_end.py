@@ -11,8 +11,8 @@ from fastapi import FastAPI
 from tests.support.browser import chromium, settled, visit
 from tests.support.pipeline import TOKENS, api, rows, run, webhook
 from tests.support.services import THROTTLEWATCH, Process, free_port, wait_for
-from throttlewatch.cli.server import listen, serving, url_of
 from throttlewatch.limiter import Limiter, RateLimitMiddleware
+from throttlewatch.server.wiring import listen, serving, url_of
 
 POLICIES = """
 service: shop

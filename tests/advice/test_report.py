@@ -13,8 +13,8 @@ from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import Heartbeat, Rejection
 from throttlewatch.ingest.logs.entries import Entry
 from throttlewatch.ingest.logs.reader import LogReader
-from throttlewatch.ingest.replay import simulate
 from throttlewatch.limiter import LimiterConfig
+from throttlewatch.replay.simulation import simulate
 
 
 def events_of(entries, workers=1, **policy):

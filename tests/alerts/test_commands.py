@@ -19,7 +19,7 @@ from throttlewatch.alerts.testing import timeline_file
 from throttlewatch.analytics.user_sql.guard import run_query
 from throttlewatch.cli.alerts import alerts
 from throttlewatch.cli.main import main
-from throttlewatch.cli.settings import load_settings
+from throttlewatch.server.settings import load_settings
 
 EXAMPLES = ROOT / "examples" / "alerts"
 
@@ -31,7 +31,7 @@ def invoke(*arguments, status=0):
 @pytest.fixture
 def command(watch, monkeypatch):
     """Runs a command on the test's store, which this process has open already."""
-    monkeypatch.setattr("throttlewatch.cli.settings.Settings.open_store", lambda _: nullcontext(watch.store))
+    monkeypatch.setattr("throttlewatch.server.settings.Settings.open_store", lambda _: nullcontext(watch.store))
     return invoke
 
 

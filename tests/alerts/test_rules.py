@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from throttlewatch.alerts.rules import load_rules
 from throttlewatch.alerts.settings import DAY, MINUTE, format_duration, parse_duration
-from throttlewatch.cli.settings import load_settings
 from throttlewatch.config.yaml_file import ConfigError
 from throttlewatch.limiter.policies.values import parse_seconds
+from throttlewatch.server.settings import load_settings
 
 
 @pytest.fixture

@@ -17,8 +17,8 @@ from tests.support.pipeline import api, run
 from tests.support.services import THROTTLEWATCH, Process, free_port, wait_for
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.cli.main import COMMANDS
-from throttlewatch.cli.settings import load_settings
 from throttlewatch.events import encode_lines
+from throttlewatch.server.settings import load_settings
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -85,7 +85,7 @@ def test_sql_says_what_it_cannot_answer(tmp_path, query, message):
 def test_a_signal_that_interrupts_a_look_at_the_stop_event_still_stops():
     script = """
 import signal
-from throttlewatch.cli.signals import stop_on_signal
+from throttlewatch.server.signals import stop_on_signal
 stop = stop_on_signal()
 with stop._cond:  # As Event.wait holds it.
     signal.raise_signal(signal.SIGTERM)

@@ -19,11 +19,11 @@ from tests.support.services import THROTTLEWATCH, Process, free_port, wait_for
 from throttlewatch.cli import log_reports
 from throttlewatch.cli.logs import import_, replay
 from throttlewatch.events import encode_lines
-from throttlewatch.ingest import replay_store
 from throttlewatch.ingest.logs import ordering, read_ahead
 from throttlewatch.ingest.logs.formats import FORMATS
 from throttlewatch.ingest.logs.reader import LogReader
-from throttlewatch.ingest.replay import simulate
+from throttlewatch.replay import storing as replay_store
+from throttlewatch.replay.simulation import simulate
 
 POLICY = "policies: {{all: {{algorithm: fixed_window, limit: {}/minute, key: ip}}}}"
 PAGE = page("importing.md")

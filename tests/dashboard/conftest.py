@@ -8,9 +8,9 @@ from tests.support.events import NOON
 from throttlewatch.alerts.api import AlertDesk
 from throttlewatch.alerts.service import AlertService
 from throttlewatch.analytics.writing.writer import EventWriter
-from throttlewatch.cli.settings import Settings
-from throttlewatch.dashboard.access import Tokens
-from throttlewatch.dashboard.app import create_app
+from throttlewatch.server.access import Tokens
+from throttlewatch.server.app import create_app
+from throttlewatch.server.settings import Settings
 
 
 @pytest.fixture

@@ -7,10 +7,10 @@ from fastapi.openapi.utils import get_openapi
 from fastapi.testclient import TestClient
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.dashboard.access import SESSION_SECONDS, load_tokens
-from throttlewatch.dashboard.app import create_app
-from throttlewatch.dashboard.routes.login import FAILURES_A_MINUTE
 from throttlewatch.dashboard.settings import DashboardSettings
+from throttlewatch.server.access import SESSION_SECONDS, load_tokens
+from throttlewatch.server.app import create_app
+from throttlewatch.server.login import FAILURES_A_MINUTE
 
 SILENCE = {"matchers": {"client": "acme"}, "duration": "1h", "reason": "a load test"}
 

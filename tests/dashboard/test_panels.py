@@ -12,8 +12,8 @@ from throttlewatch.analytics.writing.notes import Note, record
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import Heartbeat
 from throttlewatch.ingest.logs.entries import Entry
-from throttlewatch.ingest.replay import simulate
 from throttlewatch.limiter import LimiterConfig
+from throttlewatch.replay.simulation import simulate
 
 PAGES = ["/", "/offenders", "/events", "/alerts", "/rules?backtest=1", "/tuning", "/health"]
 PAGES += ["/sql?sql=SELECT * FROM rejections"]

@@ -13,7 +13,7 @@ from throttlewatch.analytics.engine.store import Store
 from throttlewatch.analytics.writing.notes import Note, record
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import Heartbeat, encode_lines
-from throttlewatch.ingest import metrics
+from throttlewatch.server import metrics
 
 
 def scrape(store):

@@ -17,10 +17,10 @@ from throttlewatch.advice.report import Report, advise
 from throttlewatch.analytics.engine.store import Store
 from throttlewatch.analytics.writing.batch import EARLIEST
 from throttlewatch.ingest.logs.entries import Entry
-from throttlewatch.ingest.replay_store import store_replay
 from throttlewatch.limiter.policies.paths import EndpointNames, segments_of
 from throttlewatch.limiter.policies.schema import LimiterConfig
 from throttlewatch.limiter.policies.values import MAX_LIMIT
+from throttlewatch.replay.storing import store_replay
 from throttlewatch.text import printable
 
 MOST_ENDPOINT_POLICIES = 8

@@ -18,7 +18,7 @@ from throttlewatch.text import printable
 if TYPE_CHECKING:
     from throttlewatch.advice.recommend import Advice
     from throttlewatch.advice.report import Report
-    from throttlewatch.cli.settings import Settings
+    from throttlewatch.server.settings import Settings
 
 
 @click.command()

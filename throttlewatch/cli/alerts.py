@@ -18,7 +18,7 @@ from throttlewatch.text import counted, printable
 
 if TYPE_CHECKING:
     from throttlewatch.alerts.api import AlertDesk
-    from throttlewatch.cli.settings import Settings
+    from throttlewatch.server.settings import Settings
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _format = click.option(

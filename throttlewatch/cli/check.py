@@ -21,9 +21,9 @@ def check(files: tuple[Path, ...]) -> None:
 
 
 def _describe(path: Path) -> list[str]:
-    from throttlewatch.cli.settings import Settings
     from throttlewatch.config.yaml_file import ConfigError, read_yaml
     from throttlewatch.limiter.policies.schema import LimiterConfig
+    from throttlewatch.server.settings import Settings
 
     file = read_yaml(path)
     data = file.data
@@ -42,7 +42,7 @@ def _describe(path: Path) -> list[str]:
 
 def _rule_tests(path: Path) -> list[str]:
     from throttlewatch.alerts.testing.timeline_file import load_timelines
-    from throttlewatch.cli.settings import load_settings
+    from throttlewatch.server.settings import load_settings
 
     _, tests = load_timelines(path, load_settings().rules)
     return [
@@ -65,7 +65,7 @@ def _rules(path: Path | None) -> list[str]:
 
 
 def _settings(path: Path) -> list[str]:
-    from throttlewatch.cli.settings import load_settings
+    from throttlewatch.server.settings import load_settings
 
     settings = load_settings(path)
     _rules(settings.rules)

@@ -19,8 +19,8 @@ from throttlewatch.text import counted, printable
 if TYPE_CHECKING:
     from throttlewatch.analytics.writing.writer import WriteReport
     from throttlewatch.ingest.logs.importer import Importer, LogImport
-    from throttlewatch.ingest.replay import Difference, Outcome
     from throttlewatch.limiter.policies.schema import LimiterConfig
+    from throttlewatch.replay.simulation import Difference, Outcome
 
 _BAR_DELAY_SECONDS = 1
 
@@ -164,7 +164,7 @@ class FollowReport:
 
 
 def report_blind_spots(path: Path, config: "LimiterConfig") -> None:
-    from throttlewatch.ingest.replay import beyond_a_log
+    from throttlewatch.replay.simulation import beyond_a_log
 
     for name, reason in beyond_a_log(config).items():
         warn(f"{path}: the policy {name} will not behave as it would live: {reason}")

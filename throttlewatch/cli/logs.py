@@ -14,7 +14,6 @@ from throttlewatch import ThrottlewatchError
 from throttlewatch.cli import log_reports as reports
 from throttlewatch.cli.log_reports import progress_bar, report_reading
 from throttlewatch.cli.options import service_name, with_settings
-from throttlewatch.cli.signals import interrupted_by_sigterm, stop_on_signal
 from throttlewatch.ingest.logs.entries import LogError
 from throttlewatch.ingest.logs.files import (
     STANDARD_INPUT,
@@ -28,13 +27,14 @@ from throttlewatch.ingest.logs.formats import EVENTS, FORMATS, combined, format_
 from throttlewatch.ingest.logs.ordering import OutOfOrder
 from throttlewatch.ingest.logs.read_ahead import can_read_ahead, reading_ahead
 from throttlewatch.ingest.logs.times import time_zone
+from throttlewatch.server.signals import interrupted_by_sigterm, stop_on_signal
 
 if TYPE_CHECKING:
     from throttlewatch.analytics.engine.store import Store
-    from throttlewatch.cli.settings import Settings
     from throttlewatch.ingest.logs.entries import Entry
     from throttlewatch.ingest.logs.importer import Importer
     from throttlewatch.ingest.logs.reader import LogReader
+    from throttlewatch.server.settings import Settings
 
 Result = TypeVar("Result")
 
@@ -225,8 +225,8 @@ def replay(
     LOG is plain or gzip, or - for standard input. A second replay of the same log replaces the first.
     """
     from throttlewatch.ingest.logs.reader import LogReader
-    from throttlewatch.ingest.replay import compare
     from throttlewatch.limiter.policies.schema import load_config
+    from throttlewatch.replay.simulation import compare
 
     if output != "table" and not other:
         raise click.UsageError("--output is the form of a comparison, so it needs --compare")
@@ -239,7 +239,7 @@ def replay(
         reports.report_comparison((str(policy), str(other)), *comparison, output)
         return
 
-    from throttlewatch.ingest.replay_store import require_no_real_events, store_replay
+    from throttlewatch.replay.storing import require_no_real_events, store_replay
 
     with interrupted_by_sigterm(), settings.open_store() as store:
         if not can_read_ahead(reader):

@@ -12,7 +12,7 @@ from throttlewatch.cli.output import print_table
 
 if TYPE_CHECKING:
     from throttlewatch.analytics.engine.store import Store
-    from throttlewatch.cli.settings import Settings
+    from throttlewatch.server.settings import Settings
 
 
 @click.command()

@@ -48,7 +48,7 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--config", type=click.Path(path_type=Path), help="The settings file.  [default: throttlewatch.yaml]")
     @functools.wraps(command)
     def wrapper(data: Path | None, config: Path | None, **options: Any) -> None:
-        from throttlewatch.cli.settings import load_settings
+        from throttlewatch.server.settings import load_settings
 
         command(load_settings(config, data), **options)
 

@@ -8,8 +8,8 @@ import click
 from throttlewatch.cli.options import with_settings
 
 if TYPE_CHECKING:
-    from throttlewatch.cli.settings import Settings
-    from throttlewatch.dashboard.access import Tokens
+    from throttlewatch.server.access import Tokens
+    from throttlewatch.server.settings import Settings
 
 PARTS = ("ingest", "alerts", "dashboard")
 
@@ -21,10 +21,10 @@ PARTS = ("ingest", "alerts", "dashboard")
 @with_settings
 def serve(settings: "Settings", host: str, port: int, only: tuple[str, ...]) -> None:
     """Run ingest, alerts and the dashboard, until SIGINT or SIGTERM."""
-    from throttlewatch.cli.log_format import configure_logging
-    from throttlewatch.cli.server import listen, pipeline, url_of
-    from throttlewatch.cli.signals import stop_on_signal
-    from throttlewatch.dashboard.access import load_tokens
+    from throttlewatch.server.access import load_tokens
+    from throttlewatch.server.log_format import configure_logging
+    from throttlewatch.server.signals import stop_on_signal
+    from throttlewatch.server.wiring import listen, pipeline, url_of
 
     configure_logging()
     stop = stop_on_signal()

@@ -9,7 +9,7 @@ from throttlewatch import ThrottlewatchError
 from throttlewatch.cli.options import with_settings
 
 if TYPE_CHECKING:
-    from throttlewatch.cli.settings import Settings
+    from throttlewatch.server.settings import Settings
 
 MAX_ROWS = 1_000_000
 MAX_SECONDS = 300

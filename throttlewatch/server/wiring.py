@@ -13,11 +13,11 @@ from throttlewatch import ThrottlewatchError
 from throttlewatch.alerts.api import AlertDesk
 from throttlewatch.alerts.service import AlertService
 from throttlewatch.analytics.engine.store import Store, StoreUnavailable
-from throttlewatch.cli.settings import Settings
-from throttlewatch.dashboard.access import Tokens
-from throttlewatch.dashboard.app import create_app
-from throttlewatch.ingest import metrics
 from throttlewatch.ingest.service import IngestService
+from throttlewatch.server import metrics
+from throttlewatch.server.access import Tokens
+from throttlewatch.server.app import create_app
+from throttlewatch.server.settings import Settings
 
 log = logging.getLogger("throttlewatch")
 

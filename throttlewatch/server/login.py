@@ -8,10 +8,10 @@ from urllib.parse import parse_qsl
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
-from throttlewatch.dashboard.access import Access
 from throttlewatch.dashboard.web import read_body, render
 from throttlewatch.limiter import Limiter
 from throttlewatch.limiter import Request as Attempt
+from throttlewatch.server.access import Access
 
 FAILURES_A_MINUTE = 10
 _LONGEST_FORM_BYTES = 128 * 1024

@@ -17,10 +17,11 @@ from throttlewatch.alerts.api import AlertDesk, NotFound
 from throttlewatch.analytics.engine.store import Store, StoreError
 from throttlewatch.analytics.user_sql.guard import QueryBusy
 from throttlewatch.dashboard import assets
-from throttlewatch.dashboard.access import Access, Tokens
-from throttlewatch.dashboard.routes import alerts, events, health, login, offenders, overview, sql, tuning
+from throttlewatch.dashboard.routes import alerts, events, health, offenders, overview, sql, tuning
 from throttlewatch.dashboard.settings import DashboardSettings
 from throttlewatch.dashboard.web import render
+from throttlewatch.server import login
+from throttlewatch.server.access import Access, Tokens
 
 ROUTERS = (overview.router, offenders.router, events.router, alerts.router, tuning.router, sql.router, health.router)
 

@@ -11,17 +11,17 @@ from pathlib import Path
 import click
 
 from throttlewatch.analytics.engine.store import Store
-from throttlewatch.cli.demo import visitors
-from throttlewatch.cli.demo.shop import create_shop
-from throttlewatch.cli.log_format import configure_logging
 from throttlewatch.cli.serve import PARTS
-from throttlewatch.cli.server import listen, pipeline, serving, url_of
-from throttlewatch.cli.settings import Settings
-from throttlewatch.cli.signals import stop_on_signal
-from throttlewatch.dashboard.access import load_tokens
-from throttlewatch.ingest.replay_store import replay_sink
+from throttlewatch.demo import visitors
+from throttlewatch.demo.shop import create_shop
 from throttlewatch.limiter import Limiter, Request
 from throttlewatch.limiter.policies.schema import load_config
+from throttlewatch.replay.storing import replay_sink
+from throttlewatch.server.access import load_tokens
+from throttlewatch.server.log_format import configure_logging
+from throttlewatch.server.settings import Settings
+from throttlewatch.server.signals import stop_on_signal
+from throttlewatch.server.wiring import listen, pipeline, serving, url_of
 
 POLICY_FILE = Path(__file__).with_name("limits.yaml")
 HEAD_START_SECONDS = 8 * 60

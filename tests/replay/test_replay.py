@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 from tests.support.logs import IP, START, access, import_log, totals, write
 from throttlewatch import ThrottlewatchError
 from throttlewatch.events import Demand, Rejection, Snapshot
-from throttlewatch.ingest import replay_store
 from throttlewatch.ingest.logs.entries import Entry
 from throttlewatch.ingest.logs.reader import LogReader
-from throttlewatch.ingest.replay import Difference, beyond_a_log, compare, simulate
 from throttlewatch.limiter import Limiter, Request
 from throttlewatch.limiter.policies.schema import LimiterConfig
+from throttlewatch.replay import storing as replay_store
+from throttlewatch.replay.simulation import Difference, beyond_a_log, compare, simulate
 
 
 class Collected:

@@ -12,7 +12,7 @@ import click
 )
 def demo(port: int, app_only: bool) -> None:
     """Run a sample shop, its visitors and the whole pipeline, in a temporary directory that is removed at the end."""
-    from throttlewatch.cli.demo import run
+    from throttlewatch.demo import run
 
     if app_only:
         run.shop_alone(port)

@@ -13,8 +13,8 @@ from throttlewatch.analytics.writing.maintenance import delete_sources
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import Event, Sink
 from throttlewatch.ingest.logs.entries import Entry
-from throttlewatch.ingest.replay import Outcome, simulate
 from throttlewatch.limiter.policies.schema import LimiterConfig
+from throttlewatch.replay.simulation import Outcome, simulate
 
 EVENTS_IN_A_WRITE = 25_000
 _TELLING_COUNTS = 10

@@ -1,0 +1,1 @@
+"""A sample shop under attack, with the whole pipeline."""

@@ -1,0 +1,1 @@
+"""The server process: the web application, tokens, settings, metrics and wiring."""
