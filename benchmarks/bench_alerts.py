@@ -31,9 +31,9 @@ from throttlewatch.alerts.evaluation.backtest import backtest
 from throttlewatch.alerts.records import to_milliseconds
 from throttlewatch.alerts.rules import load_rules
 from throttlewatch.alerts.service import AlertService
-from throttlewatch.alerts.settings import DAY, HOUR, MINUTE, SECOND, AlertSettings
+from throttlewatch.alerts.settings import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS, AlertSettings
 from throttlewatch.alerts.state import Progress, save_progress
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.alerting.arrivals import store_time
 from throttlewatch.limiter import Limiter, Request
 from throttlewatch.server.access import Tokens
@@ -52,18 +52,18 @@ def run(quick: bool) -> Iterator[Row]:
         original = store.data
     with tempfile.TemporaryDirectory(dir=corpus.CACHE) as scratch:
         data = shutil.copytree(original, Path(scratch) / "data", symlinks=True, copy_function=_link_or_copy)
-        with Store(data) as store:
+        with EventStore(data) as store:
             size = f"{rejections // 10**6}M rejections"
             print("alerts: backtest", file=sys.stderr)
             ours = _timed(backtest, store, load_rules(), END)
             # A corpus that was generated a moment ago must not be taken for events that have just arrived.
             age = store_time(store) - store.value("SELECT toUnixTimestamp64Milli(max(stored_at)) FROM snapshots")
-            with mock.patch.object(evaluator, "VISIBLE_WITHIN", min(evaluator.VISIBLE_WITHIN, age - SECOND)):
+            with mock.patch.object(evaluator, "VISIBLE_WITHIN", min(evaluator.VISIBLE_WITHIN, age - SECOND_MS)):
                 print("alerts: minute by minute", file=sys.stderr)
-                theirs = _one_minute(store, runs=6 if quick else 24) * DAYS * DAY / MINUTE
+                theirs = _one_minute(store, runs=6 if quick else 24) * DAYS * DAY_MS / MINUTE_MS
                 yield Row(f"Backtest 30 days, {size}", ours, theirs, "s", "minute by minute", 100)
                 what = f"Evaluate all shipped rules, {size}, over 100,000 active clients"
-                yield Row(what, _one_evaluation(store), INTERVAL / SECOND / 10, "s", "bound", 1)
+                yield Row(what, _one_evaluation(store), INTERVAL / SECOND_MS / 10, "s", "bound", 1)
 
 
 def _link_or_copy(source: str, destination: str) -> None:
@@ -78,7 +78,7 @@ def _timed(function, *arguments) -> float:
     return time.perf_counter() - started
 
 
-def _running_at(store: Store, now: int) -> evaluator.Evaluator:
+def _running_at(store: EventStore, now: int) -> evaluator.Evaluator:
     """An evaluator that has caught up by `now`, and has already raised what was firing then."""
     for file in store.data.glob("alerts.sqlite*"):
         file.unlink()
@@ -89,17 +89,17 @@ def _running_at(store: Store, now: int) -> evaluator.Evaluator:
     return live
 
 
-def _one_minute(store: Store, runs: int) -> float:
+def _one_minute(store: EventStore, runs: int) -> float:
     seconds = []
     for run in range(runs):
-        start = END - (1 + run * (DAYS - 2) // runs) * DAY - run * 24 // runs * HOUR
+        start = END - (1 + run * (DAYS - 2) // runs) * DAY_MS - run * 24 // runs * HOUR_MS
         live = _running_at(store, start)
-        seconds += [_timed(live.evaluate, start + minute * MINUTE) for minute in (1, 2, 3)]
+        seconds += [_timed(live.evaluate, start + minute * MINUTE_MS) for minute in (1, 2, 3)]
     return statistics.mean(seconds)
 
 
-def _one_evaluation(store: Store) -> float:
-    start, apart = END - MINUTE, 30
+def _one_evaluation(store: EventStore) -> float:
+    start, apart = END - MINUTE_MS, 30
 
     def refuse(since: int, until: int) -> None:
         store.command(
@@ -123,7 +123,7 @@ def _one_evaluation(store: Store) -> float:
 class _Clock:
     """Real time plus `shift`, or standing still at `fixed`."""
 
-    shift: float = -DAY / SECOND
+    shift: float = -DAY_MS / SECOND_MS
     fixed: float | None = None
 
     def __call__(self) -> float:
@@ -137,7 +137,7 @@ def _latencies(samples: int) -> Iterator[Row]:
         mock.patch.dict(os.environ, THROTTLEWATCH_INGEST_TOKEN="ingest", THROTTLEWATCH_SPOOL_DIR=f"{data}/spool"),
         Hook() as hook,
         listen("127.0.0.1", 0) as listener,
-        Store(Path(data)) as store,
+        EventStore(Path(data)) as store,
     ):
         settings = Settings(data=Path(data), receivers={"soc": {"webhook": hook.url}})
         service = AlertService(store, settings, clock)
@@ -146,7 +146,7 @@ def _latencies(samples: int) -> Iterator[Row]:
             started = time.monotonic()
             for sample in range(samples):
                 print(f"alerts: latency, sample {sample + 1} of {samples}", file=sys.stderr)
-                interval = INTERVAL / SECOND
+                interval = INTERVAL / SECOND_MS
                 time.sleep((started + sample * interval / samples - time.monotonic()) % interval)
                 count, rate = _sample(f"sample-{sample}", url_of(listener), hook, clock)
                 counts.append(count)

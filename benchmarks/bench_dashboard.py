@@ -21,10 +21,10 @@ from fastapi.testclient import TestClient
 
 from benchmarks.corpus import END, cached, settle
 from benchmarks.table import Row
-from throttlewatch.alerts.api import AlertDesk
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.alerts.api import AlertApi
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.pages.offenders import OWN_DOING
-from throttlewatch.analytics.queries.pages.scope import DAY, NETWORK, during
+from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, NETWORK, during
 from throttlewatch.server.access import Tokens
 from throttlewatch.server.app import create_app
 from throttlewatch.server.settings import Settings
@@ -58,7 +58,7 @@ def run(quick: bool) -> Iterator[Row]:
                     table: connection.raw_query(f"SELECT * FROM {table} WHERE {since}", fmt="JSONEachRow")
                     for table in ("rejections", "snapshots")
                 }
-        with tempfile.TemporaryDirectory() as data, Store(Path(data)) as store:
+        with tempfile.TemporaryDirectory() as data, EventStore(Path(data)) as store:
             for table, lines in hour.items():
                 store.insert(table, lines)
             settle(store)
@@ -66,12 +66,12 @@ def run(quick: bool) -> Iterator[Row]:
         yield Row(f"Last-hour overview, {size}", last_hour, alone, "ms", "a store of that hour", 1 / 1.5)
 
 
-def _client(store: Store) -> TestClient:
+def _client(store: EventStore) -> TestClient:
     def clock() -> float:
         return END.timestamp() - 1
 
     settings = Settings()
-    app = create_app(store, AlertDesk(store, settings, clock), settings, Tokens("i", "v", "a"), clock=clock)
+    app = create_app(store, AlertApi(store, settings, clock), settings, Tokens("i", "v", "a"), clock=clock)
     return TestClient(app, headers={"Authorization": "Bearer v"})
 
 
@@ -91,10 +91,10 @@ def _overview(client: TestClient, length: str) -> dict[str, Any]:
     return _together({panel: partial(load, panel) for panel in PANELS})
 
 
-def _ask_raw_tables(store: Store, panels: dict[str, Any]) -> dict[str, Any]:
+def _ask_raw_tables(store: EventStore, panels: dict[str, Any]) -> dict[str, Any]:
     """`panels` gives only the width of each chart's buckets."""
     end = int(END.timestamp())
-    span, before = during(end - DAYS * DAY, end), during(end - 2 * DAYS * DAY, end - DAYS * DAY)
+    span, before = during(end - DAYS * DAY_SECONDS, end), during(end - 2 * DAYS * DAY_SECONDS, end - DAYS * DAY_SECONDS)
     modes, sums = "countIf(enforced), countIf(NOT enforced)", "sum(requests), sum(rejected), sum(would_reject)"
 
     def ask(sql: str, **parameters: Any) -> list[tuple[Any, ...]]:

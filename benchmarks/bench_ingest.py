@@ -31,7 +31,7 @@ from benchmarks.table import Row
 from tests.support.clickhouse import StandIn
 from tests.support.kafka import Broker
 from tests.support.services import THROTTLEWATCH, Process, free_port, wait_for
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.events import Rejection, encode_lines
 from throttlewatch.events.delivery.kafka_url import KafkaUrl
 
@@ -79,22 +79,22 @@ def _produce(url: str, records: Iterator[bytes]) -> None:
                 sent.get()
 
 
-def _count(store: Store) -> int:
+def _count(store: EventStore) -> int:
     return store.value("SELECT count() FROM rejections")
 
 
-def _await_count(store: Store, events: int) -> None:
+def _await_count(store: EventStore, events: int) -> None:
     wait_for(lambda: time.sleep(0.05) or _count(store) >= events, "the events", 600)
 
 
-def raw_insert(store: Store, events: int, path: Path) -> float:
+def raw_insert(store: EventStore, events: int, path: Path) -> float:
     started = time.perf_counter()
     for chunk in _chunks(path, PEER_BATCH):
         store.insert("rejections", chunk, {"date_time_input_format": "best_effort"})
     return time.perf_counter() - started
 
 
-def import_file(store: Store, events: int, path: Path) -> float:
+def import_file(store: EventStore, events: int, path: Path) -> float:
     from throttlewatch.ingest.event_files import import_events
 
     started = time.perf_counter()
@@ -103,7 +103,7 @@ def import_file(store: Store, events: int, path: Path) -> float:
     return time.perf_counter() - started
 
 
-def worker(store: Store, events: int, url: str) -> float:
+def worker(store: EventStore, events: int, url: str) -> float:
     from throttlewatch.ingest.settings import IngestSettings
     from throttlewatch.ingest.worker import KafkaWorker
 
@@ -121,7 +121,7 @@ def worker(store: Store, events: int, url: str) -> float:
     return seconds
 
 
-def plain_consumer(store: Store, events: int, url: str) -> float:
+def plain_consumer(store: EventStore, events: int, url: str) -> float:
     topic, rows, read, started = KafkaUrl.parse(url), [], 0, None
     options = {"group_id": f"plain-{time.time()}", "auto_offset_reset": "earliest", "enable_auto_commit": False}
     with closing(KafkaConsumer(topic.topic, **topic.client_options, **options)) as consumer, store.client() as client:
@@ -140,7 +140,7 @@ def plain_consumer(store: Store, events: int, url: str) -> float:
         return time.perf_counter() - started
 
 
-def kafka_engine(store: Store, events: int, url: str) -> float:
+def kafka_engine(store: EventStore, events: int, url: str) -> float:
     """Timed from its first message, with its flush interval cut to ours so that it does not idle at the end."""
     topic = KafkaUrl.parse(url)
     types = {name: kind for name, kind, *_ in store.query("DESCRIBE rejections")}
@@ -164,7 +164,7 @@ def kafka_engine(store: Store, events: int, url: str) -> float:
 def _in_child(contender, data: Path, url: str | None, events: int, argument) -> tuple[float, float, float]:
     from throttlewatch.analytics.writing.writer import EventWriter
 
-    with Store(data, url) as store:
+    with EventStore(data, url) as store:
         EventWriter(store).write_events(itertools.islice(stream("warm-up", 0), 99, 100), "live")
         seconds = contender(store, events, argument)
         assert _count(store) == events, f"{contender.__name__} stored {_count(store):,} of {events:,}"
@@ -183,12 +183,12 @@ def _measure(contender, directory: Path, events: int, argument, url: str | None 
 
 
 @contextmanager
-def _serving(directory: Path, settings: dict[str, str]) -> Iterator[tuple[int, Store]]:
+def _serving(directory: Path, settings: dict[str, str]) -> Iterator[tuple[int, EventStore]]:
     port, data = free_port(), directory / "served"
     command = [*THROTTLEWATCH, "serve", "--only", "ingest", "--port", port, "--data", data]
     with Process(command, directory / "serve.log", port=port, env=TOKENS | settings, cwd=directory):
         wait_for((data / "engine.url").exists, "the server to open its store")
-        with Store(data) as store:
+        with EventStore(data) as store:
             _post(port, encode_lines(itertools.islice(stream("warm-up", 0), 99, 100)))
             yield port, store
     shutil.rmtree(data)

@@ -14,7 +14,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from throttlewatch.analytics.engine.migrate import MIGRATIONS
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 
 CACHE = Path(__file__).parents[1] / ".cache" / "corpus"
 END = datetime(2026, 9, 19, 14, 37, tzinfo=UTC)
@@ -79,7 +79,7 @@ ARRAY JOIN [toString(policy), '*'] AS counted_as
 """
 
 
-def fill(store: Store, rejections: int, days: float, clients: int, end: datetime = END) -> None:
+def fill(store: EventStore, rejections: int, days: float, clients: int, end: datetime = END) -> None:
     """Put live rows for the `days` before `end` in an empty store, and merge them as a running store would have."""
     seconds = round(days * 86_400)
     parameters = {
@@ -99,7 +99,7 @@ def fill(store: Store, rejections: int, days: float, clients: int, end: datetime
     settle(store)
 
 
-def settle(store: Store) -> None:
+def settle(store: EventStore) -> None:
     """Finish the merges, so that none runs during a measurement."""
     for table in ("rejections", "snapshots"):
         store.command(f"OPTIMIZE TABLE {table} FINAL")
@@ -108,7 +108,7 @@ def settle(store: Store) -> None:
 
 
 @contextmanager
-def cached(rejections: int, days: float, clients: int) -> Iterator[Store]:
+def cached(rejections: int, days: float, clients: int) -> Iterator[EventStore]:
     """A filled store that ends at `END`. It is kept under `.cache/`, and made again when the event tables change."""
     recipe = Path(__file__).read_bytes() + MIGRATIONS[1].read_bytes() + MIGRATIONS[2].read_bytes()
     fingerprint = sha256(recipe).hexdigest()
@@ -116,7 +116,7 @@ def cached(rejections: int, days: float, clients: int) -> Iterator[Store]:
     done = data / "filled"
     if data.exists() and not (done.exists() and done.read_text() == fingerprint):
         shutil.rmtree(data)
-    with Store(data) as store:
+    with EventStore(data) as store:
         if not done.exists():
             fill(store, rejections, days, clients)
             done.write_text(fingerprint)

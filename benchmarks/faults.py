@@ -25,7 +25,7 @@ from benchmarks.event_stream import SNAPSHOT_EVERY, START, stream
 from tests.support.clickhouse import StandIn
 from tests.support.kafka import Broker
 from tests.support.services import THROTTLEWATCH, Process, free_port, wait_for
-from throttlewatch.analytics.engine.store import Store, StoreError
+from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.writing.notes import read_health
 from throttlewatch.events import Heartbeat
 from throttlewatch.events.delivery import open_sink
@@ -88,7 +88,7 @@ class Pipeline:
         self.random = random.Random(seed)
         self.broker = stack.enter_context(Broker(directory / "kafka"))
         self.clickhouse = stack.enter_context(StandIn(directory / "clickhouse"))
-        self.store = stack.enter_context(Store(directory / "audit", self.clickhouse.url))
+        self.store = stack.enter_context(EventStore(directory / "audit", self.clickhouse.url))
         url = f"kafka://{self.broker.address}/{TOPIC}"
         settings = {
             "THROTTLEWATCH_KAFKA": url,
@@ -204,7 +204,7 @@ def run(directory: Path, events: int, faults: int, seed: int) -> Audit:
         return audit
 
 
-def _audit(store: Store, per_source: int, faults: Counter[str]) -> Audit:
+def _audit(store: EventStore, per_source: int, faults: Counter[str]) -> Audit:
     problems, stored, dropped = [], 0, 0
     snapshots = per_source // SNAPSHOT_EVERY
     for table, sent in (("rejections", per_source - snapshots), ("snapshots", snapshots)):

@@ -19,7 +19,7 @@ from fastapi import FastAPI
 from tests.support.browser import chromium, visit
 from tests.support.pipeline import TOKENS, api, rows
 from tests.support.services import ROOT, THROTTLEWATCH, Process, free_port, redis_server, wait_for
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.limiter import Limiter, RateLimitMiddleware
 
 SCRIPT = """
@@ -82,7 +82,7 @@ def soak(minutes: int, directory: Path, running: ExitStack) -> None:
     uvicorn = [sys.executable, "-m", "uvicorn", "--factory", "--workers", 2, "--no-access-log", "--no-proxy-headers"]
     app = start("app", [*uvicorn, "benchmarks.soak:application"], app_port)
     wait_for(lambda: app.output().count("startup complete") == 2, "the workers")
-    store = running.enter_context(Store(directory / "data"))
+    store = running.enter_context(EventStore(directory / "data"))
     link = f"{url}/login#token={TOKENS['THROTTLEWATCH_VIEWER_TOKEN']}"
     page = running.enter_context(visit(running.enter_context(chromium()), link))
 

@@ -20,7 +20,7 @@ from benchmarks.event_stream import stream
 from tests.support.browser import chromium, settled, visit
 from tests.support.pipeline import TOKENS, api, webhook
 from tests.support.services import ROOT, THROTTLEWATCH, Process, free_port, wait_for
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.events import encode_lines
 
 # Rejections, days, clients, and lines in a file.
@@ -150,7 +150,7 @@ def served(directory: Path, days: int) -> Iterator[Timing]:
 def measure(rejections: int, days: int, clients: int, lines: int) -> Iterator[Timing]:
     with tempfile.TemporaryDirectory() as scratch, webhook() as (hook, _):
         directory = Path(scratch)
-        with Store(directory / "throttlewatch-data") as store:
+        with EventStore(directory / "throttlewatch-data") as store:
             fill(store, rejections, days, clients, datetime.now(UTC))
             store.command(
                 DEMAND, {"minutes": min(days, 7) * 1440, "clients": clients, "listed": min(500, clients // 20)}

@@ -11,8 +11,8 @@ from tests.support.alerting import at
 from tests.support.events import rejection, snapshot
 
 TICK = 10  # Seconds. Every event and every length is a multiple, so the model can try each moment.
-MINUTE = 60 // TICK
-BUSY, END = 20 * MINUTE, 40 * MINUTE
+MINUTE_TICKS = 60 // TICK
+BUSY, END = 20 * MINUTE_TICKS, 40 * MINUTE_TICKS
 RULES = """
 rules:
   sustained-429-rate: {{window: 3m, resolve_after: {ratio_delay}m, min_requests: 3}}
@@ -57,20 +57,20 @@ def model(refusals, minutes, delay, ratio_delay):
         covers = ((row, alerts.get(("client-throttles", row["client"]), ())) for row in rows)
         return sum(not any(fired <= now and end > row["tick"] for fired, end in own) for row, own in covers)
 
-    count_rule("client-throttles", "client", 2 * MINUTE, 4, lambda rows, _: len(rows))
-    count_rule("address-throttles", "ip", 3 * MINUTE, 3, uncovered)
+    count_rule("client-throttles", "client", 2 * MINUTE_TICKS, 4, lambda rows, _: len(rows))
+    count_rule("address-throttles", "ip", 3 * MINUTE_TICKS, 3, uncovered)
     count_rule("credential-stuffing", "ip", 9, 2, lambda rows, _: len({row["target"] for row in rows} - {""}))
     for policy in {row["policy"] for row in minutes}:
 
         def bad(minute, policy=policy):
-            rows = [row for row in minutes if row["policy"] == policy and row["tick"] // MINUTE == minute]
+            rows = [row for row in minutes if row["policy"] == policy and row["tick"] // MINUTE_TICKS == minute]
             requests = sum(row["requests"] for row in rows)
             return requests >= 3 and sum(row["rejected"] for row in rows) / requests > 0.25
 
         alerts["sustained-429-rate", policy] = episodes(
-            lambda now, bad=bad: now % MINUTE == 0 and all(bad(now // MINUTE - ago) for ago in (1, 2, 3)),
-            lambda now, bad=bad: bad(now // MINUTE),
-            ratio_delay * MINUTE,
+            lambda now, bad=bad: now % MINUTE_TICKS == 0 and all(bad(now // MINUTE_TICKS - ago) for ago in (1, 2, 3)),
+            lambda now, bad=bad: bad(now // MINUTE_TICKS),
+            ratio_delay * MINUTE_TICKS,
         )
     return sorted((*key, at(0, fired * TICK), at(0, end * TICK)) for key, own in alerts.items() for fired, end in own)
 
@@ -121,7 +121,7 @@ def start_afresh(watch, **lengths):
     seed=st.integers(),
     delay=st.sampled_from([0, 1, 6, 18]),
     ratio_delay=st.integers(1, 4),
-    looks=st.lists(st.integers(1, BUSY + 5 * MINUTE), min_size=2, max_size=7, unique=True).map(sorted),
+    looks=st.lists(st.integers(1, BUSY + 5 * MINUTE_TICKS), min_size=2, max_size=7, unique=True).map(sorted),
 )
 def test_live_backtest_and_model_agree(watch, seed, delay, ratio_delay, looks):
     dice = random.Random(seed)
@@ -137,10 +137,10 @@ def test_live_backtest_and_model_agree(watch, seed, delay, ratio_delay, looks):
             watch.start()
         watch.run(0, tick * TICK - 0.001 if tick < END else END * TICK + 5)
         sent = tick
-    assert listed(watch.desk.alerts(at(0), at(100))) == expected
-    assert listed(watch.desk.backtest()) == expected
+    assert listed(watch.alert_api.alerts(at(0), at(100))) == expected
+    assert listed(watch.alert_api.backtest()) == expected
     middle = at(0, looks[len(looks) // 2] * TICK)
-    assert listed(watch.desk.backtest(middle)) == [alert for alert in expected if alert[3] > middle]
+    assert listed(watch.alert_api.backtest(middle)) == [alert for alert in expected if alert[3] > middle]
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -160,4 +160,4 @@ def test_refusals_in_any_order_end_in_the_same_periods(watch, seed):
         moments = [at(0, tick * TICK) for tick in range(END)]
         return {(rule, name, time) for rule, name, fired, end in monotone for time in moments if fired <= time < end}
 
-    assert covered(listed(watch.desk.alerts(at(0), at(100)))) == covered(model(refusals, [], 3, 1))
+    assert covered(listed(watch.alert_api.alerts(at(0), at(100)))) == covered(model(refusals, [], 3, 1))

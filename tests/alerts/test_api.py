@@ -4,9 +4,9 @@ import pytest
 
 from tests.support.alerting import Watch, at
 from tests.support.events import rejection, snapshot
-from throttlewatch.alerts.api import AlertDesk, DeskError, NotFound
+from throttlewatch.alerts.api import AlertApi, AlertApiError, NotFound
 from throttlewatch.alerts.settings import AlertSettings
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 
 
 def test_an_alert_has_its_leaders_and_its_chart(watch):
@@ -15,30 +15,30 @@ def test_an_alert_has_its_leaders_and_its_chart(watch):
     watch.refuse(30, minutes=3, every=1, endpoint="/token")
     watch.refuse(5, minutes=3, client="other")
     watch.run(6, beat=True)
-    rate, client = watch.desk.firing()
+    rate, client = watch.alert_api.firing()
     assert rate.top["client"] == [("acme", 120), ("other", 5)]
     assert client.top["endpoint"] == [("/login", 90), ("/token", 30)]
-    assert watch.desk.get(client.id) == client
+    assert watch.alert_api.get(client.id) == client
 
-    chart = watch.desk.chart(rate)
+    chart = watch.alert_api.chart(rate)
     assert (chart.unit, chart.threshold, chart.times[-1]) == ("ratio", 0.25, at(5))
     assert chart.values[-7:] == [None, 0.1, 0.3, 0.4, 0.5, 0.6, 0.7]
-    chart = watch.desk.chart(client)
+    chart = watch.alert_api.chart(client)
     step = chart.times[1] - chart.times[0]
     times = [row[0] for row in watch.store.query("SELECT ts FROM rejections WHERE client = 'acme'")]
     assert chart.values == [sum(time < start + step for time in times) for start in chart.times]
 
 
 def test_history_follows_what_is_imported(watch):
-    assert watch.desk.alerts(at(0), at(60)) == []
+    assert watch.alert_api.alerts(at(0), at(60)) == []
     watch.refuse(101, origin="import", ip="203.0.113.7")
-    [alert] = watch.desk.alerts(at(0), at(60))
+    [alert] = watch.alert_api.alerts(at(0), at(60))
     assert (alert.history, alert.state, alert.resolved_at) == (True, "resolved", at(65))
-    assert watch.desk.alerts(at(65), at(70)) == watch.desk.alerts(at(0), at(60), {"client": "other"}) == []
-    assert watch.desk.get(alert.id).top["ip"] == [("203.0.113.7", 101)]
-    assert max(watch.desk.chart(alert).values) == 101
+    assert watch.alert_api.alerts(at(65), at(70)) == watch.alert_api.alerts(at(0), at(60), {"client": "other"}) == []
+    assert watch.alert_api.get(alert.id).top["ip"] == [("203.0.113.7", 101)]
+    assert max(watch.alert_api.chart(alert).values) == 101
     with pytest.raises(NotFound):
-        watch.desk.acknowledge(alert.id, "on call")
+        watch.alert_api.acknowledge(alert.id, "on call")
 
 
 def test_a_backtest_joins_its_passes_and_finds_when_a_long_alert_began(watch, monkeypatch):
@@ -46,20 +46,20 @@ def test_a_backtest_joins_its_passes_and_finds_when_a_long_alert_began(watch, mo
     watch.write([rejection(ts=at(0, 30 * number)) for number in range(2 * 60 * 40)])
     watch.traffic([50] * 5)
     watch.write([snapshot(ts=at(minute), requests=2, rejected=1) for minute in range(8, 2000, 4)])
-    whole = watch.desk.backtest()
+    whole = watch.alert_api.backtest()
     assert [(alert.fired_at, alert.resolved_at) for alert in whole] == [(at(5), at(2002)), (at(50), None)]
-    assert watch.desk.backtest(at(1990)) == whole
-    assert [alert.resolved_at for alert in watch.desk.backtest(at(0), at(40))] == [None]
-    with pytest.raises(DeskError, match="not before its end"):
-        watch.desk.backtest(at(1), at(0))
+    assert watch.alert_api.backtest(at(1990)) == whole
+    assert [alert.resolved_at for alert in watch.alert_api.backtest(at(0), at(40))] == [None]
+    with pytest.raises(AlertApiError, match="not before its end"):
+        watch.alert_api.backtest(at(1), at(0))
 
 
 def test_a_backtest_counts_the_minute_in_which_the_data_ends(watch):
     watch.write([snapshot(ts=at(minute), requests=2, rejected=1) for minute in range(5)])
     watch.now = at(4, 30)
-    assert watch.desk.backtest() == []
+    assert watch.alert_api.backtest() == []
     watch.now = at(500)
-    assert [alert.fired_at for alert in watch.desk.backtest()] == [at(5)]
+    assert [alert.fired_at for alert in watch.alert_api.backtest()] == [at(5)]
 
 
 def test_a_ratio_that_names_no_policy_counts_each_request_once(watch):
@@ -68,7 +68,7 @@ def test_a_ratio_that_names_no_policy_counts_each_request_once(watch):
     watch.write([snapshot(policy="*", requests=None, rejected=900)])
     watch.run(1)
     watch.run(2)
-    [alert] = watch.desk.firing()
+    [alert] = watch.alert_api.firing()
     assert (alert.labels, alert.value) == ({}, 0.2)
 
 
@@ -78,27 +78,27 @@ def test_odd_text_is_matched_exactly(watch):
     watch.refuse(101, client=odd, ip="203.0.113.7")
     watch.refuse(101, client="o'neil")
     watch.run(1)
-    [alert] = watch.desk.firing()
-    assert (alert.labels, max(watch.desk.chart(alert).values)) == ({"client": odd}, 101)
+    [alert] = watch.alert_api.firing()
+    assert (alert.labels, max(watch.alert_api.chart(alert).values)) == ({"client": odd}, 101)
 
 
 def test_each_action_is_on_record(watch):
     watch.refuse(101)
     watch.run(1)
-    [alert] = watch.desk.firing()
-    assert watch.desk.acknowledge(alert.id, "first").acknowledged_at == watch.now
-    assert watch.desk.acknowledge(alert.id, "second").acknowledged_by == "first"
-    silence = watch.desk.silence({"client": "acme"}, "2h", "load test", "second")
-    assert watch.desk.silences() == [silence]
-    watch.desk.expire_silence(silence.id, "third")
-    assert (watch.desk.silences(), len(watch.desk.silences(expired=True))) == ([], 1)
-    assert [(action.by, action.action, action.subject) for action in watch.desk.actions()] == [
+    [alert] = watch.alert_api.firing()
+    assert watch.alert_api.acknowledge(alert.id, "first").acknowledged_at == watch.now
+    assert watch.alert_api.acknowledge(alert.id, "second").acknowledged_by == "first"
+    silence = watch.alert_api.silence({"client": "acme"}, "2h", "load test", "second")
+    assert watch.alert_api.silences() == [silence]
+    watch.alert_api.expire_silence(silence.id, "third")
+    assert (watch.alert_api.silences(), len(watch.alert_api.silences(expired=True))) == ([], 1)
+    assert [(action.by, action.action, action.subject) for action in watch.alert_api.actions()] == [
         ("third", "expire", silence.id),
         ("second", "silence", silence.id),
         ("first", "acknowledge", alert.id),
     ]
     with pytest.raises(NotFound):
-        watch.desk.expire_silence(silence.id, "third")
+        watch.alert_api.expire_silence(silence.id, "third")
 
 
 def test_a_bad_silence_is_refused(watch):
@@ -115,25 +115,25 @@ def test_a_bad_silence_is_refused(watch):
         ({"client": "a"}, "1h", " ", "the reason is empty"),
         ({"client": "\udc80"}, "1h", "why", "not valid Unicode"),
     ]:
-        with pytest.raises(DeskError, match=cause):
-            watch.desk.silence(matchers, duration, reason, "on call")
-    assert watch.desk.silences() == []
+        with pytest.raises(AlertApiError, match=cause):
+            watch.alert_api.silence(matchers, duration, reason, "on call")
+    assert watch.alert_api.silences() == []
 
 
 def test_a_desk_on_another_host_reads_the_copy(server_store, hook, tmp_path):
     watch = Watch(server_store, hook)
     watch.refuse(101)
     watch.run(1)
-    [alert] = watch.desk.firing()
+    [alert] = watch.alert_api.firing()
     watch.service.stop()
-    with Store(tmp_path / "elsewhere", server_store.url) as store:
-        desk = AlertDesk(store, AlertSettings(), watch.clock)
-        [copy] = desk.firing()
+    with EventStore(tmp_path / "elsewhere", server_store.url) as store:
+        alert_api = AlertApi(store, AlertSettings(), watch.clock)
+        [copy] = alert_api.firing()
         assert (copy.id, copy.labels, copy.fired_at, copy.value) == (alert.id, alert.labels, alert.fired_at, 101)
-        assert desk.alerts(at(0), at(1)) == [desk.get(alert.id)] == [copy]
-        assert desk.silences() == desk.pending() == desk.actions() == []
-        with pytest.raises(DeskError, match="no alert scheduler has used"):
-            desk.silence({"client": "acme"}, "1h", "load test", "on call")
+        assert alert_api.alerts(at(0), at(1)) == [alert_api.get(alert.id)] == [copy]
+        assert alert_api.silences() == alert_api.pending() == alert_api.actions() == []
+        with pytest.raises(AlertApiError, match="no alert scheduler has used"):
+            alert_api.silence({"client": "acme"}, "1h", "load test", "on call")
 
 
 def test_forgetting_a_client_leaves_no_trace(watch, hook):
@@ -142,12 +142,12 @@ def test_forgetting_a_client_leaves_no_trace(watch, hook):
     watch.refuse(101, client="wishes-to-go")
     watch.refuse(101, client="stays")
     watch.run(5, beat=True)
-    watch.desk.silence({"client": "wishes-to-go"}, "1h", "asked", "on call")
+    watch.alert_api.silence({"client": "wishes-to-go"}, "1h", "asked", "on call")
     watch.store.command("ALTER TABLE rejections DELETE WHERE client = 'wishes-to-go'", settings={"mutations_sync": 2})
-    assert watch.desk.forget(client="wishes-to-go") == 1
+    assert watch.alert_api.forget(client="wishes-to-go") == 1
     hook.calls.clear()
     watch.run(6, beat=True)
-    assert len(hook.calls) == len(watch.desk.firing()) == watch.store.value("SELECT count() FROM alerts") == 2
+    assert len(hook.calls) == len(watch.alert_api.firing()) == watch.store.value("SELECT count() FROM alerts") == 2
     traces = [call.body for call in hook.calls] + [
         file.read_bytes() for file in watch.store.data.glob("alerts.sqlite*")
     ]

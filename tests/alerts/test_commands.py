@@ -58,7 +58,7 @@ def test_backtest_takes_candidate_rules_and_sends_nothing(watch, hook, command, 
         }
     ]
     assert r"client=a\x1b[31m" in command(*candidate).stdout
-    assert hook.calls == watch.desk.firing() == []
+    assert hook.calls == watch.alert_api.firing() == []
 
 
 def test_list_acknowledge_silence_and_expire(watch, command):
@@ -83,12 +83,12 @@ def test_an_alert_is_shown_and_silenced_by_its_id(watch, command):
     watch.refuse(101, client="<b>\x1b", ip="203.0.113.7")
     watch.run(1)
     assert "1 alert. The rules were last evaluated at 2026-06-01T12:01:05Z" in command("list").stderr
-    [alert] = watch.desk.firing()
+    [alert] = watch.alert_api.firing()
     shown = " ".join(command("show", alert.id).stdout.split())
     assert all(part in shown for part in (r"client=<b>\x1b", "top ip 203.0.113.7 (101)", "top policy login (101)"))
     assert json.loads(command("show", alert.id, "--format", "json").stdout)["value"] == 101
     assert "matches: 1" in command("silence", alert.id, "--for", "1h 30m", "--reason", "known").stderr
-    assert watch.desk.silences()[0].matchers == {"rule": "client-throttles", "client": "<b>\x1b"}
+    assert watch.alert_api.silences()[0].matchers == {"rule": "client-throttles", "client": "<b>\x1b"}
     assert "no alert has the id" in command("show", "0" * 16, status=1).stderr
 
 

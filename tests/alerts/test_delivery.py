@@ -31,13 +31,13 @@ def test_a_failure_is_retried_with_back_off_under_the_same_key(watch, hook):
         deliver_at(watch, 1, seconds)
         calls.append(len(hook.calls))
     assert calls == [1, 2, 2, 3, 3]
-    [delivery] = watch.desk.firing()[0].deliveries
+    [delivery] = watch.alert_api.firing()[0].deliveries
     assert (delivery.status, delivery.attempts, delivery.error) == ("retrying", 3, "answered 429")
     watch.start()
     watch.run(1, 36)
     assert len(hook.calls) == 4
     assert len(set(keys(hook))) == len({call.body for call in hook.calls}) == 1
-    [delivery] = watch.desk.firing()[0].deliveries
+    [delivery] = watch.alert_api.firing()[0].deliveries
     assert (delivery.status, delivery.delivered_at, delivery.error) == ("delivered", at(1, 36), "")
 
 
@@ -57,7 +57,7 @@ def test_a_message_that_is_refused_for_good_does_not_block_the_next(watch, hook)
     watch.run(1, 10)
     deliver_at(watch, 1, 20)
     deliver_at(watch, 1, 21)
-    statuses = {alert.labels["client"]: alert.deliveries[0].status for alert in watch.desk.firing()}
+    statuses = {alert.labels["client"]: alert.deliveries[0].status for alert in watch.alert_api.firing()}
     assert statuses == {"first": "failed", "second": "delivered"}
 
 
@@ -74,7 +74,11 @@ def test_a_receiver_that_hangs_holds_up_nothing_else(watch, hook):
         wait_for(lambda: len(hook.calls) == 2)
         assert len(stuck.calls) == 1
         stuck.released.set()
-        wait_for(lambda: watch.desk.firing()[-1].deliveries[0].attempts + watch.desk.firing()[0].deliveries[0].attempts)
+        wait_for(
+            lambda: (
+                watch.alert_api.firing()[-1].deliveries[0].attempts + watch.alert_api.firing()[0].deliveries[0].attempts
+            )
+        )
         watch.now = at(1, 10)
         wait_for(lambda: len(stuck.calls) == 3)
         watch.service.stop()
@@ -122,20 +126,20 @@ def test_reminders_come_until_the_alert_is_acknowledged(watch, hook):
         "STILL FIRING",
     ]
     assert len(set(keys(hook))) == 2
-    watch.desk.acknowledge(watch.desk.firing()[0].id, "on call")
+    watch.alert_api.acknowledge(watch.alert_api.firing()[0].id, "on call")
     watch.run(30, beat=True)
     watch.run(70, beat=True)
     assert [status for status, _ in hook.heard()] == ["firing", "firing", "resolved"]
 
 
 def test_a_silence_holds_back_notices_until_it_ends(watch, hook):
-    watch.desk.silence({"client": "acme"}, "10m", "load test", "on call")
-    watch.desk.silence({"rule": "sustained-429-rate"}, "15m", "load test", "on call")
+    watch.alert_api.silence({"client": "acme"}, "10m", "load test", "on call")
+    watch.alert_api.silence({"rule": "sustained-429-rate"}, "15m", "load test", "on call")
     watch.traffic([50] * 5)
     watch.refuse(101)
     watch.refuse(101, client="other")
     watch.run(5, beat=True)
-    assert sum(alert.silenced for alert in watch.desk.firing()) == 2
+    assert sum(alert.silenced for alert in watch.alert_api.firing()) == 2
     watch.run(10, beat=True)
     watch.run(20, beat=True)
     assert [message["commonLabels"].get("client") for message in hook.messages()] == ["other", "acme"]
@@ -199,7 +203,7 @@ def test_alertmanager_is_never_led_to_resolve_what_still_fires(watch, hook):
     for minute in (2, 5, 8):
         watch.run(minute, beat=True)
     assert [alert.state for alert in watch.alerts(CLIENT)] == ["resolved", "firing"]
-    watch.desk.silence({"client": "acme"}, "2h", "known", "on call")
+    watch.alert_api.silence({"client": "acme"}, "2h", "known", "on call")
     watch.run(11, beat=True)
     ends = [alert["endsAt"] for call in hook.calls for alert in call.json]
     assert min(ends) > "2026-06-01T12:11"
@@ -211,7 +215,7 @@ import os, pkgutil, signal, sys
 from pathlib import Path
 from throttlewatch.alerts.service import AlertService
 from throttlewatch.alerts.settings import AlertSettings
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 
 data, url, hook, now, step = sys.argv[1:]
 place, name = step.rsplit(".", 1)
@@ -224,7 +228,7 @@ def then_die(*arguments, **options):
 
 setattr(owner, name, then_die)
 settings = AlertSettings(receivers={"soc": {"webhook": hook}})
-service = AlertService(Store(Path(data), url or None), settings, lambda: float(now))
+service = AlertService(EventStore(Path(data), url or None), settings, lambda: float(now))
 service.evaluate()
 service.deliver("soc")
 """
@@ -233,14 +237,14 @@ service.deliver("soc")
 @pytest.mark.parametrize(
     ("step", "calls"),
     [
-        ("evaluator._Run.look", 1),
-        ("evaluator._Run.scan", 1),
-        ("outbox.plan", 1),
-        ("evaluator.write_alerts", 1),
-        ("outbox.decode_notice", 1),
-        ("receivers.send", 2),
-        ("outbox._finish", 2),
-        ("outbox.deliver", 1),
+        ("evaluation.evaluator._Run.look", 1),
+        ("evaluation.evaluator._Run.scan", 1),
+        ("notify.outbox.plan", 1),
+        ("evaluation.evaluator.write_alerts", 1),
+        ("notify.outbox.decode_notice", 1),
+        ("notify.receivers.send", 2),
+        ("notify.outbox._finish", 2),
+        ("notify.outbox.deliver", 1),
     ],
 )
 def test_kill_9_after_any_step_loses_no_alert(watch, hook, step, calls):
@@ -249,4 +253,4 @@ def test_kill_9_after_any_step_loses_no_alert(watch, hook, step, calls):
     assert subprocess.run([sys.executable, "-c", VICTIM, *map(str, arguments)], cwd=ROOT).returncode == -signal.SIGKILL
     watch.run(1)
     assert hook.heard() == [("firing", CLIENT)] * calls
-    assert len(set(keys(hook))) == len(watch.desk.firing()) == watch.store.value("SELECT count() FROM alerts") == 1
+    assert len(set(keys(hook))) == len(watch.alert_api.firing()) == watch.store.value("SELECT count() FROM alerts") == 1

@@ -15,14 +15,14 @@ RATE, CLIENT = "sustained-429-rate", "client-throttles"
 def test_a_rate_alert_is_pending_then_fires_then_resolves(watch, hook):
     watch.traffic([26] * 4)
     watch.run(4, beat=True)
-    assert [(one.rule, one.since) for one in watch.desk.pending()] == [(RATE, at(0))]
+    assert [(one.rule, one.since) for one in watch.alert_api.pending()] == [(RATE, at(0))]
     assert hook.heard() == []
     watch.traffic([40], first=4)
     watch.run(5, beat=True)
-    [alert] = watch.desk.firing()
+    [alert] = watch.alert_api.firing()
     assert (alert.labels, alert.fired_at, alert.value) == ({"service": "shop", "policy": "login"}, at(5), 0.4)
     assert not alert.late
-    assert watch.desk.pending() == []
+    assert watch.alert_api.pending() == []
     watch.traffic([25] * 5, first=5)
     watch.run(9, beat=True)
     assert hook.heard() == [("firing", RATE)]
@@ -55,7 +55,7 @@ def test_the_101st_refusal_fires_at_once(watch, hook):
     watch.write([rejection(ts=at(0, 11.5), service="api", policy="token")])
     watch.run(0, 11.5)
     assert hook.heard() == [("firing", CLIENT)]
-    assert watch.desk.firing()[0].fired_at == at(0, 11.5)
+    assert watch.alert_api.firing()[0].fired_at == at(0, 11.5)
 
 
 def test_a_refusal_from_a_clock_that_runs_ahead_counts_when_its_time_comes(watch, hook):
@@ -82,7 +82,7 @@ def test_the_wait_for_a_silent_source_is_bounded_and_holds_no_other_service(watc
     watch.traffic([40] * 5, source="other", service="api")
     watch.beat(4, 50, source="dead")
     watch.run(5, beat=True)
-    assert [alert.labels["service"] for alert in watch.desk.firing()] == ["api"]
+    assert [alert.labels["service"] for alert in watch.alert_api.firing()] == ["api"]
     watch.run(6, 0, beat=True)
     assert [alert.fired_at for alert in watch.alerts(RATE)] == [at(5), at(5)]
 
@@ -178,13 +178,13 @@ def test_a_restart_while_pending_or_firing_keeps_the_state_and_pages_nobody_agai
     watch.traffic([50] * 3)
     watch.run(3, beat=True)
     watch.start()
-    assert [pending.since for pending in watch.desk.pending()] == [at(0)]
+    assert [pending.since for pending in watch.alert_api.pending()] == [at(0)]
     watch.traffic([50] * 3, first=3)
     watch.run(5, beat=True)
-    [before] = watch.desk.firing()
+    [before] = watch.alert_api.firing()
     watch.start()
     watch.run(6, beat=True)
-    assert watch.desk.firing() == [before]
+    assert watch.alert_api.firing() == [before]
     assert hook.heard() == [("firing", RATE)]
 
 
@@ -205,8 +205,11 @@ def test_history_pages_nobody_but_is_listed(watch, hook, origin):
     watch.traffic([50] * 5, origin=origin)
     watch.refuse(101, origin=origin)
     watch.run(6)
-    assert hook.heard() == watch.desk.firing() == []
-    assert [(alert.rule, alert.history) for alert in watch.desk.alerts(at(0), at(6))] == [(RATE, True), (CLIENT, True)]
+    assert hook.heard() == watch.alert_api.firing() == []
+    assert [(alert.rule, alert.history) for alert in watch.alert_api.alerts(at(0), at(6))] == [
+        (RATE, True),
+        (CLIENT, True),
+    ]
 
 
 def test_a_followed_log_pages_for_what_it_gains_alone(watch, hook, tmp_path):
@@ -234,13 +237,13 @@ def test_five_thousand_clients_are_one_message_and_all_are_listed(watch, hook):
     assert message["alerts"][0]["labels"]["client"] == "client-77"
     assert len(message["alerts"]) + message["truncatedAlerts"] == 5000
     assert "5,000 alerts" in message["commonAnnotations"]["title"]
-    assert len(watch.desk.firing()) == watch.store.value("SELECT count() FROM alerts") == 5000
+    assert len(watch.alert_api.firing()) == watch.store.value("SELECT count() FROM alerts") == 5000
 
 
 def test_sql_users_see_each_alert_once(watch):
     watch.refuse(101)
     watch.run(1, beat=True)
-    watch.desk.acknowledge(watch.desk.firing()[0].id, "on call")
+    watch.alert_api.acknowledge(watch.alert_api.firing()[0].id, "on call")
     watch.run(2, beat=True)
     watch.run(70, beat=True)
     result = run_query(watch.store, "SELECT rule, labels['client'], state, acknowledged_by, value FROM alerts")
@@ -287,7 +290,7 @@ def test_count_rules_can_group_by_several_fields_or_none(watch):
     watch.refuse(2, minutes=0.75, client="other")
     for minute in (1, 2):
         watch.run(minute, beat=True)
-    assert {alert.rule: alert.labels for alert in watch.desk.firing()} == {
+    assert {alert.rule: alert.labels for alert in watch.alert_api.firing()} == {
         "pair": {"client": "acme", "status": "429"},
         "overall": {},
     }

@@ -4,12 +4,12 @@ from datetime import UTC, datetime, timedelta
 
 from tests.support.alerting import Watch
 from tests.support.clickhouse import StandIn
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.notes import Note, record
 
 
 def stages(watch, rule):
-    pending = ["pending" for one in watch.desk.pending() if one.rule == rule]
+    pending = ["pending" for one in watch.alert_api.pending() if one.rule == rule]
     return pending + [alert.state for alert in watch.alerts(rule)]
 
 
@@ -69,7 +69,7 @@ def test_kafka_lag_and_gaps(watch):
     )
     watch.run(0)
     watch.run(2)
-    assert [(alert.rule, alert.labels, alert.value) for alert in watch.desk.firing()] == [
+    assert [(alert.rule, alert.labels, alert.value) for alert in watch.alert_api.firing()] == [
         ("ingest-lag", {"topic": "events"}, 150),
         ("events-dropped", {"topic": "events"}, 40),
     ]
@@ -113,7 +113,7 @@ def test_receiver_failing(watch, hook):
 
 
 def test_clickhouse_unreachable_is_the_only_news_while_it_lasts(tmp_path, hook):
-    with StandIn(tmp_path / "server") as server, Store(tmp_path / "data", server.url) as store:
+    with StandIn(tmp_path / "server") as server, EventStore(tmp_path / "data", server.url) as store:
         watch = Watch(store, hook)
         watch.traffic([50] * 5)
         watch.run(5, beat=True)

@@ -204,7 +204,7 @@ def test_alertmanager_keeps_an_alert_and_forwards_it_in_the_format_of_our_webhoo
         assert (ours.keys(), ours["alerts"][0].keys()) == (theirs.keys(), theirs["alerts"][0].keys())
         assert (ours["version"], ours["groupKey"]) == (theirs["version"], theirs["groupKey"])
 
-        watch.desk.acknowledge(watch.desk.firing()[0].id, "on call")
+        watch.alert_api.acknowledge(watch.alert_api.firing()[0].id, "on call")
         watch.run(now - 5, beat=True)
         assert held()[0]["endsAt"] > first["endsAt"]
         watch.start("rules: {client-throttles: {enabled: false}}", receivers={"am": {"alertmanager": url}})

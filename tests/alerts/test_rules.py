@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from throttlewatch.alerts.rules import load_rules
-from throttlewatch.alerts.settings import DAY, MINUTE, format_duration, parse_duration
+from throttlewatch.alerts.settings import DAY_MS, MINUTE_MS, format_duration, parse_duration
 from throttlewatch.config.yaml_file import ConfigError
 from throttlewatch.limiter.policies.values import parse_seconds
 from throttlewatch.server.settings import load_settings
@@ -33,8 +33,8 @@ def test_a_file_changes_shipped_rules_and_extends_them(file):
     """
     rules = {rule.name: rule for rule in load_rules(file("\ufeff" + text.replace("\n", "\r\n")))}
     shipped, token = rules["sustained-429-rate"], rules["token"]
-    assert (shipped.above, shipped.window, shipped.exclude) == (Fraction(1, 4), 3 * MINUTE, {"policy": ["token"]})
-    assert (token.above, token.window, token.exclude, token.severity) == (Fraction(1, 200), 3 * MINUTE, {}, "info")
+    assert (shipped.above, shipped.window, shipped.exclude) == (Fraction(1, 4), 3 * MINUTE_MS, {"policy": ["token"]})
+    assert (token.above, token.window, token.exclude, token.severity) == (Fraction(1, 200), 3 * MINUTE_MS, {}, "info")
     assert (rules["overloaded"].where, rules["overloaded"].group_by) == ({"status": ["503"]}, ["service"])
     assert "account-attack" not in rules
 
@@ -99,14 +99,14 @@ def test_a_secret_can_come_from_the_environment(file, monkeypatch):
     assert (receiver.webhook.get_secret_value(), receiver.secret.get_secret_value()) == ("https://soc.example", "12345")
 
 
-@given(st.integers(0, 400 * DAY))
+@given(st.integers(0, 400 * DAY_MS))
 def test_a_duration_reads_back(length):
     assert parse_duration(format_duration(length)) == length
 
 
 @pytest.mark.parametrize("text", ["90m", "1h30m", "1.5 hours", "01:30:00", "5400000ms"])
 def test_a_duration_is_spelt_as_in_a_policy_file(text):
-    assert parse_duration(text) == parse_seconds(text) * 1000 == 90 * MINUTE
+    assert parse_duration(text) == parse_seconds(text) * 1000 == 90 * MINUTE_MS
 
 
 def test_filters_match_however_they_are_typed(file):

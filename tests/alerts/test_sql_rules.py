@@ -22,13 +22,13 @@ def test_a_sql_rule_fires_resolves_and_catches_up(watch, hook):
     watch.refuse(6, path="/a")
     watch.refuse(5, path="/b")
     watch.run(1, beat=True)
-    assert [(alert.labels, alert.value) for alert in watch.desk.firing()] == [({"path": "/a"}, 6)]
+    assert [(alert.labels, alert.value) for alert in watch.alert_api.firing()] == [({"path": "/a"}, 6)]
     watch.run(5, beat=True)
     watch.refuse(1, minutes=1, path="/b")
     watch.run(6, beat=True)
     found = [(alert.labels["path"], alert.fired_at, alert.resolved_at) for alert in watch.alerts("busy-path")]
     assert found == [("/a", at(1), at(4)), ("/b", at(2), at(4))]
-    assert found == [(alert.labels["path"], alert.fired_at, alert.resolved_at) for alert in watch.desk.backtest()]
+    assert found == [(alert.labels["path"], alert.fired_at, alert.resolved_at) for alert in watch.alert_api.backtest()]
 
 
 def test_a_long_backlog_of_a_sql_rule_is_worked_off_in_parts(watch, monkeypatch):

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from tests.support.events import rejection, snapshot
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.user_sql import guard
 from throttlewatch.analytics.user_sql.guard import QueryBusy, QueryRefused, run_query
 from throttlewatch.analytics.writing.writer import EventWriter
@@ -12,7 +12,7 @@ from throttlewatch.analytics.writing.writer import EventWriter
 
 @pytest.fixture(scope="module")
 def filled(tmp_path_factory):
-    with Store(tmp_path_factory.mktemp("data")) as store:
+    with EventStore(tmp_path_factory.mktemp("data")) as store:
         events = [rejection(client=f"c{n % 3}", user="ann", ip="203.0.113.7") for n in range(30)]
         EventWriter(store).write_events([*events, *(snapshot(policy="*") for _ in range(30))], "live")
         store.command("CREATE DATABASE other")

@@ -14,13 +14,13 @@ from tests.support.events import rejection
 from tests.support.services import free_port
 from throttlewatch import ThrottlewatchError
 from throttlewatch.analytics.engine.migrate import MIGRATIONS
-from throttlewatch.analytics.engine.store import Store, StoreError, StoreUnavailable
+from throttlewatch.analytics.engine.store import EventStore, StoreError, StoreUnavailable
 from throttlewatch.analytics.writing.writer import TABLES, EventWriter
 
 OWNER = """
 import pathlib, sys
-from throttlewatch.analytics.engine.store import Store
-with Store(pathlib.Path(sys.argv[1])) as store:
+from throttlewatch.analytics.engine.store import EventStore
+with EventStore(pathlib.Path(sys.argv[1])) as store:
     print(store.value("SELECT 1"), flush=True)
     sys.stdin.read()
 """
@@ -36,7 +36,7 @@ def owner_of(data):
 
 
 def test_no_statement_fails_when_the_engine_s_owner_exits_meanwhile(tmp_path):
-    with owner_of(tmp_path) as owner, Store(tmp_path) as guest:
+    with owner_of(tmp_path) as owner, EventStore(tmp_path) as guest:
         writer, written = EventWriter(guest), 0
         while written < 2 or owner.poll() is None:
             written += writer.write_events([rejection()], "live").stored
@@ -46,7 +46,7 @@ def test_no_statement_fails_when_the_engine_s_owner_exits_meanwhile(tmp_path):
 
 
 def test_a_killed_owner_is_replaced_and_nothing_is_lost(tmp_path):
-    with owner_of(tmp_path) as owner, Store(tmp_path) as guest:
+    with owner_of(tmp_path) as owner, EventStore(tmp_path) as guest:
         EventWriter(guest).write_events([rejection()], "live")
         owner.kill()
         owner.wait()
@@ -54,7 +54,7 @@ def test_a_killed_owner_is_replaced_and_nothing_is_lost(tmp_path):
 
 
 def test_the_engine_answers_only_those_who_can_read_the_data_directory(tmp_path):
-    with Store(tmp_path / "data") as store:
+    with EventStore(tmp_path / "data") as store:
         store.value("SELECT 1")
         address = store.data / "engine.url"
         assert (store.data.stat().st_mode & 0o777, address.stat().st_mode & 0o777) == (0o700, 0o600)
@@ -66,7 +66,7 @@ def test_the_engine_answers_only_those_who_can_read_the_data_directory(tmp_path)
 
 def test_an_engine_that_cannot_open_gives_a_clear_error_and_can_be_tried_again(tmp_path):
     (tmp_path / "clickhouse").write_text("not a directory")
-    with Store(tmp_path) as store:
+    with EventStore(tmp_path) as store:
         with pytest.raises(ThrottlewatchError, match="cannot open the store in"):
             store.value("SELECT 1")
         (tmp_path / "clickhouse").unlink()
@@ -88,7 +88,10 @@ def test_a_server_that_is_away_differs_from_a_wrong_password_and_neither_error_q
         (f"127.0.0.1:{free_port()}", StoreUnavailable),
         (f"{server.hostname}:{server.port}", StoreError),
     ):
-        with Store(tmp_path, f"{server.scheme}://default:hunter2@{address}/x") as store, pytest.raises(kind) as raised:
+        with (
+            EventStore(tmp_path, f"{server.scheme}://default:hunter2@{address}/x") as store,
+            pytest.raises(kind) as raised,
+        ):
             store.value("SELECT 1")
         assert raised.type is kind or kind is StoreUnavailable
         assert "hunter2" not in str(raised.value)
@@ -109,7 +112,7 @@ def test_event_tables_are_flushed_to_disk_and_partitioned_by_year_and_month(stor
 
 def test_hosts_that_start_together_migrate_one_server(tmp_path, clickhouse_url):
     with ExitStack() as stack, ThreadPoolExecutor(4) as threads:
-        stores = [stack.enter_context(Store(tmp_path / f"host-{n}", clickhouse_url)) for n in range(4)]
+        stores = [stack.enter_context(EventStore(tmp_path / f"host-{n}", clickhouse_url)) for n in range(4)]
         schemas = list(threads.map(lambda store: store.query(COLUMNS), stores))
         assert schemas == [stores[0].query(COLUMNS)] * 4
         assert stores[0].value("SELECT arraySort(groupUniqArray(version)) FROM migrations") == sorted(MIGRATIONS)
@@ -118,11 +121,14 @@ def test_hosts_that_start_together_migrate_one_server(tmp_path, clickhouse_url):
 def test_a_migration_that_was_cut_off_runs_again_and_keeps_the_data(server_store):
     EventWriter(server_store).write_events([rejection()], "live")
     server_store.command("TRUNCATE TABLE migrations")
-    with Store(server_store.data, server_store.url) as again:
+    with EventStore(server_store.data, server_store.url) as again:
         assert again.query("SELECT (SELECT count() FROM rejections), count() FROM migrations") == [(1, len(MIGRATIONS))]
 
 
 def test_a_newer_schema_is_refused(server_store):
     server_store.command("INSERT INTO migrations VALUES (9999)")
-    with Store(server_store.data, server_store.url) as older, pytest.raises(ThrottlewatchError, match=r"9999.*upgrade"):
+    with (
+        EventStore(server_store.data, server_store.url) as older,
+        pytest.raises(ThrottlewatchError, match=r"9999.*upgrade"),
+    ):
         older.value("SELECT 1")

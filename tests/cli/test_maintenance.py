@@ -8,7 +8,7 @@ from tests.support import commands
 from tests.support.alerting import Hook, Watch
 from tests.support.events import NOON, rejection, snapshot
 from throttlewatch.analytics.admin import backup
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import Demand, Heartbeat, encode_lines
 
@@ -121,13 +121,13 @@ def test_forget_takes_an_address_in_any_spelling_and_spares_its_neighbours(serve
     ],
 )
 def test_a_mistake_is_named(tmp_path, arguments, status, message):
-    assert message in command(Store(tmp_path / "mistyped"), *arguments, status=status)
+    assert message in command(EventStore(tmp_path / "mistyped"), *arguments, status=status)
 
 
 @pytest.mark.parametrize("to", ["another directory", "a server"])
 def test_a_backup_restores_every_row_once(tmp_path, request, monkeypatch, to):
     monkeypatch.setattr(backup, "ROWS_PER_FILE", 40)
-    old, file = Store(tmp_path / "old"), tmp_path / "backup.zip"
+    old, file = EventStore(tmp_path / "old"), tmp_path / "backup.zip"
     page_about(old, "acme")
     spread = [rejection(ts=NOON.replace(month=1 + n % 5, minute=n % 7), retry_after=n or None) for n in range(100)]
     others = [snapshot(requests=None), demand(["ann"]), Heartbeat(1, "other", 1, NOON, "shop", NOON)]
@@ -139,7 +139,7 @@ def test_a_backup_restores_every_row_once(tmp_path, request, monkeypatch, to):
     assert file.stat().st_mode & 0o777 == 0o600
     assert "exists" in command(old, "backup", file, status=1)
 
-    new = Store(tmp_path / "new", request.getfixturevalue("clickhouse_url") if to == "a server" else None)
+    new = EventStore(tmp_path / "new", request.getfixturevalue("clickhouse_url") if to == "a server" else None)
     fill(new, [])
     assert "Alert state is restored" in command(new, "restore", file)
     assert contents(new) == expected

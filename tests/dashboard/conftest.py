@@ -5,7 +5,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from tests.support.events import NOON
-from throttlewatch.alerts.api import AlertDesk
+from throttlewatch.alerts.api import AlertApi
 from throttlewatch.alerts.service import AlertService
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.server.access import Tokens
@@ -23,8 +23,8 @@ def site(store):
     def clock():
         return site.now
 
-    site.desk = AlertDesk(store, settings, clock)
-    site.app = create_app(store, site.desk, settings, site.tokens, clock=clock)
+    site.alert_api = AlertApi(store, settings, clock)
+    site.app = create_app(store, site.alert_api, settings, site.tokens, clock=clock)
     site.evaluate = AlertService(store, settings, clock).evaluate
     site.write = lambda events, origin="live": EventWriter(store).write_events(list(events), origin)
     site.anonymous = TestClient(site.app, follow_redirects=False)

@@ -58,7 +58,7 @@ def test_only_health_login_and_static_files_are_open(site):
 
 
 def test_without_pages_there_is_only_health(site):
-    client = TestClient(create_app(site.store, site.desk, DashboardSettings(), site.tokens, pages=False))
+    client = TestClient(create_app(site.store, site.alert_api, DashboardSettings(), site.tokens, pages=False))
     assert [client.get(path).status_code for path in ("/healthz", "/", "/login")] == [200, 404, 404]
 
 

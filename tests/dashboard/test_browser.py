@@ -91,7 +91,7 @@ def test_from_a_firing_alert_to_a_silence(site, url, browser):
         page.get_by_label("Reason").fill("blocked at the edge")
         page.get_by_role("button", name="Silence").click()
         expect(page.locator(".headline")).to_contain_text("Silenced")
-        assert [silence.matchers for silence in site.desk.silences()] == [
+        assert [silence.matchers for silence in site.alert_api.silences()] == [
             {"rule": "client-throttles", "client": guesser}
         ]
         page.get_by_role("button", name="End now").click()
@@ -151,7 +151,7 @@ def test_every_page_fits_a_phone_empty_and_full(site, url, browser):
         site.write(attack(client="a-very-long-name-" * 12))
         site.evaluate()
         expect(tile(page, "Rejections")).to_have_text("310")
-        alert = site.desk.firing()[-1]
+        alert = site.alert_api.firing()[-1]
         pages = "/ /offenders /offender?ip=203.0.113.7 /events /alerts /rules?backtest=1 /tuning /sql /health"
         for path in [*pages.split(), f"/alerts/{alert.id}"]:
             page.goto(path)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from benchmarks.corpus import END, fill
 from throttlewatch.analytics.queries.pages import coverage, offenders, traffic
-from throttlewatch.analytics.queries.pages.scope import DAY, Scope
+from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, Scope
 
 FILTERS = [{}, {"service": "shop"}, {"policy": "api"}, {"endpoint": "/login"}, {"service": "api", "policy": "reports"}]
 
@@ -100,7 +100,7 @@ def test_panels_equal_plain_sql(site):
 @pytest.mark.parametrize("filters", [{}, {"service": "api", "policy": "api"}])
 def test_long_ranges_read_the_rollups(store, monkeypatch, filters):
     fill(store, 60_000, 8, 20)
-    scope = Scope(int(END.timestamp()) - 7 * DAY, int(END.timestamp()), filters)
+    scope = Scope(int(END.timestamp()) - 7 * DAY_SECONDS, int(END.timestamp()), filters)
     asked, records = [], store.records
     monkeypatch.setattr(store, "records", lambda *query: asked.append(query) or records(*query))
     for question in (

@@ -142,7 +142,7 @@ def test_incomplete_data_is_reported_for_the_range_that_has_it(site):
 def test_every_page_says_that_its_data_is_incomplete(site):
     site.write([*attack(), heartbeat(590, dropped_rejections=5)])
     site.evaluate()
-    for page in [*PAGES, "/offender?client=guesser", f"/alerts/{site.desk.firing()[0].id}"]:
+    for page in [*PAGES, "/offender?client=guesser", f"/alerts/{site.alert_api.firing()[0].id}"]:
         [source] = re.findall(r'data-panel="(/panels/notices.*?)"', site.viewer.get(page).text)
         assert "Sources dropped 5 rejections" in site.viewer.get(html.unescape(source)).text, page
 

@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.events import rejection, snapshot
 from tests.support.services import ROOT, free_port
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.notes import Note, record
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import Heartbeat, encode_lines
@@ -73,5 +73,5 @@ def test_every_metric_has_its_exact_value_and_is_in_the_manual(server_store):
 
 
 def test_metrics_answer_while_clickhouse_is_away(tmp_path):
-    with Store(tmp_path, f"http://127.0.0.1:{free_port()}") as store:
+    with EventStore(tmp_path, f"http://127.0.0.1:{free_port()}") as store:
         assert scrape(store)["store_up",] == 0

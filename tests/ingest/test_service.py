@@ -10,7 +10,7 @@ import pytest
 from tests.support.events import rejection
 from tests.support.pipeline import TOKENS, api, rows, run
 from tests.support.services import ROOT, THROTTLEWATCH, Process, free_port, listening, wait_for
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.events import encode_lines
 from throttlewatch.events.delivery import check_destination, open_sink
 
@@ -97,7 +97,7 @@ def test_sigterm_lets_a_post_under_way_be_stored_and_answered(tmp_path, clickhou
         client.get("/healthz")
         assert client.post("/api/events", content=body()).json()["accepted"] == 2
         assert server.popen.wait(60) == 0
-    with Store(tmp_path / "audit", clickhouse_url) as store:
+    with EventStore(tmp_path / "audit", clickhouse_url) as store:
         assert store.value("SELECT count() FROM rejections") == 2
 
 

@@ -9,7 +9,7 @@ from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from tests.support.events import NOON, rejection, snapshot
-from throttlewatch.alerts.api import AlertDesk
+from throttlewatch.alerts.api import AlertApi
 from throttlewatch.alerts.service import AlertService
 from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.analytics.writing.writer import EventWriter
@@ -93,7 +93,7 @@ class Watch:
             rules=self.rules_file if self.rules_file.exists() else None, **defaults | settings
         )
         self.service = AlertService(self.store, self.settings, self.clock)
-        self.desk = AlertDesk(self.store, self.settings, self.clock)
+        self.alert_api = AlertApi(self.store, self.settings, self.clock)
 
     def clock(self):
         return self.now.timestamp()
@@ -131,7 +131,7 @@ class Watch:
             self.service.deliver(name)
 
     def firing(self):
-        return sorted(alert.rule for alert in self.desk.firing())
+        return sorted(alert.rule for alert in self.alert_api.firing())
 
     def alerts(self, rule):
-        return self.desk.alerts(at(-100_000), at(100_000), {"rule": rule})[::-1]
+        return self.alert_api.alerts(at(-100_000), at(100_000), {"rule": rule})[::-1]

@@ -22,7 +22,7 @@ class StandIn(Process):
 
 
 if __name__ == "__main__":
-    from throttlewatch.analytics.engine.http_interface import Front
+    from throttlewatch.analytics.engine.http_interface import HttpInterface
 
-    Front(sys.argv[1], int(sys.argv[2]), PASSWORD)
+    HttpInterface(sys.argv[1], int(sys.argv[2]), PASSWORD)
     signal.pause()

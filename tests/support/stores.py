@@ -17,9 +17,9 @@ SERVER = os.environ.get("THROTTLEWATCH_TEST_CLICKHOUSE")
 
 @pytest.fixture
 def store(tmp_path, request):
-    from throttlewatch.analytics.engine.store import Store
+    from throttlewatch.analytics.engine.store import EventStore
 
-    with Store(tmp_path / "data", request.getfixturevalue("clickhouse_url") if SERVER else None) as store:
+    with EventStore(tmp_path / "data", request.getfixturevalue("clickhouse_url") if SERVER else None) as store:
         yield store
 
 
@@ -46,9 +46,9 @@ def clickhouse_url(clickhouse_server):
 @pytest.fixture
 def server_store(tmp_path, clickhouse_url):
     """A store by URL. It can be open beside an embedded one."""
-    from throttlewatch.analytics.engine.store import Store
+    from throttlewatch.analytics.engine.store import EventStore
 
-    with Store(tmp_path / "server-data", clickhouse_url) as store:
+    with EventStore(tmp_path / "server-data", clickhouse_url) as store:
         yield store
 
 

@@ -14,7 +14,7 @@ import yaml
 from throttlewatch import ThrottlewatchError
 from throttlewatch.advice.recommend import LEAST_REQUESTS, Advice
 from throttlewatch.advice.report import Report, advise
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.batch import EARLIEST
 from throttlewatch.ingest.logs.entries import Entry
 from throttlewatch.limiter.policies.paths import EndpointNames, segments_of
@@ -40,7 +40,7 @@ def draft(in_time_order: Iterable[list[Entry]], endpoints: dict[str, dict[str, A
     policies = {"everyone": {}, **endpoints}
     measuring = {name: {**policy, "key": "ip", "limit": f"{MAX_LIMIT}/minute"} for name, policy in policies.items()}
     config = LimiterConfig.model_validate({"service": service, "policies": measuring})
-    with tempfile.TemporaryDirectory() as directory, Store(Path(directory)) as store:
+    with tempfile.TemporaryDirectory() as directory, EventStore(Path(directory)) as store:
         store_replay(store, in_time_order, [service], config)
         report = advise(store, EARLIEST)
     measured = {advice.terms.policy: advice for advice in report.policies}

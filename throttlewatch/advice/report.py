@@ -6,7 +6,7 @@ from datetime import datetime
 from throttlewatch.advice import findings
 from throttlewatch.advice.findings import Finding
 from throttlewatch.advice.recommend import Advice, recommend
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.tuning import TuningQueries
 
 
@@ -19,7 +19,7 @@ class Report:
 
 
 def advise(
-    store: Store,
+    store: EventStore,
     start: datetime | None = None,
     end: datetime | None = None,
     *,

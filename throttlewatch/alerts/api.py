@@ -23,9 +23,9 @@ from throttlewatch.alerts.evaluation.health import HEALTH_LABELS
 from throttlewatch.alerts.notify.outbox import as_alert
 from throttlewatch.alerts.records import Action, Alert, Chart, Delivery, Pending, Silence, iso, to_milliseconds, to_time
 from throttlewatch.alerts.rules import CountRule, HealthRule, RatioRule, Rule, RulesInForce, SqlRule
-from throttlewatch.alerts.settings import HOUR, SECOND, SEVERITIES, AlertSettings, parse_duration
+from throttlewatch.alerts.settings import HOUR_MS, SECOND_MS, SEVERITIES, AlertSettings, parse_duration
 from throttlewatch.alerts.state import State, active_since, decode_episode, load_progress, load_silences
-from throttlewatch.analytics.engine.store import Store, StoreUnavailable
+from throttlewatch.analytics.engine.store import EventStore, StoreUnavailable
 from throttlewatch.analytics.queries.alerting import copies
 from throttlewatch.analytics.queries.alerting.arrivals import stored_hours
 from throttlewatch.analytics.queries.alerting.selection import EVERY_ORIGIN
@@ -36,18 +36,18 @@ MAX_MATCHERS, MAX_TEXT = 20, 2000
 _END_OF_TIME = 2**42
 
 
-class DeskError(ThrottlewatchError):
+class AlertApiError(ThrottlewatchError):
     """What was asked cannot be done."""
 
 
-class NotFound(DeskError):
+class NotFound(AlertApiError):
     """No alert or silence has that id."""
 
 
-class AlertDesk:
+class AlertApi:
     """Usable from any thread or process. Away from the scheduler's data directory it can only read, from ClickHouse."""
 
-    def __init__(self, store: Store, settings: AlertSettings, clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, store: EventStore, settings: AlertSettings, clock: Callable[[], float] = time.time) -> None:
         self._store, self._settings, self._clock = store, settings, clock
         self._state = State(store.data)
         self._rules: RulesInForce | None = None
@@ -110,7 +110,7 @@ class AlertDesk:
             return None
         covering: dict[str, list[Episode]] = {}
         if isinstance(rule, CountRule) and rule.unless:
-            covering[rule.unless] = self._episodes_of(rule.unless, alert, 2 * rule.window + HOUR)
+            covering[rule.unless] = self._episodes_of(rule.unless, alert, 2 * rule.window + HOUR_MS)
         scanner = Scanner(self._store, HISTORY_ORIGINS if alert.history else ["live"], self.rules(), covering)
         return charts.chart(scanner, rule, alert, _END_OF_TIME if alert.history and alert.resolved_at else self._now())
 
@@ -119,7 +119,7 @@ class AlertDesk:
     ) -> list[Alert]:
         """What the rules would have raised on all stored rows, oldest first. Nothing is stored or sent."""
         if start and end and start >= end:
-            raise DeskError(f"the range starts at {iso(start)}, which is not before its end at {iso(end)}")
+            raise AlertApiError(f"the range starts at {iso(start)}, which is not before its end at {iso(end)}")
         first, last = (
             None if time is None else min(max(to_milliseconds(time), 0), _END_OF_TIME) for time in (start, end)
         )
@@ -152,9 +152,9 @@ class AlertDesk:
         try:
             length = parse_duration(duration)
         except ValueError as error:
-            raise DeskError(f"the duration: {error}") from None
+            raise AlertApiError(f"the duration: {error}") from None
         if not length:
-            raise DeskError("the duration must be above 0")
+            raise AlertApiError("the duration must be above 0")
         silence_id, now = secrets.token_hex(8), self._now()
         with self._writing() as db:
             values = [silence_id, msgspec.json.encode(dict(matchers)), reason, by, now, now + length]
@@ -200,7 +200,7 @@ class AlertDesk:
         return erased
 
     def _now(self) -> int:
-        return round(self._clock() * SECOND)
+        return round(self._clock() * SECOND_MS)
 
     def _rule(self, name: str) -> Rule | None:
         return next((rule for rule in self.rules() if rule.name == name), None)
@@ -210,7 +210,7 @@ class AlertDesk:
         names = [matchers[label] for label in ("rule", "alertname") if label in matchers]
         rules = [rule for rule in self.rules() if rule.name in names or not names]
         if unknown := sorted(set(names) - {rule.name for rule in rules}):
-            raise DeskError(f"no rule is named {unknown[0]!r}")
+            raise AlertApiError(f"no rule is named {unknown[0]!r}")
         known = {"rule", "alertname", "severity"}
         for rule in rules:
             if isinstance(rule, SqlRule):
@@ -221,11 +221,13 @@ class AlertDesk:
             known.update(name for alert in self.firing() if alert.rule in names or not names for name in alert.labels)
         if unknown := [name for name in unknown if name not in known]:
             whose = f"of {names[0]} " if names else ""
-            raise DeskError(f"no alert {whose}has the label {unknown[0]}; the labels are {', '.join(sorted(known))}")
+            raise AlertApiError(
+                f"no alert {whose}has the label {unknown[0]}; the labels are {', '.join(sorted(known))}"
+            )
 
     def _writing(self) -> AbstractContextManager[sqlite3.Connection]:
         if not self.writable:
-            raise DeskError(
+            raise AlertApiError(
                 f"no alert scheduler has used {self._store.data}: silence and acknowledge alerts "
                 "where `throttlewatch serve` runs them, with the same data directory"
             )
@@ -267,7 +269,7 @@ class AlertDesk:
             rules = [rule for rule in self.rules() if isinstance(rule, RatioRule | CountRule)]
             hours = stored_hours(self._store, HISTORY_ORIGINS)
             if self._history_cache[0] != (rules, hours):
-                over = HOUR + max((rule.window + rule.resolve_after for rule in rules), default=0)
+                over = HOUR_MS + max((rule.window + rule.resolve_after for rule in rules), default=0)
                 end = hours[-1][0] + over if hours else 0
                 self._history_cache = (rules, hours), backtest(self._store, rules, end, None, end, HISTORY_ORIGINS)
         return self._history_cache[1]
@@ -298,20 +300,20 @@ def _deliveries(db: sqlite3.Connection, alert_ids: list[str]) -> dict[str, list[
 
 def _check_text(what: str, text: str) -> None:
     if not text.strip():
-        raise DeskError(f"{what} is empty")
+        raise AlertApiError(f"{what} is empty")
     if len(text) > MAX_TEXT:
-        raise DeskError(f"{what} is longer than the limit of {MAX_TEXT:,} characters")
+        raise AlertApiError(f"{what} is longer than the limit of {MAX_TEXT:,} characters")
     if re.search("[\ud800-\udfff]", text):
-        raise DeskError(f"{what} is not valid Unicode")
+        raise AlertApiError(f"{what} is not valid Unicode")
 
 
 def _check_matchers(matchers: Mapping[str, str]) -> None:
     if not 1 <= len(matchers) <= MAX_MATCHERS:
-        raise DeskError(f"a silence needs from 1 to {MAX_MATCHERS} matchers, such as rule=client-throttles")
+        raise AlertApiError(f"a silence needs from 1 to {MAX_MATCHERS} matchers, such as rule=client-throttles")
     for name, value in matchers.items():
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,99}", name):
-            raise DeskError(f"{name[:100]!r} is not a label's name")
+            raise AlertApiError(f"{name[:100]!r} is not a label's name")
         if value:  # A label can be empty, as the user agent of a caller that sent none.
             _check_text(f"the value of {name}", value)
     if matchers.get("severity", "info") not in SEVERITIES:
-        raise DeskError(f"severity is one of {', '.join(SEVERITIES)}")
+        raise AlertApiError(f"severity is one of {', '.join(SEVERITIES)}")

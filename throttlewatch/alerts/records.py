@@ -1,4 +1,4 @@
-"""What the alert desk tells the dashboard and the command line. Times are in UTC; label values come from callers."""
+"""What the alert API tells the dashboard and the command line. Times are in UTC; label values come from callers."""
 
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta

@@ -14,8 +14,8 @@ from throttlewatch.alerts.evaluation.breaches import check_queries
 from throttlewatch.alerts.evaluation.evaluator import Evaluator
 from throttlewatch.alerts.notify import outbox, receivers
 from throttlewatch.alerts.notify.messages import Notice
-from throttlewatch.alerts.settings import SECOND, AlertSettings
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.alerts.settings import SECOND_MS, AlertSettings
+from throttlewatch.analytics.engine.store import EventStore
 
 DELIVERY_TICK_SECONDS = 0.25
 
@@ -30,7 +30,7 @@ class AlertService:
     Each receiver has its own job and thread, so one that hangs holds up nothing else.
     """
 
-    def __init__(self, store: Store, settings: AlertSettings, clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, store: EventStore, settings: AlertSettings, clock: Callable[[], float] = time.time) -> None:
         """Raises `ThrottlewatchError` for a rules file or a receiver that cannot be used."""
         for name, receiver in settings.receivers.items():
             receivers.check_receiver(name, receiver)
@@ -46,7 +46,7 @@ class AlertService:
         """Raises `ThrottlewatchError` for a SQL rule whose query is wrong."""
         check_queries(self._store, self._evaluator.rules.rules, self._settings.rules)
         jobs = [
-            (self.evaluate, [], self._settings.evaluate_every / SECOND),
+            (self.evaluate, [], self._settings.evaluate_every / SECOND_MS),
             *((self.deliver, [name], DELIVERY_TICK_SECONDS) for name in self._settings.receivers),
             *([(self.ping_watchdog, [], DELIVERY_TICK_SECONDS)] if self._settings.watchdog else []),
         ]
@@ -101,7 +101,7 @@ class AlertService:
                 log.warning("the watchdog was not pinged: %s", error)
 
     def _now(self) -> int:
-        return round(self._clock() * SECOND)
+        return round(self._clock() * SECOND_MS)
 
     def _lead(self) -> bool:
         if not self._leadership.is_locked:

@@ -20,15 +20,15 @@ from pydantic import (
 
 from throttlewatch.config.durations import parse_seconds
 
-SECOND, MINUTE, HOUR, DAY = 1000, 60_000, 3_600_000, 86_400_000
+SECOND_MS, MINUTE_MS, HOUR_MS, DAY_MS = 1000, 60_000, 3_600_000, 86_400_000
 
 
 def parse_duration(value: object) -> int:
     """Milliseconds, from a length of time as a policy file spells it. A bare 60 could well be meant as minutes."""
-    length = round(parse_seconds(value) * SECOND)
+    length = round(parse_seconds(value) * SECOND_MS)
     if length and re.fullmatch(r"[\d.]+", str(value).strip()):
         raise ValueError("expected a length of time with its unit, such as 30s, 5m, 1h or 7d")
-    if length > 400 * DAY:
+    if length > 400 * DAY_MS:
         raise ValueError("longer than the limit of 400 days")
     return length
 
@@ -36,10 +36,10 @@ def parse_duration(value: object) -> int:
 def format_duration(length: int) -> str:
     """A number of milliseconds, as `parse_duration` reads it."""
     parts = []
-    for unit, size in (("d", DAY), ("h", HOUR), ("m", MINUTE)):
+    for unit, size in (("d", DAY_MS), ("h", HOUR_MS), ("m", MINUTE_MS)):
         count, length = divmod(length, size)
         parts += [f"{count}{unit}"] if count else []
-    return "".join(parts) + (f"{length / SECOND:g}s" if length or not parts else "")
+    return "".join(parts) + (f"{length / SECOND_MS:g}s" if length or not parts else "")
 
 
 def as_list(value: Any) -> Any:
@@ -84,7 +84,7 @@ class Receiver(BaseModel):
     secret: SecretStr | None = None
     headers: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")], SecretStr] = {}
     send_resolved: bool = True
-    timeout: Annotated[Duration, Field(gt=0)] = 10 * SECOND
+    timeout: Annotated[Duration, Field(gt=0)] = 10 * SECOND_MS
 
     @field_validator("syslog")
     @classmethod
@@ -136,7 +136,7 @@ class AlertSettings(BaseModel):
     receivers: dict[str, Receiver] = {}
     routes: list[Route] = []
     rules: Path | None = None
-    evaluate_every: Annotated[Duration, Field(ge=100, le=MINUTE)] = Field("5s", validate_default=True)
+    evaluate_every: Annotated[Duration, Field(ge=100, le=MINUTE_MS)] = Field("5s", validate_default=True)
     remind_every: Duration = Field("4h", validate_default=True)
     watchdog: SecretUrl | None = None
     public_url: HttpUrl = "http://127.0.0.1:8429"

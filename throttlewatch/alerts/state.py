@@ -12,9 +12,9 @@ from throttlewatch import ThrottlewatchError
 from throttlewatch.alerts.evaluation.episodes import Episode, Labels
 from throttlewatch.alerts.evaluation.sources import Source
 from throttlewatch.alerts.records import Silence, to_time
-from throttlewatch.alerts.settings import DAY
+from throttlewatch.alerts.settings import DAY_MS
 
-RETENTION = 400 * DAY
+RETENTION = 400 * DAY_MS
 
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
@@ -163,6 +163,6 @@ def load_silences(db: sqlite3.Connection, after: int) -> list[Silence]:
 
 def prune(db: sqlite3.Connection, now: int) -> None:
     db.execute("DELETE FROM alerts WHERE resolved = 1 AND quiet_at < ? AND settled AND NOT uncopied", [now - RETENTION])
-    db.execute("DELETE FROM notices WHERE finished_at < ? AND id NOT IN (SELECT notice FROM told)", [now - DAY])
+    db.execute("DELETE FROM notices WHERE finished_at < ? AND id NOT IN (SELECT notice FROM told)", [now - DAY_MS])
     db.execute("DELETE FROM silences WHERE expires_at < ?", [now - RETENTION])
     db.execute("DELETE FROM actions WHERE at < ?", [now - RETENTION])

@@ -17,7 +17,7 @@ from throttlewatch.cli.output import print_json, print_table
 from throttlewatch.text import counted, printable
 
 if TYPE_CHECKING:
-    from throttlewatch.alerts.api import AlertDesk
+    from throttlewatch.alerts.api import AlertApi
     from throttlewatch.server.settings import Settings
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -33,11 +33,11 @@ def alerts() -> None:
 
 
 @contextmanager
-def _desk(settings: "Settings") -> Iterator["AlertDesk"]:
-    from throttlewatch.alerts.api import AlertDesk
+def _alert_api(settings: "Settings") -> Iterator["AlertApi"]:
+    from throttlewatch.alerts.api import AlertApi
 
     with settings.open_store() as store:
-        yield AlertDesk(store, settings)
+        yield AlertApi(store, settings)
 
 
 @alerts.command()
@@ -48,12 +48,12 @@ def _desk(settings: "Settings") -> Iterator["AlertDesk"]:
 @with_settings
 def backtest(settings: "Settings", start: datetime | None, end: datetime | None, rules: Path | None, form: str) -> None:
     """Show what the rules would have raised. Sends nothing."""
-    from throttlewatch.alerts.api import AlertDesk
+    from throttlewatch.alerts.api import AlertApi
     from throttlewatch.alerts.rules import load_rules
 
     candidates = load_rules(rules or settings.rules)
     with settings.read_store() as store:
-        found = AlertDesk(store, settings).backtest(start, end, candidates)
+        found = AlertApi(store, settings).backtest(start, end, candidates)
     if form == "json":
         print_json(
             [{name: getattr(one, name) for name in ("rule", "labels", "fired_at", "resolved_at")} for one in found]
@@ -69,9 +69,9 @@ def backtest(settings: "Settings", start: datetime | None, end: datetime | None,
 @with_settings
 def list_(settings: "Settings", start: datetime | None, form: str) -> None:
     """List the alerts that are firing."""
-    with _desk(settings) as desk:
-        found = desk.alerts(start, datetime.now(UTC) + timedelta(days=1)) if start else desk.firing()
-        evaluated_at = desk.evaluated_at()
+    with _alert_api(settings) as alert_api:
+        found = alert_api.alerts(start, datetime.now(UTC) + timedelta(days=1)) if start else alert_api.firing()
+        evaluated_at = alert_api.evaluated_at()
     if form == "json":
         print_json(found)
     elif found:
@@ -90,8 +90,8 @@ def list_(settings: "Settings", start: datetime | None, form: str) -> None:
 @with_settings
 def show(settings: "Settings", alert_id: str, form: str) -> None:
     """Show one alert, with who was refused most and how its delivery went."""
-    with _desk(settings) as desk:
-        alert = _found(desk, alert_id)
+    with _alert_api(settings) as alert_api:
+        alert = _found(alert_api, alert_id)
     if form == "json":
         print_json(alert)
         return
@@ -157,8 +157,8 @@ def send_test(settings: "Settings", receiver: str) -> None:
 @with_settings
 def acknowledge(settings: "Settings", alert_id: str, by: str) -> None:
     """Say that an alert is being dealt with, which stops its reminders."""
-    with _desk(settings) as desk:
-        alert = desk.acknowledge(alert_id, by)
+    with _alert_api(settings) as alert_api:
+        alert = alert_api.acknowledge(alert_id, by)
     click.echo(printable(f"{alert.rule} {_pairs(alert.labels)} is acknowledged by {alert.acknowledged_by}."))
 
 
@@ -177,12 +177,12 @@ def silence(settings: "Settings", matchers: tuple[str, ...], duration: str, reas
     is_id = len(matchers) == 1 and not labels and len(matchers[0]) == 16
     if len(labels) != len(matchers) and not is_id:
         raise click.UsageError("give an alert's id, or matchers as LABEL=VALUE, such as client=acme, each label once")
-    with _desk(settings) as desk:
+    with _alert_api(settings) as alert_api:
         if is_id:
-            alert = _found(desk, matchers[0])
+            alert = _found(alert_api, matchers[0])
             labels = {"rule": alert.rule} | alert.labels
-        made = desk.silence(labels, duration, reason, by)
-        covered = sum(made.covers(alert.all_labels) for alert in desk.firing())
+        made = alert_api.silence(labels, duration, reason, by)
+        covered = sum(made.covers(alert.all_labels) for alert in alert_api.firing())
     click.echo(made.id)
     click.echo(f"Silenced until {iso(made.expires_at)}. Firing alerts that it matches: {covered:,}.", err=True)
 
@@ -193,8 +193,8 @@ def silence(settings: "Settings", matchers: tuple[str, ...], duration: str, reas
 @with_settings
 def silences(settings: "Settings", expired: bool, form: str) -> None:
     """List the silences in force."""
-    with _desk(settings) as desk:
-        _print(["id", "matchers", "expires_at", "created_by", "reason"], desk.silences(expired), form)
+    with _alert_api(settings) as alert_api:
+        _print(["id", "matchers", "expires_at", "created_by", "reason"], alert_api.silences(expired), form)
 
 
 @alerts.command()
@@ -203,8 +203,8 @@ def silences(settings: "Settings", expired: bool, form: str) -> None:
 @with_settings
 def expire(settings: "Settings", silence_id: str, by: str) -> None:
     """End a silence now."""
-    with _desk(settings) as desk:
-        desk.expire_silence(silence_id, by)
+    with _alert_api(settings) as alert_api:
+        alert_api.expire_silence(silence_id, by)
     click.echo(f"The silence {silence_id} has ended.")
 
 
@@ -213,12 +213,12 @@ def expire(settings: "Settings", silence_id: str, by: str) -> None:
 @with_settings
 def actions(settings: "Settings", form: str) -> None:
     """Show who acknowledged and silenced what."""
-    with _desk(settings) as desk:
-        _print(["at", "by", "action", "subject", "detail"], desk.actions(), form)
+    with _alert_api(settings) as alert_api:
+        _print(["at", "by", "action", "subject", "detail"], alert_api.actions(), form)
 
 
-def _found(desk: "AlertDesk", alert_id: str) -> Alert:
-    if alert := desk.get(alert_id):
+def _found(alert_api: "AlertApi", alert_id: str) -> Alert:
+    if alert := alert_api.get(alert_id):
         return alert
     raise click.ClickException(f"no alert has the id {alert_id!r}; `throttlewatch alerts list` shows them")
 

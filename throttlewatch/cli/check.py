@@ -57,9 +57,9 @@ def _rules(path: Path | None) -> list[str]:
     rules = load_rules(path)
     if any(isinstance(rule, SqlRule) for rule in rules):
         from throttlewatch.alerts.evaluation.breaches import check_queries
-        from throttlewatch.analytics.engine.store import Store
+        from throttlewatch.analytics.engine.store import EventStore
 
-        with tempfile.TemporaryDirectory() as data, Store(Path(data)) as store:
+        with tempfile.TemporaryDirectory() as data, EventStore(Path(data)) as store:
             check_queries(store, rules, path)
     return [f"{rule.name}: {rule.condition}" for rule in rules]
 

@@ -30,7 +30,7 @@ from throttlewatch.ingest.logs.times import time_zone
 from throttlewatch.server.signals import interrupted_by_sigterm, stop_on_signal
 
 if TYPE_CHECKING:
-    from throttlewatch.analytics.engine.store import Store
+    from throttlewatch.analytics.engine.store import EventStore
     from throttlewatch.ingest.logs.entries import Entry
     from throttlewatch.ingest.logs.importer import Importer
     from throttlewatch.ingest.logs.reader import LogReader
@@ -133,7 +133,7 @@ def import_(settings: "Settings", files: Sequence[str], follow: bool, to: str | 
                 reports.warn("this store also holds a replay, whose simulated events add to the real ones")
 
 
-def _import_files(store: "Store", importer: "Importer", files: Sequence[str]) -> None:
+def _import_files(store: "EventStore", importer: "Importer", files: Sequence[str]) -> None:
     """A file that cannot be read does not stop the others."""
     options, remote = importer.options, bool(importer.destination.name)
     failures, opened = [], []
@@ -169,7 +169,7 @@ def _look_at(
 
 
 def _import_file(
-    store: "Store", importer: "Importer", file: str, stream: "BufferedReader[Any]", format: str | None
+    store: "EventStore", importer: "Importer", file: str, stream: "BufferedReader[Any]", format: str | None
 ) -> None:
     from throttlewatch.ingest.event_files import import_events
     from throttlewatch.ingest.logs.importer import LogImport

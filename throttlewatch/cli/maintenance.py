@@ -11,7 +11,7 @@ from throttlewatch.cli.options import with_settings
 from throttlewatch.cli.output import print_table
 
 if TYPE_CHECKING:
-    from throttlewatch.analytics.engine.store import Store
+    from throttlewatch.analytics.engine.store import EventStore
     from throttlewatch.server.settings import Settings
 
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 @with_settings
 def forget(settings: "Settings", client: str | None, ip: str | None) -> None:
     """Erase one client's or one address's rows, for good."""
-    from throttlewatch.alerts.api import AlertDesk
+    from throttlewatch.alerts.api import AlertApi
     from throttlewatch.analytics.admin import forget as erasing
     from throttlewatch.events import clip
     from throttlewatch.limiter.policies.keys import fold
@@ -31,8 +31,8 @@ def forget(settings: "Settings", client: str | None, ip: str | None) -> None:
     names, prefixes = _spellings(ip) if ip else ([clip(client or "")], [])
     with _open_existing(settings) as store:
         counts = erasing.forget(store, names, [*prefixes, *(clip(fold(name)) for name in names)])
-        desk = AlertDesk(store, settings)
-        counts["alerts"] = sum(desk.forget(name) for name in [*names, *prefixes])
+        alert_api = AlertApi(store, settings)
+        counts["alerts"] = sum(alert_api.forget(name) for name in [*names, *prefixes])
         if not erasing.purge(store):
             click.echo("ClickHouse has yet to remove the files that held these rows; it does so by itself.", err=True)
     print_table(["erased from", "rows"], counts.items())
@@ -63,7 +63,7 @@ def restore(settings: "Settings", file: Path) -> None:
     click.echo(f"Alert state is {'restored' if restored_state else 'left as it was'}.", err=True)
 
 
-def _open_existing(settings: "Settings") -> "Store":
+def _open_existing(settings: "Settings") -> "EventStore":
     """A mistyped directory must not pass for a store with nothing in it."""
     if not settings.has_store:
         raise ThrottlewatchError(f"there is no store in {settings.data}: name its directory with --data")

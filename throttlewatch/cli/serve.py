@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING
 import click
 
 from throttlewatch.cli.options import with_settings
+from throttlewatch.server import PARTS
 
 if TYPE_CHECKING:
     from throttlewatch.server.access import Tokens
     from throttlewatch.server.settings import Settings
-
-PARTS = ("ingest", "alerts", "dashboard")
 
 
 @click.command()

@@ -15,14 +15,22 @@ from fastapi import Depends, Request
 
 from throttlewatch import ThrottlewatchError
 from throttlewatch.alerts.records import Alert
-from throttlewatch.analytics.queries.pages.scope import DAY, FILTERS, HOUR, MINUTE, TRAFFIC_FILTERS, Scope, moment
+from throttlewatch.analytics.queries.pages.scope import (
+    DAY_SECONDS,
+    FILTERS,
+    HOUR_SECONDS,
+    MINUTE_SECONDS,
+    TRAFFIC_FILTERS,
+    Scope,
+    moment,
+)
 from throttlewatch.config.durations import parse_seconds
 
 DEFAULT_RANGE = "1h"
 _TIME_KEYS = ("range", "from", "to")
 _CARRIED_BETWEEN_PAGES = (*_TIME_KEYS, "tz", "refresh", *TRAFFIC_FILTERS)
 _PAGING_KEYS = ("before", "page")
-_LONGEST_RANGE = 9999 * DAY
+_LONGEST_RANGE = 9999 * DAY_SECONDS
 _LONGEST_FILTER = 4096
 
 
@@ -49,7 +57,7 @@ class View:
         if self.query.get("refresh") == "off":
             return 0
         span = self.scope.end - self.scope.start
-        return 5 if span <= HOUR else 15 if span <= DAY else 60
+        return 5 if span <= HOUR_SECONDS else 15 if span <= DAY_SECONDS else 60
 
     def local(self, time: datetime | float) -> datetime:
         return (time if isinstance(time, datetime) else moment(time)).astimezone(self.zone)
@@ -78,14 +86,14 @@ def between(start: float, end: float) -> dict[str, str]:
 
 def around(alert: Alert, now: float) -> dict[str, str]:
     """The parameters of a range that shows an alert and the hour that led to it. It stays open while it fires."""
-    start = alert.fired_at.timestamp() - HOUR
+    start = alert.fired_at.timestamp() - HOUR_SECONDS
     if alert.resolved_at or alert.history:
-        return between(start, (alert.resolved_at or alert.fired_at).timestamp() + 15 * MINUTE)
+        return between(start, (alert.resolved_at or alert.fired_at).timestamp() + 15 * MINUTE_SECONDS)
     return {"from": between(start, now)["from"]}
 
 
 def range_text(seconds: float) -> str:
-    minutes = math.ceil(seconds / MINUTE)
+    minutes = math.ceil(seconds / MINUTE_SECONDS)
     if minutes > 1440 and minutes % 1440 == 0:
         return f"{minutes // 1440}d"
     return f"{minutes}m" if minutes % 60 else f"{minutes // 60}h"
@@ -102,7 +110,7 @@ def parse_view(parameters: Mapping[str, str], now: float) -> View:
     """The range is widened to whole minutes, so that it cuts no snapshot in two."""
     query = {key: value for key, value in parameters.items() if value}
     zone = _zone(query.get("tz", "UTC"))
-    end = _time(query, "to", zone) if "to" in query else (now // MINUTE + 1) * MINUTE
+    end = _time(query, "to", zone) if "to" in query else (now // MINUTE_SECONDS + 1) * MINUTE_SECONDS
     start = _time(query, "from", zone) if "from" in query else end - _length(query.get("range", DEFAULT_RANGE))
     if start >= end:
         raise ThrottlewatchError("`from` must be before `to`, which is now unless given")
@@ -115,7 +123,9 @@ def parse_view(parameters: Mapping[str, str], now: float) -> View:
         filters["network"] = _network(filters["network"])
     if "q" in filters:
         filters["q"] = filters["q"].strip()
-    scope = Scope(math.floor(start / MINUTE) * MINUTE, math.ceil(end / MINUTE) * MINUTE, filters)
+    scope = Scope(
+        math.floor(start / MINUTE_SECONDS) * MINUTE_SECONDS, math.ceil(end / MINUTE_SECONDS) * MINUTE_SECONDS, filters
+    )
     return View(scope, zone, now, query)
 
 
@@ -139,7 +149,7 @@ def _time(query: Mapping[str, str], key: str, zone: tzinfo) -> float:
 
 def _length(text: str) -> float:
     with suppress(ValueError):
-        if MINUTE <= (seconds := parse_seconds(text)) <= _LONGEST_RANGE:
+        if MINUTE_SECONDS <= (seconds := parse_seconds(text)) <= _LONGEST_RANGE:
             return seconds
     raise ThrottlewatchError(f"`range`: {text!r} is not a length from 1m to 9999d, such as 15m, 6h or 30d")
 

@@ -9,15 +9,15 @@ from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from throttlewatch.alerts.api import AlertDesk
-from throttlewatch.analytics.engine.store import Store, StoreError
+from throttlewatch.alerts.api import AlertApi
+from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.queries.pages import coverage
-from throttlewatch.analytics.queries.pages.scope import DAY
+from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS
 from throttlewatch.dashboard import assets, figures, wording
 from throttlewatch.dashboard.view import CurrentView, View, around, between
 
 Data = TypeVar("Data", bound=Callable[..., dict[str, Any]])
-_LONGEST_JUMP = 31 * DAY
+_LONGEST_JUMP = 31 * DAY_SECONDS
 
 templates = Environment(
     loader=FileSystemLoader(Path(__file__).with_name("templates")),
@@ -34,16 +34,16 @@ async def _store(request: Request) -> Any:
     return request.app.state.store
 
 
-async def _desk(request: Request) -> Any:
-    return request.app.state.desk
+async def _alert_api(request: Request) -> Any:
+    return request.app.state.alert_api
 
 
 async def _admin(request: Request) -> None:
     await request.app.state.access.require("admin")(request)
 
 
-CurrentStore = Annotated[Store, Depends(_store)]
-CurrentDesk = Annotated[AlertDesk, Depends(_desk)]
+CurrentStore = Annotated[EventStore, Depends(_store)]
+CurrentDesk = Annotated[AlertApi, Depends(_alert_api)]
 Limit = Annotated[int, Query(ge=1, le=1000)]
 ADMIN_ONLY = [Depends(_admin)]
 

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import click
 
-from throttlewatch.analytics.engine.store import Store
-from throttlewatch.cli.serve import PARTS
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.demo import visitors
 from throttlewatch.demo.shop import create_shop
 from throttlewatch.limiter import Limiter, Request
 from throttlewatch.limiter.policies.schema import load_config
 from throttlewatch.replay.storing import replay_sink
+from throttlewatch.server import PARTS
 from throttlewatch.server.access import load_tokens
 from throttlewatch.server.log_format import configure_logging
 from throttlewatch.server.settings import Settings
@@ -43,7 +43,7 @@ def everything(port: int) -> None:
     with (
         listen("127.0.0.1", port) as listener,
         tempfile.TemporaryDirectory(prefix="throttlewatch-demo-") as directory,
-        Store(Path(directory)) as store,
+        EventStore(Path(directory)) as store,
     ):
         url, tokens, start = url_of(listener), load_tokens(store.data), time.time() - HEAD_START_SECONDS
         click.echo("Simulating a day of history ...", err=True)
@@ -65,7 +65,7 @@ def shop_alone(port: int) -> None:
     _run_shop(port, time.time(), stop_on_signal(), lambda: click.echo("The shop is under attack.", err=True))
 
 
-def _simulate_day(store: Store, end: float) -> None:
+def _simulate_day(store: EventStore, end: float) -> None:
     """Stored with the origin `replay`, which the dashboard labels as simulated and which pages nobody."""
     clock, config = _ShopClock(0), load_config(POLICY_FILE)
     with replay_sink(store) as sink, Limiter(config, clock=clock, sink=sink, source="simulated-day") as limiter:

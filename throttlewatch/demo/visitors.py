@@ -10,7 +10,7 @@ from throttlewatch.limiter import Request
 
 Visits = Iterator[tuple[float, Request]]
 
-HOUR = 3600
+HOUR_SECONDS = 3600
 CUSTOMERS = 400
 _BROWSERS = ("Mozilla/5.0 (X11; Linux x86_64) Firefox/140.0", "Mozilla/5.0 (iPhone) Safari/605.1.15")
 
@@ -20,10 +20,10 @@ def past_day(end: float) -> Visits:
     random = Random(1)
 
     def hours_ago(hours: float, minutes: float) -> tuple[float, float]:
-        return end - hours * HOUR, end - hours * HOUR + minutes * 60
+        return end - hours * HOUR_SECONDS, end - hours * HOUR_SECONDS + minutes * 60
 
     return _merged(
-        *_everyday(end - 24 * HOUR, end, random),
+        *_everyday(end - 24 * HOUR_SECONDS, end, random),
         *(_guesser(f"198.51.100.{240 + n}", *hours_ago(17 - n / 20, 35), 0.5, random) for n in range(3)),
         _guesser("2001:db8:bad::7", *hours_ago(10, 12), 0.8, random),
         _integration("price-feed", "192.0.2.52", *hours_ago(5.5, 45), 2.2, random),
@@ -67,7 +67,7 @@ def _everyday(start: float, end: float, random: Random) -> list[Visits]:
 def _customers(start: float, end: float, random: Random) -> Visits:
     """Busiest in the afternoon. A customer looks at a few pages; one in three is signed in."""
     for time in _times(start, end, 1.6, random):
-        if random.random() > 0.6 - 0.4 * math.cos((time / HOUR - 3) / 24 * math.tau):
+        if random.random() > 0.6 - 0.4 * math.cos((time / HOUR_SECONDS - 3) / 24 * math.tau):
             continue
         number = Random(time // 300 * 16 + random.randrange(16)).randrange(CUSTOMERS)
         method, endpoint = random.choices(

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import BinaryIO
 
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.writer import Batch, EventWriter, WriteReport
 from throttlewatch.events import MAX_LINE_BYTES
 
@@ -13,7 +13,7 @@ _BATCH_LINES = 100_000
 _BATCH_BYTES = 32 * 2**20
 
 
-def import_events(store: Store, stream: BinaryIO, name: str) -> WriteReport:
+def import_events(store: EventStore, stream: BinaryIO, name: str) -> WriteReport:
     """Store a stream's events as history.
 
     One batch is parsed while the last is inserted. An import that was cut off can simply be run again.

@@ -15,7 +15,7 @@ from kafka.errors import (
     TopicAlreadyExistsError,
 )
 
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.notes import Note, record
 from throttlewatch.events.delivery.kafka_url import KafkaUrl
 from throttlewatch.ingest.settings import IngestSettings
@@ -50,7 +50,7 @@ class Partitions(ConsumerRebalanceListener):  # type: ignore[misc]
     """
 
     def __init__(
-        self, url: KafkaUrl, settings: IngestSettings, store: Store, before_handover: Callable[[], None]
+        self, url: KafkaUrl, settings: IngestSettings, store: EventStore, before_handover: Callable[[], None]
     ) -> None:
         self.stored: dict[TopicPartition, int] = {}
         """For each partition that we own, the offset before which everything is in ClickHouse."""

@@ -7,7 +7,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
-from throttlewatch.analytics.engine.store import Store, StoreError
+from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.writing.maintenance import repair, set_retention
 from throttlewatch.analytics.writing.notes import Note, record
 from throttlewatch.analytics.writing.writer import EventWriter
@@ -27,7 +27,7 @@ _STOP_SECONDS = 20
 class IngestService:
     """Starts at once even if ClickHouse or Kafka is away, and catches up when they are back."""
 
-    def __init__(self, store: Store, settings: IngestSettings) -> None:
+    def __init__(self, store: EventStore, settings: IngestSettings) -> None:
         self._store, self._settings = store, settings
         self._intake = Intake(EventWriter(store))
         self.router = self._intake.router

@@ -15,7 +15,7 @@ from typing import Any
 from kafka import TopicPartition
 from kafka.errors import KafkaError
 
-from throttlewatch.analytics.engine.store import Store, StoreError
+from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.writing.notes import record
 from throttlewatch.analytics.writing.writer import Batch, EventWriter, WriteReport
 from throttlewatch.events.delivery.kafka_url import KafkaUrl
@@ -57,7 +57,7 @@ class _Held:
 class KafkaWorker:
     """`run` blocks until `stop` is set, through any outage of Kafka or ClickHouse."""
 
-    def __init__(self, store: Store, settings: IngestSettings, batch_lines: int = BATCH_LINES) -> None:
+    def __init__(self, store: EventStore, settings: IngestSettings, batch_lines: int = BATCH_LINES) -> None:
         assert settings.kafka
         self.stop = threading.Event()
         self._url = KafkaUrl.parse(settings.kafka.get_secret_value())

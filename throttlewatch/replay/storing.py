@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.log_ledger import has_rows, replayed_requests
 from throttlewatch.analytics.writing.maintenance import delete_sources
 from throttlewatch.analytics.writing.writer import EventWriter
@@ -20,7 +20,7 @@ EVENTS_IN_A_WRITE = 25_000
 _TELLING_COUNTS = 10
 
 
-def require_no_real_events(store: Store) -> None:
+def require_no_real_events(store: EventStore) -> None:
     if has_rows(store, replayed=False):
         place = "the ClickHouse database" if store.url else store.data
         advice = "set `clickhouse` to another database" if store.url else "give the replay its own --data directory"
@@ -28,7 +28,7 @@ def require_no_real_events(store: Store) -> None:
 
 
 def store_replay(
-    store: Store, batches: Iterable[Sequence[Entry]], opening: Sequence[str], config: LimiterConfig
+    store: EventStore, batches: Iterable[Sequence[Entry]], opening: Sequence[str], config: LimiterConfig
 ) -> tuple[Outcome, bool]:
     """Returns the outcome, and whether it replaced another. One that fails leaves the store as it was.
 
@@ -62,7 +62,7 @@ def _share_lines(one: Mapping[int, int], other: Mapping[int, int]) -> bool:
 
 
 @contextmanager
-def replay_sink(store: Store) -> Iterator[Sink]:
+def replay_sink(store: EventStore) -> Iterator[Sink]:
     """Stores events with the origin `replay`. The last are written when the sink is closed."""
     with ThreadPoolExecutor(1) as executor:
         yield _StoreSink(store, executor)
@@ -75,7 +75,7 @@ def _name(lines: Sequence[str]) -> str:
 class _StoreSink:
     """Writes one batch while the next is being simulated."""
 
-    def __init__(self, store: Store, executor: ThreadPoolExecutor) -> None:
+    def __init__(self, store: EventStore, executor: ThreadPoolExecutor) -> None:
         self._writer = EventWriter(store)
         self._executor = executor
         self._held: list[Event] = []

@@ -13,8 +13,8 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.alerts.api import AlertDesk, NotFound
-from throttlewatch.analytics.engine.store import Store, StoreError
+from throttlewatch.alerts.api import AlertApi, NotFound
+from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.user_sql.guard import QueryBusy
 from throttlewatch.dashboard import assets
 from throttlewatch.dashboard.routes import alerts, events, health, offenders, overview, sql, tuning
@@ -39,8 +39,8 @@ _HEADERS = {
 
 
 def create_app(
-    store: Store,
-    desk: AlertDesk,
+    store: EventStore,
+    alert_api: AlertApi,
     settings: DashboardSettings,
     tokens: Tokens,
     *,
@@ -49,7 +49,7 @@ def create_app(
 ) -> FastAPI:
     """Without `pages` there is only `/healthz`, and `app.state.access` for routers that are added later."""
     app = FastAPI(openapi_url=None)
-    app.state.store, app.state.desk, app.state.settings, app.state.clock = store, desk, settings, clock
+    app.state.store, app.state.alert_api, app.state.settings, app.state.clock = store, alert_api, settings, clock
     app.state.access = access = Access(tokens, clock)
     app.state.has_pages = pages
     app.add_middleware(_SafeHeaders)

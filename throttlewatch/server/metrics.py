@@ -14,7 +14,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.registry import Collector
 
-from throttlewatch.analytics.engine.store import Store, StoreError
+from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.writing.notes import read_health
 
 _POLICY = ("service", "policy")
@@ -36,7 +36,7 @@ SELECT service, sum(rejections), sum(snapshots) FROM (
 
 
 class _Pipeline(Collector):
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: EventStore) -> None:
         self._store = store
 
     def collect(self) -> Iterator[Metric]:
@@ -83,7 +83,7 @@ def _gauge(name: str, text: str, value: float) -> Metric:
     return GaugeMetricFamily(f"throttlewatch_{name}", text, value)
 
 
-def router(store: Store) -> APIRouter:
+def router(store: EventStore) -> APIRouter:
     registry, routes = CollectorRegistry(), APIRouter()
     registry.register(_Pipeline(store))
     ProcessCollector(registry=registry)

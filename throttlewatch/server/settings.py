@@ -19,7 +19,7 @@ from throttlewatch.ingest.settings import IngestSettings
 from throttlewatch.text import printable
 
 if TYPE_CHECKING:
-    from throttlewatch.analytics.engine.store import Store
+    from throttlewatch.analytics.engine.store import EventStore
 
 DEFAULT_FILE = Path("throttlewatch.yaml")
 
@@ -42,17 +42,17 @@ class Settings(IngestSettings, AlertSettings, DashboardSettings, BaseSettings):
     ) -> tuple[PydanticBaseSettingsSource, ...]:
         return env_settings, init_settings
 
-    def open_store(self) -> "Store":
-        from throttlewatch.analytics.engine.store import Store
+    def open_store(self) -> "EventStore":
+        from throttlewatch.analytics.engine.store import EventStore
 
-        return Store(self.data, self.clickhouse.get_secret_value() if self.clickhouse else None)
+        return EventStore(self.data, self.clickhouse.get_secret_value() if self.clickhouse else None)
 
     @property
     def has_store(self) -> bool:
         return bool(self.clickhouse) or (self.data / "clickhouse").is_dir()
 
     @contextmanager
-    def read_store(self) -> Iterator["Store"]:
+    def read_store(self) -> Iterator["EventStore"]:
         """Creates nothing, so that a mistyped directory does not pass for a store with nothing in it."""
         with ExitStack() as stack:
             settings = self

@@ -10,9 +10,9 @@ import uvicorn
 from fastapi import Depends, FastAPI
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.alerts.api import AlertDesk
+from throttlewatch.alerts.api import AlertApi
 from throttlewatch.alerts.service import AlertService
-from throttlewatch.analytics.engine.store import Store, StoreUnavailable
+from throttlewatch.analytics.engine.store import EventStore, StoreUnavailable
 from throttlewatch.ingest.service import IngestService
 from throttlewatch.server import metrics
 from throttlewatch.server.access import Tokens
@@ -61,7 +61,7 @@ def serving(app: FastAPI, listener: socket.socket, *, proxy_headers: bool = True
 
 @contextmanager
 def pipeline(
-    store: Store, settings: Settings, tokens: Tokens, parts: Collection[str], listener: socket.socket
+    store: EventStore, settings: Settings, tokens: Tokens, parts: Collection[str], listener: socket.socket
 ) -> Iterator[None]:
     """Run the named parts. They stop in reverse order, so no request meets a part that has stopped."""
     if "public_url" not in settings.model_fields_set and "dashboard" in parts:
@@ -70,7 +70,7 @@ def pipeline(
         store.query("SELECT 1")
     except StoreUnavailable as error:
         log.warning("%s; starting anyway, and retrying", error)
-    app = create_app(store, AlertDesk(store, settings), settings, tokens, pages="dashboard" in parts)
+    app = create_app(store, AlertApi(store, settings), settings, tokens, pages="dashboard" in parts)
     require = app.state.access.require
     app.include_router(metrics.router(store), dependencies=[Depends(require("viewer"))])
     services: list[IngestService | AlertService] = []

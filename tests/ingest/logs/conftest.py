@@ -1,13 +1,13 @@
 import pytest
 
 from tests.support.logs import empty
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.ingest.logs import files, importer
 
 
 @pytest.fixture(scope="module")
 def module_store(tmp_path_factory):
-    with Store(tmp_path_factory.mktemp("logs") / "data") as store:
+    with EventStore(tmp_path_factory.mktemp("logs") / "data") as store:
         yield store
 
 

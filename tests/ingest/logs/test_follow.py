@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from tests.support.logs import START, access, append, error, import_log, text, totals, write
-from throttlewatch.analytics.engine.store import Store, StoreUnavailable
+from throttlewatch.analytics.engine.store import EventStore, StoreUnavailable
 from throttlewatch.analytics.writing.log_ledger import LogLedger
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.cli.log_reports import FollowReport
@@ -190,7 +190,12 @@ def test_a_follower_killed_at_each_write_in_turn_ends_exact(store, tmp_path, mon
 
         return run
 
-    for owner, name in (Store, "insert"), (Store, "insert_arrow"), (LogLedger, "retract"), (RemoteDestination, "write"):
+    for owner, name in (
+        (EventStore, "insert"),
+        (EventStore, "insert_arrow"),
+        (LogLedger, "retract"),
+        (RemoteDestination, "write"),
+    ):
         monkeypatch.setattr(owner, name, dying(getattr(owner, name)))
     for turn in range(1, 13):
         append(logs[1], [error(turn)])

@@ -17,7 +17,7 @@ from tests.support.logs import (
     traefik,
     write,
 )
-from throttlewatch.alerts.api import AlertDesk
+from throttlewatch.alerts.api import AlertApi
 from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.analytics.engine.store import StoreUnavailable
 from throttlewatch.analytics.writing.log_ledger import LogLedger
@@ -28,7 +28,7 @@ LINES = [access(number // 4, 429 if number % 3 == 0 else 200, path=f"/page{numbe
 
 
 def raised(store):
-    return {alert.rule for alert in AlertDesk(store, AlertSettings()).backtest()}
+    return {alert.rule for alert in AlertApi(store, AlertSettings()).backtest()}
 
 
 def test_an_access_log_gives_rejections_and_aligned_snapshots(store, tmp_path):

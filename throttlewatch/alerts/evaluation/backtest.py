@@ -7,8 +7,8 @@ from throttlewatch import ThrottlewatchError
 from throttlewatch.alerts.evaluation.breaches import Scanner, floor
 from throttlewatch.alerts.evaluation.episodes import Breach, Episode, Labels, fold, merge_ranges
 from throttlewatch.alerts.rules import CountRule, DataRule, HealthRule, Rule, SqlRule
-from throttlewatch.alerts.settings import DAY, HOUR, MINUTE
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.alerts.settings import DAY_MS, HOUR_MS, MINUTE_MS
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.alerting.arrivals import end_of_data, stored_hours
 from throttlewatch.analytics.queries.alerting.selection import EVERY_ORIGIN
 from throttlewatch.analytics.user_sql.guard import QueryRefused
@@ -18,7 +18,7 @@ ROWS_PER_PASS = 3_000_000
 
 
 def backtest(
-    store: Store,
+    store: EventStore,
     rules: Sequence[Rule],
     now: int,
     start: int | None = None,
@@ -33,14 +33,14 @@ def backtest(
     rows_by_hour = dict(stored_hours(store, origins))
     if not (hours := list(rows_by_hour)):
         return []
-    pass_length = min(HOUR * ROWS_PER_PASS // max(rows_by_hour.values()), 400 * DAY)
+    pass_length = min(HOUR_MS * ROWS_PER_PASS // max(rows_by_hour.values()), 400 * DAY_MS)
     if end is None:
         end = end_of_data(store, origins, hours[-1])
-        end_of_minute = -floor(-end, MINUTE)
+        end_of_minute = -floor(-end, MINUTE_MS)
         end = now if end <= now < end_of_minute else end_of_minute
     start = hours[0] if start is None else start
     measured = [rule for rule in rules if not isinstance(rule, HealthRule)]
-    settling = 2 * max((rule.window + rule.resolve_after + MINUTE for rule in measured), default=0)
+    settling = 2 * max((rule.window + rule.resolve_after + MINUTE_MS for rule in measured), default=0)
     since = start - settling
     while True:
         episodes, earliest = _run(Scanner(store, origins, rules, {}, pass_length), measured, hours, since, start, end)
@@ -84,6 +84,6 @@ def _breaches(scanner: Scanner, rule: DataRule, hours: list[int], start: int, en
             return scanner.breaches(rule, start, end)
         except QueryRefused as error:
             raise QueryRefused(f"the rule {rule.name}: {error}") from None
-    busy = ((max(hour, start), min(hour + HOUR + rule.window, end + 1)) for hour in hours)
+    busy = ((max(hour, start), min(hour + HOUR_MS + rule.window, end + 1)) for hour in hours)
     ranges = merge_ranges(((first, last) for first, last in busy if first < last), gap=scanner.pass_length)
     return [breach for first, last in ranges for breach in scanner.breaches(rule, first, last - 1)]

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from throttlewatch.alerts.evaluation.episodes import Breach, Episode, Labels
 from throttlewatch.alerts.rules import CountRule, DataRule, RatioRule, Rule, SqlRule
-from throttlewatch.alerts.settings import HOUR, MINUTE
-from throttlewatch.analytics.engine.store import Store, StoreError
+from throttlewatch.alerts.settings import HOUR_MS, MINUTE_MS
+from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.queries.alerting.measures import Count, Cover, minute_shares, most_refused, sql_values
 from throttlewatch.analytics.queries.alerting.selection import Group, Selection
 from throttlewatch.analytics.user_sql.guard import QueryRefused
@@ -22,11 +22,11 @@ _PASSES_AT_ONCE = 2  # The end of each runs on one thread.
 class Scanner:
     """Reads the rows of some origins. `episodes` holds the alerts so far, by rule, which `unless` refers to."""
 
-    store: Store
+    store: EventStore
     origins: Sequence[str]
     rules: Sequence[Rule]
     episodes: Mapping[str, Sequence[Episode]]
-    pass_length: int = 12 * HOUR  # How much time one query of a count covers, which bounds its memory.
+    pass_length: int = 12 * HOUR_MS  # How much time one query of a count covers, which bounds its memory.
     up_to_date: bool = False  # Whether `episodes` show every breach, by these very rules, before any range asked for.
 
     def breaches(
@@ -40,21 +40,21 @@ class Scanner:
     def _ratio(
         self, rule: RatioRule, start: int, end: int, complete_until: Callable[[Labels], int]
     ) -> Iterator[Breach]:
-        first, last = floor(start, MINUTE) - rule.window, floor(end, MINUTE)
+        first, last = floor(start, MINUTE_MS) - rule.window, floor(end, MINUTE_MS)
         for group, minutes in minute_shares(
             self.store, self.selection(rule), first, last, rule.above, rule.min_requests
         ):
             labels = _labels(rule, group)
-            latest = complete_until(labels) - MINUTE
+            latest = complete_until(labels) - MINUTE_MS
             runs: list[list[tuple[int, float]]] = []
             for minute, share in minutes:
                 if minute > latest:
                     break
-                if not runs or runs[-1][-1][0] != minute - MINUTE:
+                if not runs or runs[-1][-1][0] != minute - MINUTE_MS:
                     runs.append([])
                 runs[-1].append((minute, share))
             for run in runs:
-                since, until = run[0][0], run[-1][0] + MINUTE
+                since, until = run[0][0], run[-1][0] + MINUTE_MS
                 fires_at = since + rule.window if until - since >= rule.window else None
                 yield Breach(labels, since, until, fires_at, max(share for _, share in run))
 
@@ -108,7 +108,7 @@ class Scanner:
             episode.top = tops.get((group, since), {})
 
 
-def check_queries(store: Store, rules: Sequence[Rule], file: Path | None) -> None:
+def check_queries(store: EventStore, rules: Sequence[Rule], file: Path | None) -> None:
     """Raise `ConfigError` for a SQL rule whose query is wrong."""
     for rule in rules:
         if isinstance(rule, SqlRule):

@@ -5,7 +5,7 @@ from typing import Literal
 from throttlewatch.alerts.evaluation.breaches import Scanner, floor
 from throttlewatch.alerts.records import Alert, Chart, to_milliseconds, to_time
 from throttlewatch.alerts.rules import CountRule, DataRule, RatioRule
-from throttlewatch.alerts.settings import HOUR, MINUTE, SECOND
+from throttlewatch.alerts.settings import HOUR_MS, MINUTE_MS, SECOND_MS
 from throttlewatch.analytics.queries.alerting.measures import minute_shares, sql_values
 
 POINTS = 360
@@ -14,18 +14,18 @@ SQL_POINTS = 40  # Each is a query.
 
 def chart(scanner: Scanner, rule: DataRule, alert: Alert, now: int) -> Chart:
     fired_at = to_milliseconds(alert.fired_at)
-    margin = min(max(rule.window, 15 * MINUTE), 6 * HOUR)
-    start = floor(fired_at - margin - (rule.window if isinstance(rule, RatioRule) else 0), MINUTE)
-    end = to_milliseconds(alert.resolved_at) + 10 * MINUTE if alert.resolved_at else now
+    margin = min(max(rule.window, 15 * MINUTE_MS), 6 * HOUR_MS)
+    start = floor(fired_at - margin - (rule.window if isinstance(rule, RatioRule) else 0), MINUTE_MS)
+    end = to_milliseconds(alert.resolved_at) + 10 * MINUTE_MS if alert.resolved_at else now
     end = max(min(end, now), fired_at) + 1
     values: list[float | None]
     if isinstance(rule, RatioRule):
-        times = range(start, floor(end, MINUTE), MINUTE)
+        times = range(start, floor(end, MINUTE_MS), MINUTE_MS)
         found = minute_shares(scanner.store, scanner.selection(rule, alert.labels), start, times.stop)
         shares = dict(found[0][1]) if found else {}
         values = [shares.get(time) for time in times]
     elif isinstance(rule, CountRule):
-        times = _steps(start, end, SECOND, POINTS)
+        times = _steps(start, end, SECOND_MS, POINTS)
         count = scanner.count(rule, scanner.selection(rule, alert.labels), start, end)
         values = list(count.peaks(scanner.store, start, end, times.step))
     else:

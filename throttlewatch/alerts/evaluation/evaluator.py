@@ -14,7 +14,7 @@ from throttlewatch.alerts.evaluation.episodes import Breach, Episode, Labels, fo
 from throttlewatch.alerts.notify import outbox
 from throttlewatch.alerts.records import to_time
 from throttlewatch.alerts.rules import CountRule, DataRule, HealthRule, RatioRule, Rule, RulesInForce, SqlRule
-from throttlewatch.alerts.settings import DAY, HOUR, MINUTE, AlertSettings
+from throttlewatch.alerts.settings import DAY_MS, HOUR_MS, MINUTE_MS, AlertSettings
 from throttlewatch.alerts.state import (
     Progress,
     RuleProgress,
@@ -26,14 +26,14 @@ from throttlewatch.alerts.state import (
     save_episodes,
     save_progress,
 )
-from throttlewatch.analytics.engine.store import Store, StoreError, StoreUnavailable
+from throttlewatch.analytics.engine.store import EventStore, StoreError, StoreUnavailable
 from throttlewatch.analytics.queries.alerting import arrivals
 from throttlewatch.analytics.queries.alerting.copies import write_alerts
 
-VISIBLE_WITHIN = 2 * MINUTE
+VISIBLE_WITHIN = 2 * MINUTE_MS
 """A row is stamped when its insert begins, and can be read by this much later."""
-FIRST_LOOK_BACK = DAY
-LATE_AFTER = 2 * MINUTE
+FIRST_LOOK_BACK = DAY_MS
+LATE_AFTER = 2 * MINUTE_MS
 SQL_RUNS_AT_ONCE = 60
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 class Evaluator:
     """Only one may run on a data directory at a time. It keeps nothing in memory that a crash could lose."""
 
-    def __init__(self, store: Store, settings: AlertSettings) -> None:
+    def __init__(self, store: EventStore, settings: AlertSettings) -> None:
         self.rules = RulesInForce(settings.rules)
         self.state = State(store.data)
         self.state.create()
@@ -75,7 +75,7 @@ class Evaluator:
         with self.state.writing() as db:
             run.save(db)
             outbox.plan(db, self._settings, self.rules.rules, now)
-            if now - self._pruned_at > HOUR:
+            if now - self._pruned_at > HOUR_MS:
                 prune(db, now)
                 self._pruned_at = now
         self._seen, self._evaluated_rules = seen, self.rules.rules if went_well else None
@@ -100,7 +100,7 @@ class Evaluator:
 
 
 class _Run:
-    def __init__(self, store: Store, state: State, rules: Sequence[Rule], progress: Progress, now: int) -> None:
+    def __init__(self, store: EventStore, state: State, rules: Sequence[Rule], progress: Progress, now: int) -> None:
         self._store, self._state, self._rules, self._progress, self._now = store, state, rules, progress, now
         progress.rules = {
             rule.name: progress.rules.get(rule.name) or RuleProgress(now, progress.looked_at or 0) for rule in rules
@@ -167,7 +167,7 @@ class _Run:
         progress, now = self._progress.rules[rule.name], self._now
         until = {"count": now, "ratio": horizons.earliest(), "sql": horizons.complete_until()}[rule.kind]
         ranges, backlog = _due(rule, progress, until, now)
-        since = min([now, *(start for start, _ in ranges)]) - rule.window - MINUTE
+        since = min([now, *(start for start, _ in ranges)]) - rule.window - MINUTE_MS
         self._load(since, "rule IN (?, ?)", rule.name, getattr(rule, "unless", None) or rule.name)
 
         def complete_until(labels: Labels) -> int:
@@ -193,7 +193,7 @@ class _Run:
             for one in breaches
             if one.fires_at is None
             and one.labels not in firing
-            and one.end == floor(complete_until(one.labels), MINUTE)
+            and one.end == floor(complete_until(one.labels), MINUTE_MS)
         ]
 
     def _still_uncovered(

@@ -7,10 +7,10 @@ from throttlewatch.alerts.evaluation.episodes import Labels
 from throttlewatch.alerts.evaluation.sources import Source
 from throttlewatch.alerts.notify.messages import inert
 from throttlewatch.alerts.records import iso, to_time
-from throttlewatch.alerts.settings import MINUTE, SECOND, format_duration
+from throttlewatch.alerts.settings import MINUTE_MS, SECOND_MS, format_duration
 from throttlewatch.text import counted
 
-LONGEST_LAG = 2 * MINUTE
+LONGEST_LAG = 2 * MINUTE_MS
 HEALTH_LABELS = ("service", "topic", "receiver", "failing_rule")
 
 Faults = dict[Labels, tuple[float, str]]
@@ -42,8 +42,8 @@ def of_kafka(topics: Iterable[tuple[str, int, int]]) -> dict[str, Faults]:
     lossy: Faults = {}
     for topic, lag, lost in topics:
         if lag > LONGEST_LAG:
-            waited = format_duration(lag - lag % SECOND)
-            behind[(("topic", topic),)] = lag // SECOND, f"The oldest record not yet stored has waited {waited}"
+            waited = format_duration(lag - lag % SECOND_MS)
+            behind[(("topic", topic),)] = lag // SECOND_MS, f"The oldest record not yet stored has waited {waited}"
         if lost:
             lossy[(("topic", topic),)] = lost, f"Kafka removed {counted(lost, 'record')} unread"
     return {"ingest-lag": behind, "events-dropped": lossy}
@@ -74,8 +74,8 @@ def _silent(sources: list[Source]) -> tuple[float, str]:
 
 
 def _lagging(sources: list[Source]) -> tuple[float, str]:
-    seconds = max(map(_lag, sources)) // SECOND
-    late = format_duration(seconds * SECOND)
+    seconds = max(map(_lag, sources)) // SECOND_MS
+    late = format_duration(seconds * SECOND_MS)
     return seconds, f"Events of {_which(sources)} arrive {late} late, or the sender's clock is that far behind"
 
 

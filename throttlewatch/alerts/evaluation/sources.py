@@ -6,18 +6,18 @@ from typing import Any
 
 import msgspec
 
-from throttlewatch.alerts.settings import DAY, MINUTE, SECOND
+from throttlewatch.alerts.settings import DAY_MS, MINUTE_MS, SECOND_MS
 
-SETTLE = 3 * SECOND
+SETTLE = 3 * SECOND_MS
 """A minute is never judged sooner than this after its end, since a new source cannot be waited for."""
-HEARTBEAT_WAIT = MINUTE
+HEARTBEAT_WAIT = MINUTE_MS
 """How long past its due time a heartbeat is waited for. After that its source is silent."""
-SNAPSHOT_WAIT = 10 * SECOND
+SNAPSHOT_WAIT = 10 * SECOND_MS
 """The same for the next snapshot of a source with no heartbeats, which may simply have had no requests."""
-OUTAGE = 2 * MINUTE
+OUTAGE = 2 * MINUTE_MS
 """After this long without a look at the store, sources get time to deliver what they kept meanwhile."""
-REPLACED_AFTER = 15 * MINUTE
-FORGOTTEN_AFTER = 7 * DAY
+REPLACED_AFTER = 15 * MINUTE_MS
+FORGOTTEN_AFTER = 7 * DAY_MS
 
 
 class Source(msgspec.Struct):

@@ -13,15 +13,15 @@ from throttlewatch.alerts.notify.messages import Kind, Notice
 from throttlewatch.alerts.notify.receivers import DeliveryError
 from throttlewatch.alerts.records import Alert, to_time
 from throttlewatch.alerts.rules import Rule
-from throttlewatch.alerts.settings import HOUR, MINUTE, SECOND, AlertSettings, Receiver
+from throttlewatch.alerts.settings import HOUR_MS, MINUTE_MS, SECOND_MS, AlertSettings, Receiver
 from throttlewatch.alerts.state import State, decode_episode, load_silences
 
 LISTED_ALERTS = 50
-BURST, BURST_PERIOD, PACE = 10, 5 * MINUTE, MINUTE
+BURST, BURST_PERIOD, PACE = 10, 5 * MINUTE_MS, MINUTE_MS
 """Past `BURST` notices of one rule and kind in `BURST_PERIOD`, further alerts are gathered into one every `PACE`."""
-LONGEST_BACK_OFF = 5 * MINUTE
+LONGEST_BACK_OFF = 5 * MINUTE_MS
 ATTEMPTS_IF_REFUSED = 3
-ALERTMANAGER_REFRESH = 2 * MINUTE
+ALERTMANAGER_REFRESH = 2 * MINUTE_MS
 """Alertmanager drops an alert that is not sent again, and says nothing of one that resolves as soon as it comes."""
 
 decode_notice = msgspec.json.Decoder(Notice).decode
@@ -146,7 +146,7 @@ def deliver(state: State, receiver: str, send: Callable[[Notice], None], now: Ca
         if failure is None or (failure.permanent and attempts >= ATTEMPTS_IF_REFUSED):
             _finish(db, row["id"], now(), str(failure or ""))
         else:
-            wait = max(min(SECOND * 2 ** min(attempts, 20), LONGEST_BACK_OFF), min(failure.retry_after, HOUR))
+            wait = max(min(SECOND_MS * 2 ** min(attempts, 20), LONGEST_BACK_OFF), min(failure.retry_after, HOUR_MS))
             db.execute(
                 "UPDATE notices SET next_attempt_at = ?, error = ? WHERE id = ?",
                 [now() + wait, str(failure), row["id"]],
@@ -163,6 +163,6 @@ def failing_receivers(db: sqlite3.Connection, now: int) -> dict[str, str]:
     rows = db.execute(
         """SELECT receiver, error FROM notices
            WHERE (finished_at IS NULL OR finished_at > ?) AND error != '' AND attempts > 0 ORDER BY id""",
-        [now - HOUR],
+        [now - HOUR_MS],
     )
     return {row["receiver"]: row["error"] for row in rows}

@@ -26,7 +26,7 @@ from throttlewatch import ThrottlewatchError
 from throttlewatch.alerts.notify import messages
 from throttlewatch.alerts.notify.messages import Notice
 from throttlewatch.alerts.records import to_time
-from throttlewatch.alerts.settings import SECOND, Receiver
+from throttlewatch.alerts.settings import SECOND_MS, Receiver
 
 ALERTMANAGER_EXPIRY = timedelta(minutes=10)
 _MESSAGE_REFUSED = {HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY}
@@ -67,9 +67,9 @@ def send(receiver: Receiver, notice: Notice, public_url: str, now: int) -> None:
             body = msgspec.json.encode(messages.webhook(notice, public_url))
             headers = {"Idempotency-Key": notice.key}
             if receiver.secret:
-                signed = b"%d.%b" % (now // SECOND, body)
+                signed = b"%d.%b" % (now // SECOND_MS, body)
                 digest = hmac.digest(receiver.secret.get_secret_value().encode(), signed, "sha256").hex()
-                headers["X-Throttlewatch-Signature"] = f"t={now // SECOND},v1={digest}"
+                headers["X-Throttlewatch-Signature"] = f"t={now // SECOND_MS},v1={digest}"
             _post(receiver, receiver.webhook.get_secret_value(), body, headers)
         elif receiver.alertmanager:
             base = urlsplit(receiver.alertmanager.get_secret_value())
@@ -78,7 +78,7 @@ def send(receiver: Receiver, notice: Notice, public_url: str, now: int) -> None:
             _post(receiver, url, msgspec.json.encode(alerts), {})
         elif receiver.syslog:
             lines = messages.cef(notice, public_url, socket.gethostname(), to_time(now))
-            _syslog(receiver.syslog, [line.encode() for line in lines], receiver.timeout / SECOND)
+            _syslog(receiver.syslog, [line.encode() for line in lines], receiver.timeout / SECOND_MS)
         else:
             _notify(receiver, notice, public_url)
 
@@ -117,7 +117,7 @@ def _post(receiver: Receiver, url: str, body: bytes, headers: Mapping[str, str])
         url,
         data=body,
         headers={"Content-Type": "application/json", "User-Agent": "Throttlewatch", **own, **headers},
-        timeout=receiver.timeout / SECOND,
+        timeout=receiver.timeout / SECOND_MS,
         allow_redirects=False,  # A redirected POST becomes a GET, whose 200 would pass for a delivery.
         stream=True,
     ) as response:
@@ -131,7 +131,7 @@ def _check(response: requests.Response) -> None:
     with suppress(InvalidHeader):
         seconds = Retry().parse_retry_after(response.headers.get("Retry-After", "0"))
     permanent = response.status_code in _MESSAGE_REFUSED
-    raise DeliveryError(f"answered {response.status_code}", permanent=permanent, retry_after=round(seconds * SECOND))
+    raise DeliveryError(f"answered {response.status_code}", permanent=permanent, retry_after=round(seconds * SECOND_MS))
 
 
 def _syslog(url: str, lines: list[bytes], seconds: float) -> None:
@@ -160,7 +160,7 @@ def _apprise_service(receiver: Receiver) -> apprise.NotifyBase:
     service = apprise.Apprise.instantiate(receiver.apprise.get_secret_value(), asset=asset)
     if service is None:
         raise DeliveryError("Apprise does not accept this URL")
-    service.socket_connect_timeout = service.socket_read_timeout = receiver.timeout / SECOND
+    service.socket_connect_timeout = service.socket_read_timeout = receiver.timeout / SECOND_MS
     if service.overflow_mode == apprise.OverflowMode.UPSTREAM:  # A service refuses what is too long, on every retry.
         service.overflow_mode = apprise.OverflowMode.TRUNCATE
     return service

@@ -10,7 +10,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from throttlewatch.alerts.settings import DAY, MINUTE, SECOND, Duration, HttpUrl, Words, as_list, format_duration
+from throttlewatch.alerts.settings import (
+    DAY_MS,
+    MINUTE_MS,
+    SECOND_MS,
+    Duration,
+    HttpUrl,
+    Words,
+    as_list,
+    format_duration,
+)
 from throttlewatch.config.file_watch import FileWatch
 from throttlewatch.config.yaml_file import ConfigError, YamlFile, parse_yaml, read_yaml
 
@@ -45,7 +54,7 @@ class _Rule(BaseModel):
     enabled: bool = True
     severity: Annotated[Literal["info", "warning", "critical"], _lower] = "warning"
     runbook: HttpUrl | None = None
-    resolve_after: Duration = 5 * MINUTE
+    resolve_after: Duration = 5 * MINUTE_MS
 
 
 class RatioRule(_Rule):
@@ -63,7 +72,7 @@ class RatioRule(_Rule):
     @field_validator("window", "resolve_after")
     @classmethod
     def _is_whole_minutes(cls, length: int) -> int:
-        if length % MINUTE or not MINUTE <= length <= 7 * DAY:
+        if length % MINUTE_MS or not MINUTE_MS <= length <= 7 * DAY_MS:
             raise ValueError("a ratio is taken by the minute: expected whole minutes, from 1m to 7d")
         return length
 
@@ -92,7 +101,7 @@ class CountRule(_Rule):
     enforced: bool = True
     distinct: RejectionField | None = None
     above: Annotated[int, Field(ge=0, le=2**40), BeforeValidator(str)]  # As text, `true` is no number.
-    window: Annotated[Duration, Field(ge=SECOND)]
+    window: Annotated[Duration, Field(ge=SECOND_MS)]
     unless: str | None = None
 
     @field_validator("where", "exclude")
@@ -129,8 +138,8 @@ class SqlRule(_Rule):
     kind: Literal["sql"]
     sql: Annotated[str, Field(min_length=1)]
     above: Annotated[float, Field(allow_inf_nan=False)] = 0
-    window: Annotated[Duration, Field(ge=SECOND)]
-    every: Annotated[Duration, Field(ge=10 * SECOND)] = MINUTE
+    window: Annotated[Duration, Field(ge=SECOND_MS)]
+    every: Annotated[Duration, Field(ge=10 * SECOND_MS)] = MINUTE_MS
 
     @model_validator(mode="after")
     def _sees_every_row(self) -> Self:

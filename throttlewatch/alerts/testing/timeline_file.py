@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from throttlewatch.alerts.records import to_milliseconds, to_time
 from throttlewatch.alerts.rules import HealthRule, RejectionField, Rule, load_rules
-from throttlewatch.alerts.settings import MINUTE, SECOND, Duration, as_list, format_duration, parse_duration
+from throttlewatch.alerts.settings import MINUTE_MS, SECOND_MS, Duration, as_list, format_duration, parse_duration
 from throttlewatch.config.yaml_file import ConfigError, read_yaml
 from throttlewatch.events import ALL_POLICIES, Event, Rejection, Snapshot
 
@@ -54,7 +54,7 @@ class Traffic(_Strict):
     def events(self, source: str) -> Iterator[Event]:
         minutes = (counts for *counts, times in self.minutes for _ in range(times))
         for number, (refused, requests) in enumerate(minutes):
-            time = to_time(START + self.at + number * MINUTE)
+            time = to_time(START + self.at + number * MINUTE_MS)
             counts = (refused, 0) if self.enforced else (0, refused)
             for seq, policy in enumerate(dict.fromkeys([self.policy, ALL_POLICIES]), 2 * number):
                 yield Snapshot(1, source, seq, time, self.service, 60, policy, self.endpoint, requests, *counts)
@@ -65,7 +65,7 @@ class Refusals(_Strict):
 
     at: Duration = 0
     count: Annotated[int, Field(ge=1)] = 1
-    every: Duration = SECOND
+    every: Duration = SECOND_MS
     enforced: bool = True
     fields: dict[RejectionField, Name] = {}
 
@@ -99,7 +99,7 @@ class Expected(_Strict):
 class Timeline(_Strict):
     traffic: list[Traffic] = []
     refusals: list[Refusals] = []
-    until: Duration = 120 * MINUTE
+    until: Duration = 120 * MINUTE_MS
     expect: list[Expected]
 
     @property

@@ -10,19 +10,19 @@ from throttlewatch.alerts.evaluation.episodes import Episode
 from throttlewatch.alerts.records import to_milliseconds
 from throttlewatch.alerts.rules import Rule
 from throttlewatch.alerts.testing.timeline_file import START, Expected, Timeline, load_timelines
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.writer import EventWriter
 
 
 def run_timelines(path: Path, default_rules: Path | None = None) -> Iterator[tuple[str, list[str]]]:
     """Each test's name, and how its alerts differ from those expected. Raises `ConfigError` for a bad file."""
     rules, tests = load_timelines(path, default_rules)
-    with tempfile.TemporaryDirectory() as data, Store(Path(data)) as store:
+    with tempfile.TemporaryDirectory() as data, EventStore(Path(data)) as store:
         for name, timeline in tests.items():
             yield name, _differences(timeline.expect, _alerts(store, rules, timeline))
 
 
-def _alerts(store: Store, rules: Sequence[Rule], timeline: Timeline) -> list[Episode]:
+def _alerts(store: EventStore, rules: Sequence[Rule], timeline: Timeline) -> list[Episode]:
     for table in ("rejections", "snapshots"):
         store.command(f"TRUNCATE TABLE {table}")
     end = START + timeline.until

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from throttlewatch import ThrottlewatchError
 from throttlewatch.analytics.engine.migrate import MIGRATIONS
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.batch import TABLES
 from throttlewatch.analytics.writing.maintenance import read_retention, set_retention
 from throttlewatch.analytics.writing.writer import EventWriter
@@ -26,7 +26,7 @@ ALERT_STATE = "alerts.sqlite"
 _MANIFEST = "throttlewatch.json"
 
 
-def backup(store: Store, path: Path) -> Counter[str]:
+def backup(store: EventStore, path: Path) -> Counter[str]:
     """Write a new file, readable only by its owner, while the store stays in use. Returns the rows by table."""
     if path.exists():
         raise ThrottlewatchError(f"{path} exists: name a new file")
@@ -54,7 +54,7 @@ def backup(store: Store, path: Path) -> Counter[str]:
     return rows
 
 
-def restore(store: Store, path: Path, retention: Mapping[str, int]) -> Counter[str]:
+def restore(store: EventStore, path: Path, retention: Mapping[str, int]) -> Counter[str]:
     """Add what the store lacks, so this can be repeated, or run on a store in use. Returns the rows added by table.
 
     Alert state is restored only into a data directory that has none. Where `retention` is silent, an empty table takes
@@ -90,7 +90,7 @@ def restore(store: Store, path: Path, retention: Mapping[str, int]) -> Counter[s
     return rows
 
 
-def _tables(store: Store) -> dict[str, list[str]]:
+def _tables(store: EventStore) -> dict[str, list[str]]:
     """Every table's columns, with the event tables first and in the order in which they are written."""
     found = dict(
         store.query(
@@ -107,7 +107,7 @@ def _tables(store: Store) -> dict[str, list[str]]:
     return {table: found[table] for table in TABLES.values()} | found
 
 
-def _pieces(store: Store, table: str, columns: list[str]) -> Iterator[pa.Table]:
+def _pieces(store: EventStore, table: str, columns: list[str]) -> Iterator[pa.Table]:
     # Arrow would give an enum's numbers.
     selected = ", ".join("toString(origin) AS origin" if name == "origin" else f"`{name}`" for name in columns)
     if table in TABLES.values():
@@ -122,7 +122,7 @@ def _pieces(store: Store, table: str, columns: list[str]) -> Iterator[pa.Table]:
             yield piece
 
 
-def _spans(store: Store, table: str) -> Iterator[tuple[int, int]]:
+def _spans(store: EventStore, table: str) -> Iterator[tuple[int, int]]:
     minutes = store.query(f"SELECT toUnixTimestamp(toStartOfMinute(ts)), count() FROM {table} GROUP BY 1 ORDER BY 1")
     start, rows = 0, 0
     for minute, count in minutes:
@@ -133,7 +133,7 @@ def _spans(store: Store, table: str) -> Iterator[tuple[int, int]]:
     yield start, 2**32 - 1
 
 
-def _add(store: Store, table: str, piece: pa.Table) -> int:
+def _add(store: EventStore, table: str, piece: pa.Table) -> int:
     if table in TABLES.values():
         return EventWriter(store).write_rows(table, piece).stored
     # Other tables have no identity but their content, which ClickHouse compares once it has read it as its own types.

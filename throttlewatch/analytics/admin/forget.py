@@ -5,14 +5,14 @@ import re
 import time
 from collections.abc import Collection
 
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.identities import literal
 from throttlewatch.analytics.writing.maintenance import delete_rows, mutate
 
 _PURGE_SECONDS = 60
 
 
-def forget(store: Store, names: Collection[str], keys: Collection[str] = ()) -> dict[str, int]:
+def forget(store: EventStore, names: Collection[str], keys: Collection[str] = ()) -> dict[str, int]:
     """Erase a client or an address, given as all its `names`. `keys` are further spellings in policies' keys.
 
     The person's own rejections are deleted. Where they are only mentioned, as another's target or in a forwarding
@@ -44,7 +44,7 @@ def forget(store: Store, names: Collection[str], keys: Collection[str] = ()) -> 
     return counts
 
 
-def purge(store: Store) -> bool:
+def purge(store: EventStore) -> bool:
     """Remove what erasing leaves on disk: the statements, and the replaced files. False if some files remain."""
     store.command("KILL MUTATION WHERE database = currentDatabase() AND is_done")
     replaced = """
@@ -68,7 +68,7 @@ def _holds_part(key: str) -> str:
     return f"position(concat('|', lowerUTF8({key}), '|'), concat('|', part, '|')) > 0"
 
 
-def _update(store: Store, table: str, assignments: str, condition: str) -> int:
+def _update(store: EventStore, table: str, assignments: str, condition: str) -> int:
     if count := int(store.value(f"SELECT count() FROM {table} WHERE {condition}")):
         mutate(store, table, f"UPDATE {assignments} WHERE {condition}")
     return count

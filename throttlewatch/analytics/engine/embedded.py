@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 from throttlewatch import ThrottlewatchError
 
 if TYPE_CHECKING:
-    from throttlewatch.analytics.engine.http_interface import Front
+    from throttlewatch.analytics.engine.http_interface import HttpInterface
 
 _GUEST_SECONDS = 20
 _POLL_SECONDS = 0.002
@@ -31,31 +31,31 @@ class EmbeddedEngine:
         self._guests = data / "guests.lock"
         self._election = FileLock(data / "election.lock")
         self._ownership = FileLock(data / "engine.lock", thread_local=False)
-        self._front: Front | None = None
+        self._interface: HttpInterface | None = None
 
     @contextmanager
     def reach(self) -> Iterator[str | None]:
         """None if this process has the engine; otherwise the URL of its owner, which stays until the block ends."""
         with ExitStack() as visit:
             url = None
-            if not self._front:
+            if not self._interface:
                 with self._election.acquire(poll_interval=_POLL_SECONDS):
                     if url := self._claim():
                         fcntl.flock(visit.enter_context(self._guests.open("a")), fcntl.LOCK_SH)
             yield url
 
     def release(self) -> None:
-        if self._front:
+        if self._interface:
             with self._election:
                 with suppress(Timeout):  # A guest that has been suspended must not keep us.
                     FileLock(self._guests).acquire(_GUEST_SECONDS, _POLL_SECONDS).lock.release()
-                self._front.close()
-                self._front = None
+                self._interface.close()
+                self._interface = None
                 self._address.unlink(missing_ok=True)
                 self._ownership.release()
 
     def _claim(self) -> str | None:
-        if self._front:
+        if self._interface:
             return None
         try:
             self._ownership.acquire(blocking=False)
@@ -64,19 +64,19 @@ class EmbeddedEngine:
         with ExitStack() as undo:
             undo.callback(self._ownership.release)
             from throttlewatch.analytics.engine.http_interface import (
-                Front,  # Loads the engine, which only its owner needs.
+                HttpInterface,  # Loads the engine, which only its owner needs.
             )
 
             try:
-                front = Front(self.connection_string)
-                undo.callback(front.close)
+                interface = HttpInterface(self.connection_string)
+                undo.callback(interface.close)
                 with open(self._address, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                    file.write(front.url)
+                    file.write(interface.url)
             except (RuntimeError, OSError) as error:
                 cause = str(error).partition(", Stack trace")[0]
                 raise ThrottlewatchError(f"cannot open the store in {self.connection_string}: {cause}") from None
             undo.pop_all()
-        self._front = front
+        self._interface = interface
         return None
 
 

@@ -43,7 +43,7 @@ def _in_utc() -> Iterator[None]:
         time.tzset()
 
 
-class Front(ThreadingHTTPServer):
+class HttpInterface(ThreadingHTTPServer):
     """Serves from construction until `close`. `url` holds a password that is new each time."""
 
     daemon_threads = False
@@ -57,7 +57,7 @@ class Front(ThreadingHTTPServer):
         password = password or secrets.token_hex(32)
         self.authorization = b"Basic " + base64.b64encode(f"default:{password}".encode())
         self.url = f"http://default:{password}@127.0.0.1:{self.server_port}"
-        threading.Thread(target=self.serve_forever, args=(0.05,), name="clickhouse-front", daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=(0.05,), name="clickhouse-http", daemon=True).start()
 
     def execute(self, body: bytes, options: dict[str, str]) -> bytes:
         if query := options.pop("query", None):
@@ -96,7 +96,7 @@ class Front(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
-    server: Front
+    server: HttpInterface
     timeout = 30
 
     def do_POST(self) -> None:

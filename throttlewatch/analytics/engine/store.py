@@ -55,7 +55,7 @@ class ConnectionLost(StoreUnavailable):
     """No answer came, so the statement may have run, or may still."""
 
 
-class Store:
+class EventStore:
     """Thread-safe, and usable from several processes at once. It connects, and migrates, at first use.
 
     With no `url` the engine is embedded under `data`. Statements take `{name:Type}` parameters; times are UTC.

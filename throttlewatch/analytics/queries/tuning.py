@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 
 DEFAULT_SPAN = timedelta(days=7)
 NAMED_KEYS = 200
@@ -61,7 +61,7 @@ class Keys:
 class TuningQueries:
     """Questions about one range of time: by default, the week up to the latest snapshot or report of demand."""
 
-    def __init__(self, store: Store, start: datetime | None = None, end: datetime | None = None) -> None:
+    def __init__(self, store: EventStore, start: datetime | None = None, end: datetime | None = None) -> None:
         self._store = store
         latest = store.value("SELECT greatest((SELECT max(ts) FROM demand), (SELECT max(ts) FROM snapshots))")
         self.has_data = latest.timestamp() > 0

@@ -11,7 +11,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 
 TABLES = ("rejections", "snapshots", "traffic", "alerts", "heartbeats", "demand", "dead_letters", "pipeline_health")
 ONLY_SELECT = "only a SELECT query is allowed"
@@ -60,10 +60,10 @@ class Catalog:
     forbidden_functions: frozenset[str]
 
 
-_functions: WeakKeyDictionary[Store, tuple[frozenset[str], ...]] = WeakKeyDictionary()
+_functions: WeakKeyDictionary[EventStore, tuple[frozenset[str], ...]] = WeakKeyDictionary()
 
 
-def read_catalog(store: Store) -> Catalog:
+def read_catalog(store: EventStore) -> Catalog:
     if store not in _functions:
         rows = store.query(
             """

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.analytics.engine.store import Store, StoreError, StoreUnavailable
+from throttlewatch.analytics.engine.store import EventStore, StoreError, StoreUnavailable
 from throttlewatch.analytics.user_sql.allow_list import ONLY_SELECT, TABLES, QueryRefused, check_tree, read_catalog
 
 __all__ = ["TABLES", "QueryBusy", "QueryRefused", "QueryResult", "check_query", "run_query"]
@@ -43,7 +43,7 @@ class QueryResult:
     seconds: float
 
 
-def check_query(store: Store, sql: str) -> tuple[str, set[str]]:
+def check_query(store: EventStore, sql: str) -> tuple[str, set[str]]:
     """The engine's own spelling of `sql`, which is what was checked and what may run, and its parameters' names."""
     if len(sql.encode(errors="replace")) > MAX_QUERY_BYTES:  # First, as a reader may have cut it in mid-character.
         raise QueryRefused(f"the query is longer than the limit of {MAX_QUERY_BYTES // 1024} KiB")
@@ -75,7 +75,7 @@ def check_query(store: Store, sql: str) -> tuple[str, set[str]]:
 
 
 def run_query(
-    store: Store,
+    store: EventStore,
     sql: str,
     parameters: Mapping[str, Any] | None = None,
     *,

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 
 _LITERAL_BYTES = 100_000  # ClickHouse reads at most 256 KiB of a statement.
 Range = tuple[str, int, int]
@@ -33,7 +33,7 @@ WHERE ts BETWEEN fromUnixTimestamp64Milli(toInt64({first_ms})) AND fromUnixTimes
 """
 
 
-def new_rows(store: Store, table: str, rows: pa.Table) -> tuple[pa.Table, float]:
+def new_rows(store: EventStore, table: str, rows: pa.Table) -> tuple[pa.Table, float]:
     """The rows that are neither stored nor repeats, and ClickHouse's clock as it was during the look-up."""
     summary = rows.group_by("source", use_threads=False).aggregate(
         [("seq", "min"), ("seq", "max"), ("seq", "count_distinct")]

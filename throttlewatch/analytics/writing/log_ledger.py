@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 from msgspec import Struct
 
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.identities import literal
 from throttlewatch.analytics.writing.maintenance import delete_rows, mutate
 from throttlewatch.events import encode_lines
@@ -71,7 +71,7 @@ _SIGHTING_COLUMNS = ", ".join(Sighting.__struct_fields__)
 
 
 class LogLedger:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: EventStore) -> None:
         self._store = store
 
     def first_pieces(self, first_mark: str) -> list[Piece]:
@@ -161,13 +161,13 @@ class LogLedger:
             delete_rows(self._store, table, f"log = {literal(log)}")
 
 
-def has_rows(store: Store, *, replayed: bool) -> bool:
+def has_rows(store: EventStore, *, replayed: bool) -> bool:
     """Whether there are rejections or snapshots from a replay, or else whether there are any from elsewhere."""
     origin = f"origin {'=' if replayed else '!='} 'replay'"
     return any(store.query(f"SELECT 1 FROM {table} WHERE {origin} LIMIT 1") for table in ("snapshots", "rejections"))
 
 
-def replayed_requests(store: Store) -> dict[str, dict[int, int]]:
+def replayed_requests(store: EventStore) -> dict[str, dict[int, int]]:
     """For each replay's source, its requests by minute. One that was killed early may have none."""
     rows = store.query(
         """SELECT source, groupArray(minute), groupArray(asked) FROM (

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.batch import TABLES
 from throttlewatch.analytics.writing.identities import literal
 from throttlewatch.analytics.writing.notes import Note, record
@@ -14,36 +14,36 @@ _RACE_SECONDS = 600
 _SOURCES_AT_ONCE = 25  # The longest sources, each named twice, stay under ClickHouse's 256 KiB for a statement.
 
 
-def read_retention(store: Store) -> dict[str, int]:
+def read_retention(store: EventStore) -> dict[str, int]:
     """For how many days after they were stored each table keeps its rows."""
     tables = store.query("SELECT name, engine_full FROM system.tables WHERE database = currentDatabase()")
     return {name: int(days[1]) for name, engine in tables if (days := re.search(r"toIntervalDay\((\d+)\)", engine))}
 
 
-def set_retention(store: Store, days_by_table: Mapping[str, int]) -> None:
+def set_retention(store: EventStore, days_by_table: Mapping[str, int]) -> None:
     for table, present in read_retention(store).items():
         if (days := days_by_table.get(table, present)) != present:
             store.command(f"ALTER TABLE {table} MODIFY TTL toDateTime(stored_at) + INTERVAL {days:d} DAY")
 
 
-def mutate(store: Store, table: str, change: str) -> None:
+def mutate(store: EventStore, table: str, change: str) -> None:
     """Run `ALTER TABLE table change` to its end."""
     store.command(f"ALTER TABLE {table} {change}", None, {"mutations_sync": 2, "allow_nondeterministic_mutations": 1})
 
 
-def delete_rows(store: Store, table: str, condition: str) -> int:
+def delete_rows(store: EventStore, table: str, condition: str) -> int:
     """Returns how many rows met the condition."""
     if count := int(store.value(f"SELECT count() FROM {table} WHERE {condition}")):
         mutate(store, table, f"DELETE WHERE {condition}")
     return count
 
 
-def delete_sources(store: Store, sources: Iterable[str]) -> int:
+def delete_sources(store: EventStore, sources: Iterable[str]) -> int:
     """Delete every event of these sources, so that they can be written afresh. Returns how many there were."""
     return sum(delete_rows(store, table, among) for among in _among(list(sources)) for table in TABLES.values())
 
 
-def repair(store: Store, unless_within_seconds: float = 0) -> int:
+def repair(store: EventStore, unless_within_seconds: float = 0) -> int:
     """Among rows stored since the last pass, keep only the first copy of each event. Returns how many went.
 
     Any number of processes may do this at once: all agree on which copy is first. With `unless_within_seconds`,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.events import encode_lines
 
 
@@ -45,12 +45,12 @@ class PipelineHealth:
     duplicates: int
 
 
-def record(store: Store, notes: Iterable[Note]) -> None:
+def record(store: EventStore, notes: Iterable[Note]) -> None:
     if lines := encode_lines(notes):
         store.insert("pipeline_health", lines, {"date_time_input_format": "best_effort"})
 
 
-def read_lag(store: Store) -> Lag | None:
+def read_lag(store: EventStore) -> Lag | None:
     """Of the topic that was measured last."""
     rows = store.query(
         """
@@ -63,7 +63,7 @@ def read_lag(store: Store) -> Lag | None:
     return Lag(*rows[0]) if rows else None
 
 
-def read_health(store: Store, start: datetime, end: datetime | None = None) -> PipelineHealth:
+def read_health(store: EventStore, start: datetime, end: datetime | None = None) -> PipelineHealth:
     """The present lag, and what happened from `start` until `end`, newest first."""
     during = "toUnixTimestamp64Milli(ts) BETWEEN {start:Int64} AND {end:Int64}"
     parameters = {"start": int(start.timestamp() * 1000), "end": int(end.timestamp() * 1000) if end else 2**62}

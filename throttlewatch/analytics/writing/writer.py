@@ -15,7 +15,7 @@ from typing import Self
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from throttlewatch.analytics.engine.store import ConnectionLost, Store, StoreError, StoreUnavailable
+from throttlewatch.analytics.engine.store import ConnectionLost, EventStore, StoreError, StoreUnavailable
 from throttlewatch.analytics.writing.batch import TABLES, BadLine, Batch
 from throttlewatch.analytics.writing.identities import new_rows
 from throttlewatch.events import Event, Origin
@@ -52,7 +52,7 @@ class EventWriter:
     After `StoreUnavailable` some of them may be stored, and the call can be repeated in any grouping.
     """
 
-    def __init__(self, store: Store, clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, store: EventStore, clock: Callable[[], float] = time.time) -> None:
         self._store, self._clock = store, clock
 
     def batch(self) -> Batch:

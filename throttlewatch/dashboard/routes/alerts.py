@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 
-from throttlewatch.alerts.api import AlertDesk, DeskError, NotFound
+from throttlewatch.alerts.api import AlertApi, AlertApiError, NotFound
 from throttlewatch.alerts.records import Alert
 from throttlewatch.alerts.rules import HealthRule, rules_from
 from throttlewatch.alerts.settings import SEVERITIES
-from throttlewatch.analytics.queries.pages.scope import DAY, TRAFFIC_FILTERS, Scope, moment
+from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, TRAFFIC_FILTERS, Scope, moment
 from throttlewatch.config.yaml_file import ConfigError, parse_yaml
 from throttlewatch.dashboard.deny_list import network_of
 from throttlewatch.dashboard.view import CurrentView
@@ -37,9 +37,9 @@ class NewSilence(Signed, kw_only=True):
 Body = TypeVar("Body", bound=Signed)
 
 
-def alerts_in(desk: AlertDesk, scope: Scope) -> list[Alert]:
+def alerts_in(alert_api: AlertApi, scope: Scope) -> list[Alert]:
     """The alerts that fired during the range and bear on its filters: those still firing first, then the gravest."""
-    alerts = desk.alerts(moment(scope.start), moment(scope.end))
+    alerts = alert_api.alerts(moment(scope.start), moment(scope.end))
     return sorted((alert for alert in alerts if _bears_on(alert, scope)), key=_urgency)
 
 
@@ -71,8 +71,8 @@ def _paged(alerts: list[Alert], number: int, limit: int) -> dict[str, Any]:
     return {"count": len(alerts), "page": number, "limit": limit, "rows": alerts[(number - 1) * limit : number * limit]}
 
 
-def _found(desk: CurrentDesk, id: str) -> Alert:
-    if alert := desk.get(id):
+def _found(alert_api: CurrentDesk, id: str) -> Alert:
+    if alert := alert_api.get(id):
         return alert
     raise NotFound("there is no alert with this id")
 
@@ -91,56 +91,56 @@ def _decode(body: bytes, kind: type[Body]) -> Body:
     try:
         return msgspec.json.decode(body or b"{}", type=kind)
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise DeskError(f"the body: {error}") from None
+        raise AlertApiError(f"the body: {error}") from None
 
 
 @router.get("/alerts/{id}")
-def alert_page(request: Request, view: CurrentView, desk: CurrentDesk, alert: FoundAlert) -> Response:
-    return render(request, "alert.html", view, alert=alert, writable=desk.writable)
+def alert_page(request: Request, view: CurrentView, alert_api: CurrentDesk, alert: FoundAlert) -> Response:
+    return render(request, "alert.html", view, alert=alert, writable=alert_api.writable)
 
 
 @panel(router, "alerts")
 def listed(
     view: CurrentView,
-    desk: CurrentDesk,
+    alert_api: CurrentDesk,
     show: Literal["all", "firing", "past"] = "all",
     rule: str = "",
     number: Page = 1,
     limit: Limit = 50,
 ) -> dict[str, Any]:
-    alerts = [alert for alert in alerts_in(desk, view.scope) if rule in ("", alert.rule)]
+    alerts = [alert for alert in alerts_in(alert_api, view.scope) if rule in ("", alert.rule)]
     return _paged(
         [alert for alert in alerts if show in ("all", "past" if _is_past(alert) else "firing")], number, limit
     )
 
 
 @panel(router, "firing")
-def firing(view: CurrentView, desk: CurrentDesk, limit: Limit = 20) -> dict[str, Any]:
-    alerts = sorted((alert for alert in desk.firing() if _bears_on(alert, view.scope)), key=_urgency)
-    return _paged(alerts, 1, limit) | {"pending": desk.pending(), "evaluated_at": desk.evaluated_at()}
+def firing(view: CurrentView, alert_api: CurrentDesk, limit: Limit = 20) -> dict[str, Any]:
+    alerts = sorted((alert for alert in alert_api.firing() if _bears_on(alert, view.scope)), key=_urgency)
+    return _paged(alerts, 1, limit) | {"pending": alert_api.pending(), "evaluated_at": alert_api.evaluated_at()}
 
 
 @panel(router, "alert")
-def detail(desk: CurrentDesk, alert: FoundAlert) -> dict[str, Any]:
-    return {"alert": alert, "chart": desk.chart(alert), "writable": desk.writable}
+def detail(alert_api: CurrentDesk, alert: FoundAlert) -> dict[str, Any]:
+    return {"alert": alert, "chart": alert_api.chart(alert), "writable": alert_api.writable}
 
 
 @panel(router, "silences")
-def silences_panel(desk: CurrentDesk) -> dict[str, Any]:
-    return {"silences": desk.silences(), "actions": desk.actions(10)}
+def silences_panel(alert_api: CurrentDesk) -> dict[str, Any]:
+    return {"silences": alert_api.silences(), "actions": alert_api.actions(10)}
 
 
 @panel(router, "rules")
-def rules(desk: CurrentDesk) -> dict[str, Any]:
+def rules(alert_api: CurrentDesk) -> dict[str, Any]:
     fields = ("name", "kind", "description", "condition", "severity", "runbook")
-    return {"rows": [{field: getattr(rule, field) for field in fields} for rule in desk.rules()]}
+    return {"rows": [{field: getattr(rule, field) for field in fields} for rule in alert_api.rules()]}
 
 
 @panel(router, "backtest")
 def backtest(
     request: Request,
     view: CurrentView,
-    desk: CurrentDesk,
+    alert_api: CurrentDesk,
     rule: str = "",
     draft: str = "",
     number: Page = 1,
@@ -150,10 +150,10 @@ def backtest(
     if draft and request.state.role != "admin":
         raise HTTPException(403, "trying a draft of the rules needs the admin token")
     try:
-        tested = rules_from(parse_yaml(draft.encode(), "the draft")) if draft else desk.rules()
+        tested = rules_from(parse_yaml(draft.encode(), "the draft")) if draft else alert_api.rules()
     except ConfigError as error:
         return {"error": str(error)}
-    raised = desk.backtest(moment(view.scope.start), moment(view.scope.end), tested)
+    raised = alert_api.backtest(moment(view.scope.start), moment(view.scope.end), tested)
     raised = [alert for alert in reversed(raised) if _bears_on(alert, view.scope)]
     counts = {each.name: 0 for each in tested if not isinstance(each, HealthRule)}
     for alert in raised:
@@ -162,9 +162,9 @@ def backtest(
 
 
 @router.get("/api/alerts")
-def all_alerts(view: CurrentView, desk: CurrentDesk, state: State | None = None, rule: str = "") -> Response:
-    scope = view.scope if view.names_a_range else Scope(0, int(view.now) + 2 * DAY, view.scope.filters)
-    alerts = alerts_in(desk, scope)
+def all_alerts(view: CurrentView, alert_api: CurrentDesk, state: State | None = None, rule: str = "") -> Response:
+    scope = view.scope if view.names_a_range else Scope(0, int(view.now) + 2 * DAY_SECONDS, view.scope.filters)
+    alerts = alerts_in(alert_api, scope)
     return json_response([alert for alert in alerts if state in (None, alert.state) and rule in ("", alert.rule)])
 
 
@@ -174,22 +174,22 @@ def one_alert(alert: FoundAlert) -> Response:
 
 
 @router.post("/api/alerts/{id}/acknowledge", dependencies=ADMIN_ONLY)
-def acknowledge(desk: CurrentDesk, id: str, body: RawBody) -> Response:
-    return json_response(desk.acknowledge(id, _decode(body, Signed).by))
+def acknowledge(alert_api: CurrentDesk, id: str, body: RawBody) -> Response:
+    return json_response(alert_api.acknowledge(id, _decode(body, Signed).by))
 
 
 @router.get("/api/silences")
-def silences(desk: CurrentDesk, expired: bool = False) -> Response:
-    return json_response(desk.silences(expired))
+def silences(alert_api: CurrentDesk, expired: bool = False) -> Response:
+    return json_response(alert_api.silences(expired))
 
 
 @router.post("/api/silences", dependencies=ADMIN_ONLY)
-def silence(desk: CurrentDesk, body: RawBody) -> Response:
+def silence(alert_api: CurrentDesk, body: RawBody) -> Response:
     asked = _decode(body, NewSilence)
-    return json_response(desk.silence(asked.matchers, asked.duration, asked.reason, asked.by), 201)
+    return json_response(alert_api.silence(asked.matchers, asked.duration, asked.reason, asked.by), 201)
 
 
 @router.delete("/api/silences/{id}", dependencies=ADMIN_ONLY)
-def end_silence(desk: CurrentDesk, id: str, body: RawBody) -> Response:
-    desk.expire_silence(id, _decode(body, Signed).by)
+def end_silence(alert_api: CurrentDesk, id: str, body: RawBody) -> Response:
+    alert_api.expire_silence(id, _decode(body, Signed).by)
     return Response(status_code=204)

@@ -19,7 +19,7 @@ def frame(request: Request, view: CurrentView) -> Response:
 
 
 @panel(router, "pipeline")
-def pipeline(view: CurrentView, store: CurrentStore, desk: CurrentDesk) -> dict[str, Any]:
+def pipeline(view: CurrentView, store: CurrentStore, alert_api: CurrentDesk) -> dict[str, Any]:
     found = read_health(store, moment(view.scope.start), moment(view.scope.end))
     return {
         "sources": coverage.sources(store, view.scope, view.now),
@@ -27,7 +27,7 @@ def pipeline(view: CurrentView, store: CurrentStore, desk: CurrentDesk) -> dict[
         "gaps": found.gaps,
         "repairs": found.repairs,
         "duplicates": found.duplicates,
-        "evaluated_at": desk.evaluated_at(),
+        "evaluated_at": alert_api.evaluated_at(),
     }
 
 

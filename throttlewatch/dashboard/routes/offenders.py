@@ -5,7 +5,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.pages import offenders
 from throttlewatch.analytics.queries.pages.offenders import Caller
 from throttlewatch.analytics.queries.pages.scope import moment
@@ -71,7 +71,7 @@ def as_csv(view: CurrentView, store: CurrentStore, by: Caller = "client", limit:
     return download(to_csv([by, "rejections", "log_only"], cells), "offenders.csv", "text/csv")
 
 
-def _deny_list(request: Request, view: View, store: Store, by: Caller, limit: int) -> DenyList:
+def _deny_list(request: Request, view: View, store: EventStore, by: Caller, limit: int) -> DenyList:
     names = [row["name"] for row in offenders.top(store, view.scope, by, limit, trends=False)["rows"]]
     behind = offenders.addresses_of(store, view.scope, by, names) if names else []
     return draw_up(behind, request.app.state.settings.never_block, whole_networks=by == "network")

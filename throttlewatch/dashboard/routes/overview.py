@@ -24,9 +24,9 @@ page(router, "/", "overview.html")
 
 
 @panel(router, "summary")
-def summary(view: CurrentView, store: CurrentStore, desk: CurrentDesk) -> dict[str, Any]:
+def summary(view: CurrentView, store: CurrentStore, alert_api: CurrentDesk) -> dict[str, Any]:
     def period(scope: Scope) -> dict[str, Any]:
-        alerts = alerts_in(desk, scope)
+        alerts = alerts_in(alert_api, scope)
         return traffic.totals(store, scope) | {
             "clients": traffic.throttled_clients(store, scope),
             "alerts": len(alerts),
@@ -44,12 +44,12 @@ def summary(view: CurrentView, store: CurrentStore, desk: CurrentDesk) -> dict[s
 
 
 @panel(router, "timeline")
-def timeline(view: CurrentView, store: CurrentStore, desk: CurrentDesk) -> dict[str, Any]:
+def timeline(view: CurrentView, store: CurrentStore, alert_api: CurrentDesk) -> dict[str, Any]:
     by_rule = defaultdict(list)
-    for alert in alerts_in(desk, view.scope):
+    for alert in alerts_in(alert_api, view.scope):
         by_rule[alert.rule].append(alert)
     rate_rules = (
-        {rule.name for rule in desk.rules() if isinstance(rule, RatioRule) and rule.enforced} if by_rule else ()
+        {rule.name for rule in alert_api.rules() if isinstance(rule, RatioRule) and rule.enforced} if by_rule else ()
     )
     return traffic.timeline(store, view.scope) | {
         "spans": {rule: _spans(alerts, view.scope, view.now) for rule, alerts in by_rule.items()},

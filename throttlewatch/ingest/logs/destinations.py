@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import Event, Origin
 from throttlewatch.events.delivery import open_sink
@@ -34,7 +34,7 @@ class Destination(Protocol):
 class StoreDestination:
     name = ""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: EventStore) -> None:
         self._writer = EventWriter(store)
 
     def write(self, events: Sequence[Event], origin: Origin) -> None:

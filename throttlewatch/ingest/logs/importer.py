@@ -17,7 +17,7 @@ from pathlib import Path
 
 import msgspec
 
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.log_ledger import LogLedger, Piece
 from throttlewatch.analytics.writing.maintenance import delete_sources
 from throttlewatch.events import Origin
@@ -40,7 +40,7 @@ CONTEXT_RECORDS = 1_000
 class Importer:
     """What the logs of one command share."""
 
-    def __init__(self, store: Store, options: ImportOptions, destination: Destination | None = None) -> None:
+    def __init__(self, store: EventStore, options: ImportOptions, destination: Destination | None = None) -> None:
         self.options = options
         self.ledger = LogLedger(store)
         self.describer = Describer(options)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.alerting.selection import moment, of_origin
 
 _TS = "toUnixTimestamp64Milli(ts)"
@@ -15,7 +15,7 @@ _ENDS = {
 _SETTINGS = {"max_execution_time": 120}
 
 
-def store_time(store: Store) -> int:
+def store_time(store: EventStore) -> int:
     """The clock that `stored_at` is read from."""
     return int(store.value("SELECT toUnixTimestamp64Milli(now64(3))"))
 
@@ -24,7 +24,7 @@ def _live_since(stored_at: int) -> str:
     return f"stored_at >= {moment(stored_at)} AND origin = 'live'"
 
 
-def last_heartbeats(store: Store, stored_since: int) -> list[dict[str, Any]]:
+def last_heartbeats(store: EventStore, stored_since: int) -> list[dict[str, Any]]:
     """The latest heartbeat of each live source that has stored one since then."""
     return store.records(
         f"""SELECT source, service, max(seq) AS last_seq, max({_ENDS["heartbeats"]}) AS reach,
@@ -36,7 +36,7 @@ def last_heartbeats(store: Store, stored_since: int) -> list[dict[str, Any]]:
     )
 
 
-def arrivals(store: Store, stored_since: int) -> list[dict[str, Any]]:
+def arrivals(store: EventStore, stored_since: int) -> list[dict[str, Any]]:
     """Live rejections and snapshots stored since then: a line for each source, hour of events and insert.
 
     `first` and `last` are the events' times. A snapshot's `period` is its length, and `reach` is where it ends.
@@ -51,7 +51,7 @@ def arrivals(store: Store, stored_since: int) -> list[dict[str, Any]]:
     return store.records(" UNION ALL ".join(parts), settings=_SETTINGS)
 
 
-def kafka_notes(store: Store, since: int) -> list[tuple[str, int, int]]:
+def kafka_notes(store: EventStore, since: int) -> list[tuple[str, int, int]]:
     """For each topic that workers have reported on since then: its name, its present lag, and the records it lost."""
     return store.query(
         f"""SELECT splitByChar('/', place)[1] AS topic, toInt64(max(lag) * 1000), sum(lost)
@@ -62,7 +62,7 @@ def kafka_notes(store: Store, since: int) -> list[tuple[str, int, int]]:
     )
 
 
-def stored_hours(store: Store, origins: Sequence[str]) -> list[tuple[int, int]]:
+def stored_hours(store: EventStore, origins: Sequence[str]) -> list[tuple[int, int]]:
     """`(hour, rows)` for each hour that has rejections or snapshots, in order. The hourly projections answer it."""
     parts = (
         f"SELECT toStartOfHour(ts) AS hour, count() AS rows FROM {table} WHERE {of_origin(origins)} GROUP BY hour"
@@ -72,7 +72,7 @@ def stored_hours(store: Store, origins: Sequence[str]) -> list[tuple[int, int]]:
     return store.query(f"SELECT toInt64(hour) * 1000 AS start, sum(rows) FROM ({both}) GROUP BY start ORDER BY start")
 
 
-def end_of_data(store: Store, origins: Sequence[str], since: int) -> int:
+def end_of_data(store: EventStore, origins: Sequence[str], since: int) -> int:
     """The time up to which there are events or heartbeats, given that some are from `since` or later."""
     parts = (
         f"SELECT max({end}{' + 1' * (table == 'rejections')}) AS reach FROM {table} "

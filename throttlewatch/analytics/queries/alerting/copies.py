@@ -5,17 +5,17 @@ from typing import Any
 
 import msgspec
 
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.alerting.selection import literal, moment
 
 
-def write_alerts(store: Store, alerts: Sequence[Any]) -> None:
+def write_alerts(store: EventStore, alerts: Sequence[Any]) -> None:
     """Each alert replaces the earlier copy with its id. Fields that are not columns are left out."""
     settings = {"date_time_input_format": "best_effort", "input_format_skip_unknown_fields": 1}
     store.insert("alert_versions", msgspec.json.Encoder().encode_lines(alerts), settings)
 
 
-def read_alerts(store: Store, start: int, end: int, alert_id: str | None = None) -> list[dict[str, Any]]:
+def read_alerts(store: EventStore, start: int, end: int, alert_id: str | None = None) -> list[dict[str, Any]]:
     """The alerts that were firing at some time in `[start, end)`."""
     chosen = "1" if alert_id is None else f"id IN {literal([alert_id])}"
     return store.records(
@@ -24,7 +24,7 @@ def read_alerts(store: Store, start: int, end: int, alert_id: str | None = None)
     )
 
 
-def delete_alerts(store: Store, values: Sequence[str]) -> None:
+def delete_alerts(store: EventStore, values: Sequence[str]) -> None:
     """Erase the alerts that have one of these values as a label."""
     store.command(
         f"ALTER TABLE alert_versions DELETE WHERE arrayExists(label -> label IN {literal(values)}, mapValues(labels))",

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.alerting.selection import (
     Group,
     Selection,
@@ -47,7 +47,7 @@ class Count:
     cover: Cover | None = None
     already_above: Sequence[Group] | None = None
 
-    def above(self, store: Store, threshold: int, start: int, end: int) -> list[tuple[Group, int, int, int]]:
+    def above(self, store: EventStore, threshold: int, start: int, end: int) -> list[tuple[Group, int, int, int]]:
         """`(group, since, until, peak)` for each period of `[start, end)` in which the count is above `threshold`."""
         sql = f"""
             SELECT owner,
@@ -64,7 +64,7 @@ class Count:
             for period in zip(turns[::2], turns[1::2], (peak for peak in peaks if peak > threshold), strict=True)
         ]
 
-    def peaks(self, store: Store, start: int, end: int, step: int) -> list[int]:
+    def peaks(self, store: EventStore, start: int, end: int, step: int) -> list[int]:
         """The highest count in each `step` from `start`, for a selection of one group."""
         sql = f"""
             SELECT '', intDiv(at, {step}) AS position, min(at) = position * {step}, max(count), argMax(count, at)
@@ -139,7 +139,7 @@ class Count:
 
 
 def minute_shares(
-    store: Store, selection: Selection, start: int, end: int, above: Fraction | None = None, min_requests: int = 1
+    store: EventStore, selection: Selection, start: int, end: int, above: Fraction | None = None, min_requests: int = 1
 ) -> list[tuple[Group, list[tuple[int, float]]]]:
     """For each group, `(minute, share of requests refused)` in order. With `above`, only the minutes above that."""
     exceeds = "1" if above is None else f"toUInt128(refused) * {above.denominator} > total * {above.numerator}"
@@ -155,7 +155,7 @@ def minute_shares(
 
 
 def sql_values(
-    store: Store, sql: str, origins: Sequence[str], start: int, end: int
+    store: EventStore, sql: str, origins: Sequence[str], start: int, end: int
 ) -> list[tuple[dict[str, str], float]]:
     """`(labels, value)` for each row of a user's query, which sees only the events of `[start, end)`."""
     rows = f"{between(start, end)} AND {of_origin(origins)}"
@@ -188,7 +188,7 @@ def sql_values(
 
 
 def most_refused(
-    store: Store, selection: Selection, alerts: Sequence[tuple[Group, int, int]], count: int
+    store: EventStore, selection: Selection, alerts: Sequence[tuple[Group, int, int]], count: int
 ) -> dict[tuple[Group, int], dict[str, list[tuple[str, int]]]]:
     """The leading values of the `_TOP_FIELDS` in each `(group, since, until)`, by `(group, since)`."""
     sql = f"""

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from clickhouse_connect.driver.binding import quote_identifier
 
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.events import ALL_POLICIES
 
 EVERY_ORIGIN = ("live", "import", "replay")
@@ -91,7 +91,7 @@ def periods(rows: Sequence[tuple[Group, int, int]], width: int) -> str:
             materialize(base64Decode('{payload}')), 'Array(Tuple(Array(String), Int64, Int64))')) AS period))"""
 
 
-def grouped(store: Store, sql: str) -> list[tuple[Any, ...]]:
+def grouped(store: EventStore, sql: str) -> list[tuple[Any, ...]]:
     """Run a query whose first column is a `key_of`, and return that column as a `Group`."""
     rows = store.query(sql, settings=_SETTINGS)
     return [((key,) if isinstance(key, str) else tuple(key[1:]), *rest) for key, *rest in rows]

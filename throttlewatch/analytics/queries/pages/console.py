@@ -2,7 +2,7 @@
 
 from textwrap import dedent
 
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.pages.offenders import OWN_DOING
 from throttlewatch.analytics.queries.pages.scope import Scope, during
 from throttlewatch.analytics.user_sql.guard import TABLES
@@ -93,7 +93,7 @@ def examples(scope: Scope) -> dict[str, str]:
     }
 
 
-def schema(store: Store) -> dict[str, dict[str, str]]:
+def schema(store: EventStore) -> dict[str, dict[str, str]]:
     """The type of each column of each table that SQL users may read."""
     columns = store.query(
         r"SELECT table, name, replaceRegexpOne(type, '^LowCardinality\\((.*)\\)$', '\\1') FROM system.columns "

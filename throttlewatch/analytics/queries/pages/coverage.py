@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from throttlewatch.analytics.engine.store import Store
-from throttlewatch.analytics.queries.pages.scope import DAY, MINUTE, Scope, during
+from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, MINUTE_SECONDS, Scope, during
 
 _MISSED_HEARTBEATS = 3
 _GRACE_SECONDS = 30
 _LAG_MS = "dateDiff('millisecond', ts, stored_at)"
 
 
-def extent(store: Store, scope: Scope) -> tuple[int, int] | None:
+def extent(store: EventStore, scope: Scope) -> tuple[int, int] | None:
     """The seconds of the oldest and the newest row under the scope's filters, whatever its range."""
     where = " AND ".join(["true", *scope.conditions])
     spans = [
@@ -21,7 +21,7 @@ def extent(store: Store, scope: Scope) -> tuple[int, int] | None:
     return (min(times), max(times)) if times else None
 
 
-def origins(store: Store, scope: Scope) -> set[str]:
+def origins(store: EventStore, scope: Scope) -> set[str]:
     """Where the rows in the scope came from. Empty if there are none."""
     sums = {"rejections": "count()", "snapshots": "sum(rejected)"}
     parts = [f"SELECT origin FROM {scope.rollup(table, 'origin', sums[table])}" for table in _tables(scope)]
@@ -32,7 +32,7 @@ def _tables(scope: Scope) -> list[str]:
     return ["rejections", "snapshots"] if scope.has_traffic else ["rejections"]
 
 
-def sources(store: Store, scope: Scope, now: float) -> list[dict[str, Any]]:
+def sources(store: EventStore, scope: Scope, now: float) -> list[dict[str, Any]]:
     """Each process that sent a heartbeat in the range, troubled ones first, with what it dropped during the range.
 
     `state` is as of the range's end or `now`, whichever is earlier: reporting, degraded, stopped or silent.
@@ -51,7 +51,8 @@ def sources(store: Store, scope: Scope, now: float) -> list[dict[str, Any]]:
         SELECT source, service, max(origin = 'live') AS live, {dropped}, maxIf(ts, {within}) AS last_seen,
             countIf(degraded AND {within}) > 0 AS was_degraded,
             argMaxIf((host, pid, store, seconds, final, degraded, {_LAG_MS}), seq, {within}) AS latest
-        FROM heartbeats WHERE {" AND ".join([during(scope.start - DAY, scope.end + MINUTE), *service.conditions])}
+        FROM heartbeats
+        WHERE {" AND ".join([during(scope.start - DAY_SECONDS, scope.end + MINUTE_SECONDS), *service.conditions])}
         GROUP BY source, service HAVING countIf({within}) > 0
         ORDER BY last_seen DESC, source""",
     )
@@ -78,9 +79,9 @@ def _source(row: dict[str, Any], as_of: float) -> dict[str, Any]:
     }
 
 
-def lag(store: Store, scope: Scope) -> dict[str, Any]:
+def lag(store: EventStore, scope: Scope) -> dict[str, Any]:
     """The longest time from sending to storing among each bucket's live heartbeats, in seconds."""
-    scope, step = scope.only("service"), max(scope.step(150), MINUTE)
+    scope, step = scope.only("service"), max(scope.step(150), MINUTE_SECONDS)
     rows = scope.ask(
         store,
         f"SELECT intDiv(toUInt32(ts), {step}) * {step} AS bucket, "
@@ -91,7 +92,7 @@ def lag(store: Store, scope: Scope) -> dict[str, Any]:
     return {"step": step, "times": list(scope.buckets(step)), "seconds": list(map(found.get, scope.buckets(step)))}
 
 
-def dead_letters(store: Store, scope: Scope, limit: int) -> dict[str, Any]:
+def dead_letters(store: EventStore, scope: Scope, limit: int) -> dict[str, Any]:
     """The newest lines set aside during the range, and the `count` of all. A bad line has no time but its arrival."""
     arrived = f"FROM dead_letters WHERE {during(scope.start, scope.end, 'stored_at')}"
     columns = "stored_at, origin, place, reason, toValidUTF8(left(line, 400)) AS start"
@@ -101,7 +102,7 @@ def dead_letters(store: Store, scope: Scope, limit: int) -> dict[str, Any]:
     }
 
 
-def storage(store: Store) -> list[dict[str, Any]]:
+def storage(store: EventStore) -> list[dict[str, Any]]:
     return store.records(
         "SELECT table, sum(rows) AS rows, sum(bytes_on_disk) AS bytes FROM system.parts "
         "WHERE database = currentDatabase() AND active AND table != 'migrations' GROUP BY table ORDER BY bytes DESC"

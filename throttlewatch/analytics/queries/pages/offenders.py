@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from ipaddress import IPv6Address
 from typing import Any, Literal, NamedTuple
 
-from throttlewatch.analytics.engine.store import Store
-from throttlewatch.analytics.queries.pages.scope import DAY, NETWORK, Scope
+from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, NETWORK, Scope
 
 Caller = Literal["client", "ip", "network"]
 Facet = Literal["policy", "endpoint", "client", "ip", "target", "user_agent"]
@@ -30,17 +30,17 @@ class _Key(NamedTuple):
 _KEYS = {"client": _Key("client"), "ip": _Key("ip"), "network": _Key(NETWORK, "IPv6", "toIPv6('::')")}
 
 
-def top(store: Store, scope: Scope, by: Caller, limit: int, *, trends: bool = True) -> dict[str, Any]:
+def top(store: EventStore, scope: Scope, by: Caller, limit: int, *, trends: bool = True) -> dict[str, Any]:
     """The `limit` callers with the most rejections, each with a `trend` over `times`, and the `count` of all."""
     return top_of_each(store, scope, [by], limit, trends=trends)[by]
 
 
 def top_of_each(
-    store: Store, scope: Scope, kinds: Sequence[Caller], limit: int, *, trends: bool = True
+    store: EventStore, scope: Scope, kinds: Sequence[Caller], limit: int, *, trends: bool = True
 ) -> dict[Caller, dict[str, Any]]:
     """`top` for clients, or for addresses and networks, which one reading of the addresses answers together."""
     column = "client" if "client" in kinds else "ip"
-    callers = scope.rollup("rejections", f"{column}, enforced", "count() AS events", grain=DAY, also=OWN_DOING)
+    callers = scope.rollup("rejections", f"{column}, enforced", "count() AS events", grain=DAY_SECONDS, also=OWN_DOING)
     named = ", ".join(f"{_KEYS[by].sql} AS the_{by}" for by in kinds)
     # Each grouping set leaves the other's key at its default, which is also what nobody is called.
     is_named = [f"the_{by} != {_KEYS[by].nobody}" for by in kinds]
@@ -57,7 +57,7 @@ def top_of_each(
         LIMIT {limit:d} BY is_last_kind""",
     )
     found = {by: [row for row in rows if row["is_last_kind"] == (by == kinds[-1])] for by in kinds}
-    step = max(scope.step(36), DAY if scope.end - scope.start > 4 * DAY else 0)
+    step = max(scope.step(36), DAY_SECONDS if scope.end - scope.start > 4 * DAY_SECONDS else 0)
     names = {by: [str(row[f"the_{by}"]) for row in found[by]] for by in kinds}
     events = _events_over_time(store, scope, names, step) if rows and trends else Counter()
 
@@ -86,12 +86,14 @@ def top_of_each(
 
 
 def _events_over_time(
-    store: Store, scope: Scope, names: Mapping[Caller, list[str]], step: int
+    store: EventStore, scope: Scope, names: Mapping[Caller, list[str]], step: int
 ) -> Counter[tuple[object, bool, int]]:
     """The named callers' rejections by name, `enforced` and bucket."""
     keys = ", ".join(f"if({_is_among(by)}, {_KEYS[by].sql}, {_KEYS[by].nobody}) AS the_{by}" for by in names)
     chosen = f"{OWN_DOING} AND ({' OR '.join(map(_is_among, names))})"
-    cells = scope.rollup("rejections", f"{keys}, enforced", "count() AS events", grain=DAY, step=step, also=chosen)
+    cells = scope.rollup(
+        "rejections", f"{keys}, enforced", "count() AS events", grain=DAY_SECONDS, step=step, also=chosen
+    )
     events: Counter[tuple[object, bool, int]] = Counter()
     for cell in scope.ask(store, f"SELECT * FROM {cells}", **{f"{by}_names": names[by] for by in names}):
         for by in names:
@@ -107,7 +109,7 @@ def _network_name(first: IPv6Address) -> str:
     return f"{first.ipv4_mapped}/24" if first.ipv4_mapped else f"{first}/48"
 
 
-def facet(store: Store, scope: Scope, column: Facet, limit: int) -> dict[str, Any]:
+def facet(store: EventStore, scope: Scope, column: Facet, limit: int) -> dict[str, Any]:
     """The commonest values of a column, and the `count` of all its values."""
     rows = scope.ask(
         store,
@@ -118,7 +120,7 @@ def facet(store: Store, scope: Scope, column: Facet, limit: int) -> dict[str, An
     return {"count": max([0, *(row.pop("names") for row in rows)]), "rows": rows}
 
 
-def profile(store: Store, scope: Scope) -> dict[str, Any]:
+def profile(store: EventStore, scope: Scope) -> dict[str, Any]:
     return scope.ask(
         store,
         "SELECT countIf(enforced) AS rejections, countIf(NOT enforced) AS log_only, "
@@ -127,7 +129,7 @@ def profile(store: Store, scope: Scope) -> dict[str, Any]:
     )[0]
 
 
-def patience(store: Store, scope: Scope) -> dict[str, Any]:
+def patience(store: EventStore, scope: Scope) -> dict[str, Any]:
     """Of the `waits` that a caller was told to make, how many it cut short (`early`), and a `verdict`.
 
     A wait is in whole seconds, as the header gives it. A key's refusals within one clock second are one wait, since
@@ -157,7 +159,7 @@ def patience(store: Store, scope: Scope) -> dict[str, Any]:
     return {**found, "verdict": "hammers" if share >= 0.5 else "honours" if share <= 0.2 else "mixed"}
 
 
-def addresses_of(store: Store, scope: Scope, by: Caller, names: Sequence[str]) -> list[dict[str, Any]]:
+def addresses_of(store: EventStore, scope: Scope, by: Caller, names: Sequence[str]) -> list[dict[str, Any]]:
     """The addresses behind the named callers' enforced rejections, with the signs that others share them.
 
     The signs are read from all of an address's rejections in the range, since a filter could hide them.

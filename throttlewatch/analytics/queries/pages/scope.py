@@ -8,10 +8,10 @@ from typing import Any, Self
 
 from clickhouse_connect.driver.binding import format_str
 
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.events import ALL_POLICIES
 
-MINUTE, HOUR, DAY = 60, 3600, 86_400
+MINUTE_SECONDS, HOUR_SECONDS, DAY_SECONDS = 60, 3600, 86_400
 LONGEST_QUERY_SECONDS = 60
 
 NETWORK = "IPv6CIDRToRange(toIPv6OrDefault(ip), if(ip LIKE '%.%', 120, 48)).1"
@@ -28,8 +28,20 @@ FILTERS = tuple(_CONDITIONS)
 TRAFFIC_FILTERS = ("service", "policy", "endpoint")
 """The filters that snapshots can answer. The others apply to rejections alone."""
 
-_STEPS = (10, MINUTE, 120, 300, 600, 1800, HOUR, 2 * HOUR, 6 * HOUR, 12 * HOUR, DAY)
-_ROLLUP_TIME = {HOUR: "toStartOfHour(ts)", DAY: "toStartOfDay(ts)"}
+_STEPS = (
+    10,
+    MINUTE_SECONDS,
+    120,
+    300,
+    600,
+    1800,
+    HOUR_SECONDS,
+    2 * HOUR_SECONDS,
+    6 * HOUR_SECONDS,
+    12 * HOUR_SECONDS,
+    DAY_SECONDS,
+)
+_ROLLUP_TIME = {HOUR_SECONDS: "toStartOfHour(ts)", DAY_SECONDS: "toStartOfDay(ts)"}
 
 
 def moment(seconds: float) -> datetime:
@@ -63,7 +75,10 @@ class Scope:
     def step(self, most_buckets: int) -> int:
         """The shortest round interval that cuts the range into no more than `most_buckets`."""
         span = self.end - self.start
-        return next((step for step in _STEPS if span <= step * most_buckets), -(-span // (most_buckets * DAY)) * DAY)
+        return next(
+            (step for step in _STEPS if span <= step * most_buckets),
+            -(-span // (most_buckets * DAY_SECONDS)) * DAY_SECONDS,
+        )
 
     def buckets(self, step: int) -> range:
         return range(self.start // step * step, self.end, step)
@@ -85,11 +100,18 @@ class Scope:
         """`sql` with the filters' values written in, for people to read and change."""
         return re.sub(r"\{(\w+):String\}", lambda found: format_str(self.filters[found[1]]), sql)
 
-    def ask(self, store: Store, sql: str, **parameters: Any) -> list[dict[str, Any]]:
+    def ask(self, store: EventStore, sql: str, **parameters: Any) -> list[dict[str, Any]]:
         return store.records(sql, {**self.filters, **parameters}, {"max_execution_time": LONGEST_QUERY_SECONDS})
 
     def rollup(
-        self, table: str, keys: str, sums: str | None, *, grain: int = HOUR, step: int | None = None, also: str = "true"
+        self,
+        table: str,
+        keys: str,
+        sums: str | None,
+        *,
+        grain: int = HOUR_SECONDS,
+        step: int | None = None,
+        also: str = "true",
     ) -> str:
         """A subquery of `sums` by `keys`, and by `bucket` if there is a `step`. Add its rows up: a group may have two.
 

@@ -4,11 +4,11 @@ import re
 from typing import Any
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.analytics.engine.store import Store
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.pages.scope import Scope
 
 
-def page(store: Store, scope: Scope, limit: int, before: str = "") -> dict[str, Any]:
+def page(store: EventStore, scope: Scope, limit: int, before: str = "") -> dict[str, Any]:
     """`older` is the `before` of the next page, or None. Events that arrive meanwhile do not shift the pages."""
     older, cursor = "true", {}
     if before:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Literal
 
-from throttlewatch.analytics.engine.store import Store
-from throttlewatch.analytics.queries.pages.scope import DAY, MINUTE, Scope
+from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, MINUTE_SECONDS, Scope
 from throttlewatch.events import ALL_POLICIES
 
 Part = Literal["endpoint", "policy"]
@@ -56,24 +56,24 @@ class Counts:
         }
 
 
-def totals(store: Store, scope: Scope) -> dict[str, Any]:
+def totals(store: EventStore, scope: Scope) -> dict[str, Any]:
     return _total(_rows(store, scope))
 
 
-def throttled_clients(store: Store, scope: Scope) -> int:
-    clients = scope.rollup("rejections", "client", None, grain=DAY, also="enforced")
+def throttled_clients(store: EventStore, scope: Scope) -> int:
+    clients = scope.rollup("rejections", "client", None, grain=DAY_SECONDS, also="enforced")
     count: int = scope.ask(store, f"SELECT uniqExact(client) AS clients FROM {clients}")[0]["clients"]
     return count
 
 
-def timeline(store: Store, scope: Scope, most_buckets: int = 150) -> dict[str, Any]:
+def timeline(store: EventStore, scope: Scope, most_buckets: int = 150) -> dict[str, Any]:
     """Each figure of `totals` as a series over `times`, the starts of buckets of `step` seconds."""
     step = _step(store, scope, most_buckets)
     rows = _rows(store, scope, step=step)
     return {"step": step, "times": list(scope.buckets(step)), "total": _total(rows), **_series(rows, scope, step)}
 
 
-def breakdown(store: Store, scope: Scope, by: Part, limit: int) -> dict[str, Any]:
+def breakdown(store: EventStore, scope: Scope, by: Part, limit: int) -> dict[str, Any]:
     """The `limit` endpoints or policies with the most rejections, then the most requests, each with its series."""
     step = _step(store, scope, 36)
     groups = defaultdict(list)
@@ -86,7 +86,7 @@ def breakdown(store: Store, scope: Scope, by: Part, limit: int) -> dict[str, Any
     return {"by": by, "step": step, "times": list(scope.buckets(step)), "count": len(parts), "rows": parts[:limit]}
 
 
-def waits(store: Store, scope: Scope) -> dict[str, Any]:
+def waits(store: EventStore, scope: Scope) -> dict[str, Any]:
     """Rejections by `Retry-After` and time: `counts[i][j]` is for `bins[i]`, from and below so many seconds."""
     step = scope.step(150)
     wait = f"roundDown(ifNull(retry_after, -1), {_WAIT_BINS}) AS wait"
@@ -103,7 +103,7 @@ def waits(store: Store, scope: Scope) -> dict[str, Any]:
     }
 
 
-def choices(store: Store, scope: Scope, most: int = 500) -> dict[str, list[str]]:
+def choices(store: EventStore, scope: Scope, most: int = 500) -> dict[str, list[str]]:
     """The services, policies and endpoints seen in the range, for the filters to offer."""
     everything = scope.only()
     keys = "service, policy, endpoint"
@@ -119,16 +119,16 @@ def choices(store: Store, scope: Scope, most: int = 500) -> dict[str, list[str]]
     }
 
 
-def _step(store: Store, scope: Scope, most_buckets: int) -> int:
+def _step(store: EventStore, scope: Scope, most_buckets: int) -> int:
     """A bucket shorter than the snapshots' interval would get all of that interval's requests."""
     step = scope.step(most_buckets)
-    if step >= MINUTE or not scope.has_traffic:
+    if step >= MINUTE_SECONDS or not scope.has_traffic:
         return step
     [found] = scope.ask(store, f"SELECT countIf({step} % seconds != 0) AS longer FROM snapshots WHERE {scope.where}")
-    return MINUTE if found["longer"] else step
+    return MINUTE_SECONDS if found["longer"] else step
 
 
-def _rows(store: Store, scope: Scope, by: Part | None = None, step: int | None = None) -> list[dict[str, Any]]:
+def _rows(store: EventStore, scope: Scope, by: Part | None = None, step: int | None = None) -> list[dict[str, Any]]:
     keys = f"service, {by}, " if by else ""
     rejections = scope.rollup("rejections", keys + "enforced", "count() AS events", step=step)
     rows = scope.ask(store, f"SELECT * FROM {rejections}")
