@@ -34,7 +34,7 @@ from throttlewatch.alerts.service import AlertService
 from throttlewatch.alerts.settings import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS, AlertSettings
 from throttlewatch.alerts.state import Progress, save_progress
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.queries.alerting.arrivals import store_time
+from throttlewatch.analytics.queries.alerting.arrivals import store_time_ms
 from throttlewatch.limiter import Limiter, Request
 from throttlewatch.server.access import Tokens
 from throttlewatch.server.settings import Settings
@@ -57,7 +57,7 @@ def run(quick: bool) -> Iterator[Row]:
             print("alerts: backtest", file=sys.stderr)
             ours = _timed(backtest, store, load_rules(), END)
             # A corpus that was generated a moment ago must not be taken for events that have just arrived.
-            age = store_time(store) - store.value("SELECT toUnixTimestamp64Milli(max(stored_at)) FROM snapshots")
+            age = store_time_ms(store) - store.value("SELECT toUnixTimestamp64Milli(max(stored_at)) FROM snapshots")
             with mock.patch.object(evaluator, "VISIBLE_WITHIN", min(evaluator.VISIBLE_WITHIN, age - SECOND_MS)):
                 print("alerts: minute by minute", file=sys.stderr)
                 theirs = _one_minute(store, runs=6 if quick else 24) * DAYS * DAY_MS / MINUTE_MS
@@ -84,7 +84,7 @@ def _running_at(store: EventStore, now: int) -> evaluator.Evaluator:
         file.unlink()
     live = evaluator.Evaluator(store, AlertSettings(receivers={"soc": {"webhook": "http://127.0.0.1/never-called"}}))
     with live.state.writing() as db:
-        save_progress(db, Progress(stored_until=store_time(store)))
+        save_progress(db, Progress(stored_until=store_time_ms(store)))
     live.evaluate(now)
     return live
 

@@ -23,7 +23,7 @@ from benchmarks.corpus import END, cached, settle
 from benchmarks.table import Row
 from throttlewatch.alerts.api import AlertApi
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.queries.pages.offenders import OWN_DOING
+from throttlewatch.analytics.queries.pages.offenders import NOT_BY_GLOBAL_LIMIT
 from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, NETWORK, during
 from throttlewatch.server.access import Tokens
 from throttlewatch.server.app import create_app
@@ -131,12 +131,12 @@ def _ask_raw_tables(store: EventStore, panels: dict[str, Any]) -> dict[str, Any]
         top = ask(
             f"SELECT {key} AS name, sum(refused) AS worst, sum(spared) AS next, count() OVER () FROM ("
             f"SELECT {column}, countIf(enforced) AS refused, countIf(NOT enforced) AS spared FROM rejections "
-            f"WHERE {span} AND {OWN_DOING} GROUP BY {column}) "
+            f"WHERE {span} AND {NOT_BY_GLOBAL_LIMIT} GROUP BY {column}) "
             f"GROUP BY name ORDER BY worst DESC, next DESC, name LIMIT {TOP}"
         )
         trends = ask(
             f"SELECT {key}, {bucket(panels[CLIENTS_PANEL]['step'])}, {modes} FROM rejections "
-            f"WHERE {span} AND {OWN_DOING} AND {key} IN {{names:Array({kind})}} GROUP BY ALL",
+            f"WHERE {span} AND {NOT_BY_GLOBAL_LIMIT} AND {key} IN {{names:Array({kind})}} GROUP BY ALL",
             names=[str(row[0]) for row in top],
         )
         return [top, trends]

@@ -26,7 +26,7 @@ from tests.support.clickhouse import StandIn
 from tests.support.kafka import Broker
 from tests.support.services import THROTTLEWATCH, Process, free_port, wait_for
 from throttlewatch.analytics.engine.store import EventStore, StoreError
-from throttlewatch.analytics.writing.notes import read_health
+from throttlewatch.analytics.writing.pipeline_health import read_health
 from throttlewatch.events import Heartbeat
 from throttlewatch.events.delivery import open_sink
 

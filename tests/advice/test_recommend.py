@@ -4,16 +4,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from throttlewatch.advice.recommend import recommend, round_up
-from throttlewatch.analytics.queries.tuning import Coverage, Keys, Terms
+from throttlewatch.analytics.queries.tuning import DemandCoverage, KeyPeaks, ReportedPolicy
 from throttlewatch.limiter import LimiterConfig
 
-A_WEEK = Coverage(requests=10_000, minutes=5000, span_seconds=7 * 86_400, workers=1, floor=0, sample_bits=0)
+A_WEEK = DemandCoverage(requests=10_000, minutes=5000, span_seconds=7 * 86_400, workers=1, floor=0, sample_bits=0)
 
 
 def advice_for(peaks, coverage=A_WEEK, **terms):
     defaults = {"algorithm": "sliding_window", "limit": 30, "period": 60, "burst": 30, "enforced": True}
-    keys = [Keys(f"key{n}", peak, peak, 1, peak, peak, 3) for n, peak in enumerate(sorted(peaks, reverse=True))]
-    return recommend(Terms("shop", "api", key_kind="ip", **(defaults | terms)), coverage, keys, 0)
+    keys = [KeyPeaks(f"key{n}", peak, peak, 1, peak, peak, 3) for n, peak in enumerate(sorted(peaks, reverse=True))]
+    return recommend(ReportedPolicy("shop", "api", key_kind="ip", **(defaults | terms)), coverage, keys, 0)
 
 
 @given(st.lists(st.integers(1, 10) | st.integers(1, 10_000), min_size=1, max_size=300))
@@ -61,7 +61,7 @@ def test_a_bucket_gets_a_burst_and_if_need_be_a_rate():
 
 
 def test_too_little_data_gives_no_limit():
-    advice = advice_for([5] * 9, Coverage(45, 3, 180, 1, 0, 0), enforced=False)
+    advice = advice_for([5] * 9, DemandCoverage(45, 3, 180, 1, 0, 0), enforced=False)
     assert (advice.recommended, advice.safe_to_enforce, advice.yaml) == (None, None, "")
     assert advice.summary == "Too little data: 45 requests in 3 minutes. Advice needs 100 requests and 30 minutes."
 

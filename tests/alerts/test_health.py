@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 from tests.support.alerting import Watch
 from tests.support.clickhouse import StandIn
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.writing.notes import Note, record
+from throttlewatch.analytics.writing.pipeline_health import HealthRecord, write_health
 
 
 def stages(watch, rule):
@@ -63,9 +63,13 @@ def test_events_dropped(watch):
 
 def test_kafka_lag_and_gaps(watch):
     now = datetime.now(UTC)
-    record(
+    write_health(
         watch.store,
-        [Note(now, "lag", "events/0", 900, 150), Note(now, "lag", "events/1"), Note(now, "gap", "events/1", 40)],
+        [
+            HealthRecord(now, "lag", "events/0", 900, 150),
+            HealthRecord(now, "lag", "events/1"),
+            HealthRecord(now, "gap", "events/1", 40),
+        ],
     )
     watch.run(0)
     watch.run(2)
@@ -73,7 +77,7 @@ def test_kafka_lag_and_gaps(watch):
         ("ingest-lag", {"topic": "events"}, 150),
         ("events-dropped", {"topic": "events"}, 40),
     ]
-    record(watch.store, [Note(now + timedelta(seconds=1), "lag", "events/0")])
+    write_health(watch.store, [HealthRecord(now + timedelta(seconds=1), "lag", "events/0")])
     watch.run(8)
     assert stages(watch, "ingest-lag") == ["resolved"]
 

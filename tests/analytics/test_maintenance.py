@@ -9,7 +9,7 @@ from tests.support.events import NOON, rejection, snapshot
 from tests.support.services import wait_for
 from throttlewatch.analytics.admin.backup import backup, restore
 from throttlewatch.analytics.writing.maintenance import read_retention, repair, set_retention
-from throttlewatch.analytics.writing.notes import read_health
+from throttlewatch.analytics.writing.pipeline_health import read_health
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.ingest.settings import IngestSettings
 

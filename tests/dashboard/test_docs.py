@@ -5,13 +5,13 @@ from fastapi.openapi.utils import get_openapi
 from tests.support.attack import attack
 from tests.support.manual import page
 from throttlewatch.analytics.queries.pages.scope import FILTERS
-from throttlewatch.dashboard.settings import DashboardSettings
+from throttlewatch.overrides.settings import OverrideSettings
 
 PAGE = page("dashboard.md")
 
 
 def test_every_endpoint_parameter_and_setting_is_documented(site):
-    names = {*FILTERS, *DashboardSettings.model_fields}
+    names = {*FILTERS, *OverrideSettings.model_fields}
     for path, methods in get_openapi(title="routes", version="1", routes=site.app.routes)["paths"].items():
         for method, operation in methods.items() if path.startswith("/api/") else []:
             names.add(path.removeprefix("/api/panels/") if "/panels/" in path else f"{method.upper()} {path}")

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.attack import at, attack
 from tests.support.events import rejection, snapshot
-from throttlewatch.analytics.writing.notes import Note, record
+from throttlewatch.analytics.writing.pipeline_health import HealthRecord, write_health
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import Heartbeat
 from throttlewatch.ingest.logs.entries import Entry
@@ -124,7 +124,7 @@ def test_buckets_are_no_shorter_than_snapshots(site):
 def test_incomplete_data_is_reported_for_the_range_that_has_it(site):
     site.write([*attack(), heartbeat(10, dropped_rejections=5), heartbeat(400, dropped_rejections=12, degraded=True)])
     site.write([heartbeat(20, source="gone", final=True), heartbeat(595, source="well")])
-    record(site.store, [Note(at(420), "gap", "events/0", 3)])
+    write_health(site.store, [HealthRecord(at(420), "gap", "events/0", 3)])
     late = site.panel("notices", range="5m")
     assert [late[name] for name in ("dropped_rejections", "silent_sources", "degraded_sources", "lost_records")] == [
         7,

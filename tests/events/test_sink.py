@@ -20,7 +20,7 @@ from tests.support.services import ROOT, free_port, wait_for
 from throttlewatch.events import Heartbeat, Rejection, Snapshot, decoder
 from throttlewatch.events.delivery import check_destination, open_sink
 from throttlewatch.events.delivery.kafka_url import KafkaUrl
-from throttlewatch.events.delivery.spool import Batch
+from throttlewatch.events.delivery.spool import SpooledBatch
 
 KILLED = """
 import os, sys
@@ -103,7 +103,7 @@ def test_posts_are_compressed_carry_the_token_and_are_repeated_until_taken(monke
     assert [call.path for call in server.calls] == ["/api/events"] * 4
     last = server.calls[-1]
     assert (last.headers["Authorization"], last.headers["Content-Encoding"]) == ("Bearer secret", "zstd")
-    assert decoder.decode_lines(Batch(last.body).lines) == events
+    assert decoder.decode_lines(SpooledBatch(last.body).lines) == events
     assert len(last.body) < 20 * len(events)
     assert "set THROTTLEWATCH_INGEST_TOKEN" in caplog.text
     assert "secret" not in caplog.text
@@ -118,7 +118,7 @@ def test_sending_goes_on_while_the_server_hangs():
         assert (len(server.calls), sink.sync()) == (1, True)
         server.released.set()
         delivered(sink)
-    assert decoder.decode(Batch(server.calls[-1].body).lines).seq == 1
+    assert decoder.decode(SpooledBatch(server.calls[-1].body).lines).seq == 1
 
 
 def test_a_broker_that_is_down_holds_up_neither_opening_nor_sending(caplog):

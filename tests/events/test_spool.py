@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.support.events import rejection, snapshot
 from throttlewatch.events import decoder, encode_lines
-from throttlewatch.events.delivery.spool import OTHERS, REJECTIONS, Spool
+from throttlewatch.events.delivery.spool import OTHERS_SUFFIX, REJECTIONS_SUFFIX, Spool
 
 BOUND = 20_000
 
@@ -19,7 +19,7 @@ BOUND = 20_000
 def add(spool, make, seqs, source="test"):
     """About 130 bytes an event, compressed."""
     events = [make(source=source, seq=seq, endpoint=random.Random(seq).randbytes(100).hex()) for seq in seqs]
-    spool.add(REJECTIONS if make is rejection else OTHERS, source, encode_lines(events))
+    spool.add(REJECTIONS_SUFFIX if make is rejection else OTHERS_SUFFIX, source, encode_lines(events))
 
 
 def drain(spool):
@@ -181,5 +181,5 @@ def test_a_batch_that_may_have_arrived_is_never_counted_as_dropped(tmp_path, mak
 
 def test_a_caller_s_text_does_not_change_the_count_of_drops(tmp_path):
     spool = Spool(tmp_path, 10)
-    spool.add(REJECTIONS, "test", encode_lines([rejection(client='"type":"snapshot" "type":"rejection"')]))
+    spool.add(REJECTIONS_SUFFIX, "test", encode_lines([rejection(client='"type":"snapshot" "type":"rejection"')]))
     assert (spool.dropped_rejections, spool.dropped_snapshots) == (1, 0)

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.events import rejection, snapshot
 from tests.support.services import ROOT, free_port
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.writing.notes import Note, record
+from throttlewatch.analytics.writing.pipeline_health import HealthRecord, write_health
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import Heartbeat, encode_lines
 from throttlewatch.server import metrics
@@ -41,8 +41,14 @@ def test_every_metric_has_its_exact_value_and_is_in_the_manual(server_store):
     ]
     for _ in range(2):
         EventWriter(server_store).write_lines(encode_lines(events) + b"bad\n", "live", "test")
-    lag = [Note(earlier, "lag", "t/0", 99, 9), Note(now, "lag", "t/0", 4, 2), Note(now, "lag", "t/1", 6, 3)]
-    record(server_store, [*lag, Note(now, "gap", "t/0", 11), Note(now, "repair", "rejections", 12)])
+    lag = [
+        HealthRecord(earlier, "lag", "t/0", 99, 9),
+        HealthRecord(now, "lag", "t/0", 4, 2),
+        HealthRecord(now, "lag", "t/1", 6, 3),
+    ]
+    write_health(
+        server_store, [*lag, HealthRecord(now, "gap", "t/0", 11), HealthRecord(now, "repair", "rejections", 12)]
+    )
     server_store.counters.kafka_lag = {("t/0",): 4}
 
     found = scrape(server_store)

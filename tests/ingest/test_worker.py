@@ -12,12 +12,12 @@ from kafka import KafkaAdminClient, KafkaProducer, TopicPartition
 from tests.support.events import NOON, rejection
 from tests.support.kafka import PASSWORD, USER
 from tests.support.services import wait_for
-from throttlewatch.analytics.writing.notes import read_health, read_lag
+from throttlewatch.analytics.writing.pipeline_health import read_health, read_lag
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import encode_lines
 from throttlewatch.events.delivery import open_sink
 from throttlewatch.events.delivery.kafka_url import KafkaUrl
-from throttlewatch.ingest.partitions import Partitions, create_topic
+from throttlewatch.ingest.partitions import GroupMember, create_topic
 from throttlewatch.ingest.settings import IngestSettings
 from throttlewatch.ingest.worker import KafkaWorker
 
@@ -217,7 +217,7 @@ def test_a_wrong_password_or_an_unknown_certificate_is_named_and_events_wait(sto
 
 
 def test_a_rebalance_that_outlasts_its_poll_is_finished(store, topic):
-    partitions = Partitions(KafkaUrl.parse(topic.url), IngestSettings(), store, lambda: None)
+    partitions = GroupMember(KafkaUrl.parse(topic.url), IngestSettings(), store, lambda: None)
     with closing(partitions):
         wait_for(lambda: partitions.poll(0.1) or partitions.stored, "the first partition")
         topic.admin.create_partitions({topic.name: 2})

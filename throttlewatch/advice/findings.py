@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from throttlewatch.analytics.queries.tuning import Coverage, Keys, Terms, TuningQueries
+from throttlewatch.analytics.queries.tuning import DemandCoverage, KeyPeaks, ReportedPolicy, TuningQueries
 from throttlewatch.limiter.policies.addresses import NO_ADDRESS
 from throttlewatch.limiter.policies.paths import OTHER
 
@@ -24,7 +24,7 @@ class Finding:
     fix: str
 
 
-def proxy_address(terms: Terms, coverage: Coverage, keys: Sequence[Keys]) -> Finding | None:
+def proxy_address(terms: ReportedPolicy, coverage: DemandCoverage, keys: Sequence[KeyPeaks]) -> Finding | None:
     """One address with nearly all the requests, nearly all the time. An attacker has them only for a while."""
     busiest = max((group for group in keys if group.name), key=lambda group: group.requests, default=None)
     if busiest is None or terms.key_kind not in ("ip", "auto", "client", "api_key"):

@@ -7,7 +7,7 @@ from typing import Literal
 
 import yaml
 
-from throttlewatch.analytics.queries.tuning import Coverage, Keys, Terms
+from throttlewatch.analytics.queries.tuning import DemandCoverage, KeyPeaks, ReportedPolicy
 from throttlewatch.limiter.policies.values import MAX_LIMIT, Rate
 from throttlewatch.text import counted
 
@@ -47,8 +47,8 @@ class Step:
 class Advice:
     """`current`, `recommended` and peaks are in `unit`: for a token bucket, they are its burst."""
 
-    terms: Terms
-    coverage: Coverage
+    terms: ReportedPolicy
+    coverage: DemandCoverage
     unit: str
     current: int
     keys: int
@@ -76,7 +76,7 @@ class Advice:
         return [replace(self.touched(limit), limit=limit) for limit in sorted(limits)]
 
 
-def recommend(terms: Terms, coverage: Coverage, keys: Sequence[Keys], refused: int) -> Advice:
+def recommend(terms: ReportedPolicy, coverage: DemandCoverage, keys: Sequence[KeyPeaks], refused: int) -> Advice:
     """`keys` come heaviest first."""
     current = terms.burst if terms.algorithm == "token_bucket" else terms.limit
     advice = Advice(terms, coverage, _unit(terms), current, sum(group.count for group in keys), refused, _steps(keys))
@@ -107,7 +107,7 @@ def round_up(number: float) -> int:
     return min(MAX_LIMIT, next(candidate for candidate in rounder if candidate >= number))
 
 
-def _steps(keys: Sequence[Keys]) -> list[Step]:
+def _steps(keys: Sequence[KeyPeaks]) -> list[Step]:
     falls: dict[int, list[int]] = {0: [0, 0]}
     for group in keys:
         falls.setdefault(group.low, [0, 0])[0] += group.count
@@ -120,7 +120,7 @@ def _steps(keys: Sequence[Keys]) -> list[Step]:
     return steps
 
 
-def _outliers(keys: Sequence[Keys]) -> list[Outlier]:
+def _outliers(keys: Sequence[KeyPeaks]) -> list[Outlier]:
     """The heaviest few, if they stand far above all the others or far above the 99th percentile."""
     total = sum(group.count for group in keys)
     above = 0
@@ -145,7 +145,7 @@ def _outliers(keys: Sequence[Keys]) -> list[Outlier]:
     ]
 
 
-def _judge(advice: Advice, peak: int, recommended: int, ordinary: Sequence[Keys]) -> tuple[Verdict, str]:
+def _judge(advice: Advice, peak: int, recommended: int, ordinary: Sequence[KeyPeaks]) -> tuple[Verdict, str]:
     current = advice.current
     if peak > current:
         touched = sum(group.count for group in ordinary if group.high > current)
@@ -161,7 +161,7 @@ def _judge(advice: Advice, peak: int, recommended: int, ordinary: Sequence[Keys]
     return "fits", f"{opening}The limit fits: {facts}"
 
 
-def _changes(advice: Advice, recommended: int, ordinary: Sequence[Keys]) -> dict[str, str | int]:
+def _changes(advice: Advice, recommended: int, ordinary: Sequence[KeyPeaks]) -> dict[str, str | int]:
     terms = advice.terms
     changes: dict[str, str | int] = {}
     if advice.verdict != "fits":
@@ -177,7 +177,7 @@ def _changes(advice: Advice, recommended: int, ordinary: Sequence[Keys]) -> dict
     return changes
 
 
-def _notes(coverage: Coverage) -> list[str]:
+def _notes(coverage: DemandCoverage) -> list[str]:
     notes = []
     if coverage.span_seconds < 86_400:
         notes.append(f"This covers {_span(coverage.span_seconds)}, so it may miss the day's busiest time.")
@@ -190,7 +190,7 @@ def _notes(coverage: Coverage) -> list[str]:
     return notes
 
 
-def _unit(terms: Terms) -> str:
+def _unit(terms: ReportedPolicy) -> str:
     rate = str(Rate(terms.limit, terms.period))
     if terms.algorithm == "token_bucket":
         return f"burst, refilled at {rate}"

@@ -26,7 +26,7 @@ from throttlewatch.alerts.rules import CountRule, HealthRule, RatioRule, Rule, R
 from throttlewatch.alerts.settings import HOUR_MS, SECOND_MS, SEVERITIES, AlertSettings, parse_duration
 from throttlewatch.alerts.state import State, active_since, decode_episode, load_progress, load_silences
 from throttlewatch.analytics.engine.store import EventStore, StoreUnavailable
-from throttlewatch.analytics.queries.alerting import copies
+from throttlewatch.analytics.queries.alerting import alert_history
 from throttlewatch.analytics.queries.alerting.arrivals import stored_hours
 from throttlewatch.analytics.queries.alerting.selection import EVERY_ORIGIN
 from throttlewatch.config.yaml_file import ConfigError
@@ -196,7 +196,7 @@ class AlertApi:
                 erased = erase(db, values)
         else:
             erased = sum(not set(one.labels.values()).isdisjoint(values) for one in self._live(0, _END_OF_TIME))
-        copies.delete_alerts(self._store, values)
+        alert_history.delete_alerts(self._store, values)
         return erased
 
     def _now(self) -> int:
@@ -239,7 +239,7 @@ class AlertApi:
     def _live(self, start: int, end: int, alert_id: str | None = None) -> list[Alert]:
         if not self.writable:
             start, end = (min(max(time, 0), _END_OF_TIME) for time in (start, end))
-            return [Alert(**row) for row in copies.read_alerts(self._store, start, end, alert_id)]
+            return [Alert(**row) for row in alert_history.read_alerts(self._store, start, end, alert_id)]
         with self._state.reading() as db:
             if alert_id:
                 rows = db.execute("SELECT * FROM alerts WHERE id = ?", [alert_id]).fetchall()

@@ -11,7 +11,7 @@ COMMANDS = {
     "demo": ("demo:demo", "Run a sample application and the whole pipeline."),
     "serve": ("serve:serve", "Run ingest, alerts and the dashboard."),
     "sql": ("sql:sql", "Run a read-only SQL query."),
-    "import": ("logs:import_", "EventStore event files and other limiters' logs."),
+    "import": ("logs:import_", "Store event files and other limiters' logs."),
     "replay": ("logs:replay", "Run an access log through a policy file."),
     "advise": ("advise:advise", "Recommend limits from measured demand, or from an access log."),
     "alerts": ("alerts:alerts", "Backtest, test, silence and acknowledge alerts."),

@@ -12,8 +12,8 @@ from typing import Any
 
 from throttlewatch.advice.recommend import Advice
 from throttlewatch.alerts.records import Alert, Chart
+from throttlewatch.dashboard.formatting import duration
 from throttlewatch.dashboard.view import View
-from throttlewatch.dashboard.wording import duration
 
 Figure = dict[str, Any]
 

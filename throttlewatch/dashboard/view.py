@@ -22,7 +22,7 @@ from throttlewatch.analytics.queries.pages.scope import (
     MINUTE_SECONDS,
     TRAFFIC_FILTERS,
     Scope,
-    moment,
+    utc_datetime,
 )
 from throttlewatch.config.durations import parse_seconds
 
@@ -30,8 +30,8 @@ DEFAULT_RANGE = "1h"
 _TIME_KEYS = ("range", "from", "to")
 _CARRIED_BETWEEN_PAGES = (*_TIME_KEYS, "tz", "refresh", *TRAFFIC_FILTERS)
 _PAGING_KEYS = ("before", "page")
-_LONGEST_RANGE = 9999 * DAY_SECONDS
-_LONGEST_FILTER = 4096
+_LONGEST_RANGE_SECONDS = 9999 * DAY_SECONDS
+_LONGEST_FILTER_CHARACTERS = 4096
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class View:
         return 5 if span <= HOUR_SECONDS else 15 if span <= DAY_SECONDS else 60
 
     def local(self, time: datetime | float) -> datetime:
-        return (time if isinstance(time, datetime) else moment(time)).astimezone(self.zone)
+        return (time if isinstance(time, datetime) else utc_datetime(time)).astimezone(self.zone)
 
     def link(self, path: str, **changes: object) -> str:
         """Another page, with this one's range, zone and traffic filters. A change to None removes a parameter."""
@@ -75,13 +75,13 @@ class View:
         length = self.scope.end - self.scope.start
         start, end = self.scope.start + length * start_by, self.scope.end + length * end_by
         if end >= self.now:
-            return self.here(range=range_text(min(end - start, _LONGEST_RANGE)))
+            return self.here(range=range_text(min(end - start, _LONGEST_RANGE_SECONDS)))
         return self.here(**between(start, end))
 
 
 def between(start: float, end: float) -> dict[str, str]:
     """The parameters of a fixed range."""
-    return {"from": f"{moment(start):%FT%TZ}", "to": f"{moment(end):%FT%TZ}"}
+    return {"from": f"{utc_datetime(start):%FT%TZ}", "to": f"{utc_datetime(end):%FT%TZ}"}
 
 
 def around(alert: Alert, now: float) -> dict[str, str]:
@@ -115,8 +115,8 @@ def parse_view(parameters: Mapping[str, str], now: float) -> View:
     if start >= end:
         raise ThrottlewatchError("`from` must be before `to`, which is now unless given")
     filters = {name: query[name] for name in FILTERS if name in query}
-    if any(len(value) > _LONGEST_FILTER for value in filters.values()):
-        raise ThrottlewatchError(f"a filter is longer than the limit of {_LONGEST_FILTER:,} characters")
+    if any(len(value) > _LONGEST_FILTER_CHARACTERS for value in filters.values()):
+        raise ThrottlewatchError(f"a filter is longer than the limit of {_LONGEST_FILTER_CHARACTERS:,} characters")
     if filters.get("mode", "enforced") not in ("enforced", "log_only"):
         raise ThrottlewatchError("`mode` is enforced or log_only")
     if "network" in filters:
@@ -149,7 +149,7 @@ def _time(query: Mapping[str, str], key: str, zone: tzinfo) -> float:
 
 def _length(text: str) -> float:
     with suppress(ValueError):
-        if MINUTE_SECONDS <= (seconds := parse_seconds(text)) <= _LONGEST_RANGE:
+        if MINUTE_SECONDS <= (seconds := parse_seconds(text)) <= _LONGEST_RANGE_SECONDS:
             return seconds
     raise ThrottlewatchError(f"`range`: {text!r} is not a length from 1m to 9999d, such as 15m, 6h or 30d")
 

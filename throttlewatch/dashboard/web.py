@@ -13,11 +13,11 @@ from throttlewatch.alerts.api import AlertApi
 from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.queries.pages import coverage
 from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS
-from throttlewatch.dashboard import assets, figures, wording
+from throttlewatch.dashboard import assets, figures, formatting
 from throttlewatch.dashboard.view import CurrentView, View, around, between
 
 Data = TypeVar("Data", bound=Callable[..., dict[str, Any]])
-_LONGEST_JUMP = 31 * DAY_SECONDS
+_LONGEST_JUMP_SECONDS = 31 * DAY_SECONDS
 
 templates = Environment(
     loader=FileSystemLoader(Path(__file__).with_name("templates")),
@@ -26,7 +26,7 @@ templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-templates.filters.update(wording.FILTERS)
+templates.filters.update(formatting.FILTERS)
 templates.globals.update(asset=assets.url, figures=figures, between=between, around=around)
 
 
@@ -43,7 +43,7 @@ async def _admin(request: Request) -> None:
 
 
 CurrentStore = Annotated[EventStore, Depends(_store)]
-CurrentDesk = Annotated[AlertApi, Depends(_alert_api)]
+CurrentAlertApi = Annotated[AlertApi, Depends(_alert_api)]
 Limit = Annotated[int, Query(ge=1, le=1000)]
 ADMIN_ONLY = [Depends(_admin)]
 
@@ -77,7 +77,7 @@ def page(router: APIRouter, path: str, template: str) -> None:
 
 def latest_range(span: tuple[int, int]) -> dict[str, str]:
     first, last = span
-    return between(max(first, last - _LONGEST_JUMP), last + 1)
+    return between(max(first, last - _LONGEST_JUMP_SECONDS), last + 1)
 
 
 def panel(router: APIRouter, name: str) -> Callable[[Data], Data]:

@@ -27,7 +27,7 @@ class _Post:
     stored: Future[None]
 
 
-class _Share:
+class _Reservation:
     """One post's part of `MAX_HELD_BYTES`. Used only on the event loop."""
 
     def __init__(self, intake: "Intake") -> None:
@@ -54,19 +54,19 @@ class Intake:
 
     async def post_events(self, request: Request) -> dict[str, object]:
         """Store event lines. A 200 means that every line is durable, as an event or as a dead letter."""
-        share, loop = _Share(self), asyncio.get_running_loop()
+        reservation, loop = _Reservation(self), asyncio.get_running_loop()
         try:
-            body = await _read(request, share)
+            body = await _read(request, reservation)
             async with self._unpacking:
                 body = await asyncio.to_thread(unpack, body, request.headers.get("Content-Encoding", ""))
-                share.resize(len(body))
+                reservation.resize(len(body))
             place = f"POST from {request.client.host if request.client else 'a socket'}"
             post = await loop.run_in_executor(self._parser, self._enqueue, body, place)
             await asyncio.shield(asyncio.wrap_future(post.stored))
         except StoreError:
             raise _try_later("the store is not taking events") from None
         finally:
-            share.resize(0)
+            reservation.resize(0)
         bad_lines = post.batch.bad_lines
         return {
             "accepted": len(post.batch),
@@ -107,7 +107,7 @@ class Intake:
                 post.stored.set_result(None)
 
 
-async def _read(request: Request, share: _Share) -> bytes:
+async def _read(request: Request, reservation: _Reservation) -> bytes:
     pieces, size, declared = [], 0, int(request.headers.get("Content-Length", 0))
     try:
         async with asyncio.timeout(_SECONDS_TO_SEND):
@@ -116,7 +116,7 @@ async def _read(request: Request, share: _Share) -> bytes:
                     pieces.append(piece)
                     if (size := size + len(piece)) > MAX_BODY_BYTES:
                         break
-                    share.resize(size)
+                    reservation.resize(size)
     except (ClientDisconnect, TimeoutError):
         raise HTTPException(408, "the body did not arrive whole") from None
     if max(size, declared) > MAX_BODY_BYTES:

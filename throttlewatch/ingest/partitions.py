@@ -16,7 +16,7 @@ from kafka.errors import (
 )
 
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.writing.notes import Note, record
+from throttlewatch.analytics.writing.pipeline_health import HealthRecord, write_health
 from throttlewatch.events.delivery.kafka_url import KafkaUrl
 from throttlewatch.ingest.settings import IngestSettings
 
@@ -43,7 +43,7 @@ def create_topic(url: KafkaUrl, partitions: int) -> None:
             log.warning("could not create the topic, so waiting for it: %s", error, extra={"topic": url.topic})
 
 
-class Partitions(ConsumerRebalanceListener):  # type: ignore[misc]
+class GroupMember(ConsumerRebalanceListener):  # type: ignore[misc]
     """`before_handover` runs inside `poll`, and must return only when nothing read so far can still be inserted.
 
     Committed offsets carry the topic's id, which tells them from those of an earlier topic of the same name.
@@ -98,7 +98,7 @@ class Partitions(ConsumerRebalanceListener):  # type: ignore[misc]
                 self._before_handover()
                 self.commit()
         if self._assigned:
-            self._take_up()
+            self._seek_assigned()
             return {}
         self._check_topic()
         if largest := max((len(each.value or b"") for records in polled.values() for each in records), default=0):
@@ -116,16 +116,18 @@ class Partitions(ConsumerRebalanceListener):  # type: ignore[misc]
             self._consumer.commit(offsets, timeout_ms=_TIMEOUT_MS)
         return owned_until
 
-    def measure_lag(self, waiting_since: dict[TopicPartition, float]) -> list[Note]:
+    def measure_lag(self, waiting_since: dict[TopicPartition, float]) -> list[HealthRecord]:
         """`waiting_since` has, by partition, a time no later than that of its oldest record not yet stored."""
-        now, notes = datetime.now(UTC), []
+        now, health_records = datetime.now(UTC), []
         for partition, end in self._consumer.end_offsets(list(self.stored), _TIMEOUT_MS).items():
             # Markers of transactions take up offsets, but are never handed to us.
             caught_up = partition not in waiting_since and self._consumer.position(partition, _TIMEOUT_MS) == end
             records = 0 if caught_up else max(0, end - self.stored[partition])
             waited = now.timestamp() - waiting_since.get(partition, now.timestamp())
-            notes.append(Note(now, "lag", _place(partition), records, max(0, waited) if records else 0))
-        return notes
+            health_records.append(
+                HealthRecord(now, "lag", _place(partition), records, max(0, waited) if records else 0)
+            )
+        return health_records
 
     def close(self) -> None:
         self._consumer.close(autocommit=False, timeout_ms=2000)
@@ -137,7 +139,7 @@ class Partitions(ConsumerRebalanceListener):  # type: ignore[misc]
         if self.stored and self._current_topic_id() not in ("", self._topic_id):
             raise TopicRecreated("the topic was recreated, and is read from its start")
 
-    def _take_up(self) -> None:
+    def _seek_assigned(self) -> None:
         """Go to each partition's committed offset, or to its start if it does not have that offset."""
         assigned, self._assigned, self._topic_id = self._assigned, [], self._current_topic_id()
         starts = self._consumer.beginning_offsets(assigned, _TIMEOUT_MS)
@@ -147,7 +149,7 @@ class Partitions(ConsumerRebalanceListener):  # type: ignore[misc]
             # An offset with no id was set by hand, with Kafka's own tools.
             offset = committed.offset if committed and committed.metadata in ("", self._topic_id) else 0
             if (missed := starts[partition] - offset) > 0:
-                record(self._store, [Note(datetime.now(UTC), "gap", _place(partition), missed)])
+                write_health(self._store, [HealthRecord(datetime.now(UTC), "gap", _place(partition), missed)])
                 log.error("Kafka removed records unread", extra={"partition": _place(partition), "records": missed})
             self.stored[partition] = offset if starts[partition] <= offset <= ends[partition] else starts[partition]
             self._consumer.seek(partition, self.stored[partition])

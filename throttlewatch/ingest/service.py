@@ -1,4 +1,4 @@
-"""The ingest process: HTTP intake, the Kafka worker, and the store's upkeep."""
+"""The ingest process: HTTP intake, the Kafka worker, and the store's maintenance."""
 
 import logging
 import threading
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.writing.maintenance import repair, set_retention
-from throttlewatch.analytics.writing.notes import Note, record
+from throttlewatch.analytics.writing.pipeline_health import HealthRecord, write_health
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.ingest.intake import Intake
 from throttlewatch.ingest.settings import IngestSettings
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_UPKEEP_SECONDS = 10
+_MAINTENANCE_SECONDS = 10
 _REPAIR_SECONDS = 60
 _STOP_SECONDS = 20
 
@@ -32,9 +32,9 @@ class IngestService:
         self._intake = Intake(EventWriter(store))
         self.router = self._intake.router
         self._stopping = threading.Event()
-        self._threads = [threading.Thread(target=self._keep_up, name="upkeep", daemon=True)]
+        self._threads = [threading.Thread(target=self._maintain, name="maintenance", daemon=True)]
         self._worker: KafkaWorker | None = None
-        self._duplicates_noted = 0
+        self._duplicates_recorded = 0
         if settings.kafka:
             from throttlewatch.ingest import worker
 
@@ -55,27 +55,29 @@ class IngestService:
             if thread.is_alive():
                 thread.join(_STOP_SECONDS)
 
-    def _keep_up(self) -> None:
+    def _maintain(self) -> None:
         retention_applied, next_repair = False, 0.0
         while True:
             try:
                 if not retention_applied:
                     set_retention(self._store, self._settings.retention())
                     retention_applied = True
-                self._note_duplicates()
+                self._record_duplicates()
                 if time.monotonic() >= next_repair:
                     next_repair = time.monotonic() + _REPAIR_SECONDS
-                    if removed := repair(self._store, unless_within_seconds=_REPAIR_SECONDS - _UPKEEP_SECONDS):
+                    if removed := repair(self._store, unless_within_seconds=_REPAIR_SECONDS - _MAINTENANCE_SECONDS):
                         log.warning("removed events that two writers had both stored", extra={"rows": removed})
             except StoreError as error:
-                log.warning("upkeep is put off: %s", error)
-            if self._stopping.wait(_UPKEEP_SECONDS):
+                log.warning("maintenance is put off: %s", error)
+            if self._stopping.wait(_MAINTENANCE_SECONDS):
                 with suppress(StoreError):
-                    self._note_duplicates()
+                    self._record_duplicates()
                 return
 
-    def _note_duplicates(self) -> None:
+    def _record_duplicates(self) -> None:
         total = self._store.counters.read("duplicates").get((), 0)
-        if total > self._duplicates_noted:
-            record(self._store, [Note(datetime.now(UTC), "duplicates", count=total - self._duplicates_noted)])
-            self._duplicates_noted = total
+        if total > self._duplicates_recorded:
+            write_health(
+                self._store, [HealthRecord(datetime.now(UTC), "duplicates", count=total - self._duplicates_recorded)]
+            )
+            self._duplicates_recorded = total

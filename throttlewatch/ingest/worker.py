@@ -16,10 +16,10 @@ from kafka import TopicPartition
 from kafka.errors import KafkaError
 
 from throttlewatch.analytics.engine.store import EventStore, StoreError
-from throttlewatch.analytics.writing.notes import record
+from throttlewatch.analytics.writing.pipeline_health import write_health
 from throttlewatch.analytics.writing.writer import Batch, EventWriter, WriteReport
 from throttlewatch.events.delivery.kafka_url import KafkaUrl
-from throttlewatch.ingest.partitions import Partitions, TopicRecreated, create_topic
+from throttlewatch.ingest.partitions import GroupMember, TopicRecreated, create_topic
 from throttlewatch.ingest.settings import IngestSettings
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ _RETRY_SECONDS = 1.0
 
 
 @dataclass
-class _Held:
+class _Uncommitted:
     """Records that have been read, and are not yet known to be stored."""
 
     batch: Batch
@@ -64,19 +64,19 @@ class KafkaWorker:
         self._store, self._settings, self._batch_lines = store, settings, batch_lines
         self._writer = EventWriter(store)
         self._inserter = ThreadPoolExecutor(1, "kafka-insert")
-        self._reading: _Held | None = None
-        self._writing: tuple[_Held, Future[WriteReport]] | None = None
+        self._reading: _Uncommitted | None = None
+        self._writing: tuple[_Uncommitted, Future[WriteReport]] | None = None
         self._next_lag = 0.0
         self._complaint = ""
-        self._partitions: Partitions
+        self._member: GroupMember
 
     def run(self) -> None:
         with self._inserter:
             while not self.stop.is_set():
                 try:
                     create_topic(self._url, self._settings.kafka_partitions)
-                    self._partitions = Partitions(self._url, self._settings, self._store, self._let_go)
-                    with closing(self._partitions):
+                    self._member = GroupMember(self._url, self._settings, self._store, self._discard_uncommitted)
+                    with closing(self._member):
                         self._consume()
                 except (KafkaError, StoreError, TopicRecreated, OSError) as error:
                     self._complain(f"cannot read {self._url}", error)
@@ -87,8 +87,8 @@ class KafkaWorker:
     def _consume(self) -> None:
         try:
             while not self.stop.is_set():
-                for partition, records in self._partitions.poll(0.1).items():
-                    self._reading = self._reading or _Held(self._writer.batch())
+                for partition, records in self._member.poll(0.1).items():
+                    self._reading = self._reading or _Uncommitted(self._writer.batch())
                     self._reading.add(partition, records)
                 if self._writing and self._writing[1].done():
                     self._finish_writing()
@@ -101,16 +101,16 @@ class KafkaWorker:
                 self._report_lag()
             self._finish_writing()
         finally:
-            self._let_go()
+            self._discard_uncommitted()
 
-    def _has_lingered(self, held: _Held) -> bool:
+    def _has_lingered(self, held: _Uncommitted) -> bool:
         return not self._writing and time.monotonic() - held.first_read >= _LINGER_SECONDS
 
-    def _start_writing(self, held: _Held) -> None:
+    def _start_writing(self, held: _Uncommitted) -> None:
         if not self.stop.is_set():
             self._writing = (
                 held,
-                self._inserter.submit(self._writer.write, held.batch, "live", self._partitions.commit()),
+                self._inserter.submit(self._writer.write, held.batch, "live", self._member.commit()),
             )
 
     def _finish_writing(self) -> None:
@@ -127,8 +127,8 @@ class KafkaWorker:
                 self._start_writing(held)
                 continue
             self._writing = None
-            self._partitions.stored.update(held.next_offsets)
-            self._partitions.commit()
+            self._member.stored.update(held.next_offsets)
+            self._member.commit()
             if report.bad_lines:
                 first = report.bad_lines[0]
                 details = {"lines": len(report.bad_lines), "first": first.place, "reason": first.reason}
@@ -137,23 +137,23 @@ class KafkaWorker:
                 log.info("storing events again")
                 self._complaint = ""
 
-    def _let_go(self) -> None:
+    def _discard_uncommitted(self) -> None:
         if self._writing:
             held, insert = self._writing
             if not insert.exception():
-                self._partitions.stored.update(held.next_offsets)
+                self._member.stored.update(held.next_offsets)
         self._reading = self._writing = None
         self._next_lag, self._store.counters.kafka_lag = 0, {}
 
     def _report_lag(self) -> None:
-        if self._partitions.stored and time.monotonic() >= self._next_lag:
+        if self._member.stored and time.monotonic() >= self._next_lag:
             self._next_lag = time.monotonic() + _LAG_EVERY_SECONDS
             waiting_since = dict(self._reading.produced_at) if self._reading else {}
             waiting_since |= self._writing[0].produced_at if self._writing else {}
-            lag = self._partitions.measure_lag(waiting_since)
-            self._store.counters.kafka_lag = {(note.place,): note.count for note in lag}
+            lag = self._member.measure_lag(waiting_since)
+            self._store.counters.kafka_lag = {(each.place,): each.count for each in lag}
             with suppress(StoreError):
-                record(self._store, lag)
+                write_health(self._store, lag)
 
     def _complain(self, what: str, error: Exception) -> None:
         if what != self._complaint:

@@ -18,14 +18,14 @@ from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.user_sql.guard import QueryBusy
 from throttlewatch.dashboard import assets
 from throttlewatch.dashboard.routes import alerts, events, health, offenders, overview, sql, tuning
-from throttlewatch.dashboard.settings import DashboardSettings
 from throttlewatch.dashboard.web import render
+from throttlewatch.overrides.settings import OverrideSettings
 from throttlewatch.server import login
 from throttlewatch.server.access import Access, Tokens
 
 ROUTERS = (overview.router, offenders.router, events.router, alerts.router, tuning.router, sql.router, health.router)
 
-MOST_READERS = 12
+MAX_PAGE_REQUESTS = 12
 """Requests for pages and panels served at once. The rest wait without a thread, which leaves threads for ingest."""
 
 _HEADERS = {
@@ -41,7 +41,7 @@ _HEADERS = {
 def create_app(
     store: EventStore,
     alert_api: AlertApi,
-    settings: DashboardSettings,
+    settings: OverrideSettings,
     tokens: Tokens,
     *,
     pages: bool = True,
@@ -68,7 +68,7 @@ def create_app(
 
 
 def _private_routes(access: Access) -> APIRouter:
-    readers = asyncio.Semaphore(MOST_READERS)
+    readers = asyncio.Semaphore(MAX_PAGE_REQUESTS)
 
     async def take_turn() -> AsyncIterator[None]:
         async with readers:

@@ -15,7 +15,7 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_late
 from prometheus_client.registry import Collector
 
 from throttlewatch.analytics.engine.store import EventStore, StoreError
-from throttlewatch.analytics.writing.notes import read_health
+from throttlewatch.analytics.writing.pipeline_health import read_health
 
 _POLICY = ("service", "policy")
 _COUNTERS = {
@@ -60,7 +60,7 @@ class _Pipeline(Collector):
             yield _gauge("kafka_lag_seconds", "How long the oldest of them has waited.", lag.seconds)
             age = (now - lag.measured_at).total_seconds()
             yield _gauge("kafka_lag_age_seconds", "Since the lag of every partition was last measured.", age)
-        missed, repaired = (sum(note.count for note in notes) for notes in (health.gaps, health.repairs))
+        missed, repaired = (sum(each.count for each in found) for found in (health.gaps, health.repairs))
         yield _gauge("kafka_missed_records", "Records that Kafka removed unread, in the last day.", missed)
         yield _gauge("repaired_events", "Extra copies removed, in the last day.", repaired)
         drops = {

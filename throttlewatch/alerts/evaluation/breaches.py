@@ -9,7 +9,13 @@ from throttlewatch.alerts.evaluation.episodes import Breach, Episode, Labels
 from throttlewatch.alerts.rules import CountRule, DataRule, RatioRule, Rule, SqlRule
 from throttlewatch.alerts.settings import HOUR_MS, MINUTE_MS
 from throttlewatch.analytics.engine.store import EventStore, StoreError
-from throttlewatch.analytics.queries.alerting.measures import Count, Cover, minute_shares, most_refused, sql_values
+from throttlewatch.analytics.queries.alerting.measures import (
+    Inhibition,
+    WindowCount,
+    minute_shares,
+    most_refused,
+    sql_values,
+)
 from throttlewatch.analytics.queries.alerting.selection import Group, Selection
 from throttlewatch.analytics.user_sql.guard import QueryRefused
 from throttlewatch.config.yaml_file import ConfigError
@@ -89,16 +95,16 @@ class Scanner:
         where |= {name: [value] for name, value in (labels or {}).items()}
         return Selection(self.origins, rule.enforced, rule.group_by, where, rule.exclude)
 
-    def count(self, rule: CountRule, selection: Selection, start: int, end: int) -> Count:
+    def count(self, rule: CountRule, selection: Selection, start: int, end: int) -> WindowCount:
         other = next((other for other in self.rules if other.name == rule.unless), None)
         if not isinstance(other, CountRule):
-            return Count(selection, rule.window, rule.distinct)
+            return WindowCount(selection, rule.window, rule.distinct)
         periods = [
             (_group(other, episode), episode.fired_at, episode.quiet_at)
             for episode in self.episodes.get(other.name, ())
             if episode.fired_at < end and episode.quiet_at > start - rule.window
         ]
-        return Count(selection, rule.window, rule.distinct, Cover(other.group_by, periods))
+        return WindowCount(selection, rule.window, rule.distinct, Inhibition(other.group_by, periods))
 
     def describe(self, rule: RatioRule | CountRule, episodes: Sequence[Episode]) -> None:
         """Fill in who and what was refused most, from the window that raised each episode."""

@@ -28,7 +28,7 @@ from throttlewatch.alerts.state import (
 )
 from throttlewatch.analytics.engine.store import EventStore, StoreError, StoreUnavailable
 from throttlewatch.analytics.queries.alerting import arrivals
-from throttlewatch.analytics.queries.alerting.copies import write_alerts
+from throttlewatch.analytics.queries.alerting.alert_history import write_alerts
 
 VISIBLE_WITHIN = 2 * MINUTE_MS
 """A row is stamped when its insert begins, and can be read by this much later."""
@@ -127,11 +127,11 @@ class _Run:
     def look(self, seen: set[tuple[object, ...]]) -> set[tuple[object, ...]]:
         """Note the arrivals that are not in `seen`, and return all that the next look may find again."""
         progress, now = self._progress, self._now
-        stored_now = arrivals.store_time(self._store)
+        stored_now = arrivals.store_time_ms(self._store)
         since = min(progress.stored_until or stored_now - FIRST_LOOK_BACK, stored_now) - VISIBLE_WITHIN
         heartbeats = arrivals.last_heartbeats(self._store, since)  # First, since they vouch for what came before.
         found = {tuple(row.values()): row for row in arrivals.arrivals(self._store, since)}
-        self._kafka_faults = health.of_kafka(arrivals.kafka_notes(self._store, since))
+        self._kafka_faults = health.of_kafka(arrivals.kafka_health(self._store, since))
         fresh = [row for key, row in found.items() if key not in seen]
         sources.update(progress.sources, heartbeats, fresh, now, now - (progress.looked_at or now))
         for rule in self._rules:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection
 
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.writing.identities import literal
+from throttlewatch.analytics.writing.identities import string_literal
 from throttlewatch.analytics.writing.maintenance import delete_rows, mutate
 
 _PURGE_SECONDS = 60
@@ -18,10 +18,10 @@ def forget(store: EventStore, names: Collection[str], keys: Collection[str] = ()
     The person's own rejections are deleted. Where they are only mentioned, as another's target or in a forwarding
     header, that field is blanked and the row still counts. Returns the rows affected, by what was done.
     """
-    listed = f"[{', '.join(map(literal, names))}]"
-    parts = f"[{', '.join(map(literal, _key_parts({*names, *keys})))}]"
+    listed = f"[{', '.join(map(string_literal, names))}]"
+    parts = f"[{', '.join(map(string_literal, _key_parts({*names, *keys})))}]"
     spellings = {*names, *(json.dumps(name, ensure_ascii=only)[1:-1] for name in names for only in (True, False))}
-    pattern = literal(rf"(?i)(^|[^\w.@-])({'|'.join(map(_escape, spellings))})($|[^\w.@-])")
+    pattern = string_literal(rf"(?i)(^|[^\w.@-])({'|'.join(map(_escape, spellings))})($|[^\w.@-])")
     counts = {"rejections": delete_rows(store, "rejections", f"hasAny({listed}, [client, user, ip])")}
 
     mentions = {

@@ -16,11 +16,11 @@ _ONE_POLICY = f"""{_IN_RANGE} AND service = {{service:String}} AND policy = {{po
     AND {_MEASURE} = ({{algorithm:String}}, {{period:Float64}}, {{key_kind:String}},
                       if({{algorithm:String}} = 'token_bucket', {{limit:UInt64}}, 0))"""
 # A period can straddle two stretches of time, so each report counts in its own stretch and in the next.
-_STRETCH = "arrayJoin([0, 1]) + intDiv(toUInt32(ts), 60 * greatest(1, toUInt32(ceil(period / 60))))"
+_PEAK_WINDOW = "arrayJoin([0, 1]) + intDiv(toUInt32(ts), 60 * greatest(1, toUInt32(ceil(period / 60))))"
 
 
 @dataclass(frozen=True)
-class Terms:
+class ReportedPolicy:
     """A policy as its limiter last reported it."""
 
     service: str
@@ -34,7 +34,7 @@ class Terms:
 
 
 @dataclass(frozen=True)
-class Coverage:
+class DemandCoverage:
     """How much was seen. A key that no report lists peaked at `floor` at most."""
 
     requests: int
@@ -46,7 +46,7 @@ class Coverage:
 
 
 @dataclass(frozen=True)
-class Keys:
+class KeyPeaks:
     """`count` keys whose peak, over all workers, lies from `low` to `high`. The heaviest come singly, with a name."""
 
     name: str | None
@@ -71,13 +71,13 @@ class TuningQueries:
     def _ask(self, sql: str, **parameters: Any) -> list[tuple[Any, ...]]:
         return self._store.query(sql, {"start": self.start, "end": self.end, **parameters})
 
-    def policies(self) -> list[Terms]:
+    def policies(self) -> list[ReportedPolicy]:
         rows = self._ask(f"""
             SELECT service, policy, algorithm, `limit`, period, burst, key_kind, enforced FROM demand WHERE {_IN_RANGE}
             ORDER BY service, policy, ts DESC, seq DESC LIMIT 1 BY service, policy""")
-        return [Terms(*row) for row in rows]
+        return [ReportedPolicy(*row) for row in rows]
 
-    def coverage(self, terms: Terms) -> Coverage:
+    def coverage(self, terms: ReportedPolicy) -> DemandCoverage:
         [(requests, minutes, span_seconds, sample_bits)] = self._ask(
             f"""SELECT sum(requests), uniqExact(ts), dateDiff('second', min(ts), max(ts)) + 60, max(sample_bits)
             FROM demand WHERE {_ONE_POLICY}""",
@@ -86,14 +86,14 @@ class TuningQueries:
         [(workers, floor)] = self._ask(
             f"""SELECT max(workers), max(floor) FROM (
                 SELECT count() AS workers, sum(highest) AS floor FROM (
-                    SELECT {_STRETCH} AS stretch, source, max(cutoff) AS highest
+                    SELECT {_PEAK_WINDOW} AS stretch, source, max(cutoff) AS highest
                     FROM demand WHERE {_ONE_POLICY} GROUP BY stretch, source
                 ) GROUP BY stretch)""",
             **vars(terms),
         )
-        return Coverage(requests, minutes, span_seconds, workers, floor, sample_bits)
+        return DemandCoverage(requests, minutes, span_seconds, workers, floor, sample_bits)
 
-    def keys(self, terms: Terms, coverage: Coverage) -> list[Keys]:
+    def keys(self, terms: ReportedPolicy, coverage: DemandCoverage) -> list[KeyPeaks]:
         """Heaviest first. At or under the floor, each sampled key stands for all that the sample leaves out."""
         reports = f"demand ARRAY JOIN keys AS key, peaks AS peak, asked AS total WHERE {_ONE_POLICY}"
         step = 2**coverage.sample_bits
@@ -102,7 +102,7 @@ class TuningQueries:
             WITH peaks_by_key AS (
                 SELECT key, max(one_worker) AS one_worker_peak, max(all_workers) AS summed_peak FROM (
                     SELECT key, max(highest) AS one_worker, sum(highest) AS all_workers FROM (
-                        SELECT key, source, {_STRETCH if coverage.workers > 1 else 0} + 0 AS stretch,
+                        SELECT key, source, {_PEAK_WINDOW if coverage.workers > 1 else 0} + 0 AS stretch,
                                max(peak) AS highest
                         FROM {reports} GROUP BY key, source, stretch
                     ) GROUP BY key, stretch
@@ -124,7 +124,7 @@ class TuningQueries:
             FROM ranked WHERE weight > 0 OR place <= {NAMED_KEYS} GROUP BY name, low, high ORDER BY min(place)""",
             **vars(terms),
         )
-        return [Keys(*row) for row in rows]
+        return [KeyPeaks(*row) for row in rows]
 
     def refusals(self) -> dict[tuple[str, str], int]:
         """Rejections, log-only ones too, by service and policy."""
@@ -161,7 +161,7 @@ class TuningQueries:
             ) WHERE limited = 0 AND total > 0 ORDER BY total DESC, endpoint LIMIT 20""")
 
 
-def _least_peak(terms: Terms) -> str:
+def _least_peak(terms: ReportedPolicy) -> str:
     """What a key's totals by minute say of its peak, however the requests were spread over workers."""
     if terms.algorithm == "token_bucket" and terms.period:
         refill = 60 * terms.limit / terms.period

@@ -67,7 +67,7 @@ def _without(rows: pa.Table, stored: pa.Table) -> pa.Table:
     return rows.take(_numbered(rows).join(stored, ["source", "seq"], join_type="left anti", use_threads=False)["row"])
 
 
-def literal(text: str) -> str:
+def string_literal(text: str) -> str:
     """A string constant that holds nothing which ClickHouse, or the driver before it, could take for syntax."""
     return "'" + re.sub(rb"[^\w.-]", lambda found: b"\\x%02x" % found[0][0], text.encode()).decode() + "'"
 
@@ -75,7 +75,7 @@ def literal(text: str) -> str:
 def _define(ranges: list[Range]) -> str:
     sources, lows, highs = zip(*ranges, strict=True)
     return (
-        f"[{','.join(map(literal, sources))}] AS sources, "
+        f"[{','.join(map(string_literal, sources))}] AS sources, "
         f"{list(lows)}::Array(UInt64) AS lows, {list(highs)}::Array(UInt64) AS highs"
     )
 
@@ -85,7 +85,7 @@ def _groups(ranges: list[Range]) -> Iterator[list[Range]]:
     size = 0
     for each in ranges:
         group.append(each)
-        size += len(literal(each[0])) + 44
+        size += len(string_literal(each[0])) + 44
         if size > _LITERAL_BYTES:
             yield group
             group, size = [], 0

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.writing.identities import literal
+from throttlewatch.analytics.writing.identities import string_literal
 from throttlewatch.analytics.writing.maintenance import delete_rows, mutate
 from throttlewatch.events import encode_lines
 
@@ -39,7 +39,7 @@ class Piece(Struct, frozen=True):
     marks: str = ""
 
 
-class Sighting(Struct, gc=False):
+class LoggedRefusal(Struct, gc=False):
     """One of nginx's two logs showing what may be a refusal. `partner` is the other log's `line_id` for it.
 
     `counted` says that a snapshot counts it as refused. `source` and `seq` name what a partner replaces: an access
@@ -67,7 +67,7 @@ class Retraction(Struct):
 
 
 _PIECE_COLUMNS = ", ".join(Piece.__struct_fields__[:-1])
-_SIGHTING_COLUMNS = ", ".join(Sighting.__struct_fields__)
+_REFUSAL_COLUMNS = ", ".join(LoggedRefusal.__struct_fields__)
 
 
 class LogLedger:
@@ -108,8 +108,8 @@ class LogLedger:
             )
         )
 
-    def unpaired(self, in_error_log: bool, start: int, end: int, lag: int) -> list[Sighting]:
-        """One side's sightings, in a range of seconds, that have no partner. Partners are at most `lag` apart."""
+    def unpaired(self, in_error_log: bool, start: int, end: int, lag: int) -> list[LoggedRefusal]:
+        """One side's refusals, in a range of seconds, that have no partner. Partners are at most `lag` apart."""
         bounds = {"side": in_error_log, "start": start, "end": end, "lag": lag}
         own = "FROM log_refusals WHERE in_error_log = {side:Bool} AND second BETWEEN {start:Int64} AND {end:Int64}"
         other = (
@@ -119,12 +119,12 @@ class LogLedger:
         if not self._store.query(f"SELECT 1 {own} LIMIT 1", bounds):
             return []
         rows = self._store.query(
-            f"""SELECT DISTINCT {_SIGHTING_COLUMNS} {own}
+            f"""SELECT DISTINCT {_REFUSAL_COLUMNS} {own}
                 AND line_id NOT IN (SELECT partner {other}) AND partner NOT IN (SELECT line_id {other})
                 ORDER BY second, line_id""",
             bounds,
         )
-        return [Sighting(*row) for row in rows]
+        return [LoggedRefusal(*row) for row in rows]
 
     def is_seen_at_other_times(self, log: str) -> bool:
         """Whether nginx's other log shows this log's refused requests on the same day, yet none has been paired."""
@@ -140,17 +140,17 @@ class LogLedger:
         )[0]
         return bool(seen and not paired)
 
-    def add(self, piece: Piece, sightings: Sequence[Sighting]) -> None:
+    def add(self, piece: Piece, refusals: Sequence[LoggedRefusal]) -> None:
         """Adding the same again changes no answer."""
-        if sightings:
-            self._store.insert("log_refusals", encode_lines(sightings))
+        if refusals:
+            self._store.insert("log_refusals", encode_lines(refusals))
         self._store.insert("log_pieces", msgspec.json.encode(piece))
 
     def retract(self, retraction: Retraction) -> None:
         table = "rejections" if retraction.rejections else "snapshots"
         for start in range(0, len(retraction.seqs), _SEQS_IN_A_STATEMENT):
             seqs = ",".join(map(str, retraction.seqs[start : start + _SEQS_IN_A_STATEMENT]))
-            mutate(self._store, table, f"DELETE WHERE source = {literal(retraction.source)} AND seq IN ({seqs})")
+            mutate(self._store, table, f"DELETE WHERE source = {string_literal(retraction.source)} AND seq IN ({seqs})")
 
     def stems(self, log: str) -> list[str]:
         rows = self._store.query("SELECT DISTINCT stem FROM log_pieces WHERE log = {log:String}", {"log": log})
@@ -158,7 +158,7 @@ class LogLedger:
 
     def forget(self, log: str) -> None:
         for table in ("log_refusals", "log_pieces"):
-            delete_rows(self._store, table, f"log = {literal(log)}")
+            delete_rows(self._store, table, f"log = {string_literal(log)}")
 
 
 def has_rows(store: EventStore, *, replayed: bool) -> bool:

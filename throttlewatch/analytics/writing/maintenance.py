@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.batch import TABLES
-from throttlewatch.analytics.writing.identities import literal
-from throttlewatch.analytics.writing.notes import Note, record
+from throttlewatch.analytics.writing.identities import string_literal
+from throttlewatch.analytics.writing.pipeline_health import HealthRecord, write_health
 
 _RACE_SECONDS = 600
 """Two copies of an event are stored only by writers that overlap, so never further apart than this."""
@@ -65,14 +65,14 @@ def repair(store: EventStore, unless_within_seconds: float = 0) -> int:
                 FROM `{store.database}`.{table} WHERE {recent} AND {among} GROUP BY source, seq HAVING count() > 1
             """
             if removed := delete_rows(store, table, f"{among} AND (source, seq, write_by) IN ({later_copies})"):
-                record(store, [Note(started, "repair", table, removed)])
+                write_health(store, [HealthRecord(started, "repair", table, removed)])
                 total += removed
-    record(store, [Note(started, "checked")])
+    write_health(store, [HealthRecord(started, "checked")])
     return total
 
 
 def _among(sources: list[str]) -> list[str]:
     return [
-        f"source IN ({','.join(map(literal, sources[start : start + _SOURCES_AT_ONCE]))})"
+        f"source IN ({','.join(map(string_literal, sources[start : start + _SOURCES_AT_ONCE]))})"
         for start in range(0, len(sources), _SOURCES_AT_ONCE)
     ]

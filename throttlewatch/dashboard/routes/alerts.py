@@ -9,11 +9,20 @@ from throttlewatch.alerts.api import AlertApi, AlertApiError, NotFound
 from throttlewatch.alerts.records import Alert
 from throttlewatch.alerts.rules import HealthRule, rules_from
 from throttlewatch.alerts.settings import SEVERITIES
-from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, TRAFFIC_FILTERS, Scope, moment
+from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, TRAFFIC_FILTERS, Scope, utc_datetime
 from throttlewatch.config.yaml_file import ConfigError, parse_yaml
-from throttlewatch.dashboard.deny_list import network_of
 from throttlewatch.dashboard.view import CurrentView
-from throttlewatch.dashboard.web import ADMIN_ONLY, CurrentDesk, Limit, json_response, page, panel, read_body, render
+from throttlewatch.dashboard.web import (
+    ADMIN_ONLY,
+    CurrentAlertApi,
+    Limit,
+    json_response,
+    page,
+    panel,
+    read_body,
+    render,
+)
+from throttlewatch.overrides.deny_list import network_of
 
 State = Literal["firing", "resolved"]
 Page = Annotated[int, Query(ge=1, le=10**6, alias="page")]
@@ -24,22 +33,22 @@ page(router, "/alerts", "alerts.html")
 page(router, "/rules", "rules.html")
 
 
-class Signed(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+class WithAuthor(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     by: str = "admin"
 
 
-class NewSilence(Signed, kw_only=True):
+class NewSilence(WithAuthor, kw_only=True):
     matchers: dict[str, str] = {}
     duration: str
     reason: str
 
 
-Body = TypeVar("Body", bound=Signed)
+Body = TypeVar("Body", bound=WithAuthor)
 
 
 def alerts_in(alert_api: AlertApi, scope: Scope) -> list[Alert]:
     """The alerts that fired during the range and bear on its filters: those still firing first, then the gravest."""
-    alerts = alert_api.alerts(moment(scope.start), moment(scope.end))
+    alerts = alert_api.alerts(utc_datetime(scope.start), utc_datetime(scope.end))
     return sorted((alert for alert in alerts if _bears_on(alert, scope)), key=_urgency)
 
 
@@ -71,7 +80,7 @@ def _paged(alerts: list[Alert], number: int, limit: int) -> dict[str, Any]:
     return {"count": len(alerts), "page": number, "limit": limit, "rows": alerts[(number - 1) * limit : number * limit]}
 
 
-def _found(alert_api: CurrentDesk, id: str) -> Alert:
+def _found(alert_api: CurrentAlertApi, id: str) -> Alert:
     if alert := alert_api.get(id):
         return alert
     raise NotFound("there is no alert with this id")
@@ -95,14 +104,14 @@ def _decode(body: bytes, kind: type[Body]) -> Body:
 
 
 @router.get("/alerts/{id}")
-def alert_page(request: Request, view: CurrentView, alert_api: CurrentDesk, alert: FoundAlert) -> Response:
+def alert_page(request: Request, view: CurrentView, alert_api: CurrentAlertApi, alert: FoundAlert) -> Response:
     return render(request, "alert.html", view, alert=alert, writable=alert_api.writable)
 
 
 @panel(router, "alerts")
 def listed(
     view: CurrentView,
-    alert_api: CurrentDesk,
+    alert_api: CurrentAlertApi,
     show: Literal["all", "firing", "past"] = "all",
     rule: str = "",
     number: Page = 1,
@@ -115,23 +124,23 @@ def listed(
 
 
 @panel(router, "firing")
-def firing(view: CurrentView, alert_api: CurrentDesk, limit: Limit = 20) -> dict[str, Any]:
+def firing(view: CurrentView, alert_api: CurrentAlertApi, limit: Limit = 20) -> dict[str, Any]:
     alerts = sorted((alert for alert in alert_api.firing() if _bears_on(alert, view.scope)), key=_urgency)
     return _paged(alerts, 1, limit) | {"pending": alert_api.pending(), "evaluated_at": alert_api.evaluated_at()}
 
 
 @panel(router, "alert")
-def detail(alert_api: CurrentDesk, alert: FoundAlert) -> dict[str, Any]:
+def detail(alert_api: CurrentAlertApi, alert: FoundAlert) -> dict[str, Any]:
     return {"alert": alert, "chart": alert_api.chart(alert), "writable": alert_api.writable}
 
 
 @panel(router, "silences")
-def silences_panel(alert_api: CurrentDesk) -> dict[str, Any]:
+def silences_panel(alert_api: CurrentAlertApi) -> dict[str, Any]:
     return {"silences": alert_api.silences(), "actions": alert_api.actions(10)}
 
 
 @panel(router, "rules")
-def rules(alert_api: CurrentDesk) -> dict[str, Any]:
+def rules(alert_api: CurrentAlertApi) -> dict[str, Any]:
     fields = ("name", "kind", "description", "condition", "severity", "runbook")
     return {"rows": [{field: getattr(rule, field) for field in fields} for rule in alert_api.rules()]}
 
@@ -140,7 +149,7 @@ def rules(alert_api: CurrentDesk) -> dict[str, Any]:
 def backtest(
     request: Request,
     view: CurrentView,
-    alert_api: CurrentDesk,
+    alert_api: CurrentAlertApi,
     rule: str = "",
     draft: str = "",
     number: Page = 1,
@@ -153,7 +162,7 @@ def backtest(
         tested = rules_from(parse_yaml(draft.encode(), "the draft")) if draft else alert_api.rules()
     except ConfigError as error:
         return {"error": str(error)}
-    raised = alert_api.backtest(moment(view.scope.start), moment(view.scope.end), tested)
+    raised = alert_api.backtest(utc_datetime(view.scope.start), utc_datetime(view.scope.end), tested)
     raised = [alert for alert in reversed(raised) if _bears_on(alert, view.scope)]
     counts = {each.name: 0 for each in tested if not isinstance(each, HealthRule)}
     for alert in raised:
@@ -162,7 +171,7 @@ def backtest(
 
 
 @router.get("/api/alerts")
-def all_alerts(view: CurrentView, alert_api: CurrentDesk, state: State | None = None, rule: str = "") -> Response:
+def all_alerts(view: CurrentView, alert_api: CurrentAlertApi, state: State | None = None, rule: str = "") -> Response:
     scope = view.scope if view.names_a_range else Scope(0, int(view.now) + 2 * DAY_SECONDS, view.scope.filters)
     alerts = alerts_in(alert_api, scope)
     return json_response([alert for alert in alerts if state in (None, alert.state) and rule in ("", alert.rule)])
@@ -174,22 +183,22 @@ def one_alert(alert: FoundAlert) -> Response:
 
 
 @router.post("/api/alerts/{id}/acknowledge", dependencies=ADMIN_ONLY)
-def acknowledge(alert_api: CurrentDesk, id: str, body: RawBody) -> Response:
-    return json_response(alert_api.acknowledge(id, _decode(body, Signed).by))
+def acknowledge(alert_api: CurrentAlertApi, id: str, body: RawBody) -> Response:
+    return json_response(alert_api.acknowledge(id, _decode(body, WithAuthor).by))
 
 
 @router.get("/api/silences")
-def silences(alert_api: CurrentDesk, expired: bool = False) -> Response:
+def silences(alert_api: CurrentAlertApi, expired: bool = False) -> Response:
     return json_response(alert_api.silences(expired))
 
 
 @router.post("/api/silences", dependencies=ADMIN_ONLY)
-def silence(alert_api: CurrentDesk, body: RawBody) -> Response:
+def silence(alert_api: CurrentAlertApi, body: RawBody) -> Response:
     asked = _decode(body, NewSilence)
     return json_response(alert_api.silence(asked.matchers, asked.duration, asked.reason, asked.by), 201)
 
 
 @router.delete("/api/silences/{id}", dependencies=ADMIN_ONLY)
-def end_silence(alert_api: CurrentDesk, id: str, body: RawBody) -> Response:
-    alert_api.expire_silence(id, _decode(body, Signed).by)
+def end_silence(alert_api: CurrentAlertApi, id: str, body: RawBody) -> Response:
+    alert_api.expire_silence(id, _decode(body, WithAuthor).by)
     return Response(status_code=204)

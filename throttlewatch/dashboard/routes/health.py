@@ -5,10 +5,10 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from throttlewatch.analytics.queries.pages import coverage
-from throttlewatch.analytics.queries.pages.scope import moment
-from throttlewatch.analytics.writing.notes import read_health
+from throttlewatch.analytics.queries.pages.scope import utc_datetime
+from throttlewatch.analytics.writing.pipeline_health import read_health
 from throttlewatch.dashboard.view import CurrentView
-from throttlewatch.dashboard.web import CurrentDesk, CurrentStore, panel, render
+from throttlewatch.dashboard.web import CurrentAlertApi, CurrentStore, panel, render
 
 router = APIRouter()
 
@@ -19,8 +19,8 @@ def frame(request: Request, view: CurrentView) -> Response:
 
 
 @panel(router, "pipeline")
-def pipeline(view: CurrentView, store: CurrentStore, alert_api: CurrentDesk) -> dict[str, Any]:
-    found = read_health(store, moment(view.scope.start), moment(view.scope.end))
+def pipeline(view: CurrentView, store: CurrentStore, alert_api: CurrentAlertApi) -> dict[str, Any]:
+    found = read_health(store, utc_datetime(view.scope.start), utc_datetime(view.scope.end))
     return {
         "sources": coverage.sources(store, view.scope, view.now),
         "kafka_lag": found.lag,

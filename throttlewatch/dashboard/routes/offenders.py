@@ -8,11 +8,11 @@ from fastapi.responses import RedirectResponse
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.pages import offenders
 from throttlewatch.analytics.queries.pages.offenders import Caller
-from throttlewatch.analytics.queries.pages.scope import moment
+from throttlewatch.analytics.queries.pages.scope import utc_datetime
 from throttlewatch.analytics.user_sql.export import to_csv
-from throttlewatch.dashboard.deny_list import DenyList, draw_up
 from throttlewatch.dashboard.view import CurrentView, View
 from throttlewatch.dashboard.web import CurrentStore, Limit, download, page, panel, render
+from throttlewatch.overrides.deny_list import DenyList, build_deny_list
 
 DEFAULT_LIMIT = 25
 
@@ -39,7 +39,7 @@ def addresses(view: CurrentView, store: CurrentStore, limit: Limit = DEFAULT_LIM
 
 @panel(router, "profile")
 def profile(view: CurrentView, store: CurrentStore) -> dict[str, Any]:
-    return offenders.profile(store, view.scope) | offenders.patience(store, view.scope)
+    return offenders.profile(store, view.scope) | offenders.retry_behaviour(store, view.scope)
 
 
 @panel(router, "facet")
@@ -58,7 +58,7 @@ def deny_list(
 def deny_list_file(
     request: Request, view: CurrentView, store: CurrentStore, by: Caller = "client", limit: Limit = DEFAULT_LIMIT
 ) -> Response:
-    start, end = moment(view.scope.start), moment(view.scope.end)
+    start, end = utc_datetime(view.scope.start), utc_datetime(view.scope.end)
     heading = f"Throttlewatch: the top {limit} by {by}, from {start:%F %H:%M} to {end:%F %H:%M} UTC"
     heading += "".join(f", {name} {value}" for name, value in view.scope.filters.items())
     return download(_deny_list(request, view, store, by, limit).for_nginx(heading), "deny-list.conf", "text/plain")
@@ -74,4 +74,4 @@ def as_csv(view: CurrentView, store: CurrentStore, by: Caller = "client", limit:
 def _deny_list(request: Request, view: View, store: EventStore, by: Caller, limit: int) -> DenyList:
     names = [row["name"] for row in offenders.top(store, view.scope, by, limit, trends=False)["rows"]]
     behind = offenders.addresses_of(store, view.scope, by, names) if names else []
-    return draw_up(behind, request.app.state.settings.never_block, whole_networks=by == "network")
+    return build_deny_list(behind, request.app.state.settings.never_block, whole_networks=by == "network")

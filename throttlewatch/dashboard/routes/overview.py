@@ -9,11 +9,11 @@ from fastapi import APIRouter
 from throttlewatch.alerts.records import Alert
 from throttlewatch.alerts.rules import RatioRule
 from throttlewatch.analytics.queries.pages import coverage, traffic
-from throttlewatch.analytics.queries.pages.scope import TRAFFIC_FILTERS, Scope, moment
-from throttlewatch.analytics.writing.notes import read_health
+from throttlewatch.analytics.queries.pages.scope import TRAFFIC_FILTERS, Scope, utc_datetime
+from throttlewatch.analytics.writing.pipeline_health import read_health
 from throttlewatch.dashboard.routes.alerts import alerts_in
 from throttlewatch.dashboard.view import CurrentView
-from throttlewatch.dashboard.web import CurrentDesk, CurrentStore, Limit, latest_range, page, panel
+from throttlewatch.dashboard.web import CurrentAlertApi, CurrentStore, Limit, latest_range, page, panel
 
 NOTICEABLE_LAG_SECONDS = 30
 NOTICEABLE_SHARE_MISSING = 0.1
@@ -24,7 +24,7 @@ page(router, "/", "overview.html")
 
 
 @panel(router, "summary")
-def summary(view: CurrentView, store: CurrentStore, alert_api: CurrentDesk) -> dict[str, Any]:
+def summary(view: CurrentView, store: CurrentStore, alert_api: CurrentAlertApi) -> dict[str, Any]:
     def period(scope: Scope) -> dict[str, Any]:
         alerts = alerts_in(alert_api, scope)
         return traffic.totals(store, scope) | {
@@ -44,7 +44,7 @@ def summary(view: CurrentView, store: CurrentStore, alert_api: CurrentDesk) -> d
 
 
 @panel(router, "timeline")
-def timeline(view: CurrentView, store: CurrentStore, alert_api: CurrentDesk) -> dict[str, Any]:
+def timeline(view: CurrentView, store: CurrentStore, alert_api: CurrentAlertApi) -> dict[str, Any]:
     by_rule = defaultdict(list)
     for alert in alerts_in(alert_api, view.scope):
         by_rule[alert.rule].append(alert)
@@ -99,7 +99,7 @@ def notices(view: CurrentView, store: CurrentStore) -> dict[str, Any]:
     span = None if matched else coverage.extent(store, view.scope)
     totals = traffic.totals(store, scope)
     sources = coverage.sources(store, scope, view.now)
-    pipeline = read_health(store, moment(scope.start), moment(scope.end))
+    pipeline = read_health(store, utc_datetime(scope.start), utc_datetime(scope.end))
     behind = pipeline.lag.seconds if pipeline.lag and scope.end > view.now - pipeline.lag.seconds else 0
     return {
         "store_is_empty": not origins and not span and not coverage.extent(store, scope.only()),

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
 from throttlewatch.advice.report import advise
-from throttlewatch.analytics.queries.pages.scope import moment
+from throttlewatch.analytics.queries.pages.scope import utc_datetime
 from throttlewatch.analytics.queries.tuning import TuningQueries
 from throttlewatch.dashboard.view import CurrentView, between
 from throttlewatch.dashboard.web import CurrentStore, panel, render
@@ -29,5 +29,5 @@ def frame(request: Request, view: CurrentView, store: CurrentStore) -> Response:
 def tuning(view: CurrentView, store: CurrentStore) -> dict[str, Any]:
     scope = view.scope
     service, policy = scope.filters.get("service"), scope.filters.get("policy")
-    report = advise(store, moment(scope.start), moment(scope.end), service=service, policy=policy)
+    report = advise(store, utc_datetime(scope.start), utc_datetime(scope.end), service=service, policy=policy)
     return {"policies": report.policies, "findings": report.findings}

@@ -13,7 +13,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from throttlewatch.events import Event, Heartbeat, Rejection, encode_lines
-from throttlewatch.events.delivery.spool import OTHERS, REJECTIONS, Spool
+from throttlewatch.events.delivery.spool import OTHERS_SUFFIX, REJECTIONS_SUFFIX, Spool
 from throttlewatch.events.delivery.transports import Transport, transport_for
 
 log = logging.getLogger("throttlewatch.limiter.delivery")
@@ -45,8 +45,8 @@ class SpoolingSink:
         source, before = events[0].source, self.dropped()
         rejections = [event for event in events if type(event) is Rejection]
         others = [event for event in events if type(event) is not Rejection] if len(rejections) < len(events) else []
-        self._add(REJECTIONS, source, rejections)
-        self._add(OTHERS, source, [event for event in others if type(event) is not Heartbeat])
+        self._add(REJECTIONS_SUFFIX, source, rejections)
+        self._add(OTHERS_SUFFIX, source, [event for event in others if type(event) is not Heartbeat])
         for heartbeat in others:
             if type(heartbeat) is Heartbeat:
                 self._spool.reserve(_HEARTBEAT_BYTES)
@@ -55,7 +55,7 @@ class SpoolingSink:
                     dropped_rejections=heartbeat.dropped_rejections + self._spool.dropped_rejections - before[0],
                     dropped_snapshots=heartbeat.dropped_snapshots + self._spool.dropped_snapshots - before[1],
                 )
-                self._spool.add(OTHERS, source, encode_lines([heartbeat]), past_bound=True)
+                self._spool.add(OTHERS_SUFFIX, source, encode_lines([heartbeat]), past_bound=True)
         self._news.set()
 
     def dropped(self) -> tuple[int, int]:
@@ -91,10 +91,10 @@ class SpoolingSink:
         self._news.set()
         self._thread.join(2 if delivered else 0)
 
-    def _add(self, lane: str, source: str, events: Sequence[Event]) -> None:
+    def _add(self, suffix: str, source: str, events: Sequence[Event]) -> None:
         lines = io.BytesIO(encode_lines(events))
         while frame := lines.read(_FRAME_BYTES) + lines.readline():
-            self._spool.add(lane, source, frame)
+            self._spool.add(suffix, source, frame)
 
     def _run(self) -> None:
         pause, next_look_at_others = 0.0, 0.0

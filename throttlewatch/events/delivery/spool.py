@@ -25,7 +25,7 @@ import zstandard
 
 log = logging.getLogger("throttlewatch.limiter.delivery")
 
-REJECTIONS, OTHERS = ".a.zst", ".b.zst"
+REJECTIONS_SUFFIX, OTHERS_SUFFIX = ".a.zst", ".b.zst"
 MEMORY_BYTES = 16 * 2**20
 _SEGMENT_BYTES = 512 * 1024  # Under the megabyte to which proxies often limit a body.
 _SEGMENT_PLAIN_BYTES = 4 * 2**20
@@ -33,7 +33,7 @@ _OVERDRAFT_BYTES = 2**20  # For heartbeats, which report the drops.
 
 
 @dataclass(frozen=True)
-class Batch:
+class SpooledBatch:
     """Event lines of one source."""
 
     compressed: bytes
@@ -43,7 +43,7 @@ class Batch:
         return zstandard.ZstdDecompressor().stream_reader(self.compressed, read_across_frames=True).readall()
 
     @classmethod
-    def salvage(cls, content: bytes) -> "Batch":
+    def salvage(cls, content: bytes) -> "SpooledBatch":
         """The whole frames at the start of a file that a crash may have cut off."""
         rest, decompressor = content, zstandard.ZstdDecompressor()
         with suppress(zstandard.ZstdError):
@@ -60,7 +60,7 @@ class Batch:
 
 @dataclass(frozen=True, eq=False)
 class _Frame:
-    lane: str
+    suffix: str
     source: str
     compressed: bytes
     plain_bytes: int
@@ -81,11 +81,11 @@ class Spool:
         self._segment, self._segment_source, self._segment_plain_bytes = 0, "", 0
         self._room = 0
 
-    def add(self, lane: str, source: str, lines: bytes, *, past_bound: bool = False) -> None:
+    def add(self, suffix: str, source: str, lines: bytes, *, past_bound: bool = False) -> None:
         """Queue lines, or count them as dropped. Never raises for want of a disk."""
         with self._lock:
-            frame = _Frame(lane, source, self._compressor.compress(lines), len(lines))
-            fits = self._room > -_OVERDRAFT_BYTES if past_bound else self._make_room(lane, len(frame.compressed))
+            frame = _Frame(suffix, source, self._compressor.compress(lines), len(lines))
+            fits = self._room > -_OVERDRAFT_BYTES if past_bound else self._make_room(suffix, len(frame.compressed))
             if fits:
                 self._in_memory.append(frame)
                 self._memory_bytes += len(frame.compressed)
@@ -98,10 +98,10 @@ class Spool:
     def reserve(self, size: int) -> None:
         """Do now whatever dropping it takes to `add` this much `past_bound`."""
         with self._lock:
-            self._make_room(OTHERS, size)
+            self._make_room(OTHERS_SUFFIX, size)
             self._bound_memory()
 
-    def deliver_next(self, deliver: Callable[[Batch], None], *, own: bool) -> bool:
+    def deliver_next(self, deliver: Callable[[SpooledBatch], None], *, own: bool) -> bool:
         """Pass on the oldest batch of this process, or else of another. It is removed unless `deliver` raises."""
         with self._lock:
             names = self._names()
@@ -132,20 +132,23 @@ class Spool:
                             os.close(descriptor)
             return not self._in_memory
 
-    def _deliver_from_memory(self, frame: _Frame, deliver: Callable[[Batch], None]) -> bool:
-        deliver(Batch(frame.compressed))
+    def _deliver_from_memory(self, frame: _Frame, deliver: Callable[[SpooledBatch], None]) -> bool:
+        deliver(SpooledBatch(frame.compressed))
         with self._lock:
             if frame in self._in_memory:  # Otherwise the disk has taken it meanwhile, and it is sent twice.
                 self._forget(frame)
         return True
 
-    def _deliver_file(self, name: str, deliver: Callable[[Batch], None], own: bool) -> bool:
+    def _deliver_file(self, name: str, deliver: Callable[[SpooledBatch], None], own: bool) -> bool:
         with self._claim(name, "rb") as file:
             if not file:
                 return False
-            if name.endswith(OTHERS) and (self._directory / name.replace(OTHERS, REJECTIONS)).exists():
+            if (
+                name.endswith(OTHERS_SUFFIX)
+                and (self._directory / name.replace(OTHERS_SUFFIX, REJECTIONS_SUFFIX)).exists()
+            ):
                 return True  # Rejections came after the listing, and go first.
-            batch = Batch(file.readall()) if own else Batch.salvage(file.readall())
+            batch = SpooledBatch(file.readall()) if own else SpooledBatch.salvage(file.readall())
             if batch.compressed:
                 deliver(batch)
             (self._directory / name).unlink(missing_ok=True)
@@ -175,7 +178,7 @@ class Spool:
         while True:
             if not reusable:
                 self._segment, self._segment_source, self._segment_plain_bytes = self._segment + 1, frame.source, 0
-            with self._claim(f"{self._writer}-{self._segment:012}{frame.lane}", "ab") as file:
+            with self._claim(f"{self._writer}-{self._segment:012}{frame.suffix}", "ab") as file:
                 if file and (size := file.seek(0, os.SEEK_END)) <= room:
                     try:
                         rest = memoryview(frame.compressed)
@@ -188,7 +191,7 @@ class Spool:
                     return
             reusable = False
 
-    def _make_room(self, lane: str, size: int) -> bool:
+    def _make_room(self, suffix: str, size: int) -> bool:
         """New rejections displace nothing. The rest displace the newest rejections, and then the oldest of the rest."""
         if size > self._room:
             sizes = {}
@@ -197,11 +200,11 @@ class Spool:
                     status = (self._directory / name).stat()
                     sizes[name] = (status.st_mtime_ns, status.st_size)
             free = self._max_bytes - sum(size for _, size in sizes.values())
-            if lane == OTHERS and free < size:
+            if suffix == OTHERS_SUFFIX and free < size:
                 unsent = _behind_the_oldest_segments(list(sizes))
                 by_age = sorted(unsent, key=lambda name: (sizes[name][0], name))
-                rejections = [name for name in reversed(by_age) if name.endswith(REJECTIONS)]
-                for name in rejections + [name for name in by_age if name.endswith(OTHERS)]:
+                rejections = [name for name in reversed(by_age) if name.endswith(REJECTIONS_SUFFIX)]
+                for name in rejections + [name for name in by_age if name.endswith(OTHERS_SUFFIX)]:
                     if free < size and self._drop_file(name):
                         free += sizes[name][1]
             # Other processes write here too, so look again well before the free space is used up.
@@ -214,7 +217,7 @@ class Spool:
     def _drop_file(self, name: str) -> bool:
         with suppress(OSError), self._claim(name, "rb") as file:
             if file:
-                lines = Batch.salvage(file.readall()).lines
+                lines = SpooledBatch.salvage(file.readall()).lines
                 (self._directory / name).unlink()
                 self._count_dropped(lines)
                 return True
@@ -223,10 +226,10 @@ class Spool:
     def _bound_memory(self) -> None:
         while self._memory_bytes > min(MEMORY_BYTES, self._max_bytes) and len(self._in_memory) > 1:
             first, second = self._in_memory[0], self._in_memory[1]
-            newest_rejections = (each for each in reversed(self._in_memory) if each.lane == REJECTIONS)
+            newest_rejections = (each for each in reversed(self._in_memory) if each.suffix == REJECTIONS_SUFFIX)
             frame = next((each for each in newest_rejections if each is not first), second)
             self._forget(frame)
-            self._count_dropped(Batch(frame.compressed).lines)
+            self._count_dropped(SpooledBatch(frame.compressed).lines)
 
     def _forget(self, frame: _Frame) -> None:
         self._in_memory.remove(frame)
@@ -242,7 +245,9 @@ class Spool:
     def _names(self) -> list[str]:
         try:
             with os.scandir(self._directory) as entries:
-                return sorted(entry.name for entry in entries if entry.name.endswith((REJECTIONS, OTHERS)))
+                return sorted(
+                    entry.name for entry in entries if entry.name.endswith((REJECTIONS_SUFFIX, OTHERS_SUFFIX))
+                )
         except OSError:
             return []
 

@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 import msgspec
 
 from throttlewatch.events.delivery.kafka_url import KafkaUrl
-from throttlewatch.events.delivery.spool import Batch
+from throttlewatch.events.delivery.spool import SpooledBatch
 
 RECORD_BYTES = 700_000
 """With the line that crosses this mark, a record stays under a broker's default limit of 1 MB."""
@@ -21,7 +21,7 @@ class Transport(Protocol):
     name: str
     """The destination, without credentials."""
 
-    def deliver(self, batch: Batch) -> None:
+    def deliver(self, batch: SpooledBatch) -> None:
         """Return once the destination has the batch for good. Any exception means that it must be sent again."""
 
     def close(self) -> None:
@@ -45,7 +45,7 @@ class HttpTransport:
         kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
         self._connection = kind(parts.netloc, timeout=30)
 
-    def deliver(self, batch: Batch) -> None:
+    def deliver(self, batch: SpooledBatch) -> None:
         response = None
         if self._connection.sock:
             with suppress(OSError):  # The server may have closed a connection that was idle.
@@ -58,7 +58,7 @@ class HttpTransport:
         if not 200 <= response.status < 300:
             raise OSError(f"it answered {response.status} {response.reason}")
 
-    def _post(self, batch: Batch) -> http.client.HTTPResponse:
+    def _post(self, batch: SpooledBatch) -> http.client.HTTPResponse:
         self._connection.request("POST", self._path, batch.compressed, self._headers)
         response = self._connection.getresponse()
         response.read()
@@ -74,7 +74,7 @@ class KafkaTransport:
         self.name = str(self._url)
         self._producer: Any = None
 
-    def deliver(self, batch: Batch) -> None:
+    def deliver(self, batch: SpooledBatch) -> None:
         if self._producer is None:
             self._producer = self._connect()
         lines = io.BytesIO(batch.lines)
@@ -125,7 +125,7 @@ class FileTransport:
         self.name = str(self._path)
         self._line_break = b""
 
-    def deliver(self, batch: Batch) -> None:
+    def deliver(self, batch: SpooledBatch) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with open(self._path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             # A write that fails halfway leaves part of a line, which must not spoil the next one.

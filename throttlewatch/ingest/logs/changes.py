@@ -14,7 +14,7 @@ from typing import cast
 from msgspec import Struct
 from msgspec.structs import replace
 
-from throttlewatch.analytics.writing.log_ledger import LogLedger, Piece, Retraction, Sighting
+from throttlewatch.analytics.writing.log_ledger import LoggedRefusal, LogLedger, Piece, Retraction
 from throttlewatch.analytics.writing.writer import HISTORY_PREFIX
 from throttlewatch.events import ALL_POLICIES, Origin, Rejection, Snapshot, clip
 from throttlewatch.ingest.logs.describing import DEFAULT_STATUS, Describer
@@ -47,7 +47,7 @@ class Change(Struct):
     origin: Origin
     piece: Piece
     events: list[Rejection | Snapshot] = []
-    sightings: list[Sighting] = []
+    logged_refusals: list[LoggedRefusal] = []
     retractions: list[Retraction] = []
 
 
@@ -92,20 +92,20 @@ class ChangeBuilder:
             if entry.refused or (entry.refused is None and entry.status in statuses)
         }
         endpoints = self.describer.endpoints((entries[at] for at in refused), entries)
-        sightings = self._sightings(suspects if self.format.paired else {})
-        for at, sighting in sightings.items():
-            sighting.counted = at in refused
-        found = dict(zip(sightings, partners(self.ledger, list(sightings.values())), strict=True))
+        logged_refusals = self._logged_refusals(suspects if self.format.paired else {})
+        for at, logged in logged_refusals.items():
+            logged.counted = at in refused
+        found = dict(zip(logged_refusals, partners(self.ledger, list(logged_refusals.values())), strict=True))
         rejected: Counter[tuple[float, str, str]] = Counter()
         for at, entry in suspects.items():
             counted = at in refused
             if partner := found.get(at):
                 figures.refused += 1
                 figures.in_both_logs += 1
-                counted = sightings[at].counted = self._retract(partner, rows=2)
+                counted = logged_refusals[at].counted = self._retract(partner, rows=2)
             elif counted:
-                if sightings:
-                    sightings[at].seq = self._seq()
+                if logged_refusals:
+                    logged_refusals[at].seq = self._seq()
                 self._add_rejection(entry, entry.status)
             else:
                 figures.uncounted_429 += entry.status == DEFAULT_STATUS
@@ -119,10 +119,10 @@ class ChangeBuilder:
 
     def _add_refusals(self, entries: Sequence[Entry]) -> None:
         endpoints = self.describer.endpoints(entries, ())
-        sightings = self._sightings({at: entry for at, entry in enumerate(entries) if entry.enforced})
-        found = dict(zip(sightings, partners(self.ledger, list(sightings.values())), strict=True))
+        logged_refusals = self._logged_refusals({at: entry for at, entry in enumerate(entries) if entry.enforced})
+        found = dict(zip(logged_refusals, partners(self.ledger, list(logged_refusals.values())), strict=True))
         log_only: Counter[tuple[float, str, str]] = Counter()
-        to_count: dict[tuple[float, str, str, int | None], list[Sighting]] = defaultdict(list)
+        to_count: dict[tuple[float, str, str, int | None], list[LoggedRefusal]] = defaultdict(list)
         for at, entry in enumerate(entries):
             interval, endpoint, partner = entry.time // SNAPSHOT_SECONDS, endpoints[entry.path], found.get(at)
             if not partner or self._retract(partner, rows=1):
@@ -135,12 +135,12 @@ class ChangeBuilder:
                 self.figures.in_both_logs += 1
                 if not partner.counted:  # The request is counted already, as one that was admitted.
                     interval = partner.second // SNAPSHOT_SECONDS
-                    to_count[interval, endpoint, combined.FORMAT.policy, 0].append(sightings[at])
+                    to_count[interval, endpoint, combined.FORMAT.policy, 0].append(logged_refusals[at])
             elif not self.access_log_follows:
-                to_count[interval, endpoint, entry.policy, None].append(sightings[at])
+                to_count[interval, endpoint, entry.policy, None].append(logged_refusals[at])
         for group, members in to_count.items():
-            for sighting in members:
-                sighting.seq, sighting.counted = self._seq(), True
+            for logged in members:
+                logged.seq, logged.counted = self._seq(), True
             self._add_counts(*group, len(members))
         for log_only_group, count in log_only.items():
             self._add_counts(*log_only_group, None, 0, count)
@@ -162,10 +162,10 @@ class ChangeBuilder:
     def _seq(self) -> int:
         return self.change.piece.next_seq + len(self.change.events)
 
-    def _sightings(self, entries: dict[int, Entry]) -> dict[int, Sighting]:
+    def _logged_refusals(self, entries: dict[int, Entry]) -> dict[int, LoggedRefusal]:
         piece, in_error_log = self.change.piece, self.format.holds == "refusals"
-        sightings = {
-            at: Sighting(
+        logged_refusals = {
+            at: LoggedRefusal(
                 in_error_log,
                 int(entry.time),
                 request_hash(entry.ip, entry.method, entry.path),
@@ -176,10 +176,10 @@ class ChangeBuilder:
             )
             for at, entry in entries.items()
         }
-        self.change.sightings += sightings.values()
-        return sightings
+        self.change.logged_refusals += logged_refusals.values()
+        return logged_refusals
 
-    def _retract(self, partner: Sighting, rows: int) -> bool:
+    def _retract(self, partner: LoggedRefusal, rows: int) -> bool:
         """Whether the rows that stood in for this line are gone, or never were."""
         if partner.seq >= 0 and self.can_retract:
             self._retracted[partner.source].update(range(partner.seq, partner.seq + rows))

@@ -91,7 +91,7 @@ class Importer:
         self.destination.write(change.events, change.origin)
         for retraction in change.retractions:
             self.ledger.retract(retraction)
-        self.ledger.add(change.piece, change.sightings)
+        self.ledger.add(change.piece, change.logged_refusals)
         self._journal.unlink()
 
     def remove(self, log: str) -> None:

@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from functools import lru_cache
 
-from throttlewatch.analytics.writing.log_ledger import LogLedger, Sighting
+from throttlewatch.analytics.writing.log_ledger import LoggedRefusal, LogLedger
 
 NGINX_STATUSES = frozenset({429, 444, 503})
 """With which nginx may have refused, whatever the import was told."""
@@ -22,26 +22,26 @@ def request_hash(ip: str, method: str, path: str) -> int:
     return int.from_bytes(hashlib.blake2b(f"{ip} {method} {path}".encode(), digest_size=8).digest(), signed=True)
 
 
-def partners(ledger: LogLedger, sightings: Sequence[Sighting]) -> list[Sighting | None]:
-    """For each sighting of one log, the other log's that is not yet taken and is nearest in time. Sets `partner`."""
-    found: list[Sighting | None] = [None] * len(sightings)
-    if not sightings:
+def partners(ledger: LogLedger, logged_refusals: Sequence[LoggedRefusal]) -> list[LoggedRefusal | None]:
+    """For each refusal in one log, the other log's that is not yet taken and is nearest in time. Sets `partner`."""
+    found: list[LoggedRefusal | None] = [None] * len(logged_refusals)
+    if not logged_refusals:
         return found
-    in_error_log, seconds = sightings[0].in_error_log, [sighting.second for sighting in sightings]
+    in_error_log, seconds = logged_refusals[0].in_error_log, [logged.second for logged in logged_refusals]
     others = ledger.unpaired(
         not in_error_log, min(seconds) - _LONGEST_LAG_SECONDS, max(seconds) + _LONGEST_LAG_SECONDS, _LONGEST_LAG_SECONDS
     )
-    free: dict[tuple[int, int], deque[Sighting]] = defaultdict(deque)
+    free: dict[tuple[int, int], deque[LoggedRefusal]] = defaultdict(deque)
     for other in sorted(others, key=lambda other: not other.counted):
         free[other.request, other.second].append(other)
     requests = {other.request for other in others}
-    waiting = [at for at, sighting in enumerate(sightings) if sighting.request in requests]
-    waiting.sort(key=lambda at: not sightings[at].counted)
+    waiting = [at for at, logged in enumerate(logged_refusals) if logged.request in requests]
+    waiting.sort(key=lambda at: not logged_refusals[at].counted)
     for lag in range(_LONGEST_LAG_SECONDS + 1):
         for at in waiting:
-            sighting = sightings[at]
-            if queue := free.get((sighting.request, sighting.second + (lag if in_error_log else -lag))):
+            logged = logged_refusals[at]
+            if queue := free.get((logged.request, logged.second + (lag if in_error_log else -lag))):
                 found[at] = other = queue.popleft()
-                sighting.partner = other.line_id
+                logged.partner = other.line_id
         waiting = [at for at in waiting if found[at] is None]
     return found

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.queries.alerting.selection import moment, of_origin
+from throttlewatch.analytics.queries.alerting.selection import of_origin, time_literal
 
 _TS = "toUnixTimestamp64Milli(ts)"
 _ENDS = {
@@ -15,13 +15,13 @@ _ENDS = {
 _SETTINGS = {"max_execution_time": 120}
 
 
-def store_time(store: EventStore) -> int:
+def store_time_ms(store: EventStore) -> int:
     """The clock that `stored_at` is read from."""
     return int(store.value("SELECT toUnixTimestamp64Milli(now64(3))"))
 
 
 def _live_since(stored_at: int) -> str:
-    return f"stored_at >= {moment(stored_at)} AND origin = 'live'"
+    return f"stored_at >= {time_literal(stored_at)} AND origin = 'live'"
 
 
 def last_heartbeats(store: EventStore, stored_since: int) -> list[dict[str, Any]]:
@@ -51,13 +51,13 @@ def arrivals(store: EventStore, stored_since: int) -> list[dict[str, Any]]:
     return store.records(" UNION ALL ".join(parts), settings=_SETTINGS)
 
 
-def kafka_notes(store: EventStore, since: int) -> list[tuple[str, int, int]]:
+def kafka_health(store: EventStore, since: int) -> list[tuple[str, int, int]]:
     """For each topic that workers have reported on since then: its name, its present lag, and the records it lost."""
     return store.query(
         f"""SELECT splitByChar('/', place)[1] AS topic, toInt64(max(lag) * 1000), sum(lost)
             FROM (
                 SELECT place, argMaxIf(seconds, ts, kind = 'lag') AS lag, sumIf(count, kind = 'gap') AS lost
-                FROM pipeline_health WHERE kind IN ('lag', 'gap') AND ts >= {moment(since)} GROUP BY place)
+                FROM pipeline_health WHERE kind IN ('lag', 'gap') AND ts >= {time_literal(since)} GROUP BY place)
             GROUP BY topic"""
     )
 
@@ -76,7 +76,7 @@ def end_of_data(store: EventStore, origins: Sequence[str], since: int) -> int:
     """The time up to which there are events or heartbeats, given that some are from `since` or later."""
     parts = (
         f"SELECT max({end}{' + 1' * (table == 'rejections')}) AS reach FROM {table} "
-        f"WHERE ts >= {moment(since)} AND {of_origin(origins)}"
+        f"WHERE ts >= {time_literal(since)} AND {of_origin(origins)}"
         for table, end in _ENDS.items()
     )
     return int(store.value(f"SELECT max(reach) FROM ({' UNION ALL '.join(parts)})"))

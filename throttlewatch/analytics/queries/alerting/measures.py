@@ -10,7 +10,7 @@ from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.alerting.selection import (
     Group,
     Selection,
-    between,
+    during_ms,
     grouped,
     key_of,
     of_origin,
@@ -21,12 +21,12 @@ from throttlewatch.analytics.user_sql.guard import TABLES, QueryRefused, check_q
 
 MAX_SQL_ROWS = 100_000
 _MINUTE = "intDiv(toUnixTimestamp64Milli(ts), 60000) * 60000"
-_TIME_RANGE = 2**38  # Over eight years.
+_SPAN_MS = 2**38  # Over eight years.
 _TOP_FIELDS = ("client", "ip", "endpoint", "service", "policy")
 
 
 @dataclass(frozen=True)
-class Cover:
+class Inhibition:
     """Another rule's alerts. A refusal stops counting as soon as its group is under one of them."""
 
     group_by: Sequence[str]
@@ -34,7 +34,7 @@ class Cover:
 
 
 @dataclass(frozen=True)
-class Count:
+class WindowCount:
     """At each moment: the selected refusals of the last `window`, or the `distinct` values of a field among them.
 
     A count rises only with a new row. So a caller who knows the groups that were `already_above` as a range begins
@@ -44,7 +44,7 @@ class Count:
     selection: Selection
     window: int
     distinct: str | None = None
-    cover: Cover | None = None
+    cover: Inhibition | None = None
     already_above: Sequence[Group] | None = None
 
     def above(self, store: EventStore, threshold: int, start: int, end: int) -> list[tuple[Group, int, int, int]]:
@@ -92,14 +92,14 @@ class Count:
             # With a value's number in the high bits, one sort lines up each value's stays. Those that overlap are one.
             moments = f"""
                 SELECT owner, 0 AS throughout,
-                    arrayMap(at -> toInt64(at % {_TIME_RANGE}), arrayFilter(
+                    arrayMap(at -> toInt64(at % {_SPAN_MS}), arrayFilter(
                         (at, before) -> at > before, firsts, arrayShiftRight(lasts, 1))) AS arrivals,
-                    arrayMap(at -> toInt64(at % {_TIME_RANGE}), arrayFilter(
+                    arrayMap(at -> toInt64(at % {_SPAN_MS}), arrayFilter(
                         (at, after) -> after > at OR after = 0, lasts, arrayShiftLeft(firsts, 1))) AS departures
                 FROM (
                     SELECT owner, arrayEnumerateDense(groupArray(item)) AS numbers,
-                        arraySort(arrayMap((n, at) -> n * {_TIME_RANGE} + at, numbers, groupArray(arrives))) AS firsts,
-                        arraySort(arrayMap((n, at) -> n * {_TIME_RANGE} + at, numbers, groupArray(leaves))) AS lasts
+                        arraySort(arrayMap((n, at) -> n * {_SPAN_MS} + at, numbers, groupArray(arrives))) AS firsts,
+                        arraySort(arrayMap((n, at) -> n * {_SPAN_MS} + at, numbers, groupArray(leaves))) AS lasts
                     FROM {groups})"""
         else:
             moments = f"""
@@ -121,7 +121,7 @@ class Count:
         if self.already_above is not None:
             known = periods([(group, start, end) for group in self.already_above], len(self.selection.group_by))
             rows += f""" AND {self.selection.group} IN (SELECT owner FROM {known}
-                UNION ALL SELECT {self.selection.group} FROM rejections WHERE {between(start, end)} AND {rows})"""
+                UNION ALL SELECT {self.selection.group} FROM rejections WHERE {during_ms(start, end)} AND {rows})"""
         leaves, join = f"time + {self.window}", ""
         if self.cover and self.cover.periods:
             leaves = f"if(covers.until > time, least({leaves}, covers.since), {leaves})"
@@ -134,7 +134,7 @@ class Count:
                 SELECT {self.selection.group} AS owner, {text(self.distinct) if self.distinct else 0} AS item,
                     {key_of(self.cover.group_by if self.cover else ())} AS covered_as,
                     toUnixTimestamp64Milli(ts) AS time
-                FROM rejections WHERE {between(start - self.window + 1, end)} AND {rows}) AS refusals {join}
+                FROM rejections WHERE {during_ms(start - self.window + 1, end)} AND {rows}) AS refusals {join}
             WHERE leaves > arrives"""
 
 
@@ -148,7 +148,7 @@ def minute_shares(
         FROM (
             SELECT {selection.group} AS owner, {_MINUTE} AS minute, toUInt128(sum(assumeNotNull(requests))) AS total,
                 sum({"rejected" if selection.enforced else "would_reject"}) AS refused
-            FROM snapshots WHERE {between(start, end)} AND {selection.snapshots()}
+            FROM snapshots WHERE {during_ms(start, end)} AND {selection.snapshots()}
             GROUP BY owner, minute HAVING total >= {min_requests} AND {exceeds})
         GROUP BY owner"""
     return grouped(store, sql)
@@ -158,7 +158,7 @@ def sql_values(
     store: EventStore, sql: str, origins: Sequence[str], start: int, end: int
 ) -> list[tuple[dict[str, str], float]]:
     """`(labels, value)` for each row of a user's query, which sees only the events of `[start, end)`."""
-    rows = f"{between(start, end)} AND {of_origin(origins)}"
+    rows = f"{during_ms(start, end)} AND {of_origin(origins)}"
     tables = ", ".join(
         f"{table} AS (SELECT *, stored_at FROM {table} WHERE {rows})"
         for table in ("rejections", "snapshots", "heartbeats", "demand")
@@ -196,7 +196,7 @@ def most_refused(
         FROM (
             SELECT {selection.group} AS owner, toUnixTimestamp64Milli(ts) AS time, [{", ".join(_TOP_FIELDS)}] AS cells
             FROM rejections
-            WHERE {between(min(alert[1] for alert in alerts), max(alert[2] for alert in alerts))}
+            WHERE {during_ms(min(alert[1] for alert in alerts), max(alert[2] for alert in alerts))}
                 AND {selection.rejections()}) AS refusals
         JOIN {periods(alerts, len(selection.group_by))} AS alerts ON refusals.owner = alerts.owner
         ARRAY JOIN {list(_TOP_FIELDS)} AS field, cells AS value

@@ -45,8 +45,8 @@ class Selection:
     def _filters(self) -> list[str]:
         return [
             of_origin(self.origins),
-            *(f"{text(name)} IN {literal(values)}" for name, values in self.where.items()),
-            *(f"{text(name)} NOT IN {literal(values)}" for name, values in self.exclude.items()),
+            *(f"{text(name)} IN {list_literal(values)}" for name, values in self.where.items()),
+            *(f"{text(name)} NOT IN {list_literal(values)}" for name, values in self.exclude.items()),
         ]
 
 
@@ -63,7 +63,7 @@ def _key(parts: Sequence[str]) -> str:
     return f"CAST({parts[0]} AS String)" if len(parts) == 1 else f"tuple({', '.join(['materialize(0)', *parts])})"
 
 
-def literal(values: Sequence[str]) -> str:
+def list_literal(values: Sequence[str]) -> str:
     """Any text, as a list for `IN`. Hexadecimal needs no escaping, in SQL or in the driver's placeholders."""
     return "(" + ", ".join(f"x'{value.encode().hex()}'" for value in values) + ")"
 
@@ -72,13 +72,13 @@ def of_origin(origins: Sequence[str]) -> str:
     return "1" if set(origins) == set(EVERY_ORIGIN) else f"origin IN {tuple(origins)!r}"
 
 
-def moment(milliseconds: int) -> str:
+def time_literal(milliseconds: int) -> str:
     return f"fromUnixTimestamp64Milli({int(milliseconds)}, 'UTC')"
 
 
-def between(start: int, end: int) -> str:
+def during_ms(start: int, end: int) -> str:
     """From `start` up to, but not including, `end`."""
-    return f"ts >= {moment(start)} AND ts < {moment(end)}"
+    return f"ts >= {time_literal(start)} AND ts < {time_literal(end)}"
 
 
 def periods(rows: Sequence[tuple[Group, int, int]], width: int) -> str:

@@ -3,7 +3,7 @@
 from textwrap import dedent
 
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.queries.pages.offenders import OWN_DOING
+from throttlewatch.analytics.queries.pages.offenders import NOT_BY_GLOBAL_LIMIT
 from throttlewatch.analytics.queries.pages.scope import Scope, during
 from throttlewatch.analytics.user_sql.guard import TABLES
 
@@ -87,7 +87,7 @@ def examples(scope: Scope) -> dict[str, str]:
     first_in_range = during(scope.start, scope.end, "first_refused")
     return {
         title: scope.spelled_out(
-            dedent(sql).strip().format(range=scope.where, own_doing=OWN_DOING, first_in_range=first_in_range)
+            dedent(sql).strip().format(range=scope.where, own_doing=NOT_BY_GLOBAL_LIMIT, first_in_range=first_in_range)
         )
         for title, sql in _EXAMPLES.items()
     }

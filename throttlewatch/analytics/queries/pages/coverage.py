@@ -14,7 +14,7 @@ def extent(store: EventStore, scope: Scope) -> tuple[int, int] | None:
     """The seconds of the oldest and the newest row under the scope's filters, whatever its range."""
     where = " AND ".join(["true", *scope.conditions])
     spans = [
-        scope.ask(store, f"SELECT min(ts) AS first, max(ts) AS last, count() AS rows FROM {table} WHERE {where}")[0]
+        scope.query(store, f"SELECT min(ts) AS first, max(ts) AS last, count() AS rows FROM {table} WHERE {where}")[0]
         for table in _tables(scope)
     ]
     times = [int(span[end].timestamp()) for span in spans if span["rows"] for end in ("first", "last")]
@@ -25,7 +25,7 @@ def origins(store: EventStore, scope: Scope) -> set[str]:
     """Where the rows in the scope came from. Empty if there are none."""
     sums = {"rejections": "count()", "snapshots": "sum(rejected)"}
     parts = [f"SELECT origin FROM {scope.rollup(table, 'origin', sums[table])}" for table in _tables(scope)]
-    return {row["origin"] for row in scope.ask(store, " UNION ALL ".join(parts))}
+    return {row["origin"] for row in scope.query(store, " UNION ALL ".join(parts))}
 
 
 def _tables(scope: Scope) -> list[str]:
@@ -44,7 +44,7 @@ def sources(store: EventStore, scope: Scope, now: float) -> list[dict[str, Any]]
         f"max({name}) - least(max({name}), maxIf({name}, NOT since_start)) AS new_{name}"
         for name in ("dropped_rejections", "dropped_snapshots")
     )
-    rows = service.ask(
+    rows = service.query(
         store,
         f"""
         WITH ts >= toDateTime({scope.start:d}) AS since_start
@@ -82,7 +82,7 @@ def _source(row: dict[str, Any], as_of: float) -> dict[str, Any]:
 def lag(store: EventStore, scope: Scope) -> dict[str, Any]:
     """The longest time from sending to storing among each bucket's live heartbeats, in seconds."""
     scope, step = scope.only("service"), max(scope.step(150), MINUTE_SECONDS)
-    rows = scope.ask(
+    rows = scope.query(
         store,
         f"SELECT intDiv(toUInt32(ts), {step}) * {step} AS bucket, "
         f"greatest(max({_LAG_MS}), 0) / 1000 AS seconds "

@@ -11,7 +11,7 @@ from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, NETWORK, Sc
 Caller = Literal["client", "ip", "network"]
 Facet = Literal["policy", "endpoint", "client", "ip", "target", "user_agent"]
 
-OWN_DOING = "key_kind != 'global'"
+NOT_BY_GLOBAL_LIMIT = "key_kind != 'global'"
 """A global limit refuses whoever comes next, so its rejections make nobody an offender."""
 
 NAMED_CLIENTS = 3
@@ -40,11 +40,13 @@ def top_of_each(
 ) -> dict[Caller, dict[str, Any]]:
     """`top` for clients, or for addresses and networks, which one reading of the addresses answers together."""
     column = "client" if "client" in kinds else "ip"
-    callers = scope.rollup("rejections", f"{column}, enforced", "count() AS events", grain=DAY_SECONDS, also=OWN_DOING)
+    callers = scope.rollup(
+        "rejections", f"{column}, enforced", "count() AS events", grain=DAY_SECONDS, also=NOT_BY_GLOBAL_LIMIT
+    )
     named = ", ".join(f"{_KEYS[by].sql} AS the_{by}" for by in kinds)
     # Each grouping set leaves the other's key at its default, which is also what nobody is called.
     is_named = [f"the_{by} != {_KEYS[by].nobody}" for by in kinds]
-    rows = scope.ask(
+    rows = scope.query(
         store,
         f"""
         SELECT *, count() OVER (PARTITION BY is_last_kind) AS callers FROM (
@@ -90,12 +92,12 @@ def _events_over_time(
 ) -> Counter[tuple[object, bool, int]]:
     """The named callers' rejections by name, `enforced` and bucket."""
     keys = ", ".join(f"if({_is_among(by)}, {_KEYS[by].sql}, {_KEYS[by].nobody}) AS the_{by}" for by in names)
-    chosen = f"{OWN_DOING} AND ({' OR '.join(map(_is_among, names))})"
+    chosen = f"{NOT_BY_GLOBAL_LIMIT} AND ({' OR '.join(map(_is_among, names))})"
     cells = scope.rollup(
         "rejections", f"{keys}, enforced", "count() AS events", grain=DAY_SECONDS, step=step, also=chosen
     )
     events: Counter[tuple[object, bool, int]] = Counter()
-    for cell in scope.ask(store, f"SELECT * FROM {cells}", **{f"{by}_names": names[by] for by in names}):
+    for cell in scope.query(store, f"SELECT * FROM {cells}", **{f"{by}_names": names[by] for by in names}):
         for by in names:
             events[cell[f"the_{by}"], cell["enforced"], cell["bucket"]] += cell["events"]
     return events
@@ -111,7 +113,7 @@ def _network_name(first: IPv6Address) -> str:
 
 def facet(store: EventStore, scope: Scope, column: Facet, limit: int) -> dict[str, Any]:
     """The commonest values of a column, and the `count` of all its values."""
-    rows = scope.ask(
+    rows = scope.query(
         store,
         f"SELECT {column} AS name, countIf(enforced) AS rejections, countIf(NOT enforced) AS log_only, "
         f"count() OVER () AS names FROM rejections WHERE {scope.where} AND name != '' "
@@ -121,22 +123,23 @@ def facet(store: EventStore, scope: Scope, column: Facet, limit: int) -> dict[st
 
 
 def profile(store: EventStore, scope: Scope) -> dict[str, Any]:
-    return scope.ask(
+    return scope.query(
         store,
         "SELECT countIf(enforced) AS rejections, countIf(NOT enforced) AS log_only, "
-        f"countIf(enforced AND NOT {OWN_DOING}) AS by_global_limits, countIf(origin = 'replay') AS simulated, "
+        f"countIf(enforced AND NOT {NOT_BY_GLOBAL_LIMIT}) AS by_global_limits, "
+        "countIf(origin = 'replay') AS simulated, "
         f"minOrNull(ts) AS first_seen, maxOrNull(ts) AS last_seen FROM rejections WHERE {scope.where}",
     )[0]
 
 
-def patience(store: EventStore, scope: Scope) -> dict[str, Any]:
+def retry_behaviour(store: EventStore, scope: Scope) -> dict[str, Any]:
     """Of the `waits` that a caller was told to make, how many it cut short (`early`), and a `verdict`.
 
     A wait is in whole seconds, as the header gives it. A key's refusals within one clock second are one wait, since
     parallel requests leave before the first answer is back.
     Whoever returns early is refused again, so the rejections alone tell.
     """
-    [found] = scope.ask(
+    [found] = scope.query(
         store,
         f"""
         SELECT count() AS waits, countIf(back_ms > 0 AND back_ms + 1 < until_ms) AS early
@@ -165,8 +168,8 @@ def addresses_of(store: EventStore, scope: Scope, by: Caller, names: Sequence[st
     The signs are read from all of an address's rejections in the range, since a filter could hide them.
     """
     everything, denied = scope.only(), NETWORK if by == "network" else "ip"
-    chosen = " AND ".join([f"enforced AND {OWN_DOING} AND {_is_among(by)}", *scope.conditions])
-    return scope.ask(
+    chosen = " AND ".join([f"enforced AND {NOT_BY_GLOBAL_LIMIT} AND {_is_among(by)}", *scope.conditions])
+    return scope.query(
         store,
         f"""
         SELECT ip, countIf({chosen}) AS rejections, uniqExactIf(user, user != '') AS users,

@@ -44,12 +44,12 @@ _STEPS = (
 _ROLLUP_TIME = {HOUR_SECONDS: "toStartOfHour(ts)", DAY_SECONDS: "toStartOfDay(ts)"}
 
 
-def moment(seconds: float) -> datetime:
+def utc_datetime(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 
 
 def during(start: int, end: int, time: str = "ts") -> str:
-    return f"{time} >= '{moment(start):%F %T}' AND {time} < '{moment(end):%F %T}'"
+    return f"{time} >= '{utc_datetime(start):%F %T}' AND {time} < '{utc_datetime(end):%F %T}'"
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Scope:
         """`sql` with the filters' values written in, for people to read and change."""
         return re.sub(r"\{(\w+):String\}", lambda found: format_str(self.filters[found[1]]), sql)
 
-    def ask(self, store: EventStore, sql: str, **parameters: Any) -> list[dict[str, Any]]:
+    def query(self, store: EventStore, sql: str, **parameters: Any) -> list[dict[str, Any]]:
         return store.records(sql, {**self.filters, **parameters}, {"max_execution_time": LONGEST_QUERY_SECONDS})
 
     def rollup(

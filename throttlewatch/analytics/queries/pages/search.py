@@ -17,7 +17,7 @@ def page(store: EventStore, scope: Scope, limit: int, before: str = "") -> dict[
         time = f"fromUnixTimestamp64Milli(toInt64({parts[1]}), 'UTC')"
         older = f"ts <= {time} AND (ts, source, seq) < ({time}, {{source:String}}, {parts[2]})"
         cursor = {"source": parts[3]}
-    rows = scope.ask(
+    rows = scope.query(
         store,
         f"SELECT * FROM rejections WHERE {scope.where} AND {older} "
         f"ORDER BY ts DESC, source DESC, seq DESC LIMIT {limit + 1:d}",

@@ -62,7 +62,7 @@ def totals(store: EventStore, scope: Scope) -> dict[str, Any]:
 
 def throttled_clients(store: EventStore, scope: Scope) -> int:
     clients = scope.rollup("rejections", "client", None, grain=DAY_SECONDS, also="enforced")
-    count: int = scope.ask(store, f"SELECT uniqExact(client) AS clients FROM {clients}")[0]["clients"]
+    count: int = scope.query(store, f"SELECT uniqExact(client) AS clients FROM {clients}")[0]["clients"]
     return count
 
 
@@ -92,7 +92,7 @@ def waits(store: EventStore, scope: Scope) -> dict[str, Any]:
     wait = f"roundDown(ifNull(retry_after, -1), {_WAIT_BINS}) AS wait"
     cells = scope.rollup("rejections", wait, "count() AS events", step=step, also="enforced")
     counts: dict[tuple[int, int], int] = defaultdict(int)
-    for row in scope.ask(store, f"SELECT * FROM {cells}"):
+    for row in scope.query(store, f"SELECT * FROM {cells}"):
         counts[row["wait"], row["bucket"]] += row["events"]
     return {
         "step": step,
@@ -107,7 +107,7 @@ def choices(store: EventStore, scope: Scope, most: int = 500) -> dict[str, list[
     """The services, policies and endpoints seen in the range, for the filters to offer."""
     everything = scope.only()
     keys = "service, policy, endpoint"
-    rows = everything.ask(
+    rows = everything.query(
         store,
         f"SELECT {keys} FROM {everything.rollup('rejections', keys, 'count()')} UNION DISTINCT "
         f"SELECT {keys} FROM {everything.rollup('snapshots', keys, 'sum(rejected)')}",
@@ -124,20 +124,20 @@ def _step(store: EventStore, scope: Scope, most_buckets: int) -> int:
     step = scope.step(most_buckets)
     if step >= MINUTE_SECONDS or not scope.has_traffic:
         return step
-    [found] = scope.ask(store, f"SELECT countIf({step} % seconds != 0) AS longer FROM snapshots WHERE {scope.where}")
+    [found] = scope.query(store, f"SELECT countIf({step} % seconds != 0) AS longer FROM snapshots WHERE {scope.where}")
     return MINUTE_SECONDS if found["longer"] else step
 
 
 def _rows(store: EventStore, scope: Scope, by: Part | None = None, step: int | None = None) -> list[dict[str, Any]]:
     keys = f"service, {by}, " if by else ""
     rejections = scope.rollup("rejections", keys + "enforced", "count() AS events", step=step)
-    rows = scope.ask(store, f"SELECT * FROM {rejections}")
+    rows = scope.query(store, f"SELECT * FROM {rejections}")
     if scope.has_traffic:
         once = f"policy != '{ALL_POLICIES}'" if by == "policy" else scope.each_request_once
         snapshots = scope.rollup(
             "snapshots", keys + "isNull(requests) AS unknown", _SNAPSHOT_SUMS, step=step, also=once
         )
-        rows += scope.ask(store, f"SELECT * FROM {snapshots}")
+        rows += scope.query(store, f"SELECT * FROM {snapshots}")
     return rows
 
 

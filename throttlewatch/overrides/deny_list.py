@@ -60,7 +60,9 @@ def network_of(ip: str) -> str | None:
     return address.key if ":" in address.text else str(ip_network(f"{address.text}/24", strict=False))
 
 
-def draw_up(addresses: Iterable[Mapping[str, Any]], never_block: Sequence[Network], whole_networks: bool) -> DenyList:
+def build_deny_list(
+    addresses: Iterable[Mapping[str, Any]], never_block: Sequence[Network], whole_networks: bool
+) -> DenyList:
     """From the rows of `offenders.addresses_of`. One shared address spares the whole of its network."""
     off_limits = [(network, f"in never_block ({network})") for network in never_block]
     off_limits += [(ip_network(text), reason) for reason, listed in _OFF_LIMITS.items() for text in listed.split()]

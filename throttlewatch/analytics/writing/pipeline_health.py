@@ -1,4 +1,4 @@
-"""The pipeline's notes on itself, kept in ClickHouse so that any process can read them."""
+"""The pipeline's records of its own health, kept in ClickHouse so that any process can read them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from throttlewatch.events import encode_lines
 
 
 @dataclass(frozen=True)
-class Note:
+class HealthRecord:
     """By `kind`, `count` is: records that a partition is behind (lag), records that Kafka removed unread (gap),
     events that came again and were skipped (duplicates), or extra copies removed from a table (repair).
 
@@ -40,13 +40,13 @@ class Lag:
 class PipelineHealth:
     lag: Lag | None
     """None if no Kafka worker has reported for a day."""
-    gaps: list[Note]
-    repairs: list[Note]
+    gaps: list[HealthRecord]
+    repairs: list[HealthRecord]
     duplicates: int
 
 
-def record(store: EventStore, notes: Iterable[Note]) -> None:
-    if lines := encode_lines(notes):
+def write_health(store: EventStore, health_records: Iterable[HealthRecord]) -> None:
+    if lines := encode_lines(health_records):
         store.insert("pipeline_health", lines, {"date_time_input_format": "best_effort"})
 
 
@@ -70,10 +70,10 @@ def read_health(store: EventStore, start: datetime, end: datetime | None = None)
     rows = store.query(
         f"SELECT * FROM pipeline_health WHERE kind IN ('gap', 'repair') AND {during} ORDER BY ts DESC", parameters
     )
-    notes = [Note(*row) for row in rows]
+    health_records = [HealthRecord(*row) for row in rows]
     return PipelineHealth(
         read_lag(store),
-        [note for note in notes if note.kind == "gap"],
-        [note for note in notes if note.kind == "repair"],
+        [each for each in health_records if each.kind == "gap"],
+        [each for each in health_records if each.kind == "repair"],
         store.value(f"SELECT sum(count) FROM pipeline_health WHERE kind = 'duplicates' AND {during}", parameters),
     )

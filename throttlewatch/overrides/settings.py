@@ -3,6 +3,6 @@
 from pydantic import BaseModel, IPvAnyNetwork
 
 
-class DashboardSettings(BaseModel):
+class OverrideSettings(BaseModel):
     never_block: list[IPvAnyNetwork] = []
     """Networks that no deny list names: your offices, partners, monitors and CDN."""

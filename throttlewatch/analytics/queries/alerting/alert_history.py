@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.queries.alerting.selection import literal, moment
+from throttlewatch.analytics.queries.alerting.selection import list_literal, time_literal
 
 
 def write_alerts(store: EventStore, alerts: Sequence[Any]) -> None:
@@ -17,16 +17,18 @@ def write_alerts(store: EventStore, alerts: Sequence[Any]) -> None:
 
 def read_alerts(store: EventStore, start: int, end: int, alert_id: str | None = None) -> list[dict[str, Any]]:
     """The alerts that were firing at some time in `[start, end)`."""
-    chosen = "1" if alert_id is None else f"id IN {literal([alert_id])}"
+    chosen = "1" if alert_id is None else f"id IN {list_literal([alert_id])}"
     return store.records(
         f"""SELECT * FROM alerts
-            WHERE {chosen} AND fired_at < {moment(end)} AND (resolved_at IS NULL OR resolved_at > {moment(start)})"""
+            WHERE {chosen} AND fired_at < {time_literal(end)}
+                AND (resolved_at IS NULL OR resolved_at > {time_literal(start)})"""
     )
 
 
 def delete_alerts(store: EventStore, values: Sequence[str]) -> None:
     """Erase the alerts that have one of these values as a label."""
     store.command(
-        f"ALTER TABLE alert_versions DELETE WHERE arrayExists(label -> label IN {literal(values)}, mapValues(labels))",
+        "ALTER TABLE alert_versions "
+        f"DELETE WHERE arrayExists(label -> label IN {list_literal(values)}, mapValues(labels))",
         settings={"mutations_sync": 2},
     )

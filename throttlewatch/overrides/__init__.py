@@ -1,0 +1,1 @@
+"""Acting on callers: whom to block, and whom never to."""
