@@ -1,4 +1,4 @@
-"""Counters in this process. Other stores extend this one, and fall back to it."""
+"""Counters in this process."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -11,16 +11,12 @@ from throttlewatch.limiter.model import Claim, GiveBack
 class MemoryStore:
     name = "memory"
     poll_seconds = float("inf")
-    """How often a queued request must look for slots that other processes have freed."""
+    in_process = True
 
     def __init__(self, lock: threading.Lock, clock: Callable[[], float]) -> None:
         self._lock, self._clock = lock, clock
 
     def take(self, claims: Sequence[Claim], charge: bool) -> GiveBack | None:
-        """Answer every claim at one instant. If `charge` is set and no enforced policy refuses, charge them.
-
-        Returns a way to undo the charges, or None if the request was not admitted.
-        """
         self._lock.acquire()
         try:
             now = floor(self._clock() * 1e6 + 0.5)
@@ -48,11 +44,10 @@ class MemoryStore:
                 claim.policy.table.give_back(claim.key, taken_at, claim.cost)
 
     def was_degraded(self) -> bool:
-        """Whether limits have been per process, against the policy file's wish, since the last call."""
         return False
 
     def after_fork(self) -> None:
-        """Forget what belongs to the parent process."""
+        pass
 
     def close(self) -> None:
-        """Stop threads and close connections. The next request opens them again."""
+        pass

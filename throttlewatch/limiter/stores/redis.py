@@ -1,11 +1,11 @@
-"""Counters in Redis or Valkey, shared by every worker and host. While it is away, each process counts by itself."""
+"""Counters in Redis or Valkey, shared by every worker and host."""
 
 import asyncio
-import logging
 import os
 import struct
 import threading
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from operator import attrgetter
 
@@ -15,18 +15,17 @@ from throttlewatch.limiter.model import Claim, GiveBack
 from throttlewatch.limiter.policies.policy import Policy
 from throttlewatch.limiter.policies.schema import ConfigError, LimiterConfig
 from throttlewatch.limiter.stores.algorithms import SECOND_US, TABLES, SlidingWindow, TokenBucket
-from throttlewatch.limiter.stores.memory import MemoryStore
+from throttlewatch.limiter.stores.factory import open_store
+from throttlewatch.limiter.stores.protocol import Store, StoreUnavailable
 from throttlewatch.limiter.stores.redis_link import FAILURES, Call, Link
 from throttlewatch.limiter.ticker import Ticker
-
-log = logging.getLogger("throttlewatch.limiter")
 
 _MOST_KNOWN_REFUSALS = 20_000
 _TERMS = struct.Struct("<8d")
 _terms_of = attrgetter("policy", "key", "cost")
 
 
-class _Question(Struct, gc=False):
+class _ScriptInput(Struct, gc=False):
     keys: tuple[bytes, ...]
     terms: bytes
 
@@ -42,12 +41,13 @@ class _Refusal(Struct, gc=False):
     numbers: Sequence[tuple[int, ...]]
 
 
-class RedisStore(MemoryStore):
+class SharedRedisStore:
+    in_process = False
     name = "redis"
     poll_seconds = 0.05
 
-    def __init__(self, lock: threading.Lock, clock: Callable[[], float], config: LimiterConfig) -> None:
-        super().__init__(lock, clock)
+    def __init__(self, clock: Callable[[], float], config: LimiterConfig) -> None:
+        self._clock = clock
         try:
             self._link = Link(config.store, config.store_timeout)
         except (ValueError, TypeError) as error:
@@ -55,50 +55,40 @@ class RedisStore(MemoryStore):
         self._prefix = f"throttlewatch:{config.service}|"
         self._lease_us = round(config.lease * SECOND_US)
         self._parts = lru_cache(maxsize=4096)(self._make_parts)
-        self._upkeep = Ticker("throttlewatch-redis", min(1.0, config.lease / 4), self._keep_up)
+        self._upkeep = Ticker("throttlewatch-redis", min(1.0, config.lease / 4), self._renew_leases)
         self._leases: dict[bytes, list[bytes]] = {}
         self._refusals: dict[object, _Refusal] = {}
-        self._away = self._was_away = False
 
     def take(self, claims: Sequence[Claim], charge: bool) -> GiveBack | None:
-        if not self._away and claims:
-            asked_at = self._clock()
-            if self._refusals and self._recall(claims, asked_at):
-                return None
-            question, lease = self._question(claims), _new_lease(claims)
-            try:
-                reply = self._link.call(question.call(b"take" if charge else b"look", lease))
-            except FAILURES as error:
-                self._fall_back(error)
-            else:
-                return self._read(reply, question, claims, charge, asked_at, lease, on_loop=False)
-        return super().take(claims, charge)
+        asked_at = self._clock()
+        if self._refusals and self._recall(claims, asked_at):
+            return None
+        script_input, lease = self._script_input(claims), _new_lease(claims)
+        reply = self._call(script_input.call(b"take" if charge else b"look", lease))
+        return self._read(reply, script_input, claims, charge, asked_at, lease, on_loop=False)
 
     async def atake(self, claims: Sequence[Claim], charge: bool) -> GiveBack | None:
-        if not self._away and claims:
-            asked_at = self._clock()
-            if self._refusals and self._recall(claims, asked_at):
-                return None
-            question, lease = self._question(claims), _new_lease(claims)
-            try:
-                reply = await self._link.submit(question.call(b"take" if charge else b"look", lease))
-            except FAILURES as error:
-                self._fall_back(error)
-            except asyncio.CancelledError:
-                if lease:
-                    self._return(0, lease, True, [claim for claim in claims if claim.policy.concurrent])
-                raise
-            else:
-                return self._read(reply, question, claims, charge, asked_at, lease, on_loop=True)
-        return super().take(claims, charge)
+        asked_at = self._clock()
+        if self._refusals and self._recall(claims, asked_at):
+            return None
+        script_input, lease = self._script_input(claims), _new_lease(claims)
+        try:
+            reply = await self._link.submit(script_input.call(b"take" if charge else b"look", lease))
+        except FAILURES as error:
+            raise StoreUnavailable(error) from error
+        except asyncio.CancelledError:
+            if lease:
+                self._return(0, lease, True, [claim for claim in claims if claim.policy.concurrent])
+            raise
+        return self._read(reply, script_input, claims, charge, asked_at, lease, on_loop=True)
 
-    def _question(self, claims: Sequence[Claim]) -> _Question:
+    def _script_input(self, claims: Sequence[Claim]) -> _ScriptInput:
         keys, terms = [], b""
         for claim in claims:
             prefix, packed = self._parts(claim.policy, claim.cost)
             keys.append(prefix + claim.key.encode(errors="surrogatepass"))
             terms += packed
-        return _Question(tuple(keys), terms)
+        return _ScriptInput(tuple(keys), terms)
 
     def _make_parts(self, policy: Policy, cost: int) -> tuple[bytes, bytes]:
         """The start of a policy's Redis keys, and its terms as the script reads them."""
@@ -122,7 +112,7 @@ class RedisStore(MemoryStore):
     def _read(
         self,
         reply: bytes,
-        question: _Question,
+        script_input: _ScriptInput,
         claims: Sequence[Claim],
         charge: bool,
         asked_at: float,
@@ -146,7 +136,7 @@ class RedisStore(MemoryStore):
         if not charge:
             return None
         if lease:
-            pairs = zip(question.keys, claims, strict=True)
+            pairs = zip(script_input.keys, claims, strict=True)
             if held := [key for key, claim in pairs if claim.policy.concurrent and not claim.wait_us]:
                 self._leases[lease] = held
                 self._upkeep.start()
@@ -155,60 +145,46 @@ class RedisStore(MemoryStore):
     def _return(self, taken_at: int, lease: bytes, on_loop: bool, claims: Sequence[Claim]) -> Awaitable[object] | None:
         if any(claim.policy.concurrent for claim in claims):
             self._leases.pop(lease, None)
-        if self._away:
-            return None
-        call = self._question(claims).call(b"give", lease, taken_at)
-        if on_loop and asyncio._get_running_loop() is not None:
-            return asyncio.ensure_future(self._await_quietly(self._link.submit(call)))
-        self._call_quietly(call)
+        call = self._script_input(claims).call(b"give", lease, taken_at)
+        if on_loop:
+            with suppress(RuntimeError):  # A handler's thread has no loop.
+                return asyncio.gather(self._link.submit(call), return_exceptions=True)
+        self._call(call)
         return None
 
-    def _call_quietly(self, call: Call) -> bool:
+    def _call(self, call: Call) -> bytes:
         try:
-            self._link.call(call)
+            return self._link.call(call)
         except FAILURES as error:
-            self._fall_back(error)
-            return False
-        return True
+            raise StoreUnavailable(error) from error
 
-    async def _await_quietly(self, reply: Awaitable[bytes]) -> None:
-        try:
-            await reply
-        except FAILURES as error:
-            self._fall_back(error)
+    def probe(self) -> None:
+        """A write, because a replica or a full server still answers PING."""
+        probe = _ScriptInput((f"{self._prefix}probe".encode(),), _TERMS.pack(1, 1, 10**9, SECOND_US, 0, 0, 0, 1))
+        self._call(probe.call(b"take", b""))
 
-    def _fall_back(self, error: Exception) -> None:
-        if not self._away:
-            log.warning("Redis is away (%s). Until it is back, each process applies the limits by itself.", error)
-        self._away = self._was_away = True
-        self._upkeep.start()
-
-    def _keep_up(self) -> None:
-        """Renew the leases of requests in flight, and look for a Redis that has come back."""
-        if self._away:
-            # A write, because a replica or a full server still answers PING.
-            probe = _Question((f"{self._prefix}probe".encode(),), _TERMS.pack(1, 1, 10**9, SECOND_US, 0, 0, 0, 1))
-            if not self._call_quietly(probe.call(b"take", b"")):
-                return
-            self._away = False
-            log.warning("Redis is back, and limits are shared again.")
+    def _renew_leases(self) -> None:
         if held := [(key, lease) for lease, keys in self._leases.copy().items() for key in keys]:
             keys, leases = zip(*held, strict=True)
-            self._call_quietly((len(keys), *keys, b"renew", *leases, self._lease_us))
+            with suppress(StoreUnavailable):
+                self._call((len(keys), *keys, b"renew", *leases, self._lease_us))
 
     def was_degraded(self) -> bool:
-        was_away, self._was_away = self._was_away, self._away
-        return was_away
+        return False
 
     def after_fork(self) -> None:
         self._upkeep.after_fork()
         self._link.forget()
-        self._leases, self._away, self._was_away = {}, False, False
+        self._leases = {}
 
     def close(self) -> None:
         self._upkeep.stop()
         self._link.close()
-        self._away = False
+
+
+def RedisStore(lock: threading.Lock, clock: Callable[[], float], config: LimiterConfig) -> Store:
+    """Redis with its fallback, for callers that do not use `open_store`."""
+    return open_store(config, lock, clock)
 
 
 def _new_lease(claims: Sequence[Claim]) -> bytes:

@@ -30,16 +30,15 @@ class Link:
         self._pool = redis.ConnectionPool.from_url(url, **options)
         self._async_pool = redis.asyncio.ConnectionPool.from_url(url, **options)
         self._idle: list[Any] = [_connection(self._pool)]
-        self._lanes: dict[asyncio.AbstractEventLoop, _Lane] = {}
+        self._by_loop: dict[asyncio.AbstractEventLoop, _LoopConnection] = {}
         self._script = SCRIPT
         self._digest = hashlib.sha1(SCRIPT, usedforsecurity=False).hexdigest().encode()
 
     def call(self, call: Call) -> bytes:
         try:
-            connection = self._idle.pop()
+            connection, was_open = self._idle.pop(), True
         except IndexError:
-            connection = _connection(self._pool)
-        was_open = connection._sock is not None
+            connection, was_open = _connection(self._pool), False
         try:
             try:
                 return self._exchange(connection, call)
@@ -63,22 +62,24 @@ class Link:
     def submit(self, call: Call) -> "asyncio.Future[bytes]":
         """Start a call on the running loop. Calls from one loop run in order."""
         loop = asyncio.get_running_loop()
-        lane = self._lanes.get(loop)
-        if lane is None:
-            lane = _Lane(loop, _connection(self._async_pool), self._script, self._digest)
-            self._lanes = {other: kept for other, kept in self._lanes.items() if not other.is_closed()} | {loop: lane}
-        return lane.submit(call)
+        pipeline = self._by_loop.get(loop)
+        if pipeline is None:
+            pipeline = _LoopConnection(loop, _connection(self._async_pool), self._script, self._digest)
+            self._by_loop = {other: kept for other, kept in self._by_loop.items() if not other.is_closed()} | {
+                loop: pipeline
+            }
+        return pipeline.submit(call)
 
     def forget(self) -> None:
-        self._idle, self._lanes = [], {}
+        self._idle, self._by_loop = [], {}
 
     def close(self) -> None:
-        idle, lanes = self._idle, self._lanes
+        idle, by_loop = self._idle, self._by_loop
         self.forget()
         for connection in idle:
             connection.disconnect()
-        for lane in lanes.values():
-            lane.close()
+        for pipeline in by_loop.values():
+            pipeline.close()
 
 
 def _connection(pool: Any) -> Any:
@@ -88,7 +89,7 @@ def _connection(pool: Any) -> Any:
 _Batch = list[tuple[Call, "asyncio.Future[bytes]"]]
 
 
-class _Lane:
+class _LoopConnection:
     """One loop's connection. Calls that arrive during a round trip share the next, so a burst needs no more sockets."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, connection: Any, script: bytes, digest: bytes) -> None:
