@@ -26,7 +26,7 @@ from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.pages.offenders import NOT_BY_GLOBAL_LIMIT
 from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, NETWORK, during
 from throttlewatch.server.access import Tokens
-from throttlewatch.server.app import create_app
+from throttlewatch.server.dashboard_app import create_dashboard_app
 from throttlewatch.server.settings import Settings
 
 DAYS, CLIENTS, TOP = 30, 200_000, 8
@@ -71,7 +71,7 @@ def _client(store: EventStore) -> TestClient:
         return END.timestamp() - 1
 
     settings = Settings()
-    app = create_app(store, AlertApi(store, settings, clock), settings, Tokens("i", "v", "a"), clock=clock)
+    app = create_dashboard_app(store, AlertApi(store, settings, clock), settings, Tokens("i", "v", "a"), clock=clock)
     return TestClient(app, headers={"Authorization": "Bearer v"})
 
 

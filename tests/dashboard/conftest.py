@@ -9,7 +9,7 @@ from throttlewatch.alerts.api import AlertApi
 from throttlewatch.alerts.service import AlertService
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.server.access import Tokens
-from throttlewatch.server.app import create_app
+from throttlewatch.server.dashboard_app import create_dashboard_app
 from throttlewatch.server.settings import Settings
 
 
@@ -24,7 +24,7 @@ def site(store):
         return site.now
 
     site.alert_api = AlertApi(store, settings, clock)
-    site.app = create_app(store, site.alert_api, settings, site.tokens, clock=clock)
+    site.app = create_dashboard_app(store, site.alert_api, settings, site.tokens, clock=clock)
     site.evaluate = AlertService(store, settings, clock).evaluate
     site.write = lambda events, origin="live": EventWriter(store).write_events(list(events), origin)
     site.anonymous = TestClient(site.app, follow_redirects=False)

@@ -7,7 +7,6 @@ from fastapi.openapi.utils import get_openapi
 from fastapi.testclient import TestClient
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.overrides.settings import OverrideSettings
 from throttlewatch.server.access import SESSION_SECONDS, load_tokens
 from throttlewatch.server.app import create_app
 from throttlewatch.server.login import FAILURES_A_MINUTE
@@ -58,7 +57,7 @@ def test_only_health_login_and_static_files_are_open(site):
 
 
 def test_without_pages_there_is_only_health(site):
-    client = TestClient(create_app(site.store, site.alert_api, OverrideSettings(), site.tokens, pages=False))
+    client = TestClient(create_app(site.tokens))
     assert [client.get(path).status_code for path in ("/healthz", "/", "/login")] == [200, 404, 404]
 
 

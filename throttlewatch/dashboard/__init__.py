@@ -1,1 +1,1 @@
-"""The web pages, their JSON endpoints and access control."""
+"""The web pages and their JSON endpoints."""

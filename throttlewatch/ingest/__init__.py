@@ -1,1 +1,1 @@
-"""Ways into the store: the Kafka worker, HTTP intake, log readers and replay."""
+"""Ways into the store: the Kafka worker, HTTP intake and log readers."""

@@ -1,32 +1,21 @@
-"""Puts the web application together."""
+"""What the web application of every process has: access checks, safe headers, errors and `/healthz`."""
 
-import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
-from urllib.parse import urlencode
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Self
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse, RedirectResponse
+from fastapi.responses import JSONResponse
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.alerts.api import AlertApi, NotFound
-from throttlewatch.analytics.engine.store import EventStore, StoreError
+from throttlewatch.analytics.engine.store import StoreError
 from throttlewatch.analytics.user_sql.guard import QueryBusy
-from throttlewatch.dashboard import assets
-from throttlewatch.dashboard.routes import alerts, events, health, offenders, overview, sql, tuning
-from throttlewatch.dashboard.web import render
-from throttlewatch.overrides.settings import OverrideSettings
-from throttlewatch.server import login
 from throttlewatch.server.access import Access, Tokens
-
-ROUTERS = (overview.router, offenders.router, events.router, alerts.router, tuning.router, sql.router, health.router)
-
-MAX_PAGE_REQUESTS = 12
-"""Requests for pages and panels served at once. The rest wait without a thread, which leaves threads for ingest."""
 
 _HEADERS = {
     # Plotly styles its charts inline.
@@ -38,74 +27,47 @@ _HEADERS = {
 }
 
 
+@dataclass(frozen=True)
+class HttpError:
+    status: int
+    detail: str
+    headers: Mapping[str, str] | None = None
+
+    @classmethod
+    def of(cls, cause: Exception) -> Self:
+        if isinstance(cause, HTTPException):
+            return cls(cause.status_code, cause.detail, cause.headers)
+        if isinstance(cause, RequestValidationError):
+            return cls(400, "; ".join(f"`{problem['loc'][-1]}`: {problem['msg']}" for problem in cause.errors()))
+        if isinstance(cause, StoreError | QueryBusy):
+            return cls(503, str(cause), {"Retry-After": "5"})
+        return cls(400, str(cause))
+
+    def as_json(self) -> Response:
+        return JSONResponse({"detail": self.detail}, self.status, self.headers)
+
+
+async def _error_as_json(request: Request, cause: Exception) -> Response:
+    return HttpError.of(cause).as_json()
+
+
 def create_app(
-    store: EventStore,
-    alert_api: AlertApi,
-    settings: OverrideSettings,
     tokens: Tokens,
-    *,
-    pages: bool = True,
     clock: Callable[[], float] = time.time,
+    on_error: Callable[[Request, Exception], Awaitable[Response]] = _error_as_json,
 ) -> FastAPI:
-    """Without `pages` there is only `/healthz`, and `app.state.access` for routers that are added later."""
+    """Routers that are added later check their callers with `app.state.access`."""
     app = FastAPI(openapi_url=None)
-    app.state.store, app.state.alert_api, app.state.settings, app.state.clock = store, alert_api, settings, clock
-    app.state.access = access = Access(tokens, clock)
-    app.state.has_pages = pages
+    app.state.access, app.state.clock = Access(tokens, clock), clock
     app.add_middleware(_SafeHeaders)
     for failure in (HTTPException, RequestValidationError, ThrottlewatchError):
-        app.add_exception_handler(failure, _explain)
+        app.add_exception_handler(failure, on_error)
 
     @app.get("/healthz")
     async def healthz() -> dict[str, str]:
         return {"status": "ok"}
 
-    if pages:
-        app.include_router(assets.router)
-        app.include_router(login.router(access, clock))
-        app.include_router(_private_routes(access))
     return app
-
-
-def _private_routes(access: Access) -> APIRouter:
-    readers = asyncio.Semaphore(MAX_PAGE_REQUESTS)
-
-    async def take_turn() -> AsyncIterator[None]:
-        async with readers:
-            yield
-
-    private = APIRouter(dependencies=[Depends(access.require("viewer")), Depends(take_turn)])
-    for router in ROUTERS:
-        private.include_router(router)
-
-    @private.post("/logout")
-    async def log_out() -> Response:
-        response = Response(status_code=204)
-        response.delete_cookie(access.cookie, httponly=True)
-        return response
-
-    return private
-
-
-async def _explain(request: Request, error: Exception) -> Response:
-    """A page for a browser that navigates, and `{"detail": ...}` for everything else."""
-    headers: Mapping[str, str] | None = None
-    if isinstance(error, HTTPException):
-        status, detail, headers = error.status_code, error.detail, error.headers
-    elif isinstance(error, RequestValidationError):
-        status, detail = 400, "; ".join(f"`{problem['loc'][-1]}`: {problem['msg']}" for problem in error.errors())
-    elif isinstance(error, StoreError | QueryBusy):
-        status, detail, headers = 503, str(error), {"Retry-After": "5"}
-    else:
-        status, detail = 404 if isinstance(error, NotFound) else 400, str(error)
-    navigates = request.method == "GET" and "text/html" in request.headers.get("accept", "")
-    if not (navigates and request.app.state.has_pages):
-        return JSONResponse({"detail": detail}, status, headers)
-    if status == 401:
-        return RedirectResponse(
-            "/login?" + urlencode({"next": f"{request.url.path}?{request.url.query}".rstrip("?")}), 303
-        )
-    return render(request, "error.html", None, status, detail=detail)
 
 
 class _SafeHeaders:

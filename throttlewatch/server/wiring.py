@@ -1,25 +1,29 @@
-"""Wires ingest, alerts and the dashboard into one process."""
+"""Wires ingest, alerts and the dashboard into one process, which imports only the parts that it runs."""
 
 import logging
 import socket
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Protocol
 
 import uvicorn
 from fastapi import Depends, FastAPI
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.alerts.api import AlertApi
-from throttlewatch.alerts.service import AlertService
 from throttlewatch.analytics.engine.store import EventStore, StoreUnavailable
-from throttlewatch.ingest.service import IngestService
 from throttlewatch.server import metrics
 from throttlewatch.server.access import Tokens
 from throttlewatch.server.app import create_app
 from throttlewatch.server.settings import Settings
 
 log = logging.getLogger("throttlewatch")
+
+
+class Service(Protocol):
+    def start(self) -> None: ...
+
+    def stop(self) -> None: ...
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -70,14 +74,24 @@ def pipeline(
         store.query("SELECT 1")
     except StoreUnavailable as error:
         log.warning("%s; starting anyway, and retrying", error)
-    app = create_app(store, AlertApi(store, settings), settings, tokens, pages="dashboard" in parts)
+    if "dashboard" in parts:
+        from throttlewatch.alerts.api import AlertApi
+        from throttlewatch.server.dashboard_app import create_dashboard_app
+
+        app = create_dashboard_app(store, AlertApi(store, settings), settings, tokens)
+    else:
+        app = create_app(tokens)
     require = app.state.access.require
     app.include_router(metrics.router(store), dependencies=[Depends(require("viewer"))])
-    services: list[IngestService | AlertService] = []
+    services: list[Service] = []
     if "ingest" in parts:
+        from throttlewatch.ingest.service import IngestService
+
         services.append(ingest := IngestService(store, settings))
         app.include_router(ingest.router, dependencies=[Depends(require("ingest"))])
     if "alerts" in parts:
+        from throttlewatch.alerts.service import AlertService
+
         services.append(AlertService(store, settings))
     with ExitStack() as running:
         for service in services:

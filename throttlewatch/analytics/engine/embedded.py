@@ -6,13 +6,11 @@ statements, and the next process to make one takes its place.
 
 import fcntl
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from clickhouse_connect.driver.binding import format_str
 from filelock import FileLock, Timeout
 
 from throttlewatch import ThrottlewatchError
@@ -78,12 +76,3 @@ class EmbeddedEngine:
             undo.pop_all()
         self._interface = interface
         return None
-
-
-@contextmanager
-def rows_in_file(rows: bytes | memoryview, format_name: str) -> Iterator[str]:
-    """A SELECT of these rows for the engine in this process. Unlike `FROM INFILE`, it can fill materialized columns."""
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(rows)
-        file.flush()
-        yield f"SELECT * FROM file({format_str(file.name)}, {format_name})"

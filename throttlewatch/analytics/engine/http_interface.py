@@ -15,7 +15,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from clickhouse_connect.driver.binding import format_str, quote_identifier
 
-from throttlewatch.analytics.engine.embedded import rows_in_file
+from throttlewatch.analytics.engine.rows_file import rows_in_file
 
 _INSERT = re.compile(rb"(INSERT INTO [^\n]*?) FORMAT (\w+)\n")
 _TRANSPORT_OPTIONS = {

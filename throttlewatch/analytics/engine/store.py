@@ -20,8 +20,9 @@ from filelock import FileLock
 
 from throttlewatch import ThrottlewatchError
 from throttlewatch.analytics.engine.counters import WriteCounters
-from throttlewatch.analytics.engine.embedded import EmbeddedEngine, rows_in_file
+from throttlewatch.analytics.engine.embedded import EmbeddedEngine
 from throttlewatch.analytics.engine.migrate import migrate
+from throttlewatch.analytics.engine.rows_file import rows_in_file
 
 if TYPE_CHECKING:
     import pyarrow as pa

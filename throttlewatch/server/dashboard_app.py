@@ -1,0 +1,75 @@
+"""The web application of a process that serves the dashboard. No other process imports this."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
+from urllib.parse import urlencode
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.responses import RedirectResponse
+
+from throttlewatch.alerts.api import AlertApi, NotFound
+from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.dashboard import assets
+from throttlewatch.dashboard.routes import alerts, events, health, offenders, overview, sql, tuning
+from throttlewatch.dashboard.web import render
+from throttlewatch.overrides.settings import OverrideSettings
+from throttlewatch.server import login
+from throttlewatch.server.access import Access, Tokens
+from throttlewatch.server.app import HttpError, create_app
+
+ROUTERS = (overview.router, offenders.router, events.router, alerts.router, tuning.router, sql.router, health.router)
+
+MAX_PAGE_REQUESTS = 12
+"""Requests for pages and panels served at once. The rest wait without a thread, which leaves threads for ingest."""
+
+
+def create_dashboard_app(
+    store: EventStore,
+    alert_api: AlertApi,
+    settings: OverrideSettings,
+    tokens: Tokens,
+    *,
+    clock: Callable[[], float] = time.time,
+) -> FastAPI:
+    app = create_app(tokens, clock, _error_page)
+    app.state.store, app.state.alert_api, app.state.settings = store, alert_api, settings
+    app.include_router(assets.router)
+    app.include_router(login.router(app.state.access, clock))
+    app.include_router(_private_routes(app.state.access))
+    return app
+
+
+def _private_routes(access: Access) -> APIRouter:
+    readers = asyncio.Semaphore(MAX_PAGE_REQUESTS)
+
+    async def take_turn() -> AsyncIterator[None]:
+        async with readers:
+            yield
+
+    private = APIRouter(dependencies=[Depends(access.require("viewer")), Depends(take_turn)])
+    for router in ROUTERS:
+        private.include_router(router)
+
+    @private.post("/logout")
+    async def log_out() -> Response:
+        response = Response(status_code=204)
+        response.delete_cookie(access.cookie, httponly=True)
+        return response
+
+    return private
+
+
+async def _error_page(request: Request, cause: Exception) -> Response:
+    """A page for a browser that navigates, and `{"detail": ...}` for everything else."""
+    error = HttpError.of(cause)
+    if isinstance(cause, NotFound):
+        error = replace(error, status=404)
+    if request.method != "GET" or "text/html" not in request.headers.get("accept", ""):
+        return error.as_json()
+    if error.status == 401:
+        return RedirectResponse(
+            "/login?" + urlencode({"next": f"{request.url.path}?{request.url.query}".rstrip("?")}), 303
+        )
+    return render(request, "error.html", None, error.status, detail=error.detail)
