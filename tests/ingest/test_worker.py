@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 import pytest
 from kafka import KafkaAdminClient, KafkaProducer, TopicPartition
+from kafka.errors import CoordinatorNotAvailableError
 
 from tests.support.events import NOON, rejection
 from tests.support.kafka import PASSWORD, USER
@@ -46,7 +47,10 @@ class Topic:
 
     def committed(self):
         group = f"throttlewatch-{self.name}"
-        found = self.admin.list_group_offsets(group)[group].get(self.partition)
+        try:
+            found = self.admin.list_group_offsets(group)[group].get(self.partition)
+        except CoordinatorNotAvailableError:  # The broker's first group is still being set up.
+            return None
         return found and found.offset
 
 

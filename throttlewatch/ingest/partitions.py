@@ -19,6 +19,7 @@ from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.pipeline_health import HealthRecord, write_health
 from throttlewatch.events.delivery.kafka_url import KafkaUrl
 from throttlewatch.ingest.settings import IngestSettings
+from throttlewatch.workarounds import resume_kafka_rejoin
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +60,7 @@ class GroupMember(ConsumerRebalanceListener):  # type: ignore[misc]
         self._assigned: list[TopicPartition] = []
         self._topic_id = ""
         self._records_at_once = 8
-        self._consumer = url.connect(
+        self._consumer, self._cluster = url.connect_with_metadata(
             KafkaConsumer,
             group_id=settings.kafka_group or f"throttlewatch-{url.topic}",
             enable_auto_commit=False,
@@ -86,9 +87,7 @@ class GroupMember(ConsumerRebalanceListener):  # type: ignore[misc]
     def poll(self, seconds: float) -> dict[TopicPartition, list[Any]]:
         """A few megabytes of records, whether each holds one event or thousands."""
         polled: dict[TopicPartition, list[Any]] = {}
-        # kafka-python forgets a rejoin that a change of metadata began and that outlasted its poll, and reads no more.
-        if self._consumer._coordinator.rejoining:
-            self._consumer._coordinator.request_rejoin()
+        resume_kafka_rejoin(self._consumer)
         try:
             polled = self._consumer.poll(int(seconds * 1000), self._records_at_once)
         except (NoOffsetForPartitionError, OffsetOutOfRangeError):
@@ -133,7 +132,7 @@ class GroupMember(ConsumerRebalanceListener):  # type: ignore[misc]
         self._consumer.close(autocommit=False, timeout_ms=2000)
 
     def _current_topic_id(self) -> str:
-        return str(self._consumer._cluster.topic_id(self._topic) or "")
+        return str(self._cluster.topic_id(self._topic) or "")
 
     def _check_topic(self) -> None:
         if self.stored and self._current_topic_id() not in ("", self._topic_id):

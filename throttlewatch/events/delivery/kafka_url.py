@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from throttlewatch.workarounds import watch_kafka_bootstrap
+
 DEFAULT_TOPIC = "throttlewatch.events"
 OPTIONS = {
     "security_protocol": ("PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"),
@@ -60,30 +62,25 @@ class KafkaUrl:
         }
 
     def connect(self, kind: Callable[..., Any], **options: Any) -> Any:
-        """A kafka-python client of this `kind`.
+        """A kafka-python client of this `kind`."""
+        return self.connect_with_metadata(kind, **options)[0]
 
-        Left to itself, one that cannot connect leaks its thread and sockets, and reports any cause as a timeout.
+    def connect_with_metadata(self, kind: Callable[..., Any], **options: Any) -> tuple[Any, Any]:
+        """The client, and the `ClusterMetadata` that it keeps up to date.
+
+        Left to itself, a client that cannot connect leaks its thread and sockets, and reports any cause as a timeout.
         """
         from kafka.errors import KafkaConnectionError, KafkaTimeoutError
-        from kafka.net.compat import KafkaNetClient
 
-        networks, causes = [], set()
+        networks: list[Any] = []
+        causes: set[str] = set()
 
         def network(**config: Any) -> Any:
-            networks.append(made := KafkaNetClient(**config))
-            get_connection = made._manager.get_connection
-
-            def watched(*arguments: Any, **keywords: Any) -> Any:
-                connection = get_connection(*arguments, **keywords)
-                if not made._manager.bootstrapped:
-                    connection.init_future.add_errback(lambda error: causes.add(str(error)))
-                return connection
-
-            made._manager.get_connection = watched
-            return made
+            networks.append(watch_kafka_bootstrap(config, lambda error: causes.add(str(error))))
+            return networks[-1]
 
         try:
-            return kind(**self.client_options, bootstrap_timeout_ms=5000, kafka_client=network, **options)
+            client = kind(**self.client_options, bootstrap_timeout_ms=5000, kafka_client=network, **options)
         except Exception as error:
             # The last attempt is cut short by the deadline, which says nothing of the cause.
             reasons = sorted(cause for cause in causes.copy() if not re.search("Timeout|TimedOut", cause))
@@ -96,6 +93,7 @@ class KafkaUrl:
                 )
                 raise KafkaConnectionError(text) from None
             raise
+        return client, networks[0].cluster
 
     def __str__(self) -> str:
         return f"kafka://{','.join(self.brokers)}/{self.topic}"

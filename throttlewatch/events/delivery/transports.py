@@ -12,6 +12,7 @@ import msgspec
 
 from throttlewatch.events.delivery.kafka_url import KafkaUrl
 from throttlewatch.events.delivery.spool import SpooledBatch
+from throttlewatch.workarounds import keep_kafka_producer_open_at_exit
 
 RECORD_BYTES = 700_000
 """With the line that crosses this mark, a record stays under a broker's default limit of 1 MB."""
@@ -97,8 +98,7 @@ class KafkaTransport:
             max_block_ms=5000,
             request_timeout_ms=15_000,
         )
-        # The producer's own exit hook would run before the limiter has sent its last events.
-        producer._unregister_cleanup()
+        keep_kafka_producer_open_at_exit(producer)
         return producer
 
     def close(self) -> None:
