@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.events import rejection, snapshot
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.user_sql import guard
+from throttlewatch.analytics.user_sql import allow_list, guard
 from throttlewatch.analytics.user_sql.guard import QueryBusy, QueryRefused, run_query
 from throttlewatch.analytics.writing.writer import EventWriter
 
@@ -119,6 +119,12 @@ def own_socket():
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.setblocking(False)
         yield server
+
+
+def test_functions_stay_allowed_when_an_engine_files_them_under_another_category(filled, monkeypatch):
+    monkeypatch.setattr(allow_list, "_CATEGORIES", [])
+    monkeypatch.setattr(allow_list, "_functions", {})
+    assert run_query(filled, "SELECT rank() OVER (), dense_rank() OVER (), lcase('A')").rows == [[1, 1, "a"]]
 
 
 def test_truncation_is_shown(filled):

@@ -7,6 +7,7 @@ identifier is checked, not only calls and FROM clauses.
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.resources import files
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -21,14 +22,11 @@ _CATEGORIES = [
     *("Aggregate Functions", "Arithmetic", "Arrays", "Bit", "Comparison", "Conditional", "Dates and Times"),
     *("Distance", "Encoding", "Hash", "IP Address", "JSON", "Logical", "Map", "Mathematical", "Null"),
     *("Random Number", "Rounding", "String", "String Replacement", "String Search", "String Splitting"),
-    *("Time Window", "Tuple", "Type Conversion", "ULID", "URL", "UUID"),
+    *("Time Window", "Tuple", "Type Conversion", "ULID", "URL", "UUID", "Window Functions"),
 ]
-_ALSO_ALLOWED = [
-    *("_CAST", "bar", "byteSize", "caseWithExpression", "countDigits", "digits", "formatReadableDecimalSize"),
-    *("formatReadableQuantity", "formatReadableSize", "formatReadableTimeDelta", "identity", "ignore", "materialize"),
-    *("parseTimeDelta", "rowNumberInAllBlocks", "seriesOutliersDetectTukey", "toTypeName", "transform", "version"),
-]
-_NEVER_ALLOWED = ["flameGraph", "formatRow", "formatRowNoNewline"]
+# Categories admit a newer engine's new functions. Releases also move functions among them, so known ones go by name.
+_KNOWN_FUNCTIONS = set((files(__package__) / "known_functions.txt").read_text("utf-8").split())
+_NEVER_ALLOWED = {"flameGraph", "formatRow", "formatRowNoNewline"}
 _SYNTAX = {"lambda", "grouping", "exists", "untuple"}
 _COMBINATOR = re.compile(r"(?:if|array|map|foreach|distinct|ordefault|ornull|resample|argmin|argmax)$")
 _NODES = {
@@ -65,21 +63,16 @@ _functions: WeakKeyDictionary[EventStore, tuple[frozenset[str], ...]] = WeakKeyD
 
 def read_catalog(store: EventStore) -> Catalog:
     if store not in _functions:
-        rows = store.query(
-            """
-            SELECT lower(f.name), f.is_aggregate,
-                   f.origin = 'System' AND target.name NOT IN {never:Array(String)}
-                   AND (target.categories IN {categories:Array(String)} OR target.name IN {also:Array(String)})
-            FROM system.functions AS f
-            LEFT JOIN (SELECT name, categories FROM system.functions) AS target
-                ON target.name = if(f.alias_to = '', f.name, f.alias_to)
-            """,
-            {"never": _NEVER_ALLOWED, "categories": _CATEGORIES, "also": _ALSO_ALLOWED},
+        rows = store.query("SELECT name, alias_to, categories, is_aggregate, origin = 'System' FROM system.functions")
+        listed = {name for name, _, category, _, _ in rows if category in _CATEGORIES} | _KNOWN_FUNCTIONS
+        forbidden = frozenset(
+            name.lower()
+            for name, alias_to, _, _, built_in in rows
+            if not (built_in and {name, alias_to} & listed) or {name, alias_to} & _NEVER_ALLOWED
         )
-        forbidden = frozenset(name for name, _, allowed in rows if not allowed)
         _functions[store] = (
-            frozenset(name for name, _, _ in rows) - forbidden,
-            frozenset(name for name, is_aggregate, _ in rows if is_aggregate) - forbidden,
+            frozenset(name.lower() for name, *_ in rows) - forbidden,
+            frozenset(name.lower() for name, _, _, is_aggregate, _ in rows if is_aggregate) - forbidden,
             forbidden,
         )
     [(databases, tables)] = store.query(
