@@ -3,7 +3,7 @@ from datetime import datetime
 import pytest
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.dashboard import wording
+from throttlewatch.dashboard import formatting
 from throttlewatch.dashboard.view import between, parse_view
 
 NOW = datetime.fromisoformat("2026-06-01T12:00:30Z").timestamp()
@@ -50,12 +50,12 @@ def test_links_carry_the_state():
 
 
 def test_wording():
-    assert [wording.duration(seconds) for seconds in (0, 0.25, 59.99, 3725, 90_000)] == [
+    assert [formatting.duration(seconds) for seconds in (0, 0.25, 59.99, 3725, 90_000)] == [
         "0 s",
         "0.25 s",
         "1 min",
         "1 h 2 min",
         "1 d 1 h",
     ]
-    assert [wording.percent(share) for share in (None, 0, 1e-5, 0.25)] == ["unknown", "0.0%", "<0.1%", "25.0%"]
-    assert wording.visible("é\u202ea\n") == "é\\u202ea\\n"
+    assert [formatting.percent(share) for share in (None, 0, 1e-5, 0.25)] == ["unknown", "0.0%", "<0.1%", "25.0%"]
+    assert formatting.visible("é\u202ea\n") == "é\\u202ea\\n"
