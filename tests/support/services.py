@@ -1,11 +1,14 @@
 """Finding, starting and waiting for the real programs that tests use."""
 
+import fcntl
+import functools
 import os
 import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +17,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 THROTTLEWATCH = [sys.executable, "-m", "throttlewatch"]
+_ports = iter(range(20_000, 32_000))
 
 
 def unavailable(reason):
@@ -29,9 +33,21 @@ def require(program, package=None):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port that stays this process's own, even while nothing listens on it.
+
+    It lies below the range that the kernel hands out, and a lock on its byte of a file keeps other test runs off it.
+    """
+    for port in _ports:
+        with suppress(OSError), socket.socket() as probe:
+            fcntl.lockf(_port_locks(), fcntl.LOCK_EX | fcntl.LOCK_NB, 1, port)
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise RuntimeError("no port is left")
+
+
+@functools.cache
+def _port_locks():
+    return os.open(Path(tempfile.gettempdir(), f"throttlewatch-test-ports-{os.getuid()}"), os.O_CREAT | os.O_WRONLY)
 
 
 def wait_for(condition, what="the condition", timeout=60):

@@ -3,23 +3,46 @@
 When THROTTLEWATCH_TEST_CLICKHOUSE holds a server's URL, `store` and `clickhouse_url` use that server.
 """
 
+import json
 import os
 import secrets
+import shutil
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
+from filelock import FileLock
 
 from tests.support.clickhouse import StandIn
 from tests.support.kafka import Broker
+from tests.support.parallel import kill_after_run
 
 SERVER = os.environ.get("THROTTLEWATCH_TEST_CLICKHOUSE")
 
 
+@pytest.fixture(scope="session")
+def migrated_engine(run_directory):
+    """The embedded engine's directory, with empty tables. Copying it is quicker than migrating a new one."""
+    from throttlewatch.analytics.engine.store import EventStore
+
+    data = run_directory / "migrated"
+    with FileLock(f"{data}.lock"):
+        if not data.exists():
+            with EventStore(Path(f"{data}.new")) as store:
+                store.value("SELECT 1")
+            Path(f"{data}.new").rename(data)
+    return data / "clickhouse"
+
+
 @pytest.fixture
-def store(tmp_path, request):
+def store(tmp_path, request, migrated_engine):
     from throttlewatch.analytics.engine.store import EventStore
 
     with EventStore(tmp_path / "data", request.getfixturevalue("clickhouse_url") if SERVER else None) as store:
+        if not SERVER:
+            shutil.copytree(migrated_engine, store.data / "clickhouse", symlinks=True)
         yield store
 
 
@@ -53,9 +76,16 @@ def server_store(tmp_path, clickhouse_url):
 
 
 @pytest.fixture(scope="session")
-def broker(tmp_path_factory):
-    with Broker(tmp_path_factory.mktemp("kafka")) as broker:
-        yield broker
+def broker(run_directory):
+    """The addresses and certificate of the one broker that all workers share. To kill one, start your own `Broker`."""
+    description = run_directory / "broker.json"
+    with FileLock(f"{description}.lock"):
+        if not description.exists():
+            broker = Broker(tempfile.mkdtemp(dir=run_directory, prefix="kafka")).__enter__()
+            kill_after_run(broker, run_directory)
+            names = ("address", "tls_address", "sasl_address", "certificate", "key")
+            description.write_text(json.dumps({name: str(getattr(broker, name)) for name in names}))
+    return SimpleNamespace(**json.loads(description.read_text()))
 
 
 @pytest.fixture(scope="session")

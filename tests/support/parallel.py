@@ -1,0 +1,56 @@
+"""What the workers of one `pytest -n` run share, and the order that keeps them all busy to the end."""
+
+import os
+import shutil
+import signal
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+_RUN_DIRECTORY = pytest.StashKey[Path]()
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        config.stash[_RUN_DIRECTORY] = Path(config.workerinput["run_directory"])
+    else:
+        directory = config.stash[_RUN_DIRECTORY] = Path(tempfile.mkdtemp(prefix="pytest-shared-"))
+        config.add_cleanup(lambda: _clean_up(directory))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """Many tests wait for other processes, which leaves room for more workers than cores."""
+    return min(os.cpu_count() + (0 if config.getoption("quick") else 2), 8)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    node.workerinput["run_directory"] = str(node.config.stash[_RUN_DIRECTORY])
+
+
+def pytest_collection_modifyitems(config, items):
+    """Modules with a test that asks for a longer timeout start first, so that the run does not end waiting for it."""
+    if hasattr(config, "workerinput"):
+        long_modules = {item.path for item in items if item.get_closest_marker("timeout")}
+        items.sort(key=lambda item: item.path not in long_modules)
+
+
+@pytest.fixture(scope="session")
+def run_directory(pytestconfig):
+    """One directory for all workers, removed when the last has finished."""
+    return pytestconfig.stash[_RUN_DIRECTORY]
+
+
+def kill_after_run(process, run_directory):
+    """Let a `Process` outlive the worker that started it."""
+    (run_directory / f"{process.popen.pid}.pid").touch()
+
+
+def _clean_up(directory):
+    for file in directory.glob("*.pid"):
+        with suppress(ProcessLookupError):
+            os.killpg(int(file.stem), signal.SIGKILL)
+    shutil.rmtree(directory, ignore_errors=True)
