@@ -1,0 +1,54 @@
+"""What the first release left behind, as `freeze.py` saved it. Never change `frozen/` to make a test pass."""
+
+import json
+import re
+import sqlite3
+import tarfile
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from tests.support.commands import command
+from tests.support.services import THROTTLEWATCH, Process, free_port
+
+FROZEN = Path(__file__).parent / "frozen"
+EXPECTED = json.loads((FROZEN / "expected.json").read_text("utf-8"))
+DATA = Path("throttlewatch-data")
+
+
+def unpack():
+    """Into the current directory: the data directory, a backup of it, its rows, a spool and two logs."""
+    with tarfile.open(FROZEN / "stored.tar.xz") as archive:
+        archive.extractall(filter="tar")
+    # Otherwise the scheduler would first go through all the empty time since, which grows with every year.
+    with closing(sqlite3.connect(DATA / "alerts.sqlite")) as db, db:
+        progress = json.loads(db.execute("SELECT body FROM progress").fetchone()[0])
+        for rule in progress["rules"].values():
+            rule["evaluated_until"] = int(time.time() * 1000)
+        db.execute("UPDATE progress SET body = ?", [json.dumps(progress).encode()])
+
+
+def examples(page, *languages):
+    """The examples that were on a page of the manual, or on `*`, all of them."""
+    text = "".join(path.read_text("utf-8") for path in sorted(FROZEN.glob(f"manual/{page}.txt")))
+    found = re.findall(rf"^```(?:{'|'.join(languages)})\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    assert found
+    return found
+
+
+def token(role):
+    return (DATA / f"{role}.token").read_text().strip()
+
+
+def read(*arguments):
+    return json.loads(command(*arguments, "--format", "json").stdout)
+
+
+@contextmanager
+def serve():
+    """`throttlewatch serve` in the current directory. Yields its URL."""
+    port = free_port()
+    with Process([*THROTTLEWATCH, "serve", "--port", port], Path("serve.log").absolute(), port=port) as server:
+        yield f"http://127.0.0.1:{port}"
+        assert server.stop() == 0
+        assert "Traceback" not in server.output()
