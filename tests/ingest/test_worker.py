@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 import pytest
 from kafka import KafkaAdminClient, KafkaProducer, TopicPartition
-from kafka.errors import CoordinatorNotAvailableError
+from kafka.errors import CoordinatorLoadInProgressError, CoordinatorNotAvailableError
 
 from tests.support.events import NOON, rejection
 from tests.support.kafka import PASSWORD, USER
@@ -49,7 +49,7 @@ class Topic:
         group = f"throttlewatch-{self.name}"
         try:
             found = self.admin.list_group_offsets(group)[group].get(self.partition)
-        except CoordinatorNotAvailableError:  # The broker's first group is still being set up.
+        except (CoordinatorLoadInProgressError, CoordinatorNotAvailableError):  # A new broker has no groups yet.
             return None
         return found and found.offset
 
