@@ -13,8 +13,8 @@ from tests.support.manual import LIMITER_PAGES, blocks
 from tests.support.services import ROOT
 from throttlewatch.config.yaml_file import parse_yaml
 from throttlewatch.limiter import LimiterConfig, RateLimitMiddleware
+from throttlewatch.limiter.algorithms import TABLES
 from throttlewatch.limiter.policies.schema import FIXED_AT_START, KEY_PARTS, PolicyConfig, json_schema, load_config
-from throttlewatch.limiter.stores.algorithms import TABLES
 
 PREFIXES = {"MatchConfig": "match.", "ExcludeConfig": "exclude.", "IdentityConfig": "identity."}
 

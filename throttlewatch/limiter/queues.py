@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from operator import attrgetter
 
+from throttlewatch.limiter.algorithms import SECOND_US
 from throttlewatch.limiter.model import Claim
-from throttlewatch.limiter.stores.algorithms import SECOND_US
 
 _Line = tuple[str, str]
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from throttlewatch.events import clip
+from throttlewatch.limiter.algorithms import SECOND_US, TABLES, Table
 from throttlewatch.limiter.model import Request
 from throttlewatch.limiter.policies import keys
 from throttlewatch.limiter.policies.addresses import Address, Networks
@@ -13,7 +14,6 @@ from throttlewatch.limiter.policies.schema import LimiterConfig
 from throttlewatch.limiter.policies.values import MAX_LIMIT, Rate
 from throttlewatch.limiter.reporting.demand import DemandMeter
 from throttlewatch.limiter.reporting.tally import CLOSED, Tally
-from throttlewatch.limiter.stores.algorithms import SECOND_US, TABLES, Table
 from throttlewatch.limiter.web import responses
 
 log = logging.getLogger("throttlewatch.limiter")

@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Sequence
 from functools import partial
 from typing import Protocol
 
-from throttlewatch.limiter.model import Claim, GiveBack
-from throttlewatch.limiter.stores.protocol import Store, StoreUnavailable
+from throttlewatch.limiter.model import Claim
+from throttlewatch.limiter.stores.protocol import GiveBack, Store, StoreUnavailable
 from throttlewatch.limiter.ticker import Ticker
 
 log = logging.getLogger("throttlewatch.limiter")

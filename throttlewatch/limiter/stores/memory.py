@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from math import floor
 
-from throttlewatch.limiter.model import Claim, GiveBack
+from throttlewatch.limiter.model import Claim
+from throttlewatch.limiter.stores.protocol import GiveBack
 
 
 class MemoryStore:

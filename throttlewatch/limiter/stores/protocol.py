@@ -1,9 +1,12 @@
 """What the engine asks of a store."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
 
-from throttlewatch.limiter.model import Claim, GiveBack
+from throttlewatch.limiter.model import Claim
+
+GiveBack = Callable[[Sequence[Claim]], Awaitable[object] | None]
+"""Undoes charges. Where that takes I/O on an event loop, it is under way and the result may be awaited."""
 
 
 class StoreUnavailable(Exception):

@@ -11,12 +11,12 @@ from operator import attrgetter
 
 from msgspec import Struct
 
-from throttlewatch.limiter.model import Claim, GiveBack
+from throttlewatch.limiter.algorithms import SECOND_US, TABLES, SlidingWindow, TokenBucket
+from throttlewatch.limiter.model import Claim
 from throttlewatch.limiter.policies.policy import Policy
 from throttlewatch.limiter.policies.schema import ConfigError, LimiterConfig
-from throttlewatch.limiter.stores.algorithms import SECOND_US, TABLES, SlidingWindow, TokenBucket
 from throttlewatch.limiter.stores.factory import open_store
-from throttlewatch.limiter.stores.protocol import Store, StoreUnavailable
+from throttlewatch.limiter.stores.protocol import GiveBack, Store, StoreUnavailable
 from throttlewatch.limiter.stores.redis_link import FAILURES, Call, Link
 from throttlewatch.limiter.ticker import Ticker
 
