@@ -1,4 +1,8 @@
-"""Text for people."""
+"""Text for people, and their names."""
+
+import unicodedata
+
+_LONGEST_NAME = 1024
 
 
 def printable(text: str) -> str:
@@ -10,3 +14,10 @@ def printable(text: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def fold(name: str) -> str:
+    """One spelling for an account: `Ann`, ` ann` and the same in full-width letters are `ann`."""
+    if name.isascii():
+        return name.strip().lower()
+    return unicodedata.normalize("NFKC", name.strip()[:_LONGEST_NAME]).casefold().strip()

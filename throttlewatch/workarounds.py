@@ -3,6 +3,7 @@
 This module imports no dependency at its top, so that any install can load it.
 """
 
+import signal
 from collections.abc import Callable
 from typing import Any
 
@@ -43,3 +44,60 @@ def resume_kafka_rejoin(consumer: Any) -> None:
     """
     if consumer._coordinator.rejoining:
         consumer._coordinator.request_rejoin()
+
+
+def after_uvicorn_shutdown(action: Callable[[], None]) -> None:
+    """uvicorn ends its process by a signal, so `atexit` never runs, and only a middleware hears of the lifespan.
+
+    Its server is the owner of the SIGTERM handler. See `test_uvicorn_s_shutdown_loses_nothing_without_the_middleware`.
+    """
+    import asyncio
+
+    server: Any = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+    is_uvicorn = any(kind.__module__ == "uvicorn.server" for kind in type(server).__mro__)
+    if is_uvicorn and "shutdown" not in vars(server):
+        shut_down = server.shutdown
+
+        async def shut_down_and_act(*arguments: Any, **options: Any) -> None:
+            await shut_down(*arguments, **options)
+            await asyncio.to_thread(action)
+
+        server.shutdown = shut_down_and_act
+
+
+def uvicorn_socket_peer(receive: Any) -> str | None:
+    """The other end of uvicorn's socket: empty for a Unix socket, None where other middleware has hidden it.
+
+    By default uvicorn replaces a local proxy's address by one that the proxy forwarded, and keeps no record of that.
+    See `test_identity_headers_need_the_socket_s_peer_to_be_the_proxy`.
+    """
+    transport = getattr(getattr(receive, "__self__", None), "transport", None)
+    if transport is None:
+        return None
+    peer = transport.get_extra_info("peername")
+    return str(peer[0]) if isinstance(peer, tuple) else ""
+
+
+def add_starlette_exception_handler(scope: Any, kind: type[Exception], handler: Callable[..., Any]) -> None:
+    """An application takes no new handler once it runs, and a dependency can choose its refusal's body in no other way.
+
+    See `test_the_dependency_limits_one_route`.
+    """
+    handlers, _ = scope.get("starlette.exception_handlers", ({}, {}))
+    handlers.setdefault(kind, handler)
+
+
+def wrap_starlette_send(request: Any, wrap: Callable[[Any], Any]) -> bool:
+    """Pass this request's response through `wrap(send)`, and say whether that could be arranged.
+
+    FastAPI drops a dependency's headers when the route raises or returns a `Response`, and shows it neither. The
+    `send` that a request holds is a closure, made for it alone, over the next one.
+    See `test_the_dependency_alone_puts_its_headers_on_every_response`.
+    """
+    send = getattr(request, "_send", None)
+    names = getattr(getattr(send, "__code__", None), "co_freevars", ())
+    if send is None or "send" not in names:
+        return False
+    cell = send.__closure__[names.index("send")]
+    cell.cell_contents = wrap(cell.cell_contents)
+    return True

@@ -4,7 +4,7 @@ import asyncio
 from typing import Annotated
 
 import pytest
-from fastapi import Depends, FastAPI, Form, WebSocket
+from fastapi import APIRouter, Depends, FastAPI, Form, HTTPException, Response, WebSocket
 from starlette.authentication import AuthCredentials, AuthenticationBackend, SimpleUser
 from starlette.middleware.authentication import AuthenticationMiddleware
 from starlette.middleware.cors import CORSMiddleware
@@ -182,3 +182,51 @@ def test_a_dependency_that_cannot_work_stops_start_up(build):
         RateLimit(limiter, "q")
     with pytest.raises(ConfigError, match="max_body"):
         RateLimit(limiter, "p")
+
+
+@pytest.mark.parametrize("events", [False, True])
+def test_a_dependency_s_refusal_has_one_of_each_header_and_spends_nothing(limited, app, sink, events):
+    policies = {
+        "all": {"limit": "10/minute"},
+        "slots": {**SLOT, "limit": 2},
+        "first": {"limit": "8/minute", "manual": True},
+    }
+    limiter = limited({**policies, "tight": {"limit": "3/minute", "manual": True}}, sink=sink if events else None)
+    app.get("/export", dependencies=[Depends(RateLimit(limiter, name)) for name in ("first", "tight")])(lambda: "ok")
+    app.add_middleware(RateLimitMiddleware, limiter=limiter)
+    starts = []
+    for _ in range(5):
+        reply = call(app, "/export", on_send=lambda message: "status" in message and starts.append(message))
+    assert [start["status"] for start in starts] == [200, 200, 200, 429, 429]
+    assert all(len(start["headers"]) == len(dict(start["headers"])) for start in starts)
+    assert reply.headers["ratelimit"] == '"all";r=7;t=60, "slots";r=2, "first";r=5;t=60, "tight";r=0;t=60'
+    assert [limiter.hit(name, ANN).remaining for name in policies] == [6, 1, 4]
+
+
+@pytest.mark.parametrize(("manual", "left"), [("dependency", 6), ("handler", 4)])
+def test_only_a_refusal_before_the_handler_gives_the_outer_charge_back(build, app, manual, left):
+    limiter = build({"all": {"limit": "10/minute"}, "tight": {"limit": "3/minute", "manual": True}})
+    app.get("/dependency", dependencies=[Depends(RateLimit(limiter, "tight"))])(lambda: "ok")
+    app.get("/handler")(lambda: "ok" if (hit := limiter.hit("tight", "k")) else Response(*hit.response()))
+    app.add_middleware(RateLimitMiddleware, limiter=limiter)
+    assert [call(app, f"/{manual}").status for _ in range(5)] == [200, 200, 200, 429, 429]
+    assert limiter.hit("all", ANN).remaining == left
+
+
+def test_the_dependency_alone_puts_its_headers_on_every_response(build, app):
+    def unauthorised():
+        raise HTTPException(401)
+
+    def typed(number: int):
+        return number
+
+    router = APIRouter(dependencies=[Depends(RateLimit(build({"p": {"limit": "9/minute"}}), "p"))])
+    routes = {"/own": lambda: Response("ok", 202), "/raises": unauthorised, "/invalid": typed, "/plain": lambda: "ok"}
+    for path, handler in routes.items():
+        router.get(path)(handler)
+    app.include_router(router)
+    replies = [call(app, path) for path in routes]
+    assert [(reply.status, reply.headers["x-ratelimit-remaining"]) for reply in replies] == [
+        (202, "8"), (401, "7"), (422, "6"), (200, "5"),
+    ]  # fmt: skip
+    assert "ratelimit" not in call(app).headers

@@ -10,18 +10,18 @@ from hypothesis import strategies as st
 
 from tests.support.limiter import ANN, BOB, START, Collector, admitted
 from tests.support.services import wait_for
-from throttlewatch.events import Demand, Heartbeat, Snapshot, delivery, encode_lines
-from throttlewatch.limiter import Limiter, Request, engine
+from throttlewatch.events import Demand, Heartbeat, Snapshot, encode_lines
+from throttlewatch.limiter import Request, runtime
+from throttlewatch.limiter.core import SimulatedLimiter
 from throttlewatch.limiter.reporting import recorder
 
 ONE = {"p": {"limit": "1/minute"}}
 
 
 @pytest.fixture
-def live(build, sink, monkeypatch):
-    """Makes limiters that run their emitter thread, and deliver to the test's sink."""
-    monkeypatch.setattr(delivery, "open_sink", lambda url: sink)
-    return lambda policies, **settings: build(policies, events="unused.jsonl", **settings)
+def live(build, sink):
+    """Makes limiters that deliver to the test's sink."""
+    return lambda policies, **settings: build(policies, sink=sink, **settings)
 
 
 def test_a_rejection_says_who_what_and_why(clock, sink):
@@ -30,7 +30,7 @@ def test_a_rejection_says_who_what_and_why(clock, sink):
         "POST", "/token?password=hunter2", ANN, "ann", "acme", "sk-hunter2", target=" Bob",
         forwarded_for="192.0.2.1", user_agent="curl", request_id="r1",
     )  # fmt: skip
-    with Limiter({"service": "shop", "policies": policies}, clock=clock, sink=sink, source="s") as limiter:
+    with SimulatedLimiter({"service": "shop", "policies": policies}, clock=clock, sink=sink, source="s") as limiter:
         limiter.check(request)
         clock.advance(47.123)
         limiter.check(request)
@@ -65,7 +65,7 @@ def test_a_hit_gives_the_same_rejection_by_the_short_way_and_the_long(build, key
         with build({"p": {"limit": "2/minute", "key": key}}, sink=(sink := Collector()), service="s") as limiter:
             admitted(lambda limiter=limiter, cost=cost: limiter.hit("p", "2001:DB8::1", cost), 2 // cost + 1)
         (event,) = sink.rejections
-        event.source = ""
+        event.source, event.seq = "", 0
         found.append(event)
     assert found[0] == found[1]
 
@@ -140,9 +140,10 @@ def test_counts_land_in_their_interval_whenever_they_are_drained(build, clock, s
     assert [event.seq for event in sink.events] == list(range(1, len(sink.events) + 1))
 
 
-def test_a_simulation_has_no_thread_no_heartbeat_and_no_wait(build, clock, sink):
+def test_a_simulation_has_no_thread_no_heartbeat_and_no_wait(clock, sink):
     threads = set(threading.enumerate())
-    limiter = build({"p": {"limit": "1/minute", "queue": 5}}, sink=sink, store="redis://127.0.0.1:1")
+    config = {"policies": {"p": {"limit": "1/minute", "queue": 5}}, "store": "redis://127.0.0.1:1"}
+    limiter = SimulatedLimiter(config, clock=clock, sink=sink, source="s")
     assert admitted(lambda: limiter.hit("p", "k"), 2) == 1
     assert set(threading.enumerate()) <= threads
     limiter.flush()
@@ -152,6 +153,14 @@ def test_a_simulation_has_no_thread_no_heartbeat_and_no_wait(build, clock, sink)
     assert sink.counts()["p", "p"] == (2, 1, 0)
     limiter.close()
     assert not sink.of(Heartbeat)
+
+
+def test_a_sink_changes_only_where_events_go(build, sink, redis_url):
+    settings = {"service": "sinks", "store": redis_url, "store_timeout": 30}
+    with build(ONE, sink=sink, **settings) as one, build(ONE, **settings) as other:
+        assert [other.hit("p", "k").allowed, one.hit("p", "k").allowed] == [True, False]
+        wait_for(lambda: sink.rejections)
+    assert sink.of(Heartbeat)[-1].store == "redis"
 
 
 def test_demand_is_in_each_policy_s_terms(build, clock, sink):
@@ -242,7 +251,7 @@ def test_each_forked_worker_reports_under_its_own_source(build, tmp_path):
 
 
 def test_a_flood_wakes_the_emitter_before_its_time(live, sink, monkeypatch):
-    monkeypatch.setattr(engine, "TICK_SECONDS", 3600)
+    monkeypatch.setattr(runtime, "TICK_SECONDS", 3600)
     with live(ONE) as limiter:
         assert admitted(lambda: limiter.hit("p", ANN), 50_001) == 1
         wait_for(lambda: sink.rejections, "the first rejections")

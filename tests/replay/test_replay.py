@@ -9,7 +9,8 @@ from throttlewatch import ThrottlewatchError
 from throttlewatch.events import Demand, Rejection, Snapshot
 from throttlewatch.ingest.logs.entries import Entry
 from throttlewatch.ingest.logs.reader import LogReader
-from throttlewatch.limiter import Limiter, Request
+from throttlewatch.limiter import Request
+from throttlewatch.limiter.core import SimulatedLimiter
 from throttlewatch.limiter.policies.schema import LimiterConfig
 from throttlewatch.replay import storing as replay_store
 from throttlewatch.replay.simulation import Difference, beyond_a_log, compare, simulate
@@ -93,7 +94,7 @@ def test_a_replay_gives_the_events_of_the_limiter_itself(policy_file, entries, b
     entries.sort(key=lambda entry: entry.time)
     limits, replayed, direct, now = LimiterConfig(**policy_file), Collected(), Collected(), 0
     simulate([entries[start : start + batch] for start in range(0, len(entries), batch)], limits, replayed)
-    with Limiter(limits, clock=lambda: now, sink=direct) as limiter:
+    with SimulatedLimiter(limits, clock=lambda: now, sink=direct, source="direct") as limiter:
         for each in entries:
             now, more = each.time, {"query": each.query, "forwarded_for": each.forwarded_for}
             limiter.check(Request(each.method, each.path, each.ip, each.user or None, **more))

@@ -24,7 +24,7 @@ def forget(settings: "Settings", client: str | None, ip: str | None) -> None:
     from throttlewatch.alerts.api import AlertApi
     from throttlewatch.analytics.admin import forget as erasing
     from throttlewatch.events import clip
-    from throttlewatch.limiter.policies.keys import fold
+    from throttlewatch.text import fold
 
     if (client is None) == (ip is None) or not (client or ip or "").strip():
         raise click.UsageError("give either --client or --ip")

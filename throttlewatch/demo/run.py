@@ -14,6 +14,7 @@ from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.demo import visitors
 from throttlewatch.demo.shop import create_shop
 from throttlewatch.limiter import Limiter, Request
+from throttlewatch.limiter.core import SimulatedLimiter
 from throttlewatch.limiter.policies.schema import load_config
 from throttlewatch.replay.storing import replay_sink
 from throttlewatch.server import PARTS
@@ -68,7 +69,10 @@ def shop_alone(port: int) -> None:
 def _simulate_day(store: EventStore, end: float) -> None:
     """Stored with the origin `replay`, which the dashboard labels as simulated and which pages nobody."""
     clock, config = _ShopClock(0), load_config(POLICY_FILE)
-    with replay_sink(store) as sink, Limiter(config, clock=clock, sink=sink, source="simulated-day") as limiter:
+    with (
+        replay_sink(store) as sink,
+        SimulatedLimiter(config, clock=clock, sink=sink, source="simulated-day") as limiter,
+    ):
         for clock.catching_up_at, request in visitors.past_day(end):
             limiter.check(request)
 

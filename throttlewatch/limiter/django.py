@@ -1,5 +1,6 @@
 """An entry for Django's `MIDDLEWARE`. Placed after `AuthenticationMiddleware`, it knows `request.user`."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,10 +11,15 @@ from django.http import HttpResponse, RawPostDataException
 from django.utils.module_loading import import_string
 
 from throttlewatch.limiter.core import Limiter
+from throttlewatch.limiter.decision import Response
 from throttlewatch.limiter.web import routes
 from throttlewatch.limiter.web.identity import Identity
-from throttlewatch.limiter.web.responses import Response, text_headers
-from throttlewatch.limiter.web.wsgi import WsgiGate
+from throttlewatch.limiter.web.wsgi import WsgiGate, headers_to_add
+
+
+def _is_no_refusal(record: logging.LogRecord) -> bool:
+    """Django would log each refusal, and mail each 503 to the admins."""
+    return not getattr(getattr(record, "request", None), "refused_by_throttlewatch", False)
 
 
 def signed_in_user(request: Any) -> Identity | None:
@@ -37,6 +43,7 @@ class RateLimitMiddleware:
         limiter = getattr(settings, "THROTTLEWATCH_LIMITER", "limits.yaml")
         self.limiter = limiter if isinstance(limiter, Limiter) else Limiter.from_file(limiter)
         self._get_response = get_response
+        logging.getLogger("django.request").addFilter(_is_no_refusal)
         self._identify = _function("THROTTLEWATCH_IDENTIFY") or signed_in_user
         self._gate = WsgiGate(self.limiter, routes.django_template, _function("THROTTLEWATCH_ABSOLUTE"))
 
@@ -48,22 +55,26 @@ class RateLimitMiddleware:
         if outcome is None:
             return self._get_response(request)
         if isinstance(outcome, Response):
-            response = HttpResponse(outcome.body, status=outcome.status, headers=outcome.headers)
-            response._has_been_logged = True  # Or Django would log each refusal, and mail each 503 to the admins.
-            return response
-        visit, decision = outcome
-        with self._gate.serving(visit, decision):
-            response = self._get_response(request)
-        if not visit.refused:
-            for name, value in text_headers(visit.claims):
-                response.headers.setdefault(name, value)
+            request.refused_by_throttlewatch = True
+            return HttpResponse(outcome.body, status=outcome.status, headers=outcome.headers)
+        admission, decision = outcome
+        response = self._gate.serve(admission, decision, self._get_response, request)
+        for name, value in headers_to_add(admission, response.items()):
+            response[name] = value
         if decision.hold is not None:
             decision.hold.refund(response.status_code)
             if response.streaming:
-                response._resource_closers.append(decision.release)
+                response.close = partial(_close_then, response.close, decision.release)
             else:
                 decision.release()
         return response
+
+
+def _close_then(close: Callable[[], None], release: Callable[[], None]) -> None:
+    try:
+        close()
+    finally:
+        release()
 
 
 def _body_start(request: Any, most_bytes: int) -> bytes:

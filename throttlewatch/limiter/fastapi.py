@@ -1,22 +1,28 @@
 """A FastAPI dependency that puts one route under one policy."""
 
 from collections.abc import AsyncIterator
+from functools import partial
 
 from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 from starlette.requests import Request as HTTPRequest
 from starlette.responses import Response
 
-from throttlewatch.limiter.core import Limiter, UnknownPolicy
-from throttlewatch.limiter.model import Decision, Visit
+from throttlewatch import workarounds
+from throttlewatch.limiter.admission import Admission
+from throttlewatch.limiter.core import Limiter
+from throttlewatch.limiter.decision import Decision, as_text
+from throttlewatch.limiter.decision import Response as Refusal
+from throttlewatch.limiter.policies.hits import UnknownPolicy
 from throttlewatch.limiter.policies.matching import Templates
 from throttlewatch.limiter.policies.schema import ConfigError
-from throttlewatch.limiter.web import responses, routes
-from throttlewatch.limiter.web.asgi import AsgiGate, Identify, route_path
+from throttlewatch.limiter.web import routes
+from throttlewatch.limiter.web.asgi import AsgiGate, Identify, route_path, send_with_headers
+from throttlewatch.limiter.web.inbox import Send
 
 
 class _Refused(HTTPException):
-    def __init__(self, response: responses.Response) -> None:
+    def __init__(self, response: Refusal) -> None:
         retry_after = response.headers.get("retry-after")
         super().__init__(response.status, "Quota exceeded", {"retry-after": retry_after} if retry_after else None)
         self.response = response
@@ -24,6 +30,10 @@ class _Refused(HTTPException):
 
 async def _answer(_connection: HTTPConnection, refused: _Refused) -> Response:
     return Response(*refused.response)
+
+
+def _with_headers(admission: Admission, send: Send) -> Send:
+    return partial(send_with_headers, admission, send)
 
 
 class RateLimit:
@@ -44,39 +54,33 @@ class RateLimit:
         self._templates: Templates | None = None
 
     async def __call__(self, connection: HTTPConnection, response: Response) -> AsyncIterator[Decision]:
-        prepared = await self._prepare(connection)
-        if prepared is None:
+        engine, admission = self._engine, await self._begin(connection)
+        if admission is None:
             yield Decision(True)
             return
-        visit, may_queue = prepared
-        decision = await self._engine.adecide(visit, may_queue)
+        decision = await engine.adecide(admission)
+        for giving_back in engine.add_route(admission):
+            await giving_back
         if not decision.allowed:
-            # The application has no handler of ours, so lend it one that keeps the problem body as it is.
-            handlers, _ = connection.scope.get("starlette.exception_handlers", ({}, {}))
-            handlers.setdefault(_Refused, _answer)
+            workarounds.add_starlette_exception_handler(connection.scope, _Refused, _answer)
             raise _Refused(self._gate.refusal(decision, connection.scope))
-        whole = visit.outer or visit
-        if whole is not visit:
-            whole.claims = [*whole.claims, *visit.claims]
-        if whole.headers:
-            responses.limit_headers(visit.claims, whole.headers)
-        else:
-            response.headers.update(dict(responses.text_headers(whole.claims)))
-        # With no middleware, the route's other dependencies and its handler's checks join this visit.
-        token = self._engine.visit.set(whole if isinstance(connection, HTTPRequest) else None)
+        # With no middleware, this admission is the outermost: it sends the headers, and later ones join it.
+        if not admission.outer and not workarounds.wrap_starlette_send(connection, partial(_with_headers, admission)):
+            response.headers.update(dict(as_text(admission.headers_to_add([]))))
+        token = engine.serving.set(admission.outer or admission if isinstance(connection, HTTPRequest) else None)
         try:
             with decision:
                 yield decision
         finally:
-            visit.finished = True
-            self._engine.visit.reset(token)
+            admission.finished = True
+            engine.serving.reset(token)
 
-    async def _prepare(self, connection: HTTPConnection) -> tuple[Visit, bool] | None:
-        """The request's claim, and whether it may have to queue. None for a request that is excluded."""
+    async def _begin(self, connection: HTTPConnection) -> Admission | None:
+        """None for a request that is excluded."""
         scope, gate, rules = connection.scope, self._gate, self._engine.rules
         if self._policy not in rules.policies:
             raise UnknownPolicy(self._policy, rules.policies)
-        outer = self._engine.visit.get()
+        outer = self._engine.serving.get()
         if outer is None and self._templates is None:
             self._templates = routes.asgi_templates(scope.get("router"))
         method, path = scope.get("method", "GET"), route_path(scope, "app_root_path")
@@ -91,9 +95,5 @@ class RateLimit:
         if outer is not None:
             known = {name: getattr(outer.request, name) for name in ("user", "client", "api_key", "groups", "target")}
             fields |= {name: value for name, value in known.items() if not fields.get(name)}
-        visit = gate.visit(rules, plan, scope, method, path, gate.peer(rules, scope, receive), fields)
-        if visit is None:
-            return None
-        if outer is not None:
-            visit.join(outer)
-        return visit, plan.queues
+        request = gate.request(rules, scope, method, path, gate.peer(rules, scope, receive), fields)
+        return self._engine.begin(rules, plan, request, outer, gate.header, scope)

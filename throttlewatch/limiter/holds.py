@@ -1,18 +1,23 @@
 """What an admitted request has to give back: concurrency slots, and the reservations of failures-only policies."""
 
 import threading
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 
-from throttlewatch.limiter.model import Claim, GiveBack
+from throttlewatch.limiter.policies.policy import Claim, Policy
 from throttlewatch.limiter.queues import Queues
+from throttlewatch.limiter.stores.protocol import GiveBack
+
+Asked = Mapping[Policy, dict[str, int]]
+"""The demand that was recorded with a request, by policy and key."""
 
 
 class Hold:
     """Each claim is given back once at most, whichever threads ask. Results are those of `GiveBack`."""
 
-    def __init__(self, claims: list[Claim], give_back: GiveBack, queues: Queues, lock: threading.Lock) -> None:
-        self._claims, self._give_back, self._queues, self._lock = claims, give_back, queues, lock
-        self._tallies = {claim.policy: claim.policy.tally for claim in claims}
+    def __init__(
+        self, claims: list[Claim], give_back: GiveBack, asked: Asked, queues: Queues, lock: threading.Lock
+    ) -> None:
+        self._claims, self._give_back, self._asked, self._queues, self._lock = claims, give_back, asked, queues, lock
 
     def release(self) -> Awaitable[object] | None:
         return self._undo([claim for claim in self._claims if claim.policy.concurrent])
@@ -21,6 +26,10 @@ class Hold:
         """With a response's `status`, refund only the policies for which that is no failure."""
         return self._undo([claim for claim in self._claims if claim.policy.refundable and not _failed(claim, status)])
 
+    def cancel(self) -> Awaitable[object] | None:
+        """Give everything back, for a request that was refused before it reached its handler."""
+        return self._undo(self._claims)
+
     def _undo(self, claims: Sequence[Claim]) -> Awaitable[object] | None:
         if not claims:
             return None
@@ -28,8 +37,7 @@ class Hold:
             claims = [claim for claim in claims if claim in self._claims]
             self._claims = [claim for claim in self._claims if claim not in claims]
             for claim in claims:
-                asked = self._tallies[claim.policy].asked
-                if claim.policy.refundable and claim.key in asked:
+                if claim.policy.refundable and claim.key in (asked := self._asked.get(claim.policy, {})):
                     asked[claim.key] -= claim.cost
         if not claims:
             return None

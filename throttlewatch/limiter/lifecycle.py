@@ -1,30 +1,30 @@
 """What happens around a limiter: its process forks or exits."""
 
-import asyncio
 import atexit
 import multiprocessing
-import multiprocessing.util
 import os
-import signal
+import threading
 import weakref
-from typing import Any, Protocol
+from typing import Protocol
+
+from throttlewatch import workarounds
 
 
-class Resident(Protocol):
+class ForkAware(Protocol):
     def before_fork(self) -> None: ...
     def after_fork(self, in_child: bool) -> None: ...
     def close(self) -> None: ...
 
 
-_residents: weakref.WeakSet[Resident] = weakref.WeakSet()
-_forking: list[Resident] = []
+_enrolled: weakref.WeakSet[ForkAware] = weakref.WeakSet()
+_forking: list[ForkAware] = []
 _imported_by_pid = os.getpid()
 _exit_hook_pid = 0
 
 
-def enrol(resident: Resident) -> None:
-    """Tell `resident` of forks, and close it at exit."""
-    _residents.add(resident)
+def enrol(runtime: ForkAware) -> None:
+    """Tell `runtime` of forks, and close it at exit."""
+    _enrolled.add(runtime)
 
 
 def begin_serving() -> bool:
@@ -32,46 +32,34 @@ def begin_serving() -> bool:
     global _exit_hook_pid
     is_child = multiprocessing.parent_process() is not None
     if is_child and _exit_hook_pid != os.getpid():
-        # multiprocessing ends its children without running `atexit`.
-        multiprocessing.util.Finalize(None, _close_all, exitpriority=10)
+        # multiprocessing ends its children without running `atexit`, but waits for their threads.
+        threading.Thread(target=_close_after_main_thread, name="throttlewatch-exit", daemon=False).start()
         _exit_hook_pid = os.getpid()
-    _close_when_uvicorn_stops()
+    workarounds.after_uvicorn_shutdown(_close_all)
     under_gunicorn = os.environ.get("SERVER_SOFTWARE", "").startswith("gunicorn")
     return is_child or under_gunicorn or os.getpid() != _imported_by_pid
 
 
-def _close_when_uvicorn_stops() -> None:
-    """uvicorn ends the process by a signal, so `atexit` never runs, and only a middleware hears of the lifespan.
-
-    Its server is the owner of the SIGTERM handler.
-    """
-    server: Any = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
-    is_uvicorn = any(kind.__module__ == "uvicorn.server" for kind in type(server).__mro__)
-    if is_uvicorn and "shutdown" not in vars(server):
-        shut_down = server.shutdown
-
-        async def shut_down_and_close(*arguments: Any, **options: Any) -> None:
-            await shut_down(*arguments, **options)
-            await asyncio.to_thread(_close_all)
-
-        server.shutdown = shut_down_and_close
+def _close_after_main_thread() -> None:
+    threading.main_thread().join()
+    _close_all()
 
 
 def _close_all() -> None:
-    for resident in list(_residents):
-        resident.close()
+    for runtime in list(_enrolled):
+        runtime.close()
 
 
 def _before_fork() -> None:
-    for resident in sorted(_residents, key=id):
-        resident.before_fork()
-        _forking.append(resident)
+    for runtime in sorted(_enrolled, key=id):
+        runtime.before_fork()
+        _forking.append(runtime)
 
 
 def _after_fork(in_child: bool) -> None:
-    residents, _forking[:] = _forking[:], []
-    for resident in residents:
-        resident.after_fork(in_child)
+    runtimes, _forking[:] = _forking[:], []
+    for runtime in runtimes:
+        runtime.after_fork(in_child)
 
 
 atexit.register(_close_all)

@@ -10,12 +10,12 @@ from contextlib import suppress
 from operator import attrgetter
 
 from throttlewatch.limiter.algorithms import SECOND_US
-from throttlewatch.limiter.model import Claim
+from throttlewatch.limiter.policies.policy import Claim
 
-_Line = tuple[str, str]
+_QueueKey = tuple[str, str]
 
 
-def _line(claim: Claim) -> _Line:
+def _line(claim: Claim) -> _QueueKey:
     return claim.policy.counter_name, claim.key
 
 
@@ -24,7 +24,7 @@ class Queues:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.lines: dict[_Line, list[Ticket]] = {}
+        self.lines: dict[_QueueKey, list[Ticket]] = {}
         self.arrivals = itertools.count()
 
     def wake(self, claims: Sequence[Claim]) -> None:
@@ -46,7 +46,7 @@ class Ticket:
         self._queues, self._claims, self._poll_seconds = queues, claims, poll_seconds
         self.number = next(queues.arrivals)
         self._arrived = time.monotonic()
-        self._joined: list[_Line] = []
+        self._joined: list[_QueueKey] = []
         self._behind: list[Claim] = []
         self._woken = threading.Event()
         self._sleeper: asyncio.Future[None] | None = None

@@ -1,21 +1,16 @@
 """Running an access log's requests through the limiter, on the log's clock. Nothing here stores anything."""
 
-import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from operator import attrgetter
 
 from throttlewatch.events import Event, Rejection, Sink
 from throttlewatch.ingest.logs.entries import Entry
-from throttlewatch.limiter import Limiter, Request
+from throttlewatch.limiter import Request
+from throttlewatch.limiter.core import SimulatedLimiter
 from throttlewatch.limiter.policies.keys import client_of
-from throttlewatch.limiter.policies.matching import Plan, Rules
 from throttlewatch.limiter.policies.schema import LimiterConfig
-
-_MOST_REMEMBERED = 100_000
-_LONGEST_REMEMBERED = 256
 
 
 @dataclass
@@ -29,23 +24,6 @@ class Outcome:
     last_time: float = 0
 
 
-class _AddressPlans(dict[tuple[str, str], Plan | None]):
-    """By method and path, the plan, if only the caller's address matters. A log repeats more than a server keeps."""
-
-    def __init__(self, rules: Rules) -> None:
-        self._rules = rules
-
-    def __missing__(self, request: tuple[str, str]) -> Plan | None:
-        method, path = request
-        if "?" in path or len(method) + len(path) > _LONGEST_REMEMBERED:
-            return None
-        if len(self) >= _MOST_REMEMBERED:
-            self.clear()
-        plan = self._rules.make_plan(method, path, None)
-        self[request] = found = plan if plan.by_address else None
-        return found
-
-
 class Simulation:
     """A limiter whose clock is the time of the request in hand. It is that limiter's sink, and passes events on."""
 
@@ -53,8 +31,7 @@ class Simulation:
         self.outcome = Outcome()
         self._sink = sink
         self._now = [0.0]
-        self._limiter = Limiter(config, clock=partial(self._now.__getitem__, 0), sink=self, source=source)
-        self._plans = _AddressPlans(self._limiter.engine.rules)
+        self._limiter = SimulatedLimiter(config, clock=partial(self._now.__getitem__, 0), sink=self, source=source)
 
     def run(self, entries: Sequence[Entry]) -> set[int]:
         """Take the next requests, which are in time order, and return the places of those refused.
@@ -62,18 +39,8 @@ class Simulation:
         A log does not say how long a request took, so its concurrency slots are free again before the next one.
         """
         check, now, refused = self._limiter.check, self._now, set()
-        engine = self._limiter.engine
-        admit_at_once = engine.admit_at_once
-        plans = list(map(self._plans.__getitem__, map(attrgetter("method", "path"), entries)))
-        addresses = list(map(engine.rules.addresses.__getitem__, map(attrgetter("ip"), entries)))
-        for at, entry, plan, address in zip(itertools.count(), entries, plans, addresses):
+        for at, entry in enumerate(entries):
             now[0] = entry.time
-            # The middleware's short way for an anonymous caller with room to spare.
-            if plan is not None and not entry.user:
-                if entry.forwarded_for:
-                    address = engine.rules.proxies.client(address, entry.forwarded_for)
-                if admit_at_once(plan, address.key, None) is not None:
-                    continue
             decision = check(_request(entry))
             if not decision.allowed:
                 refused.add(at)

@@ -1,26 +1,21 @@
 """Keys: the text that says whose budget a request spends. Two different callers never get the same text."""
 
 import hashlib
-import unicodedata
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from throttlewatch.events import clip
-from throttlewatch.limiter.model import Request
 from throttlewatch.limiter.policies.addresses import NO_ADDRESS, Address, Addresses
+from throttlewatch.limiter.request import Request
+from throttlewatch.text import fold
 
 LONGEST_KEY = 256
 ADDRESS_IF_ANONYMOUS = {"ip", "auto", "api_key", "client"}
 
+Caller = tuple[Request, Address, Sequence[str]]
 KeyOf = Callable[[Request, Address, Sequence[str]], str | None]
 """Gives the key from a request, its client's address and its path's captures; None if the policy does not apply."""
-
-
-def fold(name: str) -> str:
-    """One spelling for an account: `Ann`, ` ann` and the same in full-width letters are `ann`."""
-    if name.isascii():
-        return name.strip().lower()
-    return unicodedata.normalize("NFKC", name.strip()[: 4 * LONGEST_KEY]).casefold().strip()
 
 
 def fingerprint(api_key: str) -> str:
@@ -58,8 +53,12 @@ def _capture(position: int, request: Request, address: Address, captures: Sequen
     return fold(captures[position]) if captures else ""
 
 
+def _part_names(parts: Sequence[str], capture_names: Sequence[str]) -> list[str]:
+    return [name for part in parts for name in (capture_names if part == "captures" else [part])]
+
+
 def key_function(parts: Sequence[str], capture_names: Sequence[str]) -> KeyOf:
-    names = [name for part in parts for name in (capture_names if part == "captures" else [part])]
+    names = _part_names(parts, capture_names)
     readers = [
         partial(_capture, capture_names.index(name)) if name in capture_names else _PARTS[name] for name in names
     ]
@@ -77,17 +76,34 @@ def key_function(parts: Sequence[str], capture_names: Sequence[str]) -> KeyOf:
     return combined
 
 
-def spelling_function(key_kind: str, ipv6_prefix: int) -> Callable[[str], str] | None:
-    """What turns a key given to `hit` into the one that a request would have; None if it is used as it is."""
-    addresses = Addresses(ipv6_prefix)
-    spellings: dict[str, Callable[[str], str]] = {
-        "ip": lambda key: addresses[key].key if ":" in key else key,
-        "user": fold,
-        "target": fold,
-        "api_key": fingerprint,
-        "global": lambda key: "global",
-    }
-    return spellings.get(key_kind)
+def read_key(text: str, parts: Sequence[str], capture_names: Sequence[str], addresses: Addresses) -> Caller | None:
+    """The caller whom a key given to `hit` stands for, so that `key_function` spells it as it does a request's.
+
+    A combined key has its parts joined by `|`. None if it has another number of them.
+    """
+    names = _part_names(parts, capture_names)
+    values = text.split("|") if len(names) > 1 else [text]
+    if len(values) != len(names):
+        return None
+    fields: dict[str, Any] = {}
+    address, captures = NO_ADDRESS, [""] * len(capture_names)
+    for name, value in zip(names, values, strict=True):
+        if name in capture_names:
+            captures[capture_names.index(name)] = value
+        elif name == "ip" or (name in ADDRESS_IF_ANONYMOUS and _is_address(value, addresses)):
+            address = addresses[value]
+        elif name != "global":
+            fields["user" if name == "auto" else name] = value
+    return Request("", "", **fields), address, captures
+
+
+def _is_address(text: str, addresses: Addresses) -> bool:
+    return (":" in text or text.count(".") == 3) and addresses[text].number >= 0
+
+
+def user_of(request: Request) -> str:
+    """An event's `user`."""
+    return clip(fold(request.user)) if request.user else ""
 
 
 def client_of(request: Request, address: Address) -> tuple[str, str]:
@@ -95,7 +111,7 @@ def client_of(request: Request, address: Address) -> tuple[str, str]:
     if request.client:
         return clip(request.client), "client"
     if request.user:
-        return clip(request.user.strip()), "user"
+        return user_of(request), "user"
     if request.api_key:
         return fingerprint(request.api_key), "api_key"
     return address.key, "ip"

@@ -8,17 +8,18 @@ from urllib.parse import unquote_plus
 from msgspec import Struct
 
 from throttlewatch.events import clip
-from throttlewatch.limiter.model import Claim, Request
 from throttlewatch.limiter.policies import paths
 from throttlewatch.limiter.policies.addresses import Address, Addresses, Networks, Proxies
-from throttlewatch.limiter.policies.keys import ADDRESS_IF_ANONYMOUS, LONGEST_KEY, KeyOf, key_function
+from throttlewatch.limiter.policies.hits import HitKeys, HitKeysByPolicy
+from throttlewatch.limiter.policies.keys import ADDRESS_IF_ANONYMOUS, LONGEST_KEY, key_function
 from throttlewatch.limiter.policies.paths import EndpointNames, PathTree
-from throttlewatch.limiter.policies.policy import Policy, Tables
+from throttlewatch.limiter.policies.policy import Claim, Policy, Shortcut, Tables
 from throttlewatch.limiter.policies.schema import DEFAULT_GROUP, LimiterConfig
-from throttlewatch.limiter.reporting.tally import CLOSED, Tally
+from throttlewatch.limiter.request import Request
 
 _MOST_PLANS = 8192
 _LONGEST_CACHED_PATH = 256
+_ADDRESS = key_function(["ip"], ())
 
 Templates = Callable[[str], str | None]
 """Gives the template of the application's route for a path."""
@@ -81,14 +82,10 @@ class Plan(Struct, eq=False):
     queues: bool = False
     detailed: bool = False
     """Whether more than the method, the path and the peer must be read."""
-    lane: list[tuple[Policy, int]] = []
-    """Each policy and its cost, for `Engine.admit_at_once`. Only the next two say whether that can be used."""
-    key_of: KeyOf | None = None
-    """Set if the policies are `immediate`, apply to all callers alike, and all have this key."""
-    by_address: bool = False
-    """Set if, for an anonymous caller, those that apply come down to the address, and no exclusion matters."""
-    tally: Tally = CLOSED
-    """The keys that went down the lane."""
+    shortcut: Shortcut | None = None
+    """Set if the policies apply to all callers alike, and all have one key."""
+    anonymous_shortcut: Shortcut | None = None
+    """For a caller with no user, client id or API key, to whom fewer policies and kinds of key may apply."""
 
 
 class Rules:
@@ -98,16 +95,15 @@ class Rules:
         self.matchers = {name: Matcher(policy, n) for n, (name, policy) in enumerate(self.policies.items())}
         self.addresses = Addresses(config.ipv6_prefix)
         self.proxies = Proxies(config.trusted_proxies, self.addresses)
+        self.hit_keys = HitKeysByPolicy({name: HitKeys(each, self.addresses) for name, each in self.policies.items()})
         self.behind_proxies = bool(config.trusted_proxies)
-        self.sends_headers = bool(config.headers)
         identity = config.identity
         self.reads_identity = bool(identity.proxy_headers or identity.api_key_header or identity.client_from)
         self.excludes_callers = bool(config.exclude.users or config.exclude.networks)
         self._excluded_users, self._excluded_networks = set(config.exclude.users), Networks(config.exclude.networks)
         self._named_groups = {group for policy in config.policies.values() for group in policy.match.groups}
         self._endpoint_names = endpoint_names
-        self.plans: dict[tuple[str, str, Templates | None], Plan] = {}
-        """What `plan` has lately answered."""
+        self._plans: dict[tuple[str, str, Templates | None], Plan] = {}
         self._shapes: dict[tuple[object, ...], Plan] = {}
         self._tree: PathTree[Matcher | None] = PathTree()
         for matcher in self.matchers.values():
@@ -119,10 +115,10 @@ class Rules:
         return [variant for policy in self.policies.values() for variant in policy.variants()]
 
     def plan(self, method: str, path: str, templates: Templates | None = None) -> Plan:
-        plan = self.plans.get((method, path, templates))
+        plan = self._plans.get((method, path, templates))
         if plan is None:
             plan = self.make_plan(method, path, templates)
-            _remember(self.plans, (method, path, templates), plan, len(method) + len(path))
+            _remember(self._plans, (method, path, templates), plan, len(method) + len(path))
         return plan
 
     def make_plan(self, method: str, path: str, templates: Templates | None, only: str | None = None) -> Plan:
@@ -173,19 +169,9 @@ class Rules:
             if config.max_body is not None:
                 plan.max_body = max(plan.max_body or 0, config.max_body)
             plan.detailed |= bool(config.match.query) or config.max_body is not None
-        policies = [matcher.policy for matcher, _, _ in plan.matches]
-        if all(matcher.uniform for matcher, _, _ in plan.matches) and len({each.key_kind for each in policies}) <= 1:
-            in_lane = plan.matches
-            plan.key_of = policies[0].key_of if policies else key_function(["ip"], ())
-        else:
-            in_lane = [match for match in plan.matches if not match[0].skips_anonymous]
-        plan.lane = [(matcher.policy, cost) for matcher, _, cost in in_lane]
-        special = excluded or plan.shows_limits or self.excludes_callers or method == "OPTIONS"
-        plan.by_address = not special and all(matcher.by_address for matcher, _, _ in in_lane)
+        plan.shortcut = _shortcut(plan.endpoint, plan.matches)
+        plan.anonymous_shortcut = _anonymous_shortcut(plan.endpoint, plan.matches) or plan.shortcut
         return plan
-
-    def forget_plans(self) -> None:
-        self.plans, self._shapes = {}, {}
 
     def address(self, request: Request) -> Address:
         peer = self.addresses[request.ip]
@@ -226,6 +212,23 @@ class Rules:
         if not self.config.groups:
             return own & self._named_groups or {DEFAULT_GROUP}
         return {next((name for name, listed in self.config.groups.items() if own.intersection(listed)), DEFAULT_GROUP)}
+
+
+def _shortcut(endpoint: str, matches: list[Match]) -> Shortcut | None:
+    policies = [matcher.policy for matcher, _, _ in matches]
+    if len({policy.key_kind for policy in policies}) > 1 or not all(matcher.uniform for matcher, _, _ in matches):
+        return None
+    return Shortcut(endpoint, _charges(matches), policies[0].key_of if policies else _ADDRESS)
+
+
+def _anonymous_shortcut(endpoint: str, matches: list[Match]) -> Shortcut | None:
+    matches = [match for match in matches if not match[0].skips_anonymous]
+    by_address = all(matcher.by_address for matcher, _, _ in matches)
+    return Shortcut(endpoint, _charges(matches), _ADDRESS) if by_address else None
+
+
+def _charges(matches: list[Match]) -> list[tuple[Policy, int]]:
+    return [(matcher.policy, cost) for matcher, _, cost in matches]
 
 
 def _remember(cache: dict[Any, Plan], key: object, plan: Plan, characters: int) -> None:

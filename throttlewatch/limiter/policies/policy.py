@@ -5,16 +5,16 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec import Struct
+
 from throttlewatch.events import clip
 from throttlewatch.limiter.algorithms import SECOND_US, TABLES, Table
-from throttlewatch.limiter.model import Request
+from throttlewatch.limiter.headers import PolicyHeaders
 from throttlewatch.limiter.policies import keys
 from throttlewatch.limiter.policies.addresses import Address, Networks
 from throttlewatch.limiter.policies.schema import LimiterConfig
 from throttlewatch.limiter.policies.values import MAX_LIMIT, Rate
-from throttlewatch.limiter.reporting.demand import DemandMeter
-from throttlewatch.limiter.reporting.tally import CLOSED, Tally
-from throttlewatch.limiter.web import responses
+from throttlewatch.limiter.request import Request
 
 log = logging.getLogger("throttlewatch.limiter")
 
@@ -51,19 +51,16 @@ class Policy:
         self.queue = config.queue if self.enforced else 0
         self.immediate = in_memory and not self.holds and not self.queue
         """Whether one call to its table is the whole of admitting a request."""
-        self.plain = self.immediate and self.enforced
 
         self.key_kind = "+".join(config.key)
         self.key_of = keys.key_function(config.key, config.match.capture_names)
-        self.spell = keys.spelling_function(self.key_kind, file.ipv6_prefix)
         self.endpoint = clip(config.match.path or config.match.regex or name)
         """The endpoint of a `hit` outside any request."""
         self.counter_name = f"{name}|{variant}|{config.algorithm}|{self.key_kind}"
         self.table = tables.get(self.counter_name) or TABLES[config.algorithm]()
         self.terms: tuple[object, ...] = (self.counter_name, self.limit, self.period, self.burst, self.enforced)
         """What a report of demand depends on."""
-        self.tally: Tally = CLOSED
-        self.fields = responses.Fields(self, file.headers)
+        self.headers = PolicyHeaders(name, self.limit, self.burst, self.period, file.headers)
 
         self.counters = Counters(self) if Counters.needed(config.key) and self.period else None
         self.by_network: list[tuple[Networks, Policy]] = []
@@ -82,23 +79,34 @@ class Policy:
     def variants(self) -> set["Policy"]:
         return {self, self.preflight, *(policy for _, policy in self.by_network)}
 
-    def demand_meter(self, service: str) -> DemandMeter:
-        return DemandMeter(
-            service,
-            self.name,
-            algorithm=self.algorithm,
-            limit=self.limit,
-            period=self.period,
-            burst=self.burst,
-            key_kind=self.key_kind,
-            enforced=self.enforced,
-        )
-
     def for_address(self, address: Address) -> "Policy":
         for networks, policy in self.by_network:
             if address in networks:
                 return policy
         return self
+
+
+class Claim(Struct, gc=False, eq=False):
+    """What a request asks of one policy. A store fills in the answer."""
+
+    policy: Policy
+    key: str
+    cost: int
+    wait_us: int = 0
+    """Above 0 if the policy refuses."""
+    remaining: int = 0
+    reset_us: int = 0
+    oversize: bool = False
+    peak: int = 0
+    """The most requests of this key that it saw in flight and waiting, itself included."""
+
+
+class Shortcut(Struct, eq=False):
+    """The policies of an endpoint, with their costs, where all are `immediate` and a request has one key under them."""
+
+    endpoint: str
+    charges: list[tuple[Policy, int]]
+    key_of: keys.KeyOf
 
 
 class Counters:

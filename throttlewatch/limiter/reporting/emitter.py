@@ -2,29 +2,28 @@
 
 import itertools
 import logging
+import operator
 import os
 import secrets
 import socket
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 
-from throttlewatch.events import ALL_POLICIES, Event, Heartbeat, Rejection, Sink, Snapshot
-from throttlewatch.limiter.policies.matching import Plan
+from throttlewatch.events import Event, Heartbeat, Rejection, Sink, Snapshot
 from throttlewatch.limiter.policies.policy import Policy
 from throttlewatch.limiter.policies.schema import LimiterConfig
+from throttlewatch.limiter.reporting import rejections
 from throttlewatch.limiter.reporting.demand import DemandMeter
-from throttlewatch.limiter.reporting.recorder import Owner, Recorder
-from throttlewatch.limiter.reporting.tally import Tally
-from throttlewatch.limiter.stores.memory import MemoryStore
+from throttlewatch.limiter.reporting.recorder import Recorder
+from throttlewatch.limiter.reporting.tally import Tally, new_counts
+from throttlewatch.limiter.stores.protocol import Store
 
 log = logging.getLogger("throttlewatch.limiter")
 
 REFUND_SECONDS = 5
 """How long the demand on a failures-only policy waits for refunds."""
-
-_REQUESTS, _REJECTED = range(2)
 
 
 class Emitter:
@@ -34,24 +33,25 @@ class Emitter:
         self,
         config: LimiterConfig,
         recorder: Recorder,
-        store: MemoryStore,
+        store: Store,
         open_sink: Callable[[], Sink],
         *,
-        heartbeats: bool,
-        source: str | None,
+        simulated_source: str | None = None,
     ) -> None:
+        """A simulation names its source. It sends no heartbeats, and an error of its sink is raised."""
         self._service, self._seconds = config.service, config.snapshot_seconds
-        self._recorder, self._store, self._open_sink, self._heartbeats = recorder, store, open_sink, heartbeats
+        self._recorder, self._store, self._open_sink = recorder, store, open_sink
+        self._live = simulated_source is None
         self.lock = threading.Lock()
-        self.new_run(source)
+        self.new_run(simulated_source)
 
     def new_run(self, source: str | None = None) -> None:
         self.source = source or secrets.token_hex(12)
         self.sink: Sink | None = None
         self._seq: Iterator[int] = itertools.count(1)
-        self._rows: defaultdict[tuple[int, str, str], list[int]] = defaultdict(lambda: [0, 0, 0])
+        self._rows: defaultdict[tuple[int, str, str], list[int]] = defaultdict(new_counts)
         self._meters: dict[tuple[object, ...], DemandMeter] = {}
-        self._awaiting_refunds: list[tuple[Owner, Tally]] = []
+        self._awaiting_refunds: list[tuple[int, Policy, Mapping[str, int]]] = []
         self._vouched_until: int | None = None
         self._lost_rejections = self._lost_snapshots = 0
         self._failing = False
@@ -63,7 +63,7 @@ class Emitter:
         """
         with self.lock:
             taken = self._recorder.take(final)
-            for batch in self._recorder.rejections(taken, self.source, self._seq):
+            for batch in rejections.numbered(taken.backlog, self._service, self.source, self._seq):
                 self._send(batch)
             now, current = taken.now, int(taken.now // self._seconds) * self._seconds
             self._count(taken.tallies)
@@ -71,7 +71,7 @@ class Emitter:
             events += self._demand(taken.tallies, policies, now, final)
             if self._vouched_until is None and not serving:
                 self._vouched_until = current
-            if self._heartbeats and (final or current != self._vouched_until):
+            if self._live and (final or current != self._vouched_until):
                 self._vouched_until = current
                 events.append(self._heartbeat(now if final else current, final))
             self._send(events)
@@ -81,56 +81,44 @@ class Emitter:
                 if sink is not None:
                     sink.close()
 
-    def _count(self, tallies: list[tuple[Owner, Tally]]) -> None:
-        rows, seconds = self._rows, self._seconds
-        hits: defaultdict[tuple[float, Owner], list[int]] = defaultdict(lambda: [0, 0])
-        for owner, tally in tallies:
-            interval = tally.start // seconds
-            if tally.hits or tally.forgotten_hits:
-                counts = hits[interval, owner]
-                counts[_REQUESTS] += len(tally.hits) + tally.forgotten_hits
-                counts[_REJECTED] += tally.rejected_hits
-            if type(owner) is not Plan:
-                start, name = int(interval) * seconds, owner.name if isinstance(owner, Policy) else ALL_POLICIES
-                for column, by_endpoint in enumerate((tally.requests, tally.rejected, tally.would_reject)):
-                    for endpoint, count in by_endpoint.items():
-                        rows[start, name, endpoint][column] += count
-        for (interval, owner), counts in hits.items():
-            for name in (ALL_POLICIES, *[policy.name for policy, _ in _charges(owner)]):
-                row = rows[int(interval) * seconds, name, getattr(owner, "endpoint", "")]
-                row[_REQUESTS] += counts[_REQUESTS]
-                row[_REJECTED] += counts[_REJECTED]
+    def _count(self, tallies: list[Tally]) -> None:
+        for tally in tallies:
+            tally.count_shortcuts()
+            start = tally.second - tally.second % self._seconds
+            for (policy, endpoint), counts in tally.counts.items():
+                row = self._rows[start, policy, endpoint]
+                row[:] = map(operator.add, row, counts)
 
     def _snapshots(self, open_interval: int | None) -> Iterator[Snapshot]:
         for row in sorted(row for row in self._rows if row[0] != open_interval):
             start, policy, endpoint = row
             requests, rejected, would_reject = self._rows.pop(row)
-            yield Snapshot(
-                1, self.source, next(self._seq), datetime.fromtimestamp(start, UTC), self._service, self._seconds,
-                policy, endpoint, requests, rejected, would_reject,
-            )  # fmt: skip
+            if requests or rejected or would_reject:
+                yield Snapshot(
+                    v=1,
+                    source=self.source,
+                    seq=next(self._seq),
+                    ts=datetime.fromtimestamp(start, UTC),
+                    service=self._service,
+                    seconds=self._seconds,
+                    policy=policy,
+                    endpoint=endpoint,
+                    requests=requests,
+                    rejected=rejected,
+                    would_reject=would_reject,
+                )
 
-    def _demand(
-        self, tallies: list[tuple[Owner, Tally]], policies: Collection[Policy], now: float, final: bool
-    ) -> list[Event]:
-        entries, self._awaiting_refunds = self._awaiting_refunds, []
-        # A meter takes one second of all its endpoints much faster than each by itself.
-        seconds: defaultdict[tuple[float, Policy, int], list[Tally]] = defaultdict(list)
-        for owner, tally in entries + tallies:
-            if type(owner) is Policy and owner.refundable and not final and 0 <= now - tally.start < REFUND_SECONDS + 1:
-                self._awaiting_refunds.append((owner, tally))
+    def _demand(self, tallies: list[Tally], policies: Collection[Policy], now: float, final: bool) -> list[Event]:
+        waiting, self._awaiting_refunds = self._awaiting_refunds, []
+        for second, policy, asked in itertools.chain(waiting, *map(_asked, tallies)):
+            if policy.variant:  # Its demand would not be in its policy's terms.
                 continue
-            for policy, cost in _charges(owner):
-                seconds[tally.start, policy, cost].append(tally)
-        for (second, policy, cost), together in seconds.items():
-            meter = self._meters.get(policy.terms)
-            if meter is None:
-                meter = self._meters[policy.terms] = policy.demand_meter(self._service)
-            if hits := Counter(itertools.chain.from_iterable([tally.hits for tally in together])):
-                meter.add(int(second), hits if cost == 1 else {key: n * cost for key, n in hits.items()})
-            for tally in together:
-                if tally.asked:
-                    meter.add(int(second), tally.asked)
+            if policy.refundable and not final and 0 <= now - second < REFUND_SECONDS + 1:
+                self._awaiting_refunds.append((second, policy, asked))
+                continue
+            if policy.terms not in self._meters:
+                self._meters[policy.terms] = _demand_meter(self._service, policy)
+            self._meters[policy.terms].add(second, asked)
         in_force = {policy.terms: policy for policy in policies}
         events: list[Event] = []
         for terms, meter in list(self._meters.items()):
@@ -169,7 +157,7 @@ class Emitter:
                 self.sink = self._open_sink()
             self.sink.send(events)
         except Exception:
-            if not self._heartbeats:
+            if not self._live:
                 raise  # A simulation's caller is waiting, and must not store part of a result.
             self._lost_rejections += sum(isinstance(event, Rejection) for event in events)
             self._lost_snapshots += sum(isinstance(event, Snapshot) for event in events)
@@ -180,8 +168,28 @@ class Emitter:
             self._failing = False
 
 
-def _charges(owner: Owner) -> list[tuple[Policy, int]]:
-    """The policies, with their costs, whose demand is in a tally. A variant's would not be in its policy's terms."""
-    if isinstance(owner, Plan):
-        return owner.lane
-    return [(owner, 1)] if isinstance(owner, Policy) and not owner.variant else []
+def _asked(tally: Tally) -> Iterator[tuple[int, Policy, Mapping[str, int]]]:
+    """A second's cost by key, in one or more parts for each policy."""
+    # A meter takes one second of all its endpoints much faster than each by itself.
+    together: defaultdict[tuple[Policy, int], list[list[str]]] = defaultdict(list)
+    for shortcut, keys in tally.keys.items():
+        for charge in shortcut.charges:
+            together[charge].append(keys)
+    for (policy, cost), lists in together.items():
+        hits = Counter(itertools.chain.from_iterable(lists))
+        yield tally.second, policy, hits if cost == 1 else {key: n * cost for key, n in hits.items()}
+    for policy, asked in tally.asked.items():
+        yield tally.second, policy, asked
+
+
+def _demand_meter(service: str, policy: Policy) -> DemandMeter:
+    return DemandMeter(
+        service,
+        policy.name,
+        algorithm=policy.algorithm,
+        limit=policy.limit,
+        period=policy.period,
+        burst=policy.burst,
+        key_kind=policy.key_kind,
+        enforced=policy.enforced,
+    )

@@ -2,17 +2,17 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
-from datetime import UTC, datetime
-from itertools import islice, repeat
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from math import floor
+from typing import NamedTuple
 
-from throttlewatch.events import Rejection, clip
-from throttlewatch.limiter.model import NO_REQUEST, Claim, Visit
-from throttlewatch.limiter.policies import keys
-from throttlewatch.limiter.policies.matching import Plan
-from throttlewatch.limiter.policies.policy import Policy
-from throttlewatch.limiter.reporting.tally import CLOSED, DISCARD, Tally
+from throttlewatch.events import ALL_POLICIES, Rejection
+from throttlewatch.limiter.admission import Admission
+from throttlewatch.limiter.holds import Asked
+from throttlewatch.limiter.policies.hits import HitKey
+from throttlewatch.limiter.policies.policy import Claim
+from throttlewatch.limiter.reporting.rejections import Backlog, describe
+from throttlewatch.limiter.reporting.tally import REJECTED, REQUESTS, WOULD_REJECT, Tally
 
 MAX_BACKLOG = 250_000
 """Rejections that may wait for the emitter, which normally takes them five times a second."""
@@ -20,20 +20,21 @@ MAX_BACKLOG = 250_000
 _USUAL_BACKLOG = 20_000
 _TURN = 200
 _MOST_OPEN_KEYS = 100_000
-_MOST_WAITING_TALLIES = 2000
-_BATCH = 3000
+_MOST_WAITING_SECONDS = 120
 
 
 class Taken(NamedTuple):
     now: float
-    rejections: list[Rejection]
-    """Without `source` and `seq`."""
-    refused_hits: list[tuple[Policy, list[Any]]]
-    tallies: list[tuple["Owner", Tally]]
+    backlog: Backlog
+    tallies: list[Tally]
 
 
 class Recorder:
-    """`open`, `stamp` and `make_room` are called with the limiter's lock held."""
+    """`open` and `add_rejection` are called with the limiter's lock held.
+
+    `on_activity` is called at each second's first request, and `on_backlog` when the emitter should hurry. Without
+    `on_backlog` nobody is in a hurry, and any amount may wait. Without `keeps`, nothing is kept for an emitter.
+    """
 
     def __init__(
         self,
@@ -41,36 +42,49 @@ class Recorder:
         lock: threading.Lock,
         clock: Callable[[], float],
         *,
-        keeps: bool,
-        simulated: bool,
-        on_activity: Callable[[], None],
-        on_backlog: Callable[[], None],
+        keeps: bool = True,
+        on_activity: Callable[[], None] = lambda: None,
+        on_backlog: Callable[[], None] | None = None,
     ) -> None:
-        """`on_activity` is called before the first request after a start, a stop or a fork, and at times later."""
         self._service, self._lock, self._clock = service, lock, clock
-        self._keeps, self._simulated, self._on_activity = keeps, simulated, on_activity
-        self._on_backlog = on_backlog
-        self.tally = CLOSED
-        """Every request once, as a policy's `tally` has that policy's."""
-        self._open: list[tuple[Owner, Tally]] = []
-        self._rejections: list[Rejection] = []
-        self.room = self._reserve = 0
-        """How many more rejections may be written before `make_room`."""
+        self._keeps, self._on_activity, self._on_backlog = keeps, on_activity, on_backlog
+        self.tally = Tally(0)
+        self.forget()
+
+    def forget(self) -> None:
+        """Drop what another process, the parent, will send."""
+        self.tally.close()
+        self._tallies: list[Tally] = []
+        self._new_backlog()
         self.dropped = 0
-        self._renew_room()
-        self.stamp(0.0)
 
-    def _renew_room(self) -> None:
-        if self._simulated:
-            self.room = 2**29
-        elif self._keeps:
-            self.room = min(_USUAL_BACKLOG, MAX_BACKLOG)
-            self._reserve = MAX_BACKLOG - self.room
+    def _new_backlog(self) -> None:
+        self._backlog: Backlog = []
+        self._room = min(_USUAL_BACKLOG, MAX_BACKLOG) if self._keeps else 0
+        self._reserve = MAX_BACKLOG - self._room
 
-    def make_room(self) -> bool:
-        """For a rejection that took `room` below 0. If there is none, it is counted as dropped."""
+    def open(self, now_us: int) -> Tally:
+        """Begin the second of a request that `tally` does not cover."""
+        self._on_activity()
+        if len(self._tallies) > _MOST_WAITING_SECONDS and self._on_backlog is not None:
+            self._tallies[-1].forget_keys()  # The emitter is stuck.
+        self.tally = Tally(now_us)
+        if self._keeps:
+            self._tallies.append(self.tally)
+        return self.tally
+
+    def add_rejection(self, described: Rejection | HitKey, wait_us: int, now_us: int) -> None:
+        self._room = room = self._room - 1
+        if room >= 0 or self._make_room():
+            self._backlog += described, wait_us, now_us
+
+    def _make_room(self) -> bool:
+        """If there is none, the rejection is counted as dropped."""
+        if self._on_backlog is None or not self._keeps:
+            self._room = _USUAL_BACKLOG if self._keeps else 0
+            return self._keeps
         turn = min(_TURN, self._reserve)
-        self.room, self._reserve = max(0, turn - 1), self._reserve - turn
+        self._room, self._reserve = max(0, turn - 1), self._reserve - turn
         if not turn:
             self.dropped += 1
             return False
@@ -79,144 +93,55 @@ class Recorder:
         time.sleep(0)
         return True
 
-    def open(self, owner: "Owner", now: float) -> Tally:
-        self._on_activity()
-        if not self._keeps:
-            owner.tally = DISCARD
-            return DISCARD
-        if len(self._open) > _MOST_WAITING_TALLIES and not self._simulated:
-            owner.tally.forget_keys()  # The emitter is stuck.
-        second = now // 1
-        owner.tally = tally = Tally(second, second + 1, type(owner) is Plan)
-        self._open.append((owner, tally))
-        return tally
+    def record(self, admission: Admission, refusing: Claim | None, status: int) -> Asked:
+        """Count a request's claims, and write a rejection for `refusing` and for each log-only policy that refuses.
 
-    def stamp(self, now: float) -> None:
-        """Set `timestamp`, which serves every rejection from `stamp_start` until `stamp_end`."""
-        second = now // 1
-        millisecond = min(999, (now - second + 5e-7) * 1000 // 1)
-        self.stamp_start, self.stamp_end = second + millisecond / 1000, second + (millisecond + 1) / 1000
-        self.timestamp = datetime.fromtimestamp(self.stamp_start, UTC)
-
-    def record(self, visit: Visit, refusing: Claim | None, status: int) -> None:
-        """Count a request's claims, and write a rejection for `refusing` and for each log-only policy that refuses."""
-        if self.tally is DISCARD:
-            return
+        A request is refused once, however many of its admissions refuse it.
+        """
         self._lock.acquire()
         try:
-            now, endpoint, traffic = self._clock(), visit.endpoint, self.tally
-            if (now >= traffic.end or now < traffic.start) and (traffic := self.open(self, now)) is DISCARD:
-                return
-            whole = visit.outer or visit
-            if whole is visit:
-                traffic.requests[endpoint] += 1
-            for claim in visit.claims:
+            now_us, tally = floor(self._clock() * 1e6 + 0.5), self.tally
+            if not tally.start_us <= now_us < tally.end_us:
+                tally = self.open(now_us)
+            if not self._keeps:
+                return {}
+            endpoint, whole = admission.endpoint, admission.outer or admission
+            traffic = tally.counts[ALL_POLICIES, endpoint]
+            traffic[REQUESTS] += whole is admission
+            for claim in admission.claims:
                 policy = claim.policy
-                tally = policy.tally
-                if now >= tally.end or now < tally.start:
-                    tally = self.open(policy, now)
-                tally.requests[endpoint] += 1
+                counts, asked = tally.counts[policy.name, endpoint], tally.asked[policy]
+                counts[REQUESTS] += 1
                 if not policy.concurrent:
-                    tally.asked[claim.key] += claim.cost
+                    asked[claim.key] += claim.cost
                 else:
                     in_flight = policy.limit - claim.remaining + bool(refusing or claim.wait_us)
-                    tally.asked[claim.key] = max(tally.asked[claim.key], in_flight, claim.peak)
+                    asked[claim.key] = max(asked[claim.key], in_flight, claim.peak)
                 if claim is refusing:
                     if not whole.refused:
-                        whole.refused = True
-                        tally.rejected[endpoint] += 1
-                        traffic.rejected[endpoint] += 1
-                        self._reject(visit, claim, status, now)
+                        counts[REJECTED] += 1
+                        traffic[REJECTED] += 1
+                        self._reject(admission, claim, status, now_us)
                 elif not policy.enforced and (claim.wait_us or claim.oversize):
-                    tally.would_reject[endpoint] += 1
-                    traffic.would_reject[endpoint] += not whole.would_reject
+                    counts[WOULD_REJECT] += 1
+                    traffic[WOULD_REJECT] += not whole.would_reject
                     whole.would_reject = True
-                    self._reject(visit, claim, policy.status if claim.wait_us else 413, now)
+                    self._reject(admission, claim, policy.status if claim.wait_us else 413, now_us)
+            return tally.asked
         finally:
             self._lock.release()
 
-    def _reject(self, visit: Visit, claim: Claim, status: int, now: float) -> None:
-        self.room -= 1
-        if self.room < 0 and not self.make_room():
-            return
-        if now >= self.stamp_end or now < self.stamp_start:
-            self.stamp(now)
-        policy, request, address = claim.policy, visit.request, visit.address
-        key = claim.key if claim.key.isascii() else clip(claim.key)
-        if request is NO_REQUEST:
-            client, client_kind = key, _kind_of_key(policy)
-            ip, user = key.partition("/")[0] if client_kind == "ip" else "", key if client_kind == "user" else ""
-        else:
-            client, client_kind = keys.client_of(request, address)
-            ip, user = address.text, clip(request.user.strip()) if request.user else ""
-        if (header := visit.header) is None:
-            forwarded_for, agent, request_id = request.forwarded_for, request.user_agent, request.request_id
-        else:
-            forwarded_for, agent = header(visit.raw, "x-forwarded-for"), header(visit.raw, "user-agent")
-            request_id = header(visit.raw, "x-request-id")
-        target = key if policy.key_kind == "target" else clip(keys.fold(request.target)) if request.target else ""
-        # By position, as keywords take twice as long.
-        self._rejections.append(Rejection(
-            1, "", 0, self.timestamp, self._service, policy.name, policy.enforced, visit.endpoint, client, status, key,
-            claim.wait_us / 1e6 or None, clip(request.method, 32), clip(request.path), ip, client_kind,
-            policy.key_kind, user, target, forwarded_for and clip(forwarded_for), agent and clip(agent),
-            request_id and clip(request_id), policy.algorithm, policy.limit,
-        ))  # fmt: skip
+    def _reject(self, admission: Admission, claim: Claim, status: int, now_us: int) -> None:
+        self.add_rejection(describe(self._service, admission, claim.policy, claim.key, status), claim.wait_us, now_us)
 
     def take(self, final: bool) -> Taken:
         """The rejections so far, and the tallies of every other second than this one."""
         with self._lock:
-            taken = Taken(self._clock(), self._rejections, [], [])
-            opened, self._open, self._rejections = self._open, [], []
-            self._renew_room()
-            for entry in opened:
-                owner, tally = entry
-                if tally.refused_hits and isinstance(owner, Policy):
-                    taken.refused_hits.append((owner, tally.take_refused_hits()))
-                is_current = tally.start <= taken.now < tally.end
-                if is_current and not final and len(tally.hits) + len(tally.asked) <= _MOST_OPEN_KEYS:
-                    self._open.append(entry)
-                    continue
-                taken.tallies.append(entry)
-                if owner.tally is tally:
-                    owner.tally = CLOSED
+            taken, tally = Taken(self._clock(), self._backlog, self._tallies), self.tally
+            self._tallies = []
+            self._new_backlog()
+            if tally.start_us <= taken.now * 1e6 + 0.5 < tally.end_us and not final and tally.size() <= _MOST_OPEN_KEYS:
+                self._tallies.append(taken.tallies.pop())
+            else:
+                tally.close()
         return taken
-
-    def rejections(self, taken: Taken, source: str, seq: Iterator[int]) -> Iterator[list[Rejection]]:
-        """Numbered, in batches small enough to be built, encoded and freed within the processor's cache."""
-        for start in range(0, len(taken.rejections), _BATCH):
-            batch = taken.rejections[start : start + _BATCH]
-            for rejection, number in zip(batch, seq, strict=False):
-                rejection.source = source
-                rejection.seq = number
-            yield batch
-        for policy, written in taken.refused_hits:
-            kind, nothing = _kind_of_key(policy), repeat("")
-            for start in range(0, len(written), 3 * _BATCH):
-                names, waits, times = (written[start + column : start + 3 * _BATCH : 3] for column in range(3))
-                if not "".join(names).isascii():
-                    names = list(map(clip, names))
-                numbers = list(islice(seq, len(names)))
-                columns = (
-                    repeat(1), repeat(source), numbers, times, repeat(self._service), repeat(policy.name),
-                    repeat(True), repeat(policy.endpoint), names, repeat(policy.status), names, waits, nothing, nothing,
-                    [name.partition("/")[0] for name in names] if kind == "ip" else nothing, repeat(kind),
-                    repeat(policy.key_kind), names if kind == "user" else nothing,
-                    names if policy.key_kind == "target" else nothing, nothing, nothing, nothing,
-                    repeat(policy.algorithm), repeat(policy.limit),
-                )  # fmt: skip
-                yield list(map(Rejection, *columns))
-
-    def forget(self) -> None:
-        """Drop what another process, the parent, will send."""
-        self._open, self._rejections, self.dropped = [], [], 0
-        self._renew_room()
-
-
-Owner = Policy | Plan | Recorder
-"""What has a `tally`."""
-
-
-def _kind_of_key(policy: Policy) -> str:
-    """What `client` is when nothing but the key is known."""
-    return policy.key_kind if policy.key_kind in ("ip", "user", "api_key") else "client"

@@ -1,58 +1,54 @@
 """What the request path writes down for snapshots and demand."""
 
-from collections import defaultdict, deque
-from collections.abc import MutableSequence
-from typing import Any
+from collections import defaultdict
+from functools import partial
 
-_UNUSED: defaultdict[str, int] = defaultdict()
+from throttlewatch.events import ALL_POLICIES
+from throttlewatch.limiter.policies.policy import Policy, Shortcut
+
+REQUESTS, REJECTED, WOULD_REJECT = range(3)
+
+_SECOND_US = 1_000_000
+
+
+def new_counts() -> list[int]:
+    return [0, 0, 0]
 
 
 class Tally:
-    """One policy's or plan's requests in a clock second. Written under the limiter's lock, and read once closed."""
+    """One clock second's requests. It is written under the limiter's lock, and read once it is closed."""
 
-    __slots__ = (
-        "asked",
-        "end",
-        "forgotten_hits",
-        "hits",
-        "refused_hits",
-        "rejected",
-        "rejected_hits",
-        "requests",
-        "start",
-        "would_reject",
-    )
+    __slots__ = ("asked", "counts", "end_us", "keys", "refused", "second", "start_us")
 
-    def __init__(self, start: float, end: float, hits_only: bool = False) -> None:
-        self.start, self.end = start, end
-        self.hits: MutableSequence[str] = []
-        """The key of each request that took a short way: a policy's plain `hit`, or a plan's lane."""
-        self.refused_hits: list[Any] = []
-        """The key, the wait and the time of each plain `hit` that was refused. They join `hits` when taken."""
-        self.rejected_hits = self.forgotten_hits = 0
-        self.requests = _UNUSED if hits_only else defaultdict(int)
-        """All other requests by endpoint, as are `rejected` and `would_reject`."""
-        self.rejected = _UNUSED if hits_only else defaultdict(int)
-        self.would_reject = _UNUSED if hits_only else defaultdict(int)
-        self.asked = _UNUSED if hits_only else defaultdict(int)
-        """Their cost by key; for concurrency, the peak."""
+    def __init__(self, now_us: int) -> None:
+        self.second = now_us // _SECOND_US
+        self.start_us, self.end_us = self.second * _SECOND_US, (self.second + 1) * _SECOND_US
+        self.counts: defaultdict[tuple[str, str], list[int]] = defaultdict(new_counts)
+        """By policy and endpoint."""
+        self.asked: defaultdict[Policy, defaultdict[str, int]] = defaultdict(partial(defaultdict, int))
+        """The cost by key; for concurrency, the peak."""
+        self.keys: defaultdict[Shortcut, list[str]] = defaultdict(list)
+        """The key of each request that took a shortcut. Those requests are in neither `counts` nor `asked`."""
+        self.refused: defaultdict[Shortcut, int] = defaultdict(int)
+        """How many of them were refused."""
 
-    def take_refused_hits(self) -> list[Any]:
-        taken, self.refused_hits = self.refused_hits, []
-        self.hits += taken[::3]
-        self.rejected_hits += len(taken) // 3
-        return taken
+    def size(self) -> int:
+        return sum(map(len, self.keys.values())) + sum(map(len, self.asked.values()))
+
+    def close(self) -> None:
+        """Cover no time, so that the next request opens another."""
+        self.end_us = self.start_us
+
+    def count_shortcuts(self) -> None:
+        """Add them to `counts`, once."""
+        for shortcut, keys in self.keys.items():
+            for name in (ALL_POLICIES, *[policy.name for policy, _ in shortcut.charges]):
+                counts = self.counts[name, shortcut.endpoint]
+                counts[REQUESTS] += len(keys)
+                counts[REJECTED] += self.refused.get(shortcut, 0)
 
     def forget_keys(self) -> None:
         """Give up demand, to save memory. The counts stay exact."""
-        self.forgotten_hits += len(self.hits)
-        self.hits.clear()
+        self.count_shortcuts()
+        self.keys.clear()
         self.asked.clear()
-
-
-CLOSED = Tally(0.0, 0.0)
-"""Covers no time, so the next request opens a new tally."""
-
-DISCARD = Tally(float("-inf"), float("inf"))
-"""Covers all time and keeps nothing, for a limiter that sends no events."""
-DISCARD.hits = deque(maxlen=0)

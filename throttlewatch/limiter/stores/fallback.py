@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Sequence
 from functools import partial
 from typing import Protocol
 
-from throttlewatch.limiter.model import Claim
+from throttlewatch.limiter.policies.policy import Claim
 from throttlewatch.limiter.stores.protocol import GiveBack, Store, StoreUnavailable
 from throttlewatch.limiter.ticker import Ticker
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from math import floor
 
-from throttlewatch.limiter.model import Claim
+from throttlewatch.limiter.policies.policy import Claim
 from throttlewatch.limiter.stores.protocol import GiveBack
 
 
@@ -34,15 +34,10 @@ class MemoryStore:
                 claim.remaining, claim.reset_us = claim.policy.table.peek(claim.key, now)
         finally:
             self._lock.release()
-        return partial(self._give_back, now) if charge else None
+        return partial(give_back_to_tables, self._lock, now) if charge else None
 
     async def atake(self, claims: Sequence[Claim], charge: bool) -> GiveBack | None:
         return self.take(claims, charge)
-
-    def _give_back(self, taken_at: int, claims: Sequence[Claim]) -> None:
-        with self._lock:
-            for claim in claims:
-                claim.policy.table.give_back(claim.key, taken_at, claim.cost)
 
     def was_degraded(self) -> bool:
         return False
@@ -52,3 +47,9 @@ class MemoryStore:
 
     def close(self) -> None:
         pass
+
+
+def give_back_to_tables(lock: threading.Lock, taken_at_us: int, claims: Sequence[Claim]) -> None:
+    with lock:
+        for claim in claims:
+            claim.policy.table.give_back(claim.key, taken_at_us, claim.cost)

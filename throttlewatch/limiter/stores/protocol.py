@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
 
-from throttlewatch.limiter.model import Claim
+from throttlewatch.limiter.policies.policy import Claim
 
 GiveBack = Callable[[Sequence[Claim]], Awaitable[object] | None]
 """Undoes charges. Where that takes I/O on an event loop, it is under way and the result may be awaited."""

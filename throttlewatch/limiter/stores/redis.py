@@ -3,7 +3,6 @@
 import asyncio
 import os
 import struct
-import threading
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -12,11 +11,9 @@ from operator import attrgetter
 from msgspec import Struct
 
 from throttlewatch.limiter.algorithms import SECOND_US, TABLES, SlidingWindow, TokenBucket
-from throttlewatch.limiter.model import Claim
-from throttlewatch.limiter.policies.policy import Policy
+from throttlewatch.limiter.policies.policy import Claim, Policy
 from throttlewatch.limiter.policies.schema import ConfigError, LimiterConfig
-from throttlewatch.limiter.stores.factory import open_store
-from throttlewatch.limiter.stores.protocol import GiveBack, Store, StoreUnavailable
+from throttlewatch.limiter.stores.protocol import GiveBack, StoreUnavailable
 from throttlewatch.limiter.stores.redis_link import FAILURES, Call, Link
 from throttlewatch.limiter.ticker import Ticker
 
@@ -180,11 +177,6 @@ class SharedRedisStore:
     def close(self) -> None:
         self._upkeep.stop()
         self._link.close()
-
-
-def RedisStore(lock: threading.Lock, clock: Callable[[], float], config: LimiterConfig) -> Store:
-    """Redis with its fallback, for callers that do not use `open_store`."""
-    return open_store(config, lock, clock)
 
 
 def _new_lease(claims: Sequence[Claim]) -> bytes:

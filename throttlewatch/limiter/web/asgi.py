@@ -6,16 +6,17 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from throttlewatch.limiter.admission import Admission
 from throttlewatch.limiter.core import Limiter
+from throttlewatch.limiter.decision import Response
 from throttlewatch.limiter.holds import Hold
-from throttlewatch.limiter.model import Request, Visit
 from throttlewatch.limiter.policies.matching import Plan, Rules, Templates
 from throttlewatch.limiter.web import identity, routes
 from throttlewatch.limiter.web.gate import Absolute, Gate
 from throttlewatch.limiter.web.identity import Identified
 from throttlewatch.limiter.web.inbox import App, Inbox, Message, Receive, Scope, Send
 from throttlewatch.limiter.web.lifespan import Lifespan
-from throttlewatch.limiter.web.responses import RawHeaders, Response, limit_headers
+from throttlewatch.workarounds import uvicorn_socket_peer
 
 Identify = Callable[[Scope], Identified | Awaitable[Identified]]
 
@@ -76,7 +77,7 @@ class AsgiGate(Gate):
         client = scope.get("client")
         if not client or client[0] not in header(scope, "x-forwarded-for"):
             return client[0] if client else None
-        if (peer := _socket_peer(receive)) is not None:
+        if (peer := uvicorn_socket_peer(receive)) is not None:
             return peer
         self.say_once(
             "Identity headers are ignored, because the server has replaced the proxy's address by the client's. "
@@ -85,22 +86,13 @@ class AsgiGate(Gate):
         return "rewritten"
 
 
-def _socket_peer(receive: Receive | None) -> str | None:
-    """The other end of uvicorn's socket: empty for a Unix socket, None where other middleware has hidden it."""
-    transport = getattr(getattr(receive, "__self__", None), "transport", None)
-    if transport is None:
-        return None
-    peer = transport.get_extra_info("peername")
-    return str(peer[0]) if isinstance(peer, tuple) else ""
-
-
 def _restored_peer(rules: Rules, peer: str, forwarded_for: str, receive: Receive | None) -> str:
     """Where uvicorn has put an entry of X-Forwarded-For in place of a listed proxy, take the proxy back.
 
     With `--forwarded-allow-ips='*'` it picks the first entry, which is whatever the caller wrote.
     """
     if "," in forwarded_for and peer in forwarded_for:
-        direct = _socket_peer(receive)
+        direct = uvicorn_socket_peer(receive)
         if direct is not None and rules.proxies.trusts(rules.addresses[direct]):
             return direct
     return peer
@@ -138,86 +130,59 @@ class RateLimitMiddleware:
             method = "GET"
         else:
             return await (self._lifespan if kind == "lifespan" else self.app)(scope, receive, send)
-        engine, path, client = self._engine, scope["path"], scope.get("client")
+        engine, gate, path = self._engine, self._gate, scope["path"]
         if scope.get("root_path") or "?" in path:
             path = route_path(scope)
-        rules = engine.rules
-        plan = rules.plans.get((method, path, self._templates)) or self._plan(rules, method, path, scope)
-        visit = hold = None
-        if plan.by_address and not plan.detailed and client and self._anonymous and "user" not in scope:
-            if rules.behind_proxies:
-                forwarded_for = header(scope, "x-forwarded-for")
-                peer = _restored_peer(rules, client[0], forwarded_for, receive)
-                address = rules.proxies.client(rules.addresses[peer], forwarded_for)
-            else:
-                address = rules.addresses[client[0]]
-            headers: RawHeaders | None = [] if rules.sends_headers else None
-            if engine.admit_at_once(plan, address.key, headers) is not None:
-                visit = Visit(Request(method, path), address, plan.endpoint, [], header, scope, plan.lane, headers)
-        if visit is None:
-            if (admission := await self._admit(rules, plan, method, path, scope, receive, send)) is None:
-                return None
-            visit, hold, receive = admission
-            visit.headers = limit_headers(visit.claims)
-        if visit.headers:
-            send = partial(_send_with_headers, send, visit)
-        # Each message of a WebSocket that its handler checks is a request of its own.
-        token = engine.visit.set(visit if kind == "http" else None)
-        try:
-            await self.app(scope, receive, send if hold is None else _settling(hold, send))
-        finally:
-            visit.finished = True
-            if hold is not None:
-                hold.release()
-            engine.visit.reset(token)
-
-    def _plan(self, rules: Rules, method: str, path: str, scope: Scope) -> Plan:
         if self._templates is _unread:
             self._templates = routes.asgi_templates(self.app) or routes.asgi_templates(scope.get("app"))
-        return rules.plan(method, path, self._templates)
-
-    async def _admit(
-        self, rules: Rules, plan: Plan, method: str, path: str, scope: Scope, receive: Receive, send: Send
-    ) -> tuple[Visit, Hold | None, Receive] | None:
-        """None if the request has been dealt with: refused, abandoned, answered here, or excluded and served."""
-        engine, gate = self._engine, self._gate
+        rules = engine.rules
+        plan = rules.plan(method, path, self._templates)
+        if plan.excluded and not plan.shows_limits:
+            return await self.app(scope, receive, send)
         fields: dict[str, Any] = {}
-        inbox = visit = None
-        if not plan.excluded or plan.shows_limits:
-            if plan.detailed or not self._anonymous or "user" in scope:
-                body = b""
-                if plan.detailed and scope["type"] == "http" and (needed := gate.body_bytes_needed(rules, plan, scope)):
-                    inbox = Inbox(receive)
-                    body = await inbox.body(needed)
-                fields = await gate.fields(rules, plan, scope, receive, body)
-            visit = gate.visit(rules, plan, scope, method, path, gate.peer(rules, scope, receive), fields)
-        if visit is None:
-            await self.app(scope, inbox or receive, send)
-            return None
-        if plan.shows_limits and scope["type"] == "http":
-            await engine.store.atake(claims := gate.claims_to_show(rules, visit), False)
-            await _respond(gate.limits(visit, claims), scope, send)
-            return None
-        if plan.queues:
+        inbox = None
+        if plan.detailed or not self._anonymous or "user" in scope:
+            body = b""
+            if plan.detailed and kind == "http" and (needed := gate.body_bytes_needed(rules, plan, scope)):
+                inbox = Inbox(receive)
+                body = await inbox.body(needed)
+            fields = await gate.fields(rules, plan, scope, receive, body)
+        request = gate.request(rules, scope, method, path, gate.peer(rules, scope, receive), fields)
+        if plan.shows_limits and kind == "http":
+            await engine.store.atake(claims := gate.claims_to_show(rules, request), False)
+            return await _respond(gate.limits(rules, request, claims), scope, send)
+        admission = engine.begin(rules, plan, request, None, header, scope)
+        if admission is None:
+            return await self.app(scope, inbox or receive, send)
+        if admission.may_queue:
             inbox = inbox or Inbox(receive)
-            decision = await inbox.unless_disconnected(partial(engine.adecide, visit, True))
-        else:
-            decision = engine.decide(visit, False) if engine.in_memory else await engine.adecide(visit, False)
-        if decision is not None and decision.allowed:
-            return visit, decision.hold, inbox or receive
-        if decision is not None:
-            await _respond(gate.refusal(decision, scope), scope, send)
-        return None
+            await inbox.unless_disconnected(partial(engine.adecide, admission))
+        elif admission.decision is None:
+            await engine.adecide(admission)
+        if (decision := admission.decision) is None:  # The client has left the queue.
+            return None
+        if not decision.allowed:
+            return await _respond(gate.refusal(decision, scope), scope, send)
+        hold, send = decision.hold, partial(send_with_headers, admission, send)
+        # Each message of a WebSocket that its handler checks is a request of its own.
+        token = engine.serving.set(admission if kind == "http" else None)
+        try:
+            await self.app(scope, inbox or receive, send if hold is None else _settling(hold, send))
+        finally:
+            admission.finished = True
+            if hold is not None:
+                hold.release()
+            engine.serving.reset(token)
 
 
 def _unread(path: str) -> None:
     """Stands for the application's routes until the first request, by which time they are all there."""
 
 
-def _send_with_headers(send: Send, visit: Visit, message: Message) -> Awaitable[None]:
-    # A refusal from the handler has its own.
-    if message["type"] == "http.response.start" and not visit.refused:
-        message["headers"] = [*message.get("headers", ()), *(visit.headers or ())]
+def send_with_headers(admission: Admission, send: Send, message: Message) -> Awaitable[None]:
+    if message["type"] == "http.response.start":
+        message["headers"] = headers = list(message.get("headers", ()))
+        headers += admission.headers_to_add(headers)
     return send(message)
 
 

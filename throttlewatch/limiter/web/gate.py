@@ -10,12 +10,15 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from throttlewatch.limiter.admission import ReadHeader
 from throttlewatch.limiter.core import Limiter
-from throttlewatch.limiter.model import Claim, Decision, Request, Visit
+from throttlewatch.limiter.decision import Decision, Response
+from throttlewatch.limiter.headers import cors_headers
 from throttlewatch.limiter.policies.addresses import NO_ADDRESS
 from throttlewatch.limiter.policies.matching import Plan, Rules
-from throttlewatch.limiter.web import identity, responses
-from throttlewatch.limiter.web.responses import Response
+from throttlewatch.limiter.policies.policy import Claim
+from throttlewatch.limiter.request import Request
+from throttlewatch.limiter.web import identity
 
 log = logging.getLogger("throttlewatch.limiter")
 
@@ -29,7 +32,7 @@ _MOST_COUNTERS_SHOWN = 20
 class Gate:
     """`raw` is an ASGI scope or a WSGI environ, and `header` reads a header from one."""
 
-    def __init__(self, limiter: Limiter, header: Callable[[Any, str], str], absolute: Absolute | None = None) -> None:
+    def __init__(self, limiter: Limiter, header: ReadHeader, absolute: Absolute | None = None) -> None:
         self.engine, self.header, self._absolute = limiter.engine, header, absolute
         self._said: set[str] = set()
 
@@ -72,39 +75,33 @@ class Gate:
             fields |= identity.from_proxy(config, header)
         return fields
 
-    def visit(
-        self, rules: Rules, plan: Plan, raw: Any, method: str, path: str, peer: str | None, fields: dict[str, Any]
-    ) -> Visit | None:
-        """None for a caller who is excluded."""
+    def request(
+        self, rules: Rules, raw: Any, method: str, path: str, peer: str | None, fields: dict[str, Any]
+    ) -> Request:
         header = self.header
         if rules.behind_proxies:
             fields["forwarded_for"] = header(raw, "x-forwarded-for")
         if method == "OPTIONS" and header(raw, "access-control-request-method") and header(raw, "origin"):
             fields["preflight"] = not header(raw, "transfer-encoding") and not self.declared_length(raw)
         request = Request(method, path, peer, **fields) if fields else Request(method, path, peer)
-        address = rules.address(request)
-        if address is NO_ADDRESS:
+        if not peer and rules.address(request) is NO_ADDRESS:
             self.say_once(
                 "A request has no peer address, as on a Unix socket, so all such requests share the key `unknown`. "
                 "Have the proxy send X-Forwarded-For, and set `trusted_proxies: [unix]` in the policy file."
             )
-        if rules.excludes_callers and not plan.shows_limits and rules.excludes(request, address):
-            return None
-        return Visit(request, address, plan.endpoint, rules.claims(plan, request, address), header, raw)
+        return request
 
     def refusal(self, decision: Decision, raw: Any) -> Response:
         return self._readable(decision.response(), raw)
 
     def _readable(self, response: Response, raw: Any) -> Response:
-        response.headers.update(
-            responses.cors_headers(self.header(raw, "origin"), self.engine.rules.config.cors_origins)
-        )
+        response.headers.update(cors_headers(self.header(raw, "origin"), self.engine.rules.config.cors_origins))
         response.headers["content-length"] = str(len(response.body))
         return response
 
-    def claims_to_show(self, rules: Rules, visit: Visit) -> list[Claim]:
+    def claims_to_show(self, rules: Rules, request: Request) -> list[Claim]:
         """A claim on each counter that the caller has, or would get, under the enforced policies."""
-        request, address, claims = visit.request, visit.address, []
+        address, claims = rules.address(request), []
         if rules.excludes(request, address):
             return []
         for policy in rules.policies.values():
@@ -115,7 +112,7 @@ class Gate:
                     claims += [Claim(policy.for_address(address), each, 1) for each in keys or [key]]
         return claims
 
-    def limits(self, visit: Visit, claims: list[Claim]) -> Response:
+    def limits(self, rules: Rules, request: Request, claims: list[Claim]) -> Response:
         """The limits endpoint's answer. Where a caller has several counters under a policy, it shows the lowest."""
         lowest: dict[str, Claim] = {}
         for claim in claims:
@@ -141,7 +138,7 @@ class Gate:
             "rate": [{"uri": uri, "regex": regex, "limit": rows} for (uri, regex), rows in resources.items()]
         }
         if self._absolute is not None:
-            limits["absolute"] = dict(self._absolute(replace(visit.request, ip=visit.address.text)))
+            limits["absolute"] = dict(self._absolute(replace(request, ip=rules.address(request).text)))
         body = msgspec.json.encode({"limits": limits})
         headers = {"content-type": "application/json", "cache-control": "no-store", "content-length": str(len(body))}
         return Response(body, 200, headers)

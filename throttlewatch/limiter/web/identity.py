@@ -8,8 +8,8 @@ from urllib.parse import parse_qsl, unquote_plus
 
 from msgspec import Struct
 
-from throttlewatch.limiter.model import check_cost
 from throttlewatch.limiter.policies.schema import IdentityConfig
+from throttlewatch.limiter.request import check_cost
 
 log = logging.getLogger("throttlewatch.limiter")
 

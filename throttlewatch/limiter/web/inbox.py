@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, MutableMapping
 from typing import Any
 
-from throttlewatch.limiter.model import Decision
+from throttlewatch.limiter.decision import Decision
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]

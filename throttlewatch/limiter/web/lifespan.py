@@ -24,7 +24,7 @@ class Lifespan:
             nonlocal takes_part
             takes_part = True
             if message["type"] == "lifespan.startup.complete":
-                limiter.engine.begin_serving()
+                limiter.runtime.begin_serving()
             elif message["type"].startswith("lifespan.shutdown"):
                 await asyncio.to_thread(limiter.close)
             await send(message)

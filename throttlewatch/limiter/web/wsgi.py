@@ -2,19 +2,20 @@
 
 import io
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from http.client import responses as reasons
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
+from throttlewatch.limiter.admission import Admission
 from throttlewatch.limiter.core import Limiter
-from throttlewatch.limiter.model import Decision, Visit
+from throttlewatch.limiter.decision import Decision, Response, as_text
 from throttlewatch.limiter.policies.matching import Plan, Rules, Templates
 from throttlewatch.limiter.web import identity, routes
 from throttlewatch.limiter.web.gate import Absolute, Gate
 from throttlewatch.limiter.web.identity import Identified
-from throttlewatch.limiter.web.responses import Response, text_headers
+
+Result = TypeVar("Result")
 
 
 def _text(value: str) -> str:
@@ -25,6 +26,11 @@ def _text(value: str) -> str:
 def header(environ: WSGIEnvironment, name: str) -> str:
     key = name.upper().replace("-", "_")
     return _text(environ.get(key if key in ("CONTENT_TYPE", "CONTENT_LENGTH") else "HTTP_" + key, ""))
+
+
+def headers_to_add(admission: Admission, headers: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    """For a response that has `headers` so far."""
+    return as_text(admission.headers_to_add([(name.lower().encode(), b"") for name, _ in headers]))
 
 
 class WsgiGate(Gate):
@@ -38,7 +44,7 @@ class WsgiGate(Gate):
         path: str,
         read_body: Callable[[int], bytes],
         identify: Callable[[], Identified] | None,
-    ) -> Response | tuple[Visit, Decision] | None:
+    ) -> Response | tuple[Admission, Decision] | None:
         """A response to send in the application's place, or an admitted request, or None for an excluded one."""
         rules, method, path = self.engine.rules, environ["REQUEST_METHOD"].upper(), path.replace("?", "%3F")
         plan = rules.plan(method, path, self._templates)
@@ -52,27 +58,29 @@ class WsgiGate(Gate):
                 fields |= identity.identity_fields(identify())
             except Exception:
                 self.identify_failed()
-        visit = self.visit(rules, plan, environ, method, path, environ.get("REMOTE_ADDR"), fields)
-        if visit is None:
-            return None
+        request = self.request(rules, environ, method, path, environ.get("REMOTE_ADDR"), fields)
         if plan.shows_limits:
-            self.engine.store.take(claims := self.claims_to_show(rules, visit), False)
-            return self.limits(visit, claims)
-        decision = self.engine.decide(visit, plan.queues)
-        return (visit, decision) if decision.allowed else self.refusal(decision, environ)
+            self.engine.store.take(claims := self.claims_to_show(rules, request), False)
+            return self.limits(rules, request, claims)
+        admission = self.engine.begin(rules, plan, request, None, header, environ)
+        if admission is None:
+            return None
+        decision = self.engine.decide(admission)
+        return (admission, decision) if decision.allowed else self.refusal(decision, environ)
 
-    @contextmanager
-    def serving(self, visit: Visit, decision: Decision) -> Iterator[None]:
-        """Around the application, so that its own checks join the visit and an exception frees the slots."""
-        token = self.engine.visit.set(visit)
+    def serve(
+        self, admission: Admission, decision: Decision, application: Callable[..., Result], *given: Any
+    ) -> Result:
+        """Call the application, so that its own checks join the admission and an exception frees the slots."""
+        token = self.engine.serving.set(admission)
         try:
-            yield
+            return application(*given)
         except BaseException:
             decision.release()
             raise
         finally:
-            visit.finished = True
-            self.engine.visit.reset(token)
+            admission.finished = True
+            self.engine.serving.reset(token)
 
     def _fields(
         self, rules: Rules, plan: Plan, environ: WSGIEnvironment, read_body: Callable[[int], bytes]
@@ -152,13 +160,12 @@ class WSGIRateLimitMiddleware:
         if isinstance(outcome, Response):
             start_response(f"{outcome.status} {reasons.get(outcome.status, 'Refused')}", list(outcome.headers.items()))
             return [] if environ["REQUEST_METHOD"] == "HEAD" else [outcome.body]
-        visit, decision = outcome
+        admission, decision = outcome
 
         def start(status: str, headers: list[tuple[str, str]], exc_info: Any = None) -> Callable[[bytes], object]:
             if decision.hold is not None:
                 decision.hold.refund(int(status[:3]))
-            return start_response(status, headers if visit.refused else headers + text_headers(visit.claims), exc_info)
+            return start_response(status, headers + headers_to_add(admission, headers), exc_info)
 
-        with self._gate.serving(visit, decision):
-            chunks = self.app(environ, start)
+        chunks = self._gate.serve(admission, decision, self.app, environ, start)
         return chunks if decision.hold is None else _Closing(chunks, decision.release)

@@ -1,0 +1,60 @@
+"""A decision in the making, and its place among the others about the same request."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from throttlewatch.limiter.decision import Decision, limit_headers
+from throttlewatch.limiter.headers import LIMIT_HEADERS, RawHeaders
+from throttlewatch.limiter.policies.addresses import Address
+from throttlewatch.limiter.policies.policy import Claim
+from throttlewatch.limiter.request import Request
+from throttlewatch.limiter.stores.protocol import GiveBack
+
+ReadHeader = Callable[[Any, str], str]
+"""Reads a header, by its lower-case name, from an ASGI scope or a WSGI environ."""
+
+
+class Admission(Struct):
+    """One decision about a request. Those made further in join the outermost, and count as one request with it."""
+
+    request: Request
+    address: Address
+    endpoint: str
+    claims: list[Claim]
+    header: ReadHeader | None = None
+    """Reads a header from `raw`. Those that only a rejection needs are not read before."""
+    raw: Any = None
+    outer: Admission | None = None
+    may_queue: bool = False
+    decision: Decision | None = None
+    give_back: GiveBack | None = None
+    """Undoes the charges of an admission that was admitted."""
+    routes: Sequence[Admission] = ()
+    """On the outermost: those of the route's own policies that came after it, and before the handler."""
+    refused: bool = False
+    would_reject: bool = False
+    finished: bool = False
+
+    def join(self, outer: Admission) -> None:
+        self.outer, self.endpoint, self.header, self.raw = outer, outer.endpoint, outer.header, outer.raw
+
+    def all_claims(self) -> list[Claim]:
+        """Those that the response's headers tell of."""
+        return (
+            self.claims + [claim for admission in self.routes for claim in admission.claims]
+            if self.routes
+            else self.claims
+        )
+
+    def headers_to_add(self, headers: RawHeaders) -> RawHeaders:
+        """For a response that has `headers` so far. A refusal has its own, and so may another limiter's response."""
+        if self.refused:
+            return []
+        for name, _ in headers:
+            if name in LIMIT_HEADERS:
+                return []
+        return limit_headers(self.all_claims())

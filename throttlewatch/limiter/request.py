@@ -1,0 +1,37 @@
+"""What goes into a decision."""
+
+from collections.abc import Collection
+
+from msgspec import Struct
+
+
+class Request(Struct, frozen=True, gc=False):
+    """The facts about one request that policies can use."""
+
+    method: str = "GET"
+    path: str = "/"
+    """Decoded. Whatever follows a `?` is taken as the query."""
+    ip: str | None = None
+    """The peer. If it is a trusted proxy, the client is taken from `forwarded_for`."""
+    user: str | None = None
+    client: str | None = None
+    api_key: str | None = None
+    """Only its fingerprint is kept or sent."""
+    groups: Collection[str] = ()
+    target: str | None = None
+    """The account or resource that the request is aimed at."""
+    query: str = ""
+    cost: int = 1
+    body_size: int = 0
+    forwarded_for: str = ""
+    user_agent: str = ""
+    request_id: str = ""
+    endpoint: str = ""
+    """The route's template, where the caller knows it."""
+    preflight: bool = False
+    """A CORS preflight, which does not spend the budget of the request that it announces."""
+
+
+def check_cost(cost: int) -> None:
+    if not isinstance(cost, int) or cost < 1:
+        raise ValueError(f"a cost is a whole number from 1 up, not {cost!r}")

@@ -1,0 +1,130 @@
+"""An engine in a live process: its store, the thread that sends events and follows edits, forks and shutdown."""
+
+import logging
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from throttlewatch.config.file_watch import FileWatch
+from throttlewatch.events import Sink, delivery
+from throttlewatch.limiter import lifecycle
+from throttlewatch.limiter.engine import Engine
+from throttlewatch.limiter.policies.schema import FIXED_AT_START, ConfigError, LimiterConfig, load_config
+from throttlewatch.limiter.reporting.emitter import Emitter
+from throttlewatch.limiter.reporting.recorder import Recorder
+from throttlewatch.limiter.stores.factory import open_store
+from throttlewatch.limiter.ticker import Ticker
+
+log = logging.getLogger("throttlewatch.limiter")
+
+TICK_SECONDS = 0.2
+
+
+class Runtime:
+    """Events go to `sink`, or without one to the policy file's `events`."""
+
+    def __init__(self, config: LimiterConfig, clock: Callable[[], float], sink: Sink | None) -> None:
+        lock, sends = threading.Lock(), sink is not None or bool(config.events)
+        store = open_store(config, lock, clock)
+        self._ticker = Ticker("throttlewatch-emitter", TICK_SECONDS, self._tick)
+        recorder = Recorder(
+            config.service, lock, clock, keeps=sends, on_activity=self.begin_serving, on_backlog=self._ticker.hurry
+        )
+        self.engine = Engine(config, store, recorder, lock, clock)
+        open_sink = partial(delivery.open_sink, config.events or "") if sink is None else lambda: sink
+        self._emitter = Emitter(config, recorder, store, open_sink) if sends else None
+        self._watch: FileWatch | None = None
+        self._serving = False
+        self._run_is_open = True
+        lifecycle.enrol(self)
+        self._start_ticking()
+
+    def watch(self, watch: FileWatch) -> None:
+        self._watch = watch
+        self._start_ticking()
+
+    def reload(self) -> None:
+        if self._watch is None:
+            raise ConfigError("this limiter was not made from a file")
+        config, old = load_config(self._watch.path), self.engine.rules.config
+        if fixed := [key for key in FIXED_AT_START if getattr(config, key) != getattr(old, key)]:
+            log.warning("%s: a change to %s takes effect at the next restart", self._watch.path, ", ".join(fixed))
+        self.engine.apply(config.model_copy(update={key: getattr(old, key) for key in fixed}))
+        log.warning("%s: reloaded, with the profile %s", self._watch.path, config.profile or "(none)")
+
+    def begin_serving(self) -> None:
+        if self._serving:
+            return
+        self._serving = self._run_is_open = True
+        self._start_ticking()
+        if lifecycle.begin_serving() and self.engine.store.in_process:
+            log.warning(
+                "This worker process counts in its own memory, so N workers admit N times each limit. "
+                "With more than one worker, set `store: redis://...` in the policy file."
+            )
+
+    def _start_ticking(self) -> None:
+        if self._emitter is not None or self._watch is not None:
+            self._ticker.start()
+
+    def _tick(self) -> None:
+        self.flush()
+        self._follow_edits()
+
+    def _follow_edits(self) -> None:
+        if self._watch is not None and self._watch.changed():
+            try:
+                self.reload()
+            except ConfigError as error:
+                log.error("The edited policy file was not applied, and the old policies stay in force.\n%s", error)
+
+    def flush(self) -> None:
+        if self._emitter is not None and self._run_is_open:
+            self._emitter.flush(self.engine.rules.policies.values(), serving=self._serving)
+
+    def close(self) -> None:
+        self._ticker.stop()
+        with self.engine.lock:
+            was_open = self._run_is_open
+            self._rest()
+        if self._emitter is not None and was_open:
+            self._emitter.flush(self.engine.rules.policies.values(), final=True)
+        self.engine.store.close()
+
+    def _rest(self) -> None:
+        """Have the next request, if there is one, begin a new run."""
+        self._serving = self._run_is_open = False
+        self.engine.recorder.tally.close()
+
+    def before_fork(self) -> None:
+        if not self._serving and (self._emitter is None or self._emitter.sink is None):
+            # A process that forks before it serves is a server's master, and has nothing to report.
+            self._ticker.stop()
+            for _ in range(2):  # An edit counts at the second look. A new worker must not start on old policies.
+                self._follow_edits()
+            self._run_is_open = self._serving or (self._emitter is not None and self._emitter.sink is not None)
+            if self._run_is_open:
+                self._start_ticking()
+        if self._emitter is not None:
+            self._emitter.lock.acquire()
+        self.engine.lock.acquire()
+
+    def after_fork(self, in_child: bool) -> None:
+        if in_child:
+            self._rest()
+            self._ticker.after_fork()
+            self.engine.store.after_fork()
+            self.engine.recorder.forget()
+            self.engine.after_fork()
+        self.engine.lock.release()
+        if self._emitter is not None:
+            if in_child:
+                _inherited_sinks.append(self._emitter.sink)
+                self._emitter.new_run()
+            self._emitter.lock.release()
+        if in_child and self._watch is not None:
+            self._ticker.start()  # A worker follows edits before its first request too.
+
+
+_inherited_sinks: list[Sink | None] = []
+"""Kept, so that no finaliser in a child touches its parent's connections or spool."""
