@@ -6,8 +6,9 @@ from contextlib import suppress
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.limiter import ANN, call, echo
-from throttlewatch.limiter import ConfigError, Limiter, LimiterConfig, RateLimitMiddleware, Request
+from tests.support.limiter import ANN, Clock, Collector, call, echo
+from throttlewatch.limiter import ConfigError, LimiterConfig, RateLimitMiddleware, Request
+from throttlewatch.limiter.core import SimulatedLimiter
 from throttlewatch.limiter.policies.addresses import Addresses, Networks
 from throttlewatch.limiter.policies.schema import json_schema
 from throttlewatch.limiter.policies.values import MAX_LIMIT, MAX_PERIOD_SECONDS, parse_rate, parse_seconds
@@ -31,8 +32,9 @@ PLACES = [[key] for key in LimiterConfig.model_fields] + [
 ]
 
 
-class Nowhere:
-    send = close = lambda *_: None
+def simulated(config):
+    """Its events are encoded and read back in the test's own thread, so a bad one fails the test."""
+    return SimulatedLimiter(config, clock=Clock(), sink=Collector(), source="s")
 
 
 @settings(max_examples=1500)
@@ -42,7 +44,7 @@ def test_any_value_of_any_setting_works_or_is_refused(place, value):
     for key in place[:-1]:
         section = section.setdefault(key, {})
     section[place[-1]] = value
-    with suppress(ConfigError), Limiter(data, sink=Nowhere()) as limiter:
+    with suppress(ConfigError), simulated(data) as limiter:
         assert limiter.check(Request(ip=ANN))
         limiter.check(Request(ip=ANN)).response()
 
@@ -92,7 +94,7 @@ def test_no_request_fails_the_middleware(path, headers, body):
         "policies": {"p": {"limit": "1/day", "key": ["client", "auto", "api_key"], "max_body": 2**24}},
     }
     headers["content-type"] = "application/x-www-form-urlencoded"
-    with Limiter(config, sink=Nowhere()) as limiter:
+    with simulated(config) as limiter:
         app = RateLimitMiddleware(echo, limiter)
         statuses = [call(app, f"/{path}", headers=headers, chunks=[body.encode()]).status for _ in range(2)]
     assert statuses in ([200, 429], [413, 413])

@@ -51,14 +51,17 @@ class _Calls:
     def hit(self, policy: str, key: str | int | UUID, cost: int = 1) -> Decision:
         """Charge one key under one policy, whatever its `match`. Blocks like `check`."""
         engine = self.engine
-        hit = engine.rules.hit_keys[policy][key]
+        try:
+            hit = engine.rules.hit_keys[policy][key]
+        except KeyError:
+            hit = engine.rules.read_hit(policy, key)
         if cost == 1 and hit.shortcut is not None and engine.serving.get() is None:
             return engine.shortcut(hit.shortcut, hit.key, hit)  # type: ignore[return-value]
         return engine.decide(engine.begin_hit(hit, cost))
 
     async def ahit(self, policy: str, key: str | int | UUID, cost: int = 1) -> Decision:
         """`hit` without blocking the event loop."""
-        hit = self.engine.rules.hit_keys[policy][key]
+        hit = self.engine.rules.read_hit(policy, key)
         if hit.shortcut is not None:  # Nothing can make it wait.
             return self.hit(policy, key, cost)
         return await self.engine.adecide(self.engine.begin_hit(hit, cost))

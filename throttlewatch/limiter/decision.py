@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from throttlewatch.limiter.headers import RawHeaders
 from throttlewatch.limiter.holds import Hold
-from throttlewatch.limiter.policies.policy import Claim
+from throttlewatch.limiter.policies.policy import Claim, Policy
 
 QUOTA_EXCEEDED = "https://iana.org/assignments/http-problem-types#quota-exceeded"
 
@@ -33,8 +33,8 @@ class Decision(Struct, gc=False):
     status: int = 200
     retry_after: float = 0.0
     """Seconds until the same request can be admitted."""
-    claims: Sequence[Claim] = ()
-    """Those of a refused request."""
+    claims: Sequence[Claim] | Policy = ()
+    """Those of a refused request. A policy stands for its one claim, with nothing remaining."""
     hold: Hold | None = None
 
     def release(self) -> None:
@@ -49,14 +49,17 @@ class Decision(Struct, gc=False):
 
     def response(self) -> Response:
         """The body, status and headers with which to answer a refused request."""
-        violated = [claim.policy.name for claim in self.claims if claim.wait_us and claim.policy.enforced]
+        claims = self.claims
+        if isinstance(claims, Policy):
+            claims = [Claim(claims, "", 1, round(self.retry_after * 1e6))]
+        violated = [claim.policy.name for claim in claims if claim.wait_us and claim.policy.enforced]
         headers = {"content-type": "application/problem+json", "cache-control": "no-store"}
-        headers.update(as_text(limit_headers(self.claims)))
+        headers.update(as_text(limit_headers(claims)))
         if self.retry_after:
             headers["retry-after"] = seconds = str(math.ceil(self.retry_after))
             problem = {"type": QUOTA_EXCEEDED, "title": "Quota exceeded", "detail": f"Try again in {seconds} s."}
         else:
-            most = min((claim.policy.config.max_body or 0 for claim in self.claims if claim.oversize), default=0)
+            most = min((claim.policy.config.max_body or 0 for claim in claims if claim.oversize), default=0)
             problem = {"type": "about:blank", "title": "Content Too Large", "detail": f"Send at most {most} bytes."}
         body = {**problem, "status": self.status, "violated-policies": violated or [str(self.policy)]}
         return Response(msgspec.json.encode(body), self.status, headers)

@@ -117,24 +117,29 @@ class Engine:
         """
         self.lock.acquire()
         try:
-            now_us, tally, least = floor(self.clock() * 1e6 + 0.5), self.recorder.tally, None
+            now_us = floor(self.clock() * 1e6 + 0.5)
+            tally = self.recorder.tally
             if now_us >= tally.end_us or now_us < tally.start_us:
                 tally = self.recorder.open(now_us)
+            if type(asker) is HitKey:
+                policy = asker.policy
+                remaining = policy.table.take(key, now_us, 1)
+                if remaining >= 0:
+                    tally.keys[shortcut].append(key)
+                    return Decision(True, remaining)
+                tally.refused_keys[shortcut].append(key)
+                self.recorder.add_rejection(asker, -remaining, now_us)
+                return Decision(False, 0, policy.name, policy.status, remaining / -1e6, policy)
+            assert type(asker) is Admission
+            claims, least = asker.claims, None
             for policy, cost in shortcut.charges:
                 remaining = policy.table.take(key, now_us, cost)
-                if type(asker) is Admission:
-                    if remaining < 0:
-                        for claim in asker.claims:
-                            claim.policy.table.give_back(key, now_us, claim.cost)
-                        return None
-                    asker.claims.append(Claim(policy, key, cost, 0, remaining, policy.table.peek(key, now_us)[1]))
-                    asker.give_back = partial(give_back_to_tables, self.lock, now_us)
-                elif remaining < 0:
-                    tally.keys[shortcut].append(key)
-                    tally.refused[shortcut] += 1
-                    self.recorder.add_rejection(asker, -remaining, now_us)  # type: ignore[arg-type]
-                    claims = (Claim(policy, key, cost, -remaining),)
-                    return Decision(False, 0, policy.name, policy.status, remaining / -1e6, claims)
+                if remaining < 0:
+                    for claim in claims:
+                        claim.policy.table.give_back(key, now_us, claim.cost)
+                    return None
+                claims.append(Claim(policy, key, cost, 0, remaining, policy.table.peek(key, now_us)[1]))
+                asker.give_back = partial(give_back_to_tables, self.lock, now_us)
                 if policy.enforced and (least is None or remaining < least):
                     least = remaining
             tally.keys[shortcut].append(key)

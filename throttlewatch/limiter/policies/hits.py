@@ -32,11 +32,12 @@ class HitKey(Struct, gc=False, eq=False):
     """What its refusals outside a request have in common, once there has been one."""
 
 
-class HitKeys(dict[object, HitKey]):
-    """`keys[given]` reads a key of one policy, and remembers the latest. API keys are not remembered."""
+class HitKeyReader:
+    """Reads the keys of one policy, and keeps the latest in `known`. API keys are not kept."""
 
     def __init__(self, policy: Policy, addresses: Addresses) -> None:
         self._policy, self._addresses = policy, addresses
+        self.known: dict[object, HitKey] = {}
         self._parts, self._capture_names = policy.config.key, policy.config.match.capture_names
         self._shortcuts = {
             variant: Shortcut(policy.endpoint, [(variant, 1)], policy.key_of)
@@ -44,9 +45,9 @@ class HitKeys(dict[object, HitKey]):
             if policy.immediate and policy.enforced
         }
 
-    def __missing__(self, given: object) -> HitKey:
-        if not isinstance(given, str):
-            return self[id_text(given)]
+    def read(self, given: str) -> HitKey:
+        if (found := self.known.get(given)) is not None:
+            return found
         caller = read_key(given, self._parts, self._capture_names, self._addresses)
         request, address, _ = caller or _NOBODY
         key = self._policy.key_of(*caller) if caller else None
@@ -56,19 +57,7 @@ class HitKeys(dict[object, HitKey]):
             policy, key if len(key) <= LONGEST_KEY else clip(key), request, address, self._shortcuts.get(policy)
         )
         if len(given) <= LONGEST_KEY and "api_key" not in self._parts:
-            if len(self) >= _MOST_REMEMBERED:
-                self.clear()
-            self[given] = found
+            if len(self.known) >= _MOST_REMEMBERED:
+                self.known.clear()
+            self.known[given] = found
         return found
-
-
-class HitKeysByPolicy(dict[str, HitKeys]):
-    def __missing__(self, policy: str) -> HitKeys:
-        raise UnknownPolicy(policy, self)
-
-
-def id_text(key: object) -> str:
-    """Ids may be numbers or UUIDs."""
-    if key is None:
-        raise TypeError("a key is text, a number or a UUID, not None")
-    return str(key)

@@ -10,7 +10,7 @@ from msgspec import Struct
 from throttlewatch.events import clip
 from throttlewatch.limiter.policies import paths
 from throttlewatch.limiter.policies.addresses import Address, Addresses, Networks, Proxies
-from throttlewatch.limiter.policies.hits import HitKeys, HitKeysByPolicy
+from throttlewatch.limiter.policies.hits import HitKey, HitKeyReader, UnknownPolicy
 from throttlewatch.limiter.policies.keys import ADDRESS_IF_ANONYMOUS, LONGEST_KEY, key_function
 from throttlewatch.limiter.policies.paths import EndpointNames, PathTree
 from throttlewatch.limiter.policies.policy import Claim, Policy, Shortcut, Tables
@@ -95,7 +95,9 @@ class Rules:
         self.matchers = {name: Matcher(policy, n) for n, (name, policy) in enumerate(self.policies.items())}
         self.addresses = Addresses(config.ipv6_prefix)
         self.proxies = Proxies(config.trusted_proxies, self.addresses)
-        self.hit_keys = HitKeysByPolicy({name: HitKeys(each, self.addresses) for name, each in self.policies.items()})
+        self._hit_readers = {name: HitKeyReader(policy, self.addresses) for name, policy in self.policies.items()}
+        self.hit_keys = {name: reader.known for name, reader in self._hit_readers.items()}
+        """What `read_hit` has lately answered, by policy and key."""
         self.behind_proxies = bool(config.trusted_proxies)
         identity = config.identity
         self.reads_identity = bool(identity.proxy_headers or identity.api_key_header or identity.client_from)
@@ -113,6 +115,14 @@ class Rules:
 
     def variants(self) -> list[Policy]:
         return [variant for policy in self.policies.values() for variant in policy.variants()]
+
+    def read_hit(self, policy: str, key: object) -> HitKey:
+        """Ids may be numbers or UUIDs."""
+        if policy not in self.policies:
+            raise UnknownPolicy(policy, self.policies) from None
+        if key is None:
+            raise TypeError("a key is text, a number or a UUID, not None") from None
+        return self._hit_readers[policy].read(str(key))
 
     def plan(self, method: str, path: str, templates: Templates | None = None) -> Plan:
         plan = self._plans.get((method, path, templates))

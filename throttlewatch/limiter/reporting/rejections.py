@@ -71,7 +71,7 @@ def numbered(backlog: Backlog, service: str, source: str, seq: Iterator[int]) ->
     for start in range(0, len(backlog), 3 * _BATCH):
         items, batch = iter(backlog[start : start + 3 * _BATCH]), []
         for described, wait_us, at_us, number in zip(items, items, items, seq, strict=False):
-            if not from_us <= at_us < until_us:
+            if at_us >= until_us or at_us < from_us:
                 from_us = at_us - at_us % 1000
                 ts, until_us = _EPOCH + timedelta(microseconds=from_us), from_us + 1000
             if type(described) is HitKey:

@@ -18,7 +18,7 @@ def new_counts() -> list[int]:
 class Tally:
     """One clock second's requests. It is written under the limiter's lock, and read once it is closed."""
 
-    __slots__ = ("asked", "counts", "end_us", "keys", "refused", "second", "start_us")
+    __slots__ = ("asked", "counts", "end_us", "keys", "refused_keys", "second", "start_us")
 
     def __init__(self, now_us: int) -> None:
         self.second = now_us // _SECOND_US
@@ -28,27 +28,30 @@ class Tally:
         self.asked: defaultdict[Policy, defaultdict[str, int]] = defaultdict(partial(defaultdict, int))
         """The cost by key; for concurrency, the peak."""
         self.keys: defaultdict[Shortcut, list[str]] = defaultdict(list)
-        """The key of each request that took a shortcut. Those requests are in neither `counts` nor `asked`."""
-        self.refused: defaultdict[Shortcut, int] = defaultdict(int)
-        """How many of them were refused."""
+        """The key of each request that a shortcut admitted. Those requests are in neither `counts` nor `asked`."""
+        self.refused_keys: defaultdict[Shortcut, list[str]] = defaultdict(list)
+        """Likewise for those that it refused."""
 
     def size(self) -> int:
-        return sum(map(len, self.keys.values())) + sum(map(len, self.asked.values()))
+        return sum(map(len, [*self.keys.values(), *self.refused_keys.values(), *self.asked.values()]))
 
     def close(self) -> None:
         """Cover no time, so that the next request opens another."""
         self.end_us = self.start_us
 
     def count_shortcuts(self) -> None:
-        """Add them to `counts`, once."""
+        """Add them to `counts`, once. Afterwards `keys` has the refused ones too."""
+        for shortcut, keys in self.refused_keys.items():
+            self.keys[shortcut] += keys
         for shortcut, keys in self.keys.items():
             for name in (ALL_POLICIES, *[policy.name for policy, _ in shortcut.charges]):
                 counts = self.counts[name, shortcut.endpoint]
                 counts[REQUESTS] += len(keys)
-                counts[REJECTED] += self.refused.get(shortcut, 0)
+                counts[REJECTED] += len(self.refused_keys.get(shortcut, ()))
 
     def forget_keys(self) -> None:
         """Give up demand, to save memory. The counts stay exact."""
         self.count_shortcuts()
         self.keys.clear()
+        self.refused_keys.clear()
         self.asked.clear()
