@@ -11,6 +11,7 @@ refused in the last hour, and go on being refused between the evaluations that a
 The median counts.
 """
 
+import functools
 import os
 import shutil
 import statistics
@@ -18,7 +19,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from unittest import mock
 
@@ -28,17 +29,19 @@ from tests.support.alerting import Hook
 from tests.support.services import wait_for
 from throttlewatch.alerts.evaluation import evaluator
 from throttlewatch.alerts.evaluation.backtest import backtest
-from throttlewatch.alerts.records import to_milliseconds
-from throttlewatch.alerts.rules import load_rules
+from throttlewatch.alerts.evaluation.progress import Progress, save_progress
+from throttlewatch.alerts.rules.loading import load_rules
 from throttlewatch.alerts.service import AlertService
-from throttlewatch.alerts.settings import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS, AlertSettings
-from throttlewatch.alerts.state import Progress, save_progress
+from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.alerting.arrivals import store_time_ms
 from throttlewatch.limiter import Limiter, Request
 from throttlewatch.server.access import Tokens
 from throttlewatch.server.settings import Settings
 from throttlewatch.server.wiring import listen, pipeline, url_of
+from throttlewatch.state.database import SQLITE_FILE, SqliteState
+from throttlewatch.state.leadership import Term
+from throttlewatch.times import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS, to_milliseconds
 
 DAYS, CLIENTS, ACTIVE_CLIENTS = 30, 200_000, 100_000
 END = to_milliseconds(corpus.END)
@@ -58,7 +61,7 @@ def run(quick: bool) -> Iterator[Row]:
             ours = _timed(backtest, store, load_rules(), END)
             # A corpus that was generated a moment ago must not be taken for events that have just arrived.
             age = store_time_ms(store) - store.value("SELECT toUnixTimestamp64Milli(max(stored_at)) FROM snapshots")
-            with mock.patch.object(evaluator, "VISIBLE_WITHIN", min(evaluator.VISIBLE_WITHIN, age - SECOND_MS)):
+            with mock.patch.object(evaluator, "VISIBLE_WITHIN_MS", min(evaluator.VISIBLE_WITHIN_MS, age - SECOND_MS)):
                 print("alerts: minute by minute", file=sys.stderr)
                 theirs = _one_minute(store, runs=6 if quick else 24) * DAYS * DAY_MS / MINUTE_MS
                 yield Row(f"Backtest 30 days, {size}", ours, theirs, "s", "minute by minute", 100)
@@ -78,15 +81,16 @@ def _timed(function, *arguments) -> float:
     return time.perf_counter() - started
 
 
-def _running_at(store: EventStore, now: int) -> evaluator.Evaluator:
-    """An evaluator that has caught up by `now`, and has already raised what was firing then."""
+def _running_at(store: EventStore, now: int) -> Callable[[int], bool]:
+    """The `evaluate` of an evaluator that has caught up by `now`, and has already raised what was firing then."""
     for file in store.data.glob("alerts.sqlite*"):
         file.unlink()
     live = evaluator.Evaluator(store, AlertSettings(receivers={"soc": {"webhook": "http://127.0.0.1/never-called"}}))
-    with live.state.writing() as db:
-        save_progress(db, Progress(stored_until=store_time_ms(store)))
-    live.evaluate(now)
-    return live
+    term = Term(SqliteState(store.data / SQLITE_FILE))
+    with term.writing() as db:
+        save_progress(db, Progress(stored_until_ms=store_time_ms(store)))
+    live.evaluate(term, now)
+    return functools.partial(live.evaluate, term)
 
 
 def _one_minute(store: EventStore, runs: int) -> float:
@@ -94,7 +98,7 @@ def _one_minute(store: EventStore, runs: int) -> float:
     for run in range(runs):
         start = END - (1 + run * (DAYS - 2) // runs) * DAY_MS - run * 24 // runs * HOUR_MS
         live = _running_at(store, start)
-        seconds += [_timed(live.evaluate, start + minute * MINUTE_MS) for minute in (1, 2, 3)]
+        seconds += [_timed(live, start + minute * MINUTE_MS) for minute in (1, 2, 3)]
     return statistics.mean(seconds)
 
 
@@ -116,7 +120,7 @@ def _one_evaluation(store: EventStore) -> float:
     live, seconds = _running_at(store, start), []
     for now in range(start + INTERVAL, END, INTERVAL):
         refuse(now - INTERVAL, now)
-        seconds.append(_timed(live.evaluate, now))
+        seconds.append(_timed(live, now))
     return statistics.median(seconds)
 
 

@@ -15,10 +15,16 @@ def hook():
 
 
 @pytest.fixture
-def watch(store, hook):
-    watch = Watch(store, hook)
+def state_url(request):
+    """SQLite, unless the test is marked `on_both_databases`."""
+    return request.getfixturevalue("postgres_url") if getattr(request, "param", "") == "postgresql" else None
+
+
+@pytest.fixture
+def watch(store, hook, state_url):
+    watch = Watch(store, hook, state_url)
     yield watch
-    watch.service.stop()
+    watch.stop()
 
 
 class Inbox(list):

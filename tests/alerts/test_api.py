@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.alerting import Watch, at
 from tests.support.events import rejection, snapshot
+from tests.support.postgres import on_both_databases
 from throttlewatch.alerts.api import AlertApi, AlertApiError, NotFound
 from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.analytics.engine.store import EventStore
@@ -82,6 +83,7 @@ def test_odd_text_is_matched_exactly(watch):
     assert (alert.labels, max(watch.alert_api.chart(alert).values)) == ({"client": odd}, 101)
 
 
+@on_both_databases
 def test_each_action_is_on_record(watch):
     watch.refuse(101)
     watch.run(1)
@@ -120,7 +122,7 @@ def test_a_bad_silence_is_refused(watch):
     assert watch.alert_api.silences() == []
 
 
-def test_a_desk_on_another_host_reads_the_copy(server_store, hook, tmp_path):
+def test_a_dashboard_on_another_host_reads_the_copy(server_store, hook, tmp_path):
     watch = Watch(server_store, hook)
     watch.refuse(101)
     watch.run(1)
@@ -132,10 +134,11 @@ def test_a_desk_on_another_host_reads_the_copy(server_store, hook, tmp_path):
         assert (copy.id, copy.labels, copy.fired_at, copy.value) == (alert.id, alert.labels, alert.fired_at, 101)
         assert alert_api.alerts(at(0), at(1)) == [alert_api.get(alert.id)] == [copy]
         assert alert_api.silences() == alert_api.pending() == alert_api.actions() == []
-        with pytest.raises(AlertApiError, match="no alert scheduler has used"):
+        with pytest.raises(AlertApiError, match="no alert scheduler is using"):
             alert_api.silence({"client": "acme"}, "1h", "load test", "on call")
 
 
+@on_both_databases
 def test_forgetting_a_client_leaves_no_trace(watch, hook):
     hook.answers = [(503, {})]
     watch.traffic([50] * 5)
@@ -152,3 +155,17 @@ def test_forgetting_a_client_leaves_no_trace(watch, hook):
         file.read_bytes() for file in watch.store.data.glob("alerts.sqlite*")
     ]
     assert b"wishes-to-go" not in b"".join(traces)
+
+
+def test_a_directory_whose_scheduler_has_gone_takes_a_change_only_when_told_to(watch):
+    watch.refuse(101)
+    watch.run(1)
+    [alert] = watch.alert_api.firing()
+    watch.service.stop()
+    with pytest.raises(AlertApiError, match="no alert scheduler is using"):
+        watch.alert_api.silence({"client": "acme"}, "1h", "load test", "on call")
+    with pytest.raises(AlertApiError, match="no alert scheduler is using"):
+        watch.alert_api.acknowledge(alert.id, "on call")
+    assert watch.alert_api.firing() == [alert]
+    AlertApi(watch.store, watch.settings, watch.clock, offline=True).silence({"client": "acme"}, "1h", "test", "ann")
+    assert watch.alert_api.firing()[0].silenced

@@ -13,8 +13,10 @@ from tests.support import commands
 from tests.support.manual import ALERTS_PAGE, RECEIVERS_PAGE, blocks
 from tests.support.pipeline import run
 from tests.support.services import ROOT
-from throttlewatch.alerts import rules, settings
+from throttlewatch.alerts import settings
 from throttlewatch.alerts.notify.receivers import check_receiver
+from throttlewatch.alerts.rules import kinds
+from throttlewatch.alerts.rules.loading import load_rules
 from throttlewatch.alerts.testing import timeline_file
 from throttlewatch.analytics.user_sql.guard import run_query
 from throttlewatch.cli.alerts import alerts
@@ -131,7 +133,7 @@ def test_the_example_timelines_pass(name):
 def test_every_shipped_rule_has_a_timeline():
     expected = (EXAMPLES / "shipped-test.yaml").read_text()
     health_tests = (ROOT / "tests" / "alerts" / "test_health.py").read_text()
-    for rule in rules.load_rules():
+    for rule in load_rules():
         assert f"rule: {rule.name}" in expected or f'"{rule.name}"' in health_tests
 
 
@@ -178,8 +180,8 @@ def test_the_manual_names_every_key_rule_and_command():
         models = [one for one in vars(module).values() if isinstance(one, type) and issubclass(one, BaseModel)]
         return {key for model in models if model.__module__ == module.__name__ for key in model.model_fields}
 
-    names = keys(rules) - {"name"} | keys(timeline_file) | {*get_args(rules.RejectionField)}
-    names |= {rule.name for rule in rules.load_rules()}
+    names = keys(kinds) - {"name"} | keys(timeline_file) | {*get_args(kinds.RejectionField)}
+    names |= {rule.name for rule in load_rules()}
     assert {name for name in names if f"`{name}`" not in ALERTS_PAGE} == set()
     assert {name for name in keys(settings) if f"`{name}`" not in RECEIVERS_PAGE} == set()
     assert {

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.support.alerting import Hook, at
+from tests.support.postgres import on_both_databases
 from tests.support.services import ROOT, wait_for
 from throttlewatch.alerts.service import AlertService
 
@@ -22,6 +23,7 @@ def deliver_at(watch, minutes, seconds):
     watch.deliver()
 
 
+@on_both_databases
 def test_a_failure_is_retried_with_back_off_under_the_same_key(watch, hook):
     hook.answers = [(500, {}), (302, {"Location": "/elsewhere"}), (429, {"Retry-After": "30"})]
     watch.refuse(101)
@@ -116,6 +118,7 @@ def test_routes_choose_receivers_by_severity_and_label(watch, hook):
     ]
 
 
+@on_both_databases
 def test_reminders_come_until_the_alert_is_acknowledged(watch, hook):
     watch.start(remind_every="10m")
     watch.refuse(101)
@@ -132,6 +135,7 @@ def test_reminders_come_until_the_alert_is_acknowledged(watch, hook):
     assert [status for status, _ in hook.heard()] == ["firing", "firing", "resolved"]
 
 
+@on_both_databases
 def test_a_silence_holds_back_notices_until_it_ends(watch, hook):
     watch.alert_api.silence({"client": "acme"}, "10m", "load test", "on call")
     watch.alert_api.silence({"rule": "sustained-429-rate"}, "15m", "load test", "on call")
@@ -146,7 +150,7 @@ def test_a_silence_holds_back_notices_until_it_ends(watch, hook):
 
 
 def test_a_trickle_of_alerts_is_gathered_after_a_burst(watch, hook, monkeypatch):
-    monkeypatch.setattr("throttlewatch.alerts.notify.outbox.BURST", 2)
+    monkeypatch.setattr("throttlewatch.alerts.notify.planning.BURST", 2)
     for number, seconds in enumerate((5, 10, 15, 20, 70)):
         watch.refuse(101, minutes=seconds / 60, every=0, client=f"client-{number}")
         watch.run(0, seconds + 1)
@@ -161,6 +165,7 @@ def test_resolved_notices_can_be_turned_off(watch, hook):
     assert hook.heard() == [("firing", CLIENT)]
 
 
+@on_both_databases
 def test_a_second_scheduler_stands_by_and_takes_over(watch, hook):
     second = AlertService(watch.store, watch.settings, watch.clock)
     watch.refuse(101, client="first")
@@ -237,20 +242,22 @@ service.deliver("soc")
 @pytest.mark.parametrize(
     ("step", "calls"),
     [
-        ("evaluation.evaluator._Run.look", 1),
-        ("evaluation.evaluator._Run.scan", 1),
-        ("notify.outbox.plan", 1),
+        ("evaluation.evaluator.Evaluation.read_arrivals", 1),
+        ("evaluation.evaluator.Evaluation.evaluate_rules", 1),
+        ("notify.outbox.enqueue", 1),
         ("evaluation.evaluator.write_alerts", 1),
         ("notify.outbox.decode_notice", 1),
         ("notify.receivers.send", 2),
-        ("notify.outbox._finish", 2),
+        ("notify.outbox.notices.finish", 2),
         ("notify.outbox.deliver", 1),
     ],
 )
 def test_kill_9_after_any_step_loses_no_alert(watch, hook, step, calls):
     watch.refuse(101)
+    watch.stop()
     arguments = [watch.store.data, watch.store.url or "", hook.url, at(1).timestamp(), step]
     assert subprocess.run([sys.executable, "-c", VICTIM, *map(str, arguments)], cwd=ROOT).returncode == -signal.SIGKILL
+    watch.start()
     watch.run(1)
     assert hook.heard() == [("firing", CLIENT)] * calls
     assert len(set(keys(hook))) == len(watch.alert_api.firing()) == watch.store.value("SELECT count() FROM alerts") == 1

@@ -7,7 +7,8 @@ import random
 import pytest
 
 from tests.support.services import ROOT
-from throttlewatch.alerts.rules import CountRule, RatioRule, SqlRule, load_rules
+from throttlewatch.alerts.rules.kinds import CountRule, RatioRule, SqlRule
+from throttlewatch.alerts.rules.loading import load_rules
 from throttlewatch.alerts.testing.timeline_file import load_timelines
 from throttlewatch.config.yaml_file import ConfigError, read_yaml
 

@@ -22,7 +22,7 @@ from tests.support.manual import RECEIVERS_PAGE
 from tests.support.services import Process, free_port, require, wait_for
 from throttlewatch import ThrottlewatchError
 from throttlewatch.alerts.notify import messages
-from throttlewatch.alerts.notify.messages import Notice, inert
+from throttlewatch.alerts.notify.messages import Notice, escape_markup
 from throttlewatch.alerts.notify.receivers import DeliveryError, check_receiver, send
 from throttlewatch.alerts.records import Alert
 from throttlewatch.alerts.settings import Receiver
@@ -73,20 +73,20 @@ def test_a_notice_reads_as_the_manual_shows():
 
 @given(st.text() | st.text("<>@&*_`~[]#:/w.|\n\\a=?"))
 def test_inert_text_holds_nothing_that_acts(text):
-    assert inert(text).isprintable()
-    assert not re.search(r"[<>&*`~\[\]#\\]|(?<![A-Za-z0-9])@|://|www\.|\|\||(^|\s)_|=\?", inert(text))
+    assert escape_markup(text).isprintable()
+    assert not re.search(r"[<>&*`~\[\]#\\]|(?<![A-Za-z0-9])@|://|www\.|\|\||(^|\s)_|=\?", escape_markup(text))
 
 
 @pytest.mark.parametrize("text", ["@ann.lee", "é@ann.lee", "x@ann", "x@everyone.example", "x@Room.example"])
 def test_only_an_email_address_keeps_its_at_sign(text):
-    assert inert(text) == text.replace("@", "%40")
+    assert escape_markup(text) == text.replace("@", "%40")
 
 
 @pytest.mark.parametrize(
     "text", ["acme", "ann@example.com", "build_bot-7", "203.0.113.7", "2001:db8:a:b::/64", "/v1/{id}", "Zoë", "顧客"]
 )
 def test_ordinary_names_are_left_alone(text):
-    assert inert(text) == text
+    assert escape_markup(text) == text
 
 
 def test_a_webhook_is_signed_and_has_its_headers(hook):
@@ -131,7 +131,7 @@ def test_email(inbox, client):
     deliver(notice(labels={"client": client}), apprise=inbox.url)
     [(recipients, mail)] = inbox
     assert (recipients, mail["Bcc"]) == (["soc@example.com"], None)
-    assert mail["Subject"] == f"FIRING (warning) client-throttles: client={inert(client)}"
+    assert mail["Subject"] == f"FIRING (warning) client-throttles: client={escape_markup(client)}"
     assert "150 refusals in 1h" in mail.get_content()
 
 

@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from throttlewatch.alerts.rules import load_rules
-from throttlewatch.alerts.settings import DAY_MS, MINUTE_MS, format_duration, parse_duration
+from throttlewatch.alerts.rules.loading import load_rules
+from throttlewatch.alerts.settings import format_duration, parse_duration
 from throttlewatch.config.yaml_file import ConfigError
 from throttlewatch.limiter.policies.values import parse_seconds
 from throttlewatch.server.settings import load_settings
+from throttlewatch.times import DAY_MS, MINUTE_MS
 
 
 @pytest.fixture

@@ -25,11 +25,14 @@ def site(store):
 
     site.alert_api = AlertApi(store, settings, clock)
     site.app = create_dashboard_app(store, site.alert_api, settings, site.tokens, clock=clock)
-    site.evaluate = AlertService(store, settings, clock).evaluate
+    service = AlertService(store, settings, clock)
+    service.campaign()
+    site.evaluate = service.evaluate
     site.write = lambda events, origin="live": EventWriter(store).write_events(list(events), origin)
     site.anonymous = TestClient(site.app, follow_redirects=False)
     site.viewer = TestClient(site.app, headers={"Authorization": "Bearer viewer-token"})
     site.admin = TestClient(site.app, headers={"Authorization": "Bearer admin-token"})
     site.panel = lambda name, **query: site.viewer.get(f"/api/panels/{name}", params=query).raise_for_status().json()
     site.html = lambda name, **query: site.viewer.get(f"/panels/{name}", params=query).raise_for_status().text
-    return site
+    yield site
+    service.stop()

@@ -76,8 +76,9 @@ class _Handler(BaseHTTPRequestHandler):
 class Watch:
     """Times are minutes and seconds after noon."""
 
-    def __init__(self, store, hook):
+    def __init__(self, store, hook, state=None):
         self.store, self.hook, self.now, self.service = store, hook, NOON, None
+        self.state_url = state
         self.rules_file = store.data / "rules.yaml"
         self._seq = itertools.count(10**9)
         self.start()
@@ -85,15 +86,20 @@ class Watch:
     def start(self, rules=None, **settings):
         """Replace the service with a new one, which has only what is on disk to go by."""
         if self.service:
-            self.service.stop()
+            self.stop()
         if rules is not None:
             self.rules_file.write_text(rules)
-        defaults = {"receivers": {"soc": {"webhook": self.hook.url}}}
+        defaults = {"receivers": {"soc": {"webhook": self.hook.url}}, "state": self.state_url}
         self.settings = AlertSettings(
             rules=self.rules_file if self.rules_file.exists() else None, **defaults | settings
         )
         self.service = AlertService(self.store, self.settings, self.clock)
         self.alert_api = AlertApi(self.store, self.settings, self.clock)
+        self.service.campaign()
+
+    def stop(self):
+        self.service.stop()
+        self.alert_api.state.close()
 
     def clock(self):
         return self.now.timestamp()

@@ -1,27 +1,11 @@
 """What the alert API tells the dashboard and the command line. Times are in UTC; label values come from callers."""
 
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
-from typing import Literal
+from datetime import datetime
+from typing import Any, Literal
 
-_EPOCH = datetime.fromtimestamp(0, UTC)
-
-
-def to_time(milliseconds: int) -> datetime:
-    return _EPOCH + timedelta(milliseconds=milliseconds)
-
-
-def to_milliseconds(time: datetime) -> int:
-    return (time - _EPOCH) // timedelta(milliseconds=1)
-
-
-def iso(time: datetime) -> str:
-    return time.isoformat(timespec="milliseconds" if time.microsecond else "seconds").replace("+00:00", "Z")
-
-
-def matchable(rule: str, severity: str, labels: dict[str, str]) -> dict[str, str]:
-    """The labels that routes and silences match."""
-    return labels | {"rule": rule, "alertname": rule, "severity": severity}
+from throttlewatch.state.records import Episode, StoredAlert, matchable
+from throttlewatch.times import to_time
 
 
 @dataclass(frozen=True)
@@ -86,25 +70,24 @@ class Chart:
     title: str
 
 
-@dataclass(frozen=True)
-class Silence:
-    id: str
-    matchers: dict[str, str]
-    reason: str
-    created_by: str
-    created_at: datetime
-    expires_at: datetime
-
-    def covers(self, labels: dict[str, str]) -> bool:
-        return self.matchers.items() <= labels.items()
-
-
-@dataclass(frozen=True)
-class Action:
-    """An entry in the record of what people did."""
-
-    at: datetime
-    by: str
-    action: str  # acknowledge, silence or expire
-    subject: str  # The id of the alert or the silence.
-    detail: str
+def as_alert(source: Episode | StoredAlert, **more: Any) -> Alert:
+    stored = source if isinstance(source, StoredAlert) else StoredAlert(source)
+    episode = stored.episode
+    return Alert(
+        id=episode.id,
+        rule=episode.rule,
+        labels=dict(episode.labels),
+        severity=episode.severity,
+        state="resolved" if episode.resolved else "firing",
+        fired_at=to_time(episode.fired_at_ms),
+        resolved_at=to_time(episode.resolves_at_ms) if episode.resolved else None,
+        summary=episode.summary,
+        value=episode.value,
+        threshold=episode.threshold,
+        late=episode.late,
+        runbook=episode.runbook,
+        top=episode.top,
+        acknowledged_at=stored.acknowledged_at,
+        acknowledged_by=stored.acknowledged_by,
+        **more,
+    )

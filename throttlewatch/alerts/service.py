@@ -4,20 +4,24 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from apscheduler.executors.pool import ThreadPoolExecutor
 from apscheduler.schedulers.background import BackgroundScheduler
-from filelock import FileLock, Timeout
 
 from throttlewatch.alerts.evaluation.breaches import check_queries
 from throttlewatch.alerts.evaluation.evaluator import Evaluator
 from throttlewatch.alerts.notify import outbox, receivers
 from throttlewatch.alerts.notify.messages import Notice
-from throttlewatch.alerts.settings import SECOND_MS, AlertSettings
+from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.state import StateUnavailable
+from throttlewatch.state.leadership import LeadershipLost, Term, election
+from throttlewatch.times import SECOND_MS
 
 DELIVERY_TICK_SECONDS = 0.25
+CAMPAIGN_SECONDS = 1
 
 log = logging.getLogger(__name__)
 _scheduler_log = logging.getLogger(f"{__name__}.scheduler")
@@ -25,7 +29,7 @@ _scheduler_log.setLevel(logging.ERROR)  # A tick is skipped, by design, while th
 
 
 class AlertService:
-    """Of the services that share a data directory, one works and the others stand by until it is gone.
+    """Of the services that share a state database, one works and the others stand by until it is gone.
 
     Each receiver has its own job and thread, so one that hangs holds up nothing else.
     """
@@ -36,7 +40,8 @@ class AlertService:
             receivers.check_receiver(name, receiver)
         self._store, self._settings, self._clock = store, settings, clock
         self._evaluator = Evaluator(store, settings)
-        self._leadership = FileLock(store.data / "alerts.lock", thread_local=False)
+        self.state = settings.open_state_in(store.data)
+        self._election = election(self.state)
         self._standing_by = False
         self._went_well = threading.Event()
         self._stopping = threading.Event()
@@ -45,7 +50,9 @@ class AlertService:
     def start(self) -> None:
         """Raises `ThrottlewatchError` for a SQL rule whose query is wrong."""
         check_queries(self._store, self._evaluator.rules.rules, self._settings.rules)
+        self.campaign()
         jobs = [
+            (self.campaign, [], CAMPAIGN_SECONDS),
             (self.evaluate, [], self._settings.evaluate_every / SECOND_MS),
             *((self.deliver, [name], DELIVERY_TICK_SECONDS) for name in self._settings.receivers),
             *([(self.ping_watchdog, [], DELIVERY_TICK_SECONDS)] if self._settings.watchdog else []),
@@ -70,26 +77,45 @@ class AlertService:
         if self._scheduler:
             self._scheduler.shutdown()
             self._scheduler = None
-        self._leadership.release(force=True)
+        self._election.resign()
+        self.state.close()
+
+    def campaign(self) -> Term | None:
+        """Lead if no other scheduler does, or go on leading."""
+        try:
+            term = self._election.campaign()
+        except StateUnavailable as error:
+            log.warning("%s", error)
+            return None
+        if not term and not self._standing_by:
+            log.warning("another scheduler is using %s; this one stands by", self.state.place)
+        self._standing_by = not term
+        return term
 
     def evaluate(self) -> bool:
         """Evaluate once, unless standing by. Returns whether all went well."""
-        if not self._lead():
+        if not (term := self._election.term or self.campaign()):
             self._evaluator.rules.refresh()  # Taking over with older rules would resolve the alerts of newer ones.
-        elif self._evaluator.evaluate(self._now()):
+            return False
+        try:
+            went_well = self._evaluator.evaluate(term, self._now_ms())
+        except (StateUnavailable, LeadershipLost) as error:
+            log.warning("an evaluation was not saved: %s", error)
+            return False
+        if went_well:
             self._went_well.set()
-            return True
-        return False
+        return went_well
 
     def deliver(self, name: str) -> None:
         """Send a receiver its due notices, up to the first failure."""
 
         def send(notice: Notice) -> None:
-            receivers.send(self._settings.receivers[name], notice, self._settings.public_url, self._now())
+            receivers.send(self._settings.receivers[name], notice, self._settings.public_url, self._now_ms())
 
-        while self._leadership.is_locked and not self._stopping.is_set():
-            if not outbox.deliver(self._evaluator.state, name, send, self._now):
-                return
+        with suppress(StateUnavailable, LeadershipLost):  # Evaluation reports these.
+            while (term := self._election.term) and not self._stopping.is_set():
+                if not outbox.deliver(term, name, send, self._now_ms):
+                    return
 
     def ping_watchdog(self) -> None:
         """Ping, if an evaluation has gone well since the last time."""
@@ -100,15 +126,5 @@ class AlertService:
             except receivers.DeliveryError as error:
                 log.warning("the watchdog was not pinged: %s", error)
 
-    def _now(self) -> int:
+    def _now_ms(self) -> int:
         return round(self._clock() * SECOND_MS)
-
-    def _lead(self) -> bool:
-        if not self._leadership.is_locked:
-            try:
-                self._leadership.acquire(blocking=False)
-            except Timeout:
-                if not self._standing_by:
-                    log.warning("another scheduler is using %s; this one stands by", self._store.data)
-            self._standing_by = not self._leadership.is_locked
-        return not self._standing_by

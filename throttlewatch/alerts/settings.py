@@ -12,6 +12,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainSerializer,
     SecretStr,
     ValidationInfo,
     field_validator,
@@ -19,8 +20,8 @@ from pydantic import (
 )
 
 from throttlewatch.config.durations import parse_seconds
-
-SECOND_MS, MINUTE_MS, HOUR_MS, DAY_MS = 1000, 60_000, 3_600_000, 86_400_000
+from throttlewatch.state.settings import StateSettings
+from throttlewatch.times import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS
 
 
 def parse_duration(value: object) -> int:
@@ -65,7 +66,7 @@ def _is_secret_http_url(url: SecretStr) -> SecretStr:
     return url
 
 
-Duration = Annotated[int, BeforeValidator(parse_duration)]
+Duration = Annotated[int, BeforeValidator(parse_duration), PlainSerializer(format_duration, when_used="json")]
 Words = Annotated[list[str], BeforeValidator(_as_words)]
 HttpUrl = Annotated[str, AfterValidator(_is_http_url)]
 SecretUrl = Annotated[SecretStr, AfterValidator(_is_secret_http_url)]
@@ -132,7 +133,7 @@ class Route(BaseModel):
         return match
 
 
-class AlertSettings(BaseModel):
+class AlertSettings(StateSettings, BaseModel):
     receivers: dict[str, Receiver] = {}
     routes: list[Route] = []
     rules: Path | None = None

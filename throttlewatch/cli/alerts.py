@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING
 
 import click
 
-from throttlewatch.alerts.records import Alert, iso
+from throttlewatch.alerts.records import Alert
 from throttlewatch.cli.options import TIME, with_settings
 from throttlewatch.cli.output import print_json, print_table
 from throttlewatch.text import counted, printable
+from throttlewatch.times import iso
 
 if TYPE_CHECKING:
     from throttlewatch.alerts.api import AlertApi
@@ -25,6 +26,9 @@ _format = click.option(
     "--format", "form", type=click.Choice(["table", "json"], case_sensitive=False), default="table", show_default=True
 )
 _by = click.option("--by", default=getpass.getuser, help="The name to put on record.  [default: your user name]")
+_offline = click.option(
+    "--offline", is_flag=True, help="Store it although no scheduler is running, for one that will start here."
+)
 
 
 @click.group()
@@ -33,11 +37,11 @@ def alerts() -> None:
 
 
 @contextmanager
-def _alert_api(settings: "Settings") -> Iterator["AlertApi"]:
+def _alert_api(settings: "Settings", offline: bool = False) -> Iterator["AlertApi"]:
     from throttlewatch.alerts.api import AlertApi
 
     with settings.open_store() as store:
-        yield AlertApi(store, settings)
+        yield AlertApi(store, settings, offline=offline)
 
 
 @alerts.command()
@@ -49,7 +53,7 @@ def _alert_api(settings: "Settings") -> Iterator["AlertApi"]:
 def backtest(settings: "Settings", start: datetime | None, end: datetime | None, rules: Path | None, form: str) -> None:
     """Show what the rules would have raised. Sends nothing."""
     from throttlewatch.alerts.api import AlertApi
-    from throttlewatch.alerts.rules import load_rules
+    from throttlewatch.alerts.rules.loading import load_rules
 
     candidates = load_rules(rules or settings.rules)
     with settings.read_store() as store:
@@ -107,7 +111,7 @@ def show(settings: "Settings", alert_id: str, form: str) -> None:
 @with_settings
 def rules(settings: "Settings", form: str) -> None:
     """List the rules in force."""
-    from throttlewatch.alerts.rules import load_rules
+    from throttlewatch.alerts.rules.loading import load_rules
 
     columns = ["name", "kind", "severity", "condition"]
     _print(columns, load_rules(settings.rules), form)
@@ -154,10 +158,11 @@ def send_test(settings: "Settings", receiver: str) -> None:
 @alerts.command()
 @click.argument("alert_id", metavar="ID")
 @_by
+@_offline
 @with_settings
-def acknowledge(settings: "Settings", alert_id: str, by: str) -> None:
+def acknowledge(settings: "Settings", alert_id: str, by: str, offline: bool) -> None:
     """Say that an alert is being dealt with, which stops its reminders."""
-    with _alert_api(settings) as alert_api:
+    with _alert_api(settings, offline) as alert_api:
         alert = alert_api.acknowledge(alert_id, by)
     click.echo(printable(f"{alert.rule} {_pairs(alert.labels)} is acknowledged by {alert.acknowledged_by}."))
 
@@ -167,8 +172,11 @@ def acknowledge(settings: "Settings", alert_id: str, by: str) -> None:
 @click.option("--for", "duration", required=True, help="How long, such as 2h or 7d.")
 @click.option("--reason", required=True)
 @_by
+@_offline
 @with_settings
-def silence(settings: "Settings", matchers: tuple[str, ...], duration: str, reason: str, by: str) -> None:
+def silence(
+    settings: "Settings", matchers: tuple[str, ...], duration: str, reason: str, by: str, offline: bool
+) -> None:
     """Page nobody for the alerts that have all of these labels, or the rule and labels of alert ID.
 
     Prints the silence's id.
@@ -177,7 +185,7 @@ def silence(settings: "Settings", matchers: tuple[str, ...], duration: str, reas
     is_id = len(matchers) == 1 and not labels and len(matchers[0]) == 16
     if len(labels) != len(matchers) and not is_id:
         raise click.UsageError("give an alert's id, or matchers as LABEL=VALUE, such as client=acme, each label once")
-    with _alert_api(settings) as alert_api:
+    with _alert_api(settings, offline) as alert_api:
         if is_id:
             alert = _found(alert_api, matchers[0])
             labels = {"rule": alert.rule} | alert.labels
@@ -200,10 +208,11 @@ def silences(settings: "Settings", expired: bool, form: str) -> None:
 @alerts.command()
 @click.argument("silence_id", metavar="ID")
 @_by
+@_offline
 @with_settings
-def expire(settings: "Settings", silence_id: str, by: str) -> None:
+def expire(settings: "Settings", silence_id: str, by: str, offline: bool) -> None:
     """End a silence now."""
-    with _alert_api(settings) as alert_api:
+    with _alert_api(settings, offline) as alert_api:
         alert_api.expire_silence(silence_id, by)
     click.echo(f"The silence {silence_id} has ended.")
 

@@ -52,7 +52,8 @@ def _rule_tests(path: Path) -> list[str]:
 
 
 def _rules(path: Path | None) -> list[str]:
-    from throttlewatch.alerts.rules import SqlRule, load_rules
+    from throttlewatch.alerts.rules.kinds import SqlRule
+    from throttlewatch.alerts.rules.loading import load_rules
 
     rules = load_rules(path)
     if any(isinstance(rule, SqlRule) for rule in rules):

@@ -45,8 +45,8 @@ def backup(settings: "Settings", file: Path) -> None:
     """Copy events, alerts and alert state to a new FILE. `serve` can keep running."""
     from throttlewatch.analytics.admin.backup import backup
 
-    with _open_existing(settings) as store:
-        print_table(["table", "rows"], sorted(backup(store, file).items()))
+    with _open_existing(settings) as store, settings.open_state() as state:
+        print_table(["table", "rows"], sorted(backup(store, file, state).items()))
 
 
 @click.command()
@@ -56,8 +56,8 @@ def restore(settings: "Settings", file: Path) -> None:
     """Add a backup's rows to the store, embedded or a server. Rows that it already has are skipped."""
     from throttlewatch.analytics.admin.backup import ALERT_STATE, restore
 
-    with settings.open_store() as store:
-        rows = restore(store, file, settings.retention())
+    with settings.open_store() as store, settings.open_state() as state:
+        rows = restore(store, file, settings.retention(), state)
     restored_state = rows.pop(ALERT_STATE, 0)
     print_table(["table", "rows added"], sorted(rows.items()))
     click.echo(f"Alert state is {'restored' if restored_state else 'left as it was'}.", err=True)

@@ -20,6 +20,7 @@ from throttlewatch.text import printable
 
 if TYPE_CHECKING:
     from throttlewatch.analytics.engine.store import EventStore
+    from throttlewatch.state.database import StateDatabase
 
 DEFAULT_FILE = Path("throttlewatch.yaml")
 
@@ -46,6 +47,9 @@ class Settings(IngestSettings, AlertSettings, OverrideSettings, BaseSettings):
         from throttlewatch.analytics.engine.store import EventStore
 
         return EventStore(self.data, self.clickhouse.get_secret_value() if self.clickhouse else None)
+
+    def open_state(self) -> "StateDatabase":
+        return self.open_state_in(self.data)
 
     @property
     def has_store(self) -> bool:

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from throttlewatch import ThrottlewatchError
 from throttlewatch.alerts.evaluation.breaches import Scanner, floor
-from throttlewatch.alerts.evaluation.episodes import Breach, Episode, Labels, fold, merge_ranges
-from throttlewatch.alerts.rules import CountRule, DataRule, HealthRule, Rule, SqlRule
-from throttlewatch.alerts.settings import DAY_MS, HOUR_MS, MINUTE_MS
+from throttlewatch.alerts.evaluation.episodes import Breach, fold, merge_ranges
+from throttlewatch.alerts.rules.kinds import CountRule, DataRule, HealthRule, Rule, SqlRule
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.alerting.arrivals import end_of_data, stored_hours
 from throttlewatch.analytics.queries.alerting.selection import EVERY_ORIGIN
 from throttlewatch.analytics.user_sql.guard import QueryRefused
+from throttlewatch.state.records import Episode, Labels
+from throttlewatch.times import DAY_MS, HOUR_MS, MINUTE_MS
 
 MAX_SQL_RUNS = 50_000
 ROWS_PER_PASS = 3_000_000
@@ -20,7 +21,7 @@ ROWS_PER_PASS = 3_000_000
 def backtest(
     store: EventStore,
     rules: Sequence[Rule],
-    now: int,
+    now_ms: int,
     start: int | None = None,
     end: int | None = None,
     origins: Sequence[str] = EVERY_ORIGIN,
@@ -33,24 +34,26 @@ def backtest(
     rows_by_hour = dict(stored_hours(store, origins))
     if not (hours := list(rows_by_hour)):
         return []
-    pass_length = min(HOUR_MS * ROWS_PER_PASS // max(rows_by_hour.values()), 400 * DAY_MS)
+    pass_length_ms = min(HOUR_MS * ROWS_PER_PASS // max(rows_by_hour.values()), 400 * DAY_MS)
     if end is None:
         end = end_of_data(store, origins, hours[-1])
         end_of_minute = -floor(-end, MINUTE_MS)
-        end = now if end <= now < end_of_minute else end_of_minute
+        end = now_ms if end <= now_ms < end_of_minute else end_of_minute
     start = hours[0] if start is None else start
     measured = [rule for rule in rules if not isinstance(rule, HealthRule)]
     settling = 2 * max((rule.window + rule.resolve_after + MINUTE_MS for rule in measured), default=0)
     since = start - settling
     while True:
-        episodes, earliest = _run(Scanner(store, origins, rules, {}, pass_length), measured, hours, since, start, end)
+        episodes, earliest = _run(
+            Scanner(store, origins, rules, {}, pass_length_ms), measured, hours, since, start, end
+        )
         if since <= hours[0] or earliest >= since + settling:
             break
         since -= 3 * (start - since)
     for episode in episodes:
-        episode.resolved = episode.quiet_at <= end
-    active = (episode for episode in episodes if episode.quiet_at > start)
-    return sorted(active, key=lambda episode: (episode.fired_at, episode.rule, episode.labels))
+        episode.resolved = episode.resolves_at_ms <= end
+    active = (episode for episode in episodes if episode.resolves_at_ms > start)
+    return sorted(active, key=lambda episode: (episode.fired_at_ms, episode.rule, episode.labels))
 
 
 def _run(
@@ -66,9 +69,9 @@ def _run(
         covered = [other.window for other in rules if isinstance(other, CountRule) and other.unless == rule.name]
         felt_from = start - max(covered, default=0)
         reach: dict[Labels, int] = {}
-        for breach in sorted(breaches, key=lambda breach: -breach.start):
-            if breach.start <= start and breach.end + rule.resolve_after >= reach.get(breach.labels, felt_from):
-                reach[breach.labels] = breach.start
+        for breach in sorted(breaches, key=lambda breach: -breach.start_ms):
+            if breach.start_ms <= start and breach.end_ms + rule.resolve_after >= reach.get(breach.labels, felt_from):
+                reach[breach.labels] = breach.start_ms
         earliest = min([earliest, *reach.values()])
     return [episode for episodes in found.values() for episode in episodes], earliest
 
@@ -85,5 +88,5 @@ def _breaches(scanner: Scanner, rule: DataRule, hours: list[int], start: int, en
         except QueryRefused as error:
             raise QueryRefused(f"the rule {rule.name}: {error}") from None
     busy = ((max(hour, start), min(hour + HOUR_MS + rule.window, end + 1)) for hour in hours)
-    ranges = merge_ranges(((first, last) for first, last in busy if first < last), gap=scanner.pass_length)
+    ranges = merge_ranges(((first, last) for first, last in busy if first < last), gap=scanner.pass_length_ms)
     return [breach for first, last in ranges for breach in scanner.breaches(rule, first, last - 1)]

@@ -5,9 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from throttlewatch.alerts.evaluation.episodes import Breach, Episode, Labels
-from throttlewatch.alerts.rules import CountRule, DataRule, RatioRule, Rule, SqlRule
-from throttlewatch.alerts.settings import HOUR_MS, MINUTE_MS
+from throttlewatch.alerts.evaluation.episodes import Breach
+from throttlewatch.alerts.rules.kinds import CountRule, DataRule, RatioRule, Rule, SqlRule
 from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.queries.alerting.measures import (
     Inhibition,
@@ -19,6 +18,8 @@ from throttlewatch.analytics.queries.alerting.measures import (
 from throttlewatch.analytics.queries.alerting.selection import Group, Selection
 from throttlewatch.analytics.user_sql.guard import QueryRefused
 from throttlewatch.config.yaml_file import ConfigError
+from throttlewatch.state.records import Episode, Labels
+from throttlewatch.times import HOUR_MS, MINUTE_MS
 
 TOP_COUNT = 5
 _PASSES_AT_ONCE = 2  # The end of each runs on one thread.
@@ -32,7 +33,7 @@ class Scanner:
     origins: Sequence[str]
     rules: Sequence[Rule]
     episodes: Mapping[str, Sequence[Episode]]
-    pass_length: int = 12 * HOUR_MS  # How much time one query of a count covers, which bounds its memory.
+    pass_length_ms: int = 12 * HOUR_MS  # How much time one query of a count covers, which bounds its memory.
     up_to_date: bool = False  # Whether `episodes` show every breach, by these very rules, before any range asked for.
 
     def breaches(
@@ -61,18 +62,18 @@ class Scanner:
                 runs[-1].append((minute, share))
             for run in runs:
                 since, until = run[0][0], run[-1][0] + MINUTE_MS
-                fires_at = since + rule.window if until - since >= rule.window else None
-                yield Breach(labels, since, until, fires_at, max(share for _, share in run))
+                fires_at_ms = since + rule.window if until - since >= rule.window else None
+                yield Breach(labels, since, until, fires_at_ms, max(share for _, share in run))
 
     def _count(self, rule: CountRule, start: int, end: int) -> Iterator[Breach]:
-        step = max(self.pass_length, 4 * rule.window)
+        step = max(self.pass_length_ms, 4 * rule.window)
 
         def one_pass(first: int) -> list[tuple[Group, int, int, int]]:
             last = min(first + step, end + 1)
             count = self.count(rule, self.selection(rule), first, last)
             if self.up_to_date and first == start:
                 above = [
-                    _group(rule, episode) for episode in self.episodes[rule.name] if episode.breached_until >= start
+                    _group(rule, episode) for episode in self.episodes[rule.name] if episode.breached_until_ms >= start
                 ]
                 count = replace(count, already_above=above)
             return count.above(self.store, rule.above, first, last)
@@ -100,15 +101,15 @@ class Scanner:
         if not isinstance(other, CountRule):
             return WindowCount(selection, rule.window, rule.distinct)
         periods = [
-            (_group(other, episode), episode.fired_at, episode.quiet_at)
+            (_group(other, episode), episode.fired_at_ms, episode.resolves_at_ms)
             for episode in self.episodes.get(other.name, ())
-            if episode.fired_at < end and episode.quiet_at > start - rule.window
+            if episode.fired_at_ms < end and episode.resolves_at_ms > start - rule.window
         ]
         return WindowCount(selection, rule.window, rule.distinct, Inhibition(other.group_by, periods))
 
     def describe(self, rule: RatioRule | CountRule, episodes: Sequence[Episode]) -> None:
         """Fill in who and what was refused most, from the window that raised each episode."""
-        asked = [(_group(rule, one), one.fired_at - rule.window, one.breached_until) for one in episodes]
+        asked = [(_group(rule, one), one.fired_at_ms - rule.window, one.breached_until_ms) for one in episodes]
         tops = most_refused(self.store, self.selection(rule), asked, TOP_COUNT)
         for episode, (group, since, _) in zip(episodes, asked, strict=True):
             episode.top = tops.get((group, since), {})

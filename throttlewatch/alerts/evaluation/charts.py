@@ -3,21 +3,21 @@
 from typing import Literal
 
 from throttlewatch.alerts.evaluation.breaches import Scanner, floor
-from throttlewatch.alerts.records import Alert, Chart, to_milliseconds, to_time
-from throttlewatch.alerts.rules import CountRule, DataRule, RatioRule
-from throttlewatch.alerts.settings import HOUR_MS, MINUTE_MS, SECOND_MS
+from throttlewatch.alerts.records import Alert, Chart
+from throttlewatch.alerts.rules.kinds import CountRule, DataRule, RatioRule
 from throttlewatch.analytics.queries.alerting.measures import minute_shares, sql_values
+from throttlewatch.times import HOUR_MS, MINUTE_MS, SECOND_MS, to_milliseconds, to_time
 
 POINTS = 360
 SQL_POINTS = 40  # Each is a query.
 
 
-def chart(scanner: Scanner, rule: DataRule, alert: Alert, now: int) -> Chart:
+def chart(scanner: Scanner, rule: DataRule, alert: Alert, now_ms: int) -> Chart:
     fired_at = to_milliseconds(alert.fired_at)
     margin = min(max(rule.window, 15 * MINUTE_MS), 6 * HOUR_MS)
     start = floor(fired_at - margin - (rule.window if isinstance(rule, RatioRule) else 0), MINUTE_MS)
-    end = to_milliseconds(alert.resolved_at) + 10 * MINUTE_MS if alert.resolved_at else now
-    end = max(min(end, now), fired_at) + 1
+    end = to_milliseconds(alert.resolved_at) + 10 * MINUTE_MS if alert.resolved_at else now_ms
+    end = max(min(end, now_ms), fired_at) + 1
     values: list[float | None]
     if isinstance(rule, RatioRule):
         times = range(start, floor(end, MINUTE_MS), MINUTE_MS)

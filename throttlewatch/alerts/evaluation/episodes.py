@@ -8,91 +8,43 @@ import hashlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
-from throttlewatch.alerts.records import Alert, matchable, to_time
-from throttlewatch.alerts.rules import HealthRule, RatioRule, Rule
-
-Labels = tuple[tuple[str, str], ...]
+from throttlewatch.alerts.rules.kinds import HealthRule, RatioRule, Rule
+from throttlewatch.state.records import Episode, Labels
 
 
 class Breach(NamedTuple):
-    """A rule's threshold was exceeded from `start` up to `end`.
+    """A rule's threshold was exceeded from `start_ms` up to `end_ms`.
 
-    `fires_at` is None for one too short to raise an alert. It still keeps an existing alert from resolving.
+    `fires_at_ms` is None for one too short to raise an alert. It still keeps an existing alert from resolving.
     """
 
     labels: Labels
-    start: int
-    end: int
-    fires_at: int | None
+    start_ms: int
+    end_ms: int
+    fires_at_ms: int | None
     value: float
     summary: str = ""
-
-
-class Episode(msgspec.Struct):
-    """One alert. It resolves at `quiet_at`, unless another breach comes first or the data stops before then."""
-
-    id: str
-    rule: str
-    labels: Labels
-    severity: str
-    threshold: float
-    runbook: str
-    fired_at: int
-    breached_until: int
-    quiet_at: int
-    value: float
-    summary: str
-    resolved: bool = False
-    late: bool = False
-    top: dict[str, list[tuple[str, int]]] = {}
-
-    @property
-    def all_labels(self) -> dict[str, str]:
-        return matchable(self.rule, self.severity, dict(self.labels))
-
-    @property
-    def services(self) -> set[str]:
-        named = dict(self.labels).get("service")
-        return {named} if named else {service for service, _ in self.top.get("service", ())}
-
-    def as_alert(self, **more: Any) -> Alert:
-        return Alert(
-            id=self.id,
-            rule=self.rule,
-            labels=dict(self.labels),
-            severity=self.severity,
-            state="resolved" if self.resolved else "firing",
-            fired_at=to_time(self.fired_at),
-            resolved_at=to_time(self.quiet_at) if self.resolved else None,
-            summary=self.summary,
-            value=self.value,
-            threshold=self.threshold,
-            late=self.late,
-            runbook=self.runbook,
-            top=self.top,
-            **more,
-        )
 
 
 def fold(rule: Rule, episodes: Iterable[Episode], breaches: Iterable[Breach]) -> list[Episode]:
     """Extend `episodes` in place with the breaches that continue them, and return the episodes that others start."""
     by_labels: dict[Labels, list[Episode]] = defaultdict(list)
-    for episode in sorted(episodes, key=lambda episode: episode.fired_at):
+    for episode in sorted(episodes, key=lambda episode: episode.fired_at_ms):
         by_labels[episode.labels].append(episode)
     started = []
-    for breach in sorted(breaches, key=lambda breach: breach.start):
+    for breach in sorted(breaches, key=lambda breach: breach.start_ms):
         own = by_labels[breach.labels]
         if touched := _touched(rule, own, breach):
             _extend(rule, touched, breach)
-        elif breach.fires_at is not None:
-            started.append(_start(rule, breach, breach.fires_at))
+        elif breach.fires_at_ms is not None:
+            started.append(_start(rule, breach, breach.fires_at_ms))
             own.append(started[-1])
-            if len(own) > 1 and own[-2].fired_at > breach.fires_at:
-                own.sort(key=lambda episode: episode.fired_at)
+            if len(own) > 1 and own[-2].fired_at_ms > breach.fires_at_ms:
+                own.sort(key=lambda episode: episode.fired_at_ms)
     return started
 
 
@@ -100,33 +52,33 @@ def _touched(rule: Rule, episodes: list[Episode], breach: Breach) -> list[Episod
     """The episodes that a breach belongs to, latest first. Late data can join two that were raised apart."""
     touched = []
     for episode in reversed(episodes):
-        if breach.start >= episode.quiet_at and breach.start > episode.breached_until:
+        if breach.start_ms >= episode.resolves_at_ms and breach.start_ms > episode.breached_until_ms:
             break
-        leads_up_to_it = breach.fires_at is not None and breach.end + rule.resolve_after > _began(rule, episode)
-        if breach.end >= episode.fired_at or leads_up_to_it:
+        leads_up_to_it = breach.fires_at_ms is not None and breach.end_ms + rule.resolve_after > _began(rule, episode)
+        if breach.end_ms >= episode.fired_at_ms or leads_up_to_it:
             touched.append(episode)
     return touched
 
 
 def _began(rule: Rule, episode: Episode) -> int:
-    return episode.fired_at - (rule.window if isinstance(rule, RatioRule) else 0)
+    return episode.fired_at_ms - (rule.window if isinstance(rule, RatioRule) else 0)
 
 
 def _extend(rule: Rule, touched: list[Episode], breach: Breach) -> None:
     latest, earliest = touched[0], touched[-1]
-    if breach.fires_at is not None:
-        earliest.fired_at = min(earliest.fired_at, breach.fires_at)
+    if breach.fires_at_ms is not None:
+        earliest.fired_at_ms = min(earliest.fired_at_ms, breach.fires_at_ms)
     for later, earlier in itertools.pairwise(touched):
-        earlier.breached_until = max(earlier.breached_until, min(breach.end, later.fired_at))
-        earlier.quiet_at = min(earlier.breached_until + rule.resolve_after, later.fired_at)
-    if breach.end > latest.breached_until:
-        latest.breached_until, latest.quiet_at = breach.end, breach.end + rule.resolve_after
+        earlier.breached_until_ms = max(earlier.breached_until_ms, min(breach.end_ms, later.fired_at_ms))
+        earlier.resolves_at_ms = min(earlier.breached_until_ms + rule.resolve_after, later.fired_at_ms)
+    if breach.end_ms > latest.breached_until_ms:
+        latest.breached_until_ms, latest.resolves_at_ms = breach.end_ms, breach.end_ms + rule.resolve_after
     if isinstance(rule, HealthRule) or breach.value > latest.value:
         latest.value, latest.summary = breach.value, _summary(rule, breach)
 
 
-def _start(rule: Rule, breach: Breach, fired_at: int) -> Episode:
-    identity = msgspec.json.encode([rule.name, breach.labels, fired_at])
+def _start(rule: Rule, breach: Breach, fired_at_ms: int) -> Episode:
+    identity = msgspec.json.encode([rule.name, breach.labels, fired_at_ms])
     return Episode(
         id=hashlib.blake2b(identity, digest_size=8).hexdigest(),
         rule=rule.name,
@@ -134,9 +86,9 @@ def _start(rule: Rule, breach: Breach, fired_at: int) -> Episode:
         severity=rule.severity,
         threshold=float(rule.above),
         runbook=rule.runbook or "",
-        fired_at=fired_at,
-        breached_until=breach.end,
-        quiet_at=breach.end + rule.resolve_after,
+        fired_at_ms=fired_at_ms,
+        breached_until_ms=breach.end_ms,
+        resolves_at_ms=breach.end_ms + rule.resolve_after,
         value=breach.value,
         summary=_summary(rule, breach),
     )

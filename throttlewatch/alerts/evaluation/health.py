@@ -3,21 +3,21 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-from throttlewatch.alerts.evaluation.episodes import Labels
 from throttlewatch.alerts.evaluation.sources import Source
-from throttlewatch.alerts.notify.messages import inert
-from throttlewatch.alerts.records import iso, to_time
-from throttlewatch.alerts.settings import MINUTE_MS, SECOND_MS, format_duration
+from throttlewatch.alerts.notify.messages import escape_markup
+from throttlewatch.alerts.settings import format_duration
+from throttlewatch.state.records import Labels
 from throttlewatch.text import counted
+from throttlewatch.times import MINUTE_MS, SECOND_MS, iso, to_time
 
-LONGEST_LAG = 2 * MINUTE_MS
+LONGEST_LAG_MS = 2 * MINUTE_MS
 HEALTH_LABELS = ("service", "topic", "receiver", "failing_rule")
 
 Faults = dict[Labels, tuple[float, str]]
 """For each set of labels, a value and a summary."""
 
 
-def of_sources(sources: Collection[Source], stalled: Collection[str], now: int) -> dict[str, Faults]:
+def of_sources(sources: Collection[Source], stalled: Collection[str], now_ms: int) -> dict[str, Faults]:
     """By rule name. `stalled` are the services that have an alert which only the lack of data keeps firing."""
 
     def by_service(faulty: Callable[[Source], bool], report: Callable[[list[Source]], tuple[float, str]]) -> Faults:
@@ -26,13 +26,15 @@ def of_sources(sources: Collection[Source], stalled: Collection[str], now: int) 
             services[source.service].append(source)
         return {(("service", service),): report(own) for service, own in services.items()}
 
-    heard = {source.service for source in sources if not source.unheard(now)}
+    heard = {source.service for source in sources if not source.overdue(now_ms)}
     quiet = set(stalled) - heard
     return {
-        "source-silent": by_service(lambda one: one.silent(now) or (one.service in quiet and not one.final), _silent),
-        "ingest-lag": by_service(lambda one: not one.unheard(now) and _lag(one) > LONGEST_LAG, _lagging),
-        "events-dropped": by_service(lambda one: one.dropped_at == now, _dropped),
-        "limiter-degraded": by_service(lambda one: one.degraded and not (one.final or one.silent(now)), _degraded),
+        "source-silent": by_service(
+            lambda one: one.silent(now_ms) or (one.service in quiet and not one.final), _silent
+        ),
+        "ingest-lag": by_service(lambda one: not one.overdue(now_ms) and _lag(one) > LONGEST_LAG_MS, _lagging),
+        "events-dropped": by_service(lambda one: one.dropped_at_ms == now_ms, _dropped),
+        "limiter-degraded": by_service(lambda one: one.degraded and not (one.final or one.silent(now_ms)), _degraded),
     }
 
 
@@ -41,7 +43,7 @@ def of_kafka(topics: Iterable[tuple[str, int, int]]) -> dict[str, Faults]:
     behind: Faults = {}
     lossy: Faults = {}
     for topic, lag, lost in topics:
-        if lag > LONGEST_LAG:
+        if lag > LONGEST_LAG_MS:
             waited = format_duration(lag - lag % SECOND_MS)
             behind[(("topic", topic),)] = lag // SECOND_MS, f"The oldest record not yet stored has waited {waited}"
         if lost:
@@ -55,21 +57,21 @@ def of_errors(label: str, errors: Mapping[str, str]) -> Faults:
 
 
 def as_summary(error: str) -> str:
-    return inert(" ".join(error.replace("`", "'").split()), 300)
+    return escape_markup(" ".join(error.replace("`", "'").split()), 300)
 
 
 def _lag(source: Source) -> int:
-    return source.heard_at - source.reach - source.period
+    return source.last_seen_ms - source.watermark_ms - source.period_ms
 
 
 def _which(sources: list[Source]) -> str:
-    hosts = sorted({inert(source.host) for source in sources if source.host})
+    hosts = sorted({escape_markup(source.host) for source in sources if source.host})
     where = f" on {', '.join(hosts[:5])}{' and others' if len(hosts) > 5 else ''}" if hosts else ""
     return f"{counted(len(sources), 'source')}{where}"
 
 
 def _silent(sources: list[Source]) -> tuple[float, str]:
-    since = iso(to_time(max(source.reach for source in sources)))
+    since = iso(to_time(max(source.watermark_ms for source in sources)))
     return len(sources), f"Nothing from {_which(sources)} since {since}; with no data, alerts do not resolve"
 
 

@@ -6,107 +6,112 @@ from typing import Any
 
 import msgspec
 
-from throttlewatch.alerts.settings import DAY_MS, MINUTE_MS, SECOND_MS
+from throttlewatch.times import DAY_MS, MINUTE_MS, SECOND_MS
 
-SETTLE = 3 * SECOND_MS
+SETTLE_MS = 3 * SECOND_MS
 """A minute is never judged sooner than this after its end, since a new source cannot be waited for."""
-HEARTBEAT_WAIT = MINUTE_MS
+HEARTBEAT_WAIT_MS = MINUTE_MS
 """How long past its due time a heartbeat is waited for. After that its source is silent."""
-SNAPSHOT_WAIT = 10 * SECOND_MS
+SNAPSHOT_WAIT_MS = 10 * SECOND_MS
 """The same for the next snapshot of a source with no heartbeats, which may simply have had no requests."""
-OUTAGE = 2 * MINUTE_MS
+OUTAGE_MS = 2 * MINUTE_MS
 """After this long without a look at the store, sources get time to deliver what they kept meanwhile."""
-REPLACED_AFTER = 15 * MINUTE_MS
-FORGOTTEN_AFTER = 7 * DAY_MS
+REPLACED_AFTER_MS = 15 * MINUTE_MS
+FORGOTTEN_AFTER_MS = 7 * DAY_MS
 
 
 class Source(msgspec.Struct):
+    """Stored as JSON: a new field needs a default, and a renamed one keeps its stored name."""
+
     service: str
-    seq: int = -1
-    reach: int = 0  # Its data is complete up to here.
-    period: int = 0  # Between its heartbeats, or else its snapshots; 0 if it sends neither.
-    beats: bool = False
-    heard_at: int = 0
+    last_seq: int = msgspec.field(default=-1, name="seq")
+    watermark_ms: int = msgspec.field(default=0, name="reach")  # Its data is complete up to here.
+    # Between its heartbeats, or else its snapshots; 0 if it sends neither.
+    period_ms: int = msgspec.field(default=0, name="period")
+    sends_heartbeats: bool = msgspec.field(default=False, name="beats")
+    last_seen_ms: int = msgspec.field(default=0, name="heard_at")
     catching_up: bool = False
-    excused_until: int = 0
+    grace_until_ms: int = msgspec.field(default=0, name="excused_until")
     host: str = ""
     final: bool = False
     degraded: bool = False
     dropped: int = 0
-    dropped_at: int | None = None
+    dropped_at_ms: int | None = msgspec.field(default=None, name="dropped_at")
 
-    def awaited(self, now: int) -> bool:
-        wait = HEARTBEAT_WAIT if self.beats else SNAPSHOT_WAIT
-        due = max(self.reach + self.period + wait, self.excused_until)
-        return bool(self.period) and not self.final and (self.catching_up or now < due)
+    def awaited(self, now_ms: int) -> bool:
+        wait = HEARTBEAT_WAIT_MS if self.sends_heartbeats else SNAPSHOT_WAIT_MS
+        due = max(self.watermark_ms + self.period_ms + wait, self.grace_until_ms)
+        return bool(self.period_ms) and not self.final and (self.catching_up or now_ms < due)
 
-    def keeps_up_with(self, front: int, now: int) -> bool:
+    def keeps_up_with(self, newest_ms: int, now_ms: int) -> bool:
         """Whether it is still sending, and no further behind the others than a heartbeat may be."""
         return (
-            self.beats and not (self.final or self.unheard(now)) and front < self.reach + self.period + HEARTBEAT_WAIT
+            self.sends_heartbeats
+            and not (self.final or self.overdue(now_ms))
+            and newest_ms < self.watermark_ms + self.period_ms + HEARTBEAT_WAIT_MS
         )
 
-    def silent(self, now: int) -> bool:
-        return self.beats and not self.final and self.unheard(now)
+    def silent(self, now_ms: int) -> bool:
+        return self.sends_heartbeats and not self.final and self.overdue(now_ms)
 
-    def unheard(self, now: int) -> bool:
-        return now >= max(self.heard_at + self.period + HEARTBEAT_WAIT, self.excused_until)
+    def overdue(self, now_ms: int) -> bool:
+        return now_ms >= max(self.last_seen_ms + self.period_ms + HEARTBEAT_WAIT_MS, self.grace_until_ms)
 
 
 def update(
     sources: dict[str, Source],
     heartbeats: Iterable[Mapping[str, Any]],
     arrivals: Iterable[Mapping[str, Any]],
-    now: int,
-    elapsed: int,
+    now_ms: int,
+    elapsed_ms: int,
 ) -> None:
-    """Take in what was stored during the `elapsed` time since the last call. Old heartbeats change nothing."""
-    reached = {key: source.reach for key, source in sources.items()}
-    if elapsed > OUTAGE:
+    """Take in what was stored in the `elapsed_ms` since the last call. Old heartbeats change nothing."""
+    reached = {key: source.watermark_ms for key, source in sources.items()}
+    if elapsed_ms > OUTAGE_MS:
         for source in sources.values():
-            if source.beats and not source.silent(now - elapsed):
-                source.excused_until = now + HEARTBEAT_WAIT
+            if source.sends_heartbeats and not source.silent(now_ms - elapsed_ms):
+                source.grace_until_ms = now_ms + HEARTBEAT_WAIT_MS
 
     def source_of(row: Mapping[str, Any]) -> Source:
         return sources.setdefault(f"{row['source']} {row['service']}", Source(row["service"]))
 
     for row in heartbeats:
         source = source_of(row)
-        if row["last_seq"] > source.seq:
-            source.beats, source.seq, source.heard_at = True, row["last_seq"], now
-            source.reach, source.period, source.host = row["reach"], row["period"], row["last_host"]
+        if row["last_seq"] > source.last_seq:
+            source.sends_heartbeats, source.last_seq, source.last_seen_ms = True, row["last_seq"], now_ms
+            source.watermark_ms, source.period_ms, source.host = row["reach"], row["period"], row["last_host"]
             source.final, source.degraded = row["is_final"], row["is_degraded"]
             if row["dropped"] > source.dropped:
-                source.dropped, source.dropped_at = row["dropped"], now
+                source.dropped, source.dropped_at_ms = row["dropped"], now_ms
     for row in arrivals:
         source = source_of(row)
-        if not source.beats:
-            source.heard_at = now
-            source.period = row["period"] or source.period
-            if row["period"] or not source.period:
-                source.reach = max(source.reach, row["reach"])
+        if not source.sends_heartbeats:
+            source.last_seen_ms = now_ms
+            source.period_ms = row["period"] or source.period_ms
+            if row["period"] or not source.period_ms:
+                source.watermark_ms = max(source.watermark_ms, row["reach"])
     for key, source in sources.items():
-        source.catching_up = key in reached and source.reach - reached[key] > elapsed + source.period
-    _forget(sources, now)
+        source.catching_up = key in reached and source.watermark_ms - reached[key] > elapsed_ms + source.period_ms
+    _forget(sources, now_ms)
 
 
-def _forget(sources: dict[str, Source], now: int) -> None:
+def _forget(sources: dict[str, Source], now_ms: int) -> None:
     """A source that others have outlived is dropped soon. A service's last one is remembered for a week."""
     newest: dict[str, int] = defaultdict(int)
     for source in sources.values():
-        outlives = 0 if source.final or not source.beats else HEARTBEAT_WAIT
-        newest[source.service] = max(newest[source.service], source.reach - outlives)
+        outlives = 0 if source.final or not source.sends_heartbeats else HEARTBEAT_WAIT_MS
+        newest[source.service] = max(newest[source.service], source.watermark_ms - outlives)
     for key, source in list(sources.items()):
-        replaced = source.final or source.reach < newest[source.service]
-        if now - source.heard_at > (REPLACED_AFTER if replaced else FORGOTTEN_AFTER):
+        replaced = source.final or source.watermark_ms < newest[source.service]
+        if now_ms - source.last_seen_ms > (REPLACED_AFTER_MS if replaced else FORGOTTEN_AFTER_MS):
             del sources[key]
 
 
-class Horizons:
+class Watermarks:
     """At one moment, how far the data of each service reaches."""
 
-    def __init__(self, sources: Collection[Source], now: int) -> None:
-        self._settled = now - SETTLE
+    def __init__(self, sources: Collection[Source], now_ms: int) -> None:
+        self._settled = now_ms - SETTLE_MS
         groups: dict[str | None, list[Source]] = {None: list(sources)}
         for source in sources:
             groups.setdefault(source.service, []).append(source)
@@ -114,11 +119,17 @@ class Horizons:
         self._seen: dict[str, int] = {}
         for service, own in groups.items():
             # When all of them lag, the present is no guide to which minute is only partly here.
-            front = max((source.reach for source in own), default=now)
-            awaited = (source.reach for source in own if source.awaited(now) or source.keeps_up_with(front, now))
+            newest_ms = max((source.watermark_ms for source in own), default=now_ms)
+            awaited = (
+                source.watermark_ms
+                for source in own
+                if source.awaited(now_ms) or source.keeps_up_with(newest_ms, now_ms)
+            )
             self._complete[service] = min([self._settled, *awaited])
             if service is not None and not all(source.final for source in own):
-                self._seen[service] = max(min(source.reach, source.heard_at) for source in own)  # A clock may be ahead.
+                self._seen[service] = max(
+                    min(source.watermark_ms, source.last_seen_ms) for source in own
+                )  # A clock may be ahead.
 
     def complete_until(self, service: str | None = None) -> int:
         """Nothing more is waited for, up to this time, from the service or from all of them taken as one."""

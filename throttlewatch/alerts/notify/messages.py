@@ -3,14 +3,14 @@
 import re
 from datetime import datetime, timedelta
 from importlib.metadata import version
-from typing import Any, Literal
+from typing import Any
 from urllib.parse import quote, urlencode
 
 import msgspec
 
-from throttlewatch.alerts.records import Alert, iso, to_milliseconds
-
-Kind = Literal["firing", "reminder", "resolved"]
+from throttlewatch.alerts.records import Alert
+from throttlewatch.state.records import NoticeKind
+from throttlewatch.times import iso, to_milliseconds
 
 LISTED_IN_TEXT = 10
 _TOP_NAMES = {"client": "clients", "ip": "addresses", "endpoint": "endpoints"}
@@ -35,7 +35,7 @@ class Notice(msgspec.Struct):
     receiver: str
     rule: str
     description: str
-    kind: Kind
+    kind: NoticeKind
     alerts: list[Alert]
     total: int
     still_firing: int  # The rule's alerts that the receiver knows to be firing, once it has this.
@@ -49,7 +49,7 @@ class Notice(msgspec.Struct):
         return self.alerts[0].severity
 
 
-def inert(text: str, length: int = 120) -> str:
+def escape_markup(text: str, length: int = 120) -> str:
     """A caller's text on one line, with whatever could act in a chat or a mail written as in a URL."""
     shown = text if len(text) <= length else text[:length]
     safe = _ACTIVE.sub(lambda match: "".join(f"%{byte:02X}" for byte in match[0].encode(errors="replace")), shown)
@@ -57,7 +57,7 @@ def inert(text: str, length: int = 120) -> str:
 
 
 def subject(alert: Alert) -> str:
-    return ", ".join(f"{name}={inert(value)}" for name, value in alert.labels.items())
+    return ", ".join(f"{name}={escape_markup(value)}" for name, value in alert.labels.items())
 
 
 def title(notice: Notice) -> str:
@@ -88,7 +88,7 @@ def _since(notice: Notice, alert: Alert) -> str:
 
 def _tops(alert: Alert) -> dict[str, str]:
     return {
-        name: ", ".join(f"{inert(value, 60)} ({count:,})" for value, count in alert.top[field])
+        name: ", ".join(f"{escape_markup(value, 60)} ({count:,})" for value, count in alert.top[field])
         for field, name in _TOP_NAMES.items()
         if field in alert.top and field not in alert.labels
     }
@@ -97,7 +97,7 @@ def _tops(alert: Alert) -> dict[str, str]:
 def _refusers(alert: Alert) -> str:
     """The services and policies behind an alert whose labels do not say."""
     return "; ".join(
-        f"{field} {', '.join(inert(value, 60) for value, _ in alert.top[field])}"
+        f"{field} {', '.join(escape_markup(value, 60) for value, _ in alert.top[field])}"
         for field in _REFUSERS
         if alert.top.get(field) and field not in alert.labels
     )

@@ -25,8 +25,8 @@ from urllib3.util import Retry
 from throttlewatch import ThrottlewatchError
 from throttlewatch.alerts.notify import messages
 from throttlewatch.alerts.notify.messages import Notice
-from throttlewatch.alerts.records import to_time
-from throttlewatch.alerts.settings import SECOND_MS, Receiver
+from throttlewatch.alerts.settings import Receiver
+from throttlewatch.times import SECOND_MS, to_time
 
 ALERTMANAGER_EXPIRY = timedelta(minutes=10)
 _MESSAGE_REFUSED = {HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY}
@@ -43,11 +43,11 @@ for _name in ("apprise", "urllib3.connection", "urllib3.connectionpool", "urllib
 
 
 class DeliveryError(ThrottlewatchError):
-    """`permanent` means that the receiver is there and objects to this message. `retry_after` is in milliseconds."""
+    """`permanent` means that the receiver is there and objects to this message."""
 
-    def __init__(self, message: str, *, permanent: bool = False, retry_after: int = 0) -> None:
+    def __init__(self, message: str, *, permanent: bool = False, retry_after_ms: int = 0) -> None:
         super().__init__(message)
-        self.permanent, self.retry_after = permanent, retry_after
+        self.permanent, self.retry_after_ms = permanent, retry_after_ms
 
 
 def check_receiver(name: str, receiver: Receiver) -> None:
@@ -60,24 +60,24 @@ def check_receiver(name: str, receiver: Receiver) -> None:
         raise ThrottlewatchError(f"receivers.{name}.apprise: {error}") from None
 
 
-def send(receiver: Receiver, notice: Notice, public_url: str, now: int) -> None:
+def send(receiver: Receiver, notice: Notice, public_url: str, now_ms: int) -> None:
     """Returns once the receiver has taken the notice, and raises `DeliveryError` otherwise."""
     with _discreetly():
         if receiver.webhook:
             body = msgspec.json.encode(messages.webhook(notice, public_url))
             headers = {"Idempotency-Key": notice.key}
             if receiver.secret:
-                signed = b"%d.%b" % (now // SECOND_MS, body)
+                signed = b"%d.%b" % (now_ms // SECOND_MS, body)
                 digest = hmac.digest(receiver.secret.get_secret_value().encode(), signed, "sha256").hex()
-                headers["X-Throttlewatch-Signature"] = f"t={now // SECOND_MS},v1={digest}"
+                headers["X-Throttlewatch-Signature"] = f"t={now_ms // SECOND_MS},v1={digest}"
             _post(receiver, receiver.webhook.get_secret_value(), body, headers)
         elif receiver.alertmanager:
             base = urlsplit(receiver.alertmanager.get_secret_value())
             url = base._replace(path=base.path.rstrip("/").removesuffix("/api/v2/alerts") + "/api/v2/alerts").geturl()
-            alerts = messages.alertmanager(notice, public_url, to_time(now) + ALERTMANAGER_EXPIRY)
+            alerts = messages.alertmanager(notice, public_url, to_time(now_ms) + ALERTMANAGER_EXPIRY)
             _post(receiver, url, msgspec.json.encode(alerts), {})
         elif receiver.syslog:
-            lines = messages.cef(notice, public_url, socket.gethostname(), to_time(now))
+            lines = messages.cef(notice, public_url, socket.gethostname(), to_time(now_ms))
             _syslog(receiver.syslog, [line.encode() for line in lines], receiver.timeout / SECOND_MS)
         else:
             _notify(receiver, notice, public_url)
@@ -131,7 +131,9 @@ def _check(response: requests.Response) -> None:
     with suppress(InvalidHeader):
         seconds = Retry().parse_retry_after(response.headers.get("Retry-After", "0"))
     permanent = response.status_code in _MESSAGE_REFUSED
-    raise DeliveryError(f"answered {response.status_code}", permanent=permanent, retry_after=round(seconds * SECOND_MS))
+    raise DeliveryError(
+        f"answered {response.status_code}", permanent=permanent, retry_after_ms=round(seconds * SECOND_MS)
+    )
 
 
 def _syslog(url: str, lines: list[bytes], seconds: float) -> None:

@@ -9,13 +9,14 @@ from typing import Annotated, Literal
 import msgspec
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from throttlewatch.alerts.records import to_milliseconds, to_time
-from throttlewatch.alerts.rules import HealthRule, RejectionField, Rule, load_rules
-from throttlewatch.alerts.settings import MINUTE_MS, SECOND_MS, Duration, as_list, format_duration, parse_duration
+from throttlewatch.alerts.rules.kinds import HealthRule, RejectionField, Rule
+from throttlewatch.alerts.rules.loading import load_rules
+from throttlewatch.alerts.settings import Duration, as_list, format_duration, parse_duration
 from throttlewatch.config.yaml_file import ConfigError, read_yaml
 from throttlewatch.events import ALL_POLICIES, Event, Rejection, Snapshot
+from throttlewatch.times import MINUTE_MS, SECOND_MS, to_milliseconds, to_time
 
-START = to_milliseconds(datetime(2024, 1, 1, tzinfo=UTC))
+START_MS = to_milliseconds(datetime(2024, 1, 1, tzinfo=UTC))
 MAX_EVENTS = 1_000_000
 
 Text = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value), Field(max_length=200)]
@@ -54,7 +55,7 @@ class Traffic(_Strict):
     def events(self, source: str) -> Iterator[Event]:
         minutes = (counts for *counts, times in self.minutes for _ in range(times))
         for number, (refused, requests) in enumerate(minutes):
-            time = to_time(START + self.at + number * MINUTE_MS)
+            time = to_time(START_MS + self.at + number * MINUTE_MS)
             counts = (refused, 0) if self.enforced else (0, refused)
             for seq, policy in enumerate(dict.fromkeys([self.policy, ALL_POLICIES]), 2 * number):
                 yield Snapshot(1, source, seq, time, self.service, 60, policy, self.endpoint, requests, *counts)
@@ -74,7 +75,7 @@ class Refusals(_Strict):
         given.update(self.fields.items())
         for number in range(self.count):
             values = {name: value.replace("{n}", str(number + 1)) for name, value in given.items()}
-            time = to_time(START + self.at + number * self.every)
+            time = to_time(START_MS + self.at + number * self.every)
             event = {"v": 1, "source": source, "seq": number, "ts": time, "enforced": self.enforced, **values}
             yield msgspec.convert(event, Rejection, strict=False)
 

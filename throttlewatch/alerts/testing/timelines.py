@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from throttlewatch.alerts.evaluation.backtest import backtest
-from throttlewatch.alerts.evaluation.episodes import Episode
-from throttlewatch.alerts.records import to_milliseconds
-from throttlewatch.alerts.rules import Rule
-from throttlewatch.alerts.testing.timeline_file import START, Expected, Timeline, load_timelines
+from throttlewatch.alerts.rules.kinds import Rule
+from throttlewatch.alerts.testing.timeline_file import START_MS, Expected, Timeline, load_timelines
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.writer import EventWriter
+from throttlewatch.state.records import Episode
+from throttlewatch.times import to_milliseconds
 
 
 def run_timelines(path: Path, default_rules: Path | None = None) -> Iterator[tuple[str, list[str]]]:
@@ -25,9 +25,9 @@ def run_timelines(path: Path, default_rules: Path | None = None) -> Iterator[tup
 def _alerts(store: EventStore, rules: Sequence[Rule], timeline: Timeline) -> list[Episode]:
     for table in ("rejections", "snapshots"):
         store.command(f"TRUNCATE TABLE {table}")
-    end = START + timeline.until
+    end = START_MS + timeline.until
     EventWriter(store).write_events((event for event in timeline.events() if to_milliseconds(event.ts) <= end), "live")
-    return backtest(store, rules, end, START, end)
+    return backtest(store, rules, end, START_MS, end)
 
 
 def _differences(expect: list[Expected], episodes: list[Episode]) -> list[str]:
@@ -42,7 +42,7 @@ def _differences(expect: list[Expected], episodes: list[Episode]) -> list[str]:
 
 
 def _as_expected(episode: Episode) -> Expected:
-    resolved_at: Any = episode.quiet_at - START if episode.resolved else "never"
+    resolved_at: Any = episode.resolves_at_ms - START_MS if episode.resolved else "never"
     return Expected.model_construct(
-        rule=episode.rule, labels=dict(episode.labels), fired_at=episode.fired_at - START, resolved_at=resolved_at
+        rule=episode.rule, labels=dict(episode.labels), fired_at=episode.fired_at_ms - START_MS, resolved_at=resolved_at
     )

@@ -2,13 +2,10 @@
 
 import json
 import os
-import shutil
-import sqlite3
 import tempfile
 import zipfile
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import closing
 from pathlib import Path
 
 import pyarrow as pa
@@ -20,13 +17,15 @@ from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.batch import TABLES
 from throttlewatch.analytics.writing.maintenance import read_retention, set_retention
 from throttlewatch.analytics.writing.writer import EventWriter
+from throttlewatch.state import transfer
+from throttlewatch.state.database import StateDatabase
 
 ROWS_PER_FILE = 250_000
 ALERT_STATE = "alerts.sqlite"
 _MANIFEST = "throttlewatch.json"
 
 
-def backup(store: EventStore, path: Path) -> Counter[str]:
+def backup(store: EventStore, path: Path, state: StateDatabase | None = None) -> Counter[str]:
     """Write a new file, readable only by its owner, while the store stays in use. Returns the rows by table."""
     if path.exists():
         raise ThrottlewatchError(f"{path} exists: name a new file")
@@ -38,8 +37,8 @@ def backup(store: EventStore, path: Path) -> Counter[str]:
             with zipfile.ZipFile(unfinished, "w") as archive:
                 archive.writestr(_MANIFEST, json.dumps({"schema": max(MIGRATIONS), "retention": read_retention(store)}))
                 # What vouches for rows is copied before them, so that it never claims more than the backup has.
-                if (store.data / ALERT_STATE).exists():
-                    _copy_database(store.data / ALERT_STATE, Path(scratch, ALERT_STATE))
+                if state:
+                    transfer.save(state, Path(scratch, ALERT_STATE))
                     archive.write(Path(scratch, ALERT_STATE), ALERT_STATE, zipfile.ZIP_DEFLATED)
                 for table, columns in reversed(_tables(store).items()):
                     for number, piece in enumerate(_pieces(store, table, columns)):
@@ -49,15 +48,17 @@ def backup(store: EventStore, path: Path) -> Counter[str]:
             with unfinished.open("rb") as file:
                 os.fsync(file.fileno())
             unfinished.rename(path)
-    except (OSError, sqlite3.Error) as error:
-        raise ThrottlewatchError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from None
+    except OSError as error:
+        raise ThrottlewatchError(f"cannot write {path}: {error.strerror or error}") from None
     return rows
 
 
-def restore(store: EventStore, path: Path, retention: Mapping[str, int]) -> Counter[str]:
+def restore(
+    store: EventStore, path: Path, retention: Mapping[str, int], state: StateDatabase | None = None
+) -> Counter[str]:
     """Add what the store lacks, so this can be repeated, or run on a store in use. Returns the rows added by table.
 
-    Alert state is restored only into a data directory that has none. Where `retention` is silent, an empty table takes
+    The state is restored only into a database that has none. Where `retention` is silent, an empty table takes
     the backup's, since a shorter one would expire the rows as they came.
     """
     rows: Counter[str] = Counter()
@@ -76,13 +77,9 @@ def restore(store: EventStore, path: Path, retention: Mapping[str, int]) -> Coun
                 for name in sorted(name for name in archive.namelist() if name.startswith(f"{table}/")):
                     piece = pq.read_table(pa.BufferReader(archive.read(name)))
                     rows[table] += _add(store, table, piece.select([c for c in columns if c in piece.column_names]))
-            if ALERT_STATE in archive.namelist() and not (store.data / ALERT_STATE).exists():
-                with archive.open(ALERT_STATE) as saved, tempfile.NamedTemporaryFile(dir=store.data) as copy:
-                    shutil.copyfileobj(saved, copy)
-                    copy.flush()
-                    os.fsync(copy.fileno())
-                    os.link(copy.name, store.data / ALERT_STATE)
-                rows[ALERT_STATE] = 1
+            if state and ALERT_STATE in archive.namelist():
+                with tempfile.TemporaryDirectory(dir=store.data, prefix=".restore-") as scratch:
+                    rows[ALERT_STATE] = transfer.load(Path(archive.extract(ALERT_STATE, scratch)), state)
     except OSError as error:
         raise ThrottlewatchError(f"cannot restore {path}: {error.strerror or error}") from None
     except (zipfile.BadZipFile, KeyError, ValueError) as error:
@@ -159,8 +156,3 @@ def _row_digest(columns: list[str]) -> str:
 
 def _listed(columns: list[str]) -> str:
     return ", ".join(f"`{name}`" for name in columns)
-
-
-def _copy_database(source: Path, target: Path) -> None:
-    with closing(sqlite3.connect(source, timeout=30)) as original, closing(sqlite3.connect(target)) as copy:
-        original.backup(copy)

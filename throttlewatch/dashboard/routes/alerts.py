@@ -7,7 +7,8 @@ from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 
 from throttlewatch.alerts.api import AlertApi, AlertApiError, NotFound
 from throttlewatch.alerts.records import Alert
-from throttlewatch.alerts.rules import HealthRule, rules_from
+from throttlewatch.alerts.rules.kinds import HealthRule
+from throttlewatch.alerts.rules.loading import rules_from
 from throttlewatch.alerts.settings import SEVERITIES
 from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, TRAFFIC_FILTERS, Scope, utc_datetime
 from throttlewatch.config.yaml_file import ConfigError, parse_yaml

@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import APIRouter
 
 from throttlewatch.alerts.records import Alert
-from throttlewatch.alerts.rules import RatioRule
+from throttlewatch.alerts.rules.kinds import RatioRule
 from throttlewatch.analytics.queries.pages import coverage, traffic
 from throttlewatch.analytics.queries.pages.scope import TRAFFIC_FILTERS, Scope, utc_datetime
 from throttlewatch.analytics.writing.pipeline_health import read_health

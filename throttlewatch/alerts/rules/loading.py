@@ -1,0 +1,72 @@
+"""Reads the shipped rules, and the file that changes them or adds to them."""
+
+import functools
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from throttlewatch.alerts.rules.kinds import KINDS, CountRule, HealthRule, Rule
+from throttlewatch.config.yaml_file import ConfigError, YamlFile, parse_yaml, read_yaml
+
+MAX_RULES = 500
+
+
+class _RulesFile(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    rules: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$")], dict[str, Any]] | None = None
+
+
+def load_rules(path: Path | None = None) -> list[Rule]:
+    """The enabled rules: the shipped ones as the file at `path` changes them, and its own. Raises `ConfigError`."""
+    return rules_from(read_yaml(path) if path else _shipped())
+
+
+def rules_from(file: YamlFile) -> list[Rule]:
+    """Like `load_rules`. A rule comes after the one that its `unless` names."""
+    shipped = _shipped().data["rules"]
+    own = file.validate(_RulesFile).rules or {}
+    if len(own) > MAX_RULES:
+        raise ConfigError(f"{file.place(['rules'])}: more than the limit of {MAX_RULES} rules")
+    written = {name: shipped.get(name, {}) | own.get(name, {}) for name in shipped | own}
+    rules = {name: _build(name, written, file) for name in written}
+    for rule in rules.values():
+        if isinstance(rule, HealthRule) and shipped.get(rule.name, {}).get("kind") != "health":
+            raise ConfigError(f"{file.place(['rules', rule.name])}: health rules can be changed, but not added")
+        if isinstance(rule, CountRule) and rule.unless:
+            other = rules.get(rule.unless)
+            if not isinstance(other, CountRule) or other.unless:
+                place = file.place(["rules", rule.name, "unless"])
+                raise ConfigError(f"{place}: expected the name of a count rule that has no `unless` itself")
+    enabled = (rule for rule in rules.values() if rule.enabled)
+    return sorted(enabled, key=lambda rule: (isinstance(rule, HealthRule), bool(getattr(rule, "unless", None))))
+
+
+@functools.cache
+def _shipped() -> YamlFile:
+    return parse_yaml((files(__package__) / "shipped_rules.yaml").read_bytes(), "the shipped rules")
+
+
+def _build(name: str, written: dict[str, dict[str, Any]], file: YamlFile) -> Rule:
+    fields, lineage = dict(written[name]), [name]
+    while parent := fields.pop("extends", None):
+        if not isinstance(parent, str) or parent not in written or parent in lineage:
+            place = file.place(["rules", lineage[-1], "extends"])
+            raise ConfigError(f"{place}: expected the name of another rule, which does not extend this one")
+        lineage.append(parent)
+        inherited = {key: value for key, value in written[parent].items() if key not in ("enabled", "exclude")}
+        fields = inherited | fields
+    kind = str(fields.get("kind", "sql" if "sql" in fields else "")).lower()
+    if kind not in KINDS:
+        place = file.place(["rules", name, "kind"])
+        raise ConfigError(f"{place}: expected ratio, count or sql; only a shipped rule's name needs no kind")
+    try:
+        return KINDS[kind].model_validate(fields | {"name": name, "kind": kind})
+    except ValidationError as error:
+        problems: list[Any] = [
+            {**problem, "loc": ("rules", name, *(key for key in problem["loc"] if key != "[key]"))}
+            for problem in error.errors()
+        ]
+        raise file.explain(ValidationError.from_exception_data(name, problems)) from None

@@ -1,0 +1,90 @@
+"""What the tables of alerts take and return. Loads no database library, so pure logic can use these too."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal, NamedTuple
+
+import msgspec
+
+Labels = tuple[tuple[str, str], ...]
+NoticeKind = Literal["firing", "reminder", "resolved"]
+
+
+def matchable(rule: str, severity: str, labels: dict[str, str]) -> dict[str, str]:
+    """The labels that routes and silences match."""
+    return labels | {"rule": rule, "alertname": rule, "severity": severity}
+
+
+class Episode(msgspec.Struct):
+    """One alert. It resolves at `resolves_at_ms`, unless a breach or a gap in data comes first.
+
+    It is stored as JSON: a new field needs a default, and a renamed one keeps its stored name.
+    """
+
+    id: str
+    rule: str
+    labels: Labels
+    severity: str
+    threshold: float
+    runbook: str
+    fired_at_ms: int = msgspec.field(name="fired_at")
+    breached_until_ms: int = msgspec.field(name="breached_until")
+    resolves_at_ms: int = msgspec.field(name="quiet_at")
+    value: float
+    summary: str
+    resolved: bool = False
+    late: bool = False
+    top: dict[str, list[tuple[str, int]]] = {}
+
+    @property
+    def all_labels(self) -> dict[str, str]:
+        return matchable(self.rule, self.severity, dict(self.labels))
+
+    @property
+    def services(self) -> set[str]:
+        named = dict(self.labels).get("service")
+        return {named} if named else {service for service, _ in self.top.get("service", ())}
+
+
+class StoredAlert(NamedTuple):
+    episode: Episode
+    acknowledged_at: datetime | None = None
+    acknowledged_by: str = ""
+    uncopied_changes: int = 0  # That ClickHouse has not had.
+
+
+class StoredNotice(NamedTuple):
+    """A notice in the outbox, without its body. Once it is finished, an `error` means that it was given up."""
+
+    id: int
+    receiver: str
+    rule: str
+    kind: NoticeKind
+    created_at_ms: int
+    attempts: int = 0
+    finished_at_ms: int | None = None
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Silence:
+    id: str
+    matchers: dict[str, str]
+    reason: str
+    created_by: str
+    created_at: datetime
+    expires_at: datetime
+
+    def covers(self, labels: dict[str, str]) -> bool:
+        return self.matchers.items() <= labels.items()
+
+
+@dataclass(frozen=True)
+class Action:
+    """An entry in the record of what people did."""
+
+    at: datetime
+    by: str
+    action: str  # acknowledge, silence or expire
+    subject: str  # The id of the alert or the silence.
+    detail: str

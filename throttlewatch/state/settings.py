@@ -1,0 +1,28 @@
+"""This part's key in the settings file. Imports no server package, so that any install can check a file."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel, SecretStr, field_validator
+
+if TYPE_CHECKING:
+    from throttlewatch.state.database import StateDatabase
+
+
+class StateSettings(BaseModel):
+    state: SecretStr | None = None
+
+    @field_validator("state")
+    @classmethod
+    def _is_postgresql_url(cls, url: SecretStr | None) -> SecretStr | None:
+        if url is not None and not url.get_secret_value().startswith(("postgresql://", "postgres://")):
+            raise ValueError(
+                "expected postgresql://user:password@host/database; leave it out for SQLite in the data directory"
+            )
+        return url
+
+    def open_state_in(self, data: Path) -> "StateDatabase":
+        """The database that `state` names, or else the SQLite file in the directory `data`."""
+        from throttlewatch.state.database import SQLITE_FILE, PostgresState, SqliteState
+
+        return PostgresState(self.state.get_secret_value()) if self.state else SqliteState(data / SQLITE_FILE)
