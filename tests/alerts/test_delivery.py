@@ -246,10 +246,10 @@ service.deliver("soc")
         ("evaluation.evaluator.Evaluation.evaluate_rules", 1),
         ("notify.outbox.enqueue", 1),
         ("evaluation.evaluator.write_alerts", 1),
-        ("notify.outbox.decode_notice", 1),
+        ("notify.sender.decode_notice", 1),
         ("notify.receivers.send", 2),
-        ("notify.outbox.notices.finish", 2),
-        ("notify.outbox.deliver", 1),
+        ("notify.sender.notices.finish", 2),
+        ("notify.sender.Sender.send_next", 1),
     ],
 )
 def test_kill_9_after_any_step_loses_no_alert(watch, hook, step, calls):

@@ -133,8 +133,10 @@ class Watch:
         return went_well
 
     def deliver(self):
+        self.service.report_own_faults()
         for name in self.settings.receivers:
             self.service.deliver(name)
+            self.service.direct.deliver(name)
 
     def firing(self):
         return sorted(alert.rule for alert in self.alert_api.firing())

@@ -4,7 +4,6 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import UTC, datetime
 
 from apscheduler.executors.pool import ThreadPoolExecutor
@@ -12,15 +11,17 @@ from apscheduler.schedulers.background import BackgroundScheduler
 
 from throttlewatch.alerts.evaluation.breaches import check_queries
 from throttlewatch.alerts.evaluation.evaluator import Evaluator
-from throttlewatch.alerts.notify import outbox, receivers
-from throttlewatch.alerts.notify.messages import Notice
+from throttlewatch.alerts.notify import receivers
+from throttlewatch.alerts.notify.direct import DirectNotifier
+from throttlewatch.alerts.notify.sender import Sender
 from throttlewatch.alerts.settings import AlertSettings
+from throttlewatch.alerts.state_health import STATE_UNAVAILABLE, StateHealth
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.state import StateUnavailable
-from throttlewatch.state.leadership import LeadershipLost, Term, election
+from throttlewatch.state.leadership import Term, election
 from throttlewatch.times import SECOND_MS
 
 DELIVERY_TICK_SECONDS = 0.25
+EVALUATION_TICK_SECONDS = 0.1
 CAMPAIGN_SECONDS = 1
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,12 @@ class AlertService:
         self._evaluator = Evaluator(store, settings)
         self.state = settings.open_state_in(store.data)
         self._election = election(self.state)
+        self._state_health = StateHealth(self.state, self._now_ms)
+        self._senders = {name: Sender(name, settings, self._now_ms) for name in settings.receivers}
+        self.direct = DirectNotifier(settings, self._now_ms)
         self._standing_by = False
+        self._due_at_seconds = 0.0  # On the monotonic clock.
+        self._woken = threading.Event()
         self._went_well = threading.Event()
         self._stopping = threading.Event()
         self._scheduler: BackgroundScheduler | None = None
@@ -53,7 +59,9 @@ class AlertService:
         self.campaign()
         jobs = [
             (self.campaign, [], CAMPAIGN_SECONDS),
-            (self.evaluate, [], self._settings.evaluate_every / SECOND_MS),
+            (self._evaluate_if_due, [], EVALUATION_TICK_SECONDS),
+            (self.report_own_faults, [], CAMPAIGN_SECONDS),
+            *((self.direct.deliver, [name], CAMPAIGN_SECONDS) for name in self._settings.receivers),
             *((self.deliver, [name], DELIVERY_TICK_SECONDS) for name in self._settings.receivers),
             *([(self.ping_watchdog, [], DELIVERY_TICK_SECONDS)] if self._settings.watchdog else []),
         ]
@@ -80,46 +88,55 @@ class AlertService:
         self._election.resign()
         self.state.close()
 
+    @property
+    def fault(self) -> str | None:
+        """Why this scheduler cannot use the state database at the moment, and what to do."""
+        return self._state_health.fault()
+
+    def wake(self) -> None:
+        """Have the next evaluation start now, or as soon as the one under way is over. From any thread."""
+        self._woken.set()
+
     def campaign(self) -> Term | None:
         """Lead if no other scheduler does, or go on leading."""
-        try:
-            term = self._election.campaign()
-        except StateUnavailable as error:
-            log.warning("%s", error)
-            return None
-        if not term and not self._standing_by:
-            log.warning("another scheduler is using %s; this one stands by", self.state.place)
-        self._standing_by = not term
-        return term
+        with self._state_health.watching("the election", quick=True):
+            before, term = self._election.term, self._election.campaign()
+            if term and term is not before:
+                log.info("this scheduler leads")
+                self.wake()
+            elif not term and not self._standing_by:
+                log.warning("another scheduler is using %s; this one stands by", self.state.place)
+            self._standing_by = not term
+        return self._election.term
 
     def evaluate(self) -> bool:
         """Evaluate once, unless standing by. Returns whether all went well."""
-        if not (term := self._election.term or self.campaign()):
-            self._evaluator.rules.refresh()  # Taking over with older rules would resolve the alerts of newer ones.
-            return False
-        try:
-            went_well = self._evaluator.evaluate(term, self._now_ms())
-        except (StateUnavailable, LeadershipLost) as error:
-            log.warning("an evaluation was not saved: %s", error)
-            return False
-        if went_well:
-            self._went_well.set()
-        return went_well
+        with self._state_health.watching("an evaluation"):
+            if not (term := self._election.term or self.campaign()):
+                self._evaluator.rules.refresh()  # Taking over with older rules would resolve the alerts of newer ones.
+            elif self._evaluator.evaluate(term, self._now_ms()):
+                self._went_well.set()
+                return True
+        return False
+
+    def _evaluate_if_due(self) -> None:
+        if self._woken.is_set() or time.monotonic() >= self._due_at_seconds:
+            self._woken.clear()
+            self._due_at_seconds = time.monotonic() + self._settings.evaluate_every / SECOND_MS
+            self.evaluate()
 
     def deliver(self, name: str) -> None:
         """Send a receiver its due notices, up to the first failure."""
+        with self._state_health.watching(f"a delivery to {name}"):
+            while (term := self._election.term) and not self._stopping.is_set() and self._senders[name].send_next(term):
+                pass
 
-        def send(notice: Notice) -> None:
-            receivers.send(self._settings.receivers[name], notice, self._settings.public_url, self._now_ms())
-
-        with suppress(StateUnavailable, LeadershipLost):  # Evaluation reports these.
-            while (term := self._election.term) and not self._stopping.is_set():
-                if not outbox.deliver(term, name, send, self._now_ms):
-                    return
+    def report_own_faults(self) -> None:
+        self.direct.report(STATE_UNAVAILABLE, self._state_health.summary())
 
     def ping_watchdog(self) -> None:
         """Ping, if an evaluation has gone well since the last time."""
-        if self._settings.watchdog and self._went_well.is_set():
+        if self._settings.watchdog and self._went_well.is_set() and not self.fault:
             self._went_well.clear()
             try:
                 receivers.ping(self._settings.watchdog.get_secret_value())

@@ -2,6 +2,7 @@
 
 import sqlite3
 import tempfile
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
@@ -121,6 +122,26 @@ class SqliteState(StateDatabase):
 
     def _begin(self, db: Transaction, writes: bool) -> None:
         db.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+
+
+class MemoryState(StateDatabase):
+    """Needs no disk and no network, and ends with its process. Its transactions take turns."""
+
+    shared = False
+
+    def __init__(self) -> None:
+        connection = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+        connection.executescript("PRAGMA foreign_keys = ON; PRAGMA temp_store = MEMORY")
+        super().__init__(sa.create_engine("sqlite://", creator=lambda: connection, poolclass=sa.StaticPool), "memory")
+        self._turn = threading.Lock()
+
+    @contextmanager
+    def _transaction(self, writes: bool) -> Iterator[Transaction]:
+        with self._turn, super()._transaction(writes) as db:
+            yield db
+
+    def _begin(self, db: Transaction, writes: bool) -> None:
+        db.exec_driver_sql("BEGIN")
 
 
 class PostgresState(StateDatabase):

@@ -1,31 +1,35 @@
-"""Keeps each notice until its receiver has taken it."""
+"""Puts notices into the state database, where they stay until a sender has dealt with them."""
 
-import logging
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Protocol
 
 import msgspec
 
 from throttlewatch.alerts.notify import planning
 from throttlewatch.alerts.notify.messages import Notice
-from throttlewatch.alerts.notify.receivers import DeliveryError
 from throttlewatch.alerts.records import as_alert
-from throttlewatch.alerts.rules.kinds import Rule
 from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.state.database import Transaction
-from throttlewatch.state.leadership import Term
 from throttlewatch.state.tables import alerts, notices, silences
-from throttlewatch.times import HOUR_MS, MINUTE_MS, SECOND_MS, to_time
+from throttlewatch.times import HOUR_MS, to_time
 
 LISTED_ALERTS = 50
-LONGEST_BACK_OFF_MS = 5 * MINUTE_MS
-ATTEMPTS_IF_REFUSED = 3
 
 decode_notice = msgspec.json.Decoder(Notice).decode
-log = logging.getLogger(__name__)
 
 
-def enqueue(db: Transaction, settings: AlertSettings, rules: Sequence[Rule], now_ms: int) -> None:
+class Described(Protocol):
+    """What a notice takes from a rule."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def description(self) -> str: ...
+
+
+def enqueue(db: Transaction, settings: AlertSettings, rules: Sequence[Described], now_ms: int) -> None:
     """Queue what is due, in the transaction that stores the news."""
     unsettled = alerts.unsettled(db)
     plan = planning.plan(
@@ -50,35 +54,6 @@ def enqueue(db: Transaction, settings: AlertSettings, rules: Sequence[Rule], now
     for queued in notices.pending(db):
         if queued.receiver not in settings.receivers:
             notices.finish(db, queued.id, queued.attempts, now_ms, "the receiver was removed from the settings")
-
-
-def deliver(term: Term, receiver: str, send: Callable[[Notice], None], clock_ms: Callable[[], int]) -> bool:
-    """Try a receiver's next due notice, and return whether it was taken. Each rule's notices go in order.
-
-    Success is recorded only afterwards, so a crash in between sends the same notice, with the same key, again.
-    """
-    with term.state.reading() as db:
-        if not (queued := notices.next_due(db, receiver, clock_ms())):
-            return False
-        notice = decode_notice(notices.body(db, queued.id))
-    if not term.is_current:
-        return False
-    failure, attempts = None, queued.attempts + 1
-    try:
-        send(notice)
-    except DeliveryError as error:
-        failure = error
-        log.warning(
-            "the receiver %s did not take a notice of %s (attempt %d): %s", receiver, queued.rule, attempts, error
-        )
-    with term.writing() as db:
-        if failure is None or (failure.permanent and attempts >= ATTEMPTS_IF_REFUSED):
-            notices.finish(db, queued.id, attempts, clock_ms(), str(failure or ""))
-        else:
-            back_off_ms = min(SECOND_MS * 2 ** min(attempts, 20), LONGEST_BACK_OFF_MS)
-            wait_ms = max(back_off_ms, min(failure.retry_after_ms, HOUR_MS))
-            notices.retry_at(db, queued.id, attempts, clock_ms() + wait_ms, str(failure))
-    return failure is None
 
 
 def failing_receivers(db: Transaction, now_ms: int) -> dict[str, str]:

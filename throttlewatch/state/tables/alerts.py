@@ -75,7 +75,7 @@ def _columns(episode: Episode) -> dict[str, Any]:
     return {"episode": episode, **indexed}
 
 
-def add(db: sa.Connection, episodes: Iterable[Episode], rule_definition: str) -> None:
+def add(db: sa.Connection, episodes: Iterable[Episode], rule_definition: str | None) -> None:
     """The new alerts of one rule. One that is stored already stays as it is."""
     for batch in in_batches({episode.id: episode for episode in episodes}.values()):
         stored = set(db.scalars(sa.select(_c.id).where(_c.id.in_([episode.id for episode in batch]))))

@@ -1,0 +1,63 @@
+"""Someone is told while the state database cannot be used, and nothing is lost or repeated."""
+
+import sqlite3
+from contextlib import contextmanager
+
+from tests.support.alerting import Hook, Watch
+from tests.support.postgres import Postgres
+
+CLIENT, OUTAGE = "client-throttles", "state-unavailable"
+
+
+@contextmanager
+def unwritable(monkeypatch):
+    """SQLite itself refuses each write, and reads go on, as on a full disk."""
+    connect = sqlite3.connect
+
+    def read_only(*arguments, **options):
+        connection = connect(*arguments, **options)
+        connection.execute(f"PRAGMA query_only = {arguments[0] != ':memory:'}")
+        return connection
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sqlite3, "connect", read_only)
+        yield
+
+
+def test_a_state_that_cannot_be_written_is_reported_and_repeats_no_notice(watch, hook, monkeypatch):
+    with Hook() as watchdog:
+        watch.start(watchdog=watchdog.url)
+        hook.answers = [(503, {})]
+        watch.refuse(101)
+        watch.run(1, beat=True)
+        with unwritable(monkeypatch):
+            for seconds in (10, 20, 45, 50):
+                assert not watch.run(1, seconds)
+                watch.service.ping_watchdog()
+            assert "readonly database. Check the disk" in watch.service.fault
+        assert watchdog.calls == []
+    assert watch.run(2, beat=True)
+    watch.run(3, beat=True)
+    assert hook.heard() == [("firing", CLIENT), ("firing", CLIENT), ("firing", OUTAGE), ("resolved", OUTAGE)]
+    assert watch.service.fault is None
+
+
+def test_postgresql_away_is_reported_and_caught_up_on(store, hook):
+    with Postgres() as server:
+        watch = Watch(store, hook, server.new_url())
+        watch.run(0, beat=True)
+        server.shut_down()
+        watch.refuse(101, minutes=0.5)
+        for minute in (1, 2, 3):
+            watch.service.campaign()
+            assert not watch.run(minute, beat=True)
+        [message] = hook.messages()
+        assert (message["commonLabels"]["alertname"], message["commonLabels"]["severity"]) == (OUTAGE, "critical")
+        assert "PostgreSQL at 127.0.0.1" in message["commonAnnotations"]["text"]
+        assert b"s3cret" not in hook.calls[0].body
+        server.start()
+        watch.service.campaign()
+        for minute in (4, 5):
+            assert watch.run(minute, beat=True)
+        watch.stop()
+    assert hook.heard() == [("firing", OUTAGE), ("firing", CLIENT), ("resolved", OUTAGE)]

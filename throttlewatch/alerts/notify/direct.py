@@ -1,0 +1,66 @@
+"""Notices of faults in the scheduler itself, which must go out when the state database cannot be used."""
+
+import secrets
+import socket
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+import msgspec
+
+from throttlewatch.alerts.notify import outbox
+from throttlewatch.alerts.notify.sender import Sender
+from throttlewatch.alerts.settings import AlertSettings
+from throttlewatch.state.database import MemoryState
+from throttlewatch.state.leadership import Term
+from throttlewatch.state.records import Episode
+from throttlewatch.state.tables import alerts
+
+
+class DirectRule(NamedTuple):
+    name: str
+    description: str
+
+
+class DirectNotifier:
+    """An outbox in memory, so routes, retries and reminders are as for any alert. Silences do not reach it.
+
+    Its alerts are critical, and have the label `host`. Thread-safe.
+    """
+
+    def __init__(self, settings: AlertSettings, clock_ms: Callable[[], int]) -> None:
+        self._settings, self._clock_ms = settings, clock_ms
+        self._term = Term(MemoryState())
+        self._senders = {name: Sender(name, settings, clock_ms) for name in settings.receivers}
+        self._firing: dict[DirectRule, Episode] = {}
+        self._rules: set[DirectRule] = set()
+        self._reporting = threading.Lock()
+
+    def report(self, rule: DirectRule, summary: str | None) -> None:
+        """Say every few seconds how things stand: what is wrong, or None. It waits for no disk and no network."""
+        with self._reporting:
+            if summary is None and rule not in self._rules:
+                return
+            self._rules.add(rule)
+            now_ms, before = self._clock_ms(), self._firing.pop(rule, None)
+            with self._term.writing() as db:
+                if before:
+                    after = msgspec.structs.replace(
+                        before, summary=summary or before.summary, resolved=summary is None, resolves_at_ms=now_ms
+                    )
+                    alerts.update(db, [(before, after)])
+                    self._firing |= {} if after.resolved else {rule: after}
+                elif summary is not None:
+                    self._firing[rule] = _start(rule, summary, now_ms)
+                    alerts.add(db, [self._firing[rule]], None)
+                outbox.enqueue(db, self._settings, list(self._rules), now_ms)
+
+    def deliver(self, receiver: str) -> None:
+        """Send a receiver its due notices, up to the first failure. Each receiver is for one thread at a time."""
+        while self._rules and self._senders[receiver].send_next(self._term):
+            pass
+
+
+def _start(rule: DirectRule, summary: str, now_ms: int) -> Episode:
+    labels = (("host", socket.gethostname()),)
+    return Episode(secrets.token_hex(8), rule.name, labels, "critical", 0, "", now_ms, now_ms, now_ms, 1, summary)
