@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pyarrow as pa
 
 from benchmarks.faults import ROLLUPS
-from tests.support.events import NOON, rejection, snapshot
+from tests.support.events import NOON, attempt, rejection, snapshot
 from tests.support.services import wait_for
 from throttlewatch.analytics.admin.backup import backup, restore
 from throttlewatch.analytics.writing.maintenance import read_retention, repair, set_retention
@@ -36,11 +36,12 @@ def rollups_agree(store):
 
 def test_retention_runs_from_when_a_row_was_stored_and_can_be_shortened(store):
     for days in (0, 20, 100, 500):
-        insert_unchecked(store, [make(ts=NOON.replace(year=2005)) for make in (rejection, snapshot)], days)
+        insert_unchecked(store, [make(ts=NOON.replace(year=2005)) for make in (rejection, attempt, snapshot)], days)
     wait_for(lambda: (ages(store, "rejections"), ages(store, "snapshots")) == ([0, 20], [0, 20, 100]), "expiry")
 
     set_retention(store, IngestSettings(retention_days=7, snapshot_retention_days=30).retention())
     wait_for(lambda: (ages(store, "rejections"), ages(store, "snapshots")) == ([0], [0, 20]), "expiry")
+    wait_for(lambda: ages(store, "attempts") == [0], "expiry")
     assert rollups_agree(store)
 
 
@@ -80,6 +81,19 @@ def test_repair_keeps_one_copy_of_each_event_and_says_what_it_removed(store):
     assert rollups_agree(store)
     assert sum(note.count for note in read_health(store, NOON).repairs) == 66
     assert repair(store) == 0
+
+
+def test_an_attempt_is_repaired_and_restored_with_its_labels(store, tmp_path):
+    event = attempt(labels={"plan": "free"})
+    for _ in range(2):
+        insert_unchecked(store, [event, rejection(labels={"plan": "pro"})])
+    assert repair(store) == 1
+    backup(store, tmp_path / "backup.zip")
+    for table in ("attempts", "rejections"):
+        store.command(f"TRUNCATE TABLE {table}")
+    assert [restore(store, tmp_path / "backup.zip", {})["attempts"] for _ in range(2)] == [1, 0]
+    assert store.query("SELECT target, labels FROM attempts") == [("ann", {"plan": "free"})]
+    assert store.query("SELECT labels FROM rejections") == [({"plan": "pro"},)] * 2
 
 
 def test_one_worker_s_pass_spares_the_others_theirs(store):

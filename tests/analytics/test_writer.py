@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from benchmarks.faults import ROLLUPS
-from tests.support.events import NOON, rejection, snapshot
+from tests.support.events import NOON, attempt, rejection, snapshot
 from throttlewatch.analytics.engine.store import StoreUnavailable
 from throttlewatch.analytics.writing import writer as writing
 from throttlewatch.analytics.writing.writer import TABLES, EventWriter
@@ -33,11 +33,11 @@ def line(**changes):
 )
 def test_an_event_counts_once_in_any_grouping_and_order(store, run, batches):
     def event(source, seq):
-        make = snapshot if seq % 4 == 0 else rejection
+        make = (snapshot, rejection, attempt, rejection)[seq % 4]
         return make(source=f"{run}{source}", seq=seq, ts=NOON + timedelta(hours=seq * 37 % 26 * 30))
 
     def stored():
-        both = "SELECT source, seq FROM rejections UNION ALL SELECT source, seq FROM snapshots"
+        both = " UNION ALL ".join(f"SELECT source, seq FROM {table}" for table in TABLES.values())
         return sorted(store.query(f"SELECT substring(source, 37), seq FROM ({both}) WHERE source LIKE '{run}%'"))
 
     seen = set(stored())
@@ -75,6 +75,7 @@ def test_every_field_comes_back_as_it_was_sent(request, fixture):
     ts = datetime(2026, 6, 1, 21, 0, 0, 123_000, timezone(timedelta(hours=9)))
     events = [
         rejection(ts=ts, retry_after=0.1, limit=2**40, path=HOSTILE[1], user_agent=HOSTILE[3], enforced=False),
+        attempt(target=HOSTILE[0], refunded=True, trace_id="4bf9" * 8, labels={text: text for text in HOSTILE}),
         snapshot(requests=None, rejected=3),
         Heartbeat(1, "a", 1, ts, "shop", ts, final=True, dropped_rejections=4),
         Demand(1, "a", 2, ts, "shop", 60, "p", "fixed_window", 5, 0.5, 5, "ip", True, 9, ["k"], [7], [9]),
@@ -82,7 +83,8 @@ def test_every_field_comes_back_as_it_was_sent(request, fixture):
     EventWriter(store).write_lines(encode_lines(events), "live", "test")
     for event in events:
         [row] = store.records(f"SELECT 1 AS v, * FROM {TABLES[type(event)]}")
-        assert row == msgspec.structs.asdict(event) | {"origin": "live"}
+        nowhere = {"country": "", "asn": 0, "as_name": ""} if hasattr(event, "ip") else {}
+        assert row == msgspec.structs.asdict(event) | {"origin": "live"} | nowhere
 
 
 BAD_LINES = [
@@ -91,6 +93,7 @@ BAD_LINES = [
     (line(seq="17"), "Expected `int`, got `str` - at `$.seq`"),
     (line(type="other"), "$.type"),
     (line(v=2), "$.v"),
+    (line(labels=dict.fromkeys("abcdefghi", "")), "length <= 8 - at `$.labels`"),
     (line(ts="2026-06-01T12:00:00"), "timezone"),
     (line(ts="1970-01-01T00:00:05Z"), "before the year 2000"),
     (line(ts="0001-01-01T00:00:00+23:00"), "before the year 2000"),

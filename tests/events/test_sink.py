@@ -15,9 +15,9 @@ from kafka import KafkaAdminClient
 from kafka.errors import KafkaError
 
 from tests.support.alerting import Hook
-from tests.support.events import NOON, rejection, snapshot
+from tests.support.events import NOON, attempt, rejection, snapshot
 from tests.support.services import ROOT, free_port, wait_for
-from throttlewatch.events import Heartbeat, Rejection, Snapshot, decoder
+from throttlewatch.events import Attempt, Heartbeat, Rejection, Snapshot, decoder
 from throttlewatch.events.delivery import check_destination, open_sink
 from throttlewatch.events.delivery.kafka_url import KafkaUrl
 from throttlewatch.events.delivery.spool import SpooledBatch
@@ -91,6 +91,21 @@ def test_the_heartbeat_counts_every_drop_even_those_that_made_room_for_it(blocke
     kinds = [type(event) for event in events]
     assert (kinds.count(Rejection) + last.dropped_rejections, kinds.count(Snapshot)) == (400, 30)
     assert last.dropped_rejections > heartbeat.dropped_rejections > 0
+
+
+def test_dropped_attempts_are_counted_as_attempts_whatever_their_labels_say(blocked):
+    with closing(open_sink(str(blocked), spool_bytes=20_000)) as sink:
+        for start in range(0, 400, 10):
+            sink.send(
+                [attempt(path=noise(n), labels={"type": "rejection", "v": "1"}) for n in range(start, start + 10)]
+            )
+        sink.send([snapshot(), Heartbeat(1, "test", 10**9, NOON, "shop", NOON)])
+        blocked.parent.unlink()
+        delivered(sink)
+    *events, last = read(blocked)
+    kinds = [type(event) for event in events]
+    assert (kinds.count(Attempt) + last.dropped_attempts, kinds.count(Snapshot)) == (400, 1)
+    assert last.dropped_attempts > last.dropped_rejections == 0
 
 
 def test_posts_are_compressed_carry_the_token_and_are_repeated_until_taken(monkeypatch, caplog):

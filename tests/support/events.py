@@ -3,7 +3,7 @@
 import itertools
 from datetime import UTC, datetime
 
-from throttlewatch.events import Rejection, Snapshot
+from throttlewatch.events import Attempt, Rejection, Snapshot
 
 NOON = datetime(2026, 6, 1, 12, tzinfo=UTC)
 _seq = itertools.count()
@@ -15,6 +15,11 @@ def _common(fields):
 
 def rejection(**fields):
     return Rejection(**_common({"policy": "login", "enforced": True, "client": "acme", "status": 429, **fields}))
+
+
+def attempt(**fields):
+    known = {"policy": "account", "enforced": True, "client": fields.get("ip", ""), "target": "ann", "refunded": False}
+    return Attempt(**_common(known | fields))
 
 
 def snapshot(**fields):

@@ -1,8 +1,9 @@
 """The event format: JSON, one object a line, identified by `(source, seq)`."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
+from itertools import islice
 from typing import Annotated, Any, Literal, Protocol
 
 import msgspec
@@ -12,11 +13,17 @@ ALL_POLICIES = "*"
 """The `policy` of the snapshot row that counts each request to an endpoint once."""
 
 MAX_LINE_BYTES = 256 * 1024
+MAX_LABELS = 8
 
 Origin = Literal["live", "import", "replay"]
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
 Count = Annotated[int, Meta(ge=0, le=2**40)]
 Time = Annotated[datetime, Meta(tz=True)]
+TraceId = Annotated[str, Meta(description="The trace id of the request's `traceparent` header.")]
+Labels = Annotated[
+    dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=256)]],
+    Meta(max_length=MAX_LABELS, description="The application's own, such as a plan."),
+]
 
 
 class _Event(Struct, tag_field="type", omit_defaults=True, gc=False):
@@ -49,6 +56,29 @@ class Rejection(_Event, tag="rejection"):
     request_id: str = ""
     algorithm: str = ""
     limit: Count | None = None
+    trace_id: TraceId = ""
+    labels: Labels = {}
+
+
+class Attempt(_Event, tag="attempt"):
+    """One charge, at `ts`, of a policy that counts failures by target: a login that was let through to be checked."""
+
+    policy: Name
+    enforced: bool
+    endpoint: str
+    client: str
+    target: Annotated[str, Meta(description="The account that was tried.")]
+    refunded: Annotated[bool, Meta(description="True for a success, and false for a failure.")]
+    client_kind: str = ""
+    ip: str = ""
+    user: str = ""
+    method: str = ""
+    path: str = ""
+    forwarded_for: str = ""
+    user_agent: str = ""
+    request_id: str = ""
+    trace_id: TraceId = ""
+    labels: Labels = {}
 
 
 class Snapshot(_Event, tag="snapshot"):
@@ -74,6 +104,7 @@ class Heartbeat(_Event, tag="heartbeat"):
     degraded: Annotated[bool, Meta(description="The shared store was away, so limits were per process.")] = False
     dropped_rejections: Count = 0
     dropped_snapshots: Count = 0
+    dropped_attempts: Count = 0
 
 
 class Demand(_Event, tag="demand"):
@@ -104,7 +135,7 @@ class Demand(_Event, tag="demand"):
             raise ValueError("`keys`, `peaks` and `asked` differ in length")
 
 
-Event = Rejection | Snapshot | Heartbeat | Demand
+Event = Rejection | Attempt | Snapshot | Heartbeat | Demand
 
 
 class Sink(Protocol):
@@ -131,6 +162,12 @@ def clip(text: str, length: int = 256) -> str:
     if len(text) <= length:
         return text
     return f"{text[: length - 17]}…{hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}"
+
+
+def clip_labels(labels: Mapping[Any, Any]) -> dict[str, str]:
+    """Make an application's labels safe for an event: the first `MAX_LABELS` that have a value, as text."""
+    given = ((name, value) for name, value in labels.items() if value is not None)
+    return {clip(str(name), 64): clip(str(value)) for name, value in islice(given, MAX_LABELS)}
 
 
 def json_schema() -> dict[str, Any]:

@@ -27,5 +27,5 @@ class IngestSettings(BaseModel):
 
     def retention(self) -> dict[str, int]:
         """Days by table, where they are set."""
-        tables = dict.fromkeys(("rejections", "heartbeats", "demand", "dead_letters"), self.retention_days)
+        tables = dict.fromkeys(("rejections", "attempts", "heartbeats", "demand", "dead_letters"), self.retention_days)
         return {table: days for table, days in (tables | {"snapshots": self.snapshot_retention_days}).items() if days}

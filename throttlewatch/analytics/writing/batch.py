@@ -19,10 +19,11 @@ import pyarrow as pa
 from msgspec import inspect
 from msgspec.structs import astuple
 
-from throttlewatch.events import MAX_LINE_BYTES, Demand, Event, Heartbeat, Rejection, Snapshot, decoder
+from throttlewatch.events import MAX_LINE_BYTES, Attempt, Demand, Event, Heartbeat, Rejection, Snapshot, decoder
 
 TABLES: dict[type[Event], str] = {
     Rejection: "rejections",
+    Attempt: "attempts",
     Snapshot: "snapshots",
     Demand: "demand",
     Heartbeat: "heartbeats",  # Last, because a heartbeat vouches for what came before it.
@@ -34,6 +35,7 @@ _PIECE_BYTES = MAX_LINE_BYTES // 2
 _EVENTS_AT_ONCE = 2048  # Few enough to stay in the processor's cache between decoding and transposing.
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
+_EMPTY = {empty.type: empty for empty in (pa.scalar(""), pa.scalar([], pa.map_(pa.string(), pa.string())))}
 _ts = attrgetter("ts")
 
 
@@ -51,6 +53,8 @@ def _arrow_type(kind: inspect.Type) -> pa.DataType:
         return _arrow_type(kind.types[0])
     if isinstance(kind, inspect.ListType):
         return pa.list_(_arrow_type(kind.item_type))
+    if isinstance(kind, inspect.DictType):
+        return pa.map_(_arrow_type(kind.key_type), _arrow_type(kind.value_type))
     return {
         inspect.StrType: pa.string(),
         inspect.IntType: pa.uint64(),
@@ -184,6 +188,6 @@ def _transpose(events: Sequence[Event], kind: type[Event]) -> pa.RecordBatch:
 def _column(values: list[Any], kind: pa.DataType) -> pa.Array:
     if pa.types.is_timestamp(kind):  # Arrow reads durations five times as fast as times that have a zone.
         return pa.array(list(map(sub, values, repeat(_EPOCH))), pa.duration("ms")).view(kind)
-    if pa.types.is_string(kind) and not any(values):
-        return pa.repeat("", len(values))
+    if kind in _EMPTY and not any(values):
+        return pa.repeat(_EMPTY[kind], len(values))
     return pa.array(values, kind)

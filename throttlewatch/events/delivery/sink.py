@@ -12,13 +12,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from throttlewatch.events import Event, Heartbeat, Rejection, encode_lines
+from throttlewatch.events import Attempt, Event, Heartbeat, Rejection, encode_lines
 from throttlewatch.events.delivery.spool import OTHERS_SUFFIX, REJECTIONS_SUFFIX, Spool
 from throttlewatch.events.delivery.transports import Transport, transport_for
 
 log = logging.getLogger("throttlewatch.limiter.delivery")
 
 DEFAULT_SPOOL_MEGABYTES = 256
+_DETAILS = {Rejection, Attempt}  # What a full spool drops first.
 _FRAME_BYTES = 2**20
 _GATHER_SECONDS = 0.05
 _HEARTBEAT_BYTES = 512
@@ -39,13 +40,13 @@ class SpoolingSink:
         self._thread.start()
 
     def send(self, events: Sequence[Event]) -> None:
-        """Take events of one source. Heartbeats go last, and also count whatever this call had to drop."""
+        """Take events of one source. Heartbeats go last, and gain this call's drops and all dropped attempts."""
         if not events:
             return
         source, before = events[0].source, self.dropped()
-        rejections = [event for event in events if type(event) is Rejection]
-        others = [event for event in events if type(event) is not Rejection] if len(rejections) < len(events) else []
-        self._add(REJECTIONS_SUFFIX, source, rejections)
+        details = [event for event in events if type(event) in _DETAILS]
+        others = [event for event in events if type(event) not in _DETAILS] if len(details) < len(events) else []
+        self._add(REJECTIONS_SUFFIX, source, details)
         self._add(OTHERS_SUFFIX, source, [event for event in others if type(event) is not Heartbeat])
         for heartbeat in others:
             if type(heartbeat) is Heartbeat:
@@ -54,6 +55,7 @@ class SpoolingSink:
                     heartbeat,
                     dropped_rejections=heartbeat.dropped_rejections + self._spool.dropped_rejections - before[0],
                     dropped_snapshots=heartbeat.dropped_snapshots + self._spool.dropped_snapshots - before[1],
+                    dropped_attempts=heartbeat.dropped_attempts + self._spool.dropped_attempts,
                 )
                 self._spool.add(OTHERS_SUFFIX, source, encode_lines([heartbeat]), past_bound=True)
         self._news.set()

@@ -1,7 +1,7 @@
 """The bounded queue on disk that every event passes through, shared by all processes with the same destination.
 
-A segment is two files of zstd frames, `<writer>-<number>.a.zst` with rejections and `.b.zst` with everything else,
-so that rejections can be dropped alone. Whoever appends to a file, sends it or drops it holds its `flock`. Any
+A segment is two files of zstd frames, `<writer>-<number>.a.zst` with rejections and attempts, and `.b.zst` with the
+rest, so that the first can be dropped alone. Whoever appends to a file, sends it or drops it holds its `flock`. Any
 process may send any file, but only a writer's oldest, which keeps each source in order and needs no hand-over when
 a process dies. What the disk refuses waits in memory, behind the files.
 
@@ -70,7 +70,7 @@ class Spool:
     """One thread may `add` while another calls `deliver_next`. Neither waits for the other's destination."""
 
     def __init__(self, directory: Path, max_bytes: int) -> None:
-        self.dropped_rejections = self.dropped_snapshots = 0
+        self.dropped_rejections = self.dropped_attempts = self.dropped_snapshots = 0
         self._directory, self._max_bytes = directory, max_bytes
         self._writer = secrets.token_hex(8)
         self._compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
@@ -236,11 +236,12 @@ class Spool:
         self._memory_bytes -= len(frame.compressed)
 
     def _count_dropped(self, lines: bytes) -> None:
-        if not self.dropped_rejections + self.dropped_snapshots:
+        if not self.dropped_rejections + self.dropped_attempts + self.dropped_snapshots:
             log.error("the spool %s is full: dropping events, rejections first", self._directory)
-        # Inside a JSON string the quotes would be escaped, so callers' text cannot match.
-        self.dropped_rejections += lines.count(b'"type":"rejection"')
-        self.dropped_snapshots += lines.count(b'"type":"snapshot"')
+        # Callers' text cannot match: inside a JSON string the quotes would be escaped, and no label is a number.
+        self.dropped_rejections += lines.count(b'"type":"rejection","v":1')
+        self.dropped_attempts += lines.count(b'"type":"attempt","v":1')
+        self.dropped_snapshots += lines.count(b'"type":"snapshot","v":1')
 
     def _names(self) -> list[str]:
         try:

@@ -161,7 +161,8 @@ def sql_values(
     rows = f"{during_ms(start, end)} AND {of_origin(origins)}"
     tables = ", ".join(
         f"{table} AS (SELECT *, stored_at FROM {table} WHERE {rows})"
-        for table in ("rejections", "snapshots", "heartbeats", "demand")
+        for table in TABLES
+        if table in ("rejections", "attempts", "snapshots", "heartbeats", "demand")
     )
     canonical, _ = check_query(store, sql)
     if named := re.search(rf"\b{re.escape(store.database)}`?\.({'|'.join(TABLES)})\b", canonical):
