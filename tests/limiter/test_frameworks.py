@@ -5,12 +5,10 @@ import sys
 from contextlib import ExitStack
 from types import ModuleType, SimpleNamespace
 
-import django
 import flask
 import httpx
 import pytest
 from django import http, urls
-from django.conf import settings as django_settings
 from django.core.asgi import get_asgi_application
 from django.core.wsgi import get_wsgi_application
 from django.test import override_settings
@@ -22,7 +20,7 @@ from starlette.routing import Mount, Route
 from starlette.testclient import TestClient
 from werkzeug.routing import BaseConverter
 
-from tests.support.limiter import ANN, BOB
+from tests.support.limiter import ANN, BOB, set_up_django
 from throttlewatch.events import encode_lines
 from throttlewatch.limiter import Identity, RateLimitMiddleware, WSGIRateLimitMiddleware
 
@@ -95,9 +93,7 @@ def django_project(limiter, stack, **settings):
         kind = http.HttpResponse if isinstance(body, bytes) else http.StreamingHttpResponse
         return kind(body, status=status, headers=headers)
 
-    if not django_settings.configured:
-        django_settings.configure(ALLOWED_HOSTS=["*"], SECRET_KEY="test", LOGGING_CONFIG=None)
-        django.setup()
+    set_up_django()
     module = ModuleType("urls")
     module.urlpatterns = [urls.path(path[1:].replace("{id}", "<str:id>"), view) for path in ROUTES[:2] + ROUTES[3:]]
     module.urlpatterns.append(urls.path("v1/", urls.include([urls.path("orders/<id>", view)])))
@@ -221,6 +217,22 @@ def test_a_preflight_spends_nothing_and_a_script_can_read_the_refusal(serve):
     refused = client.post("/echo", headers=origin)
     assert (refused.status_code, refused.headers["access-control-allow-origin"]) == (429, "*")
     assert "Retry-After" in refused.headers["access-control-expose-headers"]
+
+
+def test_a_script_on_another_origin_may_read_the_headers_of_an_admitted_request(serve):
+    client = serve({"p": {"limit": "9/minute"}})
+    reply = client.get("/echo", headers={"origin": "https://shop.example"})
+    exposed = reply.headers["access-control-expose-headers"].lower().split(", ")
+    assert {name for name in reply.headers if "ratelimit" in name} == set(exposed) - {"retry-after"}
+    assert "access-control-allow-origin" not in reply.headers, "which origins may read it is the application's choice"
+    assert "access-control-expose-headers" not in client.get("/echo").headers
+
+
+@pytest.mark.parametrize(("name", "form"), [("Forwarded", 'for="{}:1"'), ("X-Real-IP", "{}"), ("Fly-Client-IP", "{}")])
+def test_only_the_named_header_gives_the_address(serve, name, form):
+    client = serve({"p": ONE}, ip="10.0.0.1", trusted_proxies="private", client_address_header=name)
+    sent = [{name: form.format(ip), "x-forwarded-for": f"192.0.2.{n}"} for n, ip in enumerate([ANN, ANN, BOB])]
+    assert [client.get("/echo", headers=headers).status_code for headers in sent] == [200, 429, 200]
 
 
 @pytest.mark.parametrize(("peer", "expected"), [(ANN, [200, 429, 429, 429]), ("10.0.0.1", [200, 429, 200, 200])])

@@ -116,6 +116,16 @@ async def settled():
         await asyncio.sleep(0)
 
 
+def set_up_django():
+    """A process has one set of settings. Tests lay their own over these."""
+    import django
+    from django.conf import settings
+
+    if not settings.configured:
+        settings.configure(ALLOWED_HOSTS=["*"], SECRET_KEY="test", LOGGING_CONFIG=None)
+        django.setup()
+
+
 def write_manual_files(directory):
     """Save each example of the integration page under the name in its first line. Those of one name are joined."""
     for name, text in re.findall(r"```\w+\n# ([\w.]+\.(?:py|yaml))\b.*\n((?s:.*?))```", page("integration.md")):

@@ -1,6 +1,5 @@
 """`throttlewatch import` and `throttlewatch replay`"""
 
-import ipaddress
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from datetime import tzinfo
@@ -27,6 +26,7 @@ from throttlewatch.ingest.logs.formats import EVENTS, FORMATS, combined, format_
 from throttlewatch.ingest.logs.ordering import OutOfOrder
 from throttlewatch.ingest.logs.read_ahead import can_read_ahead, reading_ahead
 from throttlewatch.ingest.logs.times import time_zone
+from throttlewatch.limiter.policies.values import network
 from throttlewatch.server.signals import interrupted_by_sigterm, stop_on_signal
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ def log_options(command: Callable[..., None]) -> Any:
 
 def _networks(context: click.Context, parameter: click.Parameter, networks: Sequence[str]) -> list[str]:
     try:
-        return [str(ipaddress.ip_network(network, strict=False)) for network in networks]
+        return list(map(network, networks))
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
 
@@ -91,7 +91,7 @@ def _networks(context: click.Context, parameter: click.Parameter, networks: Sequ
     metavar="NETWORK",
     multiple=True,
     callback=_networks,
-    help="A proxy whose logged X-Forwarded-For is believed; may be repeated.",
+    help="A proxy whose logged X-Forwarded-For is believed, or private, cloudflare or fastly; may be repeated.",
 )
 @click.option("--replace", is_flag=True, help="First remove what an earlier import of these logs stored.")
 @click.option("--follow", "-f", is_flag=True, help="Keep reading as the logs grow and rotate. New lines can page.")

@@ -8,11 +8,13 @@ from typing import Any
 from msgspec import Struct
 
 from throttlewatch.limiter.decision import Decision, limit_headers
-from throttlewatch.limiter.headers import LIMIT_HEADERS, RawHeaders
+from throttlewatch.limiter.headers import EXPOSED, LIMIT_HEADERS, RawHeaders
 from throttlewatch.limiter.policies.addresses import Address
 from throttlewatch.limiter.policies.policy import Claim
 from throttlewatch.limiter.request import Request
 from throttlewatch.limiter.stores.protocol import GiveBack
+
+_EXPOSE = b"access-control-expose-headers", EXPOSED.encode()
 
 ReadHeader = Callable[[Any, str], str]
 """Reads a header, by its lower-case name, from an ASGI scope or a WSGI environ."""
@@ -57,4 +59,7 @@ class Admission(Struct):
         for name, _ in headers:
             if name in LIMIT_HEADERS:
                 return []
-        return limit_headers(self.all_claims())
+        added = limit_headers(self.all_claims())
+        if added and self.header is not None and self.header(self.raw, "origin"):
+            added.append(_EXPOSE)  # A script on another origin can read only the headers that are named to it.
+        return added

@@ -8,6 +8,7 @@ from typing import Any
 
 from throttlewatch.analytics.queries.pages.offenders import NAMED_CLIENTS
 from throttlewatch.limiter.policies.addresses import Addresses
+from throttlewatch.limiter.policies.ranges import NAMED_RANGES
 from throttlewatch.text import counted
 
 Network = IPv4Network | IPv6Network
@@ -15,18 +16,10 @@ Network = IPv4Network | IPv6Network
 SHARED_FROM = 5
 """So many users, user agents or forwarded addresses make an address look shared."""
 
-# The CDNs' ranges are those that they publish for their edges.
 _OFF_LIMITS = {
-    "private or local": """0.0.0.0/8 10.0.0.0/8 100.64.0.0/10 127.0.0.0/8 169.254.0.0/16 172.16.0.0/12 192.168.0.0/16
-        224.0.0.0/3 ::/127 fc00::/7 fe80::/10 ff00::/8""",
-    "Cloudflare's edge": """103.21.244.0/22 103.22.200.0/22 103.31.4.0/22 104.16.0.0/13 104.24.0.0/14 108.162.192.0/18
-        131.0.72.0/22 141.101.64.0/18 162.158.0.0/15 172.64.0.0/13 173.245.48.0/20 188.114.96.0/20 190.93.240.0/20
-        197.234.240.0/22 198.41.128.0/17 2400:cb00::/32 2405:8100::/32 2405:b500::/32 2606:4700::/32 2803:f800::/32
-        2a06:98c0::/29 2c0f:f248::/32""",
-    "Fastly's edge": """23.235.32.0/20 43.249.72.0/22 103.244.50.0/24 103.245.222.0/23 103.245.224.0/24 104.156.80.0/20
-        140.248.64.0/18 140.248.128.0/17 146.75.0.0/17 151.101.0.0/16 157.52.64.0/18 167.82.0.0/17 167.82.128.0/20
-        167.82.160.0/20 167.82.224.0/20 172.111.64.0/18 185.31.16.0/22 199.27.72.0/21 199.232.0.0/16 2a04:4e40::/32
-        2a04:4e42::/32""",
+    "private or local": [*NAMED_RANGES["private"], "0.0.0.0/8", "224.0.0.0/3", "::/128", "ff00::/8"],
+    "Cloudflare's edge": NAMED_RANGES["cloudflare"],
+    "Fastly's edge": NAMED_RANGES["fastly"],
 }
 _ADDRESSES = Addresses(ipv6_prefix=48)
 _SIGNS = {"users": "signed-in users", "forwarded": "forwarded addresses", "user_agents": "user agents"}
@@ -57,7 +50,7 @@ def network_of(ip: str) -> str | None:
     address = _ADDRESSES[ip]
     if address.number < 0:
         return None
-    return address.key if ":" in address.text else str(ip_network(f"{address.text}/24", strict=False))
+    return str(ip_network(f"{address.text}/{48 if ':' in address.text else 24}", strict=False))
 
 
 def build_deny_list(
@@ -65,7 +58,7 @@ def build_deny_list(
 ) -> DenyList:
     """From the rows of `offenders.addresses_of`. One shared address spares the whole of its network."""
     off_limits = [(network, f"in never_block ({network})") for network in never_block]
-    off_limits += [(ip_network(text), reason) for reason, listed in _OFF_LIMITS.items() for text in listed.split()]
+    off_limits += [(ip_network(text), reason) for reason, listed in _OFF_LIMITS.items() for text in listed]
     result = DenyList()
     members: dict[Network, list[Mapping[str, Any]]] = defaultdict(list)
     for row in addresses:

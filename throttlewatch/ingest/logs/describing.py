@@ -8,7 +8,8 @@ from datetime import UTC, datetime, tzinfo
 from throttlewatch.events import Rejection, clip
 from throttlewatch.ingest.logs.entries import Entry
 from throttlewatch.limiter.policies import paths
-from throttlewatch.limiter.policies.addresses import Addresses, Proxies
+from throttlewatch.limiter.policies.addresses import Addresses
+from throttlewatch.limiter.policies.proxies import Proxies
 
 DEFAULT_STATUS = 429
 IPV6_PREFIX = 64

@@ -1,6 +1,7 @@
-"""Client addresses: one spelling for each, sets of networks, and the walk through `X-Forwarded-For`."""
+"""Client addresses: one spelling for each, and sets of networks."""
 
 import ipaddress
+import re
 from bisect import bisect_right
 from collections.abc import Iterable
 from socket import AF_INET, AF_INET6, inet_ntop, inet_pton
@@ -8,12 +9,22 @@ from socket import AF_INET, AF_INET6, inet_ntop, inet_pton
 from msgspec import Struct
 
 from throttlewatch.events import clip
-from throttlewatch.limiter.policies.values import UNIX_SOCKET
+from throttlewatch.limiter.policies.ranges import expand
 
 _IPV4_MAPPED = 0xFFFF << 32
-_LONGEST_ADDRESS = 64
-_MOST_HOPS = 32
+_IPV4_BITS = 2**32 - 1
+_IPV4_CARRIERS = {0, 0xFFFF, 0xFFFF << 16, 0x64FF9B << 64}
+"""The /96s that end in an IPv4 address: compatible, mapped, translated (RFC 2765) and NAT64's own (RFC 6052)."""
+_LOCAL_NAT64, _6TO4, _TEREDO = 0x64FF9B0001, 0x2002, 0x20010000
+_LONGEST_ADDRESS = 80
 _MOST_REMEMBERED = 32_768
+
+_SPELLINGS = [
+    re.compile(pattern, re.ASCII)
+    for pattern in (r"\[([^%\]]+).*", r"([^%]+)%.*", r"([^:]+):[^:]*", r"(.+)", r"(.+)[:.#]\d{1,5}")
+]
+"""Each captures the host. One that is an address as it stands is never taken for an address and a port."""
+_PADDING = re.compile(r"\b0+(?=\d+\b)")
 
 
 class Address(Struct, frozen=True, gc=False):
@@ -30,48 +41,84 @@ NO_ADDRESS = Address("", "unknown")
 class Addresses(dict[str | None, Address]):
     """`addresses[text]` reads an address, and remembers the latest.
 
-    Ports, brackets and zones go, and IPv4 written as IPv6 is IPv4. Other text stands for itself.
+    Ports, brackets, quotes and zones go, and IPv4 that is written as IPv6 or has been translated to it is IPv4.
+    Other text stands for itself.
     """
 
-    def __init__(self, ipv6_prefix: int) -> None:
+    def __init__(self, ipv6_prefix: int, nat64_prefixes: Iterable[str] = ()) -> None:
         self._ipv6_prefix = ipv6_prefix
+        translators = sorted(map(ipaddress.IPv6Network, nat64_prefixes), key=lambda network: -network.prefixlen)
+        self._translators = [(int(network.network_address), network.prefixlen) for network in translators]
 
     def __missing__(self, text: str | None) -> Address:
         if text and len(text) > _LONGEST_ADDRESS:
-            return self[clip(text, _LONGEST_ADDRESS)]
+            return self[clip(text.strip(), _LONGEST_ADDRESS)]
         if len(self) >= _MOST_REMEMBERED:
             self.clear()
-        self[text] = address = _parse(text, self._ipv6_prefix) if text else NO_ADDRESS
+        self[text] = address = self._parse(text) if text else NO_ADDRESS
         return address
 
-
-def _parse(text: str, ipv6_prefix: int) -> Address:
-    host = text.strip()
-    if host.startswith("["):
-        host = host[1:].partition("]")[0]
-    elif host.count(":") == 1:
-        host = host.partition(":")[0]
-    try:
-        if ":" not in host:
-            return Address(host, host, _IPV4_MAPPED | int.from_bytes(inet_pton(AF_INET, host)))
-        packed = inet_pton(AF_INET6, host.partition("%")[0])
-    except (OSError, ValueError):
+    def _parse(self, text: str) -> Address:
+        host = text.strip(' \t\r\n"')
+        if address := self._plain(host):
+            return address
+        for spelling in _SPELLINGS:
+            match = spelling.fullmatch(host.removeprefix("/"))  # As Java writes a socket's address.
+            if match and (address := self._plain(_PADDING.sub("", match[1]))):
+                return address
         return Address(clip(text), clip(text))
-    number = int.from_bytes(packed)
-    if number >> 32 == 0xFFFF:
-        return _parse(inet_ntop(AF_INET, packed[12:]), ipv6_prefix)
-    host_bits = 128 - ipv6_prefix
-    prefix = inet_ntop(AF_INET6, (number >> host_bits << host_bits).to_bytes(16))
-    return Address(inet_ntop(AF_INET6, packed), f"{prefix}/{ipv6_prefix}" if host_bits else prefix, number)
+
+    def _plain(self, host: str) -> Address | None:
+        try:
+            if ":" in host:
+                return self._ipv6(int.from_bytes(inet_pton(AF_INET6, host)))
+            return Address(host, host, _IPV4_MAPPED | int.from_bytes(inet_pton(AF_INET, host)))
+        except (OSError, ValueError):
+            return None
+
+    def _ipv6(self, number: int) -> Address:
+        for prefix, length in self._translators:
+            if not (number ^ prefix) >> (128 - length):
+                return _ipv4(_embedded(number, length))
+        if number >> 32 in _IPV4_CARRIERS and number >> 24:
+            return _ipv4(number)
+        text = inet_ntop(AF_INET6, number.to_bytes(16))
+        if number >> 80 == _LOCAL_NAT64:
+            # Under a prefix shorter than /96 the end is zero, and nothing says where the IPv4 address lies.
+            return _ipv4(number) if number & 0xFFFFFF else Address(text, text, number)
+        # A tunnel's user has the budget of its IPv4 address, but none of that address's trust or allowances.
+        if number >> 112 == _6TO4:
+            return Address(text, _ipv4(number >> 80).key, number)
+        if number >> 96 == _TEREDO:
+            return Address(text, _ipv4(~number).key, number)
+        host_bits = 128 - self._ipv6_prefix
+        prefix_text = inet_ntop(AF_INET6, (number >> host_bits << host_bits).to_bytes(16))
+        return Address(text, f"{prefix_text}/{self._ipv6_prefix}" if host_bits else text, number)
+
+
+def _ipv4(number: int) -> Address:
+    """The address in the last 32 bits."""
+    text = inet_ntop(AF_INET, (number & _IPV4_BITS).to_bytes(4))
+    return Address(text, text, _IPV4_MAPPED | number & _IPV4_BITS)
+
+
+def _embedded(number: int, prefix_length: int) -> int:
+    """RFC 6052 puts the IPv4 address straight after the prefix, but leaves bits 64 to 71 empty."""
+    if prefix_length == 96:
+        return number
+    without_gap = number >> 64 << 56 | number & 2**56 - 1
+    return without_gap >> (88 - prefix_length)
 
 
 class Networks:
-    """A set of networks, searched by bisection."""
+    """A set of networks and named ranges, searched by bisection."""
 
     def __init__(self, networks: Iterable[str]) -> None:
-        ranges = []
-        for network in map(ipaddress.ip_network, networks):
-            first = int(network.network_address) | (_IPV4_MAPPED if network.version == 4 else 0)
+        ranges, addresses = [], Addresses(128)
+        for network in map(ipaddress.ip_network, expand(networks)):
+            first = int(network.network_address)
+            if network.num_addresses < 2**32 or network.version == 4:  # In the form that its addresses are read in.
+                first = addresses[str(network.network_address)].number
             ranges.append((first, first + network.num_addresses))
         self._edges: list[int] = []
         for first, end in sorted(ranges):
@@ -82,32 +129,3 @@ class Networks:
 
     def __contains__(self, address: Address) -> bool:
         return bisect_right(self._edges, address.number) % 2 == 1
-
-
-class Proxies:
-    """The proxies in front of the application: their networks, or how many there are."""
-
-    def __init__(self, trusted: int | list[str], addresses: Addresses) -> None:
-        self._hops, listed = (trusted, []) if isinstance(trusted, int) else (0, trusted)
-        self._networks = Networks(network for network in listed if network != UNIX_SOCKET)
-        self._unix_socket = UNIX_SOCKET in listed
-        self._addresses = addresses
-
-    def trusts(self, peer: Address) -> bool:
-        """Whether `peer` is a listed proxy. A number of hops vouches for nobody."""
-        return self._unix_socket if peer is NO_ADDRESS else peer in self._networks
-
-    def client(self, peer: Address, forwarded_for: str) -> Address:
-        """Walk from the right to the first address that is no proxy. An unreadable entry ends the walk."""
-        if not self._hops and not self.trusts(peer):
-            return peer
-        client = peer
-        entries = [entry for entry in forwarded_for.rsplit(",", _MOST_HOPS) if entry.strip()]
-        for hop, entry in enumerate(reversed(entries), 1):
-            address = self._addresses[entry]
-            if address.number < 0:
-                break
-            client = address
-            if hop == self._hops if self._hops else address not in self._networks:
-                break
-        return client

@@ -1,7 +1,9 @@
 """Keys: the text that says whose budget a request spends. Two different callers never get the same text."""
 
 import hashlib
+import re
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from functools import partial
 from typing import Any
 
@@ -12,6 +14,9 @@ from throttlewatch.text import fold
 
 LONGEST_KEY = 256
 ADDRESS_IF_ANONYMOUS = {"ip", "auto", "api_key", "client"}
+
+_HEXADECIMAL = re.compile(r"[0-9a-f]+")
+_NUMBER = re.compile(r"[+-]?(?:\d[\d_]*+(?:\.[\d_]*+)?|\.\d[\d_]*+)(?:e[+-]?0*\d{1,2})?")
 
 Caller = tuple[Request, Address, Sequence[str]]
 KeyOf = Callable[[Request, Address, Sequence[str]], str | None]
@@ -50,7 +55,23 @@ _PARTS: dict[str, KeyOf] = {
 
 
 def _capture(position: int, request: Request, address: Address, captures: Sequence[str]) -> str:
-    return fold(captures[position]) if captures else ""
+    return capture_value(captures[position]) if captures else ""
+
+
+def capture_value(text: str) -> str:
+    """One spelling for all that a route may read as one value: `007` and `7.0` are `7`, and so for a UUID's forms."""
+    if text.isascii() and text.isdigit() and text[0] != "0":
+        return text
+    text = fold(text)
+    digits = text.replace("urn:", "").replace("uuid:", "").strip("{}").replace("-", "")
+    is_uuid = len(digits) == 32 and _HEXADECIMAL.fullmatch(digits)
+    if is_uuid and not digits.isdigit():
+        return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
+    if not _NUMBER.fullmatch(text):
+        return digits.lstrip("0") or "0" if is_uuid else text  # With no letters, a UUID can be spelt as a number is.
+    plain = f"{Decimal(text.replace('_', '')):f}"
+    plain = plain.rstrip("0").rstrip(".") if "." in plain else plain
+    return "0" if plain == "-0" else plain
 
 
 def _part_names(parts: Sequence[str], capture_names: Sequence[str]) -> list[str]:

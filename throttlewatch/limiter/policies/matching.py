@@ -6,19 +6,22 @@ from typing import Any
 from urllib.parse import unquote_plus
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from throttlewatch.events import clip
 from throttlewatch.limiter.policies import paths
-from throttlewatch.limiter.policies.addresses import Address, Addresses, Networks, Proxies
+from throttlewatch.limiter.policies.addresses import Address, Addresses, Networks
 from throttlewatch.limiter.policies.hits import HitKey, HitKeyReader, UnknownPolicy
 from throttlewatch.limiter.policies.keys import ADDRESS_IF_ANONYMOUS, LONGEST_KEY, key_function
 from throttlewatch.limiter.policies.paths import EndpointNames, PathTree
 from throttlewatch.limiter.policies.policy import Claim, Policy, Shortcut, Tables
+from throttlewatch.limiter.policies.proxies import Proxies
 from throttlewatch.limiter.policies.schema import DEFAULT_GROUP, LimiterConfig
 from throttlewatch.limiter.request import Request
 
 _MOST_PLANS = 8192
 _LONGEST_CACHED_PATH = 256
+_IDENTITIES = {"user", "auto", "client", "api_key", "target"}
 _ADDRESS = key_function(["ip"], ())
 
 Templates = Callable[[str], str | None]
@@ -52,6 +55,7 @@ class Matcher:
         plain = policy.immediate and not particular and policy.config.max_body is None
         self.uniform = plain and match.signed_in is None
         self.skips_anonymous = bool(match.signed_in) or "user" in policy.config.key
+        self.asks_who = bool(match.groups or match.signed_in is not None or _IDENTITIES.intersection(policy.config.key))
         self.by_address = plain and policy.key_kind in ADDRESS_IF_ANONYMOUS
 
     def match(self, path: str, segments: list[str]) -> Match | None:
@@ -93,8 +97,8 @@ class Rules:
         self.config = config
         self.policies = {name: Policy(name, config, tables, in_memory) for name in config.policies}
         self.matchers = {name: Matcher(policy, n) for n, (name, policy) in enumerate(self.policies.items())}
-        self.addresses = Addresses(config.ipv6_prefix)
-        self.proxies = Proxies(config.trusted_proxies, self.addresses)
+        self.addresses = Addresses(config.ipv6_prefix, config.nat64_prefixes)
+        self.proxies = Proxies(config.trusted_proxies or (), self.addresses, config.client_address_header)
         self._hit_readers = {name: HitKeyReader(policy, self.addresses) for name, policy in self.policies.items()}
         self.hit_keys = {name: reader.known for name, reader in self._hit_readers.items()}
         """What `read_hit` has lately answered, by policy and key."""
@@ -182,6 +186,11 @@ class Rules:
         plan.shortcut = _shortcut(plan.endpoint, plan.matches)
         plan.anonymous_shortcut = _anonymous_shortcut(plan.endpoint, plan.matches) or plan.shortcut
         return plan
+
+    def before_authentication(self, plan: Plan) -> Plan:
+        """`plan` without the policies that might treat the request otherwise once its user is known."""
+        matches = [] if self._excluded_users else [match for match in plan.matches if not match[0].asks_who]
+        return replace(plan, matches=matches, shortcut=None, anonymous_shortcut=None)
 
     def address(self, request: Request) -> Address:
         peer = self.addresses[request.ip]

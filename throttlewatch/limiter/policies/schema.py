@@ -14,6 +14,7 @@ from pydantic import (
     Field,
     ModelWrapValidatorHandler,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -110,9 +111,9 @@ class PolicyConfig(_Section):
     """How requests are counted."""
     burst: Amount | None = None
     """The size of a token bucket; by default the limit."""
+    match: MatchConfig = MatchConfig()
     key: Annotated[Many[str], Field(min_length=1)] = ["auto"]
     """Who shares a budget: ip, user, client, api_key, auto, global, target, captures, a capture's name, or a list."""
-    match: MatchConfig = MatchConfig()
     manual: bool = False
     """Apply only where code names the policy, through `hit` or the FastAPI dependency."""
     mode: Mode | None = None
@@ -133,6 +134,15 @@ class PolicyConfig(_Section):
     """Another limit for callers from each named network."""
     max_body: Annotated[int, Field(ge=0, le=2**24)] | None = None
     """Larger bodies, in bytes, are refused with 413."""
+
+    @field_validator("key")
+    @classmethod
+    def _spell_key(cls, key: list[str], info: ValidationInfo) -> list[str]:
+        """`IP` is `ip`, `API-Key` is `api_key`, and `client+ip`, as events spell it, is both."""
+        captures = info.data["match"].capture_names if "match" in info.data else []
+        known = {values.word(name): name for name in (*captures, *KEY_PARTS)}
+        parts = [part.strip() for item in key for part in item.split("+")]
+        return [part if part in captures else known.get(values.word(part), part) for part in parts]
 
     @model_validator(mode="after")
     def _check_limit(self) -> Self:
@@ -217,8 +227,12 @@ class LimiterConfig(_Section):
     """How long a dead worker's concurrency slots stay taken in Redis."""
     max_keys: Annotated[int, Field(ge=100, le=10**8)] = 250_000
     """The most keys that one policy keeps in memory."""
-    trusted_proxies: values.Proxies = []
-    """Networks whose X-Forwarded-For is believed (`unix` for a Unix socket), or a number of hops."""
+    trusted_proxies: values.Proxies | None = None
+    """Networks (also `private`, `cloudflare`, `fastly`, `unix`), or a number of hops. `[]` if there is no proxy."""
+    client_address_header: HeaderName = "x-forwarded-for"
+    """The one header in which trusted proxies give the caller's address."""
+    nat64_prefixes: Many[values.Nat64Prefix] = []
+    """The prefixes of your own translators from IPv4 to IPv6. The standard ones need no mention."""
     ipv6_prefix: Annotated[int, Field(ge=16, le=128)] = 64
     """IPv6 addresses that share this many bits share a budget."""
     identity: IdentityConfig = IdentityConfig()
@@ -227,7 +241,10 @@ class LimiterConfig(_Section):
     """Named networks, for a policy's `networks`."""
     groups: dict[str, Many[str]] = {}
     """Limit groups, in order. A caller belongs to the first that lists one of the caller's own groups."""
-    headers: Many[Literal["ratelimit", "x-ratelimit"]] = ["ratelimit", "x-ratelimit"]
+    headers: Many[Annotated[Literal["ratelimit", "x-ratelimit"], BeforeValidator(values.lower_case)]] = [
+        "ratelimit",
+        "x-ratelimit",
+    ]
     """The families of response headers to send."""
     cors_origins: Many[str] = ["*"]
     """Origins whose scripts may read a refusal. Only those listed by name may do so with cookies."""

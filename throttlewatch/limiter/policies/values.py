@@ -3,11 +3,13 @@
 import ipaddress
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator, WithJsonSchema
 
 from throttlewatch.config.durations import parse_seconds
+from throttlewatch.limiter.policies.ranges import NAMED_RANGES
 
 MAX_LIMIT = 10**9
 MAX_PERIOD_SECONDS = 366 * 86_400
@@ -58,16 +60,31 @@ def _listed(value: object) -> object:
     return [] if value is None else value
 
 
+def lower_case(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
 def word(value: object) -> object:
     """`Token-Bucket` is `token_bucket`."""
     return re.sub(r"[- ]", "_", value.strip().lower()) if isinstance(value, str) else value
 
 
-def _network(text: str) -> str:
+def network(text: str) -> str:
+    """An address, a network or the name of a range, in one spelling."""
+    if (name := text.strip().lower()) in NAMED_RANGES:
+        return name
     try:
-        return str(ipaddress.ip_network(text, strict=False))
+        return str(ipaddress.ip_network(name, strict=False))
     except ValueError:
-        raise ValueError("write an address or a network, like 192.0.2.7 or 10.0.0.0/8") from None
+        names = ", ".join(NAMED_RANGES)
+        raise ValueError(f"write an address or a network, like 192.0.2.7 or 10.0.0.0/8, or one of {names}") from None
+
+
+def _nat64_prefix(text: str) -> str:
+    with suppress(ValueError):
+        if (prefix := ipaddress.IPv6Network(text, strict=False)).prefixlen in (32, 40, 48, 56, 64, 96):
+            return str(prefix)
+    raise ValueError("write an IPv6 prefix of 32, 40, 48, 56, 64 or 96 bits, like 2001:db8:46::/96")
 
 
 def _proxies(value: Any) -> int | list[str]:
@@ -78,7 +95,7 @@ def _proxies(value: Any) -> int | list[str]:
     items = _listed(value)
     if not isinstance(items, list | tuple):
         raise ValueError("write a list of networks, or a number of hops")
-    return [UNIX_SOCKET if item == UNIX_SOCKET else _network(str(item)) for item in items]
+    return [UNIX_SOCKET if word(item) == UNIX_SOCKET else network(str(item)) for item in items]
 
 
 def _path(text: str) -> str:
@@ -132,7 +149,8 @@ Limit = Annotated[
     WithJsonSchema({"type": ["string", "integer"], "minimum": 1, "examples": ["30/minute", "5/300s", 4]}),
 ]
 Amount = Annotated[int, Field(ge=1, le=MAX_LIMIT)]
-Network = Annotated[str, AfterValidator(_network)]
+Network = Annotated[str, AfterValidator(network)]
+Nat64Prefix = Annotated[str, AfterValidator(_nat64_prefix)]
 Proxies = Annotated[
     int | list[str],
     PlainValidator(_proxies),

@@ -11,6 +11,7 @@ from throttlewatch.limiter.core import Limiter
 from throttlewatch.limiter.decision import Response
 from throttlewatch.limiter.holds import Hold
 from throttlewatch.limiter.policies.matching import Plan, Rules, Templates
+from throttlewatch.limiter.policies.proxies import X_FORWARDED_FOR
 from throttlewatch.limiter.web import identity, routes
 from throttlewatch.limiter.web.gate import Absolute, Gate
 from throttlewatch.limiter.web.identity import Identified
@@ -22,6 +23,10 @@ Identify = Callable[[Scope], Identified | Awaitable[Identified]]
 
 _RESPONSE_STARTS = ("http.response.start", "websocket.http.response.start", "websocket.accept")
 _RESPONSE_BODIES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
+_REPLACED = (
+    "because the server has replaced the proxy's address by the client's. "
+    "Start uvicorn with --no-proxy-headers; `trusted_proxies` does that work."
+)
 
 
 def header(scope: Scope, name: str) -> str:
@@ -67,10 +72,23 @@ class AsgiGate(Gate):
         return fields
 
     def peer(self, rules: Rules, scope: Scope, receive: Receive | None) -> str | None:
+        """Where uvicorn has put an entry of X-Forwarded-For in place of a listed proxy, take the proxy back.
+
+        The caller wrote that entry if the proxy sets another header, or under `--forwarded-allow-ips='*'`.
+        """
         if not (client := scope.get("client")):
             return None
-        forwarded_for = header(scope, "x-forwarded-for") if rules.behind_proxies else ""
-        return _restored_peer(rules, client[0], forwarded_for, receive)
+        peer: str = client[0]
+        if not rules.behind_proxies or peer not in (forwarded_for := header(scope, X_FORWARDED_FOR)):
+            return peer
+        reads_another = rules.proxies.header != X_FORWARDED_FOR
+        if reads_another or "," in forwarded_for:
+            direct = uvicorn_socket_peer(receive)
+            if direct is not None and rules.proxies.trusts(rules.addresses[direct]):
+                return direct
+            if direct is None and reads_another:
+                self.say_once(f"`client_address_header` is not read, {_REPLACED}")
+        return peer
 
     def _direct_peer(self, scope: Scope, receive: Receive | None) -> str | None:
         """uvicorn may have replaced the peer by an entry of X-Forwarded-For, which vouches for no header."""
@@ -79,23 +97,8 @@ class AsgiGate(Gate):
             return client[0] if client else None
         if (peer := uvicorn_socket_peer(receive)) is not None:
             return peer
-        self.say_once(
-            "Identity headers are ignored, because the server has replaced the proxy's address by the client's. "
-            "Start uvicorn with --no-proxy-headers; `trusted_proxies` does that work."
-        )
+        self.say_once(f"Identity headers are ignored, {_REPLACED}")
         return "rewritten"
-
-
-def _restored_peer(rules: Rules, peer: str, forwarded_for: str, receive: Receive | None) -> str:
-    """Where uvicorn has put an entry of X-Forwarded-For in place of a listed proxy, take the proxy back.
-
-    With `--forwarded-allow-ips='*'` it picks the first entry, which is whatever the caller wrote.
-    """
-    if "," in forwarded_for and peer in forwarded_for:
-        direct = uvicorn_socket_peer(receive)
-        if direct is not None and rules.proxies.trusts(rules.addresses[direct]):
-            return direct
-    return peer
 
 
 def _user_name(user: Any) -> str | None:

@@ -80,7 +80,7 @@ class Gate:
     ) -> Request:
         header = self.header
         if rules.behind_proxies:
-            fields["forwarded_for"] = header(raw, "x-forwarded-for")
+            fields["forwarded_for"] = header(raw, rules.proxies.header)
         if method == "OPTIONS" and header(raw, "access-control-request-method") and header(raw, "origin"):
             fields["preflight"] = not header(raw, "transfer-encoding") and not self.declared_length(raw)
         request = Request(method, path, peer, **fields) if fields else Request(method, path, peer)
