@@ -1,35 +1,42 @@
 """An entry for Django's `MIDDLEWARE`. Placed after `AuthenticationMiddleware`, it knows `request.user`."""
 
-import logging
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
 from typing import Any
+from wsgiref.types import WSGIEnvironment
 
-from django.conf import settings
-from django.core.exceptions import RequestDataTooBig
-from django.http import HttpResponse, RawPostDataException
-from django.utils.module_loading import import_string
+from django import urls
 
+from throttlewatch.limiter.admission import Admission
 from throttlewatch.limiter.core import Limiter
 from throttlewatch.limiter.decision import Response
-from throttlewatch.limiter.web import routes
-from throttlewatch.limiter.web.identity import Identity
-from throttlewatch.limiter.web.wsgi import WsgiGate, headers_to_add
+from throttlewatch.limiter.policies.matching import Plan, Rules
+from throttlewatch.limiter.web.django import AWAITS_THROTTLE, DjangoGate, as_limiter, limiter_setting
 
 
-def _is_no_refusal(record: logging.LogRecord) -> bool:
-    """Django would log each refusal, and mail each 503 to the admins."""
-    return not getattr(getattr(record, "request", None), "refused_by_throttlewatch", False)
+class _MiddlewareGate(DjangoGate):
+    """Leaves the policies that depend on the caller to our throttle class, on the views that have it."""
+
+    def __init__(self, limiter: Limiter) -> None:
+        super().__init__(limiter)
+        self._has_throttle: dict[str, bool] = {}
+
+    def plan_for_anonymous(self, rules: Rules, plan: Plan, environ: WSGIEnvironment, path: str) -> Plan:
+        if plan.endpoint not in self._has_throttle:
+            with suppress(Exception):  # No route, or a converter of the application's that cannot run here.
+                self._has_throttle[plan.endpoint] = _has_throttle(urls.resolve(path).func)
+        if not self._has_throttle.get(plan.endpoint):
+            return plan
+        environ[AWAITS_THROTTLE] = True
+        return rules.before_authentication(plan)
 
 
-def signed_in_user(request: Any) -> Identity | None:
-    user = getattr(request, "user", None)
-    return Identity(user=user.get_username()) if user is not None and user.is_authenticated else None
-
-
-def _function(setting: str) -> Any:
-    value = getattr(settings, setting, None)
-    return import_string(value) if isinstance(value, str) else value
+def _has_throttle(view: Any) -> bool:
+    inherited = getattr(getattr(view, "cls", None), "throttle_classes", ())
+    classes = getattr(view, "initkwargs", {}).get("throttle_classes", inherited)
+    return isinstance(classes, list | tuple) and any(
+        hasattr(each, "applies_throttlewatch_policies") for each in classes
+    )
 
 
 class RateLimitMiddleware:
@@ -40,48 +47,26 @@ class RateLimitMiddleware:
     """
 
     def __init__(self, get_response: Callable[[Any], Any]) -> None:
-        limiter = getattr(settings, "THROTTLEWATCH_LIMITER", "limits.yaml")
-        self.limiter = limiter if isinstance(limiter, Limiter) else Limiter.from_file(limiter)
+        self.limiter = as_limiter(limiter_setting())
         self._get_response = get_response
-        logging.getLogger("django.request").addFilter(_is_no_refusal)
-        self._identify = _function("THROTTLEWATCH_IDENTIFY") or signed_in_user
-        self._gate = WsgiGate(self.limiter, routes.django_template, _function("THROTTLEWATCH_ABSOLUTE"))
+        self._gate = _MiddlewareGate(self.limiter)
 
     def __call__(self, request: Any) -> Any:
-        request.limiter = self.limiter
-        outcome = self._gate.admit(
-            request.META, request.path_info, partial(_body_start, request), partial(self._identify, request)
-        )
+        request.limiter, gate = self.limiter, self._gate
+        outcome = gate.admit_request(request)
         if outcome is None:
             return self._get_response(request)
         if isinstance(outcome, Response):
-            request.refused_by_throttlewatch = True
-            return HttpResponse(outcome.body, status=outcome.status, headers=outcome.headers)
+            return gate.respond(request, outcome)
         admission, decision = outcome
-        response = self._gate.serve(admission, decision, self._get_response, request)
-        for name, value in headers_to_add(admission, response.items()):
-            response[name] = value
-        if decision.hold is not None:
-            decision.hold.refund(response.status_code)
-            if response.streaming:
-                response.close = partial(_close_then, response.close, decision.release)
-            else:
-                decision.release()
-        return response
+        return gate.finish(admission, decision, gate.serve(admission, decision, self._serve, request, admission))
 
-
-def _close_then(close: Callable[[], None], release: Callable[[], None]) -> None:
-    try:
-        close()
-    finally:
-        release()
-
-
-def _body_start(request: Any, most_bytes: int) -> bytes:
-    """Django keeps a body that is read whole. One past its own size limit is over any cap."""
-    try:
-        return bytes(request.body[:most_bytes])
-    except RawPostDataException:
-        return b""
-    except RequestDataTooBig:
-        return bytes(most_bytes)
+    def _serve(self, request: Any, admission: Admission) -> Any:
+        response = self._get_response(request)
+        if AWAITS_THROTTLE not in request.META or response.status_code < 400:
+            return response
+        # The view turned the request away before its throttle ran, as it does for a wrong token.
+        outcome = self._gate.admit_request(request, admission)
+        if isinstance(outcome, Response):
+            return self._gate.respond(request, outcome)
+        return response if outcome is None else self._gate.finish(*outcome, response)

@@ -16,6 +16,8 @@ from throttlewatch.limiter.web.gate import Absolute, Gate
 from throttlewatch.limiter.web.identity import Identified
 
 Result = TypeVar("Result")
+Outcome = Response | tuple[Admission, Decision] | None
+"""A response to send in the application's place, or an admitted request, or None for an excluded one."""
 
 
 def _text(value: str) -> str:
@@ -44,8 +46,9 @@ class WsgiGate(Gate):
         path: str,
         read_body: Callable[[int], bytes],
         identify: Callable[[], Identified] | None,
-    ) -> Response | tuple[Admission, Decision] | None:
-        """A response to send in the application's place, or an admitted request, or None for an excluded one."""
+        outer: Admission | None = None,
+    ) -> Outcome:
+        """With `outer`, the policies that it was not put to are applied as part of the same request."""
         rules, method, path = self.engine.rules, environ["REQUEST_METHOD"].upper(), path.replace("?", "%3F")
         plan = rules.plan(method, path, self._templates)
         if plan.excluded and not plan.shows_limits:
@@ -62,11 +65,19 @@ class WsgiGate(Gate):
         if plan.shows_limits:
             self.engine.store.take(claims := self.claims_to_show(rules, request), False)
             return self.limits(rules, request, claims)
-        admission = self.engine.begin(rules, plan, request, None, header, environ)
+        if outer is None and not request.user:
+            plan = self.plan_for_anonymous(rules, plan, environ, path)
+        admission = self.engine.begin(rules, plan, request, outer, header, environ)
         if admission is None:
             return None
         decision = self.engine.decide(admission)
+        if outer is not None:
+            self.engine.add_route(admission)
         return (admission, decision) if decision.allowed else self.refusal(decision, environ)
+
+    def plan_for_anonymous(self, rules: Rules, plan: Plan, environ: WSGIEnvironment, path: str) -> Plan:
+        """A framework that has yet to learn who is calling can leave some policies for later."""
+        return plan
 
     def serve(
         self, admission: Admission, decision: Decision, application: Callable[..., Result], *given: Any

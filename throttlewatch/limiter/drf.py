@@ -1,0 +1,74 @@
+"""A throttle class for Django REST framework. It runs after that framework's authentication, so it knows the user."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from rest_framework.throttling import BaseThrottle  # type: ignore[import-untyped]
+
+from throttlewatch.limiter.admission import Admission
+from throttlewatch.limiter.core import Limiter
+from throttlewatch.limiter.decision import Decision, Response
+from throttlewatch.limiter.web.django import AWAITS_THROTTLE, DjangoGate, as_limiter, limiter_setting
+
+_limiter_of = cache(as_limiter)
+_gate_of = cache(DjangoGate)
+
+
+class RateLimitThrottle(BaseThrottle):  # type: ignore[misc]
+    """For `DEFAULT_THROTTLE_CLASSES` or a view's `throttle_classes`, with or without the Django middleware.
+
+    It applies every matching policy that the middleware has not, and reads the same settings.
+    """
+
+    applies_throttlewatch_policies = True
+    """How the middleware knows this class without importing the framework."""
+
+    def allow_request(self, request: Any, view: Any) -> bool:
+        if not hasattr(request, "limiter"):
+            request.limiter = _limiter_of(limiter_setting())
+        limiter: Limiter = request.limiter
+        gate = _gate_of(limiter)
+        request.META.pop(AWAITS_THROTTLE, None)
+        outcome = gate.admit_request(request, limiter.engine.serving.get())
+        if isinstance(outcome, Response):
+            self._retry_after = outcome.headers.get("retry-after")
+            _on_response(view, lambda _: gate.respond(request, outcome))
+            return False
+        if outcome is not None:
+            _serve(gate, view, *outcome)
+        return True
+
+    def wait(self) -> int | None:
+        return int(self._retry_after) if self._retry_after else None
+
+
+def _on_response(view: Any, change: Callable[[Any], Any]) -> None:
+    """A throttle is shown no response, but a view object serves one request alone, so it can be made to show it."""
+    finalize = view.finalize_response
+    view.finalize_response = lambda *arguments, **options: change(finalize(*arguments, **options))
+
+
+def _serve(gate: DjangoGate, view: Any, admission: Admission, decision: Decision) -> None:
+    """Until the view ends, its own checks join the admission, and its concurrency slots stay taken."""
+    token = gate.engine.serving.set(admission.outer or admission)
+    handle_exception = view.handle_exception
+
+    def leave() -> None:
+        admission.finished = True
+        gate.engine.serving.reset(token)
+
+    def finish(response: Any) -> Any:
+        leave()
+        return gate.finish(admission, decision, response)
+
+    def handle_or_release(error: Exception) -> Any:
+        try:
+            return handle_exception(error)
+        except BaseException:
+            leave()
+            decision.release()
+            raise
+
+    view.handle_exception = handle_or_release
+    _on_response(view, finish)

@@ -1,0 +1,92 @@
+"""What the Django middleware and the throttle class of Django REST framework share."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from django.conf import settings
+from django.core.exceptions import RequestDataTooBig
+from django.http import HttpResponse, RawPostDataException
+from django.utils.module_loading import import_string
+
+from throttlewatch.limiter.admission import Admission
+from throttlewatch.limiter.core import Limiter
+from throttlewatch.limiter.decision import Decision, Response
+from throttlewatch.limiter.web import routes
+from throttlewatch.limiter.web.identity import Identity
+from throttlewatch.limiter.web.wsgi import Outcome, WsgiGate, headers_to_add
+
+# Keys of `request.META`, which Django's request shares with the one that Django REST framework wraps around it.
+AWAITS_THROTTLE = "throttlewatch.awaits_throttle"
+_REFUSED = "throttlewatch.refused"
+
+
+def limiter_setting() -> Limiter | str | Path:
+    return getattr(settings, "THROTTLEWATCH_LIMITER", "limits.yaml")
+
+
+def as_limiter(setting: Limiter | str | Path) -> Limiter:
+    return setting if isinstance(setting, Limiter) else Limiter.from_file(setting)
+
+
+class DjangoGate(WsgiGate):
+    def __init__(self, limiter: Limiter) -> None:
+        super().__init__(limiter, routes.django_template, _function("THROTTLEWATCH_ABSOLUTE"))
+        self._identify = _function("THROTTLEWATCH_IDENTIFY") or _signed_in_user
+        logging.getLogger("django.request").addFilter(_is_no_refusal)
+
+    def admit_request(self, request: Any, outer: Admission | None = None) -> Outcome:
+        identify = partial(self._identify, request)
+        return self.admit(request.META, request.path_info, partial(_body_start, request), identify, outer)
+
+    def respond(self, request: Any, response: Response) -> Any:
+        request.META[_REFUSED] = True
+        return HttpResponse(response.body, status=response.status, headers=response.headers)
+
+    def finish(self, admission: Admission, decision: Decision, response: Any) -> Any:
+        """Add the headers, unless an outer admission will, and give back what the request holds."""
+        if admission.outer is None:
+            for name, value in headers_to_add(admission, response.items()):
+                response[name] = f"{response[name]}, {value}" if name in response else value
+        if decision.hold is not None:
+            decision.hold.refund(response.status_code)
+            if response.streaming:
+                response.close = partial(_close_then, response.close, decision.release)
+            else:
+                decision.release()
+        return response
+
+
+def _function(setting: str) -> Any:
+    value = getattr(settings, setting, None)
+    return import_string(value) if isinstance(value, str) else value
+
+
+def _signed_in_user(request: Any) -> Identity | None:
+    """The user of a token that is checked without the database may have an id and no name."""
+    user = getattr(request, "user", None)
+    return Identity(user=user.get_username() or user.pk) if user is not None and user.is_authenticated else None
+
+
+def _is_no_refusal(record: logging.LogRecord) -> bool:
+    """Django would log each refusal, and mail each 503 to the admins."""
+    return _REFUSED not in getattr(getattr(record, "request", None), "META", ())
+
+
+def _close_then(close: Callable[[], None], release: Callable[[], None]) -> None:
+    try:
+        close()
+    finally:
+        release()
+
+
+def _body_start(request: Any, most_bytes: int) -> bytes:
+    """Django keeps a body that is read whole. One past its own size limit is over any cap."""
+    try:
+        return bytes(request.body[:most_bytes])
+    except RawPostDataException:
+        return b""
+    except RequestDataTooBig:
+        return bytes(most_bytes)
