@@ -2,10 +2,14 @@
 
 from datetime import UTC, datetime, timedelta
 
+import pytest
+
 from tests.support.alerting import Watch
 from tests.support.clickhouse import StandIn
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.pipeline_health import HealthRecord, write_health
+
+ANSWERED_503 = "answered 503. Next step: check it under `receivers`, and try it with `throttlewatch alerts send-test`"
 
 
 def stages(watch, rule):
@@ -16,12 +20,25 @@ def stages(watch, rule):
 def test_source_silent(watch):
     watch.beat(0, source="crashed", host="web-1")
     watch.beat(0, source="stopped", final=True)
+    watch.beat(0, source="of another service", service="blog", final=True)
     seen = []
     for minute in (0, 1, 2, 3, 15, 16):
-        watch.run(minute, 6 if minute else 5, beat=True)
+        watch.run(minute, 6 if minute else 5, beat=minute == 16)
         seen.append(stages(watch, "source-silent"))
-    assert seen == [[], [], ["pending"], ["firing"], ["resolved"], ["resolved"]]
-    assert watch.alerts("source-silent")[0].summary.startswith("Nothing from 1 source on web-1")
+    assert seen == [[], [], ["pending"], ["firing"], ["firing"], ["resolved"]]
+    summary = watch.alerts("source-silent")[0].summary
+    assert summary.startswith("Nothing from 1 source on web-1")
+    assert ". Next step: check that the application runs" in summary
+
+
+@pytest.mark.parametrize("other", ["carries on", "stops cleanly later"])
+def test_one_replica_that_is_killed_pages_nobody(watch, hook, other):
+    watch.beat(0, source="killed")
+    for minute in range(15):
+        if other == "carries on" or minute <= 1:
+            watch.beat(minute, final=other != "carries on" and minute == 1)
+        watch.run(minute)
+    assert hook.heard() == []
 
 
 def test_our_own_downtime_is_not_blamed_on_the_sources(watch, hook):
@@ -113,7 +130,7 @@ def test_receiver_failing(watch, hook):
         seen.append(stages(watch, "receiver-failing"))
     assert seen == [[], ["pending"], ["firing"], ["firing"], ["resolved"]]
     [alert] = watch.alerts("receiver-failing")
-    assert (alert.labels, alert.summary) == ({"receiver": "soc"}, "answered 503")
+    assert (alert.labels, alert.summary) == ({"receiver": "soc"}, ANSWERED_503)
 
 
 def test_clickhouse_unreachable_is_the_only_news_while_it_lasts(tmp_path, hook):

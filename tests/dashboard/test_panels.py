@@ -135,14 +135,15 @@ def test_incomplete_data_is_reported_for_the_range_that_has_it(site):
     assert "Incomplete data" in site.html("notices", range="5m")
     assert site.html("notices", **{"from": at(120).isoformat(), "to": at(240).isoformat()}).strip() == ""
     states = [(source["source"], source["state"]) for source in site.panel("pipeline")["sources"]]
-    assert states == [("worker", "silent"), ("well", "reporting"), ("gone", "stopped")]
+    assert states == [("well", "reporting"), ("worker", "ended"), ("gone", "stopped")]
     assert "events/0" in site.html("pipeline")
 
 
 def test_every_page_says_that_its_data_is_incomplete(site):
     site.write([*attack(), heartbeat(590, dropped_rejections=5)])
     site.evaluate()
-    for page in [*PAGES, "/offender?client=guesser", f"/alerts/{site.alert_api.firing()[0].id}"]:
+    assert site.html("pipeline").count("5 rejections dropped") == 1  # Health has a list of its own.
+    for page in [*set(PAGES) - {"/health"}, "/offender?client=guesser", f"/alerts/{site.alert_api.firing()[0].id}"]:
         [source] = re.findall(r'data-panel="(/panels/notices.*?)"', site.viewer.get(page).text)
         assert "Sources dropped 5 rejections" in site.viewer.get(html.unescape(source)).text, page
 

@@ -9,16 +9,23 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.events import rejection, snapshot
 from tests.support.services import ROOT, free_port
+from throttlewatch.alerts.api import AlertApi
+from throttlewatch.alerts.service import AlertService
+from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.pipeline_health import HealthRecord, write_health
+from throttlewatch.analytics.writing.probes import probe_line
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import Heartbeat, encode_lines
+from throttlewatch.health.monitor import Monitor
+from throttlewatch.health.readiness import Readiness
 from throttlewatch.server import metrics
 
 
-def scrape(store):
-    app = FastAPI()
-    app.include_router(metrics.router(store))
+def scrape(store, alert_api=None):
+    app, monitor = FastAPI(), Monitor(store, "test", ["ingest"], {})
+    monitor.check_now()
+    app.include_router(metrics.router(store, Readiness(monitor), alert_api))
     return {
         (sample.name.removeprefix("throttlewatch_"), *sample.labels.values()): sample.value
         for family in text_string_to_metric_families(TestClient(app).get("/metrics").text)
@@ -37,10 +44,10 @@ def test_every_metric_has_its_exact_value_and_is_in_the_manual(server_store):
         snapshot(policy=policy, requests=1000, source="import:log"),
         Heartbeat(1, "a", 1, earlier, "shop", now, dropped_rejections=3),
         Heartbeat(1, "a", 2, now, "shop", now, dropped_rejections=5, dropped_snapshots=1),
-        Heartbeat(1, "b", 1, now, "shop", now, dropped_rejections=2),
+        Heartbeat(1, "b", 1, now, "shop", now, dropped_rejections=2, degraded=True),
     ]
     for _ in range(2):
-        EventWriter(server_store).write_lines(encode_lines(events) + b"bad\n", "live", "test")
+        EventWriter(server_store).write_lines(encode_lines(events) + b"bad\n" + probe_line("http"), "live", "test")
     lag = [
         HealthRecord(earlier, "lag", "t/0", 99, 9),
         HealthRecord(now, "lag", "t/0", 4, 2),
@@ -51,13 +58,27 @@ def test_every_metric_has_its_exact_value_and_is_in_the_manual(server_store):
     )
     server_store.counters.kafka_lag = {("t/0",): 4}
 
-    found = scrape(server_store)
+    settings = AlertSettings(receivers={"soc": {"webhook": f"http://127.0.0.1:{free_port()}"}})
+    scheduler = AlertService(server_store, settings)
+    scheduler.evaluate()
+    scheduler.deliver("soc")
+
+    found = scrape(server_store, AlertApi(server_store, settings))
+    scheduler.stop()
 
     manual = (ROOT / "docs/operations.md").read_text("utf-8").partition("## Metrics")[2].partition("\n## ")[0]
     listed = {name for cell in re.findall(r"^\| (`.*?`) \|", manual, re.MULTILINE) for name in cell.split("`")[1::2]}
     assert {name for name, *_ in found} == listed - {"throttlewatch_", "service"}
     assert found.pop(("kafka_lag_age_seconds",)) >= 0
+    assert found.pop(("probe_age_seconds", "http")) >= 0
+    assert found.pop(("disk_free_bytes", "data")) > 0
+    assert found.pop(("disk_free_bytes", "temporary")) > 0
+    found.pop(("faults", "disk-filling"), None)  # Of the machine that runs this.
     assert found == {
+        ("ready",): 1,
+        ("faults", "dead-letters"): 1,
+        ("alerts_firing", "events-dropped", "warning"): 2,
+        ("limiters_degraded", "shop"): 1,
         ("requests_total", policy, "shop"): 100,
         ("rejections_total", policy, "shop"): 31,
         ("log_only_rejections_total", policy, "shop"): 2,
@@ -80,4 +101,5 @@ def test_every_metric_has_its_exact_value_and_is_in_the_manual(server_store):
 
 def test_metrics_answer_while_clickhouse_is_away(tmp_path):
     with EventStore(tmp_path, f"http://127.0.0.1:{free_port()}") as store:
-        assert scrape(store)["store_up",] == 0
+        found = scrape(store)
+    assert (found["store_up",], found["ready",], found["faults", "clickhouse-unreachable"]) == (0, 0, 1)

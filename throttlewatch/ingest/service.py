@@ -11,7 +11,10 @@ from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.writing.maintenance import repair, set_retention
 from throttlewatch.analytics.writing.pipeline_health import HealthRecord, write_health
 from throttlewatch.analytics.writing.writer import EventWriter
+from throttlewatch.events.delivery.kafka_url import KafkaUrl
+from throttlewatch.health.monitor import Prober
 from throttlewatch.ingest.intake import Intake
+from throttlewatch.ingest.probers import HttpProber, KafkaProber
 from throttlewatch.ingest.settings import IngestSettings
 
 if TYPE_CHECKING:
@@ -40,6 +43,14 @@ class IngestService:
 
             self._worker = worker.KafkaWorker(store, settings)
             self._threads.append(threading.Thread(target=self._worker.run, name="kafka-worker", daemon=True))
+
+    def probers(self, own_url: str, token: str) -> dict[str, Prober]:
+        """One for each intake."""
+        probers: dict[str, Prober] = {"http": HttpProber(own_url, token)}
+        if (worker := self._worker) and self._settings.kafka:
+            url = KafkaUrl.parse(self._settings.kafka.get_secret_value())
+            probers["kafka"] = KafkaProber(url, lambda: worker.last_error)
+        return probers
 
     def start(self) -> None:
         for thread in self._threads:

@@ -60,6 +60,8 @@ class KafkaWorker:
     def __init__(self, store: EventStore, settings: IngestSettings, batch_lines: int = BATCH_LINES) -> None:
         assert settings.kafka
         self.stop = threading.Event()
+        self.last_error = ""
+        """What stops it at present, if it knows."""
         self._url = KafkaUrl.parse(settings.kafka.get_secret_value())
         self._store, self._settings, self._batch_lines = store, settings, batch_lines
         self._writer = EventWriter(store)
@@ -80,7 +82,8 @@ class KafkaWorker:
                         self._consume()
                 except (KafkaError, StoreError, TopicRecreated, OSError) as error:
                     self._complain(f"cannot read {self._url}", error)
-                except Exception:
+                except Exception as error:
+                    self.last_error = f"the worker fails with {type(error).__name__}: {error}"
                     log.exception("the Kafka worker failed, and starts again")
                 self.stop.wait(_RETRY_SECONDS)
 
@@ -133,6 +136,7 @@ class KafkaWorker:
                 first = report.bad_lines[0]
                 details = {"lines": len(report.bad_lines), "first": first.place, "reason": first.reason}
                 log.warning("set bad lines aside in dead_letters", extra=details)
+            self.last_error = ""
             if self._complaint:
                 log.info("storing events again")
                 self._complaint = ""
@@ -158,4 +162,4 @@ class KafkaWorker:
     def _complain(self, what: str, error: Exception) -> None:
         if what != self._complaint:
             log.warning("%s: %s", what, error)
-        self._complaint = what
+        self._complaint, self.last_error = what, f"{what}: {error}"

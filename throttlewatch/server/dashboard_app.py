@@ -14,6 +14,8 @@ from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.dashboard import assets
 from throttlewatch.dashboard.routes import alerts, events, health, offenders, overview, sql, tuning
 from throttlewatch.dashboard.web import render
+from throttlewatch.health.monitor import Monitor
+from throttlewatch.health.readiness import Readiness
 from throttlewatch.overrides.settings import OverrideSettings
 from throttlewatch.server import login
 from throttlewatch.server.access import Access, Tokens
@@ -35,6 +37,8 @@ def create_dashboard_app(
 ) -> FastAPI:
     app = create_app(tokens, clock, _error_page)
     app.state.store, app.state.alert_api, app.state.settings = store, alert_api, settings
+    # Replaced by whoever runs a monitor.
+    app.state.readiness = Readiness(Monitor(store, "dashboard", ["dashboard"], {}, clock=clock))
     app.include_router(assets.router)
     app.include_router(login.router(app.state.access, clock))
     app.include_router(_private_routes(app.state.access))

@@ -1,12 +1,14 @@
 """`GET /metrics`, for Prometheus.
 
-Counters are this process's own work, so they never fall and can be summed over processes. Gauges are read from the
-store, and are the same from any process.
+Counters are this process's own work, so they never fall and can be summed over processes. Gauges that are read
+from the store or the state are the same from any process.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fastapi import APIRouter, Response
 from prometheus_client import CollectorRegistry, ProcessCollector
@@ -16,6 +18,12 @@ from prometheus_client.registry import Collector
 
 from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.writing.pipeline_health import read_health
+from throttlewatch.health.readiness import Readiness
+from throttlewatch.health.sources import dropped_by_type, present_sources
+from throttlewatch.state import StateUnavailable
+
+if TYPE_CHECKING:
+    from throttlewatch.alerts.api import AlertApi
 
 _POLICY = ("service", "policy")
 _COUNTERS = {
@@ -27,17 +35,11 @@ _COUNTERS = {
     "dead_letters": ("dead_letters", (), "Lines set aside."),
     "failures": ("write_failures", (), "Batches that ClickHouse did not take."),
 }
-_DROPS = """
-SELECT service, sum(rejections), sum(snapshots) FROM (
-    SELECT service, max(dropped_rejections) AS rejections, max(dropped_snapshots) AS snapshots
-    FROM heartbeats WHERE origin = 'live' AND ts > now() - INTERVAL 1 DAY GROUP BY service, source
-) GROUP BY service
-"""
 
 
 class _Pipeline(Collector):
-    def __init__(self, store: EventStore) -> None:
-        self._store = store
+    def __init__(self, store: EventStore, readiness: Readiness, alert_api: "AlertApi | None") -> None:
+        self._store, self._readiness, self._alert_api = store, readiness, alert_api
 
     def collect(self) -> Iterator[Metric]:
         for key, (name, labels, text) in _COUNTERS.items():
@@ -45,12 +47,27 @@ class _Pipeline(Collector):
             yield _family(CounterMetricFamily, name, text, labels, totals)
         text = "Kafka records that this process has yet to store."
         yield _family(GaugeMetricFamily, "worker_lag_records", text, ["partition"], self._store.counters.kafka_lag)
+        yield from self._own_health()
+        if self._alert_api:
+            with suppress(StateUnavailable):
+                yield from list(_alerting(self._alert_api))
         try:
-            from_store = list(self._read_store())
+            # A scrape must not wait for a ClickHouse that is known to hang.
+            from_store = [] if self._readiness.monitor.store_error else list(self._read_store())
         except StoreError:
             from_store = []
         yield _gauge("store_up", "Whether ClickHouse answered.", bool(from_store))
         yield from from_store
+
+    def _own_health(self) -> Iterator[Metric]:
+        yield _gauge("ready", "Whether /readyz answers 200.", not self._readiness.obstacles())
+        faults = Counter((fault.rule,) for fault, _ in self._readiness.known_faults())
+        yield _family(GaugeMetricFamily, "faults", "Faults that this process sees by itself.", ["rule"], faults)
+        status = self._readiness.monitor.status()
+        ages = {(intake,): age for intake, age in status.intake_ages_seconds.items() if age is not None}
+        yield _family(GaugeMetricFamily, "probe_age_seconds", "Since a probe was last stored.", ["intake"], ages)
+        free = {(disk.use,): disk.free_bytes for disk in status.processes[0].disks}
+        yield _family(GaugeMetricFamily, "disk_free_bytes", "Free on this process's disks.", ["disk"], free)
 
     def _read_store(self) -> Iterable[Metric]:
         now = datetime.now(UTC)
@@ -63,13 +80,21 @@ class _Pipeline(Collector):
         missed, repaired = (sum(each.count for each in found) for found in (health.gaps, health.repairs))
         yield _gauge("kafka_missed_records", "Records that Kafka removed unread, in the last day.", missed)
         yield _gauge("repaired_events", "Extra copies removed, in the last day.", repaired)
-        drops = {
-            (service, kind): count
-            for service, *counts in self._store.query(_DROPS)
-            for kind, count in zip(("rejection", "snapshot"), counts, strict=True)
-        }
+        drops: Counter[tuple[str, str]] = Counter()
+        degraded: Counter[tuple[str]] = Counter()
+        for source in present_sources(self._store, now.timestamp()):
+            degraded[source["service"],] += source["is_reporting"] and source["degraded"]
+            if now - source["last_seen"] < timedelta(days=1):
+                drops.update({(source["service"], kind): count for kind, count in dropped_by_type(source).items()})
         text = "Events dropped by the emitters heard from in the last day."
         yield _family(GaugeMetricFamily, "dropped_events", text, ("service", "type"), drops)
+        text = "Limiters that cannot reach their shared store."
+        yield _family(GaugeMetricFamily, "limiters_degraded", text, ["service"], degraded)
+
+
+def _alerting(api: "AlertApi") -> Iterator[Metric]:
+    firing = Counter((alert.rule, alert.severity) for alert in api.firing())
+    yield _family(GaugeMetricFamily, "alerts_firing", "Alerts that are firing.", ("rule", "severity"), firing)
 
 
 def _family(kind: Any, name: str, text: str, labels: Sequence[str], values: Mapping[Any, float]) -> Metric:
@@ -83,9 +108,9 @@ def _gauge(name: str, text: str, value: float) -> Metric:
     return GaugeMetricFamily(f"throttlewatch_{name}", text, value)
 
 
-def router(store: EventStore) -> APIRouter:
+def router(store: EventStore, readiness: Readiness, alert_api: "AlertApi | None" = None) -> APIRouter:
     registry, routes = CollectorRegistry(), APIRouter()
-    registry.register(_Pipeline(store))
+    registry.register(_Pipeline(store, readiness, alert_api))
     ProcessCollector(registry=registry)
 
     @routes.get("/metrics")

@@ -14,6 +14,7 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 
 from throttlewatch.alerts.settings import AlertSettings, SecretUrl
 from throttlewatch.config.yaml_file import ConfigError, YamlFile, read_yaml
+from throttlewatch.health.settings import HealthSettings
 from throttlewatch.ingest.settings import IngestSettings
 from throttlewatch.overrides.settings import OverrideSettings
 from throttlewatch.text import printable
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 DEFAULT_FILE = Path("throttlewatch.yaml")
 
 
-class Settings(IngestSettings, AlertSettings, OverrideSettings, BaseSettings):
+class Settings(IngestSettings, HealthSettings, AlertSettings, OverrideSettings, BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix="THROTTLEWATCH_", env_nested_delimiter="__", env_ignore_empty=True, extra="forbid"
     )

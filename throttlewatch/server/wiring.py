@@ -3,7 +3,8 @@
 import logging
 import socket
 import threading
-from collections.abc import Collection, Iterator
+import time
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Protocol
 
@@ -12,7 +13,9 @@ from fastapi import Depends, FastAPI
 
 from throttlewatch import ThrottlewatchError
 from throttlewatch.analytics.engine.store import EventStore, StoreUnavailable
-from throttlewatch.server import metrics
+from throttlewatch.health.monitor import Monitor, Prober
+from throttlewatch.health.readiness import Readiness
+from throttlewatch.server import metrics, readyz
 from throttlewatch.server.access import Tokens
 from throttlewatch.server.app import create_app
 from throttlewatch.server.settings import Settings
@@ -65,37 +68,55 @@ def serving(app: FastAPI, listener: socket.socket, *, proxy_headers: bool = True
 
 @contextmanager
 def pipeline(
-    store: EventStore, settings: Settings, tokens: Tokens, parts: Collection[str], listener: socket.socket
+    store: EventStore,
+    settings: Settings,
+    tokens: Tokens,
+    parts: Collection[str],
+    listener: socket.socket,
+    clock: Callable[[], float] = time.time,
 ) -> Iterator[None]:
     """Run the named parts. They stop in reverse order, so no request meets a part that has stopped."""
+    url = url_of(listener)
     if "public_url" not in settings.model_fields_set and "dashboard" in parts:
-        settings = settings.model_copy(update={"public_url": url_of(listener)})
+        settings = settings.model_copy(update={"public_url": url})
     try:
         store.query("SELECT 1")
     except StoreUnavailable as error:
         log.warning("%s; starting anyway, and retrying", error)
-    if "dashboard" in parts:
+    alert_api = None
+    if {"alerts", "dashboard"} & set(parts):
         from throttlewatch.alerts.api import AlertApi
+
+        alert_api = AlertApi(store, settings, clock)
+    if alert_api and "dashboard" in parts:
         from throttlewatch.server.dashboard_app import create_dashboard_app
 
-        app = create_dashboard_app(store, AlertApi(store, settings), settings, tokens)
+        app = create_dashboard_app(store, alert_api, settings, tokens, clock=clock)
     else:
-        app = create_app(tokens)
+        app = create_app(tokens, clock)
     require = app.state.access.require
-    app.include_router(metrics.router(store), dependencies=[Depends(require("viewer"))])
     services: list[Service] = []
+    probers: dict[str, Prober] = {}
     if "ingest" in parts:
         from throttlewatch.ingest.service import IngestService
 
         services.append(ingest := IngestService(store, settings))
         app.include_router(ingest.router, dependencies=[Depends(require("ingest"))])
+        probers = ingest.probers(url, tokens.ingest)
+    name = f"{socket.gethostname()}:{listener.getsockname()[1]}"
+    monitor = Monitor(store, name, parts, probers, settings.probe_every, clock)
+    app.state.readiness = Readiness(monitor)
     if "alerts" in parts:
         from throttlewatch.alerts.service import AlertService
 
-        services.append(AlertService(store, settings))
+        services.append(AlertService(store, settings, clock))
+    app.include_router(readyz.router(app.state.readiness))
+    app.include_router(metrics.router(store, app.state.readiness, alert_api), dependencies=[Depends(require("viewer"))])
     with ExitStack() as running:
         for service in services:
             service.start()
             running.callback(service.stop)
         running.enter_context(serving(app, listener))
+        monitor.start()
+        running.callback(monitor.stop)
         yield

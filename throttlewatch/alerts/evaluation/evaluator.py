@@ -20,6 +20,8 @@ from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.analytics.engine.store import EventStore, StoreError, StoreUnavailable
 from throttlewatch.analytics.queries.alerting import arrivals
 from throttlewatch.analytics.queries.alerting.alert_history import write_alerts
+from throttlewatch.health.faults import Fault
+from throttlewatch.health.monitor import Monitor
 from throttlewatch.state.database import StateDatabase, Transaction
 from throttlewatch.state.leadership import Term
 from throttlewatch.state.records import Episode, Labels
@@ -38,9 +40,11 @@ log = logging.getLogger(__name__)
 class Evaluator:
     """Only the leader runs it. It keeps nothing in memory that a crash could lose."""
 
-    def __init__(self, store: EventStore, settings: AlertSettings) -> None:
+    def __init__(self, store: EventStore, settings: AlertSettings, monitor: Monitor | None = None) -> None:
         self.rules = RulesInForce(settings.rules)
-        self._store, self._settings = store, settings
+        self.obstacles: list[Fault] = []
+        """What the last evaluation found in the way of telling of a breach."""
+        self._store, self._settings, self._monitor = store, settings, monitor
         self._seen: set[tuple[object, ...]] = set()
         self._pruned_at_ms = 0
         self._evaluated_rules: list[Rule] | None = None
@@ -54,7 +58,9 @@ class Evaluator:
         with term.state.reading() as db:
             evaluation = Evaluation(self._store, term.state, self.rules.rules, load_progress(db), now_ms)
             failing_receivers = outbox.failing_receivers(db, now_ms)
-        faults = {"receiver-failing": health.of_errors("receiver", failing_receivers)}
+        found, is_proven = (self._monitor.faults(), self._monitor.is_proven) if self._monitor else ([], True)
+        faults = health.of_pipeline(found, is_proven)
+        faults["receiver-failing"] = health.of_errors("receiver", failing_receivers)
         seen = self._seen
         try:
             seen = evaluation.read_arrivals(self._seen)
@@ -66,9 +72,11 @@ class Evaluator:
             faults["clickhouse-unreachable"] = {(): (1, health.as_summary(str(error)))}
         else:
             went_well, answered = not errors, True
-            faults |= {"clickhouse-unreachable": {}, "rule-failing": health.of_errors("failing_rule", errors)}
-            faults |= evaluation.source_faults()
-        evaluation.evaluate_health_rules(faults)
+            faults["rule-failing"] = health.of_errors("failing_rule", errors)
+        evaluation.excuse_sources(stalled=not (answered and is_proven) or any(fault.is_blinding for fault in found))
+        evaluation.evaluate_health_rules(faults | (evaluation.source_faults() if answered else {}))
+        unheard = evaluation.firing_count("receiver-failing") >= len(self._settings.receivers)
+        self.obstacles = health.obstacles(faults, unheard)
         with term.writing() as db:
             evaluation.save(db)
             outbox.enqueue(db, self._settings, self.rules.rules, now_ms)
@@ -223,6 +231,13 @@ class Evaluation:
             if not episode.resolved and episode.resolves_at_ms <= self._now_ms:
                 self._stalled |= services or {source.service for source in self._progress.sources.values()}
 
+    def excuse_sources(self, *, stalled: bool) -> None:
+        if stalled or self._kafka_faults.get("ingest-lag"):
+            sources.hold_up(self._progress.sources.values(), self._now_ms)
+
+    def firing_count(self, rule: str) -> int:
+        return sum(not episode.resolved for episode in self._episodes.get(rule, ()))
+
     def source_faults(self) -> dict[str, health.Faults]:
         faults = health.of_sources(self._progress.sources.values(), self._stalled, self._now_ms)
         return {rule: own | self._kafka_faults.get(rule, {}) for rule, own in faults.items()}
@@ -235,10 +250,13 @@ class Evaluation:
                 continue
             progress, episodes = self._progress.rules[rule.name], self._episodes[rule.name]
             firing = {episode.labels: episode for episode in episodes if not episode.resolved}
-            began, progress.pending, breaches = dict(progress.pending), [], []
+            began = dict(progress.pending) | {labels: since_ms for labels, since_ms, _ in progress.faults}
+            progress.pending, progress.faults, breaches = [], [], []
             for labels, (value, summary) in faults[rule.name].items():
                 if any(dict(labels).get(name) in values for name, values in rule.exclude.items()):
                     continue
+                summary = health.with_next_step(rule.name, summary)
+                progress.faults.append((labels, began.get(labels, now_ms), summary))
                 if labels in firing:
                     breaches.append(Breach(labels, firing[labels].breached_until_ms, now_ms + 1, None, value, summary))
                 elif now_ms - began.get(labels, now_ms) >= rule.window:

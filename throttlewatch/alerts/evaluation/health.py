@@ -6,15 +6,29 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from throttlewatch.alerts.evaluation.sources import Source
 from throttlewatch.alerts.notify.messages import escape_markup
 from throttlewatch.alerts.settings import format_duration
+from throttlewatch.health import diagnosis
+from throttlewatch.health.faults import NEXT_STEP, Fault
 from throttlewatch.state.records import Labels
 from throttlewatch.text import counted
 from throttlewatch.times import MINUTE_MS, SECOND_MS, iso, to_time
 
 LONGEST_LAG_MS = 2 * MINUTE_MS
-HEALTH_LABELS = ("service", "topic", "receiver", "failing_rule")
+_FOR_EVER_MS = 2**62
+HEALTH_LABELS = ("service", "topic", "receiver", "failing_rule", "intake", "disk")
 
 Faults = dict[Labels, tuple[float, str]]
 """For each set of labels, a value and a summary."""
+
+_NEXT_STEPS = {
+    "source-silent": "check that the application runs, and read its log for why it cannot reach its `events` URL",
+    "ingest-lag": "check the sender's clock and its log; for a topic, add ingest processes",
+    "events-dropped": "raise `THROTTLEWATCH_SPOOL_MEGABYTES` in the application, or the topic's retention",
+    "limiter-degraded": "check Redis, and `store` in the policy file",
+    "rule-failing": "mend the rule in the `rules` file, and run `throttlewatch check` on it",
+    "receiver-failing": "check it under `receivers`, and try it with `throttlewatch alerts send-test`",
+    "clickhouse-unreachable": diagnosis.CHECK_CLICKHOUSE,
+}
+_LAST_RESORT = "see this rule in the manual"
 
 
 def of_sources(sources: Collection[Source], stalled: Collection[str], now_ms: int) -> dict[str, Faults]:
@@ -28,11 +42,24 @@ def of_sources(sources: Collection[Source], stalled: Collection[str], now_ms: in
 
     heard = {source.service for source in sources if not source.overdue(now_ms)}
     quiet = set(stalled) - heard
+    carried_on_until_ms: dict[str, int] = defaultdict(int)
+    for source in sources:
+        if source.sends_heartbeats and not source.silent(now_ms):
+            until_ms = source.watermark_ms if source.final else _FOR_EVER_MS
+            carried_on_until_ms[source.service] = max(carried_on_until_ms[source.service], until_ms)
+
+    def is_silent(source: Source) -> bool:
+        """One replica that is killed pages nobody, if another carries on past its next heartbeat."""
+        is_last = carried_on_until_ms[source.service] <= source.watermark_ms + source.period_ms
+        is_missed = (source.silent(now_ms) and is_last) or (source.service in quiet and not source.final)
+        return is_missed and now_ms >= source.held_up_until_ms
+
+    def is_late(source: Source) -> bool:
+        return not source.overdue(now_ms) and _lag(source) > LONGEST_LAG_MS and now_ms >= source.held_up_until_ms
+
     return {
-        "source-silent": by_service(
-            lambda one: one.silent(now_ms) or (one.service in quiet and not one.final), _silent
-        ),
-        "ingest-lag": by_service(lambda one: not one.overdue(now_ms) and _lag(one) > LONGEST_LAG_MS, _lagging),
+        "source-silent": by_service(is_silent, _silent),
+        "ingest-lag": by_service(is_late, _lagging),
         "events-dropped": by_service(lambda one: one.dropped_at_ms == now_ms, _dropped),
         "limiter-degraded": by_service(lambda one: one.degraded and not (one.final or one.silent(now_ms)), _degraded),
     }
@@ -49,6 +76,36 @@ def of_kafka(topics: Iterable[tuple[str, int, int]]) -> dict[str, Faults]:
         if lost:
             lossy[(("topic", topic),)] = lost, f"Kafka removed {counted(lost, 'record')} unread"
     return {"ingest-lag": behind, "events-dropped": lossy}
+
+
+def of_pipeline(found: Collection[Fault], is_proven: bool) -> dict[str, Faults]:
+    """By rule name, from what the monitor found. Rules that it could not check are left out."""
+    readable = all(fault.rule != "clickhouse-unreachable" for fault in found)
+    faults: dict[str, Faults] = {rule: {} for rule in diagnosis.RULES if readable}
+    if not is_proven:
+        faults.pop("ingest-stalled", None)
+    for fault in found:
+        faults.setdefault(fault.rule, {})[fault.labels] = fault.value, summary_of(fault)
+    return faults
+
+
+def summary_of(fault: Fault) -> str:
+    return f"{fault.cause}{': ' + as_summary(fault.detail) if fault.detail else ''}{NEXT_STEP}{fault.next_step}"
+
+
+def with_next_step(rule: str, summary: str) -> str:
+    return summary if NEXT_STEP in summary else summary.rstrip(".") + NEXT_STEP + _NEXT_STEPS.get(rule, _LAST_RESORT)
+
+
+def obstacles(faults: Mapping[str, Faults], unheard: bool) -> list[Fault]:
+    """Those of an evaluation's faults that let a breach go untold. `unheard` says that every receiver is failing."""
+    causes = {"clickhouse-unreachable": "ClickHouse cannot be read", "rule-failing": "A rule cannot be evaluated"}
+    causes |= {"receiver-failing": "No receiver takes notices"} if unheard else {}
+    return [
+        Fault(rule, cause, _NEXT_STEPS[rule], summary.partition(NEXT_STEP)[0], labels)
+        for rule, cause in causes.items()
+        for labels, (_, summary) in faults.get(rule, {}).items()
+    ]
 
 
 def of_errors(label: str, errors: Mapping[str, str]) -> Faults:

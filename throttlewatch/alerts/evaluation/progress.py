@@ -18,6 +18,7 @@ class RuleProgress(msgspec.Struct):
     added_at_ms: int = msgspec.field(default=0, name="added_at")  # Late rows reopen no time before this.
     backlog: list[tuple[int, int]] = []  # Earlier times that have had rows since they were evaluated.
     pending: list[tuple[Labels, int]] = []
+    faults: list[tuple[Labels, int, str]] = []  # Of a health rule: each present fault, since when, and its summary.
 
 
 class Progress(msgspec.Struct):

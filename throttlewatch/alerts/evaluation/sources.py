@@ -6,18 +6,19 @@ from typing import Any
 
 import msgspec
 
-from throttlewatch.times import DAY_MS, MINUTE_MS, SECOND_MS
+from throttlewatch.health.sources import HEARTBEAT_WAIT_SECONDS, REMEMBERED_SECONDS
+from throttlewatch.times import MINUTE_MS, SECOND_MS
 
 SETTLE_MS = 3 * SECOND_MS
 """A minute is never judged sooner than this after its end, since a new source cannot be waited for."""
-HEARTBEAT_WAIT_MS = MINUTE_MS
+HEARTBEAT_WAIT_MS = HEARTBEAT_WAIT_SECONDS * SECOND_MS
 """How long past its due time a heartbeat is waited for. After that its source is silent."""
 SNAPSHOT_WAIT_MS = 10 * SECOND_MS
 """The same for the next snapshot of a source with no heartbeats, which may simply have had no requests."""
 OUTAGE_MS = 2 * MINUTE_MS
 """After this long without a look at the store, sources get time to deliver what they kept meanwhile."""
 REPLACED_AFTER_MS = 15 * MINUTE_MS
-FORGOTTEN_AFTER_MS = 7 * DAY_MS
+FORGOTTEN_AFTER_MS = REMEMBERED_SECONDS * SECOND_MS
 
 
 class Source(msgspec.Struct):
@@ -32,6 +33,7 @@ class Source(msgspec.Struct):
     last_seen_ms: int = msgspec.field(default=0, name="heard_at")
     catching_up: bool = False
     grace_until_ms: int = msgspec.field(default=0, name="excused_until")
+    held_up_until_ms: int = 0  # Until then, silence or lateness may come of a stall of ours.
     host: str = ""
     final: bool = False
     degraded: bool = False
@@ -93,6 +95,13 @@ def update(
     for key, source in sources.items():
         source.catching_up = key in reached and source.watermark_ms - reached[key] > elapsed_ms + source.period_ms
     _forget(sources, now_ms)
+
+
+def hold_up(sources: Iterable[Source], now_ms: int) -> None:
+    """The pipeline is stalled, so no source is at fault for what fails to arrive, unless it was silent before."""
+    for source in sources:
+        if now_ms < source.held_up_until_ms or not source.silent(now_ms - HEARTBEAT_WAIT_MS // 2):
+            source.held_up_until_ms = now_ms + HEARTBEAT_WAIT_MS
 
 
 def _forget(sources: dict[str, Source], now_ms: int) -> None:

@@ -47,9 +47,38 @@ rules:
     enforced: false
     severity: info
 
+  ingest-stalled:
+    kind: health
+    description: Events do not reach the store, so breaches go unseen. They wait in their spools, or in Kafka.
+    window: 30s
+    resolve_after: 30s
+    severity: critical
+
+  disk-filling:
+    kind: health
+    description: A disk is running out of room. When the one that holds events is full, no more are stored.
+    window: 30s
+
+  clock-skew:
+    kind: health
+    description: A clock is wrong, so events are judged late, or not stored at all.
+    window: 0
+
+  dead-letters:
+    kind: health
+    description: Lines that cannot be read are set aside, so counts may be too low.
+    window: 0
+    resolve_after: 15m
+
+  intake-unprobed:
+    kind: health
+    description: An intake cannot be probed, so a stall in it may be noticed late, or be taken for silent sources.
+    window: 2m
+    severity: info
+
   source-silent:
     kind: health
-    description: A source stopped sending without saying goodbye, so breaches may go unseen.
+    description: A service stopped sending without saying goodbye, so its breaches may go unseen.
     window: 30s
     resolve_after: 0
 

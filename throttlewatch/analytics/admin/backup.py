@@ -16,6 +16,7 @@ from throttlewatch.analytics.engine.migrate import MIGRATIONS
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.batch import TABLES
 from throttlewatch.analytics.writing.maintenance import read_retention, set_retention
+from throttlewatch.analytics.writing.probes import TRANSIENT_TABLES
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.state import transfer
 from throttlewatch.state.database import StateDatabase
@@ -96,9 +97,11 @@ def _tables(store: EventStore) -> dict[str, list[str]]:
             WHERE database = currentDatabase() AND name != 'write_by' AND table IN (
                 SELECT name FROM system.tables
                 WHERE database = currentDatabase() AND engine LIKE '%MergeTree' AND name != 'migrations'
+                    AND name NOT IN {transient:Array(String)}
                     AND NOT startsWith(name, 'restoring_')
             ) GROUP BY table ORDER BY table
-            """
+            """,
+            {"transient": TRANSIENT_TABLES},
         )
     )
     return {table: found[table] for table in TABLES.values()} | found

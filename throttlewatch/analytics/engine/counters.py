@@ -1,6 +1,7 @@
 """What one process has written to a store since it started."""
 
 import threading
+import time
 from collections import Counter
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,18 @@ class WriteCounters:
         self._totals: Counter[tuple[str, ...]] = Counter()
         self.kafka_lag: dict[tuple[str], int] = {}
         """Records behind, by partition. Unlike the copy in the store, it moves while ClickHouse is away."""
+        self._write_errors: dict[str, tuple[float, str]] = {}
+
+    def wrote(self, table: str, error: Exception | None = None) -> None:
+        """Remember how the last write to a table ended."""
+        with self._lock:
+            self._write_errors[table] = time.monotonic(), f"{table}: {error}" if error else ""
+
+    def write_error(self, within_seconds: float) -> str:
+        """Of a table whose last write was that recent, and failed."""
+        with self._lock:
+            since = time.monotonic() - within_seconds
+            return next((error for at, error in self._write_errors.values() if error and at > since), "")
 
     def add(self, count: int, *key: str) -> None:
         with self._lock:

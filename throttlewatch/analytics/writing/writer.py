@@ -7,8 +7,8 @@ another worker could take over. `repair` removes what gets past both.
 
 import hashlib
 import time
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 from throttlewatch.analytics.engine.store import ConnectionLost, EventStore, StoreError, StoreUnavailable
 from throttlewatch.analytics.writing.batch import TABLES, BadLine, Batch
 from throttlewatch.analytics.writing.identities import new_rows
+from throttlewatch.analytics.writing.probes import split_probes
 from throttlewatch.events import Event, Origin
 
 __all__ = ["HISTORY_PREFIX", "TABLES", "BadLine", "Batch", "EventWriter", "WriteReport"]
@@ -72,14 +73,17 @@ class EventWriter:
     def write(self, batch: Batch, origin: Origin, owned_until: float | None = None) -> WriteReport:
         """`owned_until` is the `time.monotonic` up to which no other worker can have the batch's sources."""
         report = WriteReport(bad_lines=batch.bad_lines)
-        try:
-            for table, rows in batch.tables().items():
-                report += self.write_rows(table, _with_origin(rows, origin), owned_until)
-            for start in range(0, len(batch.bad_lines), _DIGESTS_AT_ONCE):
+        for table, rows in batch.tables().items():
+            rows, probes = split_probes(rows) if table == "heartbeats" else (rows, ())
+            if len(rows):
+                with self._recording_outcome(table):
+                    report += self.write_rows(table, _with_origin(rows, origin), owned_until)
+            if len(probes) and origin == "live":
+                with self._recording_outcome("probes"):
+                    self._store.insert_arrow("probes", probes)
+        for start in range(0, len(batch.bad_lines), _DIGESTS_AT_ONCE):
+            with self._recording_outcome("dead_letters"):
                 self._keep(batch.bad_lines[start : start + _DIGESTS_AT_ONCE], origin)
-        except StoreError:
-            self._store.counters.add(1, "failures")
-            raise
         return report
 
     def write_rows(self, table: str, rows: pa.Table, owned_until: float | None = None) -> WriteReport:
@@ -94,6 +98,18 @@ class EventWriter:
         if table == "snapshots":
             counters.add_traffic(new.filter(pc.equal(new["origin"], "live")))
         return WriteReport(len(new), len(rows) - len(new))
+
+    @contextmanager
+    def _recording_outcome(self, table: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._store.counters.add(1, "failures")
+            self._store.counters.wrote(table, error)
+            if isinstance(error, OSError):  # Of a lock or a temporary file.
+                raise StoreUnavailable(f"cannot write a file: {error}") from None
+            raise
+        self._store.counters.wrote(table)
 
     def _insert(self, table: str, rows: pa.Table, engine_time: float, deadline: float) -> None:
         # ClickHouse's clock was read before ours, so a stall between the two can only shorten the allowance.
