@@ -47,7 +47,7 @@ class Rejection(_Event, tag="rejection"):
     method: str = ""
     path: str = ""
     ip: str = ""
-    client_kind: Annotated[str, Meta(description="What `client` is: client, user, api_key or ip.")] = ""
+    client_kind: Annotated[str, Meta(description="What `client` is: client, user, api_key, ip or proxy.")] = ""
     key_kind: Annotated[str, Meta(description="What the policy counts by, such as ip, client+ip or global.")] = ""
     user: str = ""
     target: Annotated[str, Meta(description="The account or resource that the request was aimed at.")] = ""
@@ -105,6 +105,10 @@ class Heartbeat(_Event, tag="heartbeat"):
     dropped_rejections: Count = 0
     dropped_snapshots: Count = 0
     dropped_attempts: Count = 0
+    misconfigurations: Annotated[
+        list[Annotated[str, Meta(max_length=1024)]],
+        Meta(max_length=8, description="Why the limiter cannot tell callers apart, each with its fix."),
+    ] = []
 
 
 class Demand(_Event, tag="demand"):

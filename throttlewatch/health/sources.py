@@ -16,7 +16,7 @@ REMEMBERED_SECONDS = 7 * 86_400
 DROPPING_SECONDS = 15 * 60
 _STOPPED_SHOWN_SECONDS = 3600
 
-STATES = ("silent", "dropping", "degraded", "clock ahead", "held up", "reporting", "ended", "stopped")
+STATES = ("silent", "dropping", "misconfigured", "degraded", "clock ahead", "held up", "reporting", "ended", "stopped")
 """The worst first. A source that `ended` said no goodbye, and others of its service have carried on.
 
 One that is `held up` is not heard because the pipeline itself is stalled.
@@ -53,6 +53,7 @@ def _source(row: dict[str, Any], now: float) -> dict[str, Any]:
     last_seen = row["stored_at"] if row["stored_at"].timestamp() <= now + CLOCK_TOLERANCE_SECONDS else row["ts"]
     kept = ("source", "service", "host", "pid", "store", "seconds", "final", "degraded", *health.DROP_COLUMNS)
     return {name: row[name] for name in kept} | {
+        "misconfigurations": row["misconfigurations"],
         "last_seen": last_seen,
         "overdue": now - last_seen.timestamp() > row["seconds"] + HEARTBEAT_WAIT_SECONDS,
         "lag_seconds": max(lag_seconds, 0),
@@ -70,6 +71,8 @@ def _state(source: dict[str, Any], now: float, carried_on_until: float, stalled_
         return "ended" if carried_on_until > due else "silent"
     if source["dropped_at"] and now - source["dropped_at"].timestamp() < DROPPING_SECONDS:
         return "dropping"
+    if source["misconfigurations"]:
+        return "misconfigured"
     return "degraded" if source["degraded"] else "clock ahead" if source["clock_ahead_seconds"] else "reporting"
 
 

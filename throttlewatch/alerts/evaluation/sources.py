@@ -37,6 +37,7 @@ class Source(msgspec.Struct):
     host: str = ""
     final: bool = False
     degraded: bool = False
+    misconfigurations: list[str] = []
     dropped: int = 0
     dropped_at_ms: int | None = msgspec.field(default=None, name="dropped_at")
 
@@ -83,6 +84,7 @@ def update(
             source.sends_heartbeats, source.last_seq, source.last_seen_ms = True, row["last_seq"], now_ms
             source.watermark_ms, source.period_ms, source.host = row["reach"], row["period"], row["last_host"]
             source.final, source.degraded = row["is_final"], row["is_degraded"]
+            source.misconfigurations = row["last_misconfigurations"]
             if row["dropped"] > source.dropped:
                 source.dropped, source.dropped_at_ms = row["dropped"], now_ms
     for row in arrivals:
