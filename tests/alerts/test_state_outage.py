@@ -34,12 +34,13 @@ def test_a_state_that_cannot_be_written_is_reported_and_repeats_no_notice(watch,
             for seconds in (10, 20, 45, 50):
                 assert not watch.run(1, seconds)
                 watch.service.ping_watchdog()
-            assert "readonly database. Check the disk" in watch.service.fault
+            [(fault, _)] = watch.service.faults()
+            assert ("readonly database" in fault.detail, fault.next_step) == (True, "check the disk that holds `data`")
         assert watchdog.calls == []
     assert watch.run(2, beat=True)
     watch.run(3, beat=True)
     assert hook.heard() == [("firing", CLIENT), ("firing", CLIENT), ("firing", OUTAGE), ("resolved", OUTAGE)]
-    assert watch.service.fault is None
+    assert watch.service.faults() == []
 
 
 def test_postgresql_away_is_reported_and_caught_up_on(store, hook):

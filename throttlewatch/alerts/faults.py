@@ -8,6 +8,7 @@ from datetime import datetime
 from throttlewatch.alerts.api import AlertApi
 from throttlewatch.alerts.evaluation.progress import Progress, load_progress
 from throttlewatch.alerts.rules.loading import load_rules
+from throttlewatch.alerts.scheduler_health import EVALUATION_STALLED
 from throttlewatch.alerts.settings import SEVERITIES
 from throttlewatch.config.yaml_file import ConfigError
 from throttlewatch.health.faults import NEXT_STEP, Fault
@@ -19,7 +20,7 @@ SCHEDULER_MISSED_MS = 2 * MINUTE_MS
 
 _NO_ALERTS = "No alert fires or resolves. What is stored meanwhile is evaluated afterwards."
 _NO_SCHEDULER = Fault(
-    "evaluation-stalled",
+    EVALUATION_STALLED.name,
     "No scheduler is evaluating the rules",
     "start `throttlewatch serve` with its alerts part and the same `state`; if it runs, check its /readyz",
 )

@@ -14,9 +14,12 @@ from throttlewatch.alerts.evaluation.evaluator import Evaluator
 from throttlewatch.alerts.notify import receivers
 from throttlewatch.alerts.notify.direct import DirectNotifier
 from throttlewatch.alerts.notify.sender import Sender
+from throttlewatch.alerts.scheduler_health import SchedulerHealth
 from throttlewatch.alerts.settings import AlertSettings
-from throttlewatch.alerts.state_health import STATE_UNAVAILABLE, StateHealth
+from throttlewatch.alerts.state_health import StateHealth
 from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.health.faults import Fault
+from throttlewatch.health.monitor import Monitor
 from throttlewatch.state.leadership import Term, election
 from throttlewatch.times import SECOND_MS
 
@@ -35,15 +38,23 @@ class AlertService:
     Each receiver has its own job and thread, so one that hangs holds up nothing else.
     """
 
-    def __init__(self, store: EventStore, settings: AlertSettings, clock: Callable[[], float] = time.time) -> None:
+    def __init__(
+        self,
+        store: EventStore,
+        settings: AlertSettings,
+        clock: Callable[[], float] = time.time,
+        monitor: Monitor | None = None,
+    ) -> None:
         """Raises `ThrottlewatchError` for a rules file or a receiver that cannot be used."""
         for name, receiver in settings.receivers.items():
             receivers.check_receiver(name, receiver)
         self._store, self._settings, self._clock = store, settings, clock
-        self._evaluator = Evaluator(store, settings)
+        self._evaluator = Evaluator(store, settings, monitor)
+        self._monitor = monitor
         self.state = settings.open_state_in(store.data)
         self._election = election(self.state)
         self._state_health = StateHealth(self.state, self._now_ms)
+        self._health = SchedulerHealth(self._state_health, monitor, settings.evaluate_every / SECOND_MS, clock)
         self._senders = {name: Sender(name, settings, self._now_ms) for name in settings.receivers}
         self.direct = DirectNotifier(settings, self._now_ms)
         self._standing_by = False
@@ -88,10 +99,10 @@ class AlertService:
         self._election.resign()
         self.state.close()
 
-    @property
-    def fault(self) -> str | None:
-        """Why this scheduler cannot use the state database at the moment, and what to do."""
-        return self._state_health.fault()
+    def faults(self) -> list[tuple[Fault, float]]:
+        """What keeps this scheduler from telling of a breach at the moment, each with the time at which it began."""
+        obstacles = self._evaluator.obstacles if self._election.term else []
+        return self._health.faults() or [(fault, self._clock()) for fault in obstacles]
 
     def wake(self) -> None:
         """Have the next evaluation start now, or as soon as the one under way is over. From any thread."""
@@ -111,7 +122,7 @@ class AlertService:
 
     def evaluate(self) -> bool:
         """Evaluate once, unless standing by. Returns whether all went well."""
-        with self._state_health.watching("an evaluation"):
+        with self._health.evaluating(), self._state_health.watching("an evaluation"):
             if not (term := self._election.term or self.campaign()):
                 self._evaluator.rules.refresh()  # Taking over with older rules would resolve the alerts of newer ones.
             elif self._evaluator.evaluate(term, self._now_ms()):
@@ -132,12 +143,14 @@ class AlertService:
                 pass
 
     def report_own_faults(self) -> None:
-        self.direct.report(STATE_UNAVAILABLE, self._state_health.summary())
+        self._health.report(self.direct)
 
     def ping_watchdog(self) -> None:
-        """Ping, if an evaluation has gone well since the last time."""
-        if self._settings.watchdog and self._went_well.is_set() and not self.fault:
+        """Ping, if an evaluation has gone well since the last time, and a breach would be seen and told."""
+        if self._settings.watchdog and self._went_well.is_set():
             self._went_well.clear()
+            if self.faults() or (self._monitor and not self._monitor.sees_everything):
+                return
             try:
                 receivers.ping(self._settings.watchdog.get_secret_value())
             except receivers.DeliveryError as error:

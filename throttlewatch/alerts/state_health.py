@@ -6,17 +6,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from throttlewatch.alerts.notify.direct import DirectRule
-from throttlewatch.alerts.notify.messages import escape_markup
 from throttlewatch.state import StateUnavailable
 from throttlewatch.state.database import StateDatabase
 from throttlewatch.state.leadership import LEASE_MS, LeadershipLost
-from throttlewatch.times import SECOND_MS
 
 STATE_UNAVAILABLE = DirectRule(
     "state-unavailable",
     "A scheduler cannot use the state database, so it raises and sends no alerts. It catches up afterwards.",
 )
-REPORT_AFTER_MS = 30 * SECOND_MS
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +22,7 @@ class StateHealth:
     """Each job is followed by itself, since a full disk still lets the ones that only read succeed. Thread-safe."""
 
     def __init__(self, state: StateDatabase, clock_ms: Callable[[], int]) -> None:
+        self.is_shared = state.shared
         self._state, self._clock_ms = state, clock_ms
         self._failures: dict[str, tuple[int, str]] = {}  # By job: since when, and the last error.
         self._waiting_since_ms: dict[str, int] = {}
@@ -52,8 +50,8 @@ class StateHealth:
             if failure and failure != earlier:
                 log.warning("%s failed, and will be retried: %s", job, failure)
 
-    def fault(self, lasting_ms: int = 0) -> str | None:
-        """What has been wrong for that long, with what to do."""
+    def failure(self) -> tuple[int, str] | None:
+        """Since when the state cannot be used, and why."""
         now_ms = self._clock_ms()
         with self._changing:
             faults = list(self._failures.values()) + [
@@ -61,12 +59,4 @@ class StateHealth:
                 for since_ms in self._waiting_since_ms.values()
                 if now_ms - since_ms >= LEASE_MS
             ]
-        if not faults or now_ms - min(faults)[0] < lasting_ms:
-            return None
-        advice = "the server that the `state` setting names" if self._state.shared else "the disk that holds `data`"
-        return f"{min(faults)[1]}. Check {advice}"
-
-    def summary(self) -> str | None:
-        """Of the alert `state-unavailable`, if it is due."""
-        fault = self.fault(REPORT_AFTER_MS)
-        return fault and escape_markup(fault[0].upper() + fault[1:].replace('"', "'").replace("`", "'"), 500)
+        return min(faults, default=None)

@@ -108,6 +108,10 @@ class Monitor:
         return self.has_checked and all(age is not None and age <= status.overdue_seconds for age in ages)
 
     @property
+    def sees_everything(self) -> bool:
+        return self.is_proven and not any(fault.is_blinding for fault in self.faults())
+
+    @property
     def store_error(self) -> str:
         return self._reading.error
 
@@ -117,11 +121,15 @@ class Monitor:
         others = [process for process in self._status.processes if process.name != own.name]
         return replace(self._status, processes=[own, *others])
 
+    def own_status(self) -> PipelineStatus:
+        """Of this process alone."""
+        return PipelineStatus([self._own_report()])
+
     def faults(self) -> list[Fault]:
         """Of the whole pipeline. While the store cannot be read, little else can be known."""
-        status = self.status()
         if error := self.store_error:
-            return [diagnosis.store_fault(error), *diagnosis.warnings(PipelineStatus(status.processes[:1]))]
+            return [diagnosis.store_fault(error), *diagnosis.warnings(self.own_status())]
+        status = self.status()
         return [*diagnosis.stalls(status, self._overdue_routes, self._reporting.error), *diagnosis.warnings(status)]
 
     def own_faults(self) -> list[Fault]:
