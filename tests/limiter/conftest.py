@@ -1,4 +1,6 @@
+import asyncio
 import itertools
+import os
 
 import pytest
 import redis
@@ -6,7 +8,8 @@ import redis
 from tests.support.limiter import Clock, Collector
 from tests.support.services import redis_server
 from throttlewatch.limiter import Limiter
-from throttlewatch.limiter.stores import redis_link as link
+from throttlewatch.limiter.stores.host import server
+from throttlewatch.limiter.stores.redis import link
 
 _services = (f"service-{number}" for number in itertools.count())
 
@@ -23,8 +26,8 @@ def sink():
 
 @pytest.fixture(scope="session")
 def redis_url(tmp_path_factory):
-    with redis_server(tmp_path_factory.mktemp("redis")) as server:
-        yield server.url
+    with redis_server(tmp_path_factory.mktemp("redis")) as process:
+        yield process.url
 
 
 @pytest.fixture
@@ -41,10 +44,29 @@ def build(clock):
         limiter.close()
 
 
-@pytest.fixture(params=["memory", "redis"])
+@pytest.fixture
+def as_worker(monkeypatch):
+    """This process counts as a worker, and it and its children as one server."""
+    monkeypatch.setattr(server, "may_be_worker", lambda: True)
+    monkeypatch.setattr(server, "server_pid", lambda pid=os.getpid(): pid)  # noqa: B008
+
+
+@pytest.fixture(params=["threads", "event loop"])
+def hit(request):
+    """Charges a key under the policy `p`."""
+    with asyncio.Runner() as runner:
+        if request.param == "threads":
+            yield lambda limiter, key: limiter.hit("p", key)
+        else:
+            yield lambda limiter, key: runner.run(limiter.ahit("p", key))
+
+
+@pytest.fixture(params=["memory", "host", "redis"])
 def store(request, clock, monkeypatch):
     """The settings for each store. Redis runs the real script, but reads the test's clock and expires nothing."""
-    if request.param == "memory":
+    if request.param == "host":
+        request.getfixturevalue("as_worker")
+    if request.param != "redis":
         yield {}
         return
     url = request.getfixturevalue("redis_url")

@@ -235,7 +235,7 @@ def test_a_sink_that_raises_fails_no_request(live, sink, caplog):
 
 
 def test_each_forked_worker_reports_under_its_own_source(build, tmp_path):
-    limiter = build(ONE, events=str(tmp_path / "events.jsonl"))
+    limiter = build(ONE, store="memory", events=str(tmp_path / "events.jsonl"))
     admitted(lambda: limiter.hit("p", "parent"), 2)
     fork = multiprocessing.get_context("fork")
     workers = [fork.Process(target=admitted, args=(lambda: limiter.hit("p", "child"), 3)) for _ in range(3)]

@@ -156,7 +156,7 @@ def test_a_replaced_worker_starts_on_the_edited_file(serve, tmp_path):
 
 def test_workers_on_the_memory_store_report_the_multiplied_limit(serve):
     with serve(f"{UVICORN} main:app --workers 2") as server:
-        logged(server, "N workers admit N times each limit. With more than one worker, set `store: redis://", 2)
+        logged(server, "N workers admit N times each limit. Leave `store` out", 2)
 
 
 @pytest.mark.parametrize(

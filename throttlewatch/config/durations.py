@@ -1,7 +1,12 @@
 """Lengths of time, as people write them."""
 
 import re
+from calendar import monthrange, timegm
 from decimal import Decimal
+from time import gmtime
+
+MONTH_SECONDS = 2_629_746.0
+"""The mean length of a month. As the period of a limit, it stands for the calendar month."""
 
 _UNIT_SECONDS = {
     name: Decimal(seconds)
@@ -33,3 +38,10 @@ def parse_seconds(value: object) -> float:
     if not parts or any(unit not in _UNIT_SECONDS for _, unit in parts):
         raise ValueError("write a length of time like 30s, 5m, 1h30m, 1d or 00:05:00")
     return float(sum(Decimal(number) * _UNIT_SECONDS[unit] for number, unit in parts))
+
+
+def month_bounds(epoch_seconds: float) -> tuple[int, int]:
+    """When the calendar month that holds this moment begins and ends, in UTC."""
+    year, month = gmtime(epoch_seconds)[:2]
+    start = timegm((year, month, 1, 0, 0, 0))
+    return start, start + monthrange(year, month)[1] * 86_400

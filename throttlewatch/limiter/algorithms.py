@@ -1,17 +1,22 @@
-"""The four algorithms, each with the state of all its keys. Times are whole microseconds, so the arithmetic is exact.
+"""The algorithms, each with the state of all its keys. Times are whole microseconds, so the arithmetic is exact.
 
 Nothing here locks or reads a clock. `limits.lua` is the same arithmetic for Redis, and one test suite holds both.
 """
 
 from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Iterable
 from math import gcd
 from typing import Any, Generic, TypeVar
 
+from throttlewatch.config.durations import month_bounds
+
 SECOND_US = 1_000_000
 EXACT_SLIDING_LIMIT = 1000
+FIRST_SWEEP_KEYS = 32_768
 
 _SWEEP_BATCH = 256
-_FIRST_SWEEP_KEYS = 32_768
+_DAY_US = 86_400 * SECOND_US
 
 State = TypeVar("State")
 
@@ -26,6 +31,8 @@ class Table(ABC, Generic[State]):
     def __init__(self) -> None:
         self.states: dict[str, State] = {}
         self.refused: set[str] = set()
+        self.versions: dict[str, int] = {}
+        """Where states copy those of another store: that store's time of each."""
         self.limit = self.period_us = self.capacity = self.max_keys = self._sweep_at = 0
         self._sweeping: list[str] = []
         self._batches = self._next_batch = 0
@@ -33,7 +40,7 @@ class Table(ABC, Generic[State]):
     def configure(self, limit: int, period_us: int, burst: int, max_keys: int, now: int) -> None:
         """Set or change the limit. What keys have used stays used."""
         self.limit, self.period_us, self.capacity, self.max_keys = limit, period_us, burst, max_keys
-        self._sweep_at = min(max_keys, _FIRST_SWEEP_KEYS)
+        self._sweep_at = min(max_keys, FIRST_SWEEP_KEYS)
 
     @abstractmethod
     def take(self, key: str, now: int, cost: int) -> int:
@@ -47,34 +54,58 @@ class Table(ABC, Generic[State]):
     def peek(self, key: str, now: int) -> tuple[int, int]:
         """What remains, and how long until that grows (0 if nothing is used)."""
 
+    def adopt(self, key: str, now: int, remaining: int, reset_us: int) -> None:
+        """Make `peek` give these numbers. A key with nothing used keeps a spent state, and with it its version."""
+        if key in self.states:
+            self.states[key] = self._adopted(self.states[key], now, self.capacity - remaining, reset_us)
+        elif reset_us and remaining < self.capacity:
+            self._insert(key, self._adopted(None, now, self.capacity - remaining, reset_us), now)
+
+    def _adopted(self, state: State | None, now: int, used: int, reset_us: int) -> State:
+        raise NotImplementedError
+
+    def pack(self, state: State) -> Any:
+        """A state as `marshal` can write it, for a process whose limit may be another by then."""
+        return state
+
+    def unpack(self, packed: Any, now: int) -> State:
+        state: State = packed
+        return state
+
     def _insert(self, key: str, state: State, now: int) -> None:
         while len(self.states) >= self._sweep_at:
             self._sweep(now)
         self.states[key] = state
 
-    def _forget(self, key: str) -> None:
+    def forget(self, key: str) -> None:
         del self.states[key]
         self.refused.discard(key)
+        self.versions.pop(key, None)
+
+    def evict(self, keys: Iterable[str], now: int, excess: int) -> None:
+        """Of these keys, drop the spent ones and, if they are fewer than `excess`, the third that matters least."""
+        in_use = []
+        for key in keys:
+            if key in self.states:
+                remaining, reset_us = self.peek(key, now)
+                if reset_us:
+                    in_use.append((key in self.refused, -remaining, reset_us, key))
+                else:
+                    self.forget(key)
+                    excess -= 1
+        if excess > 0:
+            for *_, key in sorted(in_use)[: len(in_use) // 3 + 1]:
+                self.forget(key)
 
     def _sweep(self, now: int) -> None:
         states = self.states
         if not self._sweeping:
             self._sweeping, self._batches, self._next_batch = list(states), len(states) // _SWEEP_BATCH + 1, 0
-        in_use = []
-        for key in self._sweeping[self._next_batch :: self._batches]:
-            if key in states:
-                remaining, reset_us = self.peek(key, now)
-                if reset_us:
-                    in_use.append((key in self.refused, -remaining, reset_us, key))
-                else:
-                    self._forget(key)
-        if len(states) >= self.max_keys:
-            for *_, key in sorted(in_use)[: len(in_use) // 3 + 1]:
-                self._forget(key)
+        self.evict(self._sweeping[self._next_batch :: self._batches], now, len(states) - self.max_keys + 1)
         self._next_batch += 1
         sweep_at = len(states) + _SWEEP_BATCH // 4
         if self._next_batch == self._batches:
-            self._sweeping, sweep_at = [], max(2 * len(states), _FIRST_SWEEP_KEYS)
+            self._sweeping, sweep_at = [], max(2 * len(states), FIRST_SWEEP_KEYS)
         self._sweep_at = min(self.max_keys, sweep_at)
 
 
@@ -105,13 +136,51 @@ class FixedWindow(Table[list[int]]):
         if state is not None and state[0] <= taken_at:
             state[1] -= cost
             if state[1] <= 0:
-                self._forget(key)
+                self.forget(key)
 
     def peek(self, key: str, now: int) -> tuple[int, int]:
         state = self.states.get(key)
         if state is None or (reset_us := state[0] + self.period_us - now) <= 0:
             return self.limit, 0
         return (self.limit - state[1] if state[1] < self.limit else 0), reset_us
+
+    def _adopted(self, state: list[int] | None, now: int, used: int, reset_us: int) -> list[int]:
+        return [now + reset_us - self.period_us, used] if used > 0 else [0, 0]
+
+
+class CalendarMonth(FixedWindow):
+    """A fixed window that opens for every key as a month begins, in UTC. `period_us` follows the month."""
+
+    _start_us = _end_us = 0
+
+    def configure(self, limit: int, period_us: int, burst: int, max_keys: int, now: int) -> None:
+        super().configure(limit, period_us, burst, max_keys, now)
+        self._end_us = 0
+
+    def _turn_to(self, now: int) -> None:
+        if not self._start_us <= now < self._end_us:
+            self._start_us, self._end_us = (second * SECOND_US for second in month_bounds(now // SECOND_US))
+            self.period_us = self._end_us - self._start_us
+
+    def take(self, key: str, now: int, cost: int) -> int:
+        self._turn_to(now)
+        if key in self.states and self.states[key][0] != self._start_us:
+            self.forget(key)
+        remaining = super().take(key, now, cost)
+        if remaining < 0:
+            return now - self._end_us
+        self.states[key][0] = self._start_us
+        return remaining
+
+    def peek(self, key: str, now: int) -> tuple[int, int]:
+        self._turn_to(now)
+        state = self.states.get(key)
+        return super().peek(key, now) if state is not None and state[0] == self._start_us else (self.limit, 0)
+
+    def _adopted(self, state: list[int] | None, now: int, used: int, reset_us: int) -> list[int]:
+        self._turn_to(now)
+        is_same_month = abs(now + reset_us - self._end_us) < _DAY_US  # Two clocks turn the month at two moments.
+        return [self._start_us, used] if used > 0 and is_same_month else [0, 0]
 
 
 class SlidingWindow(Table[list[int]]):
@@ -137,13 +206,14 @@ class SlidingWindow(Table[list[int]]):
             if now <= state[-2]:
                 state[-1] += cost
             else:
-                state += (self._stamp(now) if self.grain_us else now, cost)
+                state.extend((self._stamp(now) if self.grain_us else now, cost))
             return self.limit - used
         self.refused.add(key)
         if cost > self.limit:
             return -self.period_us
         if state[-2] > now and state[-2] - now > self.period_us:  # The clock was set back.
-            state[1:] = now, state[0]
+            del state[3:]
+            state[1], state[2] = now, state[0]
         excess, position = used - self.limit - state[2], 1
         while excess > 0:
             position += 2
@@ -157,7 +227,7 @@ class SlidingWindow(Table[list[int]]):
         """Drop what is a period old, and say whether anything is left."""
         horizon = now - self.period_us
         if state[-2] <= horizon:
-            self._forget(key)
+            self.forget(key)
             return False
         while state[1] <= horizon:
             state[0] -= state[2]
@@ -175,7 +245,7 @@ class SlidingWindow(Table[list[int]]):
         state[0] -= cost
         state[position + 1] -= cost
         if not state[0]:
-            self._forget(key)
+            self.forget(key)
         elif not state[position + 1]:
             del state[position : position + 2]
 
@@ -188,6 +258,34 @@ class SlidingWindow(Table[list[int]]):
             self._expire(key, state, now)
         return (self.limit - state[0] if state[0] < self.limit else 0), state[1] - horizon
 
+    def _adopted(self, state: list[int] | None, now: int, used: int, reset_us: int) -> list[int]:
+        """The numbers give the total and the oldest time. What this list lacks of the total counts as spent now."""
+        if used <= 0 or not reset_us:
+            return [0, 0, 0]
+        oldest = now + reset_us - self.period_us
+        state = state or [0]
+        if len(state) > 1 and state[1] > oldest:
+            state[0], state[2] = state[0] - 1, state[2] - 1
+        while len(state) > 1 and (state[1] <= oldest or not state[2]):
+            state[0] -= state[2]
+            del state[1:3]
+        state.insert(1, 1)
+        state.insert(1, oldest)
+        missing, state[0] = used - state[0] - 1, used
+        if missing > 0 and now > state[-2]:
+            state.extend((self._stamp(now), 0))
+        while state[-1] + missing <= 0:
+            missing += state[-1]
+            del state[-2:]
+        state[-1] += missing
+        return state
+
+    def pack(self, state: list[int]) -> object:
+        return array("q", state)
+
+    def unpack(self, packed: Any, now: int) -> Any:
+        return array("q", packed)  # It serves as a list does, and a long one is read by one copy.
+
 
 class TokenBucket(Table[int]):
     """A key's state is one number: the tick at which its bucket will be full again.
@@ -196,20 +294,24 @@ class TokenBucket(Table[int]):
     """
 
     ticks_per_us = token_ticks = 1
+    _scale = (1, 1, 0)
 
     def configure(self, limit: int, period_us: int, burst: int, max_keys: int, now: int) -> None:
-        before = old_ticks_per_us, old_token_ticks, _ = self.ticks_per_us, self.token_ticks, self.capacity
         super().configure(limit, period_us, burst, max_keys, now)
         common = gcd(limit, period_us)
         self.ticks_per_us, self.token_ticks = limit // common, period_us // common
         self.full_ticks = burst * self.token_ticks
         self._least_spare = -self.full_ticks - period_us * self.ticks_per_us
-        if before != (self.ticks_per_us, self.token_ticks, burst):
-            old_tick, tick = now * old_ticks_per_us, now * self.ticks_per_us
+        before, self._scale = self._scale, (self.ticks_per_us, self.token_ticks, burst)
+        if before != self._scale:
             for key, full_at in self.states.items():
-                self.states[key] = tick + min(
-                    (full_at - old_tick) * self.token_ticks // old_token_ticks, self.full_ticks
-                )
+                self.states[key] = self._rescaled(full_at, before, now)
+
+    def _rescaled(self, full_at: int, scale: tuple[int, int, int], now: int) -> int:
+        """A state that was counted under another rate or burst, with as many tokens owed."""
+        ticks_per_us, token_ticks, _ = scale
+        owed = (full_at - now * ticks_per_us) * self.token_ticks // token_ticks
+        return now * self.ticks_per_us + min(owed, self.full_ticks)
 
     def take(self, key: str, now: int, cost: int) -> int:
         tick = now * self.ticks_per_us
@@ -238,7 +340,7 @@ class TokenBucket(Table[int]):
         if key in self.states:
             self.states[key] -= cost * self.token_ticks
             if self.states[key] <= taken_at * self.ticks_per_us:
-                self._forget(key)
+                self.forget(key)
 
     def peek(self, key: str, now: int) -> tuple[int, int]:
         full_at = self.states.get(key)
@@ -247,6 +349,17 @@ class TokenBucket(Table[int]):
         spare = self.full_ticks - owed
         remaining = spare // self.token_ticks if spare > 0 else 0
         return remaining, -((spare - (remaining + 1) * self.token_ticks) // self.ticks_per_us)
+
+    def _adopted(self, state: int | None, now: int, used: int, reset_us: int) -> int:
+        next_token = (now + reset_us - 1) * self.ticks_per_us + 1  # `reset_us` was rounded up.
+        return next_token + (used - 1) * self.token_ticks if used > 0 else 0
+
+    def pack(self, state: int) -> object:
+        return state, self._scale
+
+    def unpack(self, packed: Any, now: int) -> int:
+        full_at: int = packed[0]
+        return full_at if packed[1] == self._scale else self._rescaled(full_at, packed[1], now)
 
 
 class Concurrency(Table[int]):
@@ -268,6 +381,9 @@ class Concurrency(Table[int]):
 
     def peek(self, key: str, now: int) -> tuple[int, int]:
         return max(0, self.limit - self.states.get(key, 0)), 0
+
+    def evict(self, keys: Iterable[str], now: int, excess: int) -> None:
+        pass
 
 
 TABLES: dict[str, type[Table[Any]]] = {

@@ -1,11 +1,11 @@
 """The one place that decides. Every way into the limiter ends in `shortcut`, or in `decide` or `adecide`."""
 
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
 from math import floor
-from typing import Any
+from typing import Any, cast
 
 from throttlewatch.events import clip
 from throttlewatch.limiter.admission import Admission, ReadHeader
@@ -20,8 +20,8 @@ from throttlewatch.limiter.policies.schema import LimiterConfig
 from throttlewatch.limiter.queues import Queues, Ticket
 from throttlewatch.limiter.reporting.recorder import Recorder
 from throttlewatch.limiter.request import Request, check_cost
-from throttlewatch.limiter.stores.memory import give_back_to_tables
-from throttlewatch.limiter.stores.protocol import GiveBack, Store
+from throttlewatch.limiter.stores.memory import undo
+from throttlewatch.limiter.stores.protocol import GiveBack, LocalStore, Store
 
 
 class Engine:
@@ -47,7 +47,7 @@ class Engine:
 
     def apply(self, config: LimiterConfig) -> None:
         """Put policies in force. One whose name, algorithm and key are as before keeps its counters."""
-        rules = Rules(config, self._tables, self.store.in_process, self._endpoint_names)
+        rules = Rules(config, self._tables, self.store.is_local, self._endpoint_names)
         with self.lock:
             now_us = floor(self.clock() * 1e6 + 0.5) if self._tables else 0
             for policy in rules.variants():
@@ -115,7 +115,11 @@ class Engine:
         It admits either kind of `asker`, and refuses a `hit`. A request that some policy has no room for is charged
         nothing and gets None, and `decide` is next.
         """
-        self.lock.acquire()
+        lender = self.store.lender
+        if lender is None:
+            self.lock.acquire()
+        else:
+            lender.borrow(shortcut.charges, key)
         try:
             now_us = floor(self.clock() * 1e6 + 0.5)
             tally = self.recorder.tally
@@ -139,13 +143,19 @@ class Engine:
                         claim.policy.table.give_back(key, now_us, claim.cost)
                     return None
                 claims.append(Claim(policy, key, cost, 0, remaining, policy.table.peek(key, now_us)[1]))
-                asker.give_back = partial(give_back_to_tables, self.lock, now_us)
+                asker.give_back = partial(self._undo, now_us)
                 if policy.enforced and (least is None or remaining < least):
                     least = remaining
             tally.keys[shortcut].append(key)
             return Decision(True, least)
         finally:
-            self.lock.release()
+            if lender is None:
+                self.lock.release()
+            else:
+                lender.hand_back()
+
+    def _undo(self, taken_at_us: int, claims: Sequence[Claim]) -> None:
+        cast(LocalStore, self.store).update(undo, taken_at_us, claims)
 
     def decide(self, admission: Admission) -> Decision:
         """Blocks for the store, and while the request waits in a queue."""

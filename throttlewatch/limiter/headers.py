@@ -1,7 +1,9 @@
 """The response headers of draft-ietf-httpapi-ratelimit-headers-10, `X-RateLimit-*`, and CORS for them."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+
+from throttlewatch.config.durations import MONTH_SECONDS
 
 EXPOSED = "Retry-After, RateLimit, RateLimit-Policy, X-RateLimit-Limit, X-RateLimit-Remaining, X-RateLimit-Reset"
 LIMIT_HEADERS = frozenset(EXPOSED.lower().encode().split(b", ")[1:])
@@ -48,6 +50,19 @@ class PolicyHeaders:
     def _reset_piece(self, seconds: int) -> _Piece:
         piece = b";t=%d" % seconds if self._resets else b"", (b"x-ratelimit-reset", b"%d" % seconds)
         return _keep(self._by_reset, seconds, piece)
+
+
+class MonthHeaders(PolicyHeaders):
+    """Months differ in length, and so does the window."""
+
+    def __init__(self, name: str, limit: int, month_seconds: Callable[[], int], families: Collection[str]) -> None:
+        super().__init__(name, limit, limit, MONTH_SECONDS, families)
+        self._month_seconds = month_seconds
+
+    def add_to(self, headers: RawHeaders, remaining: int, reset_us: int) -> None:
+        name, quota = self._quota
+        self._quota = name, b"%b=%d" % (quota.rpartition(b"=")[0], self._month_seconds())
+        super().add_to(headers, remaining, reset_us)
 
 
 def _keep(pieces: dict[int, _Piece], number: int, piece: _Piece) -> _Piece:

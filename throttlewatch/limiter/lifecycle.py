@@ -3,9 +3,13 @@
 import atexit
 import multiprocessing
 import os
+import sys
 import threading
 import weakref
-from typing import Protocol
+from contextlib import suppress
+from functools import cache
+from importlib import import_module
+from typing import Any, Protocol
 
 from throttlewatch import workarounds
 
@@ -25,6 +29,31 @@ _exit_hook_pid = 0
 def enrol(runtime: ForkAware) -> None:
     """Tell `runtime` of forks, and close it at exit."""
     _enrolled.add(runtime)
+    if is_before_uwsgi_fork():
+        _hear_of_uwsgi_forks()
+
+
+def is_before_uwsgi_fork() -> bool:
+    """uWSGI forks with no warning, so until then no thread may run that could be holding a lock."""
+    uwsgi = sys.modules.get("uwsgi")
+    return hasattr(uwsgi, "worker_id") and not (uwsgi.worker_id() or uwsgi.mule_id())  # type: ignore[union-attr]
+
+
+@cache
+def _hear_of_uwsgi_forks() -> None:
+    """It runs none of Python's fork hooks, and has room for one of its own, which `uwsgidecorators` takes over."""
+    uwsgi: Any = sys.modules["uwsgi"]
+    if uwsgi.masterpid() and not hasattr(uwsgi, "post_fork_hook"):
+        with suppress(ImportError):
+            import_module("uwsgidecorators")  # Now, or the application's own import would later displace our hook.
+    earlier = getattr(uwsgi, "post_fork_hook", lambda: None)
+
+    def after_fork() -> None:
+        _before_fork()
+        _after_fork(True)
+        earlier()
+
+    uwsgi.post_fork_hook = after_fork
 
 
 def begin_serving() -> bool:

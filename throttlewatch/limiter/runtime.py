@@ -13,6 +13,7 @@ from throttlewatch.limiter.policies.schema import FIXED_AT_START, ConfigError, L
 from throttlewatch.limiter.reporting.emitter import Emitter
 from throttlewatch.limiter.reporting.recorder import Recorder
 from throttlewatch.limiter.stores.factory import open_store
+from throttlewatch.limiter.stores.memory import MemoryStore
 from throttlewatch.limiter.ticker import Ticker
 
 log = logging.getLogger("throttlewatch.limiter")
@@ -57,14 +58,14 @@ class Runtime:
             return
         self._serving = self._run_is_open = True
         self._start_ticking()
-        if lifecycle.begin_serving() and self.engine.store.in_process:
+        if lifecycle.begin_serving() and isinstance(self.engine.store, MemoryStore):
             log.warning(
                 "This worker process counts in its own memory, so N workers admit N times each limit. "
-                "With more than one worker, set `store: redis://...` in the policy file."
+                "Leave `store` out of the policy file to share the counters, or on Windows set it to redis://..."
             )
 
     def _start_ticking(self) -> None:
-        if self._emitter is not None or self._watch is not None:
+        if (self._emitter is not None or self._watch is not None) and not lifecycle.is_before_uwsgi_fork():
             self._ticker.start()
 
     def _tick(self) -> None:

@@ -7,9 +7,10 @@ from typing import Any
 
 from msgspec import Struct
 
+from throttlewatch.config.durations import MONTH_SECONDS
 from throttlewatch.events import clip
-from throttlewatch.limiter.algorithms import SECOND_US, TABLES, Table
-from throttlewatch.limiter.headers import PolicyHeaders
+from throttlewatch.limiter.algorithms import SECOND_US, TABLES, CalendarMonth, Table
+from throttlewatch.limiter.headers import MonthHeaders, PolicyHeaders
 from throttlewatch.limiter.policies import keys
 from throttlewatch.limiter.policies.addresses import Address, Networks
 from throttlewatch.limiter.policies.schema import LimiterConfig
@@ -56,11 +57,14 @@ class Policy:
         self.key_of = keys.key_function(config.key, config.match.capture_names)
         self.endpoint = clip(config.match.path or config.match.regex or name)
         """The endpoint of a `hit` outside any request."""
-        self.counter_name = f"{name}|{variant}|{config.algorithm}|{self.key_kind}"
-        self.table = tables.get(self.counter_name) or TABLES[config.algorithm]()
+        monthly = self.period == MONTH_SECONDS
+        self.counter_name = f"{name}|{variant}|{'month' if monthly else config.algorithm}|{self.key_kind}"
+        self.table = tables.get(self.counter_name) or (CalendarMonth if monthly else TABLES[config.algorithm])()
         self.terms: tuple[object, ...] = (self.counter_name, self.limit, self.period, self.burst, self.enforced)
         """What a report of demand depends on."""
         self.headers = PolicyHeaders(name, self.limit, self.burst, self.period, file.headers)
+        if monthly:
+            self.headers = MonthHeaders(name, self.limit, lambda: self.table.period_us // SECOND_US, file.headers)
 
         self.counters = Counters(self) if Counters.needed(config.key) and self.period else None
         self.by_network: list[tuple[Networks, Policy]] = []

@@ -3,9 +3,9 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn, Self
-from urllib.parse import urlsplit
 
 from pydantic import (
     BaseModel,
@@ -19,10 +19,12 @@ from pydantic import (
     model_validator,
 )
 
+from throttlewatch.config.durations import MONTH_SECONDS
 from throttlewatch.config.yaml_file import ConfigError, read_yaml
 from throttlewatch.events.delivery import check_destination
 from throttlewatch.limiter.policies import values
 from throttlewatch.limiter.policies.environment import with_overrides
+from throttlewatch.limiter.policies.store_url import parse_store_url
 from throttlewatch.limiter.policies.values import Amount, HeaderName, Limit, Many, Name, Network, PathPattern, Seconds
 
 __all__ = ["ConfigError", "LimiterConfig", "MatchConfig", "PolicyConfig", "json_schema", "load_config"]
@@ -106,9 +108,9 @@ class PolicyConfig(_Section):
     """One limit, and the requests that it applies to."""
 
     limit: Limit
-    """Like `30/minute` or `5/300s`; for concurrency a plain number."""
+    """Like `30/minute`, `5/300s` or `1000/month`; for concurrency a plain number."""
     algorithm: Algorithm = "sliding_window"
-    """How requests are counted."""
+    """How requests are counted. A limit for a month has `fixed_window`."""
     burst: Amount | None = None
     """The size of a token bucket; by default the limit."""
     match: MatchConfig = MatchConfig()
@@ -134,6 +136,16 @@ class PolicyConfig(_Section):
     """Another limit for callers from each named network."""
     max_body: Annotated[int, Field(ge=0, le=2**24)] | None = None
     """Larger bodies, in bytes, are refused with 413."""
+    on_store_error: Annotated[Literal["local", "refuse"], _Word] = "local"
+    """While Redis is away: count on this host, or refuse every request."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _month_is_a_fixed_window(cls, data: Any) -> Any:
+        with suppress(ValueError, TypeError, KeyError):  # The fields' own checks report these.
+            if values.parse_rate(data["limit"]).period == MONTH_SECONDS and data.get("algorithm") is None:
+                return {**data, "algorithm": "fixed_window"}
+        return data
 
     @field_validator("key")
     @classmethod
@@ -153,6 +165,8 @@ class PolicyConfig(_Section):
                 _refuse(place, "a concurrency limit is a plain number, with no period")
             if not concurrent and not rate.period:
                 _refuse(place, f"needs a period, like {rate.amount}/minute, or else `algorithm: concurrency`")
+            if rate.period == MONTH_SECONDS and self.algorithm != "fixed_window":
+                _refuse(place, "a calendar month needs `algorithm: fixed_window`; for a rolling one, write 30d")
         if self.burst and self.algorithm != "token_bucket":
             _refuse(("burst",), "only `algorithm: token_bucket` has a burst")
         if concurrent and (self.costs or self.count == "failures"):
@@ -219,10 +233,10 @@ class LimiterConfig(_Section):
     """An http(s):// or kafka:// URL, or a file path. Without it nothing is sent."""
     snapshot_seconds: Annotated[int, Field(ge=1, le=60)] = 10
     """The interval of request counts. It divides 60."""
-    store: Annotated[str, Field(repr=False)] = "memory"
-    """`memory`, or the URL of Redis or Valkey."""
+    store: Annotated[str, Field(repr=False)] = "host"
+    """`host` for the workers of one server, `memory` for each process alone, or the URL of Redis or Valkey."""
     store_timeout: Annotated[Seconds, Field(ge=0.001, le=30)] = 0.25
-    """How long Redis may take before limits fall back to each process."""
+    """How long Redis may take before limits fall back to each host."""
     lease: Annotated[Seconds, Field(ge=1, le=3600)] = 15.0
     """How long a dead worker's concurrency slots stay taken in Redis."""
     max_keys: Annotated[int, Field(ge=100, le=10**8)] = 250_000
@@ -267,16 +281,9 @@ class LimiterConfig(_Section):
     @field_validator("store")
     @classmethod
     def _check_store(cls, url: str) -> str:
-        if url.lower() == "memory":
-            return "memory"
-        url = re.sub(r"^valkey", "redis", url)
-        try:
-            parts = urlsplit(url)
-            usable = parts.path if parts.scheme == "unix" else parts.hostname and parts.port != 0
-        except ValueError:
-            usable = False
-        if not usable or not url.startswith(("redis://", "rediss://", "unix://")):
-            raise ValueError("write `memory`, or a URL like redis://host:6379/0, rediss://... or unix:///path")
+        if url.lower() in ("host", "memory"):
+            return url.lower()
+        parse_store_url(url)
         return url
 
     @model_validator(mode="after")

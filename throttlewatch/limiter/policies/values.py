@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator, WithJsonSchema
 
-from throttlewatch.config.durations import parse_seconds
+from throttlewatch.config.durations import MONTH_SECONDS, parse_seconds
 from throttlewatch.limiter.policies.ranges import NAMED_RANGES
 
 MAX_LIMIT = 10**9
@@ -22,7 +22,7 @@ Item = TypeVar("Item")
 
 
 class Rate(NamedTuple):
-    """`amount` in `period` seconds. The period of a concurrency limit is 0."""
+    """`amount` in `period` seconds. The period of a concurrency limit is 0, and of a month `MONTH_SECONDS`."""
 
     amount: int
     period: float
@@ -30,7 +30,7 @@ class Rate(NamedTuple):
     def __str__(self) -> str:
         if not self.period:
             return str(self.amount)
-        units = {1.0: "second", 60.0: "minute", 3600.0: "hour", 86_400.0: "day"}
+        units = {1.0: "second", 60.0: "minute", 3600.0: "hour", 86_400.0: "day", MONTH_SECONDS: "month"}
         return f"{self.amount}/{units.get(self.period, f'{self.period:.12g}s')}"
 
 
@@ -45,6 +45,12 @@ def parse_rate(value: object) -> Rate:
         raise ValueError(f"must be from 1 to {MAX_LIMIT:,}; to switch a policy off, write `mode: off`")
     if match[2] is None:
         return Rate(amount, 0.0)
+    if re.search(r"(?:/|\sper\s)\s*[\d.]*\s*M$", str(value).strip().replace("PER", "per")):
+        raise ValueError("`M` could mean a minute or a month: write `minute` or `month`")
+    if months := re.fullmatch(r"\s*([\d.]*)\s*(?:mo|mon|months?)", match[2]):
+        if months[1] not in ("", "1"):
+            raise ValueError("a quota runs for one calendar month, like 1000/month; for longer, write days, like 90d")
+        return Rate(amount, MONTH_SECONDS)
     period = parse_seconds(match[2])
     if not 0.001 <= period <= MAX_PERIOD_SECONDS:
         raise ValueError("the period must be from 1 millisecond to 366 days")
@@ -146,7 +152,7 @@ Limit = Annotated[
     Rate,
     PlainValidator(parse_rate),
     PlainSerializer(str),
-    WithJsonSchema({"type": ["string", "integer"], "minimum": 1, "examples": ["30/minute", "5/300s", 4]}),
+    WithJsonSchema({"type": ["string", "integer"], "minimum": 1, "examples": ["30/minute", "5/300s", "1000/month", 4]}),
 ]
 Amount = Annotated[int, Field(ge=1, le=MAX_LIMIT)]
 Network = Annotated[str, AfterValidator(network)]

@@ -11,6 +11,7 @@ from operator import attrgetter, itemgetter
 from typing import Any
 from zlib import crc32
 
+from throttlewatch.config.durations import MONTH_SECONDS, month_bounds
 from throttlewatch.events import Demand, clip
 
 INTERVAL_SECONDS = 60
@@ -85,6 +86,9 @@ class DemandMeter:
         algorithm, period, refill, keys = self._algorithm, self._period, self._refill_per_second, self._keys
         if algorithm == "sliding_window":
             self._slide(second)
+        opens = second
+        if period == MONTH_SECONDS:
+            opens, period = month_bounds(second)[0], 1  # A window that opened before this month has ended.
         for name, count in asked.items():
             if count <= 0:
                 continue
@@ -94,8 +98,8 @@ class DemandMeter:
                     self._sweep(second)
                 key = keys[name] = _Key(name)
             if algorithm == "fixed_window":
-                if second - key.since >= period:
-                    key.level, key.since = 0, second
+                if opens - key.since >= period:
+                    key.level, key.since = 0, opens
             elif algorithm == "token_bucket":
                 left = key.level - max(0, second - key.since) * refill
                 key.level, key.since = (left if left > 0 else 0), second
@@ -136,6 +140,8 @@ class DemandMeter:
     def _level(self, key: _Key, second: int) -> float:
         if self._algorithm == "token_bucket":
             return max(0, key.level - (second - key.since) * self._refill_per_second)
+        if self._period == MONTH_SECONDS:
+            return key.level if key.since == month_bounds(second)[0] else 0
         if self._algorithm == "sliding_window" or second - key.since < self._period:
             return key.level
         return 0

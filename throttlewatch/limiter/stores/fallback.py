@@ -1,86 +1,198 @@
-"""Two stores as one: a remote store while it answers, and a local one while it does not."""
+"""Two stores as one: a remote store while it answers, and a local one while it does not.
 
+The local store hears every answer, so it carries on from the last known counts, and a refusal that it knows of stands
+even if the remote store loses its data.
+"""
+
+import asyncio
 import logging
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Protocol
+from math import floor
+from secrets import token_hex
 
+from throttlewatch.limiter.algorithms import SECOND_US
 from throttlewatch.limiter.policies.policy import Claim
-from throttlewatch.limiter.stores.protocol import GiveBack, Store, StoreUnavailable
+from throttlewatch.limiter.stores import mirror
+from throttlewatch.limiter.stores.backlog import Backlog
+from throttlewatch.limiter.stores.protocol import Answer, GiveBack, LocalStore, RemoteStore, StoreUnavailable
+from throttlewatch.limiter.stores.recent_refusals import RecentRefusals, fill
 from throttlewatch.limiter.ticker import Ticker
 
 log = logging.getLogger("throttlewatch.limiter")
 
-PROBE_SECONDS = 1.0
-
-
-class RemoteStore(Store, Protocol):
-    """Its decisions, refunds and probes raise `StoreUnavailable` when it cannot answer."""
-
-    def probe(self) -> None: ...
+RECONNECT_SECONDS = 0.25
 
 
 class FallbackStore:
-    in_process = False
+    is_local = False
+    lender = None
 
-    def __init__(self, remote: RemoteStore, local: Store) -> None:
-        self._remote, self._local = remote, local
+    def __init__(self, remote: RemoteStore, local: LocalStore, clock: Callable[[], float]) -> None:
+        self._remote, self._local, self._clock = remote, local, clock
         self.name, self.poll_seconds = remote.name, remote.poll_seconds
-        self._prober = Ticker("throttlewatch-fallback", PROBE_SECONDS, self._probe)
+        self._recovery = Ticker("throttlewatch-fallback", RECONNECT_SECONDS, self._recover)
+        self._refusals, self._backlog = RecentRefusals(), Backlog(remote)
         self._away = self._was_away = False
 
     def take(self, claims: Sequence[Claim], charge: bool) -> GiveBack | None:
-        if claims and not self._away:
-            try:
-                give_back = self._remote.take(claims, charge)
-                return give_back and partial(self._give_back, give_back)
-            except StoreUnavailable as error:
-                self._fall_back(error)
-        return self._local.take(claims, charge)
+        if self._away or not claims:
+            return self._take_locally(claims, charge)
+        if self._refusals and self._refusals.recall(claims, self._now_us()):
+            return None
+        asked_at_us, receipt = self._local.update(mirror.find_refusals, None, claims), _new_receipt(claims)
+        try:
+            answer = self._remote.take(claims, charge, receipt)
+        except StoreUnavailable as error:
+            self._fall_back(error, claims, receipt)
+            return self._take_locally(claims, charge)
+        return self._conclude(claims, answer, asked_at_us, receipt, on_loop=False)
 
     async def atake(self, claims: Sequence[Claim], charge: bool) -> GiveBack | None:
-        if claims and not self._away:
-            try:
-                give_back = await self._remote.atake(claims, charge)
-                return give_back and partial(self._give_back, give_back)
-            except StoreUnavailable as error:
-                self._fall_back(error)
-        return self._local.take(claims, charge)
-
-    def _give_back(self, give_back: GiveBack, claims: Sequence[Claim]) -> Awaitable[object] | None:
+        if self._away or not claims:
+            return self._take_locally(claims, charge)
+        if self._refusals and self._refusals.recall(claims, self._now_us()):
+            return None
+        asked_at_us, receipt = self._local.update(mirror.find_refusals, None, claims), _new_receipt(claims)
         try:
-            return give_back(claims)
+            answer = await self._remote.atake(claims, charge, receipt)
+        except StoreUnavailable as error:
+            self._fall_back(error, claims, receipt)
+            return self._take_locally(claims, charge)
+        except asyncio.CancelledError:
+            if held := [claim for claim in claims if claim.policy.holds]:
+                self._start_giving_back(held, 0, receipt, counted=[])
+            raise
+        return self._conclude(claims, answer, asked_at_us, receipt, on_loop=True)
+
+    def _now_us(self) -> int:
+        return floor(self._clock() * 1e6 + 0.5)
+
+    def _conclude(
+        self, claims: Sequence[Claim], answer: Answer, asked_at_us: int, receipt: bytes, *, on_loop: bool
+    ) -> GiveBack | None:
+        fill(claims, answer.rows, 0)
+        self._local.update(mirror.adopt, (asked_at_us, answer), claims)
+        if answer.charged:
+            return partial(self._give_back, answer.at_us, receipt, on_loop)
+        self._refusals.note(claims, answer.rows, asked_at_us, self._now_us())
+        return None
+
+    def _give_back(
+        self, taken_at_us: int, receipt: bytes, on_loop: bool, claims: Sequence[Claim]
+    ) -> Awaitable[object] | None:
+        if slots := [claim for claim in claims if claim.policy.concurrent]:
+            self._local.update(mirror.uncount, None, slots)
+        counted = [claim for claim in claims if not claim.policy.concurrent]
+        if not all(claim.policy.holds for claim in claims):
+            self._refusals.clear()
+        if self._away:
+            self._give_back_later(claims, receipt, counted)
+            return None
+        if on_loop and _is_on_a_loop():
+            return self._start_giving_back(claims, taken_at_us, receipt, counted)
+        asked_at_us = self._now_us()
+        try:
+            answer = self._remote.give_back(claims, taken_at_us, receipt)
         except StoreUnavailable as error:
             self._fall_back(error)
-            return None
+            self._give_back_later(claims, receipt, counted)
+        else:
+            self._local.update(mirror.adopt, (asked_at_us, answer), claims)
+        return None
 
-    def _fall_back(self, error: Exception) -> None:
-        if not self._away:
-            log.warning("Redis is away (%s). Until it is back, each process applies the limits by itself.", error)
-        self._away = self._was_away = True
-        self._prober.start()
+    def _start_giving_back(
+        self, claims: Sequence[Claim], taken_at_us: int, receipt: bytes, counted: Sequence[Claim]
+    ) -> Awaitable[object]:
+        """`counted` are the claims whose charges the local store has too."""
 
-    def _probe(self) -> None:
-        if self._away:
-            try:
-                self._remote.probe()
-            except StoreUnavailable:
+        def finish(reply: "asyncio.Future[Answer]") -> None:
+            if not reply.cancelled() and (error := reply.exception()) is None:
+                self._local.update(mirror.adopt, (asked_at_us, reply.result()), claims)
                 return
+            if not reply.cancelled():
+                self._fall_back(error)
+            self._give_back_later(claims, receipt, counted)
+
+        asked_at_us, reply = self._now_us(), self._remote.start_giving_back(claims, taken_at_us, receipt)
+        reply.add_done_callback(finish)
+        return asyncio.gather(reply, return_exceptions=True)
+
+    def _give_back_later(self, claims: Sequence[Claim], receipt: bytes, counted: Sequence[Claim]) -> None:
+        self._local.update(mirror.uncount, None, counted)
+        self._backlog.add_refunds(claims, receipt)
+        self._recovery.start()
+
+    def _take_locally(self, claims: Sequence[Claim], charge: bool) -> GiveBack | None:
+        if closed := [claim for claim in claims if claim.policy.config.on_store_error == "refuse"]:
+            self._local.take(closed, False)
+            for claim in closed:
+                claim.wait_us = claim.wait_us or SECOND_US
+                claim.remaining, claim.reset_us = 0, claim.wait_us
+                charge = charge and not claim.policy.enforced
+            claims = [claim for claim in claims if claim not in closed]
+        give_back = self._local.take(claims, charge)
+        failures = [claim for claim in claims if claim.policy.refundable and not claim.wait_us]
+        if give_back is not None and failures and self._backlog.add_charges(failures, receipt := _new_receipt(claims)):
+            return partial(self._give_back_locally, give_back, receipt)
+        return give_back
+
+    def _give_back_locally(self, give_back: GiveBack, receipt: bytes, claims: Sequence[Claim]) -> None:
+        give_back(claims)
+        self._backlog.add_refunds([claim for claim in claims if claim.policy.refundable], receipt)
+
+    def _fall_back(self, error: BaseException | None, claims: Sequence[Claim] = (), receipt: bytes = b"") -> None:
+        """`claims` got no answer. Redis may have charged them all the same."""
+        if not self._away:
+            log.warning("Redis is away (%s). Until it is back, this host applies the limits by itself.", error)
+        self._away = self._was_away = True
+        # Copies, since the local store is about to charge these very claims.
+        self._backlog.add_refunds([Claim(claim.policy, claim.key, claim.cost) for claim in claims], receipt)
+        self._recovery.start()
+
+    def _recover(self) -> None:
+        try:
+            if was_away := self._away:
+                self._remote.reconnect()
+            self._backlog.send()
+        except StoreUnavailable as error:
+            self._fall_back(error)
+            return
+        if was_away:
             self._away = False
             log.warning("Redis is back, and limits are shared again.")
 
     def was_degraded(self) -> bool:
         was_away, self._was_away = self._was_away, self._away
-        return was_away
+        return self._local.was_degraded() or was_away
 
     def after_fork(self) -> None:
-        self._prober.after_fork()
+        self._recovery.after_fork()
         self._remote.after_fork()
         self._local.after_fork()
+        self._backlog = Backlog(self._remote)
         self._away = self._was_away = False
 
     def close(self) -> None:
-        self._prober.stop()
+        self._recovery.stop()
+        with suppress(StoreUnavailable):
+            self._backlog.send()
         self._remote.close()
         self._local.close()
         self._away = False
+
+
+def _new_receipt(claims: Sequence[Claim]) -> bytes:
+    for claim in claims:
+        if claim.policy.holds:
+            return token_hex(12).encode()
+    return b""
+
+
+def _is_on_a_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:  # The handler runs in a thread.
+        return False
+    return True

@@ -1,4 +1,4 @@
-"""Counters in this process."""
+"""Counters in this process, and the steps that every store on this host takes with the policies' tables."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -6,38 +6,52 @@ from functools import partial
 from math import floor
 
 from throttlewatch.limiter.policies.policy import Claim
-from throttlewatch.limiter.stores.protocol import GiveBack
+from throttlewatch.limiter.stores.protocol import Action, Argument, GiveBack, Result
+
+
+def answer(claims: Sequence[Claim], now_us: int, charge: bool) -> int | None:
+    """Fill in every claim, and charge all of them or none. Returns the time if it charged."""
+    for claim in claims:
+        remaining = claim.policy.table.take(claim.key, now_us, claim.cost)
+        if remaining >= 0:
+            claim.wait_us = 0
+        else:
+            claim.wait_us = -remaining
+            charge = charge and not claim.policy.enforced
+    for claim in claims:
+        if not charge and not claim.wait_us:
+            claim.policy.table.give_back(claim.key, now_us, claim.cost)
+        claim.remaining, claim.reset_us = claim.policy.table.peek(claim.key, now_us)
+    return now_us if charge else None
+
+
+def undo(claims: Sequence[Claim], now_us: int, taken_at_us: int) -> None:
+    for claim in claims:
+        claim.policy.table.give_back(claim.key, taken_at_us, claim.cost)
 
 
 class MemoryStore:
     name = "memory"
     poll_seconds = float("inf")
-    in_process = True
+    is_local = True
+    lender = None
 
     def __init__(self, lock: threading.Lock, clock: Callable[[], float]) -> None:
         self._lock, self._clock = lock, clock
 
     def take(self, claims: Sequence[Claim], charge: bool) -> GiveBack | None:
-        self._lock.acquire()
-        try:
-            now = floor(self._clock() * 1e6 + 0.5)
-            for claim in claims:
-                remaining = claim.policy.table.take(claim.key, now, claim.cost)
-                if remaining >= 0:
-                    claim.wait_us = 0
-                else:
-                    claim.wait_us = -remaining
-                    charge = charge and not claim.policy.enforced
-            for claim in claims:
-                if not charge and not claim.wait_us:
-                    claim.policy.table.give_back(claim.key, now, claim.cost)
-                claim.remaining, claim.reset_us = claim.policy.table.peek(claim.key, now)
-        finally:
-            self._lock.release()
-        return partial(give_back_to_tables, self._lock, now) if charge else None
+        taken_at_us = self.update(answer, charge, claims)
+        return None if taken_at_us is None else partial(self.update, undo, taken_at_us)
 
     async def atake(self, claims: Sequence[Claim], charge: bool) -> GiveBack | None:
         return self.take(claims, charge)
+
+    def update(self, action: Action[Argument, Result], argument: Argument, claims: Sequence[Claim]) -> Result:
+        self._lock.acquire()
+        try:
+            return action(claims, floor(self._clock() * 1e6 + 0.5), argument)
+        finally:
+            self._lock.release()
 
     def was_degraded(self) -> bool:
         return False
@@ -47,9 +61,3 @@ class MemoryStore:
 
     def close(self) -> None:
         pass
-
-
-def give_back_to_tables(lock: threading.Lock, taken_at_us: int, claims: Sequence[Claim]) -> None:
-    with lock:
-        for claim in claims:
-            claim.policy.table.give_back(claim.key, taken_at_us, claim.cost)

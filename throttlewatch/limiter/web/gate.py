@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from throttlewatch.config.durations import MONTH_SECONDS
 from throttlewatch.limiter.admission import ReadHeader
 from throttlewatch.limiter.core import Limiter
 from throttlewatch.limiter.decision import Decision, Response
@@ -25,7 +26,7 @@ log = logging.getLogger("throttlewatch.limiter")
 Absolute = Callable[[Request], Mapping[str, Any]]
 """Gives a caller's limits that are not rates, such as a number of servers, for the limits endpoint."""
 
-_UNITS = {1: "SECOND", 60: "MINUTE", 3600: "HOUR", 86_400: "DAY"}
+_UNITS = {1: "SECOND", 60: "MINUTE", 3600: "HOUR", 86_400: "DAY", MONTH_SECONDS: "MONTH"}
 _MOST_COUNTERS_SHOWN = 20
 
 
@@ -122,7 +123,7 @@ class Gate:
         for claim in lowest.values():
             policy, match = claim.policy, claim.policy.config.match
             available = datetime.fromtimestamp(math.ceil(now + claim.wait_us / 1e6) if claim.wait_us else int(now), UTC)
-            unit = "CONCURRENT" if policy.concurrent else _UNITS.get(policy.period, f"{policy.period:g}s")  # type: ignore[call-overload]
+            unit = "CONCURRENT" if policy.concurrent else _UNITS.get(policy.period, f"{policy.period:g}s")
             resources.setdefault((match.regex or match.path or "/", match.as_regex), []).extend(
                 {
                     "verb": verb,

@@ -77,17 +77,8 @@ def test_a_lease_outlives_its_term_while_the_worker_lives_and_ends_with_it(build
     assert wait_for(lambda: limiter.hit("p", "k"))
 
 
-@pytest.fixture(params=["threads", "event loop"])
-def hit(request):
-    with asyncio.Runner() as runner:
-        if request.param == "threads":
-            yield lambda limiter, key: limiter.hit("p", key)
-        else:
-            yield lambda limiter, key: runner.run(limiter.ahit("p", key))
-
-
 @pytest.mark.parametrize("fault", ["stopped", "hung", "read-only"])
-def test_limits_go_on_per_process_while_redis_is_away(build, server, hit, fault, tmp_path, caplog, clock):
+def test_limits_go_on_while_redis_is_away(build, server, hit, fault, tmp_path, caplog, clock):
     limiter = build(THREE, store=server.url, events=str(tmp_path / "events.jsonl"))
     client = redis.Redis.from_url(server.url)
     begin, end = {

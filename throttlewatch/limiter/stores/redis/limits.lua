@@ -1,17 +1,22 @@
 -- All of one request's policies, atomically and on the server's clock. The arithmetic is that of algorithms.py.
 --
--- KEYS     a counter for each claim
+-- KEYS     a counter for each claim; the set of counters that refunds have reopened; the request's receipt, if any
 -- ARGV[1]  'take', 'look', 'give' or 'renew'
--- ARGV[2]  the request's lease id; for 'renew', an id for each key follows from here, then the lease's length
--- ARGV[3]  for each claim, eight packed doubles (see TERMS); for a concurrency policy the period is the lease's length
--- ARGV[4]  for 'give', when the claims were taken
+-- ARGV[2]  the receipt's name, which also names the request's leases
+-- ARGV[3]  for each claim, nine packed doubles (see TERMS); for a concurrency policy the period is the lease's length
+-- ARGV[4]  for 'give', when the claims were taken; else the time at which the caller stops waiting, or 0
+-- ARGV[5]  for each claim, the wait of a refusal that the caller knows of, as a packed double; or nothing
 -- Reply    packed 64-bit integers: the time, then the wait, what remains and the reset time of each claim
+--
+-- For 'renew', KEYS are concurrency counters, and from ARGV[2] come a lease for each and then the leases' length.
 local time = redis.call('TIME')
 local now = time[1] * 1000000 + time[2]
 local action, lease = ARGV[1], ARGV[2]
+local taken_at -- Of the charge that is being given back.
 local spread = unpack
 local pack, unpack, ceil, floor, max, min = struct.pack, struct.unpack, math.ceil, math.floor, math.max, math.min
-local TERMS = '<dddddddd' -- algorithm, enforced, limit, period, capacity, step, token_ticks, cost
+local TERMS = '<ddddddddd' -- algorithm, enforced, refundable, limit, period, capacity, step, token_ticks, cost
+local MINUTE, DAY, UPHELD = 60000000, 86400000000, -1
 
 local function ttl(microseconds)
   return ceil(microseconds / 1000) + 1000
@@ -19,22 +24,42 @@ end
 
 -- Each algorithm returns wait, remaining and reset. It charges only for 'take', which follows a 'look' that had room.
 
-local function fixed_window(action, key, state, limit, period, _, _, _, cost)
-  local opened, used = now, 0
+local function window(opens, ended, action, key, state, limit, period, cost)
+  local opened, used = opens, 0
   if state then
     opened, used = unpack('<dd', state)
-    if now - opened >= period then opened, used = now, 0 end
+    if ended(opened) then opened, used = opens, 0 end
   end
   local reset = opened + period - now
   if action == 'look' then
     return used + cost > limit and reset or 0, max(0, limit - used), used > 0 and reset or 0
   elseif action == 'give' then
-    if opened > tonumber(ARGV[4]) then return end
+    if opened > taken_at then return end
     cost = -cost
   end
   used = used + cost
   if used > 0 then redis.call('SET', key, pack('<dd', opened, used), 'PX', ttl(reset)) else redis.call('DEL', key) end
   return 0, limit - used, reset
+end
+
+local function fixed_window(action, key, state, limit, period, _, _, _, cost)
+  return window(now, function(opened) return now - opened >= period end, action, key, state, limit, period, cost)
+end
+
+-- The day on which a month begins, with months counted from March of the year 0, so that a leap day ends its year.
+local function first_day(month)
+  local year = floor(month / 12)
+  local leap_days = floor(year / 4) - floor(year / 100) + floor(year / 400)
+  return 365 * year + leap_days + floor((153 * (month % 12) + 2) / 5) - 719468
+end
+
+local function calendar_month(action, key, state, limit, _, _, _, _, cost)
+  local today = floor(now / DAY)
+  local month = floor((today + 719468) / 30.436875) + 1
+  while first_day(month) > today do month = month - 1 end
+  local start = first_day(month) * DAY
+  local period = first_day(month + 1) * DAY - start
+  return window(start, function(opened) return opened ~= start end, action, key, state, limit, period, cost)
 end
 
 -- The state is the total, then a time and a cost for each entry, oldest first.
@@ -62,7 +87,6 @@ local function sliding_window(action, key, state, limit, period, _, grain, _, co
   if oldest then at, count = unpack('<dd', state, position) end
   local newest = at
   if action == 'give' then
-    local taken_at = tonumber(ARGV[4])
     if not oldest or oldest > stamp(taken_at) or newest < taken_at then return end
     while position > first and unpack('<d', state, position - 16) >= taken_at do position = position - 16 end
     at, count = unpack('<dd', state, position)
@@ -105,7 +129,7 @@ local function concurrency(action, key, _, limit, period)
     redis.call('ZREMRANGEBYSCORE', key, '-inf', now)
   end
   local remaining = max(0, limit - redis.call('ZCARD', key))
-  return action == 'look' and remaining == 0 and 1000000 or 0, remaining, 0
+  return remaining == 0 and not redis.call('ZSCORE', key, lease) and 1000000 or 0, remaining, 0
 end
 
 if action == 'renew' then
@@ -117,25 +141,75 @@ if action == 'renew' then
   return ''
 end
 
-local algorithms = {fixed_window, sliding_window, token_bucket, concurrency}
-local states = redis.call('MGET', spread(KEYS))
+local algorithms = {fixed_window, sliding_window, token_bucket, concurrency, calendar_month}
+local claims = #ARGV[3] / 72
+local reopened, receipt = KEYS[claims + 1], KEYS[claims + 2]
+local states = redis.call('MGET', spread(KEYS, 1, claims))
+local reply = {pack('<i8', now)}
+
+local function terms(i)
+  return unpack(TERMS, ARGV[3], i * 72 - 71)
+end
+
 local function run(action, i)
-  local algorithm, enforced, limit, period, capacity, step, token_ticks, cost = unpack(TERMS, ARGV[3], i * 64 - 63)
-  return enforced, algorithms[algorithm](action, KEYS[i], states[i], limit, period, capacity, step, token_ticks, cost)
+  local algorithm, _, _, limit, period, capacity, step, token_ticks, cost = terms(i)
+  return algorithms[algorithm](action, KEYS[i], states[i], limit, period, capacity, step, token_ticks, cost)
 end
 
+local function keep(key, microseconds)
+  if redis.call('PTTL', key) < ttl(microseconds) then redis.call('PEXPIRE', key, ttl(microseconds)) end
+end
+
+-- A receipt holds, by counter, when a refundable charge was taken; or 0 if its refund came first.
 if action == 'give' then
-  for i = 1, #KEYS do run('give', i) end
-  return ''
+  for i = 1, claims do
+    local refundable = select(3, terms(i)) == 1
+    taken_at = tonumber(refundable and (redis.call('HGET', receipt, KEYS[i]) or 0) or ARGV[4])
+    if refundable and taken_at == 0 then
+      redis.call('HSET', receipt, KEYS[i], 0)
+      keep(receipt, MINUTE)
+    else
+      local _, remaining, reset = run('look', i)
+      if remaining == 0 and reset > 0 then
+        redis.call('ZADD', reopened, now + reset, KEYS[i])
+        redis.call('ZREMRANGEBYSCORE', reopened, '-inf', now)
+        keep(reopened, reset)
+      end
+      run('give', i)
+      if refundable then redis.call('HDEL', receipt, KEYS[i]) end
+      states[i] = redis.call('MGET', KEYS[i])[1]
+    end
+    reply[i + 1] = pack('<i8i8i8', run('look', i))
+  end
+  return table.concat(reply)
 end
 
-local reply, room, admitted = {pack('<i8', now)}, {}, action == 'take'
-for i = 1, #KEYS do
-  local enforced, wait, remaining, reset = run('look', i)
-  reply[i + 1], room[i] = pack('<i8i8i8', wait, remaining, reset), wait == 0
+if ARGV[4] ~= '0' and now > tonumber(ARGV[4]) then return reply[1] end
+
+local room, admitted = {}, action == 'take'
+for i = 1, claims do
+  local _, enforced, refundable = terms(i)
+  local wait, remaining, reset = run('look', i)
+  local known = ARGV[5] ~= '' and unpack('<d', ARGV[5], i * 8 - 7) or 0
+  if refundable == 1 and receipt and redis.call('HEXISTS', receipt, KEYS[i]) == 1 then
+    wait = 0
+  else
+    if known > 0 and remaining > 0 and tonumber(redis.call('ZSCORE', reopened, KEYS[i]) or 0) < now then
+      wait, remaining, reset = max(wait, known), UPHELD, known
+    end
+    room[i] = wait == 0
+  end
+  reply[i + 1] = pack('<i8i8i8', wait, remaining, reset)
   if wait > 0 and enforced == 1 then admitted = false end
 end
-for i = 1, #KEYS do
-  if admitted and room[i] then reply[i + 1] = pack('<i8i8i8', select(2, run('take', i))) end
+for i = 1, claims do
+  if admitted and room[i] then
+    local _, _, refundable, _, period = terms(i)
+    reply[i + 1] = pack('<i8i8i8', run('take', i))
+    if refundable == 1 then
+      redis.call('HSET', receipt, KEYS[i], string.format('%.0f', now))
+      keep(receipt, min(max(period, MINUTE), DAY))
+    end
+  end
 end
 return table.concat(reply)

@@ -1,0 +1,182 @@
+"""Counters that the processes of one parent share. The algorithms' own tests run on this store too."""
+
+import errno
+import fcntl
+import multiprocessing
+import os
+import signal
+import stat
+import subprocess
+import sys
+from time import time
+
+import pytest
+
+from tests.support.limiter import admitted
+from throttlewatch.events import Heartbeat
+from throttlewatch.limiter import Limiter
+from throttlewatch.limiter.stores.host import directory, shared_file
+
+fork = multiprocessing.get_context("fork")
+RATES = ["fixed_window", "sliding_window", "token_bucket"]
+
+
+def in_children(count, work):
+    results = fork.SimpleQueue()
+    children = [fork.Process(target=lambda: results.put(work())) for _ in range(count)]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join()
+    assert [child.exitcode for child in children] == [0] * count
+    return [results.get() for _ in children]
+
+
+@pytest.fixture
+def own_directory(tmp_path, monkeypatch):
+    """Keeps the test's files apart, and starts no process to remove them."""
+    monkeypatch.setattr(directory, "_base", lambda: tmp_path)
+    monkeypatch.setattr(directory, "_remove_after_exit", lambda *_: None)
+    return lambda: next(tmp_path.glob("throttlewatch-counters-*"))
+
+
+@pytest.mark.parametrize("algorithm", RATES)
+def test_four_processes_admit_exactly_the_limit_and_keep_what_their_parent_counted(build, algorithm):
+    limiter = build({"p": {"algorithm": algorithm, "limit": "900/day"}}, clock=time)
+    limiter.hit("p", "k", 100)
+    assert sum(in_children(4, lambda: admitted(lambda: limiter.hit("p", "k"), 600))) == 800
+
+
+def test_a_lone_process_counts_in_its_memory_and_heartbeats_name_the_store(build, sink, own_directory, tmp_path):
+    limiter = build({"p": {"limit": "3/hour"}}, sink)
+
+    def store_in_heartbeat():
+        limiter.hit("p", "k")
+        limiter.close()
+        return sink.of(Heartbeat)[-1].store
+
+    assert (store_in_heartbeat(), list(tmp_path.iterdir())) == ("memory", [])
+    assert in_children(1, store_in_heartbeat) == ["host"]
+    assert limiter.engine.rules.policies["p"].immediate
+
+
+def test_the_memory_store_stays_per_process(build):
+    limiter = build({"p": {"limit": "3/hour"}}, store="memory")
+    assert in_children(2, lambda: admitted(lambda: limiter.hit("p", "k"), 5)) == [3, 3]
+
+
+def test_two_limiters_of_one_service_stay_apart_as_in_one_process():
+    def work():
+        limiters = [Limiter({"service": "twice", "policies": {"p": {"limit": "3/hour"}}}) for _ in range(2)]
+        return [admitted(lambda one=one: one.hit("p", "k"), 5) for one in limiters]
+
+    assert sorted(map(sum, zip(*in_children(3, work), strict=True))) == [3, 3]
+
+
+def test_a_killed_worker_s_slots_come_back_and_a_living_one_s_do_not(build, as_worker):
+    limiter, taken = build({"p": {"algorithm": "concurrency", "limit": 3}}), fork.Event()
+    mine = limiter.hit("p", "k")
+    worker = fork.Process(target=lambda: admitted(lambda: limiter.hit("p", "k"), 5) and (taken.set(), signal.pause()))
+    worker.start()
+    try:
+        assert taken.wait(60)
+        assert not limiter.hit("p", "k")
+        mine.release()
+        assert admitted(lambda: limiter.hit("p", "k"), 5) == 1
+    finally:
+        worker.kill()
+        worker.join()
+    assert admitted(lambda: limiter.hit("p", "k"), 5) == 2
+
+
+def test_a_queued_request_finds_a_slot_that_another_worker_frees(build, as_worker):
+    limiter, taken = build({"p": {"algorithm": "concurrency", "limit": 1, "queue": 1}}), fork.Event()
+
+    def hold_briefly():
+        with limiter.hit("p", "k"):
+            taken.set()
+            fork.Event().wait(0.2)
+
+    worker = fork.Process(target=hold_briefly)
+    worker.start()
+    assert taken.wait(60)
+    assert limiter.hit("p", "k")
+    worker.join()
+
+
+@pytest.mark.parametrize("algorithm", RATES)
+def test_a_worker_on_a_new_limit_keeps_what_others_used_under_the_old(tmp_path, clock, as_worker, algorithm):
+    def write(limit):
+        path.write_text(f"service: {tmp_path.name}\npolicies: {{p: {{algorithm: {algorithm}, limit: {limit}}}}}")
+
+    path = tmp_path / "limits.yaml"
+    write("7/day")
+    with Limiter.from_file(path, clock=clock) as limiter:
+        assert in_children(1, lambda: admitted(lambda: limiter.hit("p", "k"), 10)) == [7]
+        write("11/day")
+        limiter.reload()
+        assert admitted(lambda: limiter.hit("p", "k"), 10) == 4
+
+
+@pytest.mark.parametrize("algorithm", RATES)
+def test_a_flood_of_keys_is_capped_and_frees_nobody(build, clock, as_worker, own_directory, algorithm):
+    limiter = build({"p": {"algorithm": algorithm, "limit": "2/day"}}, max_keys=1000)
+    for number in range(150):
+        admitted(lambda number=number: limiter.hit("p", f"refused-{number}"), 3)
+    for number in range(20_000):
+        clock.advance(0.001)
+        assert limiter.hit("p", f"once-{number}")
+    assert not any(limiter.hit("p", f"refused-{number}") for number in range(150))
+    assert next(own_directory().iterdir()).stat().st_size < 1.1 * 2**20
+    assert not limiter.engine.rules.policies["p"].table.states
+
+
+def test_the_files_are_private_and_hold_no_caller_s_name(build, as_worker, own_directory):
+    build({"p": {"limit": "3/hour"}}).hit("p", "ann@example.org")
+    (file,) = own_directory().iterdir()
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (own_directory(), file)] == [0o700, 0o600]
+    assert b"ann@example" not in file.read_bytes()
+
+
+@pytest.mark.parametrize("fault", ["open to others", "a link"])
+def test_a_directory_that_others_could_use_is_refused_and_reported(
+    build, as_worker, own_directory, tmp_path, caplog, fault
+):
+    path, elsewhere = tmp_path / directory._name(os.getpid()), tmp_path / "elsewhere"
+    elsewhere.mkdir(mode=0o700)
+    path.symlink_to(elsewhere) if fault == "a link" else (path.mkdir(), path.chmod(0o777))
+    limiter = build({"p": {"limit": "3/hour"}})
+    assert admitted(lambda: limiter.hit("p", "k"), 5) == 3
+    assert list(path.iterdir()) == []
+    assert "so it counts by itself" in caplog.text
+    assert [limiter.engine.store.was_degraded() for _ in range(2)] == [True, True]
+
+
+def test_a_full_file_system_frees_nobody_and_fails_no_request(build, as_worker, own_directory, monkeypatch, caplog):
+    def no_space(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    limiter = build({"p": {"limit": "3/hour"}, "later": {"limit": "3/hour"}})
+    admitted(lambda: limiter.hit("p", "locked"), 3)
+    limiter.hit("p", "begun")
+    monkeypatch.setattr(shared_file.SharedFile, "_grow", no_space)
+    monkeypatch.setattr("throttlewatch.limiter.stores.host.counters._SWEEP_BATCH", 4)
+    assert all(limiter.hit("p", str(number)) for number in range(17_000))
+    assert [admitted(lambda key=key: limiter.hit("p", key), 5) for key in ("locked", "begun", "new")] == [0, 2, 3]
+    assert admitted(lambda: limiter.hit("later", "k"), 5) == 3
+    assert caplog.text.count("No space left on device") == 1
+    assert limiter.engine.store.was_degraded()
+
+
+def test_a_new_server_removes_what_dead_ones_left_and_nothing_else(build, as_worker, own_directory, tmp_path):
+    gone = subprocess.Popen([sys.executable, "-S", "-c", ""])
+    gone.wait()
+    dead, in_use = (tmp_path / f"{directory._prefix()}{namespace}-1-{gone.pid}" for namespace in (1, 2))
+    between_workers = tmp_path / directory._name(os.getppid())
+    for path in (dead, in_use, between_workers):
+        path.mkdir(mode=0o700)
+    descriptor = os.open(in_use, os.O_RDONLY)
+    fcntl.flock(descriptor, fcntl.LOCK_SH)
+    build({"p": {"limit": "3/hour"}}).hit("p", "k")
+    os.close(descriptor)
+    assert [path.exists() for path in (dead, in_use, between_workers)] == [False, True, True]
