@@ -2,6 +2,7 @@ import email
 import email.policy
 
 import pytest
+import requests
 from aiosmtpd.controller import Controller
 
 from tests.support.alerting import Hook, Watch
@@ -42,3 +43,15 @@ def inbox():
     server.start()
     yield inbox
     server.stop()
+
+
+@pytest.fixture
+def chat(hook, monkeypatch):
+    """Whatever Apprise posts goes to the local webhook, and to no real service."""
+    original = requests.Session.request
+    monkeypatch.setattr(
+        requests.Session,
+        "request",
+        lambda session, method, url, **options: original(session, method, hook.url, **options),
+    )
+    return hook

@@ -13,7 +13,6 @@ from datetime import UTC, datetime
 
 import httpx
 import pytest
-import requests
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -51,11 +50,11 @@ ALERT = Alert(
 )
 
 
-def notice(kind="firing", still_firing=1, **fields):
+def notice(kind="firing", incident="", **fields):
     if kind == "resolved":
         fields = {"state": "resolved", "resolved_at": at(65), **fields}
     alert = replace(ALERT, **fields)
-    return Notice("key-1", "soc", alert.rule, "One client keeps being refused.", kind, [alert], 1, still_firing)
+    return Notice("key-1", "soc", alert.rule, "One client keeps being refused.", kind, [alert], 1, incident)
 
 
 def deliver(message, **receiver):
@@ -135,18 +134,6 @@ def test_email(inbox, client):
     assert "150 refusals in 1h" in mail.get_content()
 
 
-@pytest.fixture
-def chat(hook, monkeypatch):
-    """Whatever Apprise posts goes to the local webhook, and to no real service."""
-    original = requests.Session.request
-    monkeypatch.setattr(
-        requests.Session,
-        "request",
-        lambda session, method, url, **options: original(session, method, hook.url, **options),
-    )
-    return hook
-
-
 @pytest.mark.parametrize(
     "url", ["slack://T1JJ3T3L2/A1BRTD4JD/made0up0token", "workflow://127.0.0.1:9/abcdef/signature"]
 )
@@ -156,13 +143,42 @@ def test_a_client_id_mentions_nobody_in_slack_or_teams(chat, url):
     assert not re.search(rb'<!|@everyone|<at>|"mention"|https://x.example', chat.calls[0].body)
 
 
-def test_a_pagerduty_incident_closes_with_its_last_alert(chat):
-    for message in (notice(), notice("resolved", still_firing=1), notice("resolved", still_firing=0)):
-        deliver(message, apprise="pagerduty://integration@key")
+@pytest.mark.parametrize(
+    ("query", "incident", "key"),
+    [
+        ("", "1a2b", "throttlewatch/client-throttles/1a2b"),
+        ("?dedup=prod", "1a2b", "prod/throttlewatch/client-throttles/1a2b"),
+        ("?dedup=prod", "", "throttlewatch/client-throttles"),  # One that 0.1.0 opened.
+    ],
+)
+def test_a_pagerduty_incident_is_opened_and_closed_under_one_key(chat, query, incident, key):
+    for kind in ("firing", "resolved"):
+        deliver(notice(kind, incident), apprise=f"pagerduty://integration@key{query}")
     assert [(call.json["event_action"], call.json["dedup_key"]) for call in chat.calls] == [
-        ("trigger", "throttlewatch/client-throttles"),
-        ("resolve", "throttlewatch/client-throttles"),
+        ("trigger", key),
+        ("resolve", key),
     ]
+
+
+@pytest.mark.parametrize("url", ["pagerduty://integration@key", "slack://T1JJ3T3L2/A1BRTD4JD/made0up0token"])
+def test_an_apprise_service_is_retried_when_it_says_and_given_up_when_it_objects(chat, url):
+    for answer, expected in [((429, {"Retry-After": "90"}), (False, 90_000)), ((400, {}), (True, 0))]:
+        chat.answers = [answer]
+        with pytest.raises(DeliveryError, match=f"^answered {answer[0]}$") as caught:
+            deliver(notice(), apprise=url)
+        assert (caught.value.permanent, caught.value.retry_after_ms) == expected
+
+
+@pytest.mark.parametrize(
+    ("labels", "link"),
+    [
+        ({"target": "ann@example.org"}, "/events?{}&target=ann%40example.org"),
+        ({"client": "", "policy": "p"}, "/?{}&policy=p"),
+    ],
+)
+def test_the_dashboard_link_leads_to_what_the_alert_is_about(labels, link):
+    period = "from=2026-06-01T11:00:00Z&to=2026-06-01T12:15:00Z"
+    assert messages.moment_link(replace(ALERT, labels=labels), DASHBOARD) == DASHBOARD + link.format(period)
 
 
 def test_a_long_message_is_cut_to_fit_and_keeps_its_link(chat):

@@ -16,7 +16,7 @@ from tests.support.services import free_port
 from throttlewatch import ThrottlewatchError
 from throttlewatch.state import StateUnavailable, migrations, transfer
 from throttlewatch.state.database import PostgresState, SqliteState
-from throttlewatch.state.records import Action, Episode, Silence
+from throttlewatch.state.records import Action, Attempt, Episode, Silence, StoredNotice
 from throttlewatch.state.schema import all_tables, metadata
 from throttlewatch.state.settings import StateSettings
 from throttlewatch.state.tables import actions, alerts, checkpoints, notices, silences
@@ -36,7 +36,8 @@ def fill(state):
     with state.writing() as db:
         alerts.add(db, map(episode, range(3)), "{}")
         alerts.acknowledge(db, episode(1).id, NOON, "ann")
-        notices.add(db, "soc", "rule", "firing", b"body", [episode(1).id], 2**41)
+        added = notices.add(db, StoredNotice(0, "soc", "rule", "firing", 2**41), b"body", [episode(1).id])
+        notices.add_attempts(db, added, [Attempt(NOON, "answered 503")])
         silences.add(db, Silence("a", {"client": "c"}, "why\0", "ann", NOON, NOON))
         actions.add(db, Action(NOON, "ann", "silence", "a", "detail"))
         checkpoints.save(db, "count", Count(7))
@@ -121,7 +122,7 @@ def test_more_alerts_than_a_statement_has_parameters(state):
     with state.writing() as db:
         alerts.add(db, many, "{}")
         alerts.add(db, many[:2], "{}")
-        notices.add(db, "soc", "rule", "firing", b"", [one.id for one in many], 1)
+        notices.add(db, StoredNotice(0, "soc", "rule", "firing", 1), b"", [one.id for one in many])
         assert len(notices.latest(db, [f"{number:016x}" for number in range(70_000)])) == len(many)
         alerts.delete(db, (one.id for one in many[1:]))
         assert notices.latest(db, (one.id for one in many)).keys() == {many[0].id}
@@ -135,7 +136,7 @@ def test_a_copy_there_and_back_keeps_every_row_and_the_numbering(state, tmp_path
     assert contents(back) == contents(state) == contents(source)
     assert transfer.copy(source, state) is None
     with state.writing() as db:
-        notices.add(db, "soc", "rule", "resolved", b"", [], 1)
+        notices.add(db, StoredNotice(0, "soc", "rule", "resolved", 1), b"")
         assert [notice.kind for notice in notices.pending(db)] == ["firing", "resolved"]
 
 

@@ -133,6 +133,7 @@ class Watch:
         return went_well
 
     def deliver(self):
+        self.service.campaign()
         self.service.report_own_faults()
         for name in self.settings.receivers:
             self.service.deliver(name)

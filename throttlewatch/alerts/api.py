@@ -5,6 +5,7 @@ import re
 import secrets
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from datetime import datetime, timedelta
@@ -16,8 +17,9 @@ from throttlewatch.alerts.evaluation.backtest import backtest
 from throttlewatch.alerts.evaluation.breaches import Scanner
 from throttlewatch.alerts.evaluation.health import HEALTH_LABELS
 from throttlewatch.alerts.evaluation.progress import load_progress
-from throttlewatch.alerts.records import Alert, Chart, Delivery, Pending, as_alert
-from throttlewatch.alerts.rules.kinds import CountRule, HealthRule, RatioRule, Rule, SqlRule
+from throttlewatch.alerts.notify import ledger
+from throttlewatch.alerts.records import Alert, Chart, Pending, as_alert
+from throttlewatch.alerts.rules.kinds import CountRule, HealthRule, RatioRule, Rule, SqlRule, rule_from_json
 from throttlewatch.alerts.rules.reloading import RulesInForce
 from throttlewatch.alerts.settings import SEVERITIES, AlertSettings, parse_duration
 from throttlewatch.analytics.engine.store import EventStore, StoreUnavailable
@@ -27,8 +29,8 @@ from throttlewatch.analytics.queries.alerting.selection import EVERY_ORIGIN
 from throttlewatch.config.yaml_file import ConfigError
 from throttlewatch.state.database import Transaction
 from throttlewatch.state.leadership import election
-from throttlewatch.state.records import Action, Episode, Silence, StoredNotice
-from throttlewatch.state.tables import actions, alerts, notices, silences
+from throttlewatch.state.records import Action, Episode, Silence
+from throttlewatch.state.tables import actions, alerts, silences
 from throttlewatch.times import HOUR_MS, SECOND_MS, iso, to_milliseconds, to_time
 
 HISTORY_ORIGINS = ("import", "replay")
@@ -86,6 +88,16 @@ class AlertApi:
     def firing(self) -> list[Alert]:
         return _newest_first(self._live(_END_OF_TIME_MS, _END_OF_TIME_MS))
 
+    def firing_counts(self) -> Counter[tuple[str, str]]:
+        """By rule and severity."""
+        with self.state.reading() as db:
+            return Counter((one.rule, one.severity) for one, *_ in alerts.active(db, _END_OF_TIME_MS))
+
+    def delivery_counts(self) -> dict[str, ledger.DeliveryCounts]:
+        """By receiver."""
+        with self.state.reading() as db:
+            return ledger.delivery_counts(db, self._settings.receivers, self._now_ms())
+
     def pending(self) -> list[Pending]:
         with self.state.reading() as db:
             rules = load_progress(db).rules
@@ -107,9 +119,15 @@ class AlertApi:
             Scanner(self._store, HISTORY_ORIGINS, [], {}).describe(rule, [episode])
         return as_alert(episode, history=True) if episode else None
 
+    def rule_of(self, alert: Alert) -> Rule | None:
+        """As it was when the alert fired. For history, and for an alert of 0.1.0, as it is now."""
+        with self.state.reading() as db:
+            definition = None if alert.history else alerts.rule_definition(db, alert.id)
+        return rule_from_json(definition) if definition else self._rule(alert.rule)
+
     def chart(self, alert: Alert) -> Chart | None:
-        """None for a health alert, and for one whose rule is gone or now has other labels."""
-        rule = self._rule(alert.rule)
+        """By the rule as it was when the alert fired. None for a health alert."""
+        rule = self.rule_of(alert)
         if (
             rule is None
             or isinstance(rule, HealthRule)
@@ -244,15 +262,12 @@ class AlertApi:
                 list(filter(None, [alerts.get(db, alert_id)])) if alert_id else alerts.active(db, start_ms + 1, end_ms)
             )
             in_force = silences.in_force(db, self._now())
-            latest = notices.latest(db, (alert.episode.id for alert in stored))
-
-        def silenced(episode: Episode) -> bool:
-            return not episode.resolved and any(silence.covers(episode.all_labels) for silence in in_force)
-
+            silenced = {one.id for one, *_ in stored if any(silence.covers(one.all_labels) for silence in in_force)}
+            deliveries = ledger.deliveries(db, (one.id for one, *_ in stored), silenced, with_attempts=bool(alert_id))
         found = {alert.id: alert for alert in self._copies(start_ms, end_ms, alert_id)}
         for alert in stored:
-            deliveries = [_as_delivery(notice) for notice in latest[alert.episode.id].values()]
-            found[alert.episode.id] = as_alert(alert, silenced=silenced(alert.episode), deliveries=deliveries)
+            is_silenced = alert.episode.id in silenced and not alert.episode.resolved
+            found[alert.episode.id] = as_alert(alert, silenced=is_silenced, deliveries=deliveries[alert.episode.id])
         return list(found.values())
 
     def _copies(self, start_ms: int, end_ms: int, alert_id: str | None = None) -> list[Alert]:
@@ -289,14 +304,6 @@ def _newest_first(found: list[Alert]) -> list[Alert]:
 
 def _is_id(text: str) -> bool:
     return bool(re.fullmatch(r"[0-9a-f]{16}", text))
-
-
-def _as_delivery(notice: StoredNotice) -> Delivery:
-    if notice.finished_at_ms is None:
-        status, delivered_at = "retrying" if notice.attempts else "queued", None
-    else:
-        status, delivered_at = ("failed", None) if notice.error else ("delivered", to_time(notice.finished_at_ms))
-    return Delivery(notice.receiver, notice.kind, status, notice.attempts, delivered_at, notice.error)
 
 
 def _check_text(what: str, text: str) -> None:

@@ -4,20 +4,42 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
-from throttlewatch.state.records import Episode, StoredAlert, matchable
+from throttlewatch.state.records import Attempt, Episode, NoticeKind, NotSent, Outcome, StoredAlert, matchable
 from throttlewatch.times import to_time
+
+DeliveryStatus = Literal["queued", "retrying", Outcome]
+
+NOT_SENT: dict[NotSent, str] = {
+    "silenced": "Not sent, because it was silenced.",
+    "unrouted": "Not sent, because the first of the routes that it matches names no receiver.",
+    "no_receivers": "Not sent, because the settings file names no receiver.",
+    "grouping": "Not sent yet. It will go out together with other alerts of its rule.",
+}
+_EXPLANATIONS = {
+    "failed": "The receiver never got this notice.",
+    "held": "A silence held this notice back.",
+    "skipped": "Its PagerDuty incident stays open for other alerts.",
+}
 
 
 @dataclass(frozen=True)
 class Delivery:
-    """The latest notice about one alert to one receiver."""
+    """One notice about an alert to one receiver."""
 
     receiver: str
-    notice: str  # firing, reminder or resolved
-    status: str  # queued, retrying, delivered or failed
+    notice: NoticeKind
+    status: DeliveryStatus
     attempts: int
     delivered_at: datetime | None
     error: str
+    queued_at: datetime
+    next_attempt_at: datetime | None
+    idempotency_key: str
+    attempt_log: list[Attempt] = field(compare=False)  # Only when one alert is asked for.
+
+    @property
+    def explanation(self) -> str:
+        return _EXPLANATIONS.get(self.status, "")
 
 
 @dataclass(frozen=True)
@@ -39,7 +61,8 @@ class Alert:
     acknowledged_at: datetime | None = None
     acknowledged_by: str = ""
     silenced: bool = False
-    deliveries: list[Delivery] = field(default_factory=list)
+    deliveries: list[Delivery] = field(default_factory=list)  # Every notice, by receiver and then oldest first.
+    not_sent: NotSent = ""
 
     @property
     def acknowledged(self) -> bool:
@@ -48,6 +71,20 @@ class Alert:
     @property
     def all_labels(self) -> dict[str, str]:
         return matchable(self.rule, self.severity, self.labels)
+
+    @property
+    def delivery_statuses(self) -> dict[str, DeliveryStatus]:
+        """One word for each receiver. A later success does not hide a notice that never came."""
+        made = [one for one in self.deliveries if one.status != "skipped"]
+        made.sort(key=lambda one: (one.status == "retrying", one.status == "failed"))
+        return {one.receiver: one.status for one in made}
+
+    @property
+    def why_not_sent(self) -> str:
+        """Empty if it has a notice."""
+        if self.history:
+            return "Not sent, because imported and replayed history pages nobody."
+        return NOT_SENT.get(self.not_sent, "" if self.deliveries else "This state database has no notice of it.")
 
 
 @dataclass(frozen=True)
@@ -89,5 +126,6 @@ def as_alert(source: Episode | StoredAlert, **more: Any) -> Alert:
         top=episode.top,
         acknowledged_at=stored.acknowledged_at,
         acknowledged_by=stored.acknowledged_by,
+        not_sent=stored.not_sent,
         **more,
     )

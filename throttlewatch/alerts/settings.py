@@ -87,6 +87,10 @@ class Receiver(BaseModel):
     send_resolved: bool = True
     timeout: Annotated[Duration, Field(gt=0)] = 10 * SECOND_MS
 
+    @property
+    def is_pagerduty(self) -> bool:
+        return bool(self.apprise and self.apprise.get_secret_value().strip().lower().startswith("pagerduty:"))
+
     @field_validator("syslog")
     @classmethod
     def _is_syslog_url(cls, url: str | None) -> str | None:

@@ -5,13 +5,15 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
+import msgspec
 
-from throttlewatch.alerts.records import Alert
+from throttlewatch.alerts.records import Alert, Delivery
 from throttlewatch.cli.options import TIME, with_settings
 from throttlewatch.cli.output import print_json, print_table
 from throttlewatch.text import counted, printable
@@ -93,7 +95,7 @@ def list_(settings: "Settings", start: datetime | None, form: str) -> None:
 @_format
 @with_settings
 def show(settings: "Settings", alert_id: str, form: str) -> None:
-    """Show one alert, with who was refused most and how its delivery went."""
+    """Show one alert, with who was refused most and each of its notices."""
     with _alert_api(settings) as alert_api:
         alert = _found(alert_api, alert_id)
     if form == "json":
@@ -102,8 +104,12 @@ def show(settings: "Settings", alert_id: str, form: str) -> None:
     facts = dict(zip(["rule", "labels", "fired_at", "resolved_at", "summary"], _row(alert), strict=True))
     facts |= {"severity": alert.severity, "runbook": alert.runbook, "acknowledged_by": alert.acknowledged_by}
     facts |= {f"top {field}": ", ".join(f"{name} ({n:,})" for name, n in top) for field, top in alert.top.items()}
-    facts |= {f"error of {delivery.receiver}": delivery.error for delivery in alert.deliveries}
-    print_table(["id", alert.id], (fact for fact in (facts | {"notes": _notes(alert)}).items() if fact[1]))
+    facts |= {"notes": _notes(alert), "delivery": alert.why_not_sent}
+    print_table(["id", alert.id], (fact for fact in facts.items() if fact[1]))
+    if alert.deliveries:
+        click.echo()
+        rows = (row for delivery in alert.deliveries for row in _ledger_rows(delivery))
+        print_table(["receiver", "notice", "status", "at", "detail"], rows)
 
 
 @alerts.command()
@@ -147,12 +153,15 @@ def send_test(settings: "Settings", receiver: str) -> None:
         raise click.ClickException(f"no receiver is named {printable(receiver)}; the settings have: {known}")
     key, now = uuid.uuid4(), datetime.now(UTC).replace(microsecond=0)
     alert = Alert(key.hex[:16], "throttlewatch-test", {}, "info", "firing", now, None, "This is a test", 1, 0)
-    notice = Notice(str(key), receiver, alert.rule, "Nothing is wrong.", "firing", [alert], 1, 1)
+    notice = Notice(str(key), receiver, alert.rule, "Nothing is wrong.", "firing", [alert], 1, key.hex[:12])
+    over = msgspec.structs.replace(notice, kind="resolved", alerts=[replace(alert, state="resolved", resolved_at=now)])
+    opens_an_incident = settings.receivers[receiver].is_pagerduty
     try:
-        receivers.send(settings.receivers[receiver], notice, settings.public_url, round(time.time() * 1000))
+        for one in [notice, over] if opens_an_incident else [notice]:
+            receivers.send(settings.receivers[receiver], one, settings.public_url, round(time.time() * 1000))
     except receivers.DeliveryError as error:
         raise click.ClickException(f"{receiver} did not take the test: {error}") from None
-    click.echo(f"Sent a test alert to {receiver}.")
+    click.echo(f"Sent a test alert to {receiver}{', and resolved it' if opens_an_incident else ''}.")
 
 
 @alerts.command()
@@ -252,4 +261,16 @@ def _row(alert: Alert) -> list[str]:
 
 def _notes(alert: Alert) -> str:
     marks = [name for name in ("history", "late", "acknowledged", "silenced") if getattr(alert, name)]
-    return ", ".join(marks + [f"{delivery.receiver}: {delivery.status}" for delivery in alert.deliveries])
+    statuses = [f"{receiver}: {status}" for receiver, status in alert.delivery_statuses.items()]
+    return ", ".join(
+        marks + statuses + ([alert.not_sent.replace("_", " ")] if alert.not_sent not in ("", *marks) else [])
+    )
+
+
+def _ledger_rows(delivery: Delivery) -> Iterator[list[str]]:
+    """The notice, and below it each attempt."""
+    detail = [delivery.explanation, delivery.error if delivery.status != "failed" or not delivery.attempt_log else ""]
+    detail += [f"(next attempt at {iso(delivery.next_attempt_at)})" if delivery.next_attempt_at else ""]
+    yield [delivery.receiver, delivery.notice, delivery.status, iso(delivery.queued_at), " ".join(filter(None, detail))]
+    for number, attempt in enumerate(delivery.attempt_log, delivery.attempts - len(delivery.attempt_log) + 1):
+        yield ["", "", f"  attempt {number}", iso(attempt.at), attempt.error or "taken"]

@@ -8,6 +8,8 @@ import msgspec
 
 Labels = tuple[tuple[str, str], ...]
 NoticeKind = Literal["firing", "reminder", "resolved"]
+Outcome = Literal["delivered", "failed", "held", "skipped"]
+NotSent = Literal["", "silenced", "unrouted", "no_receivers", "grouping"]
 
 
 def matchable(rule: str, severity: str, labels: dict[str, str]) -> dict[str, str]:
@@ -51,19 +53,39 @@ class StoredAlert(NamedTuple):
     acknowledged_at: datetime | None = None
     acknowledged_by: str = ""
     uncopied_changes: int = 0  # That ClickHouse has not had.
+    not_sent: NotSent = ""  # Why it has no notice.
 
 
 class StoredNotice(NamedTuple):
-    """A notice in the outbox, without its body. Once it is finished, an `error` means that it was given up."""
+    """A notice, without its body. It is pending until it has an `outcome`."""
 
     id: int
     receiver: str
     rule: str
     kind: NoticeKind
     created_at_ms: int
+    idempotency_key: str = ""
+    incident: str = ""  # For PagerDuty: the one that it opens or belongs to.
+    alert_count: int = 1
+    late: bool = False  # It announces alerts that were raised from late events.
     attempts: int = 0
+    next_attempt_at_ms: int = 0
     finished_at_ms: int | None = None
-    error: str = ""
+    outcome: Outcome | None = None
+    error: str = ""  # Of the last attempt.
+
+
+class LedgerEntry(NamedTuple):
+    """One notice about one alert."""
+
+    notice: StoredNotice
+    held: bool
+
+
+@dataclass(frozen=True)
+class Attempt:
+    at: datetime
+    error: str  # Empty if the receiver took the notice.
 
 
 @dataclass(frozen=True)

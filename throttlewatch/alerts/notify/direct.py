@@ -11,10 +11,10 @@ import msgspec
 from throttlewatch.alerts.notify import outbox
 from throttlewatch.alerts.notify.sender import Sender
 from throttlewatch.alerts.settings import AlertSettings
-from throttlewatch.state.database import MemoryState
+from throttlewatch.state.database import MemoryState, StateDatabase
 from throttlewatch.state.leadership import Term
 from throttlewatch.state.records import Episode
-from throttlewatch.state.tables import alerts
+from throttlewatch.state.tables import alerts, notices
 
 
 class DirectRule(NamedTuple):
@@ -59,6 +59,28 @@ class DirectNotifier:
         """Send a receiver its due notices, up to the first failure. Each receiver is for one thread at a time."""
         while self._rules and self._senders[receiver].send_next(self._term):
             pass
+
+    def archive(self, state: StateDatabase) -> None:
+        """Move the alerts that are over and done with, and their ledgers, to the state database."""
+        if not self._rules:
+            return
+        with self._term.state.reading() as db:
+            ledger = notices.ledger(db, (one.id for one, *_ in alerts.everything(db)))
+            busy = {one.id for one, *_ in alerts.unsettled(db)}
+            busy |= {alert_id for alert_id, own in ledger.items() if not all(one.notice.outcome for one in own)}
+            over = [alert for alert in alerts.everything(db) if alert.episode.id not in busy]
+            attempts = notices.attempts(db, (one.notice.id for own in ledger.values() for one in own))
+        for alert in over:
+            alert_id = alert.episode.id
+            with state.writing() as db:
+                if not alerts.get(db, alert_id):
+                    alerts.add(db, [alert.episode], None)
+                    alerts.mark_settled(db, [alert_id])
+                    alerts.mark_not_sent(db, {alert_id: alert.not_sent})
+                    for notice, _ in ledger[alert_id]:
+                        notices.add_attempts(db, notices.add(db, notice, None, [alert_id]), attempts[notice.id])
+            with self._term.writing() as db:
+                alerts.delete(db, [alert_id])
 
 
 def _start(rule: DirectRule, summary: str, now_ms: int) -> Episode:

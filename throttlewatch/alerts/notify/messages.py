@@ -14,6 +14,7 @@ from throttlewatch.times import iso, to_milliseconds
 
 LISTED_IN_TEXT = 10
 _TOP_NAMES = {"client": "clients", "ip": "addresses", "endpoint": "endpoints"}
+_CALLER_PAGES = {"client": "offender", "ip": "offender", "target": "events"}
 _REFUSERS = ("service", "policy")
 _TIME = "%Y-%m-%d %H:%M:%S UTC"
 _MARGIN = timedelta(minutes=15)
@@ -38,7 +39,7 @@ class Notice(msgspec.Struct):
     kind: NoticeKind
     alerts: list[Alert]
     total: int
-    still_firing: int  # The rule's alerts that the receiver knows to be firing, once it has this.
+    incident: str = ""  # For PagerDuty. The notices of 0.1.0 have none: theirs is the rule's one incident.
 
     @property
     def status(self) -> str:
@@ -71,13 +72,14 @@ def alert_link(alert: Alert, public_url: str) -> str:
 
 
 def moment_link(alert: Alert, public_url: str) -> str:
-    """The dashboard around the time of an alert, showing its offender or its policy."""
+    """The dashboard around the time of an alert, showing its offender, its account or its policy."""
     start, end = (time.replace(microsecond=0) for time in (alert.fired_at, alert.resolved_at or alert.fired_at))
     period = {"from": iso(start - 4 * _MARGIN), "to": iso(end + _MARGIN)}
-    offender = next(({name: alert.labels[name]} for name in ("client", "ip") if name in alert.labels), None)
-    scope = {name: alert.labels[name] for name in ("service", "policy", "endpoint") if name in alert.labels}
-    query = urlencode(period | (offender or scope), safe=":", quote_via=quote)
-    return f"{public_url.rstrip('/')}/{'offender' if offender else ''}?{query}"
+    named = {name: value for name, value in alert.labels.items() if value}
+    caller = next(({name: named[name]} for name in _CALLER_PAGES if name in named), {})
+    scope = {name: named[name] for name in ("service", "policy", "endpoint") if name in named}
+    query = urlencode(period | (caller or scope), safe=":", quote_via=quote)
+    return f"{public_url.rstrip('/')}/{_CALLER_PAGES[next(iter(caller))] if caller else ''}?{query}"
 
 
 def _since(notice: Notice, alert: Alert) -> str:

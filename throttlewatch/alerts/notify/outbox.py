@@ -1,6 +1,5 @@
 """Puts notices into the state database, where they stay until a sender has dealt with them."""
 
-import uuid
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -8,9 +7,10 @@ import msgspec
 
 from throttlewatch.alerts.notify import planning
 from throttlewatch.alerts.notify.messages import Notice
-from throttlewatch.alerts.records import as_alert
-from throttlewatch.alerts.settings import AlertSettings
+from throttlewatch.alerts.records import Alert, as_alert
+from throttlewatch.alerts.settings import AlertSettings, Receiver
 from throttlewatch.state.database import Transaction
+from throttlewatch.state.records import StoredAlert, StoredNotice
 from throttlewatch.state.tables import alerts, notices, silences
 from throttlewatch.times import HOUR_MS, to_time
 
@@ -41,21 +41,38 @@ def enqueue(db: Transaction, settings: AlertSettings, rules: Sequence[Described]
         now_ms,
     )
     alerts.mark_settled(db, plan.settled)
+    alerts.mark_not_sent(db, plan.not_sent)
     descriptions = {rule.name: rule.description for rule in rules}
-    for name, rule, kind, group, still_firing in plan.notices:
-        receiver = settings.receivers[name]
-        listed = [
-            as_alert(one) for one in (group if receiver.alertmanager or receiver.syslog else group[:LISTED_ALERTS])
-        ]
+    for key, name, rule, kind, incident, late, group in plan.notices:
+        receiver, alert_ids = settings.receivers[name], [alert.episode.id for alert in group]
+        if receiver.alertmanager and kind == "reminder":  # It is refreshed every few minutes.
+            notices.forget_reminders(db, name, alert_ids)
         notice = Notice(
-            str(uuid.uuid4()), name, rule, descriptions.get(rule, ""), kind, listed, len(group), still_firing
+            key, name, rule, descriptions.get(rule, ""), kind, listed(group, receiver), len(group), incident
         )
-        notices.add(db, name, rule, kind, msgspec.json.encode(notice), [one.episode.id for one in group], now_ms)
+        add(db, notice, now_ms, alert_ids, late)
     for queued in notices.pending(db):
         if queued.receiver not in settings.receivers:
-            notices.finish(db, queued.id, queued.attempts, now_ms, "the receiver was removed from the settings")
+            notices.finish(
+                db, queued.id, "failed", queued.attempts, now_ms, "the receiver was removed from the settings"
+            )
+
+
+def add(db: Transaction, notice: Notice, now_ms: int, alert_ids: Sequence[str] = (), late: bool = False) -> None:
+    """Queue one notice. It is entered in the ledgers of these stored alerts."""
+    stored = StoredNotice(
+        0, notice.receiver, notice.rule, notice.kind, now_ms, notice.key, notice.incident, notice.total, late
+    )
+    notices.add(db, stored, msgspec.json.encode(notice), alert_ids)
+
+
+def listed(group: Sequence[StoredAlert], receiver: Receiver) -> list[Alert]:
+    """The first of the group, or all for a receiver that keeps alerts one by one."""
+    return [as_alert(alert) for alert in (group if receiver.alertmanager or receiver.syslog else group[:LISTED_ALERTS])]
 
 
 def failing_receivers(db: Transaction, now_ms: int) -> dict[str, str]:
-    """The last error of each receiver that has a notice to retry, or that refused one for good in the last hour."""
-    return {notice.receiver: notice.error for notice in notices.failed(db, now_ms - HOUR_MS)}
+    """The last error of each receiver that has a notice to retry, or that has taken none since it refused one."""
+    given_up = {notice.receiver: notice for notice in notices.failed_since(db, now_ms - HOUR_MS) if notice.attempts}
+    unrecovered = [notice for notice in given_up.values() if not notices.delivered_after(db, notice)]
+    return {notice.receiver: notice.error for notice in unrecovered + notices.pending(db) if notice.error}

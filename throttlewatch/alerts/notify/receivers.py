@@ -1,4 +1,4 @@
-"""Hands one notice to one receiver. Retries are the outbox's job.
+"""Hands one notice to one receiver. Retries are the sender's job.
 
 Receivers' URLs are secrets, and libraries quote them freely. So errors here are worded from a status or a kind of
 exception alone, and the libraries' own logging is muted while they work for us.
@@ -27,6 +27,7 @@ from throttlewatch.alerts.notify import messages
 from throttlewatch.alerts.notify.messages import Notice
 from throttlewatch.alerts.settings import Receiver
 from throttlewatch.times import SECOND_MS, to_time
+from throttlewatch.workarounds import http_responses
 
 ALERTMANAGER_EXPIRY = timedelta(minutes=10)
 _MESSAGE_REFUSED = {HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY}
@@ -170,15 +171,18 @@ def _apprise_service(receiver: Receiver) -> apprise.NotifyBase:
 
 def _notify(receiver: Receiver, notice: Notice, public_url: str) -> None:
     service = _apprise_service(receiver)
-    if isinstance(service, NotifyPagerDuty):  # One incident for a rule, closed with its last alert.
-        if notice.kind == "resolved" and notice.still_firing:
-            return
-        service.action, service.dedup = "map", f"throttlewatch/{notice.rule}"
-    taken = apprise.Apprise(service).notify(
-        title=messages.title(notice),
-        body=messages.text(notice, public_url),
-        notify_type=_NOTIFY_TYPES["resolved" if notice.kind == "resolved" else notice.severity],
-        body_format=apprise.NotifyFormat.TEXT,
-    )
+    if isinstance(service, NotifyPagerDuty):
+        parts = [notice.incident and service.dedup, "throttlewatch", notice.rule, notice.incident]
+        service.action, service.dedup = "map", "/".join(filter(None, parts))
+    with http_responses() as responses:
+        taken = apprise.Apprise(service).notify(
+            title=messages.title(notice),
+            body=messages.text(notice, public_url),
+            notify_type=_NOTIFY_TYPES["resolved" if notice.kind == "resolved" else notice.severity],
+            body_format=apprise.NotifyFormat.TEXT,
+        )
     if not taken:
+        for response in reversed(responses):
+            if not response.ok:
+                _check(response)
         raise DeliveryError(f"the {service.service_name} service could not be reached, or refused the message")

@@ -4,14 +4,19 @@ import logging
 from collections.abc import Callable
 from typing import NamedTuple
 
+import msgspec
+
 from throttlewatch.alerts.notify import receivers
-from throttlewatch.alerts.notify.outbox import decode_notice
+from throttlewatch.alerts.notify.messages import Notice
+from throttlewatch.alerts.notify.outbox import decode_notice, listed
+from throttlewatch.alerts.notify.planning import worst_first
 from throttlewatch.alerts.notify.receivers import DeliveryError
 from throttlewatch.alerts.settings import AlertSettings
+from throttlewatch.state.database import Transaction
 from throttlewatch.state.leadership import Term
-from throttlewatch.state.records import StoredNotice
-from throttlewatch.state.tables import notices
-from throttlewatch.times import HOUR_MS, MINUTE_MS, SECOND_MS
+from throttlewatch.state.records import Attempt, LedgerEntry, StoredNotice
+from throttlewatch.state.tables import alerts, notices, silences
+from throttlewatch.times import HOUR_MS, MINUTE_MS, SECOND_MS, to_time
 
 LONGEST_BACK_OFF_MS = 5 * MINUTE_MS
 ATTEMPTS_IF_REFUSED = 3
@@ -19,7 +24,7 @@ ATTEMPTS_IF_REFUSED = 3
 log = logging.getLogger(__name__)
 
 
-class _Attempt(NamedTuple):
+class _Result(NamedTuple):
     term: Term
     notice: StoredNotice
     at_ms: int
@@ -33,42 +38,80 @@ class Sender:
     """
 
     def __init__(self, name: str, settings: AlertSettings, clock_ms: Callable[[], int]) -> None:
-        self._name, self._settings, self._clock_ms = name, settings, clock_ms
-        self._unrecorded: _Attempt | None = None
+        self._name, self._receiver, self._public_url = name, settings.receivers[name], settings.public_url
+        self._clock_ms = clock_ms
+        self._unrecorded: _Result | None = None
 
     def send_next(self, term: Term) -> bool:
-        """Try the next due notice, and return whether to go on. Raises `StateUnavailable` and `LeadershipLost`."""
+        """Deal with the next due notice, and return whether to go on. Raises `StateUnavailable`, `LeadershipLost`."""
         # While the state can be read but not written, a notice that was sent would be due again and again.
         if not (self._unrecorded and self._unrecorded.term is term):
-            self._unrecorded = self._attempt(term)
-        if not (attempt := self._unrecorded):
-            return False
-        _record(attempt)
-        self._unrecorded = None
-        return attempt.failure is None
+            with term.state.reading() as db:
+                if not (queued := notices.next_due(db, self._name, self._clock_ms())):
+                    return False
+                notice, to_hold = decode_notice(notices.body(db, queued.id)), self._to_hold(db, queued)
+                closes = self._receiver.is_pagerduty and queued.kind == "resolved"
+                left = notices.left_in_incident(db, queued) if closes else 0
+            if to_hold or left:
+                with term.writing() as db:
+                    if to_hold:
+                        self._hold(db, queued, notice, to_hold)
+                    else:
+                        notices.finish(db, queued.id, "skipped", queued.attempts, self._clock_ms())
+                return True
+            if not term.is_current:
+                return False
+            failure = self._send(queued, notice)
+            self._unrecorded = _Result(term, queued, self._clock_ms(), failure)
+        _record(self._unrecorded)
+        result, self._unrecorded = self._unrecorded, None
+        return result.failure is None
 
-    def _attempt(self, term: Term) -> _Attempt | None:
-        with term.state.reading() as db:
-            if not (queued := notices.next_due(db, self._name, self._clock_ms())):
-                return None
-            notice = decode_notice(notices.body(db, queued.id))
-        if not term.is_current:
-            return None
+    def _to_hold(self, db: Transaction, queued: StoredNotice) -> list[str]:
+        """The alerts that have been silenced since the notice was queued, and the ends of those held before."""
+        if queued.kind == "resolved":
+            carried = notices.ledger(db, notices.alert_ids(db, queued.id))
+            return [alert_id for alert_id, entries in carried.items() if _start_was_held(entries, queued)]
+        in_force = silences.in_force(db, to_time(self._clock_ms()))
+        if not in_force or (self._receiver.alertmanager and queued.kind == "reminder"):
+            return []
+        episodes = (alert.episode for alert in alerts.with_ids(db, notices.alert_ids(db, queued.id)))
+        return [one.id for one in episodes if any(silence.covers(one.all_labels) for silence in in_force)]
+
+    def _hold(self, db: Transaction, queued: StoredNotice, notice: Notice, alert_ids: list[str]) -> None:
+        """Planning takes these alerts for unsent, and queues them again if they outlast the silence."""
+        notices.hold(db, queued.id, alert_ids)
+        if rest := worst_first(alerts.with_ids(db, notices.alert_ids(db, queued.id))):
+            notice.alerts, notice.total = listed(rest, self._receiver), len(rest)
+            notices.rewrite(db, queued.id, msgspec.json.encode(notice))
+        else:
+            notices.finish(db, queued.id, "held", queued.attempts, self._clock_ms())
+
+    def _send(self, queued: StoredNotice, notice: Notice) -> DeliveryError | None:
         try:
-            receivers.send(self._settings.receivers[self._name], notice, self._settings.public_url, self._clock_ms())
+            receivers.send(self._receiver, notice, self._public_url, self._clock_ms())
         except DeliveryError as error:
             message = "the receiver %s did not take a notice of %s (attempt %d): %s"
             log.warning(message, self._name, queued.rule, queued.attempts + 1, error)
-            return _Attempt(term, queued, self._clock_ms(), error)
-        return _Attempt(term, queued, self._clock_ms(), None)
+            return error
+        return None
 
 
-def _record(attempt: _Attempt) -> None:
-    term, notice, at_ms, failure = attempt
+def _start_was_held(entries: list[LedgerEntry], end: StoredNotice) -> bool:
+    earlier = [one for one in entries if one.notice.receiver == end.receiver and one.notice.id < end.id]
+    starts = [one for one in earlier if one.notice.kind == "firing"]
+    return bool(starts) and starts[-1].held
+
+
+def _record(result: _Result) -> None:
+    term, notice, at_ms, failure = result
     attempts = notice.attempts + 1
     with term.writing() as db:
-        if failure is None or (failure.permanent and attempts >= ATTEMPTS_IF_REFUSED):
-            notices.finish(db, notice.id, attempts, at_ms, str(failure or ""))
+        notices.add_attempts(db, notice.id, [Attempt(to_time(at_ms), str(failure or ""))])
+        if failure is None:
+            notices.finish(db, notice.id, "delivered", attempts, at_ms)
+        elif failure.permanent and attempts >= ATTEMPTS_IF_REFUSED:
+            notices.finish(db, notice.id, "failed", attempts, at_ms, str(failure))
         else:
             back_off_ms = min(SECOND_MS * 2 ** min(attempts, 20), LONGEST_BACK_OFF_MS)
             wait_ms = max(back_off_ms, min(failure.retry_after_ms, HOUR_MS))

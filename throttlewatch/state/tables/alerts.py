@@ -1,12 +1,12 @@
 """Alerts, firing and resolved."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
 
-from throttlewatch.state.records import Episode, StoredAlert
+from throttlewatch.state.records import Episode, NotSent, StoredAlert
 from throttlewatch.state.schema import Json, Moment, Text, in_batches, metadata
 
 table = sa.Table(
@@ -23,6 +23,7 @@ table = sa.Table(
     sa.Column("acknowledged_by", Text, nullable=False, default=""),
     sa.Column("settled", sa.Boolean, nullable=False, default=False),  # Resolved, with nothing left to send.
     sa.Column("uncopied_changes", sa.Integer, nullable=False, default=1),
+    sa.Column("not_sent", Text, nullable=False, default=""),
     sa.Index("alerts_by_end", "resolved", "resolves_at_ms"),
     sa.Index("alerts_by_settled", "settled"),
     sa.Index("alerts_by_uncopied_changes", "uncopied_changes"),
@@ -32,12 +33,16 @@ _update_one = table.update().where(_c.id == sa.bindparam("alert"))
 
 
 def _select(db: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[StoredAlert]:
-    query = sa.select(_c.episode, _c.acknowledged_at_ms, _c.acknowledged_by, _c.uncopied_changes).where(*conditions)
-    return [StoredAlert(*row) for row in db.execute(query)]
+    query = sa.select(_c.episode, _c.acknowledged_at_ms, _c.acknowledged_by, _c.uncopied_changes, _c.not_sent)
+    return [StoredAlert(*row) for row in db.execute(query.where(*conditions))]
 
 
 def get(db: sa.Connection, alert_id: str) -> StoredAlert | None:
     return next(iter(_select(db, _c.id == alert_id)), None)
+
+
+def with_ids(db: sa.Connection, alert_ids: Iterable[str]) -> list[StoredAlert]:
+    return [alert for batch in in_batches(alert_ids) for alert in _select(db, _c.id.in_(batch))]
 
 
 def everything(db: sa.Connection) -> list[StoredAlert]:
@@ -120,6 +125,12 @@ def acknowledge(db: sa.Connection, alert_id: str, at: datetime, by: str) -> bool
 def mark_settled(db: sa.Connection, alert_ids: Iterable[str]) -> None:
     for batch in in_batches(alert_ids):
         db.execute(table.update().where(_c.id.in_(batch)).values(settled=True))
+
+
+def mark_not_sent(db: sa.Connection, reasons: Mapping[str, NotSent]) -> None:
+    for reason in set(reasons.values()):
+        for batch in in_batches(alert_id for alert_id, own in reasons.items() if own == reason):
+            db.execute(table.update().where(_c.id.in_(batch)).values(not_sent=reason))
 
 
 def mark_copied(db: sa.Connection, copied: Sequence[StoredAlert]) -> None:

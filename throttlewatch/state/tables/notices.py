@@ -1,12 +1,12 @@
-"""The outbox: each notice, and which was the latest about an alert to a receiver."""
+"""The outbox, which is also the ledger: each notice, the alerts that it is about, and each attempt to deliver it."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Sequence
 
 import sqlalchemy as sa
 
-from throttlewatch.state.records import NoticeKind, StoredNotice
-from throttlewatch.state.schema import SERIAL, Text, in_batches, metadata
+from throttlewatch.state.records import Attempt, LedgerEntry, Outcome, StoredNotice
+from throttlewatch.state.schema import SERIAL, Moment, Text, in_batches, metadata
 from throttlewatch.state.tables import alerts
 
 table = sa.Table(
@@ -16,33 +16,51 @@ table = sa.Table(
     sa.Column("receiver", Text, nullable=False),
     sa.Column("rule", Text, nullable=False),
     sa.Column("kind", Text, nullable=False),
+    sa.Column("idempotency_key", Text, nullable=False),
+    sa.Column("incident", Text, nullable=False),
     sa.Column("body", sa.LargeBinary),  # Dropped once the notice is finished.
+    sa.Column("alert_count", sa.Integer, nullable=False),
+    sa.Column("late", sa.Boolean, nullable=False),
     sa.Column("created_at_ms", sa.BigInteger, nullable=False),
-    sa.Column("next_attempt_at_ms", sa.BigInteger, nullable=False, default=0),
-    sa.Column("attempts", sa.Integer, nullable=False, default=0),
+    sa.Column("next_attempt_at_ms", sa.BigInteger, nullable=False),
+    sa.Column("attempts", sa.Integer, nullable=False),
     sa.Column("finished_at_ms", sa.BigInteger),
-    sa.Column("error", Text, nullable=False, default=""),
+    sa.Column("outcome", Text),
+    sa.Column("error", Text, nullable=False),
     sa.Index("notices_by_end", "finished_at_ms"),
     sa.Index("notices_by_start", "created_at_ms"),
     sqlite_autoincrement=True,
 )
-_latest = sa.Table(
-    "latest_notices",
+_about = sa.Table(
+    "notice_alerts",
     metadata,
     sa.Column("alert", Text, sa.ForeignKey(alerts.table.c.id, ondelete="CASCADE"), primary_key=True),
-    sa.Column("receiver", Text, primary_key=True),
-    sa.Column("notice", sa.BigInteger, nullable=False),
+    sa.Column("notice", sa.BigInteger, sa.ForeignKey(table.c.id, ondelete="CASCADE"), primary_key=True),
+    sa.Column("held", sa.Boolean, nullable=False, default=False),  # A silence took the alert out of the notice.
+    sa.Index("notice_alerts_by_notice", "notice"),
+)
+_attempts = sa.Table(
+    "notice_attempts",
+    metadata,
+    sa.Column("id", SERIAL, primary_key=True),
+    sa.Column("notice", sa.BigInteger, sa.ForeignKey(table.c.id, ondelete="CASCADE"), nullable=False),
+    sa.Column("at_ms", Moment, nullable=False),
+    sa.Column("error", Text, nullable=False),
+    sa.Index("notice_attempts_by_notice", "notice"),
 )
 _c = table.c
-_RECORD = [_c[name] for name in StoredNotice._fields]
 _is_pending = _c.finished_at_ms.is_(None)
-
-LatestNotices = dict[str, dict[str, StoredNotice]]
-"""By alert id, and then by receiver."""
+_linked = _about.join(table)
+_counts = _about.c.held == sa.false()
 
 
 def _select(db: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[StoredNotice]:
-    return [StoredNotice(*row) for row in db.execute(sa.select(*_RECORD).where(*conditions).order_by(_c.id))]
+    query = sa.select(*(_c[name] for name in StoredNotice._fields)).where(*conditions).order_by(_c.id)
+    return [StoredNotice(*row) for row in db.execute(query)]
+
+
+def _by_id(db: sa.Connection, notice_ids: Iterable[int]) -> dict[int, StoredNotice]:
+    return {notice.id: notice for batch in in_batches(set(notice_ids)) for notice in _select(db, _c.id.in_(batch))}
 
 
 def pending(db: sa.Connection) -> list[StoredNotice]:
@@ -53,18 +71,49 @@ def created_between(db: sa.Connection, start_ms: int, end_ms: int) -> list[Store
     return _select(db, _c.created_at_ms.between(start_ms, end_ms))
 
 
-def failed(db: sa.Connection, since_ms: int) -> list[StoredNotice]:
-    """The notices that are being retried, and those given up since then."""
-    return _select(db, _is_pending | (_c.finished_at_ms > since_ms), _c.error != "", _c.attempts > 0)
+def failed_since(db: sa.Connection, since_ms: int) -> list[StoredNotice]:
+    return _select(db, _c.finished_at_ms > since_ms, _c.outcome == "failed")
 
 
-def latest(db: sa.Connection, alert_ids: Iterable[str]) -> LatestNotices:
-    found: LatestNotices = defaultdict(dict)
-    query = sa.select(_latest.c.alert, *_RECORD).join_from(_latest, table, _latest.c.notice == _c.id)
-    for batch in in_batches(alert_ids):
-        for alert, *fields in db.execute(query.where(_latest.c.alert.in_(batch)).order_by(_latest.c.receiver)):
-            notice = StoredNotice(*fields)
-            found[alert][notice.receiver] = notice
+def delivered_after(db: sa.Connection, earlier: StoredNotice) -> bool:
+    """Whether its receiver has taken another notice since this one was finished."""
+    later = (_c.finished_at_ms >= earlier.finished_at_ms) & (
+        (_c.finished_at_ms > earlier.finished_at_ms) | (_c.id > earlier.id)
+    )
+    taken = sa.exists().where(later, _c.receiver == earlier.receiver, _c.outcome == "delivered")
+    return bool(db.scalar(sa.select(taken)))
+
+
+def latest(db: sa.Connection, alert_ids: Iterable[str]) -> defaultdict[str, dict[str, StoredNotice]]:
+    """The last notice that carries each alert, by alert and then by receiver."""
+    query = sa.select(_about.c.alert, sa.func.max(_c.id)).select_from(_linked).group_by(_about.c.alert, _c.receiver)
+    query = query.where(_counts)
+    links = [row for batch in in_batches(alert_ids) for row in db.execute(query.where(_about.c.alert.in_(batch)))]
+    stored = _by_id(db, (notice_id for _, notice_id in links))
+    found: defaultdict[str, dict[str, StoredNotice]] = defaultdict(dict)
+    for alert_id, notice_id in links:
+        found[alert_id][stored[notice_id].receiver] = stored[notice_id]
+    return found
+
+
+def ledger(db: sa.Connection, alert_ids: Iterable[str]) -> defaultdict[str, list[LedgerEntry]]:
+    """Every notice about each alert, oldest first."""
+    query = _about.select().order_by(_about.c.notice)
+    links = [row for batch in in_batches(alert_ids) for row in db.execute(query.where(_about.c.alert.in_(batch)))]
+    stored = _by_id(db, (link.notice for link in links))
+    found: defaultdict[str, list[LedgerEntry]] = defaultdict(list)
+    for alert_id, notice_id, held in links:
+        found[alert_id].append(LedgerEntry(stored[notice_id], held))
+    return found
+
+
+def attempts(db: sa.Connection, notice_ids: Iterable[int]) -> defaultdict[int, list[Attempt]]:
+    """By notice, oldest first."""
+    found: defaultdict[int, list[Attempt]] = defaultdict(list)
+    for batch in in_batches(notice_ids):
+        rows = db.execute(_attempts.select().where(_attempts.c.notice.in_(batch)).order_by(_attempts.c.id))
+        for _, notice_id, at, error in rows:
+            found[notice_id].append(Attempt(at, error))
     return found
 
 
@@ -81,14 +130,32 @@ def body(db: sa.Connection, notice_id: int) -> bytes:
     return found
 
 
-def add(
-    db: sa.Connection, receiver: str, rule: str, kind: NoticeKind, body: bytes, alert_ids: Collection[str], now_ms: int
-) -> None:
-    queued = table.insert().values(receiver=receiver, rule=rule, kind=kind, body=body, created_at_ms=now_ms)
-    notice_id = db.execute(queued.returning(_c.id)).scalar_one()
+def alert_ids(db: sa.Connection, notice_id: int) -> list[str]:
+    """Those that the notice carries."""
+    return list(db.scalars(sa.select(_about.c.alert).where(_about.c.notice == notice_id, _counts)))
+
+
+def left_in_incident(db: sa.Connection, notice: StoredNotice) -> int:
+    """How many alerts of a notice's incident have not been resolved by it or by an earlier one."""
+    carried = sa.select(_about.c.alert).select_from(_linked).where(_counts, _c.id <= notice.id)
+    carried = carried.where(_c.receiver == notice.receiver, _c.rule == notice.rule, _c.incident == notice.incident)
+    unresolved = carried.where(_c.kind != "resolved").except_(carried.where(_c.kind == "resolved"))
+    return db.execute(sa.select(sa.func.count()).select_from(unresolved.subquery())).scalar_one()
+
+
+def add(db: sa.Connection, notice: StoredNotice, body: bytes | None, alert_ids: Iterable[str] = ()) -> int:
+    """Returns the id that it is given, whatever its own was."""
+    fields = {name: value for name, value in notice._asdict().items() if name != "id"}
+    notice_id: int = db.execute(table.insert().values(body=body, **fields).returning(_c.id)).scalar_one()
     for batch in in_batches(alert_ids):
-        db.execute(_latest.delete().where(_latest.c.receiver == receiver, _latest.c.alert.in_(batch)))
-        db.execute(_latest.insert(), [{"alert": alert, "receiver": receiver, "notice": notice_id} for alert in batch])
+        db.execute(_about.insert(), [{"alert": alert_id, "notice": notice_id} for alert_id in batch])
+    return notice_id
+
+
+def add_attempts(db: sa.Connection, notice_id: int, made: Sequence[Attempt]) -> None:
+    """A notice that was erased meanwhile stays erased."""
+    if made and _select(db, _c.id == notice_id):
+        db.execute(_attempts.insert(), [{"notice": notice_id, "at_ms": one.at, "error": one.error} for one in made])
 
 
 def _update(db: sa.Connection, notice_id: int, **values: object) -> None:
@@ -99,12 +166,25 @@ def rewrite(db: sa.Connection, notice_id: int, body: bytes) -> None:
     _update(db, notice_id, body=body)
 
 
+def hold(db: sa.Connection, notice_id: int, alert_ids: Iterable[str]) -> None:
+    for batch in in_batches(alert_ids):
+        db.execute(_about.update().where(_about.c.notice == notice_id, _about.c.alert.in_(batch)).values(held=True))
+
+
 def retry_at(db: sa.Connection, notice_id: int, attempts: int, at_ms: int, error: str) -> None:
     _update(db, notice_id, attempts=attempts, next_attempt_at_ms=at_ms, error=error)
 
 
-def finish(db: sa.Connection, notice_id: int, attempts: int, at_ms: int, error: str = "") -> None:
-    _update(db, notice_id, attempts=attempts, finished_at_ms=at_ms, error=error, body=None)
+def finish(db: sa.Connection, notice_id: int, outcome: Outcome, attempts: int, at_ms: int, error: str = "") -> None:
+    _update(db, notice_id, outcome=outcome, attempts=attempts, finished_at_ms=at_ms, error=error, body=None)
+
+
+def forget_reminders(db: sa.Connection, receiver: str, alert_ids: Iterable[str]) -> None:
+    """Take those that were delivered at the first attempt out of these alerts' ledgers."""
+    routine = sa.exists().where(_c.id == _about.c.notice, _c.receiver == receiver, _c.kind == "reminder")
+    routine = routine.where(_c.outcome == "delivered", _c.attempts == 1)
+    for batch in in_batches(alert_ids):
+        db.execute(_about.delete().where(_about.c.alert.in_(batch), routine))
 
 
 def delete(db: sa.Connection, notice_id: int) -> None:
@@ -112,4 +192,5 @@ def delete(db: sa.Connection, notice_id: int) -> None:
 
 
 def prune(db: sa.Connection, before_ms: int) -> None:
-    db.execute(table.delete().where(_c.finished_at_ms < before_ms, _c.id.not_in(sa.select(_latest.c.notice))))
+    """A notice stays for as long as one of its alerts does."""
+    db.execute(table.delete().where(_c.finished_at_ms < before_ms, ~sa.exists().where(_about.c.notice == _c.id)))
