@@ -109,7 +109,8 @@ def pipeline(
     if "alerts" in parts:
         from throttlewatch.alerts.service import AlertService
 
-        services.append(AlertService(store, settings, clock))
+        services.append(scheduler := AlertService(store, settings, clock, monitor))
+        app.state.readiness = Readiness(monitor, scheduler.faults)
     app.include_router(readyz.router(app.state.readiness))
     app.include_router(metrics.router(store, app.state.readiness, alert_api), dependencies=[Depends(require("viewer"))])
     with ExitStack() as running:
