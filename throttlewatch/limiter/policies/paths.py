@@ -44,31 +44,50 @@ class PathTree(Generic[Value]):
     """Values filed under path prefixes. A search costs the same however many other prefixes there are."""
 
     def __init__(self) -> None:
-        self._values: list[Value] = []
-        self._below: dict[str, PathTree[Value]] = {}
+        self.values: list[Value] = []
+        self.below: dict[str, PathTree[Value]] = {}
+        self._start: Place[Value] | None = None
 
     def add(self, pattern: str, value: Value) -> None:
         node = self
         for segment in segments_of(pattern):
-            node = node._below.setdefault(_ANY_SEGMENT if segment.startswith("{") else segment, PathTree())
-        node._values.append(value)
+            node = node.below.setdefault(_ANY_SEGMENT if segment.startswith("{") else segment, PathTree())
+        node.values.append(value)
+        self._start = None
 
     def find(self, segments: Sequence[str]) -> list[Value]:
         """The values of every prefix that matches, the most specific last."""
-        found, level = self._values.copy(), [self._below]
+        return self.place(segments).values
+
+    def place(self, segments: Sequence[str]) -> "Place[Value]":
+        """The same object for all paths that the patterns cannot tell apart. Empty segments are passed over."""
+        place = self._start = self._start or Place([self], [])
         for segment in segments:
-            matched = []
-            for below in level:
-                if _ANY_SEGMENT in below:
-                    found += below[_ANY_SEGMENT]._values
-                    matched.append(below[_ANY_SEGMENT]._below)
-                if segment in below:
-                    found += below[segment]._values
-                    matched.append(below[segment]._below)
-            if not matched:
-                break
-            level = matched
-        return found
+            if segment:
+                if not place.steps:
+                    break
+                place = place.steps.get(segment, place.other) or place.step(segment)
+        return place
+
+
+class Place(Generic[Value]):
+    """Where a path's first segments lead in a `PathTree`. Each step from here is worked out when first taken."""
+
+    def __init__(self, nodes: list[PathTree[Value]], values: list[Value]) -> None:
+        self._nodes = nodes
+        self.values = values + [value for node in nodes for value in node.values]
+        self.steps: dict[str, Place[Value] | None] = {segment: None for node in nodes for segment in node.below}
+        self.other: Place[Value] | None = None
+        """After a segment that no pattern spells out."""
+
+    def step(self, segment: str) -> "Place[Value]":
+        names = (_ANY_SEGMENT, segment)
+        place = Place([node.below[name] for node in self._nodes for name in names if name in node.below], self.values)
+        if segment in self.steps:
+            self.steps[segment] = place
+        else:
+            self.other = place
+        return place
 
 
 class EndpointNames:
