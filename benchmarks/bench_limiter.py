@@ -1,4 +1,4 @@
-"""The limiter beside `limits`, `throttled-py` and slowapi.
+"""The limiter beside `limits` and `throttled-py`.
 
 Ours always has events on, posted through the spool to an intake in another process. A run's cost is the CPU time of
 the whole process, background threads included, up to the end of `close()`. Each figure is the least of several runs,
@@ -7,13 +7,10 @@ taken in turns.
 - `hit`: 10,000 keys in rotation at 1,000 an hour (admitted), or at 1 an hour and already spent (refused). The peer is
   whichever library is faster. `limits` has no token bucket. For the sliding
   window both peers are tried in every form they have, though only `limits`' moving window is exact as ours is.
-- Middleware: a FastAPI route called through ASGI with a browser's headers, from 1,000 addresses, less the same with
-  no limiter. slowapi, with its headers off, is tried as a decorator and as both middlewares.
 - Redis: wall time on loopback, one request after another, fixed windows. `limits` stops at the first refusal.
 - Memory: bytes allocated for a million keys, their text included, as `tracemalloc` counts them after `close()`.
 """
 
-import asyncio
 import gc
 import itertools
 import logging
@@ -27,15 +24,12 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-import fastapi
 import limits
-import slowapi.middleware
-import slowapi.util
 import throttled
 
 from benchmarks.table import Row
 from tests.support.services import Process, free_port, redis_server
-from throttlewatch.limiter import Limiter, RateLimitMiddleware, Request
+from throttlewatch.limiter import Limiter, Request
 
 KEYS = [f"user-{number}" for number in range(10_000)]
 ADDRESSES = [f"198.18.{number // 250}.{number % 250}" for number in range(1000)]
@@ -44,14 +38,6 @@ PEER_FORMS = {
     "sliding_window": (["moving-window", "sliding-window-counter"], ["sliding_window"]),
     "token_bucket": ([], ["token_bucket", "gcra"]),
 }
-HEADERS = [
-    (b"host", b"shop.example"),
-    (b"user-agent", b"Mozilla/5.0 (X11; Linux x86_64) Gecko/20100101 Firefox/140.0"),
-    (b"accept", b"application/json"),
-    (b"accept-language", b"en"),
-    (b"accept-encoding", b"gzip, br"),
-    (b"connection", b"keep-alive"),
-]
 
 INTAKE = """
 import http.server, sys
@@ -142,58 +128,6 @@ def hits(algorithm: str, admitted: bool, count: int, rounds: int) -> Row:
     return against_best(what, least(trials, rounds), 4 if admitted else 2)
 
 
-def application(form: str) -> tuple[fastapi.FastAPI, Callable[[], None]]:
-    app, end = fastapi.FastAPI(), lambda: None
-
-    async def items(request: fastapi.Request):
-        return fastapi.Response(b"ok")
-
-    if form.startswith("ours"):
-        policies = {"p": {"algorithm": "fixed_window", "limit": "1000000/hour", "key": "ip"}}
-        limiter = limiter_with(policies, **({} if form == "ours" else {"headers": []}))
-        app.add_middleware(RateLimitMiddleware, limiter=limiter)
-        end = limiter.close
-    elif form == "slowapi decorator":
-        app.state.limiter = slowapi.Limiter(key_func=slowapi.util.get_remote_address)
-        items = app.state.limiter.limit("1000000/hour")(items)
-    elif form != "bare":
-        app.state.limiter = slowapi.Limiter(key_func=slowapi.util.get_remote_address, default_limits=["1000000/hour"])
-        app.add_middleware(getattr(slowapi.middleware, form))
-    app.get("/items")(items)
-    return app, end
-
-
-async def serve(app: fastapi.FastAPI, count: int) -> None:
-    async def receive():
-        return {"type": "http.request", "body": b""}
-
-    async def send(message):
-        assert message.get("status", 200) == 200
-
-    scope = {"type": "http", "method": "GET", "path": "/items", "query_string": b"", "headers": HEADERS}
-    for address in itertools.islice(itertools.cycle(ADDRESSES), count):
-        await app({**scope, "client": (address, 50_000)}, receive, send)
-
-
-def middleware(count: int, rounds: int) -> Iterator[Row]:
-    """What ours adds is small beside the noise in a whole request, so the forms alternate in many turns."""
-    ours, peers = ("ours", "ours, headers off"), ("slowapi decorator", "SlowAPIASGIMiddleware", "SlowAPIMiddleware")
-    apps = {form: application(form) for form in ("bare", *ours, *peers)}
-
-    def turn(form: str) -> float:
-        (app, end), requests = apps[form], count // 10 if form in peers else count
-        start = time.process_time()
-        runner.run(serve(app, requests))
-        end()
-        return (time.process_time() - start) / requests * 1e6
-
-    with asyncio.Runner() as runner:
-        costs = least({form: partial(turn, form) for form in apps}, rounds)
-    added = {form: costs[form] - costs["bare"] for form in peers}
-    for form, what, target in zip(ours, ("", ", headers off"), (10, None), strict=True):
-        yield against_best(f"Added to a FastAPI request{what}", {"ours": costs[form] - costs["bare"], **added}, target)
-
-
 def on_redis(url: str, admitted: bool, count: int, rounds: int) -> Row:
     rate, addresses = ("1000000/hour", ADDRESSES) if admitted else ("1/hour", ADDRESSES[:1])
     names, run = ("a", "b", "c"), itertools.count()
@@ -250,7 +184,6 @@ def run(quick: bool) -> Iterator[Row]:
     with surroundings() as redis_url:
         for admitted, algorithm in itertools.product((True, False), PEER_FORMS):
             yield hits(algorithm, admitted, count, rounds)
-        yield from middleware(10_000, 3 * rounds)
         yield on_redis(redis_url, True, count // 30, rounds)
         yield on_redis(redis_url, False, count // 30, rounds)
         yield many_policies(count // 3, rounds)

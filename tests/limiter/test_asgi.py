@@ -163,6 +163,7 @@ def test_dependencies_and_a_handler_s_check_are_one_request_with_one_set_of_head
     assert (second.status_code, second.headers["x-ratelimit-remaining"]) == (429, "0")
     limiter.close()
     rows = {"*": (2, 1, 0), "all": (2, 0, 0), "tight": (2, 1, 0), "own": (1, 0, 0)}
+    rows |= {"application": (2, 0, 0)} if with_middleware else {}
     assert sink.counts() == {(policy, "/export/{id}"): row for policy, row in rows.items()}
 
 

@@ -85,6 +85,7 @@ def test_each_user_has_a_budget_and_each_request_counts_once(serve, sink, caplog
     assert sink.counts() == {
         ("*", "/api/{action}"): (7, refused, 0),
         ("p", "/api/{action}"): (7 if key == "auto" else 4, refused, 0),
+        ("application", "/api/{action}"): (7 if middleware else 7 - refused, 0, 0),
     }
     assert (sink.rejections[-1].client, sink.rejections[-1].ip, caplog.messages) == ("ann", ANN, [])
 

@@ -166,7 +166,8 @@ def test_a_route_is_one_endpoint_whether_admitted_or_refused(serve, sink):
     paths = [f"{route}/{name}" for name in ("a", "b") for route in ("/users", "/v1/orders", "/parts")]
     assert statuses(client, *paths, params={"password": "hunter2"}) == [200] * 3 + [429] * 3
     client.limiter.close()
-    assert sink.counts() == {(policy, route): (2, 1, 0) for policy in ("p", "*") for route in ROUTES[1:4]}
+    rows = {"*": (2, 1, 0), "p": (2, 1, 0), "application": (1, 0, 0)}
+    assert sink.counts() == {(policy, route): row for policy, row in rows.items() for route in ROUTES[1:4]}
     assert [(event.path, event.ip) for event in sink.rejections] == [(path, ANN) for path in paths[3:]]
     assert b"hunter2" not in encode_lines(sink.events)
 
@@ -181,7 +182,11 @@ def test_log_only_and_excluded_requests_show_nothing(serve, sink):
     replies = [client.get(path) for path in ("/login", "/login", "/echo")]
     assert [(reply.status_code, "ratelimit" in str(reply.headers)) for reply in replies] == [(200, False)] * 3
     client.limiter.close()
-    assert sink.counts() == {("*", "/login"): (2, 0, 1), ("p", "/login"): (2, 0, 1)}
+    assert sink.counts() == {
+        ("*", "/login"): (2, 0, 1),
+        ("p", "/login"): (2, 0, 1),
+        ("application", "/login"): (2, 0, 0),
+    }
 
 
 def test_a_slot_is_held_while_a_response_streams_and_freed_however_it_ends(serve):
@@ -199,7 +204,8 @@ def test_a_login_handler_s_check_joins_the_request(serve, sink):
     assert [reply.status_code for reply in replies] == [200, 200, 200, 401, 401, 200, 429]
     assert (replies[-1].headers["retry-after"], replies[-1].headers["x-ratelimit-remaining"]) == ("60", "0")
     client.limiter.close()
-    assert sink.counts() == {("*", "/login"): (7, 1, 0), ("all", "/login"): (7, 0, 0), ("account", "/login"): (7, 1, 0)}
+    rows = {"*": (7, 1, 0), "all": (7, 0, 0), "account": (7, 1, 0), "application": (7, 0, 0)}
+    assert sink.counts() == {(policy, "/login"): row for policy, row in rows.items()}
     assert [(event.target, event.client, event.method) for event in sink.rejections] == [("ann", ANN, "POST")]
 
 

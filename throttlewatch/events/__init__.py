@@ -12,6 +12,9 @@ from msgspec import Meta, Struct
 ALL_POLICIES = "*"
 """The `policy` of the snapshot row that counts each request to an endpoint once."""
 
+APPLICATION = "application"
+"""The `policy` of what the application, or another limiter in it, refused."""
+
 MAX_LINE_BYTES = 256 * 1024
 MAX_LABELS = 8
 

@@ -30,11 +30,13 @@ class Admission(Struct):
     header: ReadHeader | None = None
     """Reads a header from `raw`. Those that only a rejection needs are not read before."""
     raw: Any = None
+    observed_as: str = ""
+    """On the middleware's: the policy under which the application's own refusal of it is recorded."""
     outer: Admission | None = None
     may_queue: bool = False
     decision: Decision | None = None
     give_back: GiveBack | None = None
-    """Undoes the charges of an admission that was admitted."""
+    """Undoes its charges."""
     routes: Sequence[Admission] = ()
     """On the outermost: those of the route's own policies that came after it, and before the handler."""
     refused: bool = False
@@ -43,23 +45,20 @@ class Admission(Struct):
 
     def join(self, outer: Admission) -> None:
         self.outer, self.endpoint, self.header, self.raw = outer, outer.endpoint, outer.header, outer.raw
+        self.observed_as = ""
 
     def all_claims(self) -> list[Claim]:
         """Those that the response's headers tell of."""
-        return (
-            self.claims + [claim for admission in self.routes for claim in admission.claims]
-            if self.routes
-            else self.claims
-        )
+        return self.claims + [claim for route in self.routes for claim in route.claims]
 
     def headers_to_add(self, headers: RawHeaders) -> RawHeaders:
         """For a response that has `headers` so far. A refusal has its own, and so may another limiter's response."""
-        if self.refused:
+        if self.refused or not (self.claims or self.routes):
             return []
         for name, _ in headers:
             if name in LIMIT_HEADERS:
                 return []
-        added = limit_headers(self.all_claims())
+        added = limit_headers(self.all_claims() if self.routes else self.claims)
         if added and self.header is not None and self.header(self.raw, "origin"):
             added.append(_EXPOSE)  # A script on another origin can read only the headers that are named to it.
         return added

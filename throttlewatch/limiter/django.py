@@ -59,7 +59,9 @@ class RateLimitMiddleware:
         if isinstance(outcome, Response):
             return gate.respond(request, outcome)
         admission, decision = outcome
-        return gate.finish(admission, decision, gate.serve(admission, decision, self._serve, request, admission))
+        return gate.finish(
+            request, admission, decision, gate.serve(admission, decision, self._serve, request, admission)
+        )
 
     def _serve(self, request: Any, admission: Admission) -> Any:
         response = self._get_response(request)
@@ -69,4 +71,4 @@ class RateLimitMiddleware:
         outcome = self._gate.admit_request(request, admission)
         if isinstance(outcome, Response):
             return self._gate.respond(request, outcome)
-        return response if outcome is None else self._gate.finish(*outcome, response)
+        return response if outcome is None else self._gate.finish(request, *outcome, response)

@@ -60,7 +60,7 @@ def _serve(gate: DjangoGate, view: Any, admission: Admission, decision: Decision
 
     def finish(response: Any) -> Any:
         leave()
-        return gate.finish(admission, decision, response)
+        return gate.finish(view.request, admission, decision, response)
 
     def handle_or_release(error: Exception) -> Any:
         try:

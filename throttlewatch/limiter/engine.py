@@ -7,6 +7,8 @@ from functools import partial
 from math import floor
 from typing import Any, cast
 
+from msgspec.structs import replace
+
 from throttlewatch.events import clip
 from throttlewatch.limiter.admission import Admission, ReadHeader
 from throttlewatch.limiter.decision import Decision
@@ -78,7 +80,7 @@ class Engine:
         address = rules.address(request)
         if plan.excluded or (rules.excludes_callers and rules.excludes(request, address)):
             return None
-        admission = Admission(request, address, plan.endpoint, [], header, raw)
+        admission = Admission(request, address, plan.endpoint, [], header, raw, plan.observed_as)
         if request.endpoint:
             admission.endpoint = clip(request.endpoint)
         elif outer is None and request.cost == 1 and not request.preflight:
@@ -102,6 +104,8 @@ class Engine:
         admission = Admission(hit.request, hit.address, policy.endpoint, [])
         if (outer := self.serving.get()) is not None and not outer.finished:
             admission.request, admission.address = outer.request, outer.address
+            if hit.request.target is not None:
+                admission.request = replace(outer.request, target=hit.request.target)
             admission.join(outer)
             if hit.address.number < 0:
                 policy = policy.for_address(outer.address)
@@ -210,12 +214,14 @@ class Engine:
                 policy = claim.policy
                 if policy.enforced and (remaining is None or claim.remaining < remaining):
                     remaining = claim.remaining
-                if policy.holds and not claim.wait_us and not claim.oversize:
+                if policy.holds:
                     held.append(claim)
                 if policy.counters is not None:
                     with self.lock:
                         policy.counters.note(admission.request, admission.address, claim.key, self.clock())
             hold = Hold(held, give_back, asked, self._queues, self.lock) if held else None
+            if hold is not None and hold.outcomes:
+                self.recorder.record_attempts(admission, hold)
             admission.give_back, decision = give_back, Decision(True, remaining, None, 200, 0.0, (), hold)
         admission.decision = decision
         return decision

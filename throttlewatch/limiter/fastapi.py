@@ -17,8 +17,7 @@ from throttlewatch.limiter.policies.hits import UnknownPolicy
 from throttlewatch.limiter.policies.matching import Templates
 from throttlewatch.limiter.policies.schema import ConfigError
 from throttlewatch.limiter.web import routes
-from throttlewatch.limiter.web.asgi import AsgiGate, Identify, route_path, send_with_headers
-from throttlewatch.limiter.web.inbox import Send
+from throttlewatch.limiter.web.asgi import AsgiGate, Identify, route_path
 
 
 class _Refused(HTTPException):
@@ -30,10 +29,6 @@ class _Refused(HTTPException):
 
 async def _answer(_connection: HTTPConnection, refused: _Refused) -> Response:
     return Response(*refused.response)
-
-
-def _with_headers(admission: Admission, send: Send) -> Send:
-    return partial(send_with_headers, admission, send)
 
 
 class RateLimit:
@@ -65,7 +60,9 @@ class RateLimit:
             workarounds.add_starlette_exception_handler(connection.scope, _Refused, _answer)
             raise _Refused(self._gate.refusal(decision, connection.scope))
         # With no middleware, this admission is the outermost: it sends the headers, and later ones join it.
-        if not admission.outer and not workarounds.wrap_starlette_send(connection, partial(_with_headers, admission)):
+        if admission.outer is None and not workarounds.wrap_starlette_send(
+            connection, lambda send: partial(self._gate.send, admission, send)
+        ):
             response.headers.update(dict(as_text(admission.headers_to_add([]))))
         token = engine.serving.set(admission.outer or admission if isinstance(connection, HTTPRequest) else None)
         try:
@@ -88,12 +85,17 @@ class RateLimit:
         if plan.excluded:
             return None
         receive = connection.receive if isinstance(connection, HTTPRequest) else None
-        fields = await gate.fields(rules, plan, scope, receive, b"")
+        fields = gate.stated(rules, plan, scope, receive, b"")
+        gate.add_user(scope, fields)
+        await gate.add_identity(scope, fields)
         if isinstance(connection, HTTPRequest) and not fields.get("client") and gate.wants_form(rules, plan, scope):
             client = (await connection.form()).get(rules.config.identity.client_parameter)
             fields["client"] = str(client or "").strip() or None
         if outer is not None:
-            known = {name: getattr(outer.request, name) for name in ("user", "client", "api_key", "groups", "target")}
+            known = {
+                name: getattr(outer.request, name)
+                for name in ("user", "client", "api_key", "groups", "target", "labels")
+            }
             fields |= {name: value for name, value in known.items() if not fields.get(name)}
         request = gate.request(rules, scope, method, path, gate.peer(rules, scope, receive), fields)
         return self._engine.begin(rules, plan, request, outer, gate.header, scope)

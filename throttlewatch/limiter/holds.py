@@ -11,23 +11,36 @@ Asked = Mapping[Policy, dict[str, int]]
 """The demand that was recorded with a request, by policy and key."""
 
 
+class Outcome:
+    """What has become of a login attempt."""
+
+    refunded = cancelled = False
+
+
 class Hold:
     """Each claim is given back once at most, whichever threads ask. Results are those of `GiveBack`."""
 
     def __init__(
         self, claims: list[Claim], give_back: GiveBack, asked: Asked, queues: Queues, lock: threading.Lock
     ) -> None:
-        self._claims, self._give_back, self._asked, self._queues, self._lock = claims, give_back, asked, queues, lock
+        """A log-only policy that had no room charged nothing, but its attempt still has an outcome."""
+        self._claims = [claim for claim in claims if not claim.wait_us and not claim.oversize]
+        self._give_back, self._asked, self._queues, self._lock = give_back, asked, queues, lock
+        self.outcomes = {claim: Outcome() for claim in claims if claim.policy.counts_attempts}
 
     def release(self) -> Awaitable[object] | None:
         return self._undo([claim for claim in self._claims if claim.policy.concurrent])
 
     def refund(self, status: int | None = None) -> Awaitable[object] | None:
         """With a response's `status`, refund only the policies for which that is no failure."""
+        for claim, outcome in self.outcomes.items():
+            outcome.refunded |= not _failed(claim, status)
         return self._undo([claim for claim in self._claims if claim.policy.refundable and not _failed(claim, status)])
 
     def cancel(self) -> Awaitable[object] | None:
         """Give everything back, for a request that was refused before it reached its handler."""
+        for outcome in self.outcomes.values():
+            outcome.cancelled = True
         return self._undo(self._claims)
 
     def _undo(self, claims: Sequence[Claim]) -> Awaitable[object] | None:

@@ -1,6 +1,6 @@
 """What goes into a decision."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from msgspec import Struct
 
@@ -30,6 +30,9 @@ class Request(Struct, frozen=True, gc=False):
     """The route's template, where the caller knows it."""
     preflight: bool = False
     """A CORS preflight, which does not spend the budget of the request that it announces."""
+    traceparent: str = ""
+    labels: Mapping[str, object] | None = None
+    """A few facts of the application's own, such as a plan, which its events carry."""
 
 
 def check_cost(cost: int) -> None:

@@ -8,7 +8,7 @@ from urllib.parse import unquote_plus
 from msgspec import Struct
 from msgspec.structs import replace
 
-from throttlewatch.events import clip
+from throttlewatch.events import APPLICATION, clip
 from throttlewatch.limiter.policies import paths
 from throttlewatch.limiter.policies.addresses import Address, Addresses, Networks
 from throttlewatch.limiter.policies.hits import HitKey, HitKeyReader, UnknownPolicy
@@ -48,8 +48,9 @@ class Matcher:
         for path, cost in policy.config.costs.items():
             self._costs.add(path, cost)
         self._keeps_captures = not {"captures", *match.capture_names}.isdisjoint(policy.config.key)
-        varies = match.regex or self._keeps_captures or policy.config.costs
-        self.constant: Match | None = None if varies else (self, (), 1)
+        self.reads_path = bool(match.regex) or self._keeps_captures
+        """Whether the match depends on more than the patterns that a path falls under."""
+        self.constant: Match | None = None if self.reads_path or policy.config.costs else (self, (), 1)
         """The match, where it is the same for every path under `prefix`."""
         particular = match.query or match.groups or self._keeps_captures or policy.by_network
         plain = policy.immediate and not particular and policy.config.max_body is None
@@ -86,6 +87,8 @@ class Plan(Struct, eq=False):
     queues: bool = False
     detailed: bool = False
     """Whether more than the method, the path and the peer must be read."""
+    observed_as: str = ""
+    """The policy under which the middleware records what the application itself refuses."""
     shortcut: Shortcut | None = None
     """Set if the policies apply to all callers alike, and all have one key."""
     anonymous_shortcut: Shortcut | None = None
@@ -110,12 +113,16 @@ class Rules:
         self._named_groups = {group for policy in config.policies.values() for group in policy.match.groups}
         self._endpoint_names = endpoint_names
         self._plans: dict[tuple[str, str, Templates | None], Plan] = {}
+        self._plans_by_route: dict[tuple[str, str, object], Plan] = {}
         self._shapes: dict[tuple[object, ...], Plan] = {}
         self._tree: PathTree[Matcher | None] = PathTree()
         for matcher in self.matchers.values():
             self._tree.add(matcher.prefix, matcher)
+            for path in matcher.policy.config.costs:
+                self._tree.add(path)
         for path in config.exclude.paths:
             self._tree.add(path, None)
+        self._observed_as = APPLICATION + "-429" * (APPLICATION in config.policies) if config.observe else ""
 
     def variants(self) -> list[Policy]:
         return [variant for policy in self.policies.values() for variant in policy.variants()]
@@ -129,11 +136,23 @@ class Rules:
         return self._hit_readers[policy].read(str(key))
 
     def plan(self, method: str, path: str, templates: Templates | None = None) -> Plan:
-        plan = self._plans.get((method, path, templates))
-        if plan is None:
-            plan = self.make_plan(method, path, templates)
-            _remember(self._plans, (method, path, templates), plan, len(method) + len(path))
-        return plan
+        """The middleware gives `templates`."""
+        if (plan := self._plans.get((method, path, templates))) is not None:
+            return plan
+        template = templates(path) if templates and "/." not in path else None
+        if template is not None and template != path and not self._may_be_limits_path(path):
+            # An id may never come again, so these are remembered by route.
+            place = self._tree.place(path.split("/"))
+            if (plan := self._plans_by_route.get(route := (method, template, place))) is not None:
+                return plan
+            if not any(matcher and matcher.reads_path for matcher in place.values):
+                return _remember(self._plans_by_route, route, self.make_plan(method, path, templates), len(method))
+        plan = self.make_plan(method, path, templates)
+        return _remember(self._plans, (method, path, templates), plan, len(method) + len(path))
+
+    def _may_be_limits_path(self, path: str) -> bool:
+        endpoint = self.config.limits_endpoint
+        return endpoint is not None and path.rstrip("/").endswith(endpoint.rpartition("/")[2])
 
     def make_plan(self, method: str, path: str, templates: Templates | None, only: str | None = None) -> Plan:
         """With `only`, the plan has that policy alone, whatever its path and methods."""
@@ -157,8 +176,9 @@ class Rules:
         if only:
             matcher = self.matchers[only]
             found = {matcher: found.get(matcher) or (matcher, (), matcher.cost(segments))}
+        observed_as = self._observed_as if templates and not only else ""
         # Paths that differ only in an id have the same plan.
-        shape = (method, endpoint, excluded, clean == self.config.limits_endpoint, bool(only))
+        shape = (method, endpoint, excluded, clean == self.config.limits_endpoint, bool(only), observed_as)
         plan = self._shapes.get(key := (*shape, *found.values()))
         if plan is None:
             plan = self._plan_for(*shape, found.values())
@@ -166,10 +186,24 @@ class Rules:
         return plan
 
     def _plan_for(
-        self, method: str, endpoint: str, excluded: bool, is_limits_path: bool, by_name: bool, found: Iterable[Match]
+        self,
+        method: str,
+        endpoint: str,
+        excluded: bool,
+        is_limits_path: bool,
+        by_name: bool,
+        observed_as: str,
+        found: Iterable[Match],
     ) -> Plan:
         method = method.upper()
-        plan = Plan(clip(endpoint), [], excluded, is_limits_path and method == "GET", detailed=self.reads_identity)
+        plan = Plan(
+            clip(endpoint),
+            [],
+            excluded,
+            is_limits_path and method == "GET",
+            detailed=self.reads_identity or is_limits_path,
+            observed_as=observed_as,
+        )
         for match in sorted(found, key=lambda match: match[0].position):
             matcher = match[0]
             policy, config = matcher.policy, matcher.policy.config
@@ -183,8 +217,8 @@ class Rules:
             if config.max_body is not None:
                 plan.max_body = max(plan.max_body or 0, config.max_body)
             plan.detailed |= bool(config.match.query) or config.max_body is not None
-        plan.shortcut = _shortcut(plan.endpoint, plan.matches)
-        plan.anonymous_shortcut = _anonymous_shortcut(plan.endpoint, plan.matches) or plan.shortcut
+        plan.shortcut = _shortcut(plan)
+        plan.anonymous_shortcut = _anonymous_shortcut(plan) or plan.shortcut
         return plan
 
     def before_authentication(self, plan: Plan) -> Plan:
@@ -233,29 +267,31 @@ class Rules:
         return {next((name for name, listed in self.config.groups.items() if own.intersection(listed)), DEFAULT_GROUP)}
 
 
-def _shortcut(endpoint: str, matches: list[Match]) -> Shortcut | None:
+def _shortcut(plan: Plan) -> Shortcut | None:
+    matches = plan.matches
     policies = [matcher.policy for matcher, _, _ in matches]
     if len({policy.key_kind for policy in policies}) > 1 or not all(matcher.uniform for matcher, _, _ in matches):
         return None
-    return Shortcut(endpoint, _charges(matches), policies[0].key_of if policies else _ADDRESS)
+    return Shortcut(plan.endpoint, _charges(matches), policies[0].key_of if policies else _ADDRESS, plan.observed_as)
 
 
-def _anonymous_shortcut(endpoint: str, matches: list[Match]) -> Shortcut | None:
-    matches = [match for match in matches if not match[0].skips_anonymous]
+def _anonymous_shortcut(plan: Plan) -> Shortcut | None:
+    matches = [match for match in plan.matches if not match[0].skips_anonymous]
     by_address = all(matcher.by_address for matcher, _, _ in matches)
-    return Shortcut(endpoint, _charges(matches), _ADDRESS) if by_address else None
+    return Shortcut(plan.endpoint, _charges(matches), _ADDRESS, plan.observed_as) if by_address else None
 
 
 def _charges(matches: list[Match]) -> list[tuple[Policy, int]]:
     return [(matcher.policy, cost) for matcher, _, cost in matches]
 
 
-def _remember(cache: dict[Any, Plan], key: object, plan: Plan, characters: int) -> None:
+def _remember(cache: dict[Any, Plan], key: object, plan: Plan, characters: int) -> Plan:
     """Callers choose methods and paths, so both the number and the size of entries are bounded."""
     if characters <= _LONGEST_CACHED_PATH:
         if len(cache) >= _MOST_PLANS:
             cache.clear()
         cache[key] = plan
+    return plan
 
 
 def _has_query(policy: Policy, request: Request) -> bool:

@@ -48,11 +48,12 @@ class PathTree(Generic[Value]):
         self.below: dict[str, PathTree[Value]] = {}
         self._start: Place[Value] | None = None
 
-    def add(self, pattern: str, value: Value) -> None:
+    def add(self, pattern: str, *values: Value) -> None:
+        """A pattern with no value only makes `place` tell the paths under it from others."""
         node = self
         for segment in segments_of(pattern):
             node = node.below.setdefault(_ANY_SEGMENT if segment.startswith("{") else segment, PathTree())
-        node.values.append(value)
+        node.values += values
         self._start = None
 
     def find(self, segments: Sequence[str]) -> list[Value]:

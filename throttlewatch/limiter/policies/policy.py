@@ -49,6 +49,7 @@ class Policy:
         self.on, self.enforced = mode != "off", mode == "enforce"
         self.concurrent, self.refundable = config.algorithm == "concurrency", config.count == "failures"
         self.holds = self.concurrent or self.refundable
+        self.counts_attempts = self.refundable and "target" in config.key and variant != PREFLIGHT
         self.queue = config.queue if self.enforced else 0
         self.immediate = in_memory and not self.holds and not self.queue
         """Whether one call to its table is the whole of admitting a request."""
@@ -111,6 +112,7 @@ class Shortcut(Struct, eq=False):
     endpoint: str
     charges: list[tuple[Policy, int]]
     key_of: keys.KeyOf
+    observed_as: str = ""
 
 
 class Counters:

@@ -231,6 +231,8 @@ class LimiterConfig(_Section):
     """For policies with no mode of their own."""
     events: Annotated[str | None, Field(repr=False)] = None
     """An http(s):// or kafka:// URL, or a file path. Without it nothing is sent."""
+    observe: bool = True
+    """Whether the middleware records the 429s of the application, and of its other limiters."""
     snapshot_seconds: Annotated[int, Field(ge=1, le=60)] = 10
     """The interval of request counts. It divides 60."""
     store: Annotated[str, Field(repr=False)] = "host"

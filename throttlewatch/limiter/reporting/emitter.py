@@ -11,10 +11,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 
-from throttlewatch.events import Event, Heartbeat, Rejection, Sink, Snapshot
+from throttlewatch.events import Attempt, Event, Heartbeat, Rejection, Sink, Snapshot
 from throttlewatch.limiter.policies.policy import Policy
 from throttlewatch.limiter.policies.schema import LimiterConfig
-from throttlewatch.limiter.reporting import rejections
+from throttlewatch.limiter.reporting import describing
 from throttlewatch.limiter.reporting.demand import DemandMeter
 from throttlewatch.limiter.reporting.recorder import Recorder
 from throttlewatch.limiter.reporting.tally import Tally, new_counts
@@ -53,7 +53,7 @@ class Emitter:
         self._meters: dict[tuple[object, ...], DemandMeter] = {}
         self._awaiting_refunds: list[tuple[int, Policy, Mapping[str, int]]] = []
         self._vouched_until: int | None = None
-        self._lost_rejections = self._lost_snapshots = 0
+        self._lost: Counter[type[Event]] = Counter()
         self._failing = False
 
     def flush(self, policies: Collection[Policy], *, serving: bool = True, final: bool = False) -> None:
@@ -63,8 +63,11 @@ class Emitter:
         """
         with self.lock:
             taken = self._recorder.take(final)
-            for batch in rejections.numbered(taken.backlog, self._service, self.source, self._seq):
+            for batch in describing.numbered(taken.backlog, self._service, self.source, self._seq):
                 self._send(batch)
+            for attempt in taken.attempts:
+                attempt.source, attempt.seq = self.source, next(self._seq)
+            self._send(taken.attempts)
             now, current = taken.now, int(taken.now // self._seconds) * self._seconds
             self._count(taken.tallies)
             events: list[Event] = list(self._snapshots(None if final else current))
@@ -76,7 +79,8 @@ class Emitter:
                 events.append(self._heartbeat(now if final else current, final))
             self._send(events)
             if final:
-                sink, self._recorder.dropped = self.sink, 0
+                sink = self.sink
+                self._recorder.dropped = self._recorder.attempts.dropped = 0
                 self.new_run()
                 if sink is not None:
                     sink.close()
@@ -145,8 +149,9 @@ class Emitter:
             pid=os.getpid(),
             store=self._store.name,
             degraded=self._store.was_degraded(),
-            dropped_rejections=dropped_rejections + self._lost_rejections + self._recorder.dropped,
-            dropped_snapshots=dropped_snapshots + self._lost_snapshots,
+            dropped_rejections=dropped_rejections + self._lost[Rejection] + self._recorder.dropped,
+            dropped_snapshots=dropped_snapshots + self._lost[Snapshot],
+            dropped_attempts=self._lost[Attempt] + self._recorder.attempts.dropped,
         )
 
     def _send(self, events: Sequence[Event]) -> None:
@@ -159,8 +164,7 @@ class Emitter:
         except Exception:
             if not self._live:
                 raise  # A simulation's caller is waiting, and must not store part of a result.
-            self._lost_rejections += sum(isinstance(event, Rejection) for event in events)
-            self._lost_snapshots += sum(isinstance(event, Snapshot) for event in events)
+            self._lost.update(map(type, events))
             if not self._failing:
                 log.exception("Events cannot be sent. They are counted as dropped.")
             self._failing = True

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from math import floor
 from typing import NamedTuple
 
-from throttlewatch.events import ALL_POLICIES, Rejection
+from throttlewatch.events import ALL_POLICIES, Attempt, Rejection
 from throttlewatch.limiter.admission import Admission
-from throttlewatch.limiter.holds import Asked
+from throttlewatch.limiter.holds import Asked, Hold
 from throttlewatch.limiter.policies.hits import HitKey
 from throttlewatch.limiter.policies.policy import Claim
-from throttlewatch.limiter.reporting.rejections import Backlog, describe
+from throttlewatch.limiter.reporting.attempts import Attempts
+from throttlewatch.limiter.reporting.describing import Backlog, describe, describe_attempt, describe_observed
 from throttlewatch.limiter.reporting.tally import REJECTED, REQUESTS, WOULD_REJECT, Tally
 
 MAX_BACKLOG = 250_000
@@ -27,6 +28,7 @@ class Taken(NamedTuple):
     now: float
     backlog: Backlog
     tallies: list[Tally]
+    attempts: list[Attempt]
 
 
 class Recorder:
@@ -57,6 +59,7 @@ class Recorder:
         self._tallies: list[Tally] = []
         self._new_backlog()
         self.dropped = 0
+        self.attempts = Attempts()
 
     def _new_backlog(self) -> None:
         self._backlog: Backlog = []
@@ -100,14 +103,14 @@ class Recorder:
         """
         self._lock.acquire()
         try:
-            now_us, tally = floor(self._clock() * 1e6 + 0.5), self.tally
-            if not tally.start_us <= now_us < tally.end_us:
-                tally = self.open(now_us)
+            now_us, tally = self._present()
             if not self._keeps:
                 return {}
             endpoint, whole = admission.endpoint, admission.outer or admission
             traffic = tally.counts[ALL_POLICIES, endpoint]
             traffic[REQUESTS] += whole is admission
+            if admission.observed_as and status == 200:
+                tally.counts[admission.observed_as, endpoint][REQUESTS] += 1
             for claim in admission.claims:
                 policy = claim.policy
                 counts, asked = tally.counts[policy.name, endpoint], tally.asked[policy]
@@ -131,13 +134,36 @@ class Recorder:
         finally:
             self._lock.release()
 
+    def record_observed(self, admission: Admission, status: int, wait_us: int) -> None:
+        """The application has refused a request that the middleware let through."""
+        admission.refused = True
+        with self._lock:
+            now_us, tally = self._present()
+            for policy in (ALL_POLICIES, admission.observed_as):
+                tally.counts[policy, admission.endpoint][REJECTED] += 1
+            self.add_rejection(describe_observed(self._service, admission, status), wait_us, now_us)
+
+    def record_attempts(self, admission: Admission, hold: Hold) -> None:
+        if self._keeps:
+            with self._lock:
+                now_us, _ = self._present()
+                for claim, outcome in hold.outcomes.items():
+                    self.attempts.add(
+                        describe_attempt(self._service, admission, claim, now_us), outcome, hold, admission
+                    )
+
+    def _present(self) -> tuple[int, Tally]:
+        now_us, tally = floor(self._clock() * 1e6 + 0.5), self.tally
+        return now_us, tally if tally.start_us <= now_us < tally.end_us else self.open(now_us)
+
     def _reject(self, admission: Admission, claim: Claim, status: int, now_us: int) -> None:
         self.add_rejection(describe(self._service, admission, claim.policy, claim.key, status), claim.wait_us, now_us)
 
     def take(self, final: bool) -> Taken:
-        """The rejections so far, and the tallies of every other second than this one."""
+        """The rejections so far, the attempts that have ended, and the tallies of every other second than this one."""
         with self._lock:
-            taken, tally = Taken(self._clock(), self._backlog, self._tallies), self.tally
+            now, tally = self._clock(), self.tally
+            taken = Taken(now, self._backlog, self._tallies, self.attempts.take(now, final))
             self._tallies = []
             self._new_backlog()
             if tally.start_us <= taken.now * 1e6 + 0.5 < tally.end_us and not final and tally.size() <= _MOST_OPEN_KEYS:

@@ -44,7 +44,8 @@ class Tally:
         for shortcut, keys in self.refused_keys.items():
             self.keys[shortcut] += keys
         for shortcut, keys in self.keys.items():
-            for name in (ALL_POLICIES, *[policy.name for policy, _ in shortcut.charges]):
+            names = ALL_POLICIES, shortcut.observed_as, *[policy.name for policy, _ in shortcut.charges]
+            for name in filter(None, names):
                 counts = self.counts[name, shortcut.endpoint]
                 counts[REQUESTS] += len(keys)
                 counts[REJECTED] += len(self.refused_keys.get(shortcut, ()))

@@ -1,8 +1,6 @@
 """Middleware for FastAPI, Starlette and any other ASGI application."""
 
-import inspect
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -50,26 +48,45 @@ class AsgiGate(Gate):
         super().__init__(limiter, header, absolute)
         self.identify = identify
 
-    async def fields(
-        self, rules: Rules, plan: Plan, scope: Scope, receive: Receive | None, body: bytes
-    ) -> dict[str, Any]:
-        """All that is known of the caller. `identify` wins over the framework, and that over headers."""
+    def stated(self, rules: Rules, plan: Plan, scope: Scope, receive: Receive | None, body: bytes) -> dict[str, Any]:
+        """What the request's query, headers and body say."""
         query = scope.get("query_string", b"").decode(errors="replace")
-        fields: dict[str, Any] = {"query": query}
-        if rules.reads_identity or plan.max_body is not None:
-            peer = self._direct_peer(scope, receive) if rules.config.identity.proxy_headers else None
-            fields |= self.stated_fields(rules, plan, scope, query, body, peer)
+        peer = self._direct_peer(scope, receive) if rules.config.identity.proxy_headers else None
+        return {"query": query, **self.stated_fields(rules, plan, scope, query, body, peer)}
+
+    def add_user(self, scope: Scope, fields: dict[str, Any]) -> None:
+        """The framework wins over headers."""
         if getattr(user := scope.get("user"), "is_authenticated", False):
             fields["user"] = _user_name(user)
             if scopes := getattr(scope.get("auth"), "scopes", None):
                 fields["groups"] = scopes
+
+    async def add_identity(self, scope: Scope, fields: dict[str, Any]) -> None:
+        """`identify` wins over both."""
         if self.identify is not None:
             try:
-                found = self.identify(scope)
-                fields |= identity.identity_fields(await found if inspect.isawaitable(found) else found)
+                found: Any = self.identify(scope)
+                fields |= identity.identity_fields(await found if hasattr(found, "__await__") else found)
             except Exception:
                 self.identify_failed()
-        return fields
+
+    def send(self, admission: Admission, send: Send, message: Message) -> Awaitable[None]:
+        """Pass on a message of an admitted request's response."""
+        if (status := message.get("status")) is not None:
+            message["headers"] = headers = list(message.get("headers", ()))
+            if status == 429 and admission.observed_as and not admission.refused:
+                return self._observe_and_send(admission, send, message)
+            headers += admission.headers_to_add(headers)
+        return send(message)
+
+    async def _observe_and_send(self, admission: Admission, send: Send, message: Message) -> None:
+        fields: dict[str, Any] = {}
+        if not admission.request.user:  # The application may have learnt who is calling.
+            self.add_user(admission.raw, fields)
+            await self.add_identity(admission.raw, fields)
+        retry_after = next((value for name, value in message["headers"] if name.lower() == b"retry-after"), b"")
+        self.observe(admission, 429, retry_after.decode("latin-1"), fields)
+        await send(message)
 
     def peer(self, rules: Rules, scope: Scope, receive: Receive | None) -> str | None:
         """Where uvicorn has put an entry of X-Forwarded-For in place of a listed proxy, take the proxy back.
@@ -103,9 +120,11 @@ class AsgiGate(Gate):
 
 def _user_name(user: Any) -> str | None:
     for attribute in ("identity", "username", "display_name"):
-        with suppress(NotImplementedError):
+        try:
             if name := getattr(user, attribute, None):
                 return str(name)
+        except NotImplementedError:
+            continue
     return None
 
 
@@ -122,8 +141,7 @@ class RateLimitMiddleware:
         self._engine = limiter.engine
         self._gate = AsgiGate(limiter, identify, absolute)
         self._lifespan = Lifespan(app, limiter)
-        self._templates: Templates | None = _unread
-        self._anonymous = identify is None
+        self._templates: Templates | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         kind = scope["type"]
@@ -136,20 +154,24 @@ class RateLimitMiddleware:
         engine, gate, path = self._engine, self._gate, scope["path"]
         if scope.get("root_path") or "?" in path:
             path = route_path(scope)
-        if self._templates is _unread:
-            self._templates = routes.asgi_templates(self.app) or routes.asgi_templates(scope.get("app"))
+        if self._templates is None:  # By the first request, the routes are all there.
+            self._templates = routes.asgi_templates(self.app, scope.get("app"))
         rules = engine.rules
         plan = rules.plan(method, path, self._templates)
         if plan.excluded and not plan.shows_limits:
             return await self.app(scope, receive, send)
         fields: dict[str, Any] = {}
         inbox = None
-        if plan.detailed or not self._anonymous or "user" in scope:
+        if plan.detailed:
             body = b""
-            if plan.detailed and kind == "http" and (needed := gate.body_bytes_needed(rules, plan, scope)):
+            if kind == "http" and (needed := gate.body_bytes_needed(rules, plan, scope)):
                 inbox = Inbox(receive)
                 body = await inbox.body(needed)
-            fields = await gate.fields(rules, plan, scope, receive, body)
+            fields = gate.stated(rules, plan, scope, receive, body)
+        if "user" in scope:
+            gate.add_user(scope, fields)
+        if gate.identify is not None:
+            await gate.add_identity(scope, fields)
         request = gate.request(rules, scope, method, path, gate.peer(rules, scope, receive), fields)
         if plan.shows_limits and kind == "http":
             await engine.store.atake(claims := gate.claims_to_show(rules, request), False)
@@ -166,7 +188,7 @@ class RateLimitMiddleware:
             return None
         if not decision.allowed:
             return await _respond(gate.refusal(decision, scope), scope, send)
-        hold, send = decision.hold, partial(send_with_headers, admission, send)
+        hold, send = decision.hold, partial(gate.send, admission, send)
         # Each message of a WebSocket that its handler checks is a request of its own.
         token = engine.serving.set(admission if kind == "http" else None)
         try:
@@ -176,17 +198,6 @@ class RateLimitMiddleware:
             if hold is not None:
                 hold.release()
             engine.serving.reset(token)
-
-
-def _unread(path: str) -> None:
-    """Stands for the application's routes until the first request, by which time they are all there."""
-
-
-def send_with_headers(admission: Admission, send: Send, message: Message) -> Awaitable[None]:
-    if message["type"] == "http.response.start":
-        message["headers"] = headers = list(message.get("headers", ()))
-        headers += admission.headers_to_add(headers)
-    return send(message)
 
 
 def _settling(hold: Hold, send: Send) -> Send:

@@ -33,7 +33,7 @@ def as_limiter(setting: Limiter | str | Path) -> Limiter:
 
 class DjangoGate(WsgiGate):
     def __init__(self, limiter: Limiter) -> None:
-        super().__init__(limiter, routes.django_template, _function("THROTTLEWATCH_ABSOLUTE"))
+        super().__init__(limiter, routes.django_templates, _function("THROTTLEWATCH_ABSOLUTE"))
         self._identify = _function("THROTTLEWATCH_IDENTIFY") or _signed_in_user
         logging.getLogger("django.request").addFilter(_is_no_refusal)
 
@@ -45,13 +45,17 @@ class DjangoGate(WsgiGate):
         request.META[_REFUSED] = True
         return HttpResponse(response.body, status=response.status, headers=response.headers)
 
-    def finish(self, admission: Admission, decision: Decision, response: Any) -> Any:
+    def finish(self, request: Any, admission: Admission, decision: Decision, response: Any) -> Any:
         """Add the headers, unless an outer admission will, and give back what the request holds."""
+        status = response.status_code
+        # django-ratelimit marks the request, and by default answers 403.
+        if status == 429 or (status == 403 and getattr(request, "limited", None) is True):
+            self.observe_response(admission, status, response.items(), partial(self._identify, request))
         if admission.outer is None:
             for name, value in headers_to_add(admission, response.items()):
                 response[name] = f"{response[name]}, {value}" if name in response else value
         if decision.hold is not None:
-            decision.hold.refund(response.status_code)
+            decision.hold.refund(status)
             if response.streaming:
                 response.close = partial(_close_then, response.close, decision.release)
             else:

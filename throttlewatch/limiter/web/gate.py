@@ -2,8 +2,10 @@
 
 import logging
 import math
+import re
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
 from functools import partial
 from typing import Any
 
@@ -11,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from throttlewatch.config.durations import MONTH_SECONDS
-from throttlewatch.limiter.admission import ReadHeader
+from throttlewatch.limiter.admission import Admission, ReadHeader
 from throttlewatch.limiter.core import Limiter
 from throttlewatch.limiter.decision import Decision, Response
 from throttlewatch.limiter.headers import cors_headers
@@ -28,6 +30,7 @@ Absolute = Callable[[Request], Mapping[str, Any]]
 
 _UNITS = {1: "SECOND", 60: "MINUTE", 3600: "HOUR", 86_400: "DAY", MONTH_SECONDS: "MONTH"}
 _MOST_COUNTERS_SHOWN = 20
+_LONGEST_WAIT_SECONDS = 10**9
 
 
 class Gate:
@@ -92,6 +95,11 @@ class Gate:
             )
         return request
 
+    def observe(self, admission: Admission, status: int, retry_after: str, fields: dict[str, Any]) -> None:
+        """Record the application's own refusal. `fields` are what is known of the caller now that it has run."""
+        admission.request = replace(admission.request, **fields)
+        self.engine.recorder.record_observed(admission, status, _wait_us(retry_after, self.engine.clock()))
+
     def refusal(self, decision: Decision, raw: Any) -> Response:
         return self._readable(decision.response(), raw)
 
@@ -143,3 +151,16 @@ class Gate:
         body = msgspec.json.encode({"limits": limits})
         headers = {"content-type": "application/json", "cache-control": "no-store", "content-length": str(len(body))}
         return Response(body, 200, headers)
+
+
+def _wait_us(retry_after: str, now: float) -> int:
+    """`Retry-After` is seconds or a date. 0 if it is neither."""
+    try:
+        if re.fullmatch(r"\s*[0-9]+(\.[0-9]+)?\s*", retry_after):
+            seconds = float(retry_after)
+        else:
+            date = parsedate_to_datetime(retry_after)
+            seconds = date.replace(tzinfo=date.tzinfo or UTC).timestamp() - now
+    except (ValueError, OverflowError):
+        return 0
+    return round(min(max(seconds, 0), _LONGEST_WAIT_SECONDS) * 1e6)

@@ -28,6 +28,8 @@ class Identity(Struct, frozen=True):
     api_key: str | None = None
     target: str | None = None
     cost: int = 1
+    labels: Mapping[str, object] | None = None
+    """A few facts of the application's own, such as a plan, which its events carry."""
 
 
 Identified = Identity | Mapping[str, Any] | None
@@ -38,11 +40,22 @@ def identity_fields(found: Identified) -> dict[str, Any]:
     if found is None:
         return {}
     identity = found if isinstance(found, Identity) else Identity(**found)
-    check_cost(identity.cost)
-    fields: dict[str, Any] = {"cost": identity.cost}
-    for name in ("user", "client", "api_key", "target"):
-        if (value := getattr(identity, name)) is not None:
-            fields[name] = str(value)
+    fields: dict[str, Any] = {}
+    if identity.user is not None:
+        fields["user"] = str(identity.user)
+    if identity.client is not None:
+        fields["client"] = str(identity.client)
+    if identity.api_key is not None:
+        fields["api_key"] = str(identity.api_key)
+    if identity.target is not None:
+        fields["target"] = str(identity.target)
+    if identity.cost != 1:
+        check_cost(identity.cost)
+        fields["cost"] = identity.cost
+    if identity.labels:
+        if not isinstance(identity.labels, Mapping):
+            raise TypeError(f"labels are a dict, not {type(identity.labels).__name__}")
+        fields["labels"] = identity.labels
     if identity.groups:
         fields["groups"] = [identity.groups] if isinstance(identity.groups, str) else list(map(str, identity.groups))
     return fields

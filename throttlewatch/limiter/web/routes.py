@@ -66,9 +66,10 @@ def _table(routes: Iterable[_Route]) -> Templates:
 
 def _any_of(branches: list[str]) -> str:
     """Neighbours that begin with the same segment share it, so a path is not tried against each of them."""
-    parts = []
+    parts: list[str] = []
     for start, group in groupby(branches, lambda branch: (match := _FIRST_SEGMENT.match(branch)) and match[0]):
-        parts += [f"{start}(?:{_any_of([branch[len(start) :] for branch in group])})"] if start else group
+        rests = [branch[len(start or "") :] for branch in group]
+        parts += [f"{start}(?:{_any_of(rests)})"] if start else rests
     return "|".join(parts)
 
 

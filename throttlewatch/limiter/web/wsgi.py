@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 from http.client import responses as reasons
 from typing import IO, Any, TypeVar
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
@@ -25,20 +25,29 @@ def _text(value: str) -> str:
     return value if value.isascii() else value.encode("latin-1", "replace").decode(errors="replace")
 
 
-def header(environ: WSGIEnvironment, name: str) -> str:
+@cache
+def _environ_key(name: str) -> str:
     key = name.upper().replace("-", "_")
-    return _text(environ.get(key if key in ("CONTENT_TYPE", "CONTENT_LENGTH") else "HTTP_" + key, ""))
+    return key if key in ("CONTENT_TYPE", "CONTENT_LENGTH") else "HTTP_" + key
+
+
+def header(environ: WSGIEnvironment, name: str) -> str:
+    value: str = environ.get(_environ_key(name), "")
+    return value and _text(value)
 
 
 def headers_to_add(admission: Admission, headers: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
     """For a response that has `headers` so far."""
+    if not (admission.claims or admission.routes):
+        return []
     return as_text(admission.headers_to_add([(name.lower().encode(), b"") for name, _ in headers]))
 
 
 class WsgiGate(Gate):
-    def __init__(self, limiter: Limiter, templates: Templates | None, absolute: Absolute | None) -> None:
+    def __init__(self, limiter: Limiter, read_routes: Callable[[], Templates], absolute: Absolute | None) -> None:
         super().__init__(limiter, header, absolute)
-        self._templates = templates
+        self._read_routes = read_routes
+        self._templates: Templates | None = None
 
     def admit(
         self,
@@ -50,17 +59,13 @@ class WsgiGate(Gate):
     ) -> Outcome:
         """With `outer`, the policies that it was not put to are applied as part of the same request."""
         rules, method, path = self.engine.rules, environ["REQUEST_METHOD"].upper(), path.replace("?", "%3F")
+        if self._templates is None:  # By the first request, the routes are all there.
+            self._templates = self._read_routes()
         plan = rules.plan(method, path, self._templates)
         if plan.excluded and not plan.shows_limits:
             return None
         fields = self._fields(rules, plan, environ, read_body) if plan.detailed else {}
-        if user := environ.get("REMOTE_USER"):
-            fields["user"] = _text(user)
-        if identify is not None:
-            try:
-                fields |= identity.identity_fields(identify())
-            except Exception:
-                self.identify_failed()
+        self._add_identity(environ, identify, fields)
         request = self.request(rules, environ, method, path, environ.get("REMOTE_ADDR"), fields)
         if plan.shows_limits:
             self.engine.store.take(claims := self.claims_to_show(rules, request), False)
@@ -74,6 +79,32 @@ class WsgiGate(Gate):
         if outer is not None:
             self.engine.add_route(admission)
         return (admission, decision) if decision.allowed else self.refusal(decision, environ)
+
+    def _add_identity(
+        self, environ: WSGIEnvironment, identify: Callable[[], Identified] | None, fields: dict[str, Any]
+    ) -> None:
+        if user := environ.get("REMOTE_USER"):
+            fields["user"] = _text(user)
+        if identify is not None:
+            try:
+                fields |= identity.identity_fields(identify())
+            except Exception:
+                self.identify_failed()
+
+    def observe_response(
+        self,
+        admission: Admission,
+        status: int,
+        headers: Iterable[tuple[str, str]],
+        identify: Callable[[], Identified] | None,
+    ) -> None:
+        """For a response that refuses. The application may have learnt who is calling."""
+        if admission.observed_as and not admission.refused:
+            fields: dict[str, Any] = {}
+            if not admission.request.user:
+                self._add_identity(admission.raw, identify, fields)
+            retry_after = next((value for name, value in headers if name.lower() == "retry-after"), "")
+            self.observe(admission, status, retry_after, fields)
 
     def plan_for_anonymous(self, rules: Rules, plan: Plan, environ: WSGIEnvironment, path: str) -> Plan:
         """A framework that has yet to learn who is calling can leave some policies for later."""
@@ -160,7 +191,7 @@ class WSGIRateLimitMiddleware:
         absolute: Absolute | None = None,
     ) -> None:
         self.app, self.limiter, self._identify = app, limiter, identify
-        self._gate = WsgiGate(limiter, routes.wsgi_templates(app), absolute)
+        self._gate = WsgiGate(limiter, partial(routes.wsgi_templates, app), absolute)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         path = _text(environ.get("PATH_INFO") or "/")
@@ -176,6 +207,8 @@ class WSGIRateLimitMiddleware:
         def start(status: str, headers: list[tuple[str, str]], exc_info: Any = None) -> Callable[[bytes], object]:
             if decision.hold is not None:
                 decision.hold.refund(int(status[:3]))
+            if status.startswith("429"):
+                self._gate.observe_response(admission, 429, headers, identify)
             return start_response(status, headers + headers_to_add(admission, headers), exc_info)
 
         chunks = self._gate.serve(admission, decision, self.app, environ, start)
