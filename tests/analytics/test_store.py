@@ -126,6 +126,10 @@ def test_a_migration_that_was_cut_off_runs_again_and_keeps_the_data(server_store
         assert again.query("SELECT (SELECT count() FROM rejections), count() FROM migrations") == [(1, len(MIGRATIONS))]
 
 
+def test_no_two_migrations_share_a_number():
+    assert len(list(MIGRATIONS[1].parent.glob("*.sql"))) == len(MIGRATIONS)
+
+
 def test_a_newer_schema_is_refused(server_store):
     server_store.command("INSERT INTO migrations VALUES (9999)")
     with (

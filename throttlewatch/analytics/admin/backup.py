@@ -142,7 +142,8 @@ def _add(store: EventStore, table: str, piece: pa.Table) -> int:
     missing = f"FROM {staging} WHERE {digest} NOT IN (SELECT {digest} FROM {table})"
     with store.lock("restore"):
         store.command(f"DROP TABLE IF EXISTS {staging} SYNC")
-        store.command(f"CREATE TABLE {staging} AS {table}")
+        # With no engine of its own, it would take a replicated table's place in Keeper.
+        store.create_table(f"CREATE TABLE {staging} AS {table} ENGINE = MergeTree ORDER BY ()")
         try:
             store.insert_arrow(staging, piece)
             added = int(store.value(f"SELECT count() {missing}"))

@@ -24,7 +24,7 @@ _POLL_SECONDS = 0.002
 
 class EmbeddedEngine:
     def __init__(self, data: Path) -> None:
-        self.connection_string = str(data.resolve() / "clickhouse")
+        self.path = data.resolve() / "clickhouse"
         self._address = data / "engine.url"
         self._guests = data / "guests.lock"
         self._election = FileLock(data / "election.lock")
@@ -66,13 +66,13 @@ class EmbeddedEngine:
             )
 
             try:
-                interface = HttpInterface(self.connection_string)
+                interface = HttpInterface(self.path)
                 undo.callback(interface.close)
                 with open(self._address, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
                     file.write(interface.url)
             except (RuntimeError, OSError) as error:
                 cause = str(error).partition(", Stack trace")[0]
-                raise ThrottlewatchError(f"cannot open the store in {self.connection_string}: {cause}") from None
+                raise ThrottlewatchError(f"cannot open the store in {self.path}: {cause}") from None
             undo.pop_all()
         self._interface = interface
         return None

@@ -1,31 +1,27 @@
-"""The part of ClickHouse's HTTP interface that our client uses, answered by the embedded engine on loopback."""
+"""ClickHouse's HTTP interface, answered by the embedded engine on loopback."""
 
-import base64
 import os
 import re
 import secrets
-import tempfile
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import urlsplit
 
-from clickhouse_connect.driver.binding import format_str, quote_identifier
+from clickhouse_connect.driver.binding import quote_identifier
 
-from throttlewatch.analytics.engine.rows_file import rows_in_file
+from throttlewatch.analytics.engine import http_protocol as protocol
+from throttlewatch.analytics.engine.rows_file import insert_from_file, settings_list
 
 _INSERT = re.compile(rb"(INSERT INTO [^\n]*?) FORMAT (\w+)\n")
-_TRANSPORT_OPTIONS = {
-    "client_protocol_version",
-    "enable_http_compression",
-    "http_headers_progress_interval_ms",
-    "query_id",
-    "send_progress_in_http_headers",
-    "wait_end_of_query",
-}
+_GIVES_ROWS = re.compile(rb"\s*(?:/\*.*?\*/\s*)?(?:SELECT|WITH|SHOW|DESC|EXISTS|EXPLAIN|CHECK|\()", re.IGNORECASE)
+_FORMAT = re.compile(rb"\sFORMAT (\w+)(?: SETTINGS [^\n]*)?\s*$")
+_ERROR = re.compile(r"Code: (\d+)\. (?:DB::\w+: )?(.*)", re.DOTALL)
+_CANNOT_WRITE, _UNKNOWN_ERROR = 75, 1002
 
 
 @contextmanager
@@ -49,39 +45,28 @@ class HttpInterface(ThreadingHTTPServer):
     daemon_threads = False
     request_queue_size = 128
 
-    def __init__(self, connection_string: str, port: int = 0, password: str | None = None) -> None:
-        self._connection_string = connection_string
+    def __init__(self, path: Path, port: int = 0, password: str | None = None, engine_options: str = "") -> None:
+        self._path, self._engine_options = path, engine_options
         with _in_utc():
             self._keep_open = self._connect()
         super().__init__(("127.0.0.1", port), _Handler)
-        password = password or secrets.token_hex(32)
-        self.authorization = b"Basic " + base64.b64encode(f"default:{password}".encode())
-        self.url = f"http://default:{password}@127.0.0.1:{self.server_port}"
+        self.password = password or secrets.token_hex(32)
+        self.url = f"http://default:{self.password}@127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.05,), name="clickhouse-http", daemon=True).start()
 
-    def execute(self, body: bytes, options: dict[str, str]) -> bytes:
-        if query := options.pop("query", None):
-            body = query.encode() + b"\n" + body
-        parameters = {name[6:]: options.pop(name) for name in list(options) if name.startswith("param_")}
+    def execute(self, query: protocol.HttpQuery, read_only: bool) -> bytes:
+        settings = query.settings | ({"readonly": query.settings.get("readonly", "2")} if read_only else {})
         with closing(self._connect()) as connection:
-            if database := options.pop("database", None):
-                connection.query(f"USE {quote_identifier(database)}")
-            if names := sorted(options.keys() - _TRANSPORT_OPTIONS):
-                connection.query("SET " + ", ".join(f"{name} = {format_str(options[name])}" for name in names))
-            insert = _INSERT.match(body)
-            if not insert:
-                return bytes(connection.query(body, "TabSeparated", params=parameters).bytes())
-            if insert[2] == b"ArrowStream":
-                with rows_in_file(memoryview(body)[insert.end() :], "ArrowStream") as select:
-                    connection.query(f"{insert[1].decode()} {select}")
+            if query.database:
+                connection.query(f"USE {quote_identifier(query.database)}")
+            if settings:
+                connection.query(f"SET {settings_list(settings)}")
+            if insert := _INSERT.match(query.statement):
+                rows = memoryview(query.statement)[insert.end() :]
+                with insert_from_file(self._path, insert[1].decode(), rows, insert[2].decode()) as statement:
+                    connection.query(statement)
                 return b""
-            with tempfile.NamedTemporaryFile() as rows:
-                rows.write(memoryview(body)[insert.end() :])
-                rows.flush()
-                connection.query(
-                    f"{insert[1].decode()} FROM INFILE {format_str(rows.name)} FORMAT {insert[2].decode()}"
-                )
-            return b""
+            return bytes(connection.query(query.statement, query.default_format, params=query.parameters).bytes())
 
     def close(self) -> None:
         """Lets running statements finish."""
@@ -92,34 +77,62 @@ class HttpInterface(ThreadingHTTPServer):
     def _connect(self) -> Any:
         import chdb
 
-        return chdb.connect(self._connection_string)  # type: ignore[no-untyped-call]
+        return chdb.connect(f"{self._path}{self._engine_options}")  # type: ignore[no-untyped-call]
 
 
 class _Handler(BaseHTTPRequestHandler):
     server: HttpInterface
     timeout = 30
 
+    def do_GET(self) -> None:
+        if self.path in ("/", "/ping"):
+            self._answer(200, {}, protocol.PING)
+        else:
+            self.do_POST()
+
     def do_POST(self) -> None:
-        if not secrets.compare_digest(self.headers.get("Authorization", "").encode(), self.server.authorization):
-            self._answer(403, b"Code: 516. DB::Exception: wrong password. (AUTHENTICATION_FAILED)")
+        options, headers = urlsplit(self.path).query, {name.lower(): value for name, value in self.headers.items()}
+        password = protocol.read_password(options, headers)
+        if not secrets.compare_digest(password.encode(errors="replace"), self.server.password.encode()):
+            self._fail(protocol.AUTHENTICATION_FAILED, "wrong password. (AUTHENTICATION_FAILED)")
             return
-        length = int(self.headers.get("Content-Length", 0))
+        if "transfer-encoding" in headers:  # Read as empty, such an insert would seem to succeed.
+            self._fail(protocol.NOT_IMPLEMENTED, "a request needs a Content-Length. (NOT_IMPLEMENTED)")
+            return
+        length = int(headers.get("content-length", 0))
         body = self.rfile.read(length)
         if len(body) < length:  # The sender died, and half a statement may mean something else.
             return
-        options = dict(parse_qsl(urlsplit(self.path).query, keep_blank_values=True))
         try:
-            self._answer(200, self.server.execute(body, options))
+            query = protocol.read_query(options, headers, body)
+            result = self.server.execute(query, read_only=self.command == "GET")
+        except ValueError as error:
+            self._fail(protocol.BAD_ARGUMENTS, str(error))
+        except OSError as error:
+            self._fail(_CANNOT_WRITE, str(error))
         except RuntimeError as error:
-            self._answer(500, str(error).encode(errors="replace"))
+            found = _ERROR.search(str(error))
+            self._fail(int(found[1]) if found else _UNKNOWN_ERROR, found[2] if found else str(error))
+        else:
+            self._answer(200, protocol.answer_headers(query, _format_of(query)), result)
 
-    def _answer(self, status: int, body: bytes) -> None:
-        self.send_response(status)
-        if status != 200 and (code := re.search(rb"Code: (\d+)", body)):
-            self.send_header("X-ClickHouse-Exception-Code", code[1].decode())
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
+    def _fail(self, code: int, message: str) -> None:
+        self._answer(*protocol.failure(code, message))
+
+    def _answer(self, status: int, headers: Mapping[str, str], body: bytes) -> None:
+        with suppress(ConnectionError):  # The caller has left.
+            self.send_response(status)
+            for name, value in {**headers, "Content-Length": str(len(body))}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body)
 
     def log_message(self, format: str, *args: Any) -> None:
         """Requests carry users' data, so they are not logged."""
+
+
+def _format_of(query: protocol.HttpQuery) -> str | None:
+    if not _GIVES_ROWS.match(query.statement):
+        return None
+    named = _FORMAT.search(query.statement)
+    return named[1].decode() if named else query.default_format

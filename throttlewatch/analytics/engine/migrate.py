@@ -7,19 +7,21 @@ from clickhouse_connect.driver import Client
 from clickhouse_connect.driver.binding import quote_identifier
 
 from throttlewatch import ThrottlewatchError
+from throttlewatch.analytics.engine.replication import Replication
 
 MIGRATIONS = {
     int(file.name[:4]): file for file in (files(__package__) / "migrations").iterdir() if file.name.endswith(".sql")
 }
+_LEDGER = "CREATE TABLE IF NOT EXISTS migrations (version UInt32) ENGINE = MergeTree ORDER BY version"
 
 
-def migrate(client: Client, database: str) -> None:
+def migrate(client: Client, database: str, replication: Replication) -> None:
     """Bring `database` up to date, creating it if need be. Refuses one that a newer release has migrated."""
     if not client.command(f"EXISTS DATABASE {quote_identifier(database)}"):
         client.command(f"CREATE DATABASE IF NOT EXISTS {quote_identifier(database)}")
     client.database = database
     if not client.command("EXISTS TABLE migrations"):
-        client.command("CREATE TABLE IF NOT EXISTS migrations (version UInt32) ENGINE = MergeTree ORDER BY version")
+        client.command(replication.adapt(_LEDGER))
     applied = {version for (version,) in client.query("SELECT version FROM migrations").result_rows}
     if applied - MIGRATIONS.keys():
         raise ThrottlewatchError(
@@ -29,5 +31,5 @@ def migrate(client: Client, database: str) -> None:
     for version in sorted(MIGRATIONS.keys() - applied):
         for statement in re.split(r";\s*$", MIGRATIONS[version].read_text("utf-8"), flags=re.MULTILINE):
             if statement.strip():
-                client.command(statement)
+                client.command(replication.adapt(statement))
         client.command(f"INSERT INTO migrations VALUES ({version})")

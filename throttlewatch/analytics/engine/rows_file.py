@@ -1,16 +1,32 @@
-"""Hands rows to the engine in this process, through a temporary file."""
+"""Hands rows to the engine in this process, through a file."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 
-from clickhouse_connect.driver.binding import format_str
+from clickhouse_connect.driver.binding import format_str, quote_identifier
 
 
 @contextmanager
-def rows_in_file(rows: bytes | memoryview, format_name: str) -> Iterator[str]:
-    """A SELECT of these rows for the engine in this process. Unlike `FROM INFILE`, it can fill materialized columns."""
-    with tempfile.NamedTemporaryFile() as file:
+def insert_from_file(
+    engine: Path, insert: str, rows: bytes | memoryview, format_name: str, settings: Mapping[str, object] | None = None
+) -> Iterator[str]:
+    """`insert`, which ends before its FORMAT, completed so that it reads these rows.
+
+    The file is in the engine's directory, so storing needs no other disk, and the engine removes what a crash leaves.
+    """
+    clause = f"SETTINGS {settings_list(settings)}" if settings else ""
+    (engine / "tmp").mkdir(exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=engine / "tmp") as file:
         file.write(rows)
         file.flush()
-        yield f"SELECT * FROM file({format_str(file.name)}, {format_name})"
+        if format_name == "ArrowStream":  # Unlike FROM INFILE, a SELECT can fill materialized columns.
+            yield f"{insert} {clause} SELECT * FROM file({format_str(file.name)}, {format_name})"
+        else:
+            yield f"{insert} FROM INFILE {format_str(file.name)} {clause} FORMAT {format_name}"
+
+
+def settings_list(settings: Mapping[str, object]) -> str:
+    """What follows SET or SETTINGS."""
+    return ", ".join(f"{quote_identifier(name)} = {format_str(str(value))}" for name, value in settings.items())

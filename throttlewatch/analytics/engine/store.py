@@ -1,17 +1,16 @@
 """The connection to ClickHouse, embedded or a server, behind one interface."""
 
 import logging
-import re
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 from urllib.parse import urlsplit
 
-import clickhouse_connect
 from clickhouse_connect.driver import Client
 from clickhouse_connect.driver.binding import quote_identifier
 from clickhouse_connect.driver.exceptions import ClickHouseError, OperationalError
@@ -19,41 +18,35 @@ from clickhouse_connect.driver.httpclient import HttpClient
 from filelock import FileLock
 
 from throttlewatch import ThrottlewatchError
+from throttlewatch.analytics.engine.connecting import connect_embedded, connect_owner, connect_server
 from throttlewatch.analytics.engine.counters import WriteCounters
 from throttlewatch.analytics.engine.embedded import EmbeddedEngine
+from throttlewatch.analytics.engine.errors import (
+    REPLICA_NOT_READY,
+    ConnectionLost,
+    StoreError,
+    StoreUnavailable,
+    from_driver,
+)
 from throttlewatch.analytics.engine.migrate import migrate
-from throttlewatch.analytics.engine.rows_file import rows_in_file
+from throttlewatch.analytics.engine.replication import Replication, read_replication
+from throttlewatch.analytics.engine.rows_file import insert_from_file
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+__all__ = ["ConnectionLost", "EventStore", "StoreError", "StoreUnavailable"]
 
 # The driver logs the failures that it raises, and with no handler Python would print them.
 logging.getLogger("clickhouse_connect").addHandler(logging.NullHandler())
 
 DATABASE = "throttlewatch"
 Parameters = Mapping[str, Any] | None
+Result = TypeVar("Result")
 
-# Refusals that say nothing about the statement: full disk, too many parts or queries, read-only replica, lost keeper.
-_UNAVAILABLE_CODES = {74, 75, 76, 94, 202, 203, 209, 210, 225, 236, 242, 243, 252, 285, 319, 425, 745, 999}
+_REPLICA_WAITS_SECONDS = (0.02, 0.05, 0.1, 0.2, 0.5, 1)
 _ARROW_OUTPUT = {"output_format_arrow_string_as_string": 1, "output_format_arrow_compression_method": "none"}
 _ARROW_INSERT = {"async_insert": 0, "insert_allow_materialized_columns": 1, "max_partitions_per_insert_block": 0}
-_ARROW_INSERT_CLAUSE = ", ".join(f"{name} = {value}" for name, value in _ARROW_INSERT.items())
-
-
-class StoreError(ThrottlewatchError):
-    """ClickHouse refused a statement. `code` is its error code."""
-
-    def __init__(self, message: str, code: int | None = None) -> None:
-        super().__init__(message)
-        self.code = code
-
-
-class StoreUnavailable(StoreError):
-    """ClickHouse is away or overloaded; the same statement may work later."""
-
-
-class ConnectionLost(StoreUnavailable):
-    """No answer came, so the statement may have run, or may still."""
 
 
 class EventStore:
@@ -62,9 +55,10 @@ class EventStore:
     With no `url` the engine is embedded under `data`. Statements take `{name:Type}` parameters; times are UTC.
     """
 
-    def __init__(self, data: Path, url: str | None = None) -> None:
+    def __init__(self, data: Path, url: str | None = None, geoip_files: Sequence[Path] = ()) -> None:
         self.data = data
         self.url = url
+        self.geoip_files = geoip_files
         self.database = (urlsplit(url).path.strip("/") if url else "") or DATABASE
         try:
             data.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -72,39 +66,44 @@ class EventStore:
         except OSError as error:
             raise ThrottlewatchError(f"cannot use the data directory {data}: {error.strerror}") from None
         self.counters = WriteCounters()
+        self.stopping = threading.Event()
+        """Set when the process begins to stop, which ends users' queries."""
+        self.on_close = ExitStack()
         self._engine = EmbeddedEngine(data)
+        self.engine_directory = self._engine.path
+        self._replication: Replication | None = None if url else Replication()
         self._idle: list[tuple[str | None, Client]] = []
         self._migrated = False
         self._connecting = threading.Lock()
 
     def query(self, sql: str, parameters: Parameters = None, settings: Parameters = None) -> list[tuple[Any, ...]]:
-        with self.client() as client:
-            result = client.query(sql, parameters=dict(parameters or {}), settings=dict(settings or {}))
-            return result.result_rows  # type: ignore[return-value]
+        result = self.call(lambda client: client.query(sql, dict(parameters or {}), dict(settings or {})))
+        return result.result_rows  # type: ignore[return-value]
 
     def records(self, sql: str, parameters: Parameters = None, settings: Parameters = None) -> list[dict[str, Any]]:
-        with self.client() as client:
-            result = client.query(sql, parameters=dict(parameters or {}), settings=dict(settings or {}))
-            return list(result.named_results())
+        result = self.call(lambda client: client.query(sql, dict(parameters or {}), dict(settings or {})))
+        return list(result.named_results())
 
     def value(self, sql: str, parameters: Parameters = None) -> Any:
         """The first column of the first row."""
         return self.query(sql, parameters)[0][0]
 
     def command(self, sql: str, parameters: Parameters = None, settings: Parameters = None) -> None:
-        with self.client() as client:
-            client.command(sql, parameters=dict(parameters or {}), settings=dict(settings or {}))
+        self.call(lambda client: client.command(sql, dict(parameters or {}), settings=dict(settings or {})))
+
+    def create_table(self, sql: str) -> None:
+        """Run a CREATE TABLE that is written for one server, with the engine that this database needs."""
+        self.call(lambda client: client.command((self._replication or Replication()).adapt(sql)))
 
     def insert(self, table: str, lines: bytes, settings: Parameters = None, columns: Sequence[str] = ()) -> None:
         """Insert JSON lines as they are. Events go through `writer.EventWriter`, which stores each only once."""
-        with self.client() as client:
-            client.raw_insert(table, columns or None, lines, settings=dict(settings or {}), fmt="JSONEachRow")
+        self._insert(table, columns, lines, "JSONEachRow", dict(settings or {}))
 
     def arrow(self, sql: str) -> "pa.Table":
         import pyarrow as pa
 
-        with self.client() as client:
-            return pa.ipc.open_stream(client.raw_query(sql, settings=_ARROW_OUTPUT, fmt="ArrowStream")).read_all()
+        stream = self.call(lambda client: client.raw_query(sql, settings=_ARROW_OUTPUT, fmt="ArrowStream"))
+        return pa.ipc.open_stream(stream).read_all()
 
     def insert_arrow(self, table: str, rows: "pa.Table") -> None:
         """Insert columns as they are, the materialized ones too."""
@@ -113,13 +112,35 @@ class EventStore:
         stream = pa.BufferOutputStream()
         with pa.ipc.new_stream(stream, rows.schema) as writer:
             writer.write_table(rows.combine_chunks())
-        with self.client() as client:
+        self._insert(table, rows.column_names, memoryview(stream.getvalue()), "ArrowStream", _ARROW_INSERT)
+
+    def _insert(
+        self, table: str, columns: Sequence[str], rows: bytes | memoryview, format_name: str, settings: dict[str, Any]
+    ) -> None:
+        def insert(client: Client) -> None:
             if isinstance(client, HttpClient):
-                client.raw_insert(table, rows.column_names, bytes(stream.getvalue()), _ARROW_INSERT, "ArrowStream")
+                client.raw_insert(table, columns or None, bytes(rows), settings, format_name)
                 return
-            target = f"INSERT INTO {table} ({', '.join(map(quote_identifier, rows.column_names))})"
-            with rows_in_file(stream.getvalue(), "ArrowStream") as select:
-                client.command(f"{target} SETTINGS {_ARROW_INSERT_CLAUSE} {select}")
+            target = f"INSERT INTO {table}" + (f" ({', '.join(map(quote_identifier, columns))})" if columns else "")
+            try:
+                with insert_from_file(self._engine.path, target, rows, format_name, settings) as statement:
+                    client.command(statement)
+            except OSError as error:
+                raise StoreUnavailable(f"cannot write to {self._engine.path}: {error.strerror}") from None
+
+        self.call(insert)
+
+    def call(self, statement: Callable[[Client], Result]) -> Result:
+        """Run one statement on a borrowed connection, and again while a replica is not ready for it."""
+        waits = iter(_REPLICA_WAITS_SECONDS)
+        while True:
+            try:
+                with self.client() as client:
+                    return statement(client)
+            except StoreUnavailable as error:
+                if error.code not in REPLICA_NOT_READY or (seconds := next(waits, None)) is None:
+                    raise
+                time.sleep(seconds)
 
     def lock(self, name: str) -> FileLock:
         """A lock among the threads and processes that share the data directory."""
@@ -134,7 +155,7 @@ class EventStore:
                 client = self._borrow(url)
                 yield client
             except ClickHouseError as error:
-                failure = _explain(error)
+                failure = from_driver(error)
                 if isinstance(error, OperationalError) and client:
                     client.close()
                     client = None
@@ -155,7 +176,7 @@ class EventStore:
             try:
                 if not self._migrated:
                     with self.lock("migrate"):
-                        migrate(client, self.database)
+                        migrate(client, self.database, self._replication or Replication())
                     self._migrated = True
             except BaseException:
                 client.close()
@@ -164,15 +185,16 @@ class EventStore:
             return client
 
     def _connect(self, url: str | None) -> Client:
-        options: dict[str, Any] = {"tz_mode": "aware", "settings": {"session_timezone": "UTC"}}
-        if url is None:
-            return clickhouse_connect.get_client(interface="chdb", path=self._engine.connection_string, **options)
-        return clickhouse_connect.get_client(
-            dsn=urlsplit(url)._replace(path="").geturl(),
-            autogenerate_session_id=False,
-            connect_timeout=5,
-            **options,
-        )
+        if not self.url:
+            return connect_owner(url) if url else connect_embedded(self._engine.path)
+        if self._replication is None:
+            with ExitStack() as undo:
+                client = undo.enter_context(connect_server(self.url, {}))
+                self._replication = read_replication(client, self.database)
+                if not self._replication.settings:
+                    undo.pop_all()
+                    return client
+        return connect_server(self.url, self._replication.settings)
 
     def _close_idle(self) -> None:
         with self._connecting:
@@ -180,6 +202,7 @@ class EventStore:
                 self._idle.pop()[1].close()
 
     def close(self) -> None:
+        self.on_close.close()
         self._close_idle()
         self._engine.release()
 
@@ -188,14 +211,3 @@ class EventStore:
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         self.close()
-
-
-def _explain(error: ClickHouseError) -> StoreError:
-    code: int | None = getattr(error, "code", None)
-    text = re.sub(r"^.*?DB::Exception: | \(version \d.*$| \(for url .*$", "", str(error), flags=re.DOTALL).strip()
-    if isinstance(error, OperationalError) and code is None:
-        text = re.sub(r"Max retries exceeded with url: \S+ ", "", text)  # The URL holds the statement's parameters.
-        return ConnectionLost(f"ClickHouse is unavailable: {text}")
-    if isinstance(error, OperationalError) or code in _UNAVAILABLE_CODES:
-        return StoreUnavailable(f"ClickHouse is unavailable: {text}", code)
-    return StoreError(text, code)
