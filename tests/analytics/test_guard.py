@@ -6,7 +6,8 @@ import pytest
 from tests.support.events import rejection, snapshot
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.user_sql import allow_list, guard
-from throttlewatch.analytics.user_sql.guard import QueryBusy, QueryRefused, run_query
+from throttlewatch.analytics.user_sql.errors import place_of
+from throttlewatch.analytics.user_sql.guard import TABLES, QueryBusy, QueryRefused, run_query
 from throttlewatch.analytics.writing.writer import EventWriter
 
 
@@ -50,6 +51,23 @@ def filled(tmp_path_factory):
         ("SELECT 1 INTERSECT SELECT 1", [[1]]),
         ("SELECT unhex('ff')", [["\ufffd"]]),
         ("SELECT client FROM rejections WHERE 0", []),
+        ("SELECT count(throttlewatch.rejections.ts) FROM throttlewatch.rejections", [[30]]),
+        ("SELECT count() FROM alerts", [[0]]),
+        ("SELECT count() FROM rejections WHERE ts > '2026-06-01T11:59:59.999Z'", [[30]]),
+        ("SELECT count() FROM rejections WHERE ts > '2026-06-01T12:00:00.000Z'", [[0]]),
+        ("SELECT count() FROM rejections WHERE ts IN ('2026-06-01T12:00:00Z', '2026-06-01T13:00:00Z')", [[30]]),
+        ("SELECT count() FROM traffic WHERE toStartOfHour(ts) = '2026-06-01T14:00+02:00'", [[30]]),
+        (
+            "WITH '2026-06-01T12:00:00.000Z' AS noon SELECT count() FROM rejections "
+            "WHERE ts BETWEEN noon AND parseDateTimeBestEffort('2026-06-01T13:00:00Z')",
+            [[30]],
+        ),
+        (
+            "SELECT count(), '2026-06-01T12:00Z' FROM rejections WHERE path != '2026-06-01T12:00Z'",
+            [[30, "2026-06-01T12:00Z"]],
+        ),
+        ("SHOW TABLES LIKE 're%'", [["rejections"]]),
+        ("EXISTS TABLE rejections", [[1]]),
     ],
 )
 def test_ordinary_queries_run(filled, sql, rows):
@@ -91,6 +109,19 @@ def test_ordinary_queries_run(filled, sql, rows):
         ("SELECT * FROM (WITH migrations AS (SELECT 1) SELECT 1) AS a, migrations", "no table"),
         ("SELECT 1 IN migrations", "no table"),
         ("SELECT * FROM {{t:Identifier}}", "no table"),
+        ("DESCRIBE migrations", "no table"),
+        ("DESCRIBE file('{secret}')", "table function file"),
+        ("DESCRIBE (SELECT file('{secret}'))", "file is not allowed"),
+        ("DESCRIBE rejections INTO OUTFILE '{secret}.out'", "INTO OUTFILE"),
+        ("SHOW CREATE TABLE other.secrets", "no table"),
+        ("SHOW COLUMNS FROM secrets FROM other", "no table"),
+        ("SHOW TABLES WHERE name = file('{secret}')", "file is not allowed"),
+        ("SHOW TABLES INTO OUTFILE '{secret}.out'", "INTO OUTFILE"),
+        ("SHOW TABLES SETTINGS max_threads = 9", "settings"),
+        ("SHOW GRANTS", "only a SELECT"),
+        ("EXPLAIN SELECT * FROM file('{secret}')", "table function file"),
+        ("EXPLAIN INSERT INTO rejections (seq) SELECT 1", "EXPLAIN takes a SELECT"),
+        ("EXPLAIN SELECT 1 SETTINGS max_threads = 9", "(?i)settings"),
         ("DROP TABLE rejections", "only a SELECT"),
         ("INSERT INTO rejections (seq) SELECT 1", "only a SELECT"),
         ("SYSTEM STOP MERGES", "only a SELECT"),
@@ -125,6 +156,45 @@ def test_functions_stay_allowed_when_an_engine_files_them_under_another_category
     monkeypatch.setattr(allow_list, "_CATEGORIES", [])
     monkeypatch.setattr(allow_list, "_functions", {})
     assert run_query(filled, "SELECT rank() OVER (), dense_rank() OVER (), lcase('A')").rows == [[1, 1, "a"]]
+
+
+def test_the_schema_and_plans_can_be_asked_for(filled):
+    assert [name for [name] in run_query(filled, "SHOW TABLES").rows] == sorted(TABLES)
+    assert ["ts", "DateTime64(3, 'UTC')"] in [row[:2] for row in run_query(filled, "DESCRIBE rejections").rows]
+    assert [row[:2] for row in run_query(filled, "desc (SELECT ip FROM rejections)").rows] == [["ip", "String"]]
+    assert "requests" in [row[0] for row in run_query(filled, "SHOW COLUMNS FROM traffic").rows]
+    assert "Granules" in str(run_query(filled, "EXPLAIN indexes = 1 SELECT path FROM rejections WHERE ts < now()").rows)
+
+
+def test_a_caller_reads_only_the_tables_that_it_is_given(filled):
+    assert run_query(filled, "SELECT count() > 3 FROM migrations", tables=["migrations"]).rows == [[1]]
+    assert run_query(filled, "SHOW TABLES", tables=["migrations"]).rows == [["migrations"]]
+    for sql in ("SELECT * FROM migrations", "SELECT 1 IN migrations", "SELECT 1 IN throttlewatch.migrations"):
+        with pytest.raises(QueryRefused, match="no table"):
+            run_query(filled, sql)
+
+
+@pytest.mark.parametrize(
+    ("sql", "line", "fault"),
+    [
+        ("SELECT 'é😀', 1 AS a b", 1, "b"),
+        ("\ufeffSELECT 1\r\nFROM rejections\r\nWHERE ORDER BY ts", 3, "BY"),
+        ("SELECT 1 FROM\n", 1, ""),
+        ("-- nope\nSELECT 'a nope',\n  nope FROM rejections", 3, "nope"),
+        ("SELECT r.nope\nFROM rejections r", 1, "nope"),
+        ("SELECT 1\nFROM Rejection", 2, "Rejection"),
+        ("SELECT 1,\nsleep(1)", 2, "sleep"),
+        ("SELECT count(),\nclient FROM rejections", 2, "client"),
+        ("SELECT 1 FROM rejections\nWHERE ts > 'yesterday'", 2, "'yesterday'"),
+        ("SELECT 1\nsettings max_threads = 1", 2, "settings"),
+    ],
+)
+def test_an_error_points_at_its_place(filled, sql, line, fault):
+    with pytest.raises(QueryRefused) as refusal:
+        run_query(filled, sql)
+    place = place_of(refusal.value, sql)
+    assert (place.line, place.text[place.column - 1 :][: place.length]) == (line, fault)
+    assert "formatQuery" not in str(refusal.value)
 
 
 def test_truncation_is_shown(filled):

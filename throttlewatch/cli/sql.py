@@ -21,14 +21,20 @@ MAX_SECONDS = 300
 @with_settings
 def sql(settings: "Settings", query: str, form: str) -> None:
     """Run one read-only SQL query. With - as QUERY, it is read from standard input."""
+    from throttlewatch.analytics.user_sql.errors import place_of
     from throttlewatch.analytics.user_sql.export import to_csv
-    from throttlewatch.analytics.user_sql.guard import MAX_QUERY_BYTES, run_query
+    from throttlewatch.analytics.user_sql.guard import MAX_QUERY_BYTES, QueryRefused, run_query
     from throttlewatch.cli.output import print_json, print_table
 
     if query == "-":
         query = sys.stdin.buffer.read(MAX_QUERY_BYTES + 1).decode(errors="surrogateescape")
     with settings.read_store() as store:
-        result = run_query(store, query, max_rows=MAX_ROWS, seconds=MAX_SECONDS)
+        try:
+            result = run_query(store, query, max_rows=MAX_ROWS, seconds=MAX_SECONDS)
+        except QueryRefused as error:
+            if place := place_of(error, query):
+                raise ThrottlewatchError(f"line {place.line}, column {place.column}: {error}") from None
+            raise
     if form == "json":
         print_json([dict(zip(result.columns, row, strict=True)) for row in result.rows])
     elif form == "csv":

@@ -12,6 +12,7 @@ import uvicorn
 from fastapi import Depends, FastAPI
 
 from throttlewatch import ThrottlewatchError
+from throttlewatch.analytics.engine.grants import missing_grants
 from throttlewatch.analytics.engine.store import EventStore, StoreUnavailable
 from throttlewatch.health.monitor import Monitor, Prober
 from throttlewatch.health.readiness import Readiness
@@ -79,8 +80,15 @@ def pipeline(
     url = url_of(listener)
     if "public_url" not in settings.model_fields_set and "dashboard" in parts:
         settings = settings.model_copy(update={"public_url": url})
+    if "dashboard" in parts and "ingest" not in parts and not settings.has_store:
+        raise ThrottlewatchError(
+            f"there is no store in {settings.data}, so the dashboard would stay empty: "
+            "set `clickhouse` to the server that ingest writes to, or name ingest's directory with --data"
+        )
     try:
         store.query("SELECT 1")
+        for grant in missing_grants(store):
+            log.error("the ClickHouse account lacks a privilege: GRANT %s TO it", grant)
     except StoreUnavailable as error:
         log.warning("%s; starting anyway, and retrying", error)
     alert_api = None
@@ -120,4 +128,5 @@ def pipeline(
         running.enter_context(serving(app, listener))
         monitor.start()
         running.callback(monitor.stop)
+        running.callback(store.stopping.set)
         yield

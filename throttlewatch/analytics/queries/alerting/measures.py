@@ -168,7 +168,9 @@ def sql_values(
     if named := re.search(rf"\b{re.escape(store.database)}`?\.({'|'.join(TABLES)})\b", canonical):
         raise QueryRefused(f"write {named[1]} without the database's name, so that it holds only the window's rows")
     windowed = f"WITH {tables}, traffic AS (SELECT * FROM snapshots WHERE policy = '*') SELECT * FROM ({canonical})"
-    result = run_query(store, windowed, max_rows=MAX_SQL_ROWS, seconds=10, queued=False)
+    result = run_query(
+        store, windowed, max_rows=MAX_SQL_ROWS, max_bytes=len(windowed.encode()), seconds=10, queued=False
+    )
     if "value" not in result.columns:
         raise QueryRefused("the query has no column named `value`")
     if odd := [name for name in result.columns if not (name.isascii() and name.isidentifier())]:

@@ -1,0 +1,69 @@
+"""Why a user's query gave no result, and where in its text the fault lies."""
+
+import re
+from dataclasses import dataclass
+
+from throttlewatch import ThrottlewatchError
+
+NOT_ALLOWED = 497
+"""ClickHouse's ACCESS_DENIED."""
+
+_POSITION = re.compile(r"failed at position (\d+)")
+_NAMED = re.compile(
+    r"(?:[Ii]dentifier|[Ff]unction|[Cc]olumn|string|converting|Substitution|table) (?:`(.+?)`|'(.+?)'|([\w.]+))"
+)
+_TOKEN = re.compile(r"""--[^\n]*|/\*.*?\*/|(['"`])(?:\\.|(?!\1).)*\1|\w+|\S""", re.DOTALL)
+
+
+class QueryRefused(ThrottlewatchError):
+    """A query is wrong, not allowed, or past a limit. `code` is ClickHouse's, and `word` is the one at fault."""
+
+    def __init__(self, message: str, code: int = NOT_ALLOWED, word: str | None = None) -> None:
+        super().__init__(message)
+        self.code, self.word = code, word
+
+
+class QueryBusy(ThrottlewatchError):
+    """Too many users' queries are running."""
+
+
+class QueryCancelled(ThrottlewatchError):
+    """The caller has left, or the process is stopping."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """`line` and `column` count from 1, in characters. `text` is that line, and `length` the fault's within it."""
+
+    line: int
+    column: int
+    length: int
+    text: str
+
+
+def place_of(error: QueryRefused, sql: str) -> Place | None:
+    sql = sql.removeprefix("\ufeff")
+    if found := _POSITION.search(str(error)):
+        start = len(sql.encode(errors="replace")[: int(found[1]) - 1].decode(errors="ignore"))
+        token = _TOKEN.search(sql, start)
+        start, end = token.span() if token else (len(sql.rstrip()), len(sql.rstrip()))
+    elif token := _find_word(error, sql):
+        start, end = token.span()
+    else:
+        return None
+    line_start = sql.rfind("\n", 0, start) + 1
+    text = sql[line_start:].partition("\n")[0].rstrip("\r")
+    column = start - line_start
+    return Place(sql.count("\n", 0, start) + 1, column + 1, min(end - start, len(text) - column), text)
+
+
+def _find_word(error: QueryRefused, sql: str) -> re.Match[str] | None:
+    words = [error.word] if error.word else ["".join(groups) for groups in _NAMED.findall(str(error))[:1]]
+    tokens = list(_TOKEN.finditer(sql))
+    for word in words:
+        for spelling in (word, word.rpartition(".")[2]):  # The engine names a column with its table.
+            exact = (token for token in tokens if token[0].strip("'\"`") == spelling)
+            in_any_case = (token for token in tokens if token[0].lower() == spelling.lower())
+            if token := next(exact, None) or next(in_any_case, None):
+                return token
+    return None
