@@ -16,7 +16,7 @@ from throttlewatch.limiter import LimiterConfig
 from throttlewatch.replay.simulation import simulate
 
 PAGES = ["/", "/offenders", "/events", "/alerts", "/rules?backtest=1", "/tuning", "/health"]
-PAGES += ["/sql?sql=SELECT * FROM rejections"]
+PAGES += ["/sql", "/panels/result?sql=SELECT * FROM rejections"]
 HOSTILE = "<img src=x onerror=alert(1)>'\"{q:String} %s \\ INSERT INTO x LIMIT 0"
 
 

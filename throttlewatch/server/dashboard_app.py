@@ -12,7 +12,7 @@ from fastapi.responses import RedirectResponse
 from throttlewatch.alerts.api import AlertApi, NotFound
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.dashboard import assets
-from throttlewatch.dashboard.routes import alerts, events, health, offenders, overview, sql, tuning
+from throttlewatch.dashboard.routes import alerts, clickhouse, events, health, offenders, overview, sql, tuning
 from throttlewatch.dashboard.web import render
 from throttlewatch.health.monitor import Monitor
 from throttlewatch.health.readiness import Readiness
@@ -40,6 +40,7 @@ def create_dashboard_app(
     # Replaced by whoever runs a monitor.
     app.state.readiness = Readiness(Monitor(store, "dashboard", ["dashboard"], {}, clock=clock))
     app.include_router(assets.router)
+    app.include_router(clickhouse.router())
     app.include_router(login.router(app.state.access, clock))
     app.include_router(_private_routes(app.state.access))
     return app

@@ -12,6 +12,7 @@ from throttlewatch.alerts.rules.loading import rules_from
 from throttlewatch.alerts.settings import SEVERITIES
 from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, TRAFFIC_FILTERS, Scope, utc_datetime
 from throttlewatch.config.yaml_file import ConfigError, parse_yaml
+from throttlewatch.dashboard.leaving import cancels_queries
 from throttlewatch.dashboard.view import CurrentView
 from throttlewatch.dashboard.web import (
     ADMIN_ONLY,
@@ -155,8 +156,9 @@ def backtest(
     draft: str = "",
     number: Page = 1,
     limit: Limit = 50,
+    _: Annotated[None, Depends(cancels_queries)] = None,
 ) -> dict[str, Any]:
-    """`draft` is the text of a rules file. Its queries wait in no queue, so only the admin may try one."""
+    """`draft` is the text of a rules file. It can take many queries, so only the admin may try one."""
     if draft and request.state.role != "admin":
         raise HTTPException(403, "trying a draft of the rules needs the admin token")
     try:

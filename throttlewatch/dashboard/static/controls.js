@@ -51,11 +51,6 @@
     if (control.id === "theme") switchTheme();
     if (control.id === "range") offerZones();
     if (control.id === "logout") send("POST", "/logout", {}).then(() => location.assign("/login"));
-    if (control.dataset.insert) {
-      const editor = document.getElementById("sql");
-      editor.setRangeText(control.dataset.insert, editor.selectionStart, editor.selectionEnd, "end");
-      editor.focus();
-    }
     const staysOnPage = control.pathname === location.pathname && control.origin === location.origin && !control.hash;
     if (staysOnPage && !(event.ctrlKey || event.metaKey || event.shiftKey || event.altKey)) {
       event.preventDefault();

@@ -1,11 +1,11 @@
 """What the SQL page shows beside its editor."""
 
+from collections.abc import Collection
 from textwrap import dedent
 
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.pages.offenders import NOT_BY_GLOBAL_LIMIT
 from throttlewatch.analytics.queries.pages.scope import Scope, during
-from throttlewatch.analytics.user_sql.guard import TABLES
 
 _EXAMPLES = {
     "Most refused clients": """
@@ -37,9 +37,11 @@ _EXAMPLES = {
         ORDER BY total DESC
         LIMIT 20""",
     "Addresses that try many accounts": """
-        SELECT ip, uniqExact(target) AS accounts, count() AS rejections
-        FROM rejections
-        WHERE {range} AND target != ''
+        SELECT ip, uniqExact(target) AS accounts, countIf(outcome = 'refused') AS rejections,
+               countIf(outcome = 'failed') AS failures, countIf(outcome = 'success') AS logins
+        FROM (
+            SELECT ts, ip, target, 'refused' AS outcome FROM rejections WHERE {range} AND target != ''
+            UNION ALL SELECT ts, ip, target, if(refunded, 'success', 'failed') FROM attempts WHERE {range})
         GROUP BY ip
         ORDER BY accounts DESC
         LIMIT 20""",
@@ -93,10 +95,10 @@ def examples(scope: Scope) -> dict[str, str]:
     }
 
 
-def schema(store: EventStore) -> dict[str, dict[str, str]]:
+def schema(store: EventStore, tables: Collection[str]) -> dict[str, dict[str, str]]:
     """The type of each column of each table that SQL users may read."""
     columns = store.query(
         r"SELECT table, name, replaceRegexpOne(type, '^LowCardinality\\((.*)\\)$', '\\1') FROM system.columns "
         "WHERE database = currentDatabase() ORDER BY position"
     )
-    return {table: {name: kind for owner, name, kind in columns if owner == table} for table in TABLES}
+    return {table: {name: kind for owner, name, kind in columns if owner == table} for table in tables}

@@ -98,7 +98,8 @@ class Scope:
 
     def spelled_out(self, sql: str) -> str:
         """`sql` with the filters' values written in, for people to read and change."""
-        return re.sub(r"\{(\w+):String\}", lambda found: format_str(self.filters[found[1]]), sql)
+        text = re.sub(r"\{(\w+):String\}", lambda found: format_str(self.filters[found[1]]), sql)
+        return text.replace("\r", "\\r")  # An editor would make it a line feed.
 
     def query(self, store: EventStore, sql: str, **parameters: Any) -> list[dict[str, Any]]:
         return store.records(sql, {**self.filters, **parameters}, {"max_execution_time": LONGEST_QUERY_SECONDS})

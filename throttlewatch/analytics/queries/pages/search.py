@@ -29,6 +29,6 @@ def page(store: EventStore, scope: Scope, limit: int, before: str = "") -> dict[
         "older": last and f"{round(last['ts'].timestamp() * 1000)}.{last['seq']}.{last['source']}",
         "sql": scope.spelled_out(
             "SELECT ts, service, policy, enforced, method, path, client, ip, status, retry_after\n"
-            f"FROM rejections\nWHERE {scope.where}\nORDER BY ts DESC\nLIMIT 1000"
+            f"FROM rejections\nWHERE {scope.where}\nORDER BY ts DESC"
         ),
     }

@@ -1,0 +1,103 @@
+"""`/clickhouse`, as ClickHouse's own drivers use it."""
+
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+
+import clickhouse_connect
+import httpx
+import psutil
+import pytest
+from clickhouse_connect.driver.exceptions import DatabaseError
+
+from tests.support.attack import attack
+from tests.support.queries import UNINTERRUPTIBLE, busy_sandbox
+from throttlewatch.analytics.user_sql.guard import TABLES
+from throttlewatch.server.wiring import listen, serving
+
+
+@pytest.fixture
+def port(site):
+    site.write(attack())
+    with listen("127.0.0.1", 0) as listener, serving(site.app, listener):
+        yield listener.getsockname()[1]
+
+
+def connect(port, password="viewer-token", **options):
+    return clickhouse_connect.get_client(
+        host="127.0.0.1", port=port, proxy_path="clickhouse", password=password, **options
+    )
+
+
+def test_clickhouse_connect_reads_frames_arrow_and_the_schema(port):
+    with connect(port) as client:
+        assert client.ping()
+        frame = client.query_df("SELECT client, count() AS n, min(ts) AS first FROM rejections GROUP BY 1 ORDER BY n")
+        assert dict(zip(frame.client, frame.n, strict=True)) == {"patient": 10, "crawler": 20, "guesser": 300}
+        assert frame["first"].min().isoformat()[:19] == "2026-06-01T12:00:00"
+        assert len(client.query_df("SELECT * FROM rejections")) == 330
+        assert client.query_arrow("SELECT ip FROM rejections").num_rows == 330
+        assert client.query("SELECT ip, seq FROM rejections LIMIT 0").column_names == ("ip", "seq")
+        assert len(client.query("SELECT number FROM numbers(200000)").result_rows) == 200_000
+
+        sql = "SELECT count() FROM rejections WHERE client IN {names:Array(String)} AND ts >= {since:DateTime}"
+        names = ["patient", "it's\t\\", *map(str, range(3000))]  # So many go as a form.
+        since = datetime(2026, 6, 1, 12, 5, tzinfo=UTC)
+        assert client.query(sql, {"names": names, "since": since}, {"max_execution_time": 20}).result_rows == [(5,)]
+
+        assert client.command("SELECT currentDatabase()") == "throttlewatch"
+        assert [name for (name,) in client.query("SHOW TABLES").result_rows] == sorted(TABLES)
+        assert "retry_after" in client.query_df("DESCRIBE TABLE rejections").name.tolist()
+        for catalog in (
+            "SELECT name FROM system.tables WHERE database = 'throttlewatch'",
+            "SELECT DISTINCT table_name FROM information_schema.columns WHERE table_schema = 'throttlewatch'",
+        ):
+            assert {name for (name,) in client.query(catalog).result_rows} == set(TABLES)
+
+
+def test_the_guard_holds_for_drivers(site, tmp_path):
+    (secret := tmp_path / "secret").write_text("hunter2")
+
+    def ask(sql, password="viewer-token", **options):
+        answer = site.anonymous.post("/clickhouse", content=sql, params=options, auth=("default", password))
+        assert "hunter2" not in answer.text
+        return answer.status_code, answer.headers.get("X-ClickHouse-Exception-Code")
+
+    assert [ask("SELECT 1", password) for password in ("", "wrong", "ingest-token")] == [(403, "516")] * 3
+    assert site.anonymous.get("/clickhouse/?query=SELECT+1", headers={"X-ClickHouse-Key": "admin-token"}).text == "1\n"
+    for sql in (
+        "DROP TABLE rejections",
+        "INSERT INTO rejections (seq) SELECT 1",
+        "SET readonly = 0",
+        f"SELECT file('{secret}') FROM system.settings",
+        "SELECT 1 SETTINGS readonly = 0",
+        "SELECT 1 FORMAT CSV SETTINGS readonly = 0",
+        "SELECT count() FROM rejections, system.tables",
+        "KILL QUERY WHERE 1",
+    ):
+        assert ask(sql) == (403, "497"), sql
+    for setting in ("max_memory_usage", "max_threads", "format_template_resultset", "output_format_schema"):
+        assert ask("SELECT 1", **{setting: secret}) == (403, "497")
+    for table in ("migrations", "system.parts", "system.processes", "system.users"):
+        assert ask(f"SELECT * FROM {table}") == (404, "60")
+    assert ask("SELECT 1 FORMAT Template") == ask("SELECT 1", default_format="dataframe") == (404, "73")
+    assert ask("SELECT 1", database="system") == (404, "81")
+    assert ask("SELECT (") == ask("SELECT " + "1," * 40_000 + "1") == (400, "62")
+    assert ask("SELECT 1", decompress=1) == ask("SELECT 1", max_execution_time="soon") == (400, "36")
+    assert ask(UNINTERRUPTIBLE, max_execution_time=0.2) == (408, "159")
+    readonly = {"query": "SELECT number FROM numbers(1)", "readonly": 0, "password": "viewer-token"}
+    assert site.anonymous.get("/clickhouse", params=readonly).text == "0\n"
+
+
+def test_only_its_own_caller_can_kill_a_query(port):
+    def kill(token):
+        sql = "KILL QUERY SYNC WHERE query_id = 'slow'"
+        httpx.post(f"http://127.0.0.1:{port}/clickhouse", content=sql, auth=("", token), trust_env=False)
+
+    with connect(port) as client, ThreadPoolExecutor() as threads:
+        answer = threads.submit(client.query, UNINTERRUPTIBLE, settings={"query_id": "slow"})
+        busy_sandbox(psutil.Process())
+        kill("admin-token")
+        busy_sandbox(psutil.Process())
+        kill("viewer-token")
+        with pytest.raises(DatabaseError, match="cancelled"):
+            answer.result()

@@ -1,0 +1,120 @@
+"""The SQL page in a browser."""
+
+import csv
+
+import psutil
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.attack import at
+from tests.support.browser import PHONE, chromium, settled, visit
+from tests.support.events import rejection
+from tests.support.queries import UNINTERRUPTIBLE, busy_sandbox, ended
+from tests.support.services import wait_for
+from throttlewatch.server.wiring import listen, serving, url_of
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def link(site):
+    site.write(rejection(ts=at(n / 100), client=f"c{n % 5}") for n in range(7926))
+    with listen("127.0.0.1", 0) as listener, serving(site.app, listener):
+        yield f"{url_of(listener)}/login#token=viewer-token"
+
+
+def run(page, sql):
+    page.get_by_label("Query", exact=True).fill(sql)
+    page.keyboard.press("Control+Enter")
+    return page.get_by_role("region", name="Result")
+
+
+def downloaded_rows(page):
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download CSV").click()
+    assert download.value.suggested_filename == "query.csv"
+    with download.value.path().open(newline="") as file:
+        return list(csv.reader(file))[1:]
+
+
+def test_a_download_holds_every_row_of_a_search_and_of_a_long_query(browser, link):
+    with visit(browser, link) as page:
+        page.goto("/events")
+        settled(page).get_by_role("link", name="Open as SQL").click()
+        expect(page.get_by_role("heading", name="The first 1,000 rows")).to_contain_text("Truncated")
+        assert len(downloaded_rows(page)) == 7926
+
+        others = ", ".join(f"'client-{number}'" for number in range(3300))
+        sql = f"SELECT count() FROM rejections WHERE client NOT IN ({others})"
+        assert len(sql) > 47_000
+        expect(run(page, sql).get_by_role("cell")).to_have_text("7926")
+        assert downloaded_rows(page) == [["7926"]]
+        page.reload()
+        expect(page.get_by_role("cell")).to_have_text("7926")
+        expect(page.get_by_label("Query", exact=True)).to_have_value(sql)
+
+
+def test_typed_text_stays_through_a_range_an_example_and_going_back(browser, link):
+    with visit(browser, link) as page:
+        page.goto("/sql")
+        editor, result = page.get_by_label("Query", exact=True), run(page, "SELECT 41")
+        expect(result.get_by_role("cell")).to_have_text("41")
+        editor.fill("SELECT half_a_thought")
+        page.get_by_role("link", name="6h").click()
+        expect(page.get_by_role("link", name="6h")).to_have_attribute("aria-current", "true")
+        expect(editor).to_have_value("SELECT half_a_thought")
+        expect(result.get_by_role("cell")).to_have_text("41")
+
+        settled(page).get_by_role("link", name="Most refused clients").click()
+        expect(result.get_by_role("heading")).to_contain_text("5 rows")
+        expect(editor).to_have_value("SELECT half_a_thought")
+        page.get_by_role("button", name="Edit the example instead").click()
+        assert "GROUP BY client" in editor.input_value()
+        page.keyboard.press("Control+z")
+        expect(editor).to_have_value("SELECT half_a_thought")
+
+        page.go_back()
+        expect(result.get_by_role("cell")).to_have_text("41")
+        expect(editor).to_have_value("SELECT half_a_thought")
+
+
+def test_the_editor_completes_points_at_errors_and_cancels(browser, link):
+    with visit(browser, link) as page:
+        page.goto("/sql")
+        editor = page.get_by_label("Query", exact=True)
+        with page.expect_response("**/api/panels/schema"):
+            editor.focus()
+        for typed, offered in [("SELECT uniqEx", "uniqExact"), ("user_a", "user_agent"), (" FROM rej", "rejections")]:
+            page.keyboard.type(typed, delay=10)
+            expect(page.get_by_role("listbox", name="Completions").get_by_role("option").first).to_contain_text(offered)
+            page.keyboard.press("Tab")
+            if offered == "user_agent":
+                page.keyboard.press("End")
+        expect(editor).to_have_value("SELECT uniqExact(user_agent) FROM rejections")
+        page.keyboard.type(" WHERE path = 'rej")
+        expect(page.get_by_role("listbox", name="Completions")).to_be_hidden()
+
+        result = run(page, "SELECT '😀<b>',\n  '😀', clent FROM rejections")
+        expect(result.get_by_role("alert")).to_contain_text("Line 2, column 8")
+        expect(result.locator("mark")).to_have_text("clent")
+        assert editor.evaluate("e => e.value.slice(e.selectionStart, e.selectionEnd)") == "clent"
+
+        run(page, UNINTERRUPTIBLE)
+        sandbox = busy_sandbox(psutil.Process())
+        page.get_by_role("button", name="Cancel").click()
+        expect(result).to_have_text("Cancelled.")
+        wait_for(lambda: ended(sandbox), "the query to end", timeout=20)  # Its time limit is further off.
+
+
+def test_a_result_scrolls_into_view_on_a_phone(browser, link):
+    with visit(browser, link, **PHONE) as page:
+        page.goto("/sql")
+        result = run(settled(page), "SELECT client, count()" + "\n" * 20 + "FROM rejections GROUP BY client")
+        expect(result.get_by_role("row").last).to_be_in_viewport()
+        assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["viewport"]["width"]
