@@ -1,27 +1,27 @@
 """The bounded queue on disk that every event passes through, shared by all processes with the same destination.
 
 A segment is two files of zstd frames, `<writer>-<number>.a.zst` with rejections and attempts, and `.b.zst` with the
-rest, so that the first can be dropped alone. Whoever appends to a file, sends it or drops it holds its `flock`. Any
+rest, so that the first can be dropped alone. Whoever appends to a file, sends it or drops it holds its lock. Any
 process may send any file, but only a writer's oldest, which keeps each source in order and needs no hand-over when
 a process dies. What the disk refuses waits in memory, behind the files.
 
 What is first in line may have arrived unacknowledged. It is never dropped, or it could be both stored and counted.
 """
 
-import fcntl
 import logging
 import os
 import secrets
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from io import FileIO
 from pathlib import Path
 
 import zstandard
+
+from throttlewatch.events.delivery.file_claims import claim, remove
 
 log = logging.getLogger("throttlewatch.limiter.delivery")
 
@@ -123,9 +123,9 @@ class Spool:
         with self._lock:
             self._move_to_disk()
             if own := [name for name in self._names() if name.startswith(self._writer)]:
-                for name in [*own, "."]:
+                for name in [*own, "."] if hasattr(os, "O_DIRECTORY") else own:
                     with suppress(FileNotFoundError):
-                        descriptor = os.open(self._directory / name, os.O_RDONLY)
+                        descriptor = os.open(self._directory / name, os.O_RDONLY if name == "." else os.O_RDWR)
                         try:
                             os.fsync(descriptor)
                         finally:
@@ -140,7 +140,7 @@ class Spool:
         return True
 
     def _deliver_file(self, name: str, deliver: Callable[[SpooledBatch], None], own: bool) -> bool:
-        with self._claim(name, "rb") as file:
+        with claim(self._directory / name, "rb") as file:
             if not file:
                 return False
             if (
@@ -151,7 +151,7 @@ class Spool:
             batch = SpooledBatch(file.readall()) if own else SpooledBatch.salvage(file.readall())
             if batch.compressed:
                 deliver(batch)
-            (self._directory / name).unlink(missing_ok=True)
+            remove(file)
             return True
 
     def _move_to_disk(self) -> None:
@@ -178,14 +178,14 @@ class Spool:
         while True:
             if not reusable:
                 self._segment, self._segment_source, self._segment_plain_bytes = self._segment + 1, frame.source, 0
-            with self._claim(f"{self._writer}-{self._segment:012}{frame.suffix}", "ab") as file:
+            with claim(self._directory / f"{self._writer}-{self._segment:012}{frame.suffix}", "ab") as file:
                 if file and (size := file.seek(0, os.SEEK_END)) <= room:
                     try:
                         rest = memoryview(frame.compressed)
                         while rest:
                             rest = rest[file.write(rest) :]
                     except OSError:
-                        file.truncate(size) if size else Path(file.name).unlink()
+                        file.truncate(size) if size else remove(file)
                         raise
                     self._segment_plain_bytes += frame.plain_bytes
                     return
@@ -215,10 +215,10 @@ class Spool:
         return True
 
     def _drop_file(self, name: str) -> bool:
-        with suppress(OSError), self._claim(name, "rb") as file:
+        with suppress(OSError), claim(self._directory / name, "rb") as file:
             if file:
                 lines = SpooledBatch.salvage(file.readall()).lines
-                (self._directory / name).unlink()
+                remove(file)
                 self._count_dropped(lines)
                 return True
         return False
@@ -251,27 +251,6 @@ class Spool:
                 )
         except OSError:
             return []
-
-    @contextmanager
-    def _claim(self, name: str, mode: str) -> Iterator[FileIO | None]:
-        """The file, locked; or None if someone else has it or has removed it."""
-        try:
-            file = FileIO(self._directory / name, mode, opener=lambda path, flags: os.open(path, flags, 0o600))
-        except OSError:
-            if mode == "ab":
-                raise
-            yield None
-            return
-        with file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                yield None
-                return
-            try:
-                yield file if os.fstat(file.fileno()).st_nlink else None
-            finally:
-                fcntl.flock(file, fcntl.LOCK_UN)  # Closing is not enough: a fork may have copied the descriptor.
 
 
 def _oldest_by_writer(sorted_names: list[str]) -> dict[str, str]:
