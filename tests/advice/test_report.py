@@ -132,3 +132,34 @@ def test_workers_on_the_memory_store_are_found_but_a_restart_is_not(store, lives
     EventWriter(store).write_events(beats, "live")
     report = report_of(store, [request(600, "192.0.2.1")], limit="10/minute")
     assert kinds(report) == [("multiplied_limit", "shop")] * found
+
+
+@pytest.mark.parametrize(
+    ("hosts", "kind", "problem"),
+    [
+        ("aaaa", "host", None),
+        ("aabb", "host", "2 hosts each count by themselves, so callers get up to 2 times each limit."),
+        ("abc", "memory", "3 hosts each count by themselves, so callers get up to 3 times each limit."),
+        ("abc", "redis", None),
+    ],
+)
+def test_several_hosts_with_no_redis_are_found(store, hosts, kind, problem):
+    beats = [
+        Heartbeat(
+            1, f"beat{worker}", minute, (ts := NOON + timedelta(minutes=minute)), "shop", ts, store=kind, host=host
+        )
+        for worker, host in enumerate(hosts)
+        for minute in range(10)
+    ]
+    EventWriter(store).write_events(beats, "live")
+    report = report_of(store, [request(600, "192.0.2.1")], limit="10/minute")
+    assert [finding.problem for finding in report.findings] == [problem] * bool(problem)
+
+
+def test_a_monthly_quota_is_advised_from_whole_calendar_months_across_workers(store):
+    """From 1 June, each of five callers asks twice a day for 65 days. July is the longest month."""
+    entries = [request(day * 86_400 + n, f"192.0.2.{n % 5}") for day in range(65) for n in range(10)]
+    (advice,) = report_of(store, entries, workers=3, limit="50/month").policies
+    assert (advice.unit, advice.ordinary_peak, advice.verdict) == ("requests per month", 62, "too_tight")
+    assert advice.changes == {"limit": "150/month"}
+    assert (advice.touched(61).text, advice.touched(62).text) == ("5", "0")

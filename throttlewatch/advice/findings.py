@@ -43,12 +43,14 @@ def proxy_address(terms: ReportedPolicy, coverage: DemandCoverage, keys: Sequenc
 
 
 def from_events(queries: TuningQueries) -> Iterator[Finding]:
-    for service, workers in queries.workers_counting_alone():
-        if workers > 1:
-            problem = (
-                f"{workers} workers each count in their own memory, so callers get up to {workers} times each limit."
-            )
-            yield Finding("multiplied_limit", service, service, problem, "Set `store: redis://HOST:6379`.")
+    for service, stores, hosts in queries.separate_counters():
+        if stores > 1:
+            where = f"{hosts} hosts" if hosts == stores else f"{stores} processes"
+            problem = f"{where} each count by themselves, so callers get up to {stores} times each limit."
+            fix = "Set `store: redis://HOST:6379`."
+            if hosts == 1:
+                fix += " If they are the workers of one server, it is enough to leave `store` out."
+            yield Finding("multiplied_limit", service, service, problem, fix)
     for service, policy, address, users in queries.shared_addresses(OFFICE_USERS):
         problem = f"{policy} refused {users:,} signed-in users who share the address {address}."
         fix = (

@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.config.durations import MONTH_SECONDS
 
 DEFAULT_SPAN = timedelta(days=7)
 NAMED_KEYS = 200
@@ -17,6 +18,7 @@ _ONE_POLICY = f"""{_IN_RANGE} AND service = {{service:String}} AND policy = {{po
                       if({{algorithm:String}} = 'token_bucket', {{limit:UInt64}}, 0))"""
 # A period can straddle two stretches of time, so each report counts in its own stretch and in the next.
 _PEAK_WINDOW = "arrayJoin([0, 1]) + intDiv(toUInt32(ts), 60 * greatest(1, toUInt32(ceil(period / 60))))"
+_PEAK_MONTH = "toYYYYMM(ts, 'UTC')"
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,10 @@ class ReportedPolicy:
     burst: int
     key_kind: str
     enforced: bool
+
+    @property
+    def is_monthly(self) -> bool:
+        return self.period == MONTH_SECONDS
 
 
 @dataclass(frozen=True)
@@ -86,7 +92,8 @@ class TuningQueries:
         [(workers, floor)] = self._ask(
             f"""SELECT max(workers), max(floor) FROM (
                 SELECT count() AS workers, sum(highest) AS floor FROM (
-                    SELECT {_PEAK_WINDOW} AS stretch, source, max(cutoff) AS highest
+                    SELECT {_PEAK_MONTH if terms.is_monthly else _PEAK_WINDOW} AS stretch, source,
+                           max(cutoff) AS highest
                     FROM demand WHERE {_ONE_POLICY} GROUP BY stretch, source
                 ) GROUP BY stretch)""",
             **vars(terms),
@@ -97,12 +104,15 @@ class TuningQueries:
         """Heaviest first. At or under the floor, each sampled key stands for all that the sample leaves out."""
         reports = f"demand ARRAY JOIN keys AS key, peaks AS peak, asked AS total WHERE {_ONE_POLICY}"
         step = 2**coverage.sample_bits
+        window = _PEAK_MONTH if terms.is_monthly else _PEAK_WINDOW if coverage.workers > 1 else 0
+        # A month opens at the same moment for every worker, so their sum is the true peak.
+        certain_peak = "summed_peak" if terms.is_monthly else "one_worker_peak"
         rows = self._ask(
             f"""
             WITH peaks_by_key AS (
                 SELECT key, max(one_worker) AS one_worker_peak, max(all_workers) AS summed_peak FROM (
                     SELECT key, max(highest) AS one_worker, sum(highest) AS all_workers FROM (
-                        SELECT key, source, {_PEAK_WINDOW if coverage.workers > 1 else 0} + 0 AS stretch,
+                        SELECT key, source, {window} + 0 AS stretch,
                                max(peak) AS highest
                         FROM {reports} GROUP BY key, source, stretch
                     ) GROUP BY key, stretch
@@ -113,7 +123,7 @@ class TuningQueries:
                 FROM (SELECT key, ts, sum(total) AS in_minute FROM {reports} GROUP BY key, ts) GROUP BY key
             ), ranked AS (
                 SELECT *,
-                       greatest(one_worker_peak, toUInt64(ceil(least_peak - 1e-6))) AS low,
+                       greatest({certain_peak}, toUInt64(ceil(least_peak - 1e-6))) AS low,
                        greatest(summed_peak, low) AS high,
                        multiIf(high > {coverage.floor}, 1, CRC32(key) % {step} = 0, {step}, 0) AS weight,
                        row_number() OVER (ORDER BY high DESC, in_all DESC, key) AS place
@@ -133,12 +143,13 @@ class TuningQueries:
         )
         return {(service, policy): count for service, policy, count in rows}
 
-    def workers_counting_alone(self) -> list[tuple[str, int]]:
-        """For each service, how many processes used the memory store at once, as a rule, in its last ten minutes."""
+    def separate_counters(self) -> list[tuple[str, int, int]]:
+        """For each service, as a rule in its last ten minutes: how many stores it counted in, on how many hosts."""
         return self._ask(f"""
-            SELECT service, quantileExactLow(0.5)(workers) FROM (
-                SELECT service, toStartOfMinute(ts) AS minute, uniqExactIf(source, store = 'memory') AS workers
-                FROM heartbeats WHERE {_IN_RANGE} AND NOT final
+            SELECT service, quantileExactLow(0.5)(stores), quantileExactLow(0.5)(hosts) FROM (
+                SELECT service, toStartOfMinute(ts) AS minute, uniqExact(host) AS hosts,
+                       uniqExact(store, multiIf(store = 'memory', source, store = 'host', host, '')) AS stores
+                FROM heartbeats WHERE {_IN_RANGE} AND NOT final AND store != ''
                 GROUP BY service, minute ORDER BY minute DESC LIMIT 10 BY service
             ) GROUP BY service ORDER BY service""")
 
