@@ -139,3 +139,9 @@ def test_an_excluded_user_and_a_policy_for_the_anonymous(serve, middleware):
     }
     get = serve(policies, middleware, exclude={"users": "monitor"})
     assert statuses(get, *["monitor"] * 5, None, None, "ann", "ann") == [*[200] * 6, 429, 200, 200]
+
+
+def test_without_the_throttle_the_log_names_it(serve, caplog):
+    get = serve({"p": {**TWO, "key": "user"}}, throttles=())
+    assert statuses(get, *["ann"] * 12) == [200] * 12
+    assert caplog.text.count("throttlewatch.limiter.drf.RateLimitThrottle") == 1

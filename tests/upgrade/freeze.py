@@ -6,6 +6,7 @@
 Everything is dated June 2025, longer ago than any of the scheduler's time limits, so the tests meet the same state
 whenever they run. ClickHouse counts retention from the real time of storing, so each table keeps its rows for 20 years.
 """
+# isort: skip_file
 
 import hashlib
 import json

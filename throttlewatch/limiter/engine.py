@@ -20,6 +20,7 @@ from throttlewatch.limiter.policies.paths import EndpointNames
 from throttlewatch.limiter.policies.policy import Claim, Shortcut, Tables
 from throttlewatch.limiter.policies.schema import LimiterConfig
 from throttlewatch.limiter.queues import Queues, Ticket
+from throttlewatch.limiter.reporting.misconfigurations import Misconfigurations
 from throttlewatch.limiter.reporting.recorder import Recorder
 from throttlewatch.limiter.request import Request, check_cost
 from throttlewatch.limiter.stores.memory import undo
@@ -42,6 +43,7 @@ class Engine:
         self.store, self.recorder, self.lock, self.clock, self._waits = store, recorder, lock, clock, waits
         self.serving: ContextVar[Admission | None] = ContextVar("throttlewatch_serving", default=None)
         """The outermost admission of the request whose handler is running."""
+        self.misconfigurations = Misconfigurations()
         self._queues = Queues()
         self._endpoint_names = EndpointNames()
         self._tables: Tables = {}
@@ -55,6 +57,7 @@ class Engine:
             for policy in rules.variants():
                 policy.table.configure(policy.limit, policy.period_us, policy.burst, config.max_keys, now_us)
             self._tables = {policy.counter_name: policy.table for policy in rules.variants()}
+            self.misconfigurations.apply(rules)
             self.rules = rules
 
     def after_fork(self) -> None:
@@ -77,7 +80,9 @@ class Engine:
 
         With `outer` it is part of that request, and leaves out the policies that the request has already been put to.
         """
-        address = rules.address(request)
+        address, inspector = rules.address(request), self.misconfigurations
+        if inspector.samples_due > 0 or (inspector.awaits_user and request.user):
+            address = inspector.inspect(rules, plan, request, address, header, raw)
         if plan.excluded or (rules.excludes_callers and rules.excludes(request, address)):
             return None
         admission = Admission(request, address, plan.endpoint, [], header, raw, plan.observed_as)

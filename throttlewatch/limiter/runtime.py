@@ -29,11 +29,12 @@ class Runtime:
         store = open_store(config, lock, clock)
         self._ticker = Ticker("throttlewatch-emitter", TICK_SECONDS, self._tick)
         recorder = Recorder(
-            config.service, lock, clock, keeps=sends, on_activity=self.begin_serving, on_backlog=self._ticker.hurry
+            config.service, lock, clock, keeps=sends, on_activity=self._begin_second, on_backlog=self._ticker.hurry
         )
         self.engine = Engine(config, store, recorder, lock, clock)
         open_sink = partial(delivery.open_sink, config.events or "") if sink is None else lambda: sink
-        self._emitter = Emitter(config, recorder, store, open_sink) if sends else None
+        found = self.engine.misconfigurations.found
+        self._emitter = Emitter(config, recorder, store, open_sink, found) if sends else None
         self._watch: FileWatch | None = None
         self._serving = False
         self._run_is_open = True
@@ -52,6 +53,10 @@ class Runtime:
             log.warning("%s: a change to %s takes effect at the next restart", self._watch.path, ", ".join(fixed))
         self.engine.apply(config.model_copy(update={key: getattr(old, key) for key in fixed}))
         log.warning("%s: reloaded, with the profile %s", self._watch.path, config.profile or "(none)")
+
+    def _begin_second(self) -> None:
+        self.engine.misconfigurations.sample()
+        self.begin_serving()
 
     def begin_serving(self) -> None:
         if self._serving:

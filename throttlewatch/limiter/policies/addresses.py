@@ -29,6 +29,7 @@ _PADDING = re.compile(r"\b0+(?=\d+\b)")
 
 class Address(Struct, frozen=True, gc=False):
     text: str
+    """Empty where there is none, and where it is that of a proxy which hides the caller's."""
     key: str
     """What shares a budget: an IPv4 address, or an IPv6 prefix."""
     number: int = -1

@@ -135,4 +135,4 @@ def client_of(request: Request, address: Address) -> tuple[str, str]:
         return user_of(request), "user"
     if request.api_key:
         return fingerprint(request.api_key), "api_key"
-    return address.key, "ip"
+    return (address.key, "ip") if address.text or address is NO_ADDRESS else ("", "proxy")

@@ -35,12 +35,14 @@ class Emitter:
         recorder: Recorder,
         store: Store,
         open_sink: Callable[[], Sink],
+        misconfigurations: Callable[[], list[str]] = list,
         *,
         simulated_source: str | None = None,
     ) -> None:
         """A simulation names its source. It sends no heartbeats, and an error of its sink is raised."""
         self._service, self._seconds = config.service, config.snapshot_seconds
         self._recorder, self._store, self._open_sink = recorder, store, open_sink
+        self._misconfigurations = misconfigurations
         self._live = simulated_source is None
         self.lock = threading.Lock()
         self.new_run(simulated_source)
@@ -152,6 +154,7 @@ class Emitter:
             dropped_rejections=dropped_rejections + self._lost[Rejection] + self._recorder.dropped,
             dropped_snapshots=dropped_snapshots + self._lost[Snapshot],
             dropped_attempts=self._lost[Attempt] + self._recorder.attempts.dropped,
+            misconfigurations=self._misconfigurations(),
         )
 
     def _send(self, events: Sequence[Event]) -> None:

@@ -47,6 +47,7 @@ class AsgiGate(Gate):
     def __init__(self, limiter: Limiter, identify: Identify | None, absolute: Absolute | None = None) -> None:
         super().__init__(limiter, header, absolute)
         self.identify = identify
+        self.engine.misconfigurations.identifies |= identify is not None
 
     def stated(self, rules: Rules, plan: Plan, scope: Scope, receive: Receive | None, body: bytes) -> dict[str, Any]:
         """What the request's query, headers and body say."""

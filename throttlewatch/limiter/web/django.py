@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import partial
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ class DjangoGate(WsgiGate):
     def __init__(self, limiter: Limiter) -> None:
         super().__init__(limiter, routes.django_templates, _function("THROTTLEWATCH_ABSOLUTE"))
         self._identify = _function("THROTTLEWATCH_IDENTIFY") or _signed_in_user
+        limiter.engine.misconfigurations.identifies |= not _runs_before_authentication()
         logging.getLogger("django.request").addFilter(_is_no_refusal)
 
     def admit_request(self, request: Any, outer: Admission | None = None) -> Outcome:
@@ -66,6 +68,11 @@ class DjangoGate(WsgiGate):
 def _function(setting: str) -> Any:
     value = getattr(settings, setting, None)
     return import_string(value) if isinstance(value, str) else value
+
+
+def _runs_before_authentication() -> bool:
+    later = dropwhile(lambda name: not name.startswith("throttlewatch."), settings.MIDDLEWARE)
+    return "django.contrib.auth.middleware.AuthenticationMiddleware" in later
 
 
 def _signed_in_user(request: Any) -> Identity | None:

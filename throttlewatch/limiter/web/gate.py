@@ -17,7 +17,6 @@ from throttlewatch.limiter.admission import Admission, ReadHeader
 from throttlewatch.limiter.core import Limiter
 from throttlewatch.limiter.decision import Decision, Response
 from throttlewatch.limiter.headers import cors_headers
-from throttlewatch.limiter.policies.addresses import NO_ADDRESS
 from throttlewatch.limiter.policies.matching import Plan, Rules
 from throttlewatch.limiter.policies.policy import Claim
 from throttlewatch.limiter.request import Request
@@ -87,13 +86,7 @@ class Gate:
             fields["forwarded_for"] = header(raw, rules.proxies.header)
         if method == "OPTIONS" and header(raw, "access-control-request-method") and header(raw, "origin"):
             fields["preflight"] = not header(raw, "transfer-encoding") and not self.declared_length(raw)
-        request = Request(method, path, peer, **fields) if fields else Request(method, path, peer)
-        if not peer and rules.address(request) is NO_ADDRESS:
-            self.say_once(
-                "A request has no peer address, as on a Unix socket, so all such requests share the key `unknown`. "
-                "Have the proxy send X-Forwarded-For, and set `trusted_proxies: [unix]` in the policy file."
-            )
-        return request
+        return Request(method, path, peer, **fields) if fields else Request(method, path, peer)
 
     def observe(self, admission: Admission, status: int, retry_after: str, fields: dict[str, Any]) -> None:
         """Record the application's own refusal. `fields` are what is known of the caller now that it has run."""

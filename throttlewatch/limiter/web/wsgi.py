@@ -192,6 +192,7 @@ class WSGIRateLimitMiddleware:
     ) -> None:
         self.app, self.limiter, self._identify = app, limiter, identify
         self._gate = WsgiGate(limiter, partial(routes.wsgi_templates, app), absolute)
+        limiter.engine.misconfigurations.identifies |= identify is not None
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         path = _text(environ.get("PATH_INFO") or "/")
