@@ -164,6 +164,7 @@ FRAMEWORKS = {
 def compare(framework: str, count: int, rounds: int) -> Iterator[Row]:
     make, peers, target = FRAMEWORKS[framework]
     limiters = {form: limiter_with(policies, trusted_proxies=[]) for form, policies in POLICIES.items()}
+    limiters["no headers"] = limiter_with(POLICIES["ours"], trusted_proxies=[], headers=[])
     apps = {form: make(form, limiters.get(form)) for form in ("bare", *limiters, *peers)}
 
     def turn(form: str) -> float:
@@ -180,6 +181,14 @@ def compare(framework: str, count: int, rounds: int) -> Iterator[Row]:
     added = {form: cost - costs["bare"] for form, cost in costs.items()}
     yield against_best(
         f"Added to a signed-in {framework} request", {form: added[form] for form in ("ours", *peers)}, target
+    )
+    yield Row(
+        f"Added to it with our headers off, {framework}",
+        added["no headers"],
+        min(map(added.get, peers)),
+        "µs",
+        "the same",
+        None,
     )
     yield Row(f"Added to it with `policies: {{}}`, {framework}", added["observing"], 5, "µs", "bound", 1)
 

@@ -183,3 +183,11 @@ def test_a_policy_of_the_file_keeps_the_name_application(build, sink):
         ("application", "/"): (1, 0, 0),
         ("application-429", "/"): (1, 1, 0),
     }
+
+
+def test_with_no_policy_the_caller_is_looked_up_only_for_a_refusal(build, sink):
+    asked = []
+    with build({}, sink=sink) as limiter:
+        for status in (200, 429):
+            call(RateLimitMiddleware(answering(status), limiter, identify=lambda _: asked.append(1) or {"user": "ann"}))
+    assert (len(asked), [event.client for event in sink.rejections]) == (1, ["ann"])

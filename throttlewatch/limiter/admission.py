@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from throttlewatch.limiter.decision import Decision, limit_headers
-from throttlewatch.limiter.headers import EXPOSED, LIMIT_HEADERS, RawHeaders
+from throttlewatch.limiter.headers import EXPOSED, RawHeaders
 from throttlewatch.limiter.policies.addresses import Address
 from throttlewatch.limiter.policies.policy import Claim
 from throttlewatch.limiter.request import Request
@@ -36,7 +36,8 @@ class Admission(Struct):
     may_queue: bool = False
     decision: Decision | None = None
     give_back: GiveBack | None = None
-    """Undoes its charges."""
+    """Undoes its charges, unless the engine's shortcut made them."""
+    shortcut_at_us: int | None = None
     routes: Sequence[Admission] = ()
     """On the outermost: those of the route's own policies that came after it, and before the handler."""
     refused: bool = False
@@ -51,13 +52,10 @@ class Admission(Struct):
         """Those that the response's headers tell of."""
         return self.claims + [claim for route in self.routes for claim in route.claims]
 
-    def headers_to_add(self, headers: RawHeaders) -> RawHeaders:
-        """For a response that has `headers` so far. A refusal has its own, and so may another limiter's response."""
-        if self.refused or not (self.claims or self.routes):
+    def headers(self) -> RawHeaders:
+        """Those to add to the application's response. A refusal has its own."""
+        if self.refused:
             return []
-        for name, _ in headers:
-            if name in LIMIT_HEADERS:
-                return []
         added = limit_headers(self.all_claims() if self.routes else self.claims)
         if added and self.header is not None and self.header(self.raw, "origin"):
             added.append(_EXPOSE)  # A script on another origin can read only the headers that are named to it.

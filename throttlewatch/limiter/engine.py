@@ -80,7 +80,8 @@ class Engine:
 
         With `outer` it is part of that request, and leaves out the policies that the request has already been put to.
         """
-        address, inspector = rules.address(request), self.misconfigurations
+        address = rules.address(request) if request.forwarded_for else rules.addresses[request.ip]
+        inspector = self.misconfigurations
         if inspector.samples_due > 0 or (inspector.awaits_user and request.user):
             address = inspector.inspect(rules, plan, request, address, header, raw)
         if plan.excluded or (rules.excludes_callers and rules.excludes(request, address)):
@@ -152,9 +153,9 @@ class Engine:
                         claim.policy.table.give_back(key, now_us, claim.cost)
                     return None
                 claims.append(Claim(policy, key, cost, 0, remaining, policy.table.peek(key, now_us)[1]))
-                asker.give_back = partial(self._undo, now_us)
                 if policy.enforced and (least is None or remaining < least):
                     least = remaining
+            asker.shortcut_at_us = now_us
             tally.keys[shortcut].append(key)
             return Decision(True, least)
         finally:
@@ -245,6 +246,8 @@ class Engine:
                 charged = [claim for claim in earlier.claims if not claim.wait_us and not claim.oversize]
                 if earlier.decision is not None and earlier.decision.hold is not None:
                     pending.append(earlier.decision.hold.cancel())
+                if earlier.shortcut_at_us is not None:
+                    earlier.give_back, earlier.shortcut_at_us = partial(self._undo, earlier.shortcut_at_us), None
                 if earlier.give_back is not None and (spent := [claim for claim in charged if not claim.policy.holds]):
                     pending.append(earlier.give_back(spent))
                     self._queues.wake(spent)

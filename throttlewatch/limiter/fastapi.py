@@ -63,7 +63,7 @@ class RateLimit:
         if admission.outer is None and not workarounds.wrap_starlette_send(
             connection, lambda send: partial(self._gate.send, admission, send)
         ):
-            response.headers.update(dict(as_text(admission.headers_to_add([]))))
+            response.headers.update(dict(as_text(admission.headers())))
         token = engine.serving.set(admission.outer or admission if isinstance(connection, HTTPRequest) else None)
         try:
             with decision:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection
 from throttlewatch.config.durations import MONTH_SECONDS
 
 EXPOSED = "Retry-After, RateLimit, RateLimit-Policy, X-RateLimit-Limit, X-RateLimit-Remaining, X-RateLimit-Reset"
-LIMIT_HEADERS = frozenset(EXPOSED.lower().encode().split(b", ")[1:])
+LIMIT_HEADERS = frozenset(EXPOSED.lower().split(", ")[1:])
+"""A response that has one of these is another limiter's to describe, and gets none of ours."""
 
 _MOST_PIECES = 1024
 

@@ -108,12 +108,15 @@ class Rules:
         self.behind_proxies = bool(config.trusted_proxies)
         identity = config.identity
         self.reads_identity = bool(identity.proxy_headers or identity.api_key_header or identity.client_from)
+        self.needs_caller = bool(config.policies or config.exclude.users or config.limits_endpoint)
+        """Otherwise nobody asks who is calling until the application refuses, as that may cost it a query."""
         self.excludes_callers = bool(config.exclude.users or config.exclude.networks)
         self._excluded_users, self._excluded_networks = set(config.exclude.users), Networks(config.exclude.networks)
         self._named_groups = {group for policy in config.policies.values() for group in policy.match.groups}
         self._endpoint_names = endpoint_names
         self._plans: dict[tuple[str, str, Templates | None], Plan] = {}
         self._plans_by_route: dict[tuple[str, str, object], Plan] = {}
+        self._limits_path_end = config.limits_endpoint and config.limits_endpoint.rpartition("/")[2]
         self._shapes: dict[tuple[object, ...], Plan] = {}
         self._tree: PathTree[Matcher | None] = PathTree()
         for matcher in self.matchers.values():
@@ -140,19 +143,15 @@ class Rules:
         if (plan := self._plans.get((method, path, templates))) is not None:
             return plan
         template = templates(path) if templates and "/." not in path else None
-        if template is not None and template != path and not self._may_be_limits_path(path):
+        if template and template != path and (self._limits_path_end is None or self._limits_path_end not in path):
             # An id may never come again, so these are remembered by route.
-            place = self._tree.place(path.split("/"))
+            place = self._tree.place(path.split("/")) if self._tree.below else None
             if (plan := self._plans_by_route.get(route := (method, template, place))) is not None:
                 return plan
-            if not any(matcher and matcher.reads_path for matcher in place.values):
+            if not any(matcher and matcher.reads_path for matcher in self._tree.find(path.split("/"))):
                 return _remember(self._plans_by_route, route, self.make_plan(method, path, templates), len(method))
         plan = self.make_plan(method, path, templates)
         return _remember(self._plans, (method, path, templates), plan, len(method) + len(path))
-
-    def _may_be_limits_path(self, path: str) -> bool:
-        endpoint = self.config.limits_endpoint
-        return endpoint is not None and path.rstrip("/").endswith(endpoint.rpartition("/")[2])
 
     def make_plan(self, method: str, path: str, templates: Templates | None, only: str | None = None) -> Plan:
         """With `only`, the plan has that policy alone, whatever its path and methods."""

@@ -7,6 +7,7 @@ from typing import Any
 from throttlewatch.limiter.admission import Admission
 from throttlewatch.limiter.core import Limiter
 from throttlewatch.limiter.decision import Response
+from throttlewatch.limiter.headers import LIMIT_HEADERS
 from throttlewatch.limiter.holds import Hold
 from throttlewatch.limiter.policies.matching import Plan, Rules, Templates
 from throttlewatch.limiter.policies.proxies import X_FORWARDED_FOR
@@ -19,6 +20,7 @@ from throttlewatch.workarounds import uvicorn_socket_peer
 
 Identify = Callable[[Scope], Identified | Awaitable[Identified]]
 
+_LIMIT_HEADERS = {name.encode() for name in LIMIT_HEADERS}
 _RESPONSE_STARTS = ("http.response.start", "websocket.http.response.start", "websocket.accept")
 _RESPONSE_BODIES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
 _REPLACED = (
@@ -32,7 +34,7 @@ def header(scope: Scope, name: str) -> str:
     for key, value in scope["headers"]:
         if key == wanted:
             found = found + b", " + value if found else value
-    return found.decode(errors="replace")
+    return found.decode(errors="replace") if found else ""
 
 
 def route_path(scope: Scope, root_key: str = "root_path") -> str:
@@ -77,7 +79,12 @@ class AsgiGate(Gate):
             message["headers"] = headers = list(message.get("headers", ()))
             if status == 429 and admission.observed_as and not admission.refused:
                 return self._observe_and_send(admission, send, message)
-            headers += admission.headers_to_add(headers)
+            if admission.claims or admission.routes:
+                for name, _ in headers:
+                    if name in _LIMIT_HEADERS:
+                        break
+                else:
+                    headers += admission.headers()
         return send(message)
 
     async def _observe_and_send(self, admission: Admission, send: Send, message: Message) -> None:
@@ -169,10 +176,11 @@ class RateLimitMiddleware:
                 inbox = Inbox(receive)
                 body = await inbox.body(needed)
             fields = gate.stated(rules, plan, scope, receive, body)
-        if "user" in scope:
-            gate.add_user(scope, fields)
-        if gate.identify is not None:
-            await gate.add_identity(scope, fields)
+        if rules.needs_caller:
+            if "user" in scope:
+                gate.add_user(scope, fields)
+            if gate.identify is not None:
+                await gate.add_identity(scope, fields)
         request = gate.request(rules, scope, method, path, gate.peer(rules, scope, receive), fields)
         if plan.shows_limits and kind == "http":
             await engine.store.atake(claims := gate.claims_to_show(rules, request), False)

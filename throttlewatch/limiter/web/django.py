@@ -14,10 +14,11 @@ from django.utils.module_loading import import_string
 
 from throttlewatch.limiter.admission import Admission
 from throttlewatch.limiter.core import Limiter
-from throttlewatch.limiter.decision import Decision, Response
+from throttlewatch.limiter.decision import Decision, Response, as_text
+from throttlewatch.limiter.headers import LIMIT_HEADERS
 from throttlewatch.limiter.web import routes
 from throttlewatch.limiter.web.identity import Identity
-from throttlewatch.limiter.web.wsgi import Outcome, WsgiGate, headers_to_add
+from throttlewatch.limiter.web.wsgi import Outcome, WsgiGate
 
 # Keys of `request.META`, which Django's request shares with the one that Django REST framework wraps around it.
 AWAITS_THROTTLE = "throttlewatch.awaits_throttle"
@@ -53,9 +54,13 @@ class DjangoGate(WsgiGate):
         # django-ratelimit marks the request, and by default answers 403.
         if status == 429 or (status == 403 and getattr(request, "limited", None) is True):
             self.observe_response(admission, status, response.items(), partial(self._identify, request))
-        if admission.outer is None:
-            for name, value in headers_to_add(admission, response.items()):
-                response[name] = f"{response[name]}, {value}" if name in response else value
+        if admission.outer is None and (admission.claims or admission.routes):
+            headers = response.headers
+            if LIMIT_HEADERS.isdisjoint(map(str.lower, headers)):
+                for name, value in as_text(admission.headers()):
+                    headers[name] = (
+                        value if name in LIMIT_HEADERS or name not in headers else f"{headers[name]}, {value}"
+                    )
         if decision.hold is not None:
             decision.hold.refund(status)
             if response.streaming:

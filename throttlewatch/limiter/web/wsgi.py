@@ -10,6 +10,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 from throttlewatch.limiter.admission import Admission
 from throttlewatch.limiter.core import Limiter
 from throttlewatch.limiter.decision import Decision, Response, as_text
+from throttlewatch.limiter.headers import LIMIT_HEADERS
 from throttlewatch.limiter.policies.matching import Plan, Rules, Templates
 from throttlewatch.limiter.web import identity, routes
 from throttlewatch.limiter.web.gate import Absolute, Gate
@@ -40,7 +41,10 @@ def headers_to_add(admission: Admission, headers: Iterable[tuple[str, str]]) -> 
     """For a response that has `headers` so far."""
     if not (admission.claims or admission.routes):
         return []
-    return as_text(admission.headers_to_add([(name.lower().encode(), b"") for name, _ in headers]))
+    for name, _ in headers:
+        if name.lower() in LIMIT_HEADERS:
+            return []
+    return as_text(admission.headers())
 
 
 class WsgiGate(Gate):
@@ -65,12 +69,13 @@ class WsgiGate(Gate):
         if plan.excluded and not plan.shows_limits:
             return None
         fields = self._fields(rules, plan, environ, read_body) if plan.detailed else {}
-        self._add_identity(environ, identify, fields)
+        if rules.needs_caller:
+            self._add_identity(environ, identify, fields)
         request = self.request(rules, environ, method, path, environ.get("REMOTE_ADDR"), fields)
         if plan.shows_limits:
             self.engine.store.take(claims := self.claims_to_show(rules, request), False)
             return self.limits(rules, request, claims)
-        if outer is None and not request.user:
+        if outer is None and not request.user and plan.matches:
             plan = self.plan_for_anonymous(rules, plan, environ, path)
         admission = self.engine.begin(rules, plan, request, outer, header, environ)
         if admission is None:
