@@ -1,16 +1,20 @@
-"""`import` against GoAccess, and `replay` against a plain script, on the same combined access log.
+"""`import` against GoAccess, and `replay` against a plain script, on the same access log.
 
 Each is a whole command in a process of its own, timed from start to exit, so ours includes starting ClickHouse and
 storing everything durably in a new directory. The log is generated: 200 requests a second, slightly out of order, from
 20,000 addresses of very unequal weight to 40 routes, most with an id or a query; 2% have status 429.
 
-GoAccess runs with its defaults and writes a JSON report. The script uses `re`, `strptime` and `limits`; it neither
-sorts the log nor stores anything. Memory is the peak resident size at the larger size, against a quarter more than at
-the smaller. At a million lines each time is the better of two runs.
+The smaller log is also imported as nginx's JSON, and wrapped by Docker, CRI and syslog.
+
+GoAccess is told each format, must read every line, and writes a JSON report. The script uses `re`, `strptime` and
+`limits`; it neither sorts the log nor stores anything. Memory is the peak resident size at the larger size, against a
+quarter more than at the smaller. At a million combined lines each time is the better of two runs.
 """
 
+import json
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -49,6 +53,28 @@ print(refused)
 """
 
 
+COMBINED = '%h %^[%d:%t %^] "%r" %s %b "%R" "%u"'
+JSON_KEYS = {
+    "remote_addr": "%h",
+    "time_local": "%d:%t %^",
+    "request": "%r",
+    "status": "%s",
+    "body_bytes_sent": "%b",
+    "http_referer": "%R",
+    "http_user_agent": "%u",
+}
+_parts = re.compile(r'(\S+) - - \[(.+?)\] "(.+?)" (\d+) (\d+) "(.*?)" "(.*)"').match
+_json = json.JSONEncoder(separators=(",", ":")).encode
+NOW = "2026-03-02T00:00:00.123456789Z"
+FORMS = {
+    "JSON": (lambda line: _json(dict(zip(JSON_KEYS, _parts(line).groups(), strict=True))) + "\n", _json(JSON_KEYS)),
+    "Docker": (lambda line: _json({"log": line, "stream": "stdout", "time": NOW}) + "\n", _json({"log": COMBINED})),
+    "CRI": (lambda line: f"{NOW} stdout F {line}", f"%^ %^ %^ {COMBINED}"),
+    "syslog": (lambda line: f"Mar 12 00:00:00 web1 nginx: {line}", f"%^ %^ %^ %^ %^ {COMBINED}"),
+}
+"""How each form writes a combined line, and GoAccess's format for it."""
+
+
 def write_log(path: Path, lines: int, seed: int = 1, per_second: int = 200) -> None:
     chance = random.Random(seed)
     addresses = [f"198.18.{number >> 8}.{number & 255}" for number in range(20_000)]
@@ -82,6 +108,24 @@ def measure(*command: object) -> tuple[float, float]:
     return time.perf_counter() - started, usage.ru_maxrss / 1024
 
 
+def goaccess(log: Path, format: str) -> tuple[object, ...]:
+    formats = f"--log-format={format}", "--date-format=%d/%b/%Y", "--time-format=%T"
+    return "goaccess", "-f", log, *formats, "--no-progress", "-o", log.with_name("report.json")
+
+
+def other_forms(log: Path, lines: int, size: str) -> Iterator[Row]:
+    rewritten, data = log.with_name("rewritten.log"), log.with_name("other-data")
+    for form, (rewrite, format) in FORMS.items():
+        with log.open() as source, rewritten.open("w") as target:
+            target.writelines(map(rewrite, source))
+        ours, _ = measure(sys.executable, "-m", "throttlewatch", "import", rewritten, "--data", data)
+        shutil.rmtree(data)
+        theirs, _ = measure(*goaccess(rewritten, format))
+        if json.loads(log.with_name("report.json").read_text())["general"]["valid_requests"] != lines:
+            raise SystemExit(f"GoAccess did not read the whole {form} log")
+        yield Row(f"`import`, {form}, {size}", ours, theirs, "s", "GoAccess", 2)
+
+
 def run(quick: bool) -> Iterator[Row]:
     if not shutil.which("goaccess"):
         sys.exit("the logs suite needs GoAccess: apt-get install goaccess")
@@ -93,14 +137,16 @@ def run(quick: bool) -> Iterator[Row]:
             log, policy, size = Path(name, "access.log"), Path(name, "limits.yaml"), f"{lines / 1e6:g}M lines"
             write_log(log, lines)
             policy.write_text(POLICY)
-            runs, data, report = 2 if lines == 1_000_000 else 1, Path(name, "data"), Path(name, "report.json")
+            runs, data = 2 if lines == 1_000_000 else 1, Path(name, "data")
 
             def best(*command: object, runs: int = runs, data: Path = data) -> tuple[float, float]:
                 return min(shutil.rmtree(data, ignore_errors=True) or measure(*command) for _ in range(runs))
 
             imported = best(*ours, "import", log, "--data", data)
-            goaccess, _ = best("goaccess", "-f", log, "--log-format=COMBINED", "--no-progress", "-o", report)
-            yield Row(f"`import`, {size}", imported[0], goaccess, "s", "GoAccess", 2)
+            theirs, _ = best(*goaccess(log, COMBINED))
+            yield Row(f"`import`, {size}", imported[0], theirs, "s", "GoAccess", 2)
+            if lines == sizes[0]:
+                yield from other_forms(log, lines, size)
 
             replayed = best(*ours, "replay", log, "--policy", policy, "--data", data)
             script, _ = best(sys.executable, "-c", SCRIPT, log)

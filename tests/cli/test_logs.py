@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.commands import command
 from tests.support.events import rejection
-from tests.support.logs import IP, access, caddy, envoy, error, text, traefik, write
+from tests.support.logs import IP, START, access, caddy, envoy, error, text, traefik, write
 from tests.support.manual import page
 from tests.support.pipeline import TOKENS, api, run
 from tests.support.services import THROTTLEWATCH, Process, free_port, wait_for
@@ -161,6 +161,7 @@ def test_the_pages_examples_run():
     write(Path("access.log"), [access(0, 429)] * 2)
     write(Path("access.log.2.gz"), [access(-9)])
     write(Path("error.log"), [error(0)])
+    write(Path("app.json"), [json.dumps({"at": START, "peer": {"ip": IP}, "http": {"url": "/", "code": 429}})])
     examples = re.findall(r"^throttlewatch (.+)", PAGE.replace("/var/log/nginx/", ""), re.MULTILINE)
     assert len(examples) >= 5
     for arguments in map(shlex.split, examples):
@@ -170,7 +171,7 @@ def test_the_pages_examples_run():
                 assert follower.stop() == 0
         else:
             assert "refused" in command(*arguments).stdout
-    assert sql("SELECT sum(requests), sum(rejected) FROM traffic") == [[3, 2]]
+    assert sql("SELECT sum(requests), sum(rejected) FROM traffic") == [[4, 3]]
 
 
 @pytest.mark.parametrize("last_second", [40_000, 0], ids=["in order", "far out of order"])

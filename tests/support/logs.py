@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 
 from throttlewatch.ingest.logs.describing import ImportOptions
 from throttlewatch.ingest.logs.files import open_log
-from throttlewatch.ingest.logs.importer import Importer, LogImport
-from throttlewatch.ingest.logs.reader import LogReader
+from throttlewatch.ingest.logs.importer import Importer
+from throttlewatch.ingest.logs.log_import import LogImport
 
 START = datetime(2026, 3, 2, 10, tzinfo=UTC).timestamp()
 IP = "203.0.113.7"
@@ -51,6 +51,28 @@ def pleasanter(event_type="RateLimitRejected", **fields):
     return json.dumps({"timestamp": "2026-03-02T19:00:00.2500000+09:00", "level": "WARN", "ratelimitlog": event})
 
 
+def haproxy(status=429, ended="PR--", captured="", request="GET /api/7?key=secret HTTP/1.1"):
+    return (
+        f"{IP}:41808 [02/Mar/2026:10:00:00.250] web~ web/<NOSRV> 0/-1/-1/-1/0 {status} 225 - - {ended} 1/1/0/0/0 0/0 "
+        f'{captured}"{request}"'
+    )
+
+
+def nginx_json(**fields):
+    line = {"time": "2026-03-02T10:00:00+00:00", "remote_addr": IP, "request": "GET /api/7?key=secret HTTP/1.1"}
+    return json.dumps({**line, "status": "429", **fields})
+
+
+def envoy_json(**fields):
+    line = {"start_time": "2026-03-02T10:00:00.250Z", "method": "GET", "path": "/api/7?key=secret"}
+    caller = {"downstream_remote_address": f"{IP}:5001", "x_forwarded_for": None}
+    return json.dumps({**line, **caller, "response_code": 429, "response_flags": "RL", **fields})
+
+
+def records_of(reader, lines):
+    return [record for parsed in reader.read(lines) for record in parsed.records]
+
+
 def text(lines):
     return "".join(f"{line}\n" for line in lines)
 
@@ -68,7 +90,8 @@ def append(path, lines):
 
 def import_log(store, path, destination=None, **options):
     options = ImportOptions(**{"zone": UTC, **options})
-    job = LogImport(Importer(store, options, destination), LogReader(path, options.format, options.zone))
+    importer = Importer(store, options, destination)
+    job = LogImport(importer, importer.reader(path))
     with open_log(path) as stream:
         job.run(stream)
     return job

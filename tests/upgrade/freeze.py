@@ -28,6 +28,7 @@ from pathlib import Path
 
 from fastapi.testclient import TestClient
 from throttlewatch.alerts.desk import AlertDesk
+from throttlewatch.alerts.state import State
 from throttlewatch.analytics.store import Store
 from throttlewatch.analytics.writer import EventWriter
 from throttlewatch.cli.settings import Settings
@@ -38,7 +39,6 @@ import throttlewatch
 from throttlewatch import events
 from throttlewatch.alerts.service import AlertService
 from throttlewatch.alerts.settings import AlertSettings
-from throttlewatch.alerts.state import State
 from throttlewatch.analytics import health, maintenance
 from throttlewatch.limiter import Limiter, Request
 

@@ -39,6 +39,7 @@ def advise(
     policy: str | None,
     as_json: bool,
     format: str | None,
+    fields: dict[str, str],
     zone: tzinfo | None,
 ) -> None:
     """Recommend limits from the demand that limiters have reported. With an access LOG, draft a policy file."""
@@ -48,7 +49,7 @@ def advise(
     if log:
         if start or end or policy:
             raise click.UsageError("--from, --to and --policy apply to stored demand, not to a LOG")
-        _draft(log, service or "app", as_json, format, zone)
+        _draft(log, service or "app", as_json, format, fields, zone)
         return
     if start and end and start >= end:
         raise click.UsageError("--from must be before --to")
@@ -60,13 +61,15 @@ def advise(
         click.echo("\n".join(map(printable, _lines(found, " / ".join(filter(None, (service, policy)))))))
 
 
-def _draft(log: str, service: str, as_json: bool, format: str | None, zone: tzinfo | None) -> None:
+def _draft(
+    log: str, service: str, as_json: bool, format: str | None, fields: dict[str, str], zone: tzinfo | None
+) -> None:
     from throttlewatch.advice.draft import busy_writes, draft
     from throttlewatch.cli.output import print_json
     from throttlewatch.ingest.logs.reader import LogReader
 
     with _readable_twice(log) as path:
-        first, second = (LogReader(path, format, zone) for _ in range(2))
+        first, second = (LogReader(path, format, zone, fields) for _ in range(2))
         first.name = second.name = display_name(log)
         with progress_bar([path]) as bar:
             endpoints = busy_writes(first.request_blocks(bar.update))

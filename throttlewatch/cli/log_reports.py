@@ -18,7 +18,8 @@ from throttlewatch.text import counted, printable
 
 if TYPE_CHECKING:
     from throttlewatch.analytics.writing.writer import WriteReport
-    from throttlewatch.ingest.logs.importer import Importer, LogImport
+    from throttlewatch.ingest.logs.importer import Importer
+    from throttlewatch.ingest.logs.log_import import LogImport
     from throttlewatch.limiter.policies.schema import LimiterConfig
     from throttlewatch.replay.simulation import Difference, Outcome
 
@@ -81,47 +82,59 @@ def report_events(name: str, report: "WriteReport") -> None:
         _say(f"  {counted(len(report.bad_lines), 'line')} could not be read; see the table dead_letters.")
 
 
+def _holds(reader: LogReader, what: str) -> bool:
+    return any(format and format.holds == what for format in (reader.format, *reader.formats.values()))
+
+
 def report_import(job: "LogImport", importer: "Importer", *, show_lines: bool = True) -> None:
-    reader, figures = job.reader, job.figures
-    assert reader.format
+    reader, counts = job.reader, job.counts
     if show_lines:
         report_reading(reader)
-    parts = [counted(figures.requests, "new request")] if reader.format.holds == "requests" else []
-    parts.append(f"{figures.refused:,} refused" if parts else counted(figures.refused, "new refusal"))
-    parts += [f"{figures.would_refuse:,} more in a dry run"] if figures.would_refuse else []
+    parts = [counted(counts.requests, "new request")] if _holds(reader, "requests") else []
+    parts.append(f"{counts.refused:,} refused" if parts else counted(counts.refused, "new refusal"))
+    parts += [f"{counts.would_refuse:,} more in a dry run"] if counts.would_refuse else []
     parts += [f"{counted(job.known, 'line')} imported before"] if job.known else []
-    _say(f"{reader.name} ({reader.format.name}): {', '.join(parts)}")
+    _say(f"{reader.name} ({reader.format_names or 'no format yet'}): {', '.join(parts)}")
     for note in (*_reading_notes(reader), *_import_notes(job, importer)):
         _say(f"  {note}")
 
 
 def _import_notes(job: "LogImport", importer: "Importer") -> Iterator[str]:
-    figures, format = job.figures, job.reader.format
-    assert format
+    counts, is_paired = job.counts, any(format.paired for format in job.reader.formats.values())
     if job.replaced:
         yield "It replaces an earlier import of this log."
     if job.other_terms:
         again = "another --data directory sends" if importer.destination.name else "--replace reads"
         yield f"Lines imported before stay as they were read then ({job.other_terms}); {again} them again."
-    if figures.in_both_logs:
-        yield f"{counted(figures.in_both_logs, 'refusal')} also in nginx's other log, and counted once."
-    elif format.paired and figures.refused and importer.ledger.is_seen_at_other_times(job.chain.last.log):
+    if counts.in_both_logs:
+        yield f"{counted(counts.in_both_logs, 'refusal')} in both of nginx's logs, and counted once."
+    elif is_paired and counts.refused and any(map(importer.ledger.is_seen_at_other_times, job.logs)):
         yield (
             "nginx's other log shows the same requests at other times. If both are of the same traffic, they now "
             "count twice: import the error log again with --replace and the server's --timezone."
         )
-    if figures.uncounted_503 and format.paired and not importer.has_error_log:
+    if counts.uncounted_503 and is_paired and not (importer.has_error_log or _holds(job.reader, "refusals")):
         yield (
-            f"Status 503, with which nginx refuses by default, is on {counted(figures.uncounted_503, 'line')}. "
+            f"Status 503, with which nginx refuses by default, is on {counted(counts.uncounted_503, 'line')}. "
             "Import the error log to count the refusals among them, or use --replace --status 503 --status 429."
         )
-    if figures.uncounted_429:
+    if counts.uncounted_429:
         whose = "the backend gave" if 429 in importer.describer.statuses else "--status leaves out"
-        yield f"Not counted: {counted(figures.uncounted_429, 'answer')} with status 429 that {whose}."
-    if format.holds == "totals" and (figures.refused or figures.in_totals):
-        yield f"Details are thinned. The log's own totals, stored as snapshots, count {figures.in_totals:,} refused."
+        yield f"Not counted: {counted(counts.uncounted_429, 'answer')} with status 429 that {whose}."
+    if counts.from_unlisted_proxies:
+        yield (
+            f"{counted(counts.from_unlisted_proxies, 'refusal')} went to a private address that forwards for others. "
+            "If that is your proxy, name the callers with --replace --trusted-proxy private."
+        )
+    if counts.from_proxies:
+        yield (
+            f"{counted(counts.from_proxies, 'refusal')} stayed with a trusted proxy: no forwarded address was found. "
+            "If the log has one, say where with --replace --field forwarded_for=PLACE."
+        )
+    if _holds(job.reader, "totals") and (counts.refused or counts.in_totals):
+        yield f"Details are thinned. The log's own totals, stored as snapshots, count {counts.in_totals:,} refused."
     if job.reader.passed_over and not job.reader.records:
-        yield f"None of its lines tells of a {'request' if format.holds == 'requests' else 'refusal'}."
+        yield f"None of its lines tells of a {'request' if _holds(job.reader, 'requests') else 'refusal'}."
 
 
 class FollowReport:
@@ -177,9 +190,8 @@ def _refusals(outcome: "Outcome") -> str:
 
 
 def report_replay(reader: LogReader, outcome: "Outcome", replaced: bool) -> None:
-    assert reader.format
     first, last = (f"{datetime.fromtimestamp(time, UTC):%F %T}" for time in (outcome.first_time, outcome.last_time))
-    _say(f"{reader.name} ({reader.format.name}): {counted(outcome.requests, 'request')}, {_refusals(outcome)}")
+    _say(f"{reader.name} ({reader.format_names}): {counted(outcome.requests, 'request')}, {_refusals(outcome)}")
     notes = [f"From {first} to {last} UTC.", *_reading_notes(reader)]
     for note in notes + ["It replaces an earlier replay of this log."] * replaced:
         _say(f"  {note}")

@@ -22,31 +22,32 @@ from throttlewatch.ingest.logs.files import (
     open_log,
     read_errors,
 )
-from throttlewatch.ingest.logs.formats import EVENTS, FORMATS, combined, format_of, nginx_error
+from throttlewatch.ingest.logs.formats import EVENTS, FAMILIES, FORMATS, nginx_error
+from throttlewatch.ingest.logs.formats.base import Format
+from throttlewatch.ingest.logs.formats.field_map import FIELDS
 from throttlewatch.ingest.logs.ordering import OutOfOrder
 from throttlewatch.ingest.logs.read_ahead import can_read_ahead, reading_ahead
+from throttlewatch.ingest.logs.reader import LogReader, formats_at_start
 from throttlewatch.ingest.logs.times import time_zone
 from throttlewatch.limiter.policies.values import network
 from throttlewatch.server.signals import interrupted_by_sigterm, stop_on_signal
 
 if TYPE_CHECKING:
     from throttlewatch.analytics.engine.store import EventStore
+    from throttlewatch.ingest.logs.describing import ImportOptions
     from throttlewatch.ingest.logs.entries import Entry
     from throttlewatch.ingest.logs.importer import Importer
-    from throttlewatch.ingest.logs.reader import LogReader
     from throttlewatch.server.settings import Settings
 
 Result = TypeVar("Result")
 
-_ALIASES = {"common": "combined", "nginx": "combined", "apache": "combined"}
 _ACCESS_LOGS = [name for name, format in FORMATS.items() if format.holds == "requests"]
 
 
 def _format_option(names: Sequence[str]) -> Callable[[Any], Any]:
     return click.option(
         "--format",
-        type=click.Choice([*names, *_ALIASES], case_sensitive=False),
-        callback=lambda context, parameter, name: _ALIASES.get(name, name),
+        type=click.Choice(list(dict.fromkeys([*names, *FAMILIES])), case_sensitive=False),
         help="The log's format.  [default: recognised]",
     )
 
@@ -59,9 +60,26 @@ _zone_option = click.option(
 )
 
 
+def _fields(context: click.Context, parameter: click.Parameter, pairs: Sequence[str]) -> dict[str, str]:
+    fields = {name.strip().lower(): key.strip() for name, _, key in (pair.partition("=") for pair in pairs)}
+    if not (fields.keys() <= set(FIELDS) and all(fields.values())):
+        raise click.BadParameter(f"expected NAME=KEY, where NAME is one of {', '.join(FIELDS)}")
+    return fields
+
+
+_field_option = click.option(
+    "--field",
+    "fields",
+    metavar="NAME=KEY",
+    multiple=True,
+    callback=_fields,
+    help="Where a JSON log keeps a part of a request, as in status=http.code; may be repeated.",
+)
+
+
 def log_options(command: Callable[..., None]) -> Any:
-    """Add `--format` and `--timezone` for an access log, passed as `format` and `zone`."""
-    return _format_option(_ACCESS_LOGS)(_zone_option(command))
+    """Add `--format`, `--field` and `--timezone` for an access log, passed as `format`, `fields` and `zone`."""
+    return _format_option(_ACCESS_LOGS)(_field_option(_zone_option(command)))
 
 
 def _networks(context: click.Context, parameter: click.Parameter, networks: Sequence[str]) -> list[str]:
@@ -74,6 +92,7 @@ def _networks(context: click.Context, parameter: click.Parameter, networks: Sequ
 @click.command("import")
 @click.argument("files", nargs=-1, required=True)
 @_format_option([*FORMATS, EVENTS])
+@_field_option
 @_zone_option
 @click.option(
     "--service", default="web", show_default=True, callback=service_name, help="The service that the logs are of."
@@ -94,11 +113,12 @@ def _networks(context: click.Context, parameter: click.Parameter, networks: Sequ
     help="A proxy whose logged X-Forwarded-For is believed, or private, cloudflare or fastly; may be repeated.",
 )
 @click.option("--replace", is_flag=True, help="First remove what an earlier import of these logs stored.")
+@click.option("--ignore-unreadable", is_flag=True, help="Accept a file in which most lines are other programs'.")
 @click.option("--follow", "-f", is_flag=True, help="Keep reading as the logs grow and rotate. New lines can page.")
 @click.option("--to", metavar="URL", help="Send the events to a server (http://...) or to Kafka (kafka://...).")
 @with_settings
 def import_(settings: "Settings", files: Sequence[str], follow: bool, to: str | None, **chosen: Any) -> None:
-    """Store event files and other limiters' logs, plain or gzip. With - as a file, standard input is read.
+    """Store event files and other limiters' logs, plain or compressed. With - as a file, standard input is read.
 
     A line that was imported before, under any file name, is not counted again.
     """
@@ -135,50 +155,56 @@ def import_(settings: "Settings", files: Sequence[str], follow: bool, to: str | 
 
 def _import_files(store: "EventStore", importer: "Importer", files: Sequence[str]) -> None:
     """A file that cannot be read does not stop the others."""
-    options, remote = importer.options, bool(importer.destination.name)
+    remote = bool(importer.destination.name)
     failures, opened = [], []
     with progress_bar(files) as bar, ExitStack() as stack:
         for file in files:
             try:
-                opened.append((file, *_look_at(file, stack, bar.update, options.format)))
+                opened.append((file, *_look_at(file, stack, bar.update, importer.options)))
             except LogError as error:
                 failures.append(str(error))
-        # Read second, an error log learns its refusals' status. Read first, it needs nothing to be taken back.
-        opened.sort(key=lambda each: (each[2] == nginx_error.FORMAT.name) != remote)
-        importer.access_log_follows = remote and any(format == combined.FORMAT.name for _, _, format in opened)
-        importer.has_error_log = any(format == nginx_error.FORMAT.name for _, _, format in opened)
-        for file, source, format in opened:
+        # Read second, an error log finds its refusals' callers. Read first, it needs nothing to be taken back.
+        opened.sort(key=lambda each: (each[2] == [nginx_error.FORMAT]) != remote)
+        found = [format for _, _, formats in opened for format in formats or ()]
+        importer.access_log_follows = remote and any(format.is_nginx_access_log for format in found)
+        importer.has_error_log = nginx_error.FORMAT in found
+        for file, source, formats in opened:
             try:
                 with source as stream:
-                    _import_file(store, importer, file, stream, format)
+                    _import_file(store, importer, file, stream, is_log=formats is not None)
             except LogError as error:
                 failures.append(str(error))
+        importer.write_deferred(importer.deferring)
     if failures:
         raise ThrottlewatchError("\n".join(failures))
 
 
 def _look_at(
-    file: str, stack: ExitStack, progress: Progress, format: str | None
-) -> tuple[AbstractContextManager["BufferedReader[Any]"], str | None]:
-    """A file's bytes, for later, and its format. Only a pipe stays open, as there may be thousands of files."""
+    file: str, stack: ExitStack, progress: Progress, options: "ImportOptions"
+) -> tuple[AbstractContextManager["BufferedReader[Any]"], list[Format] | None]:
+    """A file's bytes, for later, and its formats. Only a pipe stays open, as there may be thousands of files."""
     if is_regular_file(file):
         with open_log(file) as stream:
-            return open_log(file, progress), format or format_of(stream.peek())
+            return open_log(file, progress), formats_at_start(stream.peek(), options.format, options.fields)
     stream = stack.enter_context(open_log(file, progress))
-    return nullcontext(stream), format or format_of(stream.peek())
+    return nullcontext(stream), formats_at_start(stream.peek(), options.format, options.fields)
 
 
 def _import_file(
-    store: "EventStore", importer: "Importer", file: str, stream: "BufferedReader[Any]", format: str | None
+    store: "EventStore", importer: "Importer", file: str, stream: "BufferedReader[Any]", *, is_log: bool
 ) -> None:
     from throttlewatch.ingest.event_files import import_events
-    from throttlewatch.ingest.logs.importer import LogImport
-    from throttlewatch.ingest.logs.reader import LogReader
+    from throttlewatch.ingest.logs.log_import import LogImport
 
     name = display_name(file)
-    if format != EVENTS:
-        job = LogImport(importer, LogReader(file, format, importer.options.zone))
-        job.run(stream)
+    if is_log:
+        job = LogImport(importer, importer.reader(file))
+        try:
+            job.run(stream)
+        except LogError:
+            if job.counts.requests or job.counts.refused:
+                reports.report_import(job, importer)
+            raise
         reports.report_import(job, importer)
     elif importer.destination.name:
         raise LogError(f"{name} holds events: POST it to /api/events, as --to is for logs")
@@ -218,19 +244,19 @@ def replay(
     other: Path | None,
     output: str,
     format: str | None,
+    fields: dict[str, str],
     zone: tzinfo | None,
 ) -> None:
     """Run an access log through a policy file, on the log's clock, and store the simulated events.
 
-    LOG is plain or gzip, or - for standard input. A second replay of the same log replaces the first.
+    LOG is plain or compressed, or - for standard input. A second replay of the same log replaces the first.
     """
-    from throttlewatch.ingest.logs.reader import LogReader
     from throttlewatch.limiter.policies.schema import load_config
     from throttlewatch.replay.simulation import compare
 
     if output != "table" and not other:
         raise click.UsageError("--output is the form of a comparison, so it needs --compare")
-    config, reader = load_config(policy), LogReader(log, format, zone)
+    config, reader = load_config(policy), LogReader(log, format, zone, fields)
     reports.report_blind_spots(policy, config)
     if other:
         other_config = load_config(other)
@@ -248,7 +274,7 @@ def replay(
     reports.report_replay(reader, *replayed)
 
 
-def with_requests(reader: "LogReader", use: Callable[[Iterator[list["Entry"]]], Result]) -> Result:
+def with_requests(reader: LogReader, use: Callable[[Iterator[list["Entry"]]], Result]) -> Result:
     """If a log that is being read ahead proves far out of order, `use` is called again, after a whole sort."""
     if can_read_ahead(reader):
         with suppress(OutOfOrder), progress_bar([reader.path]) as bar, reading_ahead(reader, bar.update) as batches:

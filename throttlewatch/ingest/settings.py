@@ -27,5 +27,6 @@ class IngestSettings(BaseModel):
 
     def retention(self) -> dict[str, int]:
         """Days by table, where they are set."""
-        tables = dict.fromkeys(("rejections", "attempts", "heartbeats", "demand", "dead_letters"), self.retention_days)
+        names = "rejections", "attempts", "heartbeats", "demand", "dead_letters", "log_refusals"
+        tables = dict.fromkeys(names, self.retention_days)
         return {table: days for table, days in (tables | {"snapshots": self.snapshot_retention_days}).items() if days}

@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.logs import empty
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.ingest.logs import files, importer
+from throttlewatch.ingest.logs import files, log_import
 
 
 @pytest.fixture(scope="module")
@@ -20,6 +20,6 @@ def store(module_store):
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(importer, "PIECE_RECORDS", 25)
-    monkeypatch.setattr(importer, "CONTEXT_RECORDS", 12)
+    monkeypatch.setattr(log_import, "PIECE_RECORDS", 25)
+    monkeypatch.setattr(log_import, "CONTEXT_RECORDS", 12)
     monkeypatch.setattr(files, "BLOCK_BYTES", 700)

@@ -7,7 +7,7 @@ from urllib.parse import quote
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.logs import IP, START, caddy, envoy, error, pleasanter, traefik
+from tests.support.logs import IP, START, caddy, envoy, error, pleasanter, records_of, traefik
 from throttlewatch.ingest.logs.reader import LogReader
 
 FRAGMENTS = [
@@ -30,7 +30,7 @@ thorough = settings(max_examples=300)
 
 def read(line, format):
     reader = LogReader("log", zone=UTC)
-    _, records = reader.read([line])
+    records = records_of(reader, [line])
     assert (reader.unreadable.first, reader.format.name) == ([], format)
     return records[0]
 

@@ -27,9 +27,9 @@ LIVE = "origin = 'live'"
 class Following:
     """A follower on a clock that the test moves."""
 
-    def __init__(self, store, *paths, destination=None, zone=UTC):
+    def __init__(self, store, *paths, destination=None, zone=UTC, **options):
         self.now = time.time()
-        importer = Importer(store, ImportOptions(zone=zone), destination)
+        importer = Importer(store, ImportOptions(zone=zone, **options), destination)
         self.follower = Follower(importer, paths, FollowReport(importer), lambda: self.now)
 
     def poll(self, after=1):

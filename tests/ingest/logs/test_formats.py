@@ -7,12 +7,27 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.logs import IP, START, access, caddy, envoy, error, pleasanter, text, traefik, write
+from tests.support.logs import (
+    IP,
+    START,
+    access,
+    caddy,
+    envoy,
+    envoy_json,
+    error,
+    haproxy,
+    nginx_json,
+    pleasanter,
+    records_of,
+    text,
+    traefik,
+    write,
+)
 from throttlewatch.ingest.logs import ordering
 from throttlewatch.ingest.logs.entries import Entry, LogError, Totals
 from throttlewatch.ingest.logs.formats import FORMATS
 from throttlewatch.ingest.logs.reader import LogReader
-from throttlewatch.ingest.logs.times import Times, time_zone
+from throttlewatch.ingest.logs.times import TimeParser, time_zone
 
 SAMPLES = {
     "combined": access(status=429),
@@ -21,12 +36,15 @@ SAMPLES = {
     "caddy": caddy(),
     "traefik": traefik(),
     "pleasanter": pleasanter(),
+    "haproxy": haproxy(),
+    "nginx-json": nginx_json(),
+    "envoy-json": envoy_json(),
 }
 
 
 def read(line):
     reader = LogReader("log", zone=UTC)
-    _, records = reader.read([line])
+    records = records_of(reader, [line])
     assert reader.unreadable.first == []
     return records[0] if records else None
 
@@ -46,7 +64,7 @@ def combined(request_line, rest='"-" "curl"'):
 )
 def test_each_format_is_recognised_with_or_without_a_syslog_prefix(name, prefix):
     reader = LogReader("log", zone=UTC)
-    _, [entry] = reader.read(["a title", "", prefix + SAMPLES[name]])
+    [entry] = records_of(reader, ["a title", "", prefix + SAMPLES[name]])
     assert (reader.format.name, int(entry.time), entry.ip or entry.user) in ((name, START, IP), (name, START, "ann"))
     assert [number for number, _ in reader.unreadable.first] == [1]
 
@@ -102,7 +120,7 @@ def test_an_address_may_be_written_in_any_of_the_servers_ways(address):
 )
 def test_a_line_that_would_be_misread_is_counted_as_unreadable(line):
     reader = LogReader("log")
-    assert (reader.read([line]), reader.unreadable.count) == (([], []), 1)
+    assert (reader.read([line]), reader.unreadable.count) == ([], 1)
 
 
 @pytest.mark.parametrize(
@@ -176,21 +194,21 @@ def test_a_time_with_no_zone_is_local(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("TZ", "JST-9")
         time.tzset()
-        times = Times()
+        times = TimeParser()
         assert (times["2026/03/02 19:00:00"], times.assumed_zone) == (START, "local time (JST)")
     time.tzset()
-    assert Times(time_zone("-05:30"))["2026/03/02 04:30:00"] == START
+    assert TimeParser(time_zone("-05:30"))["2026/03/02 04:30:00"] == START
 
 
 def test_the_repeated_hour_at_the_end_of_summer_time_stays_in_order():
-    times = Times(time_zone("Europe/Berlin"))
+    times = TimeParser(time_zone("Europe/Berlin"))
     clocks = ["01:50", "02:10", "02:30", "02:50", "02:10", "02:30", "02:50", "03:10"]
     read_times = [times[f"2026/10/25 {clock}:00"] for clock in clocks]
     assert read_times == [read_times[0] + 1200 * step for step in range(8)]
 
 
 def test_a_small_step_back_in_the_repeated_hour_shows_that_the_clock_was_changed():
-    times = Times(time_zone("Europe/Berlin"))
+    times = TimeParser(time_zone("Europe/Berlin"))
     earlier = times["2026/10/25 02:50:00"]
     assert (times["2026/10/25 02:49:59"], times.in_doubt) == (earlier - 1, True)
     assert (times["2026/10/25 02:40:00"], times.in_doubt) == (earlier + 3000, False)
@@ -219,9 +237,9 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, saved):
 
 def test_unreadable_lines_are_counted_with_their_numbers(tmp_path):
     lines = [access(), "cut off", access().replace("2026", "1970"), "x" * 3_000_000, access().replace("Mar", "Mrz")]
-    (tmp_path / "log").write_bytes(text(lines).encode() + access(path="/\xff").encode("latin-1"))
+    (tmp_path / "log").write_bytes(text(lines).encode() + text([access(path="/\xff")] * 3).encode("latin-1"))
     reader, entries = requests(tmp_path / "log")
-    assert len(entries) == 2
+    assert len(entries) == 4
     causes = dict(reader.unreadable.first)
     assert list(causes) == [2, 3, 4, 5]
     assert ("2000" in causes[3], "longer" in causes[4], "Mrz" in causes[5]) == (True, True, True)

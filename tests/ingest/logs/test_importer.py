@@ -107,7 +107,7 @@ def test_copies_of_any_length_name_and_form_add_only_what_is_new(store, tmp_path
         length = chance.randint(1, len(LINES))
         saved = text(LINES[:length]).replace("\n", chance.choice(["\n", "\r\n", "\n\nnoise\n"]))
         job = import_log(store, write(tmp_path / chance.choice(["log", "log.1", "log.2.gz"]), saved))
-        assert (job.known, job.figures.requests) == (min(length, longest), max(0, length - longest))
+        assert (job.known, job.counts.requests) == (min(length, longest), max(0, length - longest))
         longest = max(longest, length)
     assert totals(store) == (longest, len(range(0, longest, 3)))
 
@@ -145,7 +145,7 @@ def test_an_edited_copy_is_refused_until_it_replaces_the_original(store, tmp_pat
 
 def test_other_options_change_nothing_without_replace(store, tmp_path):
     log = write(tmp_path / "log", [access(0, 503), access()])
-    assert import_log(store, log).figures.uncounted_503 == 1
+    assert import_log(store, log).counts.uncounted_503 == 1
     assert "--status 429" in import_log(store, log, statuses=(503,)).other_terms
     assert totals(store) == (2, 0)
     import_log(store, log, statuses=(503,), replace=True)
@@ -168,7 +168,7 @@ def test_imports_of_one_log_at_the_same_time_count_it_once(store, tmp_path, smal
     copies = [write(tmp_path / f"log{length}", LINES[:length]) for length in (60, 25, 60, 47)]
     with ThreadPoolExecutor(4) as executor:
         jobs = list(executor.map(lambda path: import_log(store, path), copies))
-    assert (sum(job.figures.requests for job in jobs), totals(store)) == (60, (60, 20))
+    assert (sum(job.counts.requests for job in jobs), totals(store)) == (60, (60, 20))
 
 
 @pytest.mark.parametrize("status", [429, 503])

@@ -44,6 +44,9 @@ class LoggedRefusal(Struct, gc=False):
 
     `counted` says that a snapshot counts it as refused. `source` and `seq` name what a partner replaces: an access
     line's rejection, or the two snapshots, from `seq` on, that count an error line. A `seq` of -1 names nothing.
+
+    The rest is what the other log lacks. An error line has the `policy`, and its rejection is `rejection_seq` of
+    `source`. If that is `deferred`, the access line writes it; `method` and `path` are kept in case none comes.
     """
 
     in_error_log: bool
@@ -56,6 +59,15 @@ class LoggedRefusal(Struct, gc=False):
     source: str = ""
     seq: int = -1
     partner: str = ""
+    rejection_seq: int = -1
+    deferred: bool = False
+    policy: str = ""
+    method: str = ""
+    path: str = ""
+    ip: str = ""
+    forwarded_for: str = ""
+    user_agent: str = ""
+    request_id: str = ""
 
 
 class Retraction(Struct):
@@ -74,9 +86,9 @@ class LogLedger:
     def __init__(self, store: EventStore) -> None:
         self._store = store
 
-    def first_pieces(self, first_mark: str) -> list[Piece]:
-        """The first pieces that may begin with this line, with no `marks`. A lone line may have been unfinished."""
-        return self._pieces("first_record = 0 AND (first_mark = {mark:String} OR records = 1)", mark=first_mark)
+    def first_pieces(self, marks: Sequence[str]) -> list[Piece]:
+        """The first pieces that may begin with one of these, with no `marks`. A lone line may have been unfinished."""
+        return self._pieces("first_record = 0 AND (has({marks:Array(String)}, first_mark) OR records = 1)", marks=marks)
 
     def pieces(self, log: str, start: int, end: int) -> list[Piece]:
         """A log's pieces that begin in a range of its records, with no `marks`."""

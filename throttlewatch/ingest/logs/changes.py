@@ -1,27 +1,29 @@
 """What one new piece of a log adds to the store.
 
 Snapshots add up, so a piece's rows count only its own lines, and an interval may have rows from several pieces. A
-refusal that both of nginx's logs show ends as the error log's rejection, which names the zone, and is counted in the
-access log's snapshots, which know the requests. Whichever log comes second retracts what stood in for it.
+refusal that both of nginx's logs show ends as the error log's rejection, with its zone and the access line's caller,
+and is counted in the access log's snapshots, which know the requests. Whichever log comes second retracts what stood
+in for it.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import astuple, dataclass
 from datetime import UTC, datetime
 from typing import cast
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from throttlewatch.analytics.writing.log_ledger import LoggedRefusal, LogLedger, Piece, Retraction
 from throttlewatch.analytics.writing.writer import HISTORY_PREFIX
 from throttlewatch.events import ALL_POLICIES, Origin, Rejection, Snapshot, clip
-from throttlewatch.ingest.logs.describing import DEFAULT_STATUS, Describer
+from throttlewatch.ingest.logs.describing import DEFAULT_STATUS, RejectionBuilder
 from throttlewatch.ingest.logs.entries import Entry, Record, Totals
 from throttlewatch.ingest.logs.formats import combined
 from throttlewatch.ingest.logs.formats.base import Format
-from throttlewatch.ingest.logs.pairing import NGINX_STATUSES, partners, request_hash
+from throttlewatch.ingest.logs.lines import one_for_each_request
+from throttlewatch.ingest.logs.pairing import NGINX_STATUSES, joined, partners, request_hash
 from throttlewatch.limiter.policies.paths import OTHER
 
 SNAPSHOT_SECONDS = 10
@@ -29,7 +31,7 @@ SOURCE_PREFIXES: dict[Origin, str] = {"import": HISTORY_PREFIX, "live": "log:"}
 
 
 @dataclass
-class Figures:
+class ImportCounts:
     """What a log's new lines held."""
 
     requests: int = 0
@@ -39,51 +41,61 @@ class Figures:
     in_totals: int = 0
     uncounted_429: int = 0
     uncounted_503: int = 0
+    from_proxies: int = 0
+    """Refusals in an access log whose caller is a trusted proxy itself."""
+    from_unlisted_proxies: int = 0
+
+    def __add__(self, other: "ImportCounts") -> "ImportCounts":
+        return ImportCounts(*map(sum, zip(astuple(self), astuple(other), strict=True)))
 
 
 class Change(Struct):
-    """Applying it again changes nothing."""
+    """Applying it again changes nothing. It is kept in a journal under these names, which an upgrade must read."""
 
     origin: Origin
     piece: Piece
     events: list[Rejection | Snapshot] = []
-    logged_refusals: list[LoggedRefusal] = []
+    logged_refusals: list[LoggedRefusal] = field(default_factory=list, name="sightings")
     retractions: list[Retraction] = []
+    completed: list[Rejection] = []
+    """An error log's rejections, now with what their access lines tell."""
 
 
 @dataclass
 class ChangeBuilder:
-    """Builds one change. With `access_log_follows`, error lines leave their counting to the access log."""
+    """Builds one change. With `access_log_follows`, error lines leave their rows to the access log.
+
+    `same_file` are the logs of the file's other formats, whose refusals are in its counts already.
+    """
 
     ledger: LogLedger
-    describer: Describer
+    describer: RejectionBuilder
     format: Format
     change: Change
     can_retract: bool
     access_log_follows: bool
+    same_file: Collection[str] = ()
 
     def __post_init__(self) -> None:
-        self.figures = Figures()
+        self.counts = ImportCounts()
         self._source = SOURCE_PREFIXES[self.change.origin] + self.change.piece.stem
-        self._retracted: dict[str, set[int]] = defaultdict(set)
+        self._next_seq = self.change.piece.next_seq
+        self._retracted: dict[tuple[bool, str], set[int]] = defaultdict(set)
 
-    def build(self, records: Sequence[Record]) -> Change:
+    def build(self, records: list[Record]) -> Change:
         if self.format.holds == "requests":
-            self._add_requests(cast(Sequence[Entry], records))
+            self._add_requests(one_for_each_request(cast(list[Entry], records)))
         elif self.format.holds == "refusals":
-            self._add_refusals(cast(Sequence[Entry], records))
+            self._add_refusals(one_for_each_request(cast(list[Entry], records)))
         else:
             self._add_details_and_totals(records)
         change = self.change
-        change.piece = replace(change.piece, next_seq=self._seq())
-        change.retractions = [
-            Retraction(self.format.holds == "refusals", source, sorted(seqs))
-            for source, seqs in self._retracted.items()
-        ]
+        change.piece = replace(change.piece, next_seq=self._next_seq)
+        change.retractions = [Retraction(*place, sorted(seqs)) for place, seqs in self._retracted.items()]
         return change
 
     def _add_requests(self, entries: Sequence[Entry]) -> None:
-        statuses, figures = self.describer.statuses, self.figures
+        statuses, counts = self.describer.statuses, self.counts
         suspect = statuses | NGINX_STATUSES
         suspects = {at: entry for at, entry in enumerate(entries) if entry.status in suspect or entry.refused}
         refused = {
@@ -92,55 +104,79 @@ class ChangeBuilder:
             if entry.refused or (entry.refused is None and entry.status in statuses)
         }
         endpoints = self.describer.endpoints((entries[at] for at in refused), entries)
-        logged_refusals = self._logged_refusals(suspects if self.format.paired else {})
-        for at, logged in logged_refusals.items():
-            logged.counted = at in refused
-        found = dict(zip(logged_refusals, partners(self.ledger, list(logged_refusals.values())), strict=True))
+        logged = self._logged_refusals(suspects if self.format.paired else {})
+        for at, own in logged.items():
+            own.counted = at in refused
+        found = dict(zip(logged, partners(self.ledger, list(logged.values())), strict=True))
         rejected: Counter[tuple[float, str, str]] = Counter()
         for at, entry in suspects.items():
             counted = at in refused
             if partner := found.get(at):
-                figures.refused += 1
-                figures.in_both_logs += 1
-                counted = logged_refusals[at].counted = self._retract(partner, rows=2)
+                counts.refused += partner.log not in self.same_file
+                counts.in_both_logs += 1
+                counted = logged[at].counted = self._retract(partner)
+                self._complete(partner, logged[at], entry)
             elif counted:
-                if logged_refusals:
-                    logged_refusals[at].seq = self._seq()
+                if logged:
+                    logged[at].seq = self._next_seq
                 self._add_rejection(entry, entry.status)
             else:
-                figures.uncounted_429 += entry.status == DEFAULT_STATUS
-                figures.uncounted_503 += entry.status == 503
+                counts.uncounted_429 += entry.status == DEFAULT_STATUS
+                counts.uncounted_503 += entry.status == 503
             if counted:
                 rejected[entry.time // SNAPSHOT_SECONDS, endpoints[entry.path], entry.policy] += 1
+                counts.from_proxies += not entry.forwarded_for and self.describer.is_proxy(entry.ip)
+                counts.from_unlisted_proxies += self.describer.is_unlisted_proxy(entry)
         requests = Counter([(entry.time // SNAPSHOT_SECONDS, endpoints[entry.path], entry.policy) for entry in entries])
         for group, count in requests.items():
             self._add_counts(*group, count, rejected.get(group, 0))
-        figures.requests = len(entries)
+        counts.requests = len(entries)
+
+    def _complete(self, error: LoggedRefusal, access: LoggedRefusal, entry: Entry) -> None:
+        """Write the error line's rejection, under its own identity."""
+        if error.rejection_seq < 0 or not (error.deferred or self.can_retract):
+            return
+        # A deferred one has been written only if its access line is late, and live lines cannot wait to find out.
+        if self.can_retract and not (error.deferred and self.change.origin == "live"):
+            self._retracted[True, error.source].add(error.rejection_seq)
+        whole = joined(error, access, entry.method, entry.path)
+        self.change.completed.append(
+            self.describer.rejection(whole, error.source, error.rejection_seq, self.format.policy, whole.status)
+        )
 
     def _add_refusals(self, entries: Sequence[Entry]) -> None:
-        endpoints = self.describer.endpoints(entries, ())
-        logged_refusals = self._logged_refusals({at: entry for at, entry in enumerate(entries) if entry.enforced})
-        found = dict(zip(logged_refusals, partners(self.ledger, list(logged_refusals.values())), strict=True))
+        endpoints, counts = self.describer.endpoints(entries, ()), self.counts
+        logged = self._logged_refusals({at: entry for at, entry in enumerate(entries) if entry.enforced})
+        found = dict(zip(logged, partners(self.ledger, list(logged.values())), strict=True))
         log_only: Counter[tuple[float, str, str]] = Counter()
         to_count: dict[tuple[float, str, str, int | None], list[LoggedRefusal]] = defaultdict(list)
         for at, entry in enumerate(entries):
-            interval, endpoint, partner = entry.time // SNAPSHOT_SECONDS, endpoints[entry.path], found.get(at)
-            if not partner or self._retract(partner, rows=1):
-                self._add_rejection(entry, partner.status if partner else self.describer.assumed_status)
-            else:
-                self.figures.refused += 1
-            if not entry.enforced:
+            interval, endpoint, own = entry.time // SNAPSHOT_SECONDS, endpoints[entry.path], logged.get(at)
+            if not own:
+                self._add_rejection(entry, self.describer.assumed_status)
                 log_only[interval, endpoint, entry.policy] += 1
-            elif partner:
-                self.figures.in_both_logs += 1
+            elif partner := found[at]:
+                if self._retract(partner):
+                    own.rejection_seq = self._next_seq
+                    self._add_rejection(joined(own, partner, entry.method, entry.path), partner.status)
+                else:
+                    counts.refused += 1
+                counts.refused -= partner.counted and partner.log in self.same_file
+                counts.in_both_logs += 1
                 if not partner.counted:  # The request is counted already, as one that was admitted.
                     interval = partner.second // SNAPSHOT_SECONDS
-                    to_count[interval, endpoint, combined.FORMAT.policy, 0].append(logged_refusals[at])
-            elif not self.access_log_follows:
-                to_count[interval, endpoint, entry.policy, None].append(logged_refusals[at])
+                    to_count[interval, endpoint, combined.FORMAT.policy, 0].append(own)
+            elif self.access_log_follows:
+                own.rejection_seq, own.deferred = self._take_seqs(1), True
+                own.method, own.path = clip(entry.method, 32), clip(entry.path)
+                counts.refused += 1
+            else:
+                own.rejection_seq = self._next_seq
+                self._add_rejection(entry, self.describer.assumed_status)
+                to_count[interval, endpoint, entry.policy, None].append(own)
         for group, members in to_count.items():
-            for logged in members:
-                logged.seq, logged.counted = self._seq(), True
+            for member in members:
+                member.seq, member.counted = self._next_seq, True
             self._add_counts(*group, len(members))
         for log_only_group, count in log_only.items():
             self._add_counts(*log_only_group, None, 0, count)
@@ -151,7 +187,7 @@ class ChangeBuilder:
         for record in records:
             if isinstance(record, Totals):
                 for policy, enforced, count in record.counts:
-                    self.figures.in_totals += count * enforced
+                    self.counts.in_totals += count * enforced
                     rejected, would_reject = (count, 0) if enforced else (0, count)
                     start = record.time / SNAPSHOT_SECONDS
                     self._add_counts(start, OTHER, policy, None, rejected, would_reject, record.seconds)
@@ -159,37 +195,44 @@ class ChangeBuilder:
                 for _ in range(record.repeats):
                     self._add_rejection(record, record.status)
 
-    def _seq(self) -> int:
-        return self.change.piece.next_seq + len(self.change.events)
+    def _take_seqs(self, count: int) -> int:
+        self._next_seq += count
+        return self._next_seq - count
 
     def _logged_refusals(self, entries: dict[int, Entry]) -> dict[int, LoggedRefusal]:
         piece, in_error_log = self.change.piece, self.format.holds == "refusals"
-        logged_refusals = {
+        logged = {
             at: LoggedRefusal(
                 in_error_log,
                 int(entry.time),
                 request_hash(entry.ip, entry.method, entry.path),
                 piece.log,
-                f"{piece.stem}:{piece.first_record + at}",
+                f"{piece.stem}:{piece.first_record}+{at}",
                 entry.status,
                 source=self._source,
+                policy=clip(entry.policy),
+                ip=self.describer.caller(entry).text,
+                forwarded_for=clip(entry.forwarded_for),
+                user_agent=clip(entry.user_agent),
+                request_id=clip(entry.request_id),
             )
             for at, entry in entries.items()
         }
-        self.change.logged_refusals += logged_refusals.values()
-        return logged_refusals
+        self.change.logged_refusals += logged.values()
+        return logged
 
-    def _retract(self, partner: LoggedRefusal, rows: int) -> bool:
-        """Whether the rows that stood in for this line are gone, or never were."""
+    def _retract(self, partner: LoggedRefusal) -> bool:
+        """Whether the rows that stood in for this line are gone, or never were: two snapshots, or a rejection."""
         if partner.seq >= 0 and self.can_retract:
-            self._retracted[partner.source].update(range(partner.seq, partner.seq + rows))
+            rows = range(partner.seq, partner.seq + (2 if partner.in_error_log else 1))
+            self._retracted[not partner.in_error_log, partner.source].update(rows)
         return partner.seq < 0 or self.can_retract
 
     def _add_rejection(self, entry: Entry, status: int) -> None:
-        self.figures.refused += entry.enforced
-        self.figures.would_refuse += not entry.enforced
+        self.counts.refused += entry.enforced
+        self.counts.would_refuse += not entry.enforced
         self.change.events.append(
-            self.describer.rejection(entry, self._source, self._seq(), self.format.policy, status)
+            self.describer.rejection(entry, self._source, self._take_seqs(1), self.format.policy, status)
         )
 
     def _add_counts(
@@ -203,7 +246,7 @@ class ChangeBuilder:
         seconds: int = SNAPSHOT_SECONDS,
     ) -> None:
         """Two snapshots: the policy's, and its share of all traffic."""
-        source, seq, service = self._source, self._seq(), self.describer.service
+        source, seq, service = self._source, self._take_seqs(2), self.describer.service
         start = datetime.fromtimestamp(interval * SNAPSHOT_SECONDS, UTC)
         name = clip(policy) if policy and policy != ALL_POLICIES else self.format.policy
         self.change.events += (

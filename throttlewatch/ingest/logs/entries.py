@@ -4,9 +4,16 @@ from msgspec import Struct, msgpack
 
 from throttlewatch import ThrottlewatchError
 
+MAX_REPEATS = 200_000
+"""For how many requests one line may stand."""
+
 
 class LogError(ThrottlewatchError):
     """A whole log cannot be used."""
+
+
+class EmptyLog(LogError):
+    """It has no line at all."""
 
 
 class Entry(Struct, array_like=True, omit_defaults=True, gc=False):

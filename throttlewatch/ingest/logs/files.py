@@ -1,10 +1,8 @@
-"""From a file, plain or gzip, to lines of text."""
+"""From a file, plain or compressed, to lines of text."""
 
 import codecs
-import gzip
 import io
 import sys
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -12,10 +10,10 @@ from typing import Any
 
 from throttlewatch.events import MAX_LINE_BYTES
 from throttlewatch.ingest.logs.entries import LogError
+from throttlewatch.ingest.logs.wrapping import DECOMPRESSION_ERRORS, DECOMPRESSORS
 
 STANDARD_INPUT = "-"
 BLOCK_BYTES = 512 * 1024
-GZIP_MAGIC = b"\x1f\x8b"
 
 Progress = Callable[[int], object]
 """Told how many more bytes of a file, as it is on disk, have been read."""
@@ -31,7 +29,7 @@ def is_regular_file(path: str | Path) -> bool:
         return str(path) != STANDARD_INPUT and Path(path).is_file()
 
 
-class _Counted(io.RawIOBase):
+class _ProgressReader(io.RawIOBase):
     """Reports progress, and fills each read, so that a pipe can be peeked at like a file."""
 
     def __init__(self, stream: Any, progress: Progress | None) -> None:
@@ -54,9 +52,10 @@ def open_log(path: str | Path, progress: Progress | None = None) -> Iterator["io
     with ExitStack() as stack:
         with read_errors(path):
             raw = sys.stdin.buffer if str(path) == STANDARD_INPUT else stack.enter_context(Path(path).open("rb"))
-            stream = io.BufferedReader(_Counted(raw, progress), MAX_LINE_BYTES)
-            if stream.peek().startswith(GZIP_MAGIC):
-                stream = io.BufferedReader(_Counted(gzip.GzipFile(fileobj=stream), None), MAX_LINE_BYTES)
+            stream = io.BufferedReader(_ProgressReader(raw, progress), MAX_LINE_BYTES)
+            start = stream.peek()
+            if decompress := next((each for magic, each in DECOMPRESSORS.items() if start.startswith(magic)), None):
+                stream = io.BufferedReader(_ProgressReader(decompress(stream), None), MAX_LINE_BYTES)
                 stream.peek()
         yield stream
 
@@ -65,8 +64,8 @@ def open_log(path: str | Path, progress: Progress | None = None) -> Iterator["io
 def read_errors(path: str | Path) -> Iterator[None]:
     try:
         yield
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise LogError(f"{display_name(path)} is a damaged or unfinished gzip file: {error}") from None
+    except DECOMPRESSION_ERRORS as error:
+        raise LogError(f"{display_name(path)} is a damaged or unfinished compressed file: {error}") from None
     except OSError as error:
         raise LogError(f"cannot read {display_name(path)}: {error.strerror or error}") from None
 

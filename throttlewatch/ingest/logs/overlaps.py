@@ -30,7 +30,7 @@ def time_spans(records: Sequence[Record]) -> list[tuple[int, int]]:
 
 
 @dataclass
-class Stretch:
+class KnownLines:
     """The marks of consecutive pieces of a known log, and the places of the lines that those pieces borrowed."""
 
     begins_log: bool
@@ -38,18 +38,18 @@ class Stretch:
     borrowed: set[int] = field(default_factory=set)
 
 
-def stretches(pieces: Sequence[Piece]) -> Iterator[Stretch]:
-    by_last_piece: dict[str, Stretch] = {}
+def known_lines(pieces: Sequence[Piece]) -> Iterator[KnownLines]:
+    by_last_piece: dict[str, KnownLines] = {}
     for piece in sorted(pieces, key=attrgetter("first_record")):
-        stretch = by_last_piece[piece.id] = by_last_piece.pop(piece.parent, Stretch(not piece.parent))
-        before = len(stretch.marks) // 2
+        known = by_last_piece[piece.id] = by_last_piece.pop(piece.parent, KnownLines(not piece.parent))
+        before = len(known.marks) // 2
         for start, end in piece.borrowed:
-            stretch.borrowed.update(range(before + start, before + end))
-        stretch.marks += bytes.fromhex(piece.marks)
+            known.borrowed.update(range(before + start, before + end))
+        known.marks += bytes.fromhex(piece.marks)
     return iter(by_last_piece.values())
 
 
-class Window:
+class OverlapFinder:
     """Consecutive lines of the log in hand.
 
     `open_before` says that nothing before them speaks against an overlap: they begin the log, or continue one.
@@ -64,7 +64,7 @@ class Window:
         self._grams = _grams(self._marks)
         self._copies = Counter(lines)
 
-    def shared_with(self, known: Stretch, *, trust_borrowed: bool) -> Iterator[int]:
+    def shared_with(self, known: KnownLines, *, trust_borrowed: bool) -> Iterator[int]:
         """The places of the lines that are also in `known`."""
         their_grams = _grams(known.marks)
         own, theirs = memoryview(self._marks).cast("H"), memoryview(known.marks).cast("H")

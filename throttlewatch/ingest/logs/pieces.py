@@ -2,7 +2,7 @@
 
 A log is known by its content, never by its name: it is a chain of pieces, each identified by a hash of its lines and
 of the piece before it. Only lines that hold a record take part, so line ends, empty lines, unreadable lines and
-compression make no difference.
+wrapping make no difference. A file with lines of several formats is a log for each.
 """
 
 import hashlib
@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from zlib import crc32
 
 from throttlewatch.analytics.writing.log_ledger import LogLedger, Piece
+from throttlewatch.ingest.logs.lines import MAX_GAP_LINES, ParsedLines
 
 START = Piece()
 """What comes before a log's first piece."""
@@ -49,52 +50,63 @@ class Chain:
         self.last = piece
         self.reached[piece.stem] = piece.first_record + piece.records
 
-    def pass_known(self, lines: Sequence[str]) -> list[Piece]:
-        """Move past the whole pieces with which `lines` begin, and return them."""
-        passed: list[Piece] = []
+    def pass_known(self, lines: ParsedLines) -> list[tuple[Piece, int]]:
+        """Move past the whole pieces with which `lines` begin. Returns each, with how many of the lines it covers."""
+        passed: list[tuple[Piece, int]] = []
         position = 0
         while position < len(lines):
             if not passed or not self.last.parent:
-                after = self._pieces_by_parent(lines[position], len(lines) - position)
+                after = self._pieces_by_parent(lines, position)
             self._branches = after.get(self.last.id, [])
             for piece in self._branches:
-                # A piece's last line may have been unfinished, so only its first `size` characters are compared.
-                text = "\n".join(lines[position : position + piece.records])[: piece.size]
-                if position + piece.records <= len(lines) and _identify(self.last, text) == piece.id:
-                    passed.append(piece)
-                    position += piece.records
+                if count := self._covered_by(piece, lines, position):
+                    passed.append((piece, count))
+                    position += count
                     self.move_past(piece)
                     break
             else:
                 break
         return passed
 
-    def _pieces_by_parent(self, first_line: str, count: int) -> dict[str, list[Piece]]:
+    def _covered_by(self, piece: Piece, lines: ParsedLines, position: int) -> int:
+        if position + piece.records <= len(lines):
+            for texts, count in lines.spellings(position, piece.records):
+                # A piece's last line may have been unfinished, so only its first `size` characters are compared.
+                if len(texts) == piece.records and _identify(self.last, "\n".join(texts)[: piece.size]) == piece.id:
+                    return count
+        return 0
+
+    def _pieces_by_parent(self, lines: ParsedLines, position: int) -> dict[str, list[Piece]]:
         if self.last is START:
-            pieces = self._ledger.first_pieces(marks_of([first_line]))
+            pieces = self._ledger.first_pieces([marks_of(texts) for texts, _ in lines.spellings(0, 1)])
         else:
             start = self.last.first_record + self.last.records
-            pieces = self._ledger.pieces(self.last.log, start, start + count)
+            pieces = self._ledger.pieces(self.last.log, start, start + len(lines) - position)
         by_parent = defaultdict(list)
         for piece in sorted(pieces, key=lambda piece: -piece.size):
             by_parent[piece.parent].append(piece)
         return by_parent
 
-    def enclosing(self, lines: Sequence[str]) -> Piece | None:
+    def enclosing(self, lines: ParsedLines) -> Piece | None:
         """After `pass_known`: the known piece of which the remaining lines are only the beginning."""
-        for piece in self._branches:
-            if piece.records > len(lines) and self._ledger.marks(piece).startswith(marks_of(lines)):
-                return piece
+        rivals = [piece for piece in self._branches if piece.records > 1]
+        for texts, count in lines.spellings(0, len(lines)) if rivals else ():
+            own = marks_of(texts)
+            for piece in rivals:
+                is_longer = piece.records > len(texts) and len(lines) - count <= MAX_GAP_LINES
+                if is_longer and self._ledger.marks(piece).startswith(own):
+                    return piece
         return None
 
-    def resembled(self, lines: Sequence[str]) -> Piece | None:
+    def resembled(self, lines: ParsedLines) -> Piece | None:
         """After `pass_known`: the known piece of which the remaining lines are an edited copy."""
         rivals = [piece for piece in self._branches if piece.records >= _EDITED_LINES]
-        own = _distinct(marks_of(lines)) if rivals else set()
-        for piece in rivals:
-            theirs = _distinct(self._ledger.marks(piece))
-            if len(theirs) >= _EDITED_LINES and len(theirs & own) >= _EDITED_SHARE * len(theirs):
-                return piece
+        for texts, _ in lines.spellings(0, len(lines)) if rivals else ():
+            own = _distinct(marks_of(texts))
+            for piece in rivals:
+                theirs = _distinct(self._ledger.marks(piece))
+                if len(theirs) >= _EDITED_LINES and len(theirs & own) >= _EDITED_SHARE * len(theirs):
+                    return piece
         return None
 
     def next_piece(self, lines: Sequence[str]) -> Piece:

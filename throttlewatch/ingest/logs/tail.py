@@ -7,23 +7,23 @@ from contextlib import suppress
 from pathlib import Path
 
 from throttlewatch.events import Origin
-from throttlewatch.ingest.logs.entries import LogError
+from throttlewatch.ingest.logs.entries import EmptyLog, LogError
 from throttlewatch.ingest.logs.files import (
     BLOCK_BYTES,
-    GZIP_MAGIC,
     LineSplitter,
     blocks_of_lines,
     open_log,
     read_errors,
 )
-from throttlewatch.ingest.logs.importer import PIECE_RECORDS, LogImport
+from throttlewatch.ingest.logs.formats.base import Format
+from throttlewatch.ingest.logs.log_import import PIECE_RECORDS, LogImport
+from throttlewatch.ingest.logs.wrapping import COMPRESSED_SUFFIXES, DECOMPRESSORS
 
 LINGER_SECONDS = 120
 """How long a renamed file is still read after it last grew, since old workers may go on writing to it."""
 
 _BEGAN_EMPTY = b"began empty"
 _COMPARED_BYTES = 1024
-_ROTATED = r"[.-]\d[\d._T-]*(?:\.gz)?"
 
 
 class OpenFile:
@@ -39,7 +39,7 @@ class OpenFile:
         self.at_end = False
         with read_errors(self.job.reader.path):
             while (data := self.file.read(BLOCK_BYTES)) and not self.truncated(before=len(data)):
-                if not self._last_bytes and data.startswith(GZIP_MAGIC):
+                if not self._last_bytes and data.startswith(tuple(DECOMPRESSORS)):
                     raise LogError(f"{self.job.reader.name} is compressed, so it cannot be followed")
                 self._last_bytes, self.grew_at = (self._last_bytes + data)[-_COMPARED_BYTES:], now
                 if self.job.read(self._splitter.feed(data)):
@@ -66,6 +66,14 @@ class OpenFile:
 
     def read_last_line(self) -> None:
         self.job.read(self._splitter.finish())
+
+
+def _rotated_names(log: Path) -> re.Pattern[str]:
+    """As logrotate, Docker and the kubelet name a copy, and as Caddy and Traefik do, with the time before `.log`."""
+    stem, suffix = re.escape(log.stem), re.escape(log.suffix)
+    stamp = r"(?:-\d{8}[\d-]*|-\d{4}-\d\d-\d\d[\d.T-]*(?:-[a-z]+)?)"
+    compressed = "|".join(map(re.escape, COMPRESSED_SUFFIXES))
+    return re.compile(rf"{stem}(?:{suffix}[.-]\d[\d._T-]*|{stamp}{suffix})(?:{compressed})?")
 
 
 class Tail:
@@ -95,7 +103,7 @@ class Tail:
         except OSError as error:
             raise LogError(f"cannot write {note}: {error.strerror}") from None
         self._renamed: list[OpenFile] = []
-        self._format: str | None = None
+        self._formats: set[Format] = set()
         self._lost_track = True
         self._renamed_at_ns: int | None = None
 
@@ -104,11 +112,12 @@ class Tail:
         return [*self._renamed, *([self._current] if self._current else [])]
 
     @property
-    def format(self) -> str | None:
-        for file in self.files:
-            if file.job.reader.format:
-                self._format = file.job.reader.format.name
-        return self._format
+    def formats(self) -> set[Format]:
+        """Those of the last files that had a readable line."""
+        readers = [file.job.reader for file in self.files if file.job.reader.format]
+        if readers:
+            self._formats = {each for reader in readers for each in (reader.format, *reader.formats.values()) if each}
+        return self._formats
 
     def look(self, now: float) -> None:
         """Notice a rotation, and let go of renamed files that have stopped growing."""
@@ -152,7 +161,7 @@ class Tail:
         for modified_ns, path in copies:
             job = self._new_job(path, origin)
             try:
-                if path.suffix != ".gz" and now - modified_ns / 1e9 < LINGER_SECONDS:
+                if path.suffix not in COMPRESSED_SUFFIXES and now - modified_ns / 1e9 < LINGER_SECONDS:
                     with read_errors(path):
                         self._renamed.append(OpenFile(path, job, now))
                 else:
@@ -160,7 +169,7 @@ class Tail:
                         job.run(stream)
                     self._on_end(job, None)
             except LogError as error:
-                self._on_end(job, error if job.reader.lines else None)
+                self._on_end(job, None if isinstance(error, EmptyLog) else error)
         if origin == "live" and self._current:
             self._current.job.origin = "live"
         self._lost_track, self._renamed_at_ns = False, None
@@ -175,13 +184,15 @@ class Tail:
 
     def _copies(self) -> list[tuple[int, Path]]:
         """Rotated copies that are not open, with the times of their last lines, the oldest first."""
-        names = re.compile(re.escape(self._path.name) + _ROTATED)
         found = []
-        with suppress(PermissionError):
-            for path in self._path.parent.iterdir():
-                if names.fullmatch(path.name) and not any(file.is_at(path) for file in self.files):
-                    with suppress(FileNotFoundError):
-                        found.append((path.stat().st_mtime_ns, path))
+        # Kubernetes gives a container's log as a link, and rotates it where the link leads.
+        for log in {self._path.parent.resolve() / self._path.name, self._path.resolve()}:
+            names = _rotated_names(log)
+            with suppress(PermissionError, FileNotFoundError):
+                for path in log.parent.iterdir():
+                    if names.fullmatch(path.name) and not any(file.is_at(path) for file in self.files):
+                        with suppress(FileNotFoundError):
+                            found.append((path.stat().st_mtime_ns, path))
         # Of two with the same time, the higher number is the older.
         return sorted(sorted(found, key=lambda copy: copy[1], reverse=True), key=lambda copy: copy[0])
 

@@ -2,13 +2,13 @@
 
 import codecs
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 from urllib.parse import unquote
 
 from throttlewatch.ingest.logs.entries import Record
-from throttlewatch.ingest.logs.times import Times
+from throttlewatch.ingest.logs.times import TimeParser
 
 _ESCAPES = re.compile(r'(?:\\x[0-9A-Fa-f]{2}|\\["\\bnrtv])+')
 # A target in absolute form loses its scheme, credentials and host.
@@ -17,20 +17,32 @@ _request_line = re.compile(
 ).match
 
 
+ADDRESS = r"(?:\d{1,3}(?:\.\d{1,3}){3}|[0-9A-Fa-f]{0,4}:[0-9A-Fa-f]{0,4}:[0-9A-Fa-f:.]*+)"
+"""An IP address with no port."""
+
+_is_address = re.compile(ADDRESS, re.ASCII).fullmatch
+
+
 @dataclass(frozen=True)
 class Format:
     """`read` gives a line's record, or None for a line that tells of no request; it raises ValueError with the cause.
 
     `holds` says whether the log has every request, only refusals, or a sample of refusals beside their totals.
     `policy` names the refusals that the log itself does not. `paired` marks the two logs in which nginx writes the
-    same refusal.
+    same refusal. `reads_as_written` is for a format that reads more than it did when the ledger knew lines as they were
+    written: it says whether such a line was read then.
     """
 
     name: str
-    read: Callable[[str, Times], Record | None]
+    read: Callable[[str, TimeParser], Record | None]
     holds: Literal["requests", "refusals", "totals"]
     policy: str
     paired: bool = False
+    reads_as_written: Callable[[str], object] | None = None
+
+    @property
+    def is_nginx_access_log(self) -> bool:
+        return self.paired and self.holds == "requests"
 
 
 def unescape(text: str) -> str:
@@ -51,6 +63,12 @@ def request_parts(request_line: str) -> tuple[str, str, str]:
     if " " in path:
         path = path.rsplit(" HTTP/", 1)[0].rstrip()
     return method, unquote(unescape(path)) or "/", query
+
+
+def forwarded_among(fields: Iterable[str], peer: str) -> str:
+    """Of fields with no names, the one that ends in another address than the peer's. Nothing, if several differ."""
+    found = {field for field in fields if field != peer and _is_address(field.rpartition(",")[2].strip())}
+    return found.pop() if len(found) == 1 else ""
 
 
 def given(field: str | None) -> str:

@@ -5,7 +5,7 @@ from msgspec import Struct
 from throttlewatch.ingest.logs.entries import Entry
 from throttlewatch.ingest.logs.formats.base import Format, request_parts
 from throttlewatch.ingest.logs.formats.json_lines import Status, json_reader
-from throttlewatch.ingest.logs.times import Times, plausible
+from throttlewatch.ingest.logs.times import TimeParser, from_epoch_number
 
 
 class _Headers(Struct, rename={"user_agent": "User-Agent", "forwarded_for": "X-Forwarded-For"}):
@@ -34,7 +34,7 @@ class _Line(Struct):
 _decode = json_reader(_Line)
 
 
-def read(text: str, times: Times) -> Entry | None:
+def read(text: str, times: TimeParser) -> Entry | None:
     line = _decode(text)
     # The plugin's "rate limit exceeded" and the error logger both repeat a request that has its own access line.
     if line.logger and not line.logger.startswith("http.log.access"):
@@ -46,7 +46,7 @@ def read(text: str, times: Times) -> Entry | None:
     request, headers = line.request, line.request.headers or _Headers()
     method, path, query = request_parts(f"{request.method} {request.uri}")
     return Entry(
-        times[line.ts] if isinstance(line.ts, str) else plausible(_in_seconds(line.ts)),
+        times.utc_by_default(line.ts) if isinstance(line.ts, str) else from_epoch_number(line.ts),
         method,
         path,
         request.client_ip or request.remote_ip or request.remote_addr,
@@ -56,11 +56,6 @@ def read(text: str, times: Times) -> Entry | None:
         ", ".join(headers.user_agent),
         ", ".join(headers.forwarded_for),
     )
-
-
-def _in_seconds(time: float) -> float:
-    """`time_format` may choose milliseconds or nanoseconds."""
-    return time / 1e9 if time > 1e17 else time / 1e3 if time > 1e11 else time
 
 
 FORMAT = Format("caddy", read, "requests", "caddy")

@@ -4,7 +4,7 @@ import re
 
 from throttlewatch.ingest.logs.entries import Entry
 from throttlewatch.ingest.logs.formats.base import Format, request_parts
-from throttlewatch.ingest.logs.times import Times
+from throttlewatch.ingest.logs.times import TimeParser
 
 _header = re.compile(r'[^"]{0,300}?(\d{4}[/-]\d\d[/-]\d\d \d\d:\d\d:\d\d) \[[a-z]+\] \d+#\d+: (?:\*\d+ )?').match
 _refusal = re.compile(
@@ -14,7 +14,7 @@ _refusal = re.compile(
 _STARTS = ("limiting requests", "limiting connections")
 
 
-def read(line: str, times: Times) -> Entry | None:
+def read(line: str, times: TimeParser) -> Entry | None:
     header = _header(line)
     if not header:
         raise ValueError("expected YYYY/MM/DD HH:MM:SS [LEVEL] PID#TID: MESSAGE")

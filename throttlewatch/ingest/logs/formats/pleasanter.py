@@ -5,12 +5,11 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from throttlewatch.events import Count
-from throttlewatch.ingest.logs.entries import Entry, Record, Totals
+from throttlewatch.ingest.logs.entries import MAX_REPEATS, Entry, Record, Totals
 from throttlewatch.ingest.logs.formats.base import Format
 from throttlewatch.ingest.logs.formats.json_lines import json_reader
-from throttlewatch.ingest.logs.times import Times
+from throttlewatch.ingest.logs.times import TimeParser
 
-MAX_SUPPRESSED = 200_000
 _REFUSALS = {"RateLimitRejected": True, "RateLimitWouldHaveRejected": False}
 _MODES = {"On": True, "LogOnly": False}
 
@@ -23,7 +22,7 @@ class _Event(Struct, rename="pascal"):
     request_path: str | None = None
     method: str | None = None
     retry_after_seconds: Annotated[float, Meta(ge=0, le=1e9)] | None = None
-    suppressed_count: Annotated[int, Meta(ge=0, le=MAX_SUPPRESSED)] | None = None
+    suppressed_count: Annotated[int, Meta(ge=0, le=MAX_REPEATS)] | None = None
     window_started_at: str = ""
     window_ended_at: str = ""
     counts: dict[str, Count] | None = None
@@ -37,7 +36,7 @@ class _Line(Struct):
 _decode = json_reader(_Line)
 
 
-def read(text: str, times: Times) -> Record | None:
+def read(text: str, times: TimeParser) -> Record | None:
     line = _decode(text)
     event = line.ratelimitlog
     if event.event_type == "RateLimitMetricsSnapshot":
@@ -64,7 +63,7 @@ def read(text: str, times: Times) -> Record | None:
     )
 
 
-def _totals(event: _Event, times: Times) -> Totals:
+def _totals(event: _Event, times: TimeParser) -> Totals:
     start, end = times[event.window_started_at], times[event.window_ended_at]
     counts = []
     for name, count in (event.counts or {}).items():

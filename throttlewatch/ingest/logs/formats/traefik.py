@@ -1,11 +1,12 @@
-"""Traefik's JSON access log."""
+"""Traefik's access log: its default, which is a combined line with four more fields, and its JSON."""
 
 from msgspec import Struct, field
 
 from throttlewatch.ingest.logs.entries import Entry
+from throttlewatch.ingest.logs.formats import combined
 from throttlewatch.ingest.logs.formats.base import Format, given, request_parts
 from throttlewatch.ingest.logs.formats.json_lines import Status, json_reader
-from throttlewatch.ingest.logs.times import Times
+from throttlewatch.ingest.logs.times import TimeParser
 
 
 class _Line(Struct, rename="pascal"):
@@ -25,7 +26,17 @@ class _Line(Struct, rename="pascal"):
 _decode = json_reader(_Line)
 
 
-def read(text: str, times: Times) -> Entry | None:
+def read(text: str, times: TimeParser) -> Entry | None:
+    if not (own_fields := combined.traefik_fields(text)):
+        return _read_json(text, times)
+    entry = combined.read(text[: own_fields.start()], times)
+    router, server = own_fields.groups("")
+    entry.policy = given(router)
+    entry.refused = False if given(server) else None
+    return entry
+
+
+def _read_json(text: str, times: TimeParser) -> Entry | None:
     line = _decode(text)
     if line.downstream_status is None:
         if line.level and line.time and not line.start_utc:
