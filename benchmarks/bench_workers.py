@@ -3,7 +3,8 @@
 - Cost: each worker calls `hit` in a loop over 10,000 keys, all admitted. The figure is the wall time until the last
   worker has finished, over the number of decisions; the least of several runs, taken in turns. Ours has events on.
 - Busy threads: each worker has eight threads, which each decide and then compute in Python for 2 ms, as handlers do.
-  The figure is the 99th percentile of the time that a decision took.
+  The figure is the 99th percentile of the time that a decision took. Most of that is the wait for the GIL, so the
+  same is also run with `store: memory`, which shares nothing.
 """
 
 import logging
@@ -27,8 +28,8 @@ fork, runs = multiprocessing.get_context("fork"), count()
 Hit = Callable[[str], object]
 
 
-def ours(algorithm: str) -> Hit:
-    return partial(limiter_with({"p": {"algorithm": algorithm, "limit": "1000/hour"}}).hit, "p")
+def ours(algorithm: str, **settings: str) -> Hit:
+    return partial(limiter_with({"p": {"algorithm": algorithm, "limit": "1000/hour"}}, **settings).hit, "p")
 
 
 def theirs(algorithm: str, url: str) -> Hit:
@@ -103,5 +104,11 @@ def run(quick: bool) -> Iterator[Row]:
             costs = least(trials, rounds)
             what, peer = f"A decision shared by four workers, {algorithm}", f"limits {form} on Redis"
             yield Row(what, costs["ours"], costs["limits"], "µs", peer, 10)
-        p99s = [busy_p99_ms(make, seconds) for make in (partial(ours, algorithm), partial(theirs, algorithm, url))]
-        yield Row("The same with eight busy threads in each worker, p99", *p99s, "ms", peer)
+        shared = busy_p99_ms(partial(ours, algorithm), seconds)
+        for name, make in {
+            peer: partial(theirs, algorithm, url),
+            "`store: memory`": partial(ours, algorithm, store="memory"),
+        }.items():
+            yield Row(
+                "The same with eight busy threads in each worker, p99", shared, busy_p99_ms(make, seconds), "ms", name
+            )

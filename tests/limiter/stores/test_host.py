@@ -8,14 +8,16 @@ import signal
 import stat
 import subprocess
 import sys
+from collections import Counter
+from random import Random
 from time import time
 
 import pytest
 
 from tests.support.limiter import admitted
 from throttlewatch.events import Heartbeat
-from throttlewatch.limiter import Limiter
-from throttlewatch.limiter.stores.host import directory, shared_file
+from throttlewatch.limiter import Limiter, Request
+from throttlewatch.limiter.stores.host import directory, shared_file, store
 
 fork = multiprocessing.get_context("fork")
 RATES = ["fixed_window", "sliding_window", "token_bucket"]
@@ -32,11 +34,20 @@ def in_children(count, work):
     return [results.get() for _ in children]
 
 
+def count_keys(path):
+    """Of the file's one policy, by walking its chains."""
+    file = shared_file.SharedFile(path)
+    place = file.words[shared_file.ROOT] + 6
+    keys = shared_file.SharedMap(file, place + 4, file.words[place + 3])
+    return sum(1 for bucket in range(keys.buckets) for _ in keys.digests_in(bucket))
+
+
 @pytest.fixture
 def own_directory(tmp_path, monkeypatch):
     """Keeps the test's files apart, and starts no process to remove them."""
     monkeypatch.setattr(directory, "_base", lambda: tmp_path)
     monkeypatch.setattr(directory, "_remove_after_exit", lambda *_: None)
+    monkeypatch.setattr(store, "open_directory", directory.open_directory.__wrapped__)
     return lambda: next(tmp_path.glob("throttlewatch-counters-*"))
 
 
@@ -127,15 +138,16 @@ def test_a_flood_of_keys_is_capped_and_frees_nobody(build, clock, as_worker, own
         clock.advance(0.001)
         assert limiter.hit("p", f"once-{number}")
     assert not any(limiter.hit("p", f"refused-{number}") for number in range(150))
-    assert next(own_directory().iterdir()).stat().st_size < 1.1 * 2**20
+    assert 500 < sum(count_keys(file) for file in own_directory().iterdir()) <= 1000
     assert not limiter.engine.rules.policies["p"].table.states
 
 
 def test_the_files_are_private_and_hold_no_caller_s_name(build, as_worker, own_directory):
     build({"p": {"limit": "3/hour"}}).hit("p", "ann@example.org")
-    (file,) = own_directory().iterdir()
-    assert [stat.S_IMODE(path.stat().st_mode) for path in (own_directory(), file)] == [0o700, 0o600]
-    assert b"ann@example" not in file.read_bytes()
+    files = list(own_directory().iterdir())
+    assert stat.S_IMODE(own_directory().stat().st_mode) == 0o700
+    assert {stat.S_IMODE(file.stat().st_mode) for file in files} == {0o600}
+    assert not any(b"ann@example" in file.read_bytes() for file in files)
 
 
 @pytest.mark.parametrize("fault", ["open to others", "a link"])
@@ -159,9 +171,10 @@ def test_a_full_file_system_frees_nobody_and_fails_no_request(build, as_worker, 
     limiter = build({"p": {"limit": "3/hour"}, "later": {"limit": "3/hour"}})
     admitted(lambda: limiter.hit("p", "locked"), 3)
     limiter.hit("p", "begun")
+    assert all(limiter.hit("p", f"early-{number}") for number in range(100))
     monkeypatch.setattr(shared_file.SharedFile, "_grow", no_space)
     monkeypatch.setattr("throttlewatch.limiter.stores.host.counters._SWEEP_BATCH", 4)
-    assert all(limiter.hit("p", str(number)) for number in range(17_000))
+    assert all(limiter.hit("p", str(number)) for number in range(36_000))
     assert [admitted(lambda key=key: limiter.hit("p", key), 5) for key in ("locked", "begun", "new")] == [0, 2, 3]
     assert admitted(lambda: limiter.hit("later", "k"), 5) == 3
     assert caplog.text.count("No space left on device") == 1
@@ -180,3 +193,19 @@ def test_a_new_server_removes_what_dead_ones_left_and_nothing_else(build, as_wor
     build({"p": {"limit": "3/hour"}}).hit("p", "k")
     os.close(descriptor)
     assert [path.exists() for path in (dead, in_use, between_workers)] == [False, True, True]
+
+
+def test_requests_whose_keys_lie_in_several_files_are_charged_to_all_or_none(build):
+    limiter = build({"users": {"limit": "5/day", "key": "user"}, "addresses": {"limit": "7/day", "key": "ip"}})
+    requests = [Request(user=f"user-{n % 11}", ip=f"192.0.2.{n % 13}") for n in range(143)]
+
+    def work():
+        Random(os.getpid()).shuffle(requests)
+        return [(request.user, request.ip) for request in requests if limiter.check(request)]
+
+    passed = [pair for pairs in in_children(4, work) for pair in pairs]
+    by_user, by_address = Counter(user for user, _ in passed), Counter(ip for _, ip in passed)
+    assert set(by_user.values()) == {5}
+    assert len(passed) == 55
+    [left] = in_children(1, lambda: {ip: admitted(lambda ip=ip: limiter.check(Request(ip=ip)), 9) for ip in by_address})
+    assert {by_address[ip] + left[ip] for ip in by_address} == {7}

@@ -1,4 +1,4 @@
-"""One policy's keys in the shared file. They are lent to the policy's own table, which does all of the arithmetic."""
+"""One policy's keys in one shared file. They are lent to the policy's own table, which does all of the arithmetic."""
 
 import marshal
 import os
@@ -10,63 +10,51 @@ from throttlewatch.limiter.algorithms import FIRST_SWEEP_KEYS, Table
 from throttlewatch.limiter.stores.host.server import is_running
 from throttlewatch.limiter.stores.host.shared_file import DIGEST_BYTES, ROOT, SharedFile, SharedMap
 
+SHARDS = 8
+"""Keys are spread over this many files, each with its own lock, so that workers seldom wait for each other."""
+
 _SWEEP_BATCH = 128
+_FIRST_SWEEP_KEYS = FIRST_SWEEP_KEYS // SHARDS
 _KEYS_PER_BUCKET = 16
 _MARSHAL_VERSION = 2  # The last that writes equal values as equal bytes.
 
-# A policy's own record is these words, then a salt, then its buckets. The salt keeps callers from choosing a bucket.
-_KEYS, _SWEEP_AT, _NEXT_BUCKET, _BUCKETS, _SALT = range(5)
-_SALT_BYTES = 16
-_FIRST_BUCKET = _SALT + _SALT_BYTES // 4
-
-Loan = tuple[str, bytes, bytes | None]
-"""A key, its digest, and the record that it had."""
+# A policy's own record is these words, then its buckets.
+_KEYS, _SWEEP_AT, _NEXT_BUCKET, _BUCKETS, _FIRST_BUCKET = range(5)
 
 
 class SharedCounters:
     """Use it with the file locked. The file holds digests of keys, never their text."""
 
-    def __init__(self, file: SharedFile, name: str, table: Table[Any], now_us: int) -> None:
-        """The first worker to come brings along what `table` had counted before the fork."""
+    def __init__(self, file: SharedFile, name: str, max_keys: int) -> None:
         policies, digest = SharedMap(file, ROOT, 1), blake2s(name.encode(), digest_size=DIGEST_BYTES).digest()
-        if is_first := policies.get(digest) is None:
-            buckets = 2 ** min(22, (table.max_keys // _KEYS_PER_BUCKET + 64).bit_length()) - 16
-            head = array("I", [0, FIRST_SWEEP_KEYS, 0, buckets]).tobytes() + os.urandom(_SALT_BYTES)
-            policies.put(digest, head + bytes(4 * buckets))
+        self.is_new = policies.get(digest) is None
+        if self.is_new:
+            buckets = 2 ** min(19, (max_keys // SHARDS // _KEYS_PER_BUCKET + 32).bit_length()) - 16  # Fills its block.
+            policies.put(digest, array("I", [0, _FIRST_SWEEP_KEYS, 0, buckets]).tobytes() + bytes(4 * buckets))
         self._file, self._place = file, policies.place_of_value()
         self._map = SharedMap(file, self._place + _FIRST_BUCKET, file.words[self._place + _BUCKETS])
-        salt_at = 4 * (self._place + _SALT)
-        self._hash = blake2s(file.bytes[salt_at : salt_at + _SALT_BYTES], digest_size=DIGEST_BYTES)
-        for key in list(table.states):
-            if is_first:
-                self.take_back(table, self.lend(table, key, now_us), now_us)
-            else:
-                table.forget(key)
 
-    def lend(self, table: Table[Any], key: str, now_us: int) -> Loan:
-        """Put a key's state into `table`. One that is there already found no room in the file, and is newer."""
-        hashing = self._hash.copy()
-        hashing.update(key.encode("utf-8", "surrogatepass"))
-        record = self._map.get(digest := hashing.digest())
+    def lend(self, table: Table[Any], key: str, digest: bytes, now_us: int) -> bytes | None:
+        """Put a key's state into `table`, and return its record. One that is there already is newer than the file's."""
+        record = self._map.get(digest)
         if record is None or key in table.states:
-            return key, digest, None
+            return None
         self._decode(table, key, record, now_us)
-        return key, digest, record
+        return record
 
-    def take_back(self, table: Table[Any], loan: Loan, now_us: int) -> None:
+    def take_back(self, table: Table[Any], key: str, digest: bytes, lent: bytes | None, now_us: int) -> None:
         """Move a key's state from `table` to the file. On `OSError` it stays in `table`."""
-        key, digest, before = loan
         if key not in table.states:
-            if before is not None:
+            if lent is not None:
                 self._delete(digest)
             return
         record = self._encode(table, key)
-        is_new = record != before and self._map.put(digest, record)
+        is_new = record != lent and self._map.put(digest, record)
         table.forget(key)
         if is_new:
             words, place = self._file.words, self._place
             words[place + _KEYS] = keys = words[place + _KEYS] + 1
-            if keys >= words[place + _SWEEP_AT] or keys >= table.max_keys:
+            if keys >= words[place + _SWEEP_AT] or keys > table.max_keys // SHARDS:
                 self.sweep(table, now_us)
 
     def sweep(self, table: Table[Any], now_us: int) -> None:
@@ -81,14 +69,14 @@ class SharedCounters:
             wrapped = bucket >= self._map.buckets
         for name, digest in digests.items():
             self._decode(table, name, self._map.get(digest) or b"", now_us)
-        table.evict(digests, now_us, words[place + _KEYS] - table.max_keys + 1)
+        table.evict(digests, now_us, words[place + _KEYS] - table.max_keys // SHARDS)
         for name, digest in digests.items():
             if name in table.states:
                 table.forget(name)
             else:
                 self._delete(digest)
         keys = words[place + _KEYS]
-        words[place + _SWEEP_AT] = max(2 * keys, FIRST_SWEEP_KEYS) if wrapped else keys + _SWEEP_BATCH // 4
+        words[place + _SWEEP_AT] = max(2 * keys, _FIRST_SWEEP_KEYS) if wrapped else keys + _SWEEP_BATCH // 4
         words[place + _NEXT_BUCKET] = bucket % self._map.buckets
 
     def _delete(self, digest: bytes) -> None:
@@ -111,16 +99,16 @@ class SharedCounters:
 class SharedSlots(SharedCounters):
     """A record is the process id of each request in flight, so that a dead worker's slots are free at the next look."""
 
-    def __init__(self, file: SharedFile, name: str, table: Table[Any], now_us: int) -> None:
+    def __init__(self, file: SharedFile, name: str, max_keys: int) -> None:
+        super().__init__(file, name, max_keys)
         self._others: dict[str, list[int]] = {}
         """For each key that is lent, the slots of the other living workers."""
-        super().__init__(file, name, table, now_us)
 
-    def take_back(self, table: Table[Any], loan: Loan, now_us: int) -> None:
+    def take_back(self, table: Table[Any], key: str, digest: bytes, lent: bytes | None, now_us: int) -> None:
         try:
-            super().take_back(table, loan, now_us)
+            super().take_back(table, key, digest, lent, now_us)
         finally:
-            self._others.pop(loan[0], None)
+            self._others.pop(key, None)
 
     def sweep(self, table: Table[Any], now_us: int) -> None:
         lent = self._others.copy()

@@ -9,6 +9,7 @@ import stat
 import subprocess
 import tempfile
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from throttlewatch.limiter.stores.host.server import is_running
@@ -23,6 +24,7 @@ rm -rf "$2"
 ) &"""
 
 
+@cache
 def open_directory(server_pid: int) -> Path:
     """Make the directory or join it. It is safe from other servers' tidying for as long as this process lives."""
     path = _base() / _name(server_pid)

@@ -11,6 +11,7 @@ import ctypes
 import errno
 import mmap
 import os
+import weakref
 from collections.abc import Iterator
 from fcntl import LOCK_EX, LOCK_NB, LOCK_UN
 from pathlib import Path
@@ -19,15 +20,17 @@ from zlib import crc32
 
 DIGEST_BYTES = 16
 
-# Places and sizes are counted in words of four bytes. The file begins with these, and a list of free blocks by size.
+# Places and sizes count words of four bytes. The header has these, the free blocks by size, and last a salt.
 _SIZE, _FIRST_UNUSED, ROOT, _FREE_LISTS = range(4)
 _HEADER_WORDS = 1024
-_GROWTH_WORDS = 2**18
+_SALT_BYTES = 16
+_GROWTH_WORDS = 2**16
 _MOST_WORDS = 2**32 - 1
 
 # A record is the place of the next in its chain, its value's length in bytes, its key's digest, and its value.
 _RECORD_BYTES = 8 + DIGEST_BYTES
 
+_TRIES_BEFORE_SLEEP = 8  # About as long as a decision takes.
 _TRY_LOCK = LOCK_EX | LOCK_NB
 _flock = ctypes.PyDLL(None, use_errno=True).flock  # Unlike `fcntl.flock`, this keeps the GIL.
 
@@ -37,15 +40,16 @@ class SharedFile:
 
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        self._close_descriptor = weakref.finalize(self, os.close, self._descriptor)
+        self._close_descriptor.atexit = False
         try:
             self._wait_for_lock()
             if not os.fstat(self._descriptor).st_size:
-                os.pwrite(self._descriptor, bytes(4 * _HEADER_WORDS), 0)
+                os.pwrite(self._descriptor, os.urandom(_SALT_BYTES).rjust(4 * _HEADER_WORDS, b"\0"), 0)
             self._map()
+            self.salt = self.bytes[4 * _HEADER_WORDS - _SALT_BYTES : 4 * _HEADER_WORDS]
+        finally:
             self.unlock()
-        except OSError:
-            os.close(self._descriptor)
-            raise
 
     def lock(self) -> None:
         if _flock(self._descriptor, _TRY_LOCK):
@@ -57,18 +61,18 @@ class SharedFile:
         _flock(self._descriptor, LOCK_UN)
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        self._close_descriptor()
         self.words.release()
         self.bytes.close()
 
     def _wait_for_lock(self) -> None:
         """It polls, since a thread that woke with the lock would hold it until its turn for the GIL came."""
-        pause_seconds = 0.00002
+        tries = 0
         while _flock(self._descriptor, _TRY_LOCK):
             if (code := ctypes.get_errno()) != errno.EWOULDBLOCK:
                 raise OSError(code, os.strerror(code))
-            sleep(pause_seconds)
-            pause_seconds = min(2 * pause_seconds, 0.001)
+            if (tries := tries + 1) > _TRIES_BEFORE_SLEEP:
+                sleep(min(0.00001 * (tries - _TRIES_BEFORE_SLEEP), 0.001))
 
     def _map(self) -> None:
         self.bytes = mmap.mmap(self._descriptor, 0)
