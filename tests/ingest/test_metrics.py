@@ -76,6 +76,9 @@ def test_every_metric_has_its_exact_value_and_is_in_the_manual(server_store):
     found.pop(("faults", "disk-filling"), None)  # Of the machine that runs this.
     assert found == {
         ("ready",): 1,
+        ("deliveries_pending", "soc"): 1,
+        ("deliveries_retrying", "soc"): 1,
+        ("deliveries_failed", "soc"): 0,
         ("faults", "dead-letters"): 1,
         ("alerts_firing", "events-dropped", "warning"): 2,
         ("limiters_degraded", "shop"): 1,
@@ -96,6 +99,7 @@ def test_every_metric_has_its_exact_value_and_is_in_the_manual(server_store):
         ("repaired_events",): 12,
         ("dropped_events", "shop", "rejection"): 7,
         ("dropped_events", "shop", "snapshot"): 1,
+        ("dropped_events", "shop", "attempt"): 0,
     }
 
 

@@ -123,6 +123,7 @@ class AlertService:
     def evaluate(self) -> bool:
         """Evaluate once, unless standing by. Returns whether all went well."""
         with self._health.evaluating(), self._state_health.watching("an evaluation"):
+            self.direct.archive(self.state)
             if not (term := self._election.term or self.campaign()):
                 self._evaluator.rules.refresh()  # Taking over with older rules would resolve the alerts of newer ones.
             elif self._evaluator.evaluate(term, self._now_ms()):

@@ -33,7 +33,7 @@ def present_sources(
     dropped_at = health.last_drops(store, totals, start)
     carried_on_until: dict[str, float] = defaultdict(float)
     for each in sources:
-        until = each["last_seen"].timestamp() if each["final"] else 0 if each["overdue"] else now
+        until = each["last_seen"].timestamp() if each["final"] or each["overdue"] else now
         carried_on_until[each["service"]] = max(carried_on_until[each["service"]], until)
     for each in sources:
         each["dropped_at"] = dropped_at.get(each["source"])

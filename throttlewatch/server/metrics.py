@@ -35,6 +35,11 @@ _COUNTERS = {
     "dead_letters": ("dead_letters", (), "Lines set aside."),
     "failures": ("write_failures", (), "Batches that ClickHouse did not take."),
 }
+_DELIVERIES = {
+    "deliveries_pending": "Notices that wait to be delivered.",
+    "deliveries_retrying": "Notices whose last attempt failed, and that will be tried again.",
+    "deliveries_failed": "Notices that were given up, in the last day.",
+}
 
 
 class _Pipeline(Collector):
@@ -93,8 +98,11 @@ class _Pipeline(Collector):
 
 
 def _alerting(api: "AlertApi") -> Iterator[Metric]:
-    firing = Counter((alert.rule, alert.severity) for alert in api.firing())
-    yield _family(GaugeMetricFamily, "alerts_firing", "Alerts that are firing.", ("rule", "severity"), firing)
+    yield _family(GaugeMetricFamily, "alerts_firing", "Alerts that fire.", ("rule", "severity"), api.firing_counts())
+    counts = api.delivery_counts()
+    for position, (name, text) in enumerate(_DELIVERIES.items()):
+        by_receiver = {(receiver,): each[position] for receiver, each in counts.items()}
+        yield _family(GaugeMetricFamily, name, text, ["receiver"], by_receiver)
 
 
 def _family(kind: Any, name: str, text: str, labels: Sequence[str], values: Mapping[Any, float]) -> Metric:
