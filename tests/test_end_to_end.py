@@ -6,7 +6,9 @@ from collections import Counter
 
 import httpx
 import pytest
-from fastapi import FastAPI
+import slowapi.errors
+import slowapi.util
+from fastapi import FastAPI, Request
 
 from tests.support.browser import chromium, settled, visit
 from tests.support.pipeline import TOKENS, api, rows, run, webhook
@@ -18,16 +20,34 @@ POLICIES = """
 service: shop
 events: {events}
 trusted_proxies: [127.0.0.1]
-policies:
-  login: {{match: {{path: /login}}, algorithm: fixed_window, limit: 10/minute, key: ip}}
+policies: {policies}
 """
+OURS = "{login: {match: {path: /login}, algorithm: fixed_window, limit: 10/minute, key: ip}}"
 
 
-def attack(policy_file):
+def with_slowapi():
+    app = FastAPI()
+    app.state.limiter = theirs = slowapi.Limiter(key_func=slowapi.util.get_remote_address)
+    app.add_exception_handler(slowapi.errors.RateLimitExceeded, slowapi._rate_limit_exceeded_handler)
+
+    @app.post("/login")
+    @theirs.limit("10/hour")
+    def login(request: Request):
+        return "welcome"
+
+    return app
+
+
+def with_no_limiter():
+    app = FastAPI()
+    app.post("/login")(lambda: "welcome")
+    return app
+
+
+def attack(policy_file, app):
     """Six minutes, on the limiter's clock, of 40 guesses and 5 ordinary logins each. Returns the statuses."""
     start = time.time() // 60 * 60 - 7 * 60
-    now, statuses, app = start, Counter(), FastAPI()
-    app.post("/login")(lambda: "welcome")
+    now, statuses = start, Counter()
     with Limiter.from_file(policy_file, clock=lambda: now) as limiter, listen("127.0.0.1", 0) as listener:
         app.add_middleware(RateLimitMiddleware, limiter=limiter)
         with serving(app, listener), httpx.Client(base_url=url_of(listener), trust_env=False) as client:
@@ -44,13 +64,20 @@ def tiles(page):
     return page.locator(".tile .value").all_inner_texts()
 
 
-@pytest.mark.parametrize("transport", ["kafka", "http"])
-def test_counts_are_exact_and_both_alerts_page(transport, tmp_path, request, monkeypatch):
+@pytest.mark.parametrize(
+    ("transport", "app", "policy", "refused", "rate"),
+    [
+        ("kafka", with_no_limiter, "login", 180, "66.7%"),
+        ("http", with_no_limiter, "login", 180, "66.7%"),
+        ("http", with_slowapi, "application", 230, "85.2%"),
+    ],
+)
+def test_counts_are_exact_and_both_alerts_page(transport, app, policy, refused, rate, tmp_path, request, monkeypatch):
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     events = request.getfixturevalue("kafka_url") if transport == "kafka" else url
     monkeypatch.setenv("THROTTLEWATCH_INGEST_TOKEN", TOKENS["THROTTLEWATCH_INGEST_TOKEN"])
-    (tmp_path / "limits.yaml").write_text(POLICIES.format(events=events))
+    (tmp_path / "limits.yaml").write_text(POLICIES.format(events=events, policies=OURS if policy == "login" else "{}"))
     with webhook() as (hook, alerts):
         settings = {"receivers": {"soc": {"webhook": hook}}, **({"kafka": events} if transport == "kafka" else {})}
         (tmp_path / "throttlewatch.yaml").write_text(json.dumps(settings))
@@ -59,24 +86,24 @@ def test_counts_are_exact_and_both_alerts_page(transport, tmp_path, request, mon
             Process(command, tmp_path / "serve.log", port=port, env=TOKENS, cwd=tmp_path) as server,
             api(url) as client,
         ):
-            assert attack(tmp_path / "limits.yaml") == {200: 90, 429: 180}
+            assert attack(tmp_path / "limits.yaml", app()) == {200: 270 - refused, 429: refused}
 
             wait_for(lambda: rows(client, "SELECT count() FROM heartbeats WHERE final") == [[1]], "the last event")
-            assert rows(client, "SELECT sum(requests), sum(rejected) FROM traffic") == [[270, 180]]
+            assert rows(client, "SELECT sum(requests), sum(rejected) FROM traffic") == [[270, refused]]
             offenders = run(
                 "sql", "SELECT client, count() n FROM rejections GROUP BY 1", "--format", "json", cwd=tmp_path
             )
-            assert json.loads(offenders.stdout) == [{"client": "203.0.113.7", "n": 180}]
+            assert json.loads(offenders.stdout) == [{"client": "203.0.113.7", "n": refused}]
 
             wait_for(lambda: len({alert["labels"]["alertname"] for alert in alerts}) >= 2, "both alerts")
             paged = {alert["labels"]["alertname"]: alert["labels"] for alert in alerts}
             assert paged.keys() == {"sustained-429-rate", "client-throttles"}
-            assert paged["sustained-429-rate"].items() >= {"service": "shop", "policy": "login"}.items()
+            assert paged["sustained-429-rate"].items() >= {"service": "shop", "policy": policy}.items()
             assert paged["client-throttles"]["client"] == "203.0.113.7"
 
             link = f"{url}/login#token={TOKENS['THROTTLEWATCH_VIEWER_TOKEN']}"
             with chromium() as browser, visit(browser, link) as page:
-                assert tiles(page) == ["270", "180", "66.7%", "1", "2"]
+                assert tiles(page) == ["270", str(refused), rate, "1", "2"]
                 assert "203.0.113.7" in page.get_by_role("region", name="Top clients").inner_text()
 
             assert server.stop() == 0
