@@ -1,0 +1,50 @@
+"""A ClickHouse server that is killed, hangs, or refuses some of what it is asked."""
+
+from contextlib import contextmanager
+
+from tests.support.clickhouse import StandIn
+from tests.support.deployment import paused
+from throttlewatch.analytics.engine.store import EventStore
+
+
+@contextmanager
+def altered(store, change, undo):
+    store.command(change)
+    yield
+    store.command(undo)
+
+
+def test_a_server_that_is_killed_and_then_one_that_hangs(deployment):
+    clickhouse = deployment.cleanup.enter_context(StandIn(deployment.directory / "clickhouse"))
+    deployment.settings["clickhouse"] = clickhouse.url
+    server = deployment.serve()
+    deployment.send(server.url)
+
+    clickhouse.kill()
+    deployment.send(server.url)
+    deployment.assert_blind(server, "clickhouse-unreachable", "Connection refused", "`clickhouse` setting")
+    assert "clickhouse-unreachable" in [fault["rule"] for fault in server.faults()]
+    clickhouse.start()
+    deployment.assert_recovers(server, "clickhouse-unreachable")
+
+    with paused(clickhouse):
+        deployment.send(server.url)
+        deployment.assert_blind(server, "evaluation-stalled", "ClickHouse cannot be read", "no answer in")
+    deployment.assert_recovers(server, "evaluation-stalled")
+
+
+def test_one_table_that_refuses_inserts_and_then_one_that_is_gone(deployment, clickhouse_url):
+    deployment.settings["clickhouse"] = clickhouse_url
+    store = deployment.cleanup.enter_context(EventStore(deployment.directory / "operator", clickhouse_url))
+    server = deployment.serve()
+
+    table = "ALTER TABLE rejections"
+    with altered(store, f"{table} MODIFY SETTING max_parts_in_total = 0", f"{table} RESET SETTING max_parts_in_total"):
+        deployment.send(server.url)
+        deployment.assert_blind(server, "ingest-stalled", "ClickHouse refuses them", "Too many parts")
+    deployment.assert_recovers(server, "ingest-stalled")
+
+    with altered(store, "RENAME TABLE snapshots TO mislaid", "RENAME TABLE mislaid TO snapshots"):
+        deployment.send(server.url)
+        deployment.assert_blind(server, "clickhouse-unreachable", "snapshots")
+    deployment.assert_recovers(server, "clickhouse-unreachable")
