@@ -145,7 +145,7 @@ class Monitor:
         return self._since.get((fault.rule, fault.labels), self._clock())
 
     def _own_report(self) -> ProcessReport:
-        errors = {intake: self._probing[intake].error or each.intake_error() for intake, each in self._probers.items()}
+        errors = {intake: each.intake_error() or self._probing[intake].error for intake, each in self._probers.items()}
         failing = [intake for intake, check in self._probing.items() if check.error]
         # A table may refuse events while probes, which have their own, still get through.
         if self._probers and (refusal := self._store.counters.write_error(_RETRIED_WITHIN_SECONDS)):

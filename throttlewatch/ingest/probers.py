@@ -73,11 +73,12 @@ class KafkaProber:
             KafkaProducer,
             acks="all",
             allow_auto_create_topics=False,  # The worker creates it, with its partitions.
+            delivery_timeout_ms=_KAFKA_TIMEOUT_MS,
             enable_idempotence=False,
             max_block_ms=_KAFKA_TIMEOUT_MS // 2,
             metadata_max_age_ms=_KAFKA_TIMEOUT_MS,
             metrics_enabled=False,
-            request_timeout_ms=_KAFKA_TIMEOUT_MS,
+            request_timeout_ms=_KAFKA_TIMEOUT_MS // 2,
             retries=0,
         )
         routes = {number: f"kafka/{number}" for number in sorted(self._producer.partitions_for(self._url.topic))}
@@ -86,5 +87,6 @@ class KafkaProber:
             self._producer.send(self._url.topic, probe_line(route), route.encode(), partition=number)
             for number, route in routes.items()
         ]
+        self._producer.flush(2 * _KAFKA_TIMEOUT_MS / 1000)  # A producer with a record under way cannot be closed.
         for each in sent:
-            each.get(_KAFKA_TIMEOUT_MS / 1000)
+            each.get(0)

@@ -97,6 +97,7 @@ class KafkaTransport:
             retries=0,
             max_block_ms=5000,
             request_timeout_ms=15_000,
+            delivery_timeout_ms=16_000,  # Before `deliver` gives up: with a record under way, it cannot be closed.
         )
         keep_kafka_producer_open_at_exit(producer)
         return producer
