@@ -1,7 +1,9 @@
 """`/clickhouse`, as ClickHouse's own drivers use it."""
 
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from pathlib import Path
 
 import clickhouse_connect
 import httpx
@@ -10,6 +12,7 @@ import pytest
 from clickhouse_connect.driver.exceptions import DatabaseError
 
 from tests.support.attack import attack
+from tests.support.maven import java
 from tests.support.queries import UNINTERRUPTIBLE, busy_sandbox
 from throttlewatch.analytics.user_sql.guard import TABLES
 from throttlewatch.server.wiring import listen, serving
@@ -52,6 +55,25 @@ def test_clickhouse_connect_reads_frames_arrow_and_the_schema(port):
             "SELECT DISTINCT table_name FROM information_schema.columns WHERE table_schema = 'throttlewatch'",
         ):
             assert {name for (name,) in client.query(catalog).result_rows} == set(TABLES)
+
+
+def test_the_jdbc_driver_connects_browses_the_schema_and_reads(port):
+    command = java("clickhouse-jdbc-0.11.2", "com.clickhouse:clickhouse-jdbc:0.11.2")
+    url = f"jdbc:clickhouse://127.0.0.1:{port}/clickhouse/throttlewatch"
+    program = Path(__file__).with_name("JdbcSession.java")
+    done = subprocess.run([*command, program, url, "viewer-token"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    seen = dict(line.split("=", 1) for line in done.stdout.splitlines())
+    assert (seen["valid"], seen["user"], seen["functions"]) == ("true", "default", "uniqExact")
+    assert int(seen["version"].partition(".")[0]) >= 26
+    assert "throttlewatch" in seen["schemas"].split(",")
+    assert seen["tables"].split(",") == sorted(TABLES)
+    assert "alert_versions" not in seen["all tables"]
+    assert {"ts", "requests", "rejected"} <= set(seen["columns"].split(","))
+    assert "DateTime64" in seen["types"]
+    assert seen["guesses"] == "150 2026-06-01T12:05Z"
+    assert (seen["sum"], seen["first rows"]) == (str(sum(range(300_000))), "0,1")
+    assert "only a SELECT" in seen["drop"]
 
 
 def test_the_guard_holds_for_drivers(site, tmp_path):

@@ -1,36 +1,13 @@
-"""A real Apache Kafka broker on loopback. Maven fetches its jars once, into `.cache/`."""
+"""A real Apache Kafka broker on loopback."""
 
 import subprocess
-import tempfile
 from pathlib import Path
 
-from filelock import FileLock
-
-from tests.support.services import ROOT, Process, free_port, require, unavailable
+from tests.support.maven import jars
+from tests.support.services import Process, free_port, require
 
 VERSION = "4.4.0"
-POM = f"""<project xmlns="http://maven.apache.org/POM/4.0.0">
-<modelVersion>4.0.0</modelVersion><groupId>throttlewatch</groupId><artifactId>kafka</artifactId><version>1</version>
-<dependencies><dependency>
-<groupId>org.apache.kafka</groupId><artifactId>kafka_2.13</artifactId><version>{VERSION}</version>
-</dependency></dependencies></project>"""
 USER, PASSWORD = "emitter", "p@ss/word"
-
-
-def jars():
-    directory = ROOT / ".cache" / f"kafka-{VERSION}"
-    directory.parent.mkdir(exist_ok=True)
-    with FileLock(f"{directory}.lock"):
-        if not directory.exists():
-            maven = require("mvn", "maven")
-            with tempfile.TemporaryDirectory(dir=directory.parent) as scratch:
-                Path(scratch, "pom.xml").write_text(POM)
-                command = [maven, "-q", "-B", "dependency:copy-dependencies", "-DoutputDirectory=jars"]
-                result = subprocess.run(command, cwd=scratch, capture_output=True, text=True)
-                if result.returncode:
-                    unavailable(f"needs Apache Kafka {VERSION}, which Maven could not fetch:\n{result.stdout[-1000:]}")
-                Path(scratch, "jars").rename(directory)
-    return directory
 
 
 class Broker(Process):
@@ -39,7 +16,8 @@ class Broker(Process):
     def __init__(self, directory, *, heap="384m", warm_up=False):
         directory = Path(directory)
         directory.mkdir(parents=True, exist_ok=True)
-        java = [require("java", "default-jre-headless"), f"-Xmx{heap}", "-XX:+UseSerialGC", "-cp", f"{jars()}/*"]
+        libraries = jars(f"kafka-{VERSION}", f"org.apache.kafka:kafka_2.13:{VERSION}")
+        java = [require("java", "default-jre-headless"), f"-Xmx{heap}", "-XX:+UseSerialGC", "-cp", f"{libraries}/*"]
         if not warm_up:
             java.append("-XX:TieredStopAtLevel=1")  # Starts in half the time, and is slower under load.
         port = free_port()
