@@ -4,8 +4,8 @@ from clickhouse_connect.driver.binding import quote_identifier
 
 from throttlewatch.analytics.engine.store import EventStore, StoreError
 
-_ON_DATABASE = ("SELECT", "INSERT", "ALTER", "CREATE TABLE", "CREATE VIEW", "DROP TABLE", "DROP VIEW", "OPTIMIZE")
-_SYSTEM_TABLES = ("parts", "projection_parts", "mutations", "disks", "processes")
+_ON_DATABASE = ("SELECT", "INSERT", "ALTER TABLE", "CREATE TABLE", "CREATE VIEW", "DROP TABLE", "DROP VIEW")
+_SYSTEM_TABLES = ("parts", "mutations", "disks", "processes")
 _SYNTAX_ERROR = 62
 
 
