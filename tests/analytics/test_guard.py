@@ -183,6 +183,9 @@ def test_a_caller_reads_only_the_tables_that_it_is_given(filled):
         ("-- nope\nSELECT 'a nope',\n  nope FROM rejections", 3, "nope"),
         ("SELECT r.nope\nFROM rejections r", 1, "nope"),
         ("SELECT 1\nFROM Rejection", 2, "Rejection"),
+        ("SELECT client FROM rejections\nWHERE clent != '' GROUP BY client", 2, "clent"),
+        ("SELECT 'a',\nlower(status) FROM rejections", 2, "lower"),
+        ("SELECT 1,\n{n:UInt8}", 2, "n"),
         ("SELECT 1,\nsleep(1)", 2, "sleep"),
         ("SELECT count(),\nclient FROM rejections", 2, "client"),
         ("SELECT 1 FROM rejections\nWHERE ts > 'yesterday'", 2, "'yesterday'"),
@@ -194,7 +197,7 @@ def test_an_error_points_at_its_place(filled, sql, line, fault):
         run_query(filled, sql)
     place = place_of(refusal.value, sql)
     assert (place.line, place.text[place.column - 1 :][: place.length]) == (line, fault)
-    assert "formatQuery" not in str(refusal.value)
+    assert "n scope" not in str(refusal.value)
 
 
 def test_truncation_is_shown(filled):

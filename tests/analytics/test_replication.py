@@ -94,7 +94,9 @@ def account(directory, grants):
         "<clickhouse><profiles><default/></profiles><users><default><password/><profile>default</profile>"
         f"<grants>{listed}</grants></default></users></clickhouse>"
     )
-    (directory / "config.xml").write_text(f"<clickhouse><users_config>{directory}/users.xml</users_config></clickhouse>")
+    (directory / "config.xml").write_text(
+        f"<clickhouse><users_config>{directory}/users.xml</users_config></clickhouse>"
+    )
     return StandIn(directory, directory / "config.xml")
 
 

@@ -9,9 +9,7 @@ NOT_ALLOWED = 497
 """ClickHouse's ACCESS_DENIED."""
 
 _POSITION = re.compile(r"failed at position (\d+)")
-_NAMED = re.compile(
-    r"(?:[Ii]dentifier|[Ff]unction|[Cc]olumn|string|converting|Substitution|table) (?:`(.+?)`|'(.+?)'|([\w.]+))"
-)
+_NAMED = (re.compile(r"(?<!\w)[`'](.+?)[`']"), re.compile(r"[Ff]unction (\w+)"))
 _TOKEN = re.compile(r"""--[^\n]*|/\*.*?\*/|(['"`])(?:\\.|(?!\1).)*\1|\w+|\S""", re.DOTALL)
 
 
@@ -58,7 +56,7 @@ def place_of(error: QueryRefused, sql: str) -> Place | None:
 
 
 def _find_word(error: QueryRefused, sql: str) -> re.Match[str] | None:
-    words = [error.word] if error.word else ["".join(groups) for groups in _NAMED.findall(str(error))[:1]]
+    words = [error.word] if error.word else [word for named in _NAMED for word in named.findall(str(error))[:1]]
     tokens = list(_TOKEN.finditer(sql))
     for word in words:
         for spelling in (word, word.rpartition(".")[2]):  # The engine names a column with its table.

@@ -1,6 +1,7 @@
 """Runs users' SQL: one read-only statement over our tables, bounded in time, memory, rows and concurrency."""
 
 import os
+import re
 import threading
 import time
 from collections.abc import Collection, Iterator, Mapping
@@ -31,6 +32,7 @@ LONGEST_WAIT_SECONDS = 5
 
 _TOO_SLOW, _UNKNOWN_ERROR = 160, 1002
 _NOT_READ_AS_A_TIME = {6, 38, 41, 53}
+_ECHO = re.compile(r"[.:]? [Ii]n (?:scope|query) (?:SELECT|WITH) .*(?=\([A-Z_]+\)$)", re.DOTALL)
 _JSON = {"output_format_json_quote_64bit_integers": 0, "output_format_json_validate_utf8": 1}
 _VALUE_BYTES, _CONTAINER_BYTES = 48, 400  # What each costs once it is a Python object, and is written out again.
 _slots = threading.BoundedSemaphore(MAX_CONCURRENT)
@@ -173,4 +175,4 @@ def _refusal(error: StoreError, seconds: float) -> QueryRefused:
         ),
         jobs.TOO_MANY_BYTES: f"the result is larger than {MAX_RESULT_BYTES // 2**20} MiB; select fewer rows or columns",
     }
-    return QueryRefused(causes.get(error.code, str(error)), error.code or _UNKNOWN_ERROR)
+    return QueryRefused(causes.get(error.code) or _ECHO.sub(". ", str(error)), error.code or _UNKNOWN_ERROR)

@@ -10,6 +10,8 @@ from throttlewatch.analytics.engine.rows_file import settings_list
 from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.user_sql.jobs import POLL_SECONDS, Job, while_wanted
 
+_KILL_AGAIN_SECONDS = 2
+
 
 def run_on_server(store: EventStore, job: Job) -> bytes:
     mark = f"/* throttlewatch {secrets.token_hex(8)} */"
@@ -24,10 +26,10 @@ def run_on_server(store: EventStore, job: Job) -> bytes:
             answer.set_exception(error)
 
     def kill() -> None:
-        with suppress(StoreError):  # The server's own time limit remains.
-            while not answer.done():  # The query may still be on its way there.
+        while not answer.done():
+            with suppress(StoreError):  # The query may still be on its way there, or on another replica.
                 store.command("KILL QUERY WHERE startsWith(query, {mark:String}) ASYNC", {"mark": mark})
-                wait([answer], 5)
+            wait([answer], _KILL_AGAIN_SECONDS)
 
     threading.Thread(target=run, name="user-query", daemon=True).start()
     try:
