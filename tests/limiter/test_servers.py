@@ -173,7 +173,8 @@ def test_uvicorn_s_proxy_setting_combines_with_ours(serve, tmp_path, option, tru
     with serve(f"{UVICORN} main:app {option}", PROFILE="lockdown", TRUSTED_PROXIES=trusted) as server:
         chains = [f"192.0.2.{number}, {ANN}:{5000 + number}, 10.0.0.2" for number in range(12)]
         assert [server.get({"x-forwarded-for": chain}).status_code for chain in chains] == [200] * 10 + [429] * 2
-    assert [event.ip for event in Collector(tmp_path / "events.jsonl").rejections] == [client] * 2
+    named = client if trusted else ""  # With none listed, the budget is a proxy's, which no event blames.
+    assert [(event.key, event.ip) for event in Collector(tmp_path / "events.jsonl").rejections] == [(client, named)] * 2
 
 
 @pytest.mark.parametrize(("proxy", "believed"), [("127.0.0.1", True), ("10.0.0.0/8", False)])
