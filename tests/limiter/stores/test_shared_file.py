@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -16,6 +17,12 @@ from throttlewatch.limiter.stores.host.shared_file import SharedFile, SharedMap
 
 fork = multiprocessing.get_context("fork")
 DIGESTS = [bytes([number]) * 16 for number in range(12)]
+
+
+@pytest.fixture(params=["this system's lock", "file lock"])
+def either_lock(request, monkeypatch):
+    if request.param == "file lock":
+        monkeypatch.setattr(shared_file, "HAS_ROBUST_MUTEX", False)
 
 
 def two_views(path):
@@ -65,7 +72,7 @@ def test_freed_blocks_are_used_again(tmp_path):
     assert (tmp_path / "file").stat().st_size == size
 
 
-def test_a_writer_killed_before_any_line_leaves_the_old_value_or_the_new_and_no_lock(tmp_path):
+def test_a_writer_killed_before_any_line_leaves_the_old_value_or_the_new_and_no_lock(tmp_path, either_lock):
     file = SharedFile(tmp_path / "file")
     chance, place = random.Random(1), file.allocate(16)
     shared, model, kills = SharedMap(file, place, 3), {}, 0
@@ -84,8 +91,9 @@ def test_a_writer_killed_before_any_line_leaves_the_old_value_or_the_new_and_no_
         mine.get(digest)
         sys.settrace(trace)
         mine.delete(digest) if value is None else mine.put(digest, value)
+        own.unlock()
 
-    for number in range(96):
+    for number in range(48):
         digest, value = chance.choice(DIGESTS[:5]), None if number % 7 == 6 else chance.randbytes(chance.randrange(60))
         writer = fork.Process(target=write, args=(digest, value, number % 24))
         writer.start()
@@ -94,5 +102,24 @@ def test_a_writer_killed_before_any_line_leaves_the_old_value_or_the_new_and_no_
         after, found = {**model, digest: value}, contents(file, shared)
         assert found in (model, {key: each for key, each in after.items() if each is not None})
         model = found
-    assert 40 < kills < 96
+    assert 20 < kills < 48
     assert model
+
+
+def test_four_processes_lose_no_update(tmp_path, either_lock):
+    def add(times):
+        file = SharedFile(tmp_path / "file")
+        shared = SharedMap(file, shared_file.ROOT, 1)
+        for _ in range(times):
+            file.lock()
+            total = int(shared.get(DIGESTS[0]) or 0) + 1
+            shared.put(DIGESTS[0], b"%d" % total)
+            file.unlock()
+        return total
+
+    adders = [fork.Process(target=add, args=(10_000,)) for _ in range(4)]
+    for adder in adders:
+        adder.start()
+    for adder in adders:
+        adder.join()
+    assert add(1) == 40_001

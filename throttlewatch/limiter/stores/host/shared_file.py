@@ -7,21 +7,22 @@ A process may be killed between any two steps. The kernel frees its lock, and ev
 of one word, so the worst that it leaves is an unused block.
 """
 
-import ctypes
 import errno
 import mmap
 import os
+import sys
 import weakref
 from collections.abc import Iterator
-from fcntl import LOCK_EX, LOCK_NB, LOCK_UN
 from pathlib import Path
-from time import sleep
 from zlib import crc32
+
+from throttlewatch.limiter.stores.host.locks import FileLock, RobustMutex
 
 DIGEST_BYTES = 16
 
-# Places and sizes count words of four bytes. The header has these, the free blocks by size, and last a salt.
-_SIZE, _FIRST_UNUSED, ROOT, _FREE_LISTS = range(4)
+# Places and sizes count words of four bytes. The header has these, the free blocks by size, a mutex and a salt.
+_SIZE, _FIRST_UNUSED, ROOT, _HAS_MUTEX, _FREE_LISTS = range(5)
+_MUTEX_OFFSET_BYTES = 1024
 _HEADER_WORDS = 1024
 _SALT_BYTES = 16
 _GROWTH_WORDS = 2**16
@@ -30,9 +31,7 @@ _MOST_WORDS = 2**32 - 1
 # A record is the place of the next in its chain, its value's length in bytes, its key's digest, and its value.
 _RECORD_BYTES = 8 + DIGEST_BYTES
 
-_TRIES_BEFORE_SLEEP = 8  # About as long as a decision takes.
-_TRY_LOCK = LOCK_EX | LOCK_NB
-_flock = ctypes.PyDLL(None, use_errno=True).flock  # Unlike `fcntl.flock`, this keeps the GIL.
+HAS_ROBUST_MUTEX = sys.platform == "linux"
 
 
 class SharedFile:
@@ -42,37 +41,35 @@ class SharedFile:
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         self._close_descriptor = weakref.finalize(self, os.close, self._descriptor)
         self._close_descriptor.atexit = False
+        opening = FileLock(self._descriptor)
+        opening.wait(opening.try_acquire())
         try:
-            self._wait_for_lock()
             if not os.fstat(self._descriptor).st_size:
                 os.pwrite(self._descriptor, os.urandom(_SALT_BYTES).rjust(4 * _HEADER_WORDS, b"\0"), 0)
             self._map()
             self.salt = self.bytes[4 * _HEADER_WORDS - _SALT_BYTES : 4 * _HEADER_WORDS]
+            self._lock = self._open_mutex() if HAS_ROBUST_MUTEX else opening
+            self.unlock = self._lock.release
         finally:
-            self.unlock()
+            opening.release()
+
+    def _open_mutex(self) -> RobustMutex:
+        mutex = RobustMutex(self._descriptor, _MUTEX_OFFSET_BYTES)
+        if not self.words[_HAS_MUTEX]:
+            mutex.initialise()
+            self.words[_HAS_MUTEX] = True
+        return mutex
 
     def lock(self) -> None:
-        if _flock(self._descriptor, _TRY_LOCK):
-            self._wait_for_lock()
+        if outcome := self._lock.try_acquire():
+            self._lock.wait(outcome)
         if self.words[_SIZE] != self._mapped_size:
             self._map()
-
-    def unlock(self) -> None:
-        _flock(self._descriptor, LOCK_UN)
 
     def close(self) -> None:
         self._close_descriptor()
         self.words.release()
         self.bytes.close()
-
-    def _wait_for_lock(self) -> None:
-        """It polls, since a thread that woke with the lock would hold it until its turn for the GIL came."""
-        tries = 0
-        while _flock(self._descriptor, _TRY_LOCK):
-            if (code := ctypes.get_errno()) != errno.EWOULDBLOCK:
-                raise OSError(code, os.strerror(code))
-            if (tries := tries + 1) > _TRIES_BEFORE_SLEEP:
-                sleep(min(0.00001 * (tries - _TRIES_BEFORE_SLEEP), 0.001))
 
     def _map(self) -> None:
         self.bytes = mmap.mmap(self._descriptor, 0)

@@ -17,7 +17,7 @@ from throttlewatch.limiter.stores.protocol import Action, Argument, GiveBack, Le
 
 log = logging.getLogger("throttlewatch.limiter")
 
-FORMAT = 1
+FORMAT = 2
 """Workers of two releases can meet in a graceful restart. Raise this with any change to the file's layout."""
 
 _limiters_made: Counter[tuple[str, str]] = Counter()
