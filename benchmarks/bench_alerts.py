@@ -36,7 +36,7 @@ from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.alerting.arrivals import store_time_ms
 from throttlewatch.limiter import Limiter, Request
-from throttlewatch.server.access import Tokens
+from throttlewatch.server.people.tokens import Tokens
 from throttlewatch.server.settings import Settings
 from throttlewatch.server.wiring import listen, pipeline, url_of
 from throttlewatch.state.database import SQLITE_FILE, SqliteState

@@ -25,8 +25,8 @@ from throttlewatch.alerts.api import AlertApi
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.pages.offenders import NOT_BY_GLOBAL_LIMIT
 from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, NETWORK, during
-from throttlewatch.server.access import Tokens
 from throttlewatch.server.dashboard_app import create_dashboard_app
+from throttlewatch.server.people.tokens import Tokens
 from throttlewatch.server.settings import Settings
 
 DAYS, CLIENTS, TOP = 30, 200_000, 8

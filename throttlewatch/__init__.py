@@ -3,3 +3,7 @@
 
 class ThrottlewatchError(Exception):
     """A failure whose message names the place and the cause. Commands print it without a traceback."""
+
+
+class NotFound(ThrottlewatchError):
+    """Nothing has that id or name."""

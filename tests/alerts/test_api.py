@@ -2,11 +2,14 @@
 
 import pytest
 
-from tests.support.alerting import Watch, at
+from tests.support.alerting import Watch, at, responder
 from tests.support.events import rejection, snapshot
 from tests.support.postgres import on_both_databases
-from throttlewatch.alerts.api import AlertApi, AlertApiError, NotFound
+from throttlewatch import NotFound
+from throttlewatch.alerts.api import AlertApi, AlertApiError
+from throttlewatch.alerts.erasure import forget_everywhere
 from throttlewatch.alerts.settings import AlertSettings
+from throttlewatch.analytics.admin.person import Name
 from throttlewatch.analytics.engine.store import EventStore
 
 
@@ -39,7 +42,7 @@ def test_history_follows_what_is_imported(watch):
     assert watch.alert_api.get(alert.id).top["ip"] == [("203.0.113.7", 101)]
     assert max(watch.alert_api.chart(alert).values) == 101
     with pytest.raises(NotFound):
-        watch.alert_api.acknowledge(alert.id, "on call")
+        watch.alert_api.acknowledge(alert.id, responder())
 
 
 def test_a_backtest_joins_its_passes_and_finds_when_a_long_alert_began(watch, monkeypatch):
@@ -88,11 +91,11 @@ def test_each_action_is_on_record(watch):
     watch.refuse(101)
     watch.run(1)
     [alert] = watch.alert_api.firing()
-    assert watch.alert_api.acknowledge(alert.id, "first").acknowledged_at == watch.now
-    assert watch.alert_api.acknowledge(alert.id, "second").acknowledged_by == "first"
-    silence = watch.alert_api.silence({"client": "acme"}, "2h", "load test", "second")
+    assert watch.alert_api.acknowledge(alert.id, responder("first")).acknowledged_at == watch.now
+    assert watch.alert_api.acknowledge(alert.id, responder("second")).acknowledged_by == "first"
+    silence = watch.alert_api.silence({"client": "acme"}, "2h", "load test", responder("second"))
     assert watch.alert_api.silences() == [silence]
-    watch.alert_api.expire_silence(silence.id, "third")
+    watch.alert_api.expire_silence(silence.id, responder("third"))
     assert (watch.alert_api.silences(), len(watch.alert_api.silences(expired=True))) == ([], 1)
     assert [(action.by, action.action, action.subject) for action in watch.alert_api.actions()] == [
         ("third", "expire", silence.id),
@@ -100,7 +103,7 @@ def test_each_action_is_on_record(watch):
         ("first", "acknowledge", alert.id),
     ]
     with pytest.raises(NotFound):
-        watch.alert_api.expire_silence(silence.id, "third")
+        watch.alert_api.expire_silence(silence.id, responder("third"))
 
 
 def test_a_bad_silence_is_refused(watch):
@@ -118,7 +121,7 @@ def test_a_bad_silence_is_refused(watch):
         ({"client": "\udc80"}, "1h", "why", "not valid Unicode"),
     ]:
         with pytest.raises(AlertApiError, match=cause):
-            watch.alert_api.silence(matchers, duration, reason, "on call")
+            watch.alert_api.silence(matchers, duration, reason, responder())
     assert watch.alert_api.silences() == []
 
 
@@ -135,7 +138,7 @@ def test_a_dashboard_on_another_host_reads_the_copy(server_store, hook, tmp_path
         assert alert_api.alerts(at(0), at(1)) == [alert_api.get(alert.id)] == [copy]
         assert alert_api.silences() == alert_api.pending() == alert_api.actions() == []
         with pytest.raises(AlertApiError, match="no alert scheduler is using"):
-            alert_api.silence({"client": "acme"}, "1h", "load test", "on call")
+            alert_api.silence({"client": "acme"}, "1h", "load test", responder())
 
 
 @on_both_databases
@@ -145,9 +148,8 @@ def test_forgetting_a_client_leaves_no_trace(watch, hook):
     watch.refuse(101, client="wishes-to-go")
     watch.refuse(101, client="stays")
     watch.run(5, beat=True)
-    watch.alert_api.silence({"client": "wishes-to-go"}, "1h", "asked", "on call")
-    watch.store.command("ALTER TABLE rejections DELETE WHERE client = 'wishes-to-go'", settings={"mutations_sync": 2})
-    assert watch.alert_api.forget(client="wishes-to-go") == 1
+    watch.alert_api.silence({"client": "wishes-to-go"}, "1h", "asked", responder())
+    assert forget_everywhere(watch.store, watch.alert_api.state, Name("wishes-to-go"))["alerts"] == 1
     hook.calls.clear()
     watch.run(6, beat=True)
     assert len(hook.calls) == len(watch.alert_api.firing()) == watch.store.value("SELECT count() FROM alerts") == 2
@@ -163,9 +165,11 @@ def test_a_directory_whose_scheduler_has_gone_takes_a_change_only_when_told_to(w
     [alert] = watch.alert_api.firing()
     watch.service.stop()
     with pytest.raises(AlertApiError, match="no alert scheduler is using"):
-        watch.alert_api.silence({"client": "acme"}, "1h", "load test", "on call")
+        watch.alert_api.silence({"client": "acme"}, "1h", "load test", responder())
     with pytest.raises(AlertApiError, match="no alert scheduler is using"):
-        watch.alert_api.acknowledge(alert.id, "on call")
+        watch.alert_api.acknowledge(alert.id, responder())
     assert watch.alert_api.firing() == [alert]
-    AlertApi(watch.store, watch.settings, watch.clock, offline=True).silence({"client": "acme"}, "1h", "test", "ann")
+    AlertApi(watch.store, watch.settings, watch.clock, offline=True).silence(
+        {"client": "acme"}, "1h", "test", responder("ann")
+    )
     assert watch.alert_api.firing()[0].silenced

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.alerting import Hook, at
+from tests.support.alerting import Hook, at, responder
 from tests.support.postgres import on_both_databases
 from tests.support.services import ROOT, wait_for
 from throttlewatch.alerts.service import AlertService
@@ -129,7 +129,7 @@ def test_reminders_come_until_the_alert_is_acknowledged(watch, hook):
         "STILL FIRING",
     ]
     assert len(set(keys(hook))) == 2
-    watch.alert_api.acknowledge(watch.alert_api.firing()[0].id, "on call")
+    watch.alert_api.acknowledge(watch.alert_api.firing()[0].id, responder())
     watch.run(30, beat=True)
     watch.run(70, beat=True)
     assert [status for status, _ in hook.heard()] == ["firing", "firing", "resolved"]
@@ -137,8 +137,8 @@ def test_reminders_come_until_the_alert_is_acknowledged(watch, hook):
 
 @on_both_databases
 def test_a_silence_holds_back_notices_until_it_ends(watch, hook):
-    watch.alert_api.silence({"client": "acme"}, "10m", "load test", "on call")
-    watch.alert_api.silence({"rule": "sustained-429-rate"}, "15m", "load test", "on call")
+    watch.alert_api.silence({"client": "acme"}, "10m", "load test", responder())
+    watch.alert_api.silence({"rule": "sustained-429-rate"}, "15m", "load test", responder())
     watch.traffic([50] * 5)
     watch.refuse(101)
     watch.refuse(101, client="other")
@@ -208,7 +208,7 @@ def test_alertmanager_is_never_led_to_resolve_what_still_fires(watch, hook):
     for minute in (2, 5, 8):
         watch.run(minute, beat=True)
     assert [alert.state for alert in watch.alerts(CLIENT)] == ["resolved", "firing"]
-    watch.alert_api.silence({"client": "acme"}, "2h", "known", "on call")
+    watch.alert_api.silence({"client": "acme"}, "2h", "known", responder())
     watch.run(11, beat=True)
     ends = [alert["endsAt"] for call in hook.calls for alert in call.json]
     assert min(ends) > "2026-06-01T12:11"

@@ -4,7 +4,7 @@ import pytest
 
 from tests.alerts.test_sql_rules import BUSY_PATHS
 from tests.ingest.logs.test_follow import Following
-from tests.support.alerting import at
+from tests.support.alerting import at, responder
 from tests.support.events import rejection, snapshot
 from throttlewatch.alerts.evaluation.breaches import Scanner
 from throttlewatch.analytics.user_sql.guard import run_query
@@ -243,7 +243,7 @@ def test_five_thousand_clients_are_one_message_and_all_are_listed(watch, hook):
 def test_sql_users_see_each_alert_once(watch):
     watch.refuse(101)
     watch.run(1, beat=True)
-    watch.alert_api.acknowledge(watch.alert_api.firing()[0].id, "on call")
+    watch.alert_api.acknowledge(watch.alert_api.firing()[0].id, responder())
     watch.run(2, beat=True)
     watch.run(70, beat=True)
     result = run_query(watch.store, "SELECT rule, labels['client'], state, acknowledged_by, value FROM alerts")

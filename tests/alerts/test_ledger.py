@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.alerting import at
+from tests.support.alerting import at, responder
 from tests.support.commands import command
 from tests.support.postgres import on_both_databases
 
@@ -52,7 +52,7 @@ def test_a_silence_holds_a_notice_that_is_being_retried_and_no_other(watch, hook
     hook.answers = [(503, {})]
     watch.refuse(101)
     watch.run(1, beat=True)
-    watch.alert_api.silence({"client": "acme"}, "10m", "load test", "on call")
+    watch.alert_api.silence({"client": "acme"}, "10m", "load test", responder())
     assert ledger(watch) == [("firing", "held", 1, "")]
     watch.refuse(101, client="other")
     watch.run(2, beat=True)
@@ -70,7 +70,7 @@ def test_a_silence_takes_its_alert_out_of_a_group_with_its_end(watch, hook):
     watch.refuse(101, client="other")
     watch.run(1, beat=True)
     watch.run(70, beat=True)
-    watch.alert_api.silence({"client": "acme"}, "10m", "load test", "on call")
+    watch.alert_api.silence({"client": "acme"}, "10m", "load test", responder())
     hook.calls.clear()
     for minute in (71, 90):
         watch.run(minute, beat=True)
@@ -81,7 +81,7 @@ def test_a_silence_takes_its_alert_out_of_a_group_with_its_end(watch, hook):
 
 def test_an_alert_with_no_notice_says_why_even_when_it_is_over(watch, hook):
     watch.start(routes=[{"match": {"client": "monitor"}, "to": []}])
-    watch.alert_api.silence({"client": "acme"}, "2h", "load test", "on call")
+    watch.alert_api.silence({"client": "acme"}, "2h", "load test", responder())
     for client in ("acme", "monitor", "other"):
         watch.refuse(101, client=client)
     for minute in (1, 70, 200):

@@ -16,7 +16,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.alerting import at
+from tests.support.alerting import at, responder
 from tests.support.manual import RECEIVERS_PAGE
 from tests.support.services import Process, free_port, require, wait_for
 from throttlewatch import ThrottlewatchError
@@ -220,7 +220,7 @@ def test_alertmanager_keeps_an_alert_and_forwards_it_in_the_format_of_our_webhoo
         assert (ours.keys(), ours["alerts"][0].keys()) == (theirs.keys(), theirs["alerts"][0].keys())
         assert (ours["version"], ours["groupKey"]) == (theirs["version"], theirs["groupKey"])
 
-        watch.alert_api.acknowledge(watch.alert_api.firing()[0].id, "on call")
+        watch.alert_api.acknowledge(watch.alert_api.firing()[0].id, responder())
         watch.run(now - 5, beat=True)
         assert held()[0]["endsAt"] > first["endsAt"]
         watch.start("rules: {client-throttles: {enabled: false}}", receivers={"am": {"alertmanager": url}})

@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import re
 import stat
 import subprocess
 import sys
@@ -116,7 +115,8 @@ def test_serve_with_no_settings_makes_tokens_and_shares_its_store(tmp_path):
     with Process([*THROTTLEWATCH, "serve", "--port", port], tmp_path / "log", port=port, cwd=tmp_path) as server:
         greeting = wait_for(lambda: "INGEST_TOKEN" in server.output() and server.output(), "the greeting")
         tokens = {file.stem: file.read_text().strip() for file in data.glob("*.token")}
-        assert re.search(r"#token=(\w+)", greeting)[1] == tokens["admin"]
+        assert "throttlewatch login\n" in greeting
+        assert [role for role, token in tokens.items() if token in greeting] == []
         assert stat.S_IMODE((data / "ingest.token").stat().st_mode) == 0o600
 
         for path, method, role in ("/api/events", "POST", "viewer"), ("/metrics", "GET", "ingest"):

@@ -1,13 +1,18 @@
 """`forget`, `backup` and `restore`."""
 
+import json
+import re
+import sqlite3
 import zipfile
+from contextlib import closing
 
 import pytest
 
 from tests.support import commands
-from tests.support.alerting import Hook, Watch
-from tests.support.events import NOON, rejection, snapshot
+from tests.support.alerting import Hook, Watch, responder
+from tests.support.events import NOON, attempt, rejection, snapshot
 from throttlewatch.analytics.admin import backup
+from throttlewatch.analytics.admin.audit_copy import copy_audit
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import Demand, Heartbeat, encode_lines
@@ -109,6 +114,96 @@ def test_forget_takes_an_address_in_any_spelling_and_spares_its_neighbours(serve
     ]
 
 
+def test_forget_erases_every_spelling_from_every_table_and_the_state(store):
+    with Hook() as hook:
+        watch = Watch(store, hook)
+        for spelling in ("ann@example.org", "Ann@Example.org"):
+            watch.refuse(101, client=spelling, user=spelling, client_kind="user")
+        watch.refuse(101, client="bob", user="bob", client_kind="user")
+        hook.answers = [(503, {})] * 9
+        watch.start(audit={"to": "soc"})
+        watch.run(1, beat=True)
+        bob, *hers = sorted(watch.alert_api.firing(), key=lambda alert: alert.labels["client"] != "bob")
+        watch.alert_api.acknowledge(hers[0].id, responder(), "she lives in Ghent")
+        watch.alert_api.acknowledge(bob.id, responder("ANN@example.org"), "unlike aNN@example.org.")
+        watch.alert_api.silence({"client": "Ann@Example.org"}, "1h", "she lives in Ghent", responder())
+        watch.alert_api.silence({"client": "bob"}, "1h", "as for ann@EXAMPLE.org", responder())
+        watch.run(2, beat=True)
+        copy_audit(watch.alert_api.state, store)
+        watch.stop()
+    wide = "\uff41\uff4e\uff4e@example.org"
+    mentions = [
+        rejection(client=wide, client_kind="user"),
+        rejection(client="mallory", target=" ANN@EXAMPLE.ORG", labels={"owner": "Ann@example.org", "plan": "free"}),
+        attempt(ip="192.0.2.1", target="Ann@Example.org", refunded=True),
+        attempt(ip="192.0.2.2", target="bob", labels={"owner": wide}),
+        demand(["ANN@example.org|192.0.2.1", "bob"]),
+    ]
+    fill(store, mentions, b'{"user":"Ann\\u0040Example.org"\n')
+    command(store, "sql", "SELECT count() FROM rejections WHERE client = 'Ann@Example.org'")
+    command(store, "tokens", "create", "ann@Example.org", "--role", "viewer")
+
+    command(store, "forget", "--client", "ann@example.org")
+
+    tables = store.query("SELECT name FROM system.tables WHERE database = currentDatabase()")
+    stored = repr([store.query(f"SELECT * FROM {table}") for (table,) in tables])
+    assert store.query("SELECT client, count() FROM rejections GROUP BY 1 ORDER BY 1") == [("bob", 101), ("mallory", 1)]
+    assert store.value("SELECT labels FROM rejections WHERE client = 'mallory'") == {"plan": "free"}
+    assert store.query("SELECT ip, labels FROM attempts") == [("192.0.2.2", {})]
+    assert store.query("SELECT labels['client'], acknowledged_by FROM alerts") == [("bob", "(erased)")]
+    assert store.query("SELECT action, detail FROM audit ORDER BY action, detail") == [
+        ("acknowledge", "(erased)"),
+        ("acknowledge", "unlike (erased)."),
+        ("create-token", ""),
+        ("forget", ""),
+        ("query", "SELECT count() FROM rejections WHERE client = '(erased)'"),
+        ("silence", "(erased)"),
+        ("silence", "as for (erased)"),
+    ]
+    store.close()
+    on_disk = b"".join(path.read_bytes() for path in store.data.glob("alerts.sqlite*")).decode("latin-1")
+    assert re.findall("(?i)example.org|Ghent", stored + on_disk) == []
+
+
+def test_forget_spares_another_client_id_and_an_operator_of_the_same_name(server_store):
+    ids = [rejection(client=name, client_kind="client", key=name) for name in ("root", "Root")]
+    fill(server_store, [*ids, rejection(client="ROOT", user="ROOT", client_kind="user"), demand(["root", "Root"])])
+    environment = {"THROTTLEWATCH_CLICKHOUSE": server_store.url, "LOGNAME": "root"}
+    done = commands.command("forget", "--client", "root", "--data", server_store.data, env=environment)
+    assert "other clients, and stay: Root" in done.stderr
+    assert server_store.query("SELECT client, key, (SELECT keys FROM demand) FROM rejections") == [
+        ("Root", "Root", ["Root"])
+    ]
+    assert server_store.query("SELECT actor, action FROM audit") == [("root", "forget")]
+
+
+@pytest.mark.parametrize("prefix", ["2001:db8:1::/48", "2001:db8:1:200::/56", "2001:db8:1:203::/112"])
+def test_forget_knows_an_address_under_any_prefix(store, prefix):
+    address, neighbour, other = "2001:db8:1:203::7", "2001:db8:1:203::8", "2001:db8:2::/48"
+    page_about(store, prefix)
+    events = [
+        *(rejection(ip=ip, client=prefix, key=prefix) for ip in (address, neighbour, prefix.partition("/")[0])),
+        rejection(ip="192.0.2.1", client="proxy", forwarded_for="[2001:DB8:1:203:0::7]:443, 192.0.2.1"),
+        rejection(ip="2001:db8:2::1", client=other, key=other),
+        attempt(ip=address),
+        demand([prefix, f"ann|{prefix}", other]),
+    ]
+    store.command(f"INSERT INTO log_refusals (ip, path) VALUES ('{address}', '/a'), ('{neighbour}', '/b')")
+    fill(store, events)
+    command(store, "forget", "--ip", address)
+    assert store.query("SELECT ip, path FROM log_refusals ORDER BY ip") == [("", ""), (neighbour, "/b")]
+    assert store.query("SELECT ip, forwarded_for FROM rejections ORDER BY ip") == [
+        ("192.0.2.1", ""),
+        (neighbour, ""),
+        ("2001:db8:2::1", ""),
+    ]
+    left = "SELECT keys, (SELECT count() FROM alerts), (SELECT count() FROM attempts) FROM demand"
+    assert store.query(left) == [([other], 0, 0)]
+    store.close()
+    command(store, "forget", "--ip", prefix)
+    assert store.query("SELECT client FROM rejections ORDER BY ip") == [("proxy",), (other,)]
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
@@ -116,6 +211,8 @@ def test_forget_takes_an_address_in_any_spelling_and_spares_its_neighbours(serve
         (["forget", "--client", " "], 2, "either --client or --ip"),
         (["forget", "--client", "a", "--ip", "::1"], 2, "either --client or --ip"),
         (["forget", "--ip", "203.0.113"], 2, "expected an address"),
+        (["forget", "--ip", "::/16"], 2, "expected an address"),
+        (["login"], 1, "`serve` has not run"),
         (["forget", "--client", "ann"], 1, "there is no store"),
         (["backup", "new.zip"], 1, "there is no store"),
     ],
@@ -153,6 +250,25 @@ def test_a_backup_restores_every_row_once(tmp_path, request, monkeypatch, to):
         watch.service.stop()
         assert "client-throttles" in watch.firing()
         assert hook.heard("client-throttles") == []
+
+
+def test_a_backup_carries_the_audit_and_tokens_into_a_state_that_has_some_and_no_login(server_store, tmp_path):
+    file, new = tmp_path / "backup.zip", EventStore(tmp_path / "new", server_store.url)
+    page_about(server_store, "acme")
+    command(server_store, "tokens", "create", "grafana", "--role", "viewer")
+    command(server_store, "login")
+    command(server_store, "backup", file)
+    command(new, "sql", "SELECT 1")
+    assert "Alert state is restored" in command(new, "restore", file)
+    command(new, "restore", file)
+    assert [entry["action"] for entry in json.loads(command(new, "audit", "--format", "json"))] == [
+        "query",
+        "export",
+        "create-token",
+    ]
+    assert "grafana" in command(new, "tokens", "list")
+    with closing(sqlite3.connect(new.data / "alerts.sqlite")) as db:
+        assert db.execute("SELECT count(*) FROM login_links").fetchall() == [(0,)]
 
 
 def test_a_damaged_or_newer_backup_is_refused_before_anything_is_added(server_store, tmp_path):

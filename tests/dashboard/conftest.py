@@ -8,17 +8,22 @@ from tests.support.events import NOON
 from throttlewatch.alerts.api import AlertApi
 from throttlewatch.alerts.service import AlertService
 from throttlewatch.analytics.writing.writer import EventWriter
-from throttlewatch.server.access import Tokens
 from throttlewatch.server.dashboard_app import create_dashboard_app
+from throttlewatch.server.people.tokens import Tokens
 from throttlewatch.server.settings import Settings
 
 
 @pytest.fixture
-def site(store):
+def site_settings():
+    return {}
+
+
+@pytest.fixture
+def site(store, site_settings):
     """The dashboard on an empty store, with a clock (`now`) that stands at ten past noon."""
     site = SimpleNamespace(now=(NOON + timedelta(minutes=10)).timestamp(), store=store)
     site.tokens = Tokens("ingest-token", "viewer-token", "admin-token")
-    settings = Settings(never_block=["198.51.100.128/25"])
+    settings = Settings(never_block=["198.51.100.128/25"], **site_settings)
 
     def clock():
         return site.now
@@ -27,7 +32,7 @@ def site(store):
     site.app = create_dashboard_app(store, site.alert_api, settings, site.tokens, clock=clock)
     service = AlertService(store, settings, clock)
     service.campaign()
-    site.evaluate = service.evaluate
+    site.evaluate, site.deliver, site.settings, site.clock = service.evaluate, service.deliver, settings, clock
     site.write = lambda events, origin="live": EventWriter(store).write_events(list(events), origin)
     site.anonymous = TestClient(site.app, follow_redirects=False)
     site.viewer = TestClient(site.app, headers={"Authorization": "Bearer viewer-token"})
@@ -36,3 +41,4 @@ def site(store):
     site.html = lambda name, **query: site.viewer.get(f"/panels/{name}", params=query).raise_for_status().text
     yield site
     service.stop()
+    site.alert_api.state.close()

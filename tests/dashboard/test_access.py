@@ -7,9 +7,11 @@ from fastapi.openapi.utils import get_openapi
 from fastapi.testclient import TestClient
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.server.access import SESSION_SECONDS, load_tokens
 from throttlewatch.server.app import create_app
-from throttlewatch.server.login import FAILURES_A_MINUTE
+from throttlewatch.server.people.credentials import login_url
+from throttlewatch.server.people.login import FAILURES_A_MINUTE
+from throttlewatch.server.people.sessions import SESSION_LASTS
+from throttlewatch.server.people.tokens import load_tokens
 
 SILENCE = {"matchers": {"client": "acme"}, "duration": "1h", "reason": "a load test"}
 
@@ -28,7 +30,7 @@ def test_tokens_are_generated_once_and_kept_private(tmp_path, monkeypatch):
         "admin": 0o600,
     }
     assert tokens.admin not in repr(tokens)
-    assert urlsplit(tokens.login_link("http://localhost", "/alerts")).fragment == f"token={tokens.admin}"
+    assert urlsplit(login_url("http://localhost", tokens.admin, "/alerts")).fragment == f"token={tokens.admin}"
 
 
 def test_tokens_that_are_missing_or_alike_are_refused(tmp_path, monkeypatch):
@@ -52,12 +54,12 @@ def test_only_health_login_and_static_files_are_open(site):
             if statuses != [401, 401, 403]:
                 opened.add(path)
     assert walked > 50
-    assert opened == {"/healthz", "/login", "/static/{name}"}
+    assert opened == {"/healthz", "/login", "/logout", "/static/{name}"}
     assert [site.anonymous.get(path).status_code for path in ("/docs", "/redoc", "/openapi.json")] == [404] * 3
 
 
 def test_without_pages_there_is_only_health(site):
-    client = TestClient(create_app(site.tokens))
+    client = TestClient(create_app(site.app.state.access.sessions))
     assert [client.get(path).status_code for path in ("/healthz", "/", "/login")] == [200, 404, 404]
 
 
@@ -69,7 +71,7 @@ def test_a_browser_logs_in_and_returns_to_its_page(site):
     assert {"HttpOnly", "SameSite=lax"} <= set(answer.headers["Set-Cookie"].split("; "))
     assert "viewer-token" not in answer.headers["Set-Cookie"]
     assert site.anonymous.get("/events").status_code == 200
-    site.now += SESSION_SECONDS + 1
+    site.now += SESSION_LASTS.total_seconds() + 1
     assert site.anonymous.get("/events").status_code == 401
 
 
@@ -81,7 +83,8 @@ def test_login_leads_to_no_other_site(site, target):
 def test_a_viewers_cookie_cannot_be_made_an_admins(site):
     cookie = log_in(site, "viewer-token").headers["Set-Cookie"].split(";")[0]
     assert TestClient(site.app).get("/sql", headers={"Cookie": cookie}).status_code == 200
-    assert TestClient(site.app).get("/sql", headers={"Cookie": cookie.replace("viewer", "admin")}).status_code == 401
+    assert TestClient(site.app).get("/people", headers={"Cookie": cookie}).status_code == 403
+    assert TestClient(site.app).get("/sql", headers={"Cookie": cookie + ".admin"}).status_code == 401
 
 
 def test_wrong_tokens_are_limited_and_right_ones_are_not(site):

@@ -11,6 +11,7 @@ from tests.support.attack import at, attack
 from tests.support.browser import PHONE, chromium, settled, visit
 from tests.support.events import rejection
 from tests.support.services import wait_for
+from throttlewatch.server.people.credentials import login_url
 
 expect.set_options(timeout=30_000)
 
@@ -45,7 +46,7 @@ def test_from_a_firing_alert_to_a_silence(site, url, browser):
     guesser = "<img src=x onerror=alert(1)>\r"
     site.write(attack(client=guesser))
     site.evaluate()
-    with visit(browser, site.tokens.login_link(url)) as page:
+    with visit(browser, login_url(url, site.tokens.admin)) as page:
         totals = {
             "Requests": "1,000",
             "Rejections": "310",
@@ -102,7 +103,7 @@ def test_from_a_firing_alert_to_a_silence(site, url, browser):
 
 def test_zoom_filters_and_zone_are_in_the_url(site, url, browser):
     site.write(attack())
-    with visit(browser, site.tokens.login_link(url, "/?range=15m"), timezone_id="America/Denver") as page:
+    with visit(browser, login_url(url, site.tokens.admin, "/?range=15m"), timezone_id="America/Denver") as page:
         page.locator("#range").click()
         page.get_by_label("Time zone").select_option("Asia/Tokyo")
         expect(page.locator("#range")).to_contain_text("20:56 – 21:11 JST")  # noqa: RUF001
@@ -134,7 +135,7 @@ def test_zoom_filters_and_zone_are_in_the_url(site, url, browser):
 
 def test_the_tail_shows_new_events_and_keeps_the_readers_place(site, url, browser):
     site.write(attack())
-    with visit(browser, site.tokens.login_link(url, "/events", "viewer")) as page:
+    with visit(browser, login_url(url, site.tokens.viewer, "/events")) as page:
         page.get_by_role("link", name="Live tail").press("Enter")
         expect(page.get_by_role("link", name="Stop the tail")).to_be_focused()
         settled(page).get_by_role("link", name="Open as SQL").focus()
@@ -146,7 +147,7 @@ def test_the_tail_shows_new_events_and_keeps_the_readers_place(site, url, browse
 
 
 def test_every_page_fits_a_phone_empty_and_full(site, url, browser):
-    with visit(browser, site.tokens.login_link(url), color_scheme="dark", **PHONE) as page:
+    with visit(browser, login_url(url, site.tokens.admin), color_scheme="dark", **PHONE) as page:
         expect(page.get_by_role("heading", name="No events yet")).to_be_visible()
         site.write(attack(client="a-very-long-name-" * 12))
         site.evaluate()

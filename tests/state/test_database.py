@@ -16,10 +16,11 @@ from tests.support.services import free_port
 from throttlewatch import ThrottlewatchError
 from throttlewatch.state import StateUnavailable, migrations, transfer
 from throttlewatch.state.database import PostgresState, SqliteState
-from throttlewatch.state.records import Action, Attempt, Episode, Silence, StoredNotice
+from throttlewatch.state.people_records import Actor, AuditEntry
+from throttlewatch.state.records import Attempt, Episode, Silence, StoredNotice
 from throttlewatch.state.schema import all_tables, metadata
 from throttlewatch.state.settings import StateSettings
-from throttlewatch.state.tables import actions, alerts, checkpoints, notices, silences
+from throttlewatch.state.tables import alerts, audit, checkpoints, notices, silences
 
 
 class Count(msgspec.Struct):
@@ -39,7 +40,7 @@ def fill(state):
         added = notices.add(db, StoredNotice(0, "soc", "rule", "firing", 2**41), b"body", [episode(1).id])
         notices.add_attempts(db, added, [Attempt(NOON, "answered 503")])
         silences.add(db, Silence("a", {"client": "c"}, "why\0", "ann", NOON, NOON))
-        actions.add(db, Action(NOON, "ann", "silence", "a", "detail"))
+        audit.add(db, AuditEntry(NOON, Actor("ann", "admin", "sso"), "silence", "silenced", "a", detail="detail"))
         checkpoints.save(db, "count", Count(7))
 
 
@@ -111,10 +112,10 @@ def test_a_reader_sees_one_moment(state):
 @given(text=st.text("\0\uffff01'%:\\é"))
 @example(text="\uffff0\0")
 def test_any_text_comes_back_as_it_was(state, text):
-    action = Action(NOON, text, "silence", text, text)
+    entry = AuditEntry(NOON, Actor(text, None, "sso"), "silence", text, text, labels={text: text}, detail=text)
     with state.writing() as db:
-        actions.add(db, action)
-        assert actions.latest(db, 1) == [action]
+        audit.add(db, entry)
+        assert audit.latest(db, 1) == [entry]
 
 
 def test_more_alerts_than_a_statement_has_parameters(state):

@@ -14,10 +14,15 @@ from throttlewatch.alerts.service import AlertService
 from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import Heartbeat
+from throttlewatch.state.people_records import Actor
 
 
 def at(minutes=0, seconds=0):
     return NOON + timedelta(minutes=minutes, seconds=seconds)
+
+
+def responder(name="on call"):
+    return Actor(name, "responder", "token")
 
 
 @dataclass

@@ -1,7 +1,11 @@
 """What a visitor of the demo must find."""
 
 import re
+import shlex
 import signal
+import subprocess
+
+import httpx
 
 from tests.support.pipeline import api, rows
 from tests.support.services import Process, wait_for
@@ -13,10 +17,13 @@ def check_demo(program, directory):
     (directory / "throttlewatch.yaml").write_text("this file: is never read")
     environment = {"TMPDIR": str(temporary), "THROTTLEWATCH_DATA": str(directory / "real")}
     with Process([program, "demo"], directory / "demo.log", env=environment, cwd=directory) as demo:
-        wait_for(lambda: "#token=" in demo.output() or demo.popen.poll() is not None, "the link", timeout=120)
-        links = re.findall(r"(http://\S+?)/login\S*#token=(\w+)", demo.output())
-        assert len(links) == 1, demo.output()
-        [(url, token)] = links
+        wait_for(lambda: "Log in" in demo.output() or demo.popen.poll() is not None, "the greeting", timeout=120)
+        [command] = re.findall(r"this prints: throttlewatch (.*)", demo.output())
+        link = subprocess.check_output([program, *shlex.split(command)], text=True, cwd=directory)
+        [(url, secret)] = re.findall(r"(http://\S+?)/login\?next=%2F%3Frange%3D24h#token=(\w+)", link)
+        assert httpx.post(f"{url}/login", data={"token": secret}, trust_env=False).status_code == 303
+        [token] = [file.read_text().strip() for file in temporary.glob("*/admin.token")]
+        assert not re.search("[0-9a-f]{48}", demo.output())
         with api(url, token) as client:
             firing = "SELECT DISTINCT rule FROM alerts WHERE state = 'firing'"
             wanted = {"sustained-429-rate", "client-throttles"}

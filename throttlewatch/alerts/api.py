@@ -2,7 +2,6 @@
 
 import copy
 import re
-import secrets
 import threading
 import time
 from collections import Counter
@@ -10,15 +9,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from datetime import datetime, timedelta
 
-from throttlewatch import ThrottlewatchError
-from throttlewatch.alerts.erasure import erase
+from throttlewatch import NotFound, ThrottlewatchError
 from throttlewatch.alerts.evaluation import charts
 from throttlewatch.alerts.evaluation.backtest import backtest
 from throttlewatch.alerts.evaluation.breaches import Scanner
 from throttlewatch.alerts.evaluation.health import HEALTH_LABELS
 from throttlewatch.alerts.evaluation.progress import load_progress
 from throttlewatch.alerts.notify import ledger
-from throttlewatch.alerts.records import Alert, Chart, Pending, as_alert
+from throttlewatch.alerts.records import Action, Alert, Chart, Pending, as_action, as_alert
 from throttlewatch.alerts.rules.kinds import CountRule, HealthRule, RatioRule, Rule, SqlRule, rule_from_json
 from throttlewatch.alerts.rules.reloading import RulesInForce
 from throttlewatch.alerts.settings import SEVERITIES, AlertSettings, parse_duration
@@ -29,21 +27,19 @@ from throttlewatch.analytics.queries.alerting.selection import EVERY_ORIGIN
 from throttlewatch.config.yaml_file import ConfigError
 from throttlewatch.state.database import Transaction
 from throttlewatch.state.leadership import election
-from throttlewatch.state.records import Action, Episode, Silence
-from throttlewatch.state.tables import actions, alerts, silences
+from throttlewatch.state.people_records import Actor, AuditAction, AuditEntry, new_id
+from throttlewatch.state.records import Episode, Silence
+from throttlewatch.state.tables import alerts, audit, silences
 from throttlewatch.times import HOUR_MS, SECOND_MS, iso, to_milliseconds, to_time
 
 HISTORY_ORIGINS = ("import", "replay")
 MAX_MATCHERS, MAX_TEXT = 20, 2000
 _END_OF_TIME_MS = 2**42
+_ACTIONS = ("acknowledge", "unacknowledge", "silence", "expire")
 
 
 class AlertApiError(ThrottlewatchError):
     """What was asked cannot be done."""
-
-
-class NotFound(AlertApiError):
-    """No alert or silence has that id."""
 
 
 class AlertApi:
@@ -156,23 +152,30 @@ class AlertApi:
         )
         return [as_alert(episode, history=True) for episode in episodes]
 
-    def acknowledge(self, alert_id: str, by: str) -> Alert:
-        """Stops an alert's reminders. The first acknowledgement stands."""
-        _check_text("the name", by)
+    def acknowledge(self, alert_id: str, actor: Actor, note: str = "") -> Alert:
+        """Stops an alert's reminders. The first acknowledgement stands, and a later one only adds its note."""
         with self._writing() as db:
-            if not (_is_id(alert_id) and alerts.get(db, alert_id)):
-                raise NotFound(f"no live alert has the id {alert_id!r}")
-            if alerts.acknowledge(db, alert_id, self._now(), by):
-                self._record(db, by, "acknowledge", alert_id, "")
+            entry = self._about_alert(db, alert_id, actor, "acknowledge", "acknowledged the alert", note)
+            if alerts.acknowledge(db, alert_id, entry.at, actor.signature) or entry.detail:
+                audit.add(db, entry)
         return self._live(0, _END_OF_TIME_MS, alert_id)[0]
 
-    def silence(self, matchers: Mapping[str, str], duration: str, reason: str, by: str) -> Silence:
+    def unacknowledge(self, alert_id: str, actor: Actor, note: str = "") -> Alert:
+        """Reminders are due again, as if nobody had acknowledged it."""
+        with self._writing() as db:
+            entry = self._about_alert(db, alert_id, actor, "unacknowledge", "undid the acknowledgement", note)
+            if not alerts.unacknowledge(db, alert_id):
+                raise AlertApiError("this alert is not acknowledged")
+            audit.add(db, entry)
+        return self._live(0, _END_OF_TIME_MS, alert_id)[0]
+
+    def silence(self, matchers: Mapping[str, str], duration: str, reason: str, actor: Actor) -> Silence:
         """For `duration`, send nothing about the alerts that have all of these labels. They are still raised."""
         _check_matchers(matchers)
         with suppress(ConfigError):
             self._check_can_match(matchers)
         _check_text("the reason", reason)
-        _check_text("the name", by)
+        _check_text("the name", actor.signature)
         try:
             length_ms = parse_duration(duration)
         except ValueError as error:
@@ -181,11 +184,12 @@ class AlertApi:
             raise AlertApiError("the duration must be above 0")
         now = self._now()
         expires_at = now + timedelta(milliseconds=length_ms)
-        silence = Silence(secrets.token_hex(8), dict(matchers), reason, by, now, expires_at)
+        silence = Silence(new_id(), dict(matchers), reason, actor.signature, now, expires_at)
         with self._writing() as db:
             silences.add(db, silence)
-            matched = ", ".join(f"{name}={value}" for name, value in matchers.items())
-            self._record(db, by, "silence", silence.id, f"{matched} until {iso(expires_at)}: {reason}")
+            audit.add(
+                db, AuditEntry(now, actor, "silence", "silenced", silence.id, "", silence.matchers, expires_at, reason)
+            )
         return silence
 
     def silences(self, expired: bool = False) -> list[Silence]:
@@ -193,28 +197,18 @@ class AlertApi:
         with self.state.reading() as db:
             return silences.everything(db) if expired else silences.in_force(db, self._now())
 
-    def expire_silence(self, silence_id: str, by: str) -> None:
-        _check_text("the name", by)
+    def expire_silence(self, silence_id: str, actor: Actor) -> None:
+        _check_text("the name", actor.signature)
         with self._writing() as db:
             if not (_is_id(silence_id) and silences.expire(db, silence_id, self._now())):
                 raise NotFound(f"no silence in force has the id {silence_id!r}")
-            self._record(db, by, "expire", silence_id, "")
+            labels = next((entry.labels for entry in audit.of_subjects(db, [silence_id])), {})
+            audit.add(db, AuditEntry(self._now(), actor, "expire", "ended the silence", silence_id, labels=labels))
 
     def actions(self, limit: int = 1000) -> list[Action]:
         """The latest acknowledgements and changes to silences, newest first."""
         with self.state.reading() as db:
-            return actions.latest(db, limit)
-
-    def forget(self, client: str | None = None, ip: str | None = None) -> int:
-        """Erase a client or an address from alerts, notices and silences. Returns how many alerts were deleted."""
-        values = [value for value in (client, ip) if value]
-        if not values:
-            return 0
-        copied = {one.id for one in self._copies(0, _END_OF_TIME_MS) if not set(one.labels.values()).isdisjoint(values)}
-        with self.state.writing() as db:
-            erased = erase(db, values)
-        alert_history.delete_alerts(self._store, values)
-        return len(erased | copied)
+            return list(map(as_action, audit.latest(db, limit, actions=_ACTIONS)))
 
     def _now_ms(self) -> int:
         return round(self._clock() * SECOND_MS)
@@ -253,8 +247,16 @@ class AlertApi:
             )
         return self.state.writing()
 
-    def _record(self, db: Transaction, by: str, action: str, subject: str, detail: str) -> None:
-        actions.add(db, Action(self._now(), by, action, subject, detail))
+    def _about_alert(
+        self, db: Transaction, alert_id: str, actor: Actor, action: AuditAction, summary: str, note: str
+    ) -> AuditEntry:
+        _check_text("the name", actor.signature)
+        if note := note.strip():
+            _check_text("the note", note)
+        if not (stored := _is_id(alert_id) and alerts.get(db, alert_id)):
+            raise NotFound(f"no live alert has the id {alert_id!r}")
+        labels = {"rule": stored.episode.rule, **dict(stored.episode.labels)}
+        return AuditEntry(self._now(), actor, action, summary, alert_id, alert_id, labels, detail=note)
 
     def _live(self, start_ms: int, end_ms: int, alert_id: str | None = None) -> list[Alert]:
         with self.state.reading() as db:
@@ -264,10 +266,16 @@ class AlertApi:
             in_force = silences.in_force(db, self._now())
             silenced = {one.id for one, *_ in stored if any(silence.covers(one.all_labels) for silence in in_force)}
             deliveries = ledger.deliveries(db, (one.id for one, *_ in stored), silenced, with_attempts=bool(alert_id))
+            notes = _notes(audit.of_subjects(db, (one.episode.id for one in stored if one.acknowledged_at)))
         found = {alert.id: alert for alert in self._copies(start_ms, end_ms, alert_id)}
         for alert in stored:
             is_silenced = alert.episode.id in silenced and not alert.episode.resolved
-            found[alert.episode.id] = as_alert(alert, silenced=is_silenced, deliveries=deliveries[alert.episode.id])
+            found[alert.episode.id] = as_alert(
+                alert,
+                silenced=is_silenced,
+                deliveries=deliveries[alert.episode.id],
+                acknowledged_note=notes.get(alert.episode.id, ""),
+            )
         return list(found.values())
 
     def _copies(self, start_ms: int, end_ms: int, alert_id: str | None = None) -> list[Alert]:
@@ -300,6 +308,17 @@ class AlertApi:
 
 def _newest_first(found: list[Alert]) -> list[Alert]:
     return sorted(found, key=lambda alert: (alert.fired_at, alert.value), reverse=True)
+
+
+def _notes(entries: list[AuditEntry]) -> dict[str, str]:
+    """By alert, the note of the acknowledgement that stands."""
+    notes: dict[str, str] = {}
+    for entry in entries:
+        if entry.action == "unacknowledge":
+            notes.pop(entry.alert, None)
+        elif entry.action == "acknowledge":
+            notes.setdefault(entry.alert, entry.detail)
+    return notes
 
 
 def _is_id(text: str) -> bool:

@@ -1,36 +1,128 @@
-"""Removes a client or an address from the alert state."""
+"""Erases a person from the events, the state, and the state's copies in ClickHouse."""
 
-import dataclasses
+from collections import Counter
 from collections.abc import Collection
+from dataclasses import replace
 
 import msgspec
 
+from throttlewatch.alerts.evaluation.progress import load_progress, save_progress
 from throttlewatch.alerts.notify.outbox import decode_notice
-from throttlewatch.state.database import Transaction
-from throttlewatch.state.tables import actions, alerts, notices, silences
+from throttlewatch.analytics.admin.audit_copy import copy_audit, replace_copies
+from throttlewatch.analytics.admin.forget import forget, forget_in_copies
+from throttlewatch.analytics.admin.person import Person
+from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.state.database import StateDatabase, Transaction
+from throttlewatch.state.people_records import ERASED, AuditEntry
+from throttlewatch.state.tables import alerts, audit, notices, sessions, silences, tokens
 
 Top = dict[str, list[tuple[str, int]]]
 
 
-def erase(db: Transaction, values: Collection[str]) -> set[str]:
-    """Delete the alerts labelled with one of `values`, and every other mention. Returns the ids of those alerts."""
+def forget_everywhere(store: EventStore, state: StateDatabase, person: Person) -> Counter[str]:
+    """Each step comes before those that would fill it again. Returns the rows affected, by what they are."""
+    counts = forget(store, person)
+    with state.writing() as db:
+        alert_ids, silence_ids = _erase_alerts(db, person), _erase_silences(db, person)
+        entry_ids = _erase_audit(db, person, alert_ids | silence_ids)
+        _erase_notices(db, person, alert_ids | silence_ids)
+        _erase_logins(db, person)
+    copied_alerts, copied_entries = forget_in_copies(store, person)
+    replace_copies(state, store, entry_ids | copied_entries)
+    copy_audit(state, store)
+    counts.update(alerts=len(alert_ids | copied_alerts), silences=len(silence_ids), audit=len(entry_ids))
+    return counts
 
-    def without(top: Top) -> Top:
-        return {field: [entry for entry in entries if entry[0] not in values] for field, entries in top.items()}
 
-    episodes = [alert.episode for alert in alerts.everything(db)]
-    erased = {episode.id for episode in episodes if any(value in values for _, value in episode.labels)}
+def _is_in(person: Person, labels: dict[str, str]) -> bool:
+    return any(person.is_value(value) for name, value in labels.items() if name != "name" or person.is_unique)
+
+
+def _as_author(person: Person, name: str) -> str:
+    """A customer who is called `admin` or `ann` must not take an operator's name out of the record."""
+    return ERASED if person.is_unique and person.is_value(name) else name
+
+
+def _without(person: Person, top: Top) -> Top:
+    return {field: [entry for entry in entries if not person.is_value(entry[0])] for field, entries in top.items()}
+
+
+def _erase_alerts(db: Transaction, person: Person) -> set[str]:
+    stored = alerts.everything(db)
+    episodes = [alert.episode for alert in stored]
+    erased = {episode.id for episode in episodes if _is_in(person, dict(episode.labels))}
     alerts.delete(db, erased)
-    alerts.update(db, ((episode, msgspec.structs.replace(episode, top=without(episode.top))) for episode in episodes))
+    alerts.update(db, ((one, msgspec.structs.replace(one, top=_without(person, one.top))) for one in episodes))
+    for name in {alert.acknowledged_by for alert in stored}:
+        if _as_author(person, name) != name:
+            alerts.rename_acknowledger(db, name, ERASED)
+    progress = load_progress(db)
+    for rule in progress.rules.values():
+        if len(others := [one for one in rule.pending if not _is_in(person, dict(one[0]))]) < len(rule.pending):
+            rule.pending = others
+            save_progress(db, progress)
+    return erased
+
+
+def _erase_silences(db: Transaction, person: Person) -> set[str]:
+    erased = set()
+    for silence in silences.everything(db):
+        reason, author = person.erased_from(silence.reason), _as_author(person, silence.created_by)
+        if _is_in(person, silence.matchers):
+            erased.add(silence.id)
+        elif (reason, author) != (silence.reason, silence.created_by):
+            silences.rewrite(db, replace(silence, reason=reason, created_by=author))
+    silences.delete(db, erased)
+    return erased
+
+
+def _erase_audit(db: Transaction, person: Person, subjects: Collection[str]) -> set[str]:
+    """Every entry stays, so that who did what and when is still known."""
+    changed = [new for old in audit.everything(db) if (new := _erased_entry(person, old, subjects)) != old]
+    for entry in changed:
+        audit.rewrite(db, entry)
+    return {entry.id for entry in changed}
+
+
+def _erased_entry(person: Person, entry: AuditEntry, subjects: Collection[str]) -> AuditEntry:
+    """What was written about them may identify them without their name."""
+    actor = entry.actor
+    name, claimed, address = (_as_author(person, text) for text in (actor.name, actor.claimed_name, actor.address))
+    actor = replace(actor, name=name, claimed_name=claimed, address=address)
+    is_about_them = entry.subject in subjects or _is_in(person, entry.labels)
+    is_their_login = actor.name != entry.actor.name and entry.action in ("login", "login-refused")
+    return replace(
+        entry,
+        actor=actor,
+        labels={name: ERASED if _is_in(person, {name: value}) else value for name, value in entry.labels.items()},
+        detail=ERASED if entry.detail and (is_about_them or is_their_login) else person.erased_from(entry.detail),
+    )
+
+
+def _erase_notices(db: Transaction, person: Person, subjects: Collection[str]) -> None:
     for queued in notices.pending(db):
         notice = decode_notice(notices.body(db, queued.id))
-        if kept := [alert for alert in notice.alerts if set(alert.labels.values()).isdisjoint(values)]:
-            notice.total -= len(notice.alerts) - len(kept)
-            notice.alerts = [dataclasses.replace(alert, top=without(alert.top)) for alert in kept]
+        kept = [alert for alert in notice.alerts if not _is_in(person, alert.labels)]
+        notice.total -= len(notice.alerts) - len(kept)
+        notice.alerts = [
+            replace(alert, top=_without(person, alert.top), acknowledged_by=_as_author(person, alert.acknowledged_by))
+            for alert in kept
+        ]
+        notice.audit = [_erased_entry(person, entry, subjects) for entry in notice.audit]
+        if notice.alerts or notice.audit:
             notices.rewrite(db, queued.id, msgspec.json.encode(notice))
         else:
             notices.delete(db, queued.id)
-    ended = {one.id for one in silences.everything(db) if not set(one.matchers.values()).isdisjoint(values)}
-    silences.delete(db, ended)
-    actions.erase_details(db, erased | ended)
-    return erased
+
+
+def _erase_logins(db: Transaction, person: Person) -> None:
+    """Their sessions and tokens go, and so stop working."""
+    if not person.is_unique:
+        return
+    theirs = (one.id for one in sessions.everything(db) if person.is_value(one.name) or person.is_value(one.address))
+    sessions.delete(db, theirs)
+    for token in tokens.everything(db):
+        if person.is_value(token.name):
+            tokens.delete(db, token.id)
+        elif person.is_value(token.created_by):
+            tokens.update(db, token.id, created_by=ERASED)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
+from throttlewatch.state.people_records import AuditEntry
 from throttlewatch.state.records import Attempt, Episode, NoticeKind, NotSent, Outcome, StoredAlert, matchable
 from throttlewatch.times import to_time
 
@@ -60,6 +61,7 @@ class Alert:
     top: dict[str, list[tuple[str, int]]] = field(default_factory=dict)  # By client, ip, endpoint, service, policy.
     acknowledged_at: datetime | None = None
     acknowledged_by: str = ""
+    acknowledged_note: str = ""
     silenced: bool = False
     deliveries: list[Delivery] = field(default_factory=list)  # Every notice, by receiver and then oldest first.
     not_sent: NotSent = ""
@@ -105,6 +107,22 @@ class Chart:
     threshold: float
     unit: Literal["ratio", "count"]
     title: str
+
+
+@dataclass(frozen=True)
+class Action:
+    """What anyone who sees alerts may know of the audit's entries about them."""
+
+    at: datetime
+    by: str
+    action: str  # acknowledge, unacknowledge, silence or expire
+    subject: str  # The id of the alert or the silence.
+    detail: str
+
+
+def as_action(entry: AuditEntry) -> Action:
+    detail = entry.particulars if entry.action == "silence" else entry.detail
+    return Action(entry.at, entry.actor.signature, entry.action, entry.subject, detail)
 
 
 def as_alert(source: Episode | StoredAlert, **more: Any) -> Alert:

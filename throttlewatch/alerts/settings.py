@@ -20,6 +20,7 @@ from pydantic import (
 )
 
 from throttlewatch.config.durations import parse_seconds
+from throttlewatch.state.people_records import AuditAction
 from throttlewatch.state.settings import StateSettings
 from throttlewatch.times import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS
 
@@ -137,9 +138,19 @@ class Route(BaseModel):
         return match
 
 
+class AuditRoute(BaseModel):
+    """Sends the audit's entries, or those of some `actions`, to the receivers in `to`."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    to: Words = []
+    actions: Annotated[list[AuditAction], BeforeValidator(as_list)] = []
+
+
 class AlertSettings(StateSettings, BaseModel):
     receivers: dict[str, Receiver] = {}
     routes: list[Route] = []
+    audit: AuditRoute = AuditRoute()
     rules: Path | None = None
     evaluate_every: Annotated[Duration, Field(ge=100, le=MINUTE_MS)] = Field("5s", validate_default=True)
     remind_every: Duration = Field("4h", validate_default=True)
@@ -153,6 +164,16 @@ class AlertSettings(StateSettings, BaseModel):
         if unknown := sorted(named - info.data.get("receivers", dict.fromkeys(named)).keys()):
             raise ValueError(f"no receiver is named {unknown[0]}")
         return routes
+
+    @field_validator("audit")
+    @classmethod
+    def _names_fit_receivers(cls, audit: AuditRoute, info: ValidationInfo) -> AuditRoute:
+        for name in audit.to if "receivers" in info.data else ():
+            if not (receiver := info.data["receivers"].get(name)):
+                raise ValueError(f"no receiver is named {name}")
+            if receiver.alertmanager or receiver.is_pagerduty:
+                raise ValueError(f"{name} takes only alerts; send the audit to a webhook, to syslog or to a chat")
+        return audit
 
     def receivers_for(self, labels: Mapping[str, str]) -> list[str]:
         """The first route that matches decides. An alert that none matches goes to every receiver."""

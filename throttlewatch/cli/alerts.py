@@ -1,6 +1,5 @@
 """`throttlewatch alerts`."""
 
-import getpass
 import time
 import uuid
 from collections.abc import Iterator, Sequence
@@ -14,8 +13,9 @@ import click
 import msgspec
 
 from throttlewatch.alerts.records import Alert, Delivery
-from throttlewatch.cli.options import TIME, with_settings
+from throttlewatch.cli.options import TIME, record_command, with_format, with_settings
 from throttlewatch.cli.output import print_json, print_table
+from throttlewatch.state.people_records import local_actor
 from throttlewatch.text import counted, printable
 from throttlewatch.times import iso
 
@@ -24,10 +24,8 @@ if TYPE_CHECKING:
     from throttlewatch.server.settings import Settings
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
-_format = click.option(
-    "--format", "form", type=click.Choice(["table", "json"], case_sensitive=False), default="table", show_default=True
-)
-_by = click.option("--by", default=getpass.getuser, help="The name to put on record.  [default: your user name]")
+_by = click.option("--by", default="", help="A name to sign with. The audit keeps your user name beside it.")
+_note = click.option("--note", default="", help="What others should know.")
 _offline = click.option(
     "--offline", is_flag=True, help="Store it although no scheduler is running, for one that will start here."
 )
@@ -50,7 +48,7 @@ def _alert_api(settings: "Settings", offline: bool = False) -> Iterator["AlertAp
 @click.option("--from", "start", type=TIME, help="[default: the first stored event]")
 @click.option("--to", "end", type=TIME, help="[default: the last stored event]")
 @click.option("--rules", type=_FILE, help="A candidate rules file, in place of the one in the settings.")
-@_format
+@with_format
 @with_settings
 def backtest(settings: "Settings", start: datetime | None, end: datetime | None, rules: Path | None, form: str) -> None:
     """Show what the rules would have raised. Sends nothing."""
@@ -71,7 +69,7 @@ def backtest(settings: "Settings", start: datetime | None, end: datetime | None,
 
 @alerts.command("list")
 @click.option("--from", "start", type=TIME, help="Also list the alerts that have resolved since this time.")
-@_format
+@with_format
 @with_settings
 def list_(settings: "Settings", start: datetime | None, form: str) -> None:
     """List the alerts that are firing."""
@@ -92,7 +90,7 @@ def list_(settings: "Settings", start: datetime | None, form: str) -> None:
 
 @alerts.command()
 @click.argument("alert_id", metavar="ID")
-@_format
+@with_format
 @with_settings
 def show(settings: "Settings", alert_id: str, form: str) -> None:
     """Show one alert, with who was refused most and each of its notices."""
@@ -103,6 +101,7 @@ def show(settings: "Settings", alert_id: str, form: str) -> None:
         return
     facts = dict(zip(["rule", "labels", "fired_at", "resolved_at", "summary"], _row(alert), strict=True))
     facts |= {"severity": alert.severity, "runbook": alert.runbook, "acknowledged_by": alert.acknowledged_by}
+    facts |= {"acknowledged_note": alert.acknowledged_note}
     facts |= {f"top {field}": ", ".join(f"{name} ({n:,})" for name, n in top) for field, top in alert.top.items()}
     facts |= {"notes": _notes(alert), "delivery": alert.why_not_sent}
     print_table(["id", alert.id], (fact for fact in facts.items() if fact[1]))
@@ -113,7 +112,7 @@ def show(settings: "Settings", alert_id: str, form: str) -> None:
 
 
 @alerts.command()
-@_format
+@with_format
 @with_settings
 def rules(settings: "Settings", form: str) -> None:
     """List the rules in force."""
@@ -166,14 +165,44 @@ def send_test(settings: "Settings", receiver: str) -> None:
 
 @alerts.command()
 @click.argument("alert_id", metavar="ID")
+@_note
 @_by
 @_offline
 @with_settings
-def acknowledge(settings: "Settings", alert_id: str, by: str, offline: bool) -> None:
+def acknowledge(settings: "Settings", alert_id: str, note: str, by: str, offline: bool) -> None:
     """Say that an alert is being dealt with, which stops its reminders."""
     with _alert_api(settings, offline) as alert_api:
-        alert = alert_api.acknowledge(alert_id, by)
+        alert = alert_api.acknowledge(alert_id, local_actor(by), note)
     click.echo(printable(f"{alert.rule} {_pairs(alert.labels)} is acknowledged by {alert.acknowledged_by}."))
+
+
+@alerts.command()
+@click.argument("alert_id", metavar="ID")
+@_note
+@_by
+@_offline
+@with_settings
+def unacknowledge(settings: "Settings", alert_id: str, note: str, by: str, offline: bool) -> None:
+    """Undo an acknowledgement, so that reminders go out again."""
+    with _alert_api(settings, offline) as alert_api:
+        alert = alert_api.unacknowledge(alert_id, local_actor(by), note)
+    click.echo(printable(f"{alert.rule} {_pairs(alert.labels)} is no longer acknowledged."))
+
+
+@alerts.command()
+@click.argument("alert_id", metavar="ID")
+@with_settings
+def report(settings: "Settings", alert_id: str) -> None:
+    """Print an alert's incident report, as Markdown."""
+    from throttlewatch.alerts.api import AlertApi
+    from throttlewatch.alerts.report import incident_report
+    from throttlewatch.server.invitation import dashboard_url
+
+    with settings.open_store() as store:
+        alert = _found(alert_api := AlertApi(store, settings), alert_id)
+        text = incident_report(alert_api, store, alert, dashboard_url(settings), datetime.now(UTC))
+        record_command(alert_api.state, "export", "exported the incident report", alert=alert.id)
+    click.echo(text.encode(), nl=False)
 
 
 @alerts.command()
@@ -198,7 +227,7 @@ def silence(
         if is_id:
             alert = _found(alert_api, matchers[0])
             labels = {"rule": alert.rule} | alert.labels
-        made = alert_api.silence(labels, duration, reason, by)
+        made = alert_api.silence(labels, duration, reason, local_actor(by))
         covered = sum(made.covers(alert.all_labels) for alert in alert_api.firing())
     click.echo(made.id)
     click.echo(f"Silenced until {iso(made.expires_at)}. Firing alerts that it matches: {covered:,}.", err=True)
@@ -206,7 +235,7 @@ def silence(
 
 @alerts.command()
 @click.option("--expired", is_flag=True, help="Include past silences.")
-@_format
+@with_format
 @with_settings
 def silences(settings: "Settings", expired: bool, form: str) -> None:
     """List the silences in force."""
@@ -222,12 +251,12 @@ def silences(settings: "Settings", expired: bool, form: str) -> None:
 def expire(settings: "Settings", silence_id: str, by: str, offline: bool) -> None:
     """End a silence now."""
     with _alert_api(settings, offline) as alert_api:
-        alert_api.expire_silence(silence_id, by)
+        alert_api.expire_silence(silence_id, local_actor(by))
     click.echo(f"The silence {silence_id} has ended.")
 
 
 @alerts.command()
-@_format
+@with_format
 @with_settings
 def actions(settings: "Settings", form: str) -> None:
     """Show who acknowledged and silenced what."""

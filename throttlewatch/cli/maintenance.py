@@ -1,18 +1,23 @@
 """`forget`, `backup` and `restore`."""
 
 import ipaddress
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.cli.options import with_settings
+from throttlewatch.cli.options import record_command, with_settings
 from throttlewatch.cli.output import print_table
+from throttlewatch.text import printable
 
 if TYPE_CHECKING:
+    from throttlewatch.analytics.admin.person import Address
     from throttlewatch.analytics.engine.store import EventStore
     from throttlewatch.server.settings import Settings
+
+_ALL_OF_IPV4 = ipaddress.IPv6Network("::ffff:0:0/96")
 
 
 @click.command()
@@ -21,20 +26,22 @@ if TYPE_CHECKING:
 @with_settings
 def forget(settings: "Settings", client: str | None, ip: str | None) -> None:
     """Erase one client's or one address's rows, for good."""
-    from throttlewatch.alerts.api import AlertApi
-    from throttlewatch.analytics.admin import forget as erasing
-    from throttlewatch.events import clip
-    from throttlewatch.text import fold
+    from throttlewatch.alerts.erasure import forget_everywhere
+    from throttlewatch.analytics.admin.forget import name_as_stored, purge
+    from throttlewatch.analytics.admin.person import Name
 
     if (client is None) == (ip is None) or not (client or ip or "").strip():
         raise click.UsageError("give either --client or --ip")
-    names, prefixes = _spellings(ip) if ip else ([clip(client or "")], [])
-    with _open_existing(settings) as store:
-        counts = erasing.forget(store, names, [*prefixes, *(clip(fold(name)) for name in names)])
-        alert_api = AlertApi(store, settings)
-        counts["alerts"] = sum(alert_api.forget(name) for name in [*names, *prefixes])
-        if not erasing.purge(store):
+    address = _address(ip) if ip else None
+    with _open_existing(settings) as store, settings.open_state() as state:
+        person = address or name_as_stored(store, client or "")
+        record_command(state, "forget", f"erased {'an address' if ip else 'a name'}")
+        counts = forget_everywhere(store, state, person)
+        if not purge(store):
             click.echo("ClickHouse has yet to remove the files that held these rows; it does so by itself.", err=True)
+    if isinstance(person, Name) and person.others:
+        others = printable(", ".join(sorted(person.others)))
+        click.echo(f"Client ids that are spelt otherwise are other clients, and stay: {others}", err=True)
     print_table(["erased from", "rows"], counts.items())
 
 
@@ -46,6 +53,7 @@ def backup(settings: "Settings", file: Path) -> None:
     from throttlewatch.analytics.admin.backup import backup
 
     with _open_existing(settings) as store, settings.open_state() as state:
+        record_command(state, "export", "made a backup", str(file.absolute()))
         print_table(["table", "rows"], sorted(backup(store, file, state).items()))
 
 
@@ -70,17 +78,15 @@ def _open_existing(settings: "Settings") -> "EventStore":
     return settings.open_store()
 
 
-def _spellings(text: str) -> tuple[list[str], list[str]]:
-    """How events may spell an address, and the IPv6 prefixes under which policies usually count it."""
+def _address(text: str) -> "Address":
+    from throttlewatch.analytics.admin.person import SHORTEST_IPV6_PREFIX, Address
+
     text = text.strip()
-    try:
-        if "/" in text:
-            return [str(ipaddress.IPv6Network(text))], []
-        address = ipaddress.ip_address(text.strip("[]"))
-    except ValueError:
-        raise click.BadParameter(
-            "expected an address such as 203.0.113.7, or an IPv6 prefix", param_hint="--ip"
-        ) from None
-    address = getattr(address, "ipv4_mapped", None) or address
-    prefixes = [str(ipaddress.ip_network(f"{address}/64", strict=False))] if address.version == 6 else []
-    return list({text, str(address)}), prefixes
+    with suppress(ValueError):
+        if "/" not in text:
+            address = ipaddress.ip_address(text.strip("[]").partition("%")[0])
+            return Address(ipaddress.ip_network(getattr(address, "ipv4_mapped", None) or address))
+        prefix = ipaddress.IPv6Network(text)
+        if prefix.prefixlen >= SHORTEST_IPV6_PREFIX and not prefix.overlaps(_ALL_OF_IPV4):
+            return Address(prefix)
+    raise click.BadParameter("expected an address such as 203.0.113.7, or an IPv6 prefix", param_hint="--ip")

@@ -5,9 +5,13 @@ import re
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+
+if TYPE_CHECKING:
+    from throttlewatch.state.database import StateDatabase
+    from throttlewatch.state.people_records import AuditAction
 
 _EARLIEST_YEAR = 1900  # That ClickHouse can hold.
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
@@ -32,6 +36,9 @@ class _Time(click.ParamType[datetime]):
 
 
 TIME = _Time()
+with_format = click.option(
+    "--format", "form", type=click.Choice(["table", "json"], case_sensitive=False), default="table", show_default=True
+)
 
 
 def service_name(context: click.Context, parameter: click.Parameter, name: str | None) -> str | None:
@@ -53,3 +60,14 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
         command(load_settings(config, data), **options)
 
     return wrapper
+
+
+def record_command(
+    state: "StateDatabase", action: "AuditAction", summary: str, detail: str = "", alert: str = ""
+) -> None:
+    """Add to the audit what whoever runs this command is about to do."""
+    from throttlewatch.state.people_records import AuditEntry, local_actor
+    from throttlewatch.state.tables import audit
+
+    with state.writing() as db:
+        audit.add(db, AuditEntry(datetime.now(UTC), local_actor(), action, summary, alert=alert, detail=detail))

@@ -9,7 +9,7 @@ from throttlewatch.cli.options import with_settings
 from throttlewatch.server import PARTS
 
 if TYPE_CHECKING:
-    from throttlewatch.server.access import Tokens
+    from throttlewatch.server.people.tokens import Tokens
     from throttlewatch.server.settings import Settings
 
 
@@ -20,28 +20,31 @@ if TYPE_CHECKING:
 @with_settings
 def serve(settings: "Settings", host: str, port: int, only: tuple[str, ...]) -> None:
     """Run ingest, alerts and the dashboard, until SIGINT or SIGTERM."""
-    from throttlewatch.server.access import load_tokens
-    from throttlewatch.server.log_format import configure_logging
+    from throttlewatch.server.log_format import configure_logging, secrets_in
+    from throttlewatch.server.people.tokens import load_tokens
     from throttlewatch.server.signals import stop_on_signal
     from throttlewatch.server.wiring import listen, pipeline, url_of
 
-    configure_logging()
     stop = stop_on_signal()
     tokens = load_tokens(settings.data, must_be_set=bool(only))
+    configure_logging(secrets=[tokens.ingest, tokens.viewer, tokens.admin, *secrets_in(settings)])
     parts = only or PARTS
     with listen(host, port) as listener, settings.open_store() as store:
         url = url_of(listener)
         with pipeline(store, settings, tokens, parts, listener):
-            click.echo(_greeting(url, tokens, parts), err=True)
+            click.echo(_greeting(settings, url, tokens, parts), err=True)
             stop.wait()
 
 
-def _greeting(url: str, tokens: "Tokens", parts: tuple[str, ...]) -> str:
-    """A token that came from the environment is never printed."""
+def _greeting(settings: "Settings", url: str, tokens: "Tokens", parts: tuple[str, ...]) -> str:
+    """It holds no token, since it is often kept in a log."""
+    from throttlewatch.server.invitation import invite
+
     lines = [f"Throttlewatch is running {', '.join(parts)} at {url}"]
     if "dashboard" in parts:
-        link = tokens.login_link(url) if "admin" in tokens.files else f"{url}/login, with the viewer or admin token"
-        lines.append(f"Log in: {link}")
+        given = click.get_current_context().params
+        options = [part for name in ("config", "data") if given[name] for part in (f"--{name}", str(given[name]))]
+        lines.append(invite(settings, url, shlex.join(["throttlewatch", "login", *options])))
     if "ingest" in parts:
         lines.append(f"To send events, put `events: {url}` in the application's policy file, and start it with")
         file = tokens.files.get("ingest")

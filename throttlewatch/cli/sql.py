@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.cli.options import with_settings
+from throttlewatch.cli.options import record_command, with_settings
 
 if TYPE_CHECKING:
     from throttlewatch.server.settings import Settings
@@ -23,14 +23,18 @@ def sql(settings: "Settings", query: str, form: str) -> None:
     """Run one read-only SQL query. With - as QUERY, it is read from standard input."""
     from throttlewatch.analytics.user_sql.errors import place_of
     from throttlewatch.analytics.user_sql.export import to_csv
-    from throttlewatch.analytics.user_sql.guard import MAX_QUERY_BYTES, QueryRefused, run_query
+    from throttlewatch.analytics.user_sql.guard import MAX_QUERY_BYTES, QueryRefused, run_query, tables_for
     from throttlewatch.cli.output import print_json, print_table
+    from throttlewatch.state.people_records import local_actor
 
     if query == "-":
         query = sys.stdin.buffer.read(MAX_QUERY_BYTES + 1).decode(errors="surrogateescape")
     with settings.read_store() as store:
+        if settings.has_store:
+            with settings.open_state() as state:
+                record_command(state, "query", "ran a query", query)
         try:
-            result = run_query(store, query, max_rows=MAX_ROWS, seconds=MAX_SECONDS)
+            result = run_query(store, query, tables=tables_for(local_actor()), max_rows=MAX_ROWS, seconds=MAX_SECONDS)
         except QueryRefused as error:
             if place := place_of(error, query):
                 raise ThrottlewatchError(f"line {place.line}, column {place.column}: {error}") from None

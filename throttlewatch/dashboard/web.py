@@ -1,6 +1,6 @@
 """What routes are made of: their dependencies, pages, panels and downloads."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -9,14 +9,19 @@ from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from throttlewatch import ThrottlewatchError
 from throttlewatch.alerts.api import AlertApi
 from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.queries.pages import coverage
 from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS
 from throttlewatch.dashboard import assets, figures, formatting
 from throttlewatch.dashboard.view import CurrentView, View, around, between
+from throttlewatch.state.database import StateDatabase
+from throttlewatch.state.people_records import Actor, Role
 
+Body = TypeVar("Body", bound=msgspec.Struct)
 Data = TypeVar("Data", bound=Callable[..., dict[str, Any]])
+_LONGEST_BODY_BYTES = 64 * 1024
 _LONGEST_JUMP_SECONDS = 31 * DAY_SECONDS
 
 templates = Environment(
@@ -38,14 +43,32 @@ async def _alert_api(request: Request) -> Any:
     return request.app.state.alert_api
 
 
-async def _admin(request: Request) -> None:
-    await request.app.state.access.require("admin")(request)
+async def _state(request: Request) -> Any:
+    return request.app.state.alert_api.state
+
+
+def _requiring(role: Role) -> Callable[[Request], Awaitable[Any]]:
+    async def actor(request: Request) -> Any:
+        return await request.app.state.access.require(role)(request)
+
+    return actor
+
+
+async def _raw_body(request: Request) -> bytes:
+    return await read_body(request, _LONGEST_BODY_BYTES)
 
 
 CurrentStore = Annotated[EventStore, Depends(_store)]
 CurrentAlertApi = Annotated[AlertApi, Depends(_alert_api)]
+CurrentState = Annotated[StateDatabase, Depends(_state)]
 Limit = Annotated[int, Query(ge=1, le=1000)]
-ADMIN_ONLY = [Depends(_admin)]
+RawBody = Annotated[bytes, Depends(_raw_body)]
+
+# Each admits that role and those above it, and gives who is asking.
+Viewer = Annotated[Actor, Depends(_requiring("viewer"))]
+Responder = Annotated[Actor, Depends(_requiring("responder"))]
+Admin = Annotated[Actor, Depends(_requiring("admin"))]
+ADMIN_ONLY = [Depends(_requiring("admin"))]
 
 
 def render(request: Request, template: str, view: View | None, status: int = 200, **context: Any) -> HTMLResponse:
@@ -53,7 +76,7 @@ def render(request: Request, template: str, view: View | None, status: int = 200
         context,
         view=view,
         path=request.url.path,
-        role=getattr(request.state, "role", None),
+        actor=getattr(request.state, "actor", None),
         csrf_token=request.app.state.access.csrf_token(request),
         theme=request.cookies.get("theme", ""),
         origin=str(request.base_url).rstrip("/"),
@@ -119,3 +142,10 @@ async def read_body(request: Request, most_bytes: int) -> bytes:
         if len(body) > most_bytes:
             raise HTTPException(413, f"the body is larger than the limit of {most_bytes // 1024} KiB")
     return bytes(body)
+
+
+def decode_body(body: bytes, kind: type[Body]) -> Body:
+    try:
+        return msgspec.json.decode(body or b"{}", type=kind)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise ThrottlewatchError(f"the body: {error}") from None

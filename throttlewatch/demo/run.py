@@ -2,6 +2,7 @@
 
 import http.client
 import os
+import shlex
 import tempfile
 import threading
 import time
@@ -18,8 +19,9 @@ from throttlewatch.limiter.core import SimulatedLimiter
 from throttlewatch.limiter.policies.schema import load_config
 from throttlewatch.replay.storing import replay_sink
 from throttlewatch.server import PARTS
-from throttlewatch.server.access import load_tokens
+from throttlewatch.server.invitation import invite
 from throttlewatch.server.log_format import configure_logging
+from throttlewatch.server.people.tokens import load_tokens
 from throttlewatch.server.settings import Settings
 from throttlewatch.server.signals import stop_on_signal
 from throttlewatch.server.wiring import listen, pipeline, serving, url_of
@@ -53,12 +55,15 @@ def everything(port: int) -> None:
         os.environ["THROTTLEWATCH_INGEST_TOKEN"] = tokens.ingest
         os.environ["THROTTLEWATCH_SPOOL_DIR"] = str(store.data / "spool")
 
-        def invite() -> None:
-            click.echo("The shop is under attack. Watch it here, and stop with Ctrl-C:", err=True)
-            click.echo(tokens.login_link(url, "/?range=24h"))
+        settings, page = Settings(data=store.data), "/?range=24h"
+        login = shlex.join(["throttlewatch", "login", "--config", os.devnull, "--data", directory, "--page", page])
 
-        with pipeline(store, Settings(data=store.data), tokens, PARTS, listener):
-            _run_shop(0, start, stop, invite)
+        def announce() -> None:
+            click.echo(f"The shop is under attack. Watch it at {url}, and stop with Ctrl-C.", err=True)
+            click.echo(invite(settings, url, login, page), err=True)
+
+        with pipeline(store, settings, tokens, PARTS, listener):
+            _run_shop(0, start, stop, announce)
 
 
 def shop_alone(port: int) -> None:

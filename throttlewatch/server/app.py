@@ -15,7 +15,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from throttlewatch import ThrottlewatchError
 from throttlewatch.analytics.engine.store import StoreError
 from throttlewatch.analytics.user_sql.guard import QueryBusy
-from throttlewatch.server.access import Access, Tokens
+from throttlewatch.server.people.access import Access
+from throttlewatch.server.people.sessions import Sessions
+from throttlewatch.state import StateUnavailable
 
 _HEADERS = {
     # Plotly styles its charts inline.
@@ -39,7 +41,7 @@ class HttpError:
             return cls(cause.status_code, cause.detail, cause.headers)
         if isinstance(cause, RequestValidationError):
             return cls(400, "; ".join(f"`{problem['loc'][-1]}`: {problem['msg']}" for problem in cause.errors()))
-        if isinstance(cause, StoreError | QueryBusy):
+        if isinstance(cause, StoreError | QueryBusy | StateUnavailable):
             return cls(503, str(cause), {"Retry-After": "5"})
         return cls(400, str(cause))
 
@@ -52,13 +54,13 @@ async def _error_as_json(request: Request, cause: Exception) -> Response:
 
 
 def create_app(
-    tokens: Tokens,
+    sessions: Sessions,
     clock: Callable[[], float] = time.time,
     on_error: Callable[[Request, Exception], Awaitable[Response]] = _error_as_json,
 ) -> FastAPI:
     """Routers that are added later check their callers with `app.state.access`."""
     app = FastAPI(openapi_url=None)
-    app.state.access, app.state.clock = Access(tokens, clock), clock
+    app.state.access, app.state.clock = Access(sessions), clock
     app.add_middleware(_SafeHeaders)
     for failure in (HTTPException, RequestValidationError, ThrottlewatchError):
         app.add_exception_handler(failure, on_error)

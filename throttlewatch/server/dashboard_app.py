@@ -9,19 +9,23 @@ from urllib.parse import urlencode
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import RedirectResponse
 
-from throttlewatch.alerts.api import AlertApi, NotFound
+from throttlewatch import NotFound
+from throttlewatch.alerts.api import AlertApi
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.dashboard import assets
-from throttlewatch.dashboard.routes import alerts, clickhouse, events, health, offenders, overview, sql, tuning
+from throttlewatch.dashboard.routes import alerts, audit, clickhouse, events, health, offenders, overview, sql, tuning
 from throttlewatch.dashboard.web import render
 from throttlewatch.health.monitor import Monitor
 from throttlewatch.health.readiness import Readiness
-from throttlewatch.overrides.settings import OverrideSettings
-from throttlewatch.server import login
-from throttlewatch.server.access import Access, Tokens
 from throttlewatch.server.app import HttpError, create_app
+from throttlewatch.server.people import login, management
+from throttlewatch.server.people.access import Access
+from throttlewatch.server.people.exports import AuditExports
+from throttlewatch.server.people.sessions import Sessions
+from throttlewatch.server.people.tokens import Tokens
+from throttlewatch.server.settings import Settings
 
-ROUTERS = (overview.router, offenders.router, events.router, alerts.router, tuning.router, sql.router, health.router)
+PAGES = (overview, offenders, events, alerts, tuning, sql, health, audit)
 
 MAX_PAGE_REQUESTS = 12
 """Requests for pages and panels served at once. The rest wait without a thread, which leaves threads for ingest."""
@@ -30,23 +34,25 @@ MAX_PAGE_REQUESTS = 12
 def create_dashboard_app(
     store: EventStore,
     alert_api: AlertApi,
-    settings: OverrideSettings,
+    settings: Settings,
     tokens: Tokens,
     *,
     clock: Callable[[], float] = time.time,
 ) -> FastAPI:
-    app = create_app(tokens, clock, _error_page)
+    sessions = Sessions(alert_api.state, tokens, settings.oidc, clock)
+    app = create_app(sessions, clock, _error_page)
+    app.add_middleware(AuditExports, access=app.state.access)
     app.state.store, app.state.alert_api, app.state.settings = store, alert_api, settings
     # Replaced by whoever runs a monitor.
     app.state.readiness = Readiness(Monitor(store, "dashboard", ["dashboard"], {}, clock=clock))
     app.include_router(assets.router)
     app.include_router(clickhouse.router())
-    app.include_router(login.router(app.state.access, clock))
-    app.include_router(_private_routes(app.state.access))
+    app.include_router(login.router(app.state.access, settings.oidc, settings.public_url, clock))
+    app.include_router(_private_routes(app.state.access, management.router(sessions, settings.oidc)))
     return app
 
 
-def _private_routes(access: Access) -> APIRouter:
+def _private_routes(access: Access, people: APIRouter) -> APIRouter:
     readers = asyncio.Semaphore(MAX_PAGE_REQUESTS)
 
     async def take_turn() -> AsyncIterator[None]:
@@ -54,15 +60,8 @@ def _private_routes(access: Access) -> APIRouter:
             yield
 
     private = APIRouter(dependencies=[Depends(access.require("viewer")), Depends(take_turn)])
-    for router in ROUTERS:
+    for router in (*(page.router for page in PAGES), people):
         private.include_router(router)
-
-    @private.post("/logout")
-    async def log_out() -> Response:
-        response = Response(status_code=204)
-        response.delete_cookie(access.cookie, httponly=True)
-        return response
-
     return private
 
 

@@ -17,6 +17,7 @@ from throttlewatch.config.yaml_file import ConfigError, YamlFile, read_yaml
 from throttlewatch.health.settings import HealthSettings
 from throttlewatch.ingest.settings import IngestSettings
 from throttlewatch.overrides.settings import OverrideSettings
+from throttlewatch.server.people.settings import PeopleSettings
 from throttlewatch.text import printable
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 DEFAULT_FILE = Path("throttlewatch.yaml")
 
 
-class Settings(IngestSettings, HealthSettings, AlertSettings, OverrideSettings, BaseSettings):
+class Settings(IngestSettings, HealthSettings, AlertSettings, OverrideSettings, PeopleSettings, BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix="THROTTLEWATCH_", env_nested_delimiter="__", env_ignore_empty=True, extra="forbid"
     )
@@ -55,6 +56,12 @@ class Settings(IngestSettings, HealthSettings, AlertSettings, OverrideSettings, 
     @property
     def has_store(self) -> bool:
         return bool(self.clickhouse) or (self.data / "clickhouse").is_dir()
+
+    @property
+    def has_state(self) -> bool:
+        from throttlewatch.state.database import SQLITE_FILE
+
+        return bool(self.state) or (self.data / SQLITE_FILE).exists()
 
     @contextmanager
     def read_store(self) -> Iterator["EventStore"]:

@@ -17,8 +17,10 @@ from throttlewatch.analytics.engine.store import EventStore, StoreUnavailable
 from throttlewatch.health.monitor import Monitor, Prober
 from throttlewatch.health.readiness import Readiness
 from throttlewatch.server import metrics, readyz
-from throttlewatch.server.access import Tokens
 from throttlewatch.server.app import create_app
+from throttlewatch.server.people.audit_copier import AuditCopier
+from throttlewatch.server.people.sessions import Sessions
+from throttlewatch.server.people.tokens import Tokens
 from throttlewatch.server.settings import Settings
 
 log = logging.getLogger("throttlewatch")
@@ -101,9 +103,11 @@ def pipeline(
 
         app = create_dashboard_app(store, alert_api, settings, tokens, clock=clock)
     else:
-        app = create_app(tokens, clock)
+        app = create_app(
+            Sessions(alert_api.state if alert_api else settings.open_state_in(store.data), tokens, None, clock), clock
+        )
     require = app.state.access.require
-    services: list[Service] = []
+    services: list[Service] = [AuditCopier(alert_api.state, store)] if alert_api else []
     probers: dict[str, Prober] = {}
     if "ingest" in parts:
         from throttlewatch.ingest.service import IngestService

@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from throttlewatch.text import fold
+
 Labels = tuple[tuple[str, str], ...]
 NoticeKind = Literal["firing", "reminder", "resolved"]
 Outcome = Literal["delivered", "failed", "held", "skipped"]
@@ -98,15 +100,8 @@ class Silence:
     expires_at: datetime
 
     def covers(self, labels: dict[str, str]) -> bool:
-        return self.matchers.items() <= labels.items()
-
-
-@dataclass(frozen=True)
-class Action:
-    """An entry in the record of what people did."""
-
-    at: datetime
-    by: str
-    action: str  # acknowledge, silence or expire
-    subject: str  # The id of the alert or the silence.
-    detail: str
+        """Events hold a user's name in one spelling, which a matcher need not have."""
+        return all(
+            labels.get(name) in ((value, fold(value)) if name in ("client", "user", "target") else (value,))
+            for name, value in self.matchers.items()
+        )

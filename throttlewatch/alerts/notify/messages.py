@@ -1,7 +1,9 @@
 """A notice, and the forms in which receivers take it. No I/O."""
 
 import re
+from collections.abc import Mapping
 from datetime import datetime, timedelta
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -9,6 +11,7 @@ from urllib.parse import quote, urlencode
 import msgspec
 
 from throttlewatch.alerts.records import Alert
+from throttlewatch.state.people_records import AuditEntry
 from throttlewatch.state.records import NoticeKind
 from throttlewatch.times import iso, to_milliseconds
 
@@ -40,6 +43,7 @@ class Notice(msgspec.Struct):
     alerts: list[Alert]
     total: int
     incident: str = ""  # For PagerDuty. The notices of 0.1.0 have none: theirs is the rule's one incident.
+    audit: list[AuditEntry] = []  # A notice of the audit has these, and no alerts.
 
     @property
     def status(self) -> str:
@@ -177,9 +181,6 @@ def alertmanager(notice: Notice, public_url: str, expires_at: datetime) -> list[
 
 def cef(notice: Notice, public_url: str, host: str, now: datetime) -> list[str]:
     """An RFC 5424 syslog message for each alert, holding an event in ArcSight's Common Event Format."""
-    ours = f"Throttlewatch|Throttlewatch|{version('throttlewatch')}"
-    level, weight = {"info": (6, 3), "warning": (4, 6), "critical": (2, 9)}[notice.severity]
-    local0 = 16 * 8
     lines = []
     for alert in notice.alerts:
         address = alert.labels.get("ip", "")
@@ -202,12 +203,23 @@ def cef(notice: Notice, public_url: str, host: str, now: datetime) -> list[str]:
         }
         for number, (name, value) in enumerate(custom.items(), 1):
             fields |= {f"cs{number}Label": name, f"cs{number}": value} if value else {}
-        extension = " ".join(f"{name}={_cef_value(str(value))}" for name, value in fields.items() if value)
-        lines.append(
-            f"<{local0 + level}>1 {iso(now)} {host} throttlewatch - - - "
-            f"CEF:0|{ours}|{notice.rule}|{notice.rule} {notice.status}|{weight}|{extension}"
-        )
+        lines.append(cef_line(notice.rule, f"{notice.rule} {notice.status}", notice.severity, fields, host, now))
     return lines
+
+
+def cef_line(kind: str, name: str, severity: str, fields: Mapping[str, object], host: str, now: datetime) -> str:
+    level, weight = {"info": (6, 3), "warning": (4, 6), "critical": (2, 9)}[severity]
+    local0 = 16 * 8
+    extension = " ".join(f"{field}={_cef_value(str(value))}" for field, value in fields.items() if value)
+    return (
+        f"<{local0 + level}>1 {iso(now)} {host} throttlewatch - - - "
+        f"CEF:0|Throttlewatch|Throttlewatch|{_version()}|{kind}|{name}|{weight}|{extension}"
+    )
+
+
+@cache
+def _version() -> str:
+    return version("throttlewatch")
 
 
 def _cef_value(value: str) -> str:

@@ -1,6 +1,8 @@
 """Puts notices into the state database, where they stay until a sender has dealt with them."""
 
+import uuid
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import msgspec
@@ -9,12 +11,18 @@ from throttlewatch.alerts.notify import planning
 from throttlewatch.alerts.notify.messages import Notice
 from throttlewatch.alerts.records import Alert, as_alert
 from throttlewatch.alerts.settings import AlertSettings, Receiver
+from throttlewatch.events import clip
 from throttlewatch.state.database import Transaction
 from throttlewatch.state.records import StoredAlert, StoredNotice
-from throttlewatch.state.tables import alerts, notices, silences
+from throttlewatch.state.schema import in_batches
+from throttlewatch.state.tables import alerts, audit, notices, silences
 from throttlewatch.times import HOUR_MS, to_time
 
 LISTED_ALERTS = 50
+AUDIT_QUEUE = "the audit"
+"""In place of a rule's name, which has no space."""
+
+_AUDIT_ENTRIES_A_PASS, _LONGEST_AUDIT_DETAIL = 5000, 4096
 
 decode_notice = msgspec.json.Decoder(Notice).decode
 
@@ -51,11 +59,26 @@ def enqueue(db: Transaction, settings: AlertSettings, rules: Sequence[Described]
             key, name, rule, descriptions.get(rule, ""), kind, listed(group, receiver), len(group), incident
         )
         add(db, notice, now_ms, alert_ids, late)
+    _enqueue_audit(db, settings, now_ms)
     for queued in notices.pending(db):
         if queued.receiver not in settings.receivers:
             notices.finish(
                 db, queued.id, "failed", queued.attempts, now_ms, "the receiver was removed from the settings"
             )
+
+
+def _enqueue_audit(db: Transaction, settings: AlertSettings, now_ms: int) -> None:
+    """Notices stay small enough for any receiver, since one that is refused for its size is given up."""
+    entries, route = audit.not_yet(db, "routed", _AUDIT_ENTRIES_A_PASS), settings.audit
+    audit.mark(db, "routed", entries)
+    wanted = [
+        replace(entry, detail=clip(entry.detail, _LONGEST_AUDIT_DETAIL))
+        for entry in entries
+        if entry.action in route.actions or not route.actions
+    ]
+    for name in dict.fromkeys(route.to):
+        for batch in in_batches(wanted, 5 if settings.receivers[name].apprise else 50):
+            add(db, Notice(str(uuid.uuid4()), name, AUDIT_QUEUE, "", "firing", [], len(batch), audit=batch), now_ms)
 
 
 def add(db: Transaction, notice: Notice, now_ms: int, alert_ids: Sequence[str] = (), late: bool = False) -> None:

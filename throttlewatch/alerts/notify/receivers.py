@@ -23,7 +23,7 @@ from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.alerts.notify import messages
+from throttlewatch.alerts.notify import audit_messages, messages
 from throttlewatch.alerts.notify.messages import Notice
 from throttlewatch.alerts.settings import Receiver
 from throttlewatch.times import SECOND_MS, to_time
@@ -65,7 +65,8 @@ def send(receiver: Receiver, notice: Notice, public_url: str, now_ms: int) -> No
     """Returns once the receiver has taken the notice, and raises `DeliveryError` otherwise."""
     with _discreetly():
         if receiver.webhook:
-            body = msgspec.json.encode(messages.webhook(notice, public_url))
+            payload = audit_messages.webhook(notice.audit) if notice.audit else messages.webhook(notice, public_url)
+            body = msgspec.json.encode(payload)
             headers = {"Idempotency-Key": notice.key}
             if receiver.secret:
                 signed = b"%d.%b" % (now_ms // SECOND_MS, body)
@@ -78,7 +79,10 @@ def send(receiver: Receiver, notice: Notice, public_url: str, now_ms: int) -> No
             alerts = messages.alertmanager(notice, public_url, to_time(now_ms) + ALERTMANAGER_EXPIRY)
             _post(receiver, url, msgspec.json.encode(alerts), {})
         elif receiver.syslog:
-            lines = messages.cef(notice, public_url, socket.gethostname(), to_time(now_ms))
+            sender = socket.gethostname(), to_time(now_ms)
+            lines = (
+                audit_messages.cef(notice.audit, *sender) if notice.audit else messages.cef(notice, public_url, *sender)
+            )
             _syslog(receiver.syslog, [line.encode() for line in lines], receiver.timeout / SECOND_MS)
         else:
             _notify(receiver, notice, public_url)
@@ -174,12 +178,14 @@ def _notify(receiver: Receiver, notice: Notice, public_url: str) -> None:
     if isinstance(service, NotifyPagerDuty):
         parts = [notice.incident and service.dedup, "throttlewatch", notice.rule, notice.incident]
         service.action, service.dedup = "map", "/".join(filter(None, parts))
+    if notice.audit:
+        title, body, tone = audit_messages.title(notice.audit), audit_messages.text(notice.audit, public_url), "info"
+    else:
+        title, body = messages.title(notice), messages.text(notice, public_url)
+        tone = "resolved" if notice.kind == "resolved" else notice.severity
     with http_responses() as responses:
         taken = apprise.Apprise(service).notify(
-            title=messages.title(notice),
-            body=messages.text(notice, public_url),
-            notify_type=_NOTIFY_TYPES["resolved" if notice.kind == "resolved" else notice.severity],
-            body_format=apprise.NotifyFormat.TEXT,
+            title=title, body=body, notify_type=_NOTIFY_TYPES[tone], body_format=apprise.NotifyFormat.TEXT
         )
     if not taken:
         for response in reversed(responses):

@@ -1,78 +1,114 @@
 """Erases one person from every table. Counts that name nobody, the snapshots, stay."""
 
-import json
-import re
 import time
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Mapping
 
+from throttlewatch.analytics.admin.person import Name, Person
 from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.analytics.user_sql.sandbox.snapshots import remaining_snapshots
 from throttlewatch.analytics.writing.identities import string_literal
 from throttlewatch.analytics.writing.maintenance import delete_rows, mutate
+from throttlewatch.events import clip
+from throttlewatch.state.people_records import ERASED
 
 _PURGE_SECONDS = 60
+_TABLES = ("rejections", "attempts", "demand", "dead_letters", "log_refusals", "alert_versions", "audit_entries")
+_KEY_PART, _ESCAPED = string_literal(r"(?:\\.|[^|\\])+"), string_literal(r"\\(.)")
 
 
-def forget(store: EventStore, names: Collection[str], keys: Collection[str] = ()) -> dict[str, int]:
-    """Erase a client or an address, given as all its `names`. `keys` are further spellings in policies' keys.
+def name_as_stored(store: EventStore, text: str) -> Name:
+    """Client ids are compared exactly, so another spelling of one is another client, unless it is an e-mail address."""
+    name = Name(text)
+    if name.is_unique:
+        return name
+    alike = f"SELECT DISTINCT client FROM rejections WHERE client_kind = 'client' AND {name.is_value_sql('client')}"
+    return Name(text, frozenset(client for (client,) in store.query(alike)) - {clip(text), clip(text.strip())})
 
-    The person's own rejections are deleted. Where they are only mentioned, as another's target or in a forwarding
-    header, that field is blanked and the row still counts. Returns the rows affected, by what was done.
+
+def forget(store: EventStore, person: Person) -> Counter[str]:
+    """Delete the person's own rows. Returns the rows affected, by what was done.
+
+    Where they are only mentioned, as another's target or in a forwarding header, that field is blanked and the row
+    still counts. Attempts on their account are their own, since their logins are among those.
     """
-    listed = f"[{', '.join(map(string_literal, names))}]"
-    parts = f"[{', '.join(map(string_literal, _key_parts({*names, *keys})))}]"
-    spellings = {*names, *(json.dumps(name, ensure_ascii=only)[1:-1] for name in names for only in (True, False))}
-    pattern = string_literal(rf"(?i)(^|[^\w.@-])({'|'.join(map(_escape, spellings))})($|[^\w.@-])")
-    counts = {"rejections": delete_rows(store, "rejections", f"hasAny({listed}, [client, user, ip])")}
+    counts: Counter[str] = Counter()
+    counts["rejections"] = delete_rows(store, "rejections", person.owns_row_sql(["client", "user", "ip"]))
+    counts["attempts"] = delete_rows(store, "attempts", person.owns_row_sql(["client", "user", "ip", "target"]))
 
-    mentions = {
-        "target": f"has({parts}, lowerUTF8(trimBoth(target)))",
-        # Addresses that share an IPv6 prefix keep it as their own key.
-        "key": f"arrayExists(part -> part != client AND {_holds_part('key')}, {parts})",
-        "forwarded_for": f"match(forwarded_for, {pattern})",
+    in_labels = f"arrayExists(label -> {person.is_value_sql('label')}, mapValues(labels))"
+    anywhere = {
+        "forwarded_for": (person.is_in_text_sql("forwarded_for"), "''"),
+        "labels": (in_labels, f"mapFilter((name, label) -> NOT {person.is_value_sql('label')}, labels)"),
     }
-    blanked = ", ".join(f"{column} = if({found}, '', {column})" for column, found in mentions.items())
-    counts["mentions"] = _update(store, "rejections", blanked, " OR ".join(f"({each})" for each in mentions.values()))
+    in_rejections = {
+        "target": (person.is_value_sql("target"), "''"),
+        # Addresses that share an IPv6 prefix keep it as their own key.
+        "key": (f"arrayExists(part -> part != client AND {person.is_value_sql('part')}, {_parts('key')})", "''"),
+    }
+    counts["mentions"] = _update(store, "rejections", anywhere | in_rejections) + _update(store, "attempts", anywhere)
 
-    # A long key is cut, and ends in an ellipsis and a digest.
-    cut_part = "extract(lowerUTF8(k), '([^|]{8,})…[0-9a-f]{16}$')"
-    theirs = f"arrayExists(part -> {_holds_part('k')} OR ({cut_part} != '' AND startsWith(part, {cut_part})), {parts})"
-    filtered = ", ".join(
-        f"{column} = arrayFilter((value, k) -> NOT {theirs}, {column}, keys)" for column in ("keys", "peaks", "asked")
-    )
-    counts["demand"] = _update(store, "demand", filtered, f"arrayExists(k -> {theirs}, keys)")
-    counts["dead_letters"] = delete_rows(store, "dead_letters", f"match(line, {pattern})")
+    # Their rows stay, or a log that is imported again would be paired otherwise.
+    in_log = f"({person.is_value_sql('ip')} OR {person.is_in_text_sql('forwarded_for')})"
+    blanks = dict.fromkeys(("ip", "forwarded_for", "user_agent", "request_id", "path"), (in_log, "''"))
+    counts["mentions"] += _update(store, "log_refusals", blanks | {"deferred": (in_log, "false")})
+
+    theirs = f"arrayExists(part -> {person.is_value_sql('part')}, {_parts('k')})"
+    without_them = {
+        column: (f"arrayExists(k -> {theirs}, keys)", f"arrayFilter((value, k) -> NOT {theirs}, {column}, keys)")
+        for column in ("keys", "peaks", "asked")
+    }
+    counts["demand"] = _update(store, "demand", without_them)
+    counts["dead_letters"] = delete_rows(store, "dead_letters", person.is_in_text_sql("concat(line, ' ', reason)"))
     return counts
+
+
+def forget_in_copies(store: EventStore, person: Person) -> tuple[set[str], set[str]]:
+    """Delete the copies of alerts and audit entries that name them, whichever host's state those came from.
+
+    Returns the ids of both.
+    """
+    in_labels = f"arrayExists(label -> {person.is_value_sql('label')}, mapValues(labels))"
+    in_audit = [in_labels, person.is_in_text_sql("detail")]
+    in_audit += [person.is_value_sql(name) for name in ("actor", "claimed_name", "address") if person.is_unique]
+    deleted = []
+    for table, condition in (("alert_versions", in_labels), ("audit_entries", " OR ".join(in_audit))):
+        deleted.append({id for (id,) in store.query(f"SELECT id FROM {table} WHERE {condition}")})
+        delete_rows(store, table, condition)
+    if person.is_unique:
+        _update(store, "alert_versions", {"acknowledged_by": (person.is_value_sql("acknowledged_by"), f"'{ERASED}'")})
+    return deleted[0], deleted[1]
 
 
 def purge(store: EventStore) -> bool:
     """Remove what erasing leaves on disk: the statements, and the replaced files. False if some files remain."""
     store.command("KILL MUTATION WHERE database = currentDatabase() AND is_done")
-    replaced = """
-        SELECT name, table FROM system.parts WHERE database = currentDatabase() AND NOT active
-            AND table IN ('rejections', 'demand', 'dead_letters', 'alert_versions')
+    replaced = f"""
+        SELECT name, table FROM system.parts WHERE database = currentDatabase() AND NOT active AND table IN {_TABLES}
     """
-    waiting, deadline = set(store.query(replaced)), time.monotonic() + _PURGE_SECONDS
+
+    def leftovers() -> set[object]:
+        """Users' queries read links to the files as they were."""
+        return {*store.query(replaced), *remaining_snapshots(store)}
+
+    waiting, deadline = leftovers(), time.monotonic() + _PURGE_SECONDS
     while waiting and time.monotonic() < deadline:
         time.sleep(0.2)
-        waiting &= set(store.query(replaced))
+        waiting &= leftovers()
     return not waiting
 
 
-def _key_parts(names: Collection[str]) -> set[str]:
-    """Names as the limiter may write them in a key: marked with their kind, and escaped when joined to others."""
-    marked = {kind + name.strip().lower() for name in names for kind in ("", "user:", "client:")}
-    return marked | {re.sub(r"[\\|]", r"\\\g<0>", part) for part in marked}
+def _parts(key: str) -> str:
+    """What a key may name: itself, and each of the parts that it joins, with and without a mark of their kind."""
+    joined = rf"arrayMap(piece -> replaceRegexpAll(piece, {_ESCAPED}, '\\1'), extractAll({key}, {_KEY_PART}))"
+    unmarked = "replaceRegexpOne(piece, '^(user|client|ip):', '')"
+    return f"arrayFlatten(arrayMap(piece -> [piece, {unmarked}], arrayPushBack({joined}, {key})))"
 
 
-def _holds_part(key: str) -> str:
-    return f"position(concat('|', lowerUTF8({key}), '|'), concat('|', part, '|')) > 0"
-
-
-def _update(store: EventStore, table: str, assignments: str, condition: str) -> int:
+def _update(store: EventStore, table: str, changes: Mapping[str, tuple[str, str]]) -> int:
+    """`changes` has, for each column, the condition under which it changes and its new value."""
+    condition = " OR ".join(dict.fromkeys(found for found, _ in changes.values()))
+    assignments = ", ".join(f"{column} = if({found}, {new}, {column})" for column, (found, new) in changes.items())
     if count := int(store.value(f"SELECT count() FROM {table} WHERE {condition}")):
         mutate(store, table, f"UPDATE {assignments} WHERE {condition}")
     return count
-
-
-def _escape(text: str) -> str:
-    return re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text)

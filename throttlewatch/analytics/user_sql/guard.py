@@ -20,8 +20,18 @@ from throttlewatch.analytics.user_sql.on_server import run_on_server
 from throttlewatch.analytics.user_sql.sandbox.pool import run_in_sandbox
 from throttlewatch.analytics.user_sql.sandbox.snapshots import with_rows, without_rows
 from throttlewatch.analytics.user_sql.statements import Statement, read_statement
+from throttlewatch.state.people_records import Actor
 
-__all__ = ["TABLES", "QueryBusy", "QueryCancelled", "QueryRefused", "QueryResult", "check_query", "run_query"]
+__all__ = [
+    "TABLES",
+    "QueryBusy",
+    "QueryCancelled",
+    "QueryRefused",
+    "QueryResult",
+    "check_query",
+    "run_query",
+    "tables_for",
+]
 
 MAX_QUERY_BYTES = 64 * 1024
 MAX_SECONDS = 30
@@ -53,6 +63,10 @@ class _Answer(msgspec.Struct):
     meta: list[dict[str, str]]
     data: list[msgspec.Raw]
     exception: str | None = None
+
+
+def tables_for(actor: Actor) -> tuple[str, ...]:
+    return (*TABLES, "audit") if actor.may("admin") else TABLES
 
 
 def check_query(store: EventStore, sql: str, tables: Collection[str] = TABLES) -> tuple[str, set[str]]:

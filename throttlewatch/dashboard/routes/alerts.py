@@ -1,12 +1,15 @@
 """Alerts, silences and rules."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from dataclasses import replace
+from typing import Annotated, Any, Literal
 
 import msgspec
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 
-from throttlewatch.alerts.api import AlertApi, AlertApiError, NotFound
+from throttlewatch import NotFound
+from throttlewatch.alerts.api import AlertApi
 from throttlewatch.alerts.records import Alert
+from throttlewatch.alerts.report import incident_report
 from throttlewatch.alerts.rules.kinds import HealthRule
 from throttlewatch.alerts.rules.loading import rules_from
 from throttlewatch.alerts.settings import SEVERITIES
@@ -15,20 +18,24 @@ from throttlewatch.config.yaml_file import ConfigError, parse_yaml
 from throttlewatch.dashboard.leaving import cancels_queries
 from throttlewatch.dashboard.view import CurrentView
 from throttlewatch.dashboard.web import (
-    ADMIN_ONLY,
     CurrentAlertApi,
+    CurrentStore,
     Limit,
+    RawBody,
+    Responder,
+    Viewer,
+    decode_body,
+    download,
     json_response,
     page,
     panel,
-    read_body,
     render,
 )
 from throttlewatch.overrides.deny_list import network_of
+from throttlewatch.state.people_records import Actor
 
 State = Literal["firing", "resolved"]
 Page = Annotated[int, Query(ge=1, le=10**6, alias="page")]
-_LONGEST_BODY_BYTES = 64 * 1024
 
 router = APIRouter()
 page(router, "/alerts", "alerts.html")
@@ -36,16 +43,23 @@ page(router, "/rules", "rules.html")
 
 
 class WithAuthor(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
-    by: str = "admin"
+    by: str | None = None
+
+    def author(self, actor: Actor) -> Actor:
+        """A name of their own needs no other."""
+        if self.by is not None and not self.by.strip():
+            raise HTTPException(400, "the name is empty")
+        return replace(actor, claimed_name=self.by) if self.by and actor.via == "shared token" else actor
+
+
+class WithNote(WithAuthor, kw_only=True):
+    note: str = ""
 
 
 class NewSilence(WithAuthor, kw_only=True):
     matchers: dict[str, str] = {}
     duration: str
     reason: str
-
-
-Body = TypeVar("Body", bound=WithAuthor)
 
 
 def alerts_in(alert_api: AlertApi, scope: Scope) -> list[Alert]:
@@ -89,20 +103,6 @@ def _found(alert_api: CurrentAlertApi, id: str) -> Alert:
 
 
 FoundAlert = Annotated[Alert, Depends(_found)]
-
-
-async def _raw_body(request: Request) -> bytes:
-    return await read_body(request, _LONGEST_BODY_BYTES)
-
-
-RawBody = Annotated[bytes, Depends(_raw_body)]
-
-
-def _decode(body: bytes, kind: type[Body]) -> Body:
-    try:
-        return msgspec.json.decode(body or b"{}", type=kind)
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise AlertApiError(f"the body: {error}") from None
 
 
 @router.get("/alerts/{id}")
@@ -149,7 +149,7 @@ def rules(alert_api: CurrentAlertApi) -> dict[str, Any]:
 
 @panel(router, "backtest")
 def backtest(
-    request: Request,
+    actor: Viewer,
     view: CurrentView,
     alert_api: CurrentAlertApi,
     rule: str = "",
@@ -159,8 +159,8 @@ def backtest(
     _: Annotated[None, Depends(cancels_queries)] = None,
 ) -> dict[str, Any]:
     """`draft` is the text of a rules file. It can take many queries, so only the admin may try one."""
-    if draft and request.state.role != "admin":
-        raise HTTPException(403, "trying a draft of the rules needs the admin token")
+    if draft and not actor.may("admin"):
+        raise HTTPException(403, "trying a draft of the rules needs the role admin")
     try:
         tested = rules_from(parse_yaml(draft.encode(), "the draft")) if draft else alert_api.rules()
     except ConfigError as error:
@@ -185,9 +185,30 @@ def one_alert(alert: FoundAlert) -> Response:
     return json_response(alert)
 
 
-@router.post("/api/alerts/{id}/acknowledge", dependencies=ADMIN_ONLY)
-def acknowledge(alert_api: CurrentAlertApi, id: str, body: RawBody) -> Response:
-    return json_response(alert_api.acknowledge(id, _decode(body, WithAuthor).by))
+@router.get("/api/alerts/{id}/report.md")
+def report(
+    _: Responder,
+    request: Request,
+    view: CurrentView,
+    store: CurrentStore,
+    alert_api: CurrentAlertApi,
+    alert: FoundAlert,
+) -> Response:
+    request.state.export = {"summary": "exported the incident report", "alert": alert.id}
+    text = incident_report(alert_api, store, alert, request.app.state.settings.public_url, utc_datetime(view.now))
+    return download(text, f"incident-{alert.fired_at:%F}-{alert.id}.md", "text/markdown")
+
+
+@router.post("/api/alerts/{id}/acknowledge")
+def acknowledge(actor: Responder, alert_api: CurrentAlertApi, id: str, body: RawBody) -> Response:
+    asked = decode_body(body, WithNote)
+    return json_response(alert_api.acknowledge(id, asked.author(actor), asked.note))
+
+
+@router.delete("/api/alerts/{id}/acknowledge")
+def unacknowledge(actor: Responder, alert_api: CurrentAlertApi, id: str, body: RawBody) -> Response:
+    asked = decode_body(body, WithNote)
+    return json_response(alert_api.unacknowledge(id, asked.author(actor), asked.note))
 
 
 @router.get("/api/silences")
@@ -195,13 +216,13 @@ def silences(alert_api: CurrentAlertApi, expired: bool = False) -> Response:
     return json_response(alert_api.silences(expired))
 
 
-@router.post("/api/silences", dependencies=ADMIN_ONLY)
-def silence(alert_api: CurrentAlertApi, body: RawBody) -> Response:
-    asked = _decode(body, NewSilence)
-    return json_response(alert_api.silence(asked.matchers, asked.duration, asked.reason, asked.by), 201)
+@router.post("/api/silences")
+def silence(actor: Responder, alert_api: CurrentAlertApi, body: RawBody) -> Response:
+    asked = decode_body(body, NewSilence)
+    return json_response(alert_api.silence(asked.matchers, asked.duration, asked.reason, asked.author(actor)), 201)
 
 
-@router.delete("/api/silences/{id}", dependencies=ADMIN_ONLY)
-def end_silence(alert_api: CurrentAlertApi, id: str, body: RawBody) -> Response:
-    alert_api.expire_silence(id, _decode(body, WithAuthor).by)
+@router.delete("/api/silences/{id}")
+def end_silence(actor: Responder, alert_api: CurrentAlertApi, id: str, body: RawBody) -> Response:
+    alert_api.expire_silence(id, decode_body(body, WithAuthor).author(actor))
     return Response(status_code=204)

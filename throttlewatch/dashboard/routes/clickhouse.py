@@ -10,7 +10,7 @@ from fastapi.concurrency import run_in_threadpool
 from throttlewatch import ThrottlewatchError
 from throttlewatch.analytics.engine import http_protocol as protocol
 from throttlewatch.analytics.user_sql.drivers import run_for_driver
-from throttlewatch.analytics.user_sql.guard import MAX_QUERY_BYTES, TABLES, QueryBusy, QueryCancelled, QueryRefused
+from throttlewatch.analytics.user_sql.guard import MAX_QUERY_BYTES, QueryBusy, QueryCancelled, QueryRefused, tables_for
 from throttlewatch.dashboard.leaving import until_caller_leaves
 from throttlewatch.dashboard.web import read_body
 
@@ -38,21 +38,26 @@ def router() -> APIRouter:
             return _failure(error)
 
     async def answer(request: Request) -> Response:
-        caller = request.app.state.access.role_of(protocol.read_password(request.url.query, request.headers))
-        if caller not in ("viewer", "admin"):
+        access, password = request.app.state.access, protocol.read_password(request.url.query, request.headers)
+        actor = await access.identify(password, request.client.host if request.client else "")
+        if not (actor and actor.may("viewer")):
             raise QueryRefused("the password must be a token that may read", protocol.AUTHENTICATION_FAILED)
         try:
             query = protocol.read_query(request.url.query, request.headers, await read_body(request, _MAX_BODY_BYTES))
         except ValueError as error:
             raise QueryRefused(str(error), protocol.BAD_ARGUMENTS) from None
+        caller = actor.name
         if kill := _KILL.fullmatch(query.statement):  # How JDBC cancels. Each caller reaches only their own.
             if cancel := running.get((caller, kill[1].decode(errors="replace"))):
                 cancel.set()
             return Response(headers=protocol.answer_headers(query, None))
+        await access.record_query(actor, query.statement.decode(errors="backslashreplace"))
         async with until_caller_leaves(request) as running[caller, query.query_id]:
             try:
                 async with threads:
-                    body, format_name = await run_in_threadpool(run_for_driver, request.app.state.store, query, TABLES)
+                    body, format_name = await run_in_threadpool(
+                        run_for_driver, request.app.state.store, query, tables_for(actor)
+                    )
             finally:
                 running.pop((caller, query.query_id), None)
         return Response(body, headers=protocol.answer_headers(query, format_name), media_type=_media_type(format_name))

@@ -15,15 +15,15 @@ from throttlewatch.analytics.user_sql.errors import place_of
 from throttlewatch.analytics.user_sql.export import to_csv
 from throttlewatch.analytics.user_sql.guard import (
     MAX_QUERY_BYTES,
-    TABLES,
     QueryBusy,
     QueryRefused,
     QueryResult,
     run_query,
+    tables_for,
 )
 from throttlewatch.dashboard.leaving import until_caller_leaves
 from throttlewatch.dashboard.view import CurrentView
-from throttlewatch.dashboard.web import CurrentStore, download, json_response, page, panel, read_body, render
+from throttlewatch.dashboard.web import CurrentStore, Viewer, download, json_response, page, panel, read_body, render
 
 ROWS_SHOWN, ROWS_ANSWERED, ROWS_DOWNLOADED = 1000, 10_000, 100_000
 
@@ -45,19 +45,20 @@ class Query:
         return {"place": place and asdict(place)}
 
 
-async def _tables() -> tuple[str, ...]:
-    return TABLES
+async def _tables(actor: Viewer) -> tuple[str, ...]:
+    return tables_for(actor)
 
 
 Tables = Annotated[tuple[str, ...], Depends(_tables)]
 
 
-async def _query(request: Request, store: CurrentStore, tables: Tables, sql: str = "") -> AsyncIterator[Query]:
+async def _query(request: Request, store: CurrentStore, actor: Viewer, sql: str = "") -> AsyncIterator[Query]:
     """The body of a POST, since a long query does not fit in a URL, or else the parameter."""
     if request.method == "POST":
         sql = (await read_body(request, MAX_QUERY_BYTES)).decode(errors="surrogateescape")
+    await request.app.state.access.record_query(actor, sql)
     async with until_caller_leaves(request):
-        yield Query(store, sql, tables)
+        yield Query(store, sql, tables_for(actor))
 
 
 CurrentQuery = Annotated[Query, Depends(_query)]

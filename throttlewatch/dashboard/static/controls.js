@@ -6,6 +6,7 @@
   }
 
   async function sendForm(form) {
+    if (form.dataset.confirm && !confirm(form.dataset.confirm)) return;
     const body = {};
     for (const [name, value] of new FormData(form)) {
       // A matcher's value is JSON, because HTML would change a caller's control characters and it would match nothing.
@@ -23,6 +24,11 @@
       return;
     }
     form.reset();
+    const answer = form.querySelector("[data-answer]");
+    if (answer) {
+      answer.textContent = (await response.json())[answer.dataset.answer];
+      answer.parentElement.hidden = false;
+    }
     panels.reloadAll();
   }
 
@@ -50,7 +56,6 @@
     if (!control) return;
     if (control.id === "theme") switchTheme();
     if (control.id === "range") offerZones();
-    if (control.id === "logout") send("POST", "/logout", {}).then(() => location.assign("/login"));
     const staysOnPage = control.pathname === location.pathname && control.origin === location.origin && !control.hash;
     if (staysOnPage && !(event.ctrlKey || event.metaKey || event.shiftKey || event.altKey)) {
       event.preventDefault();

@@ -122,6 +122,17 @@ def acknowledge(db: sa.Connection, alert_id: str, at: datetime, by: str) -> bool
     )
 
 
+def unacknowledge(db: sa.Connection, alert_id: str) -> bool:
+    """Whether it was acknowledged."""
+    acknowledged = table.update().where(_c.id == alert_id, _c.acknowledged_at_ms.is_not(None))
+    undone = acknowledged.values(acknowledged_at_ms=None, acknowledged_by="", uncopied_changes=_c.uncopied_changes + 1)
+    return bool(db.execute(undone).rowcount)
+
+
+def rename_acknowledger(db: sa.Connection, old: str, new: str) -> None:
+    db.execute(table.update().where(_c.acknowledged_by == old).values(acknowledged_by=new))
+
+
 def mark_settled(db: sa.Connection, alert_ids: Iterable[str]) -> None:
     for batch in in_batches(alert_ids):
         db.execute(table.update().where(_c.id.in_(batch)).values(settled=True))

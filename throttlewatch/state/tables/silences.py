@@ -46,6 +46,10 @@ def expire(db: sa.Connection, silence_id: str, now: datetime) -> bool:
     return bool(ended.rowcount)
 
 
+def rewrite(db: sa.Connection, silence: Silence) -> None:
+    db.execute(table.update().where(_c.id == silence.id).values(vars(silence)))
+
+
 def delete(db: sa.Connection, silence_ids: Iterable[str]) -> None:
     for batch in in_batches(silence_ids):
         db.execute(table.delete().where(_c.id.in_(batch)))

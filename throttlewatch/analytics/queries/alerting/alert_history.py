@@ -23,12 +23,3 @@ def read_alerts(store: EventStore, start: int, end: int, alert_id: str | None = 
             WHERE {chosen} AND fired_at < {time_literal(end)}
                 AND (resolved_at IS NULL OR resolved_at > {time_literal(start)})"""
     )
-
-
-def delete_alerts(store: EventStore, values: Sequence[str]) -> None:
-    """Erase the alerts that have one of these values as a label."""
-    store.command(
-        "ALTER TABLE alert_versions "
-        f"DELETE WHERE arrayExists(label -> label IN {list_literal(values)}, mapValues(labels))",
-        settings={"mutations_sync": 2},
-    )

@@ -1,0 +1,108 @@
+"""Checks requests: a bearer token, or a session's cookie with its CSRF token."""
+
+import asyncio
+import hmac
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import ParamSpec, TypeVar
+
+from fastapi import HTTPException, Request, Response
+
+from throttlewatch.server.people.credentials import TOKEN_PREFIX
+from throttlewatch.server.people.sessions import REASON_KEPT, Grant, SessionEnded, Sessions
+from throttlewatch.server.people.tokens import same
+from throttlewatch.state.people_records import Actor, AuditAction, AuditEntry, Role
+from throttlewatch.state.tables import audit
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_CHALLENGE = {"WWW-Authenticate": "Bearer"}
+
+
+def address_of(request: Request) -> str:
+    return request.client.host if request.client else ""
+
+
+def cookie_name(request: Request) -> str:
+    """Browsers share cookies among a host's ports, so each port has its own."""
+    port = request.headers.get("host", "").rpartition(":")[2]
+    return f"throttlewatch_{port[:5]}" if port.isascii() and port.isdigit() else "throttlewatch"
+
+
+def cookie_of(request: Request) -> str:
+    return request.cookies.get(cookie_name(request), "")
+
+
+def set_cookie(request: Request, response: Response, name: str, value: str, seconds: float, path: str = "/") -> None:
+    secure = request.url.scheme == "https"
+    response.set_cookie(name, value, round(seconds), path=path, httponly=True, samesite="lax", secure=secure)
+
+
+class Access:
+    def __init__(self, sessions: Sessions) -> None:
+        self.sessions = sessions
+        # Requests that wait for a state database which is away must take no thread from ingest.
+        self._threads = ThreadPoolExecutor(8, "access")
+
+    async def offload(
+        self, function: Callable[Arguments, Result], *arguments: Arguments.args, **options: Arguments.kwargs
+    ) -> Result:
+        return await asyncio.wrap_future(self._threads.submit(function, *arguments, **options))
+
+    def require(self, role: Role) -> Callable[[Request], Awaitable[Actor]]:
+        """A FastAPI dependency that admits whoever may act as `role`. It leaves them in `request.state.actor` too."""
+
+        async def check(request: Request) -> Actor:
+            actor: Actor | None = getattr(request.state, "actor", None) or await self._authenticate(request)
+            if actor is None:
+                message = f"log in, or send a token with the role {role} as `Authorization: Bearer`"
+                raise HTTPException(401, message, _CHALLENGE)
+            if not actor.may(role):
+                raise HTTPException(403, f"this needs the role {role}, and you have the role {actor.role}")
+            request.state.actor = actor
+            return actor
+
+        return check
+
+    async def identify(self, token: str, address: str = "") -> Actor | None:
+        """Whom a bare token stands for. Only a named one needs the state database."""
+        if (actor := self.sessions.shared_actor(token, address)) or not token.startswith(TOKEN_PREFIX):
+            return actor
+        named = await self.offload(self.sessions.named_token, token)
+        if named and not named.works(self.sessions.now()):
+            raise HTTPException(401, f"this token {'was revoked' if named.revoked_at else 'has expired'}", _CHALLENGE)
+        return Actor(named.name, named.role, "token", address) if named else None
+
+    def record(self, actor: Actor, action: AuditAction, summary: str, *, alert: str = "", detail: str = "") -> None:
+        """Add to the audit what is about to be done. It blocks, and what it cannot record must not be done."""
+        with self.sessions.state.writing() as db:
+            audit.add(db, AuditEntry(self.sessions.now(), actor, action, summary, alert=alert, detail=detail))
+
+    async def record_query(self, actor: Actor, sql: str) -> None:
+        if sql.strip():
+            await self.offload(self.record, actor, "query", "ran a query", detail=sql)
+
+    async def log_in(self, request: Request, response: Response, grant: Grant) -> None:
+        cookie = await self.offload(self.sessions.start, grant, cookie_of(request))
+        # It outlives its session, so that the login page can say why that ended.
+        set_cookie(request, response, cookie_name(request), cookie, (grant.lasts + REASON_KEPT).total_seconds())
+
+    def csrf_token(self, request: Request) -> str:
+        """What a page sends as `X-CSRF-Token` with anything but a GET."""
+        return hmac.new(cookie_of(request).encode(errors="replace"), b"csrf", "sha256").hexdigest()
+
+    async def _authenticate(self, request: Request) -> Actor | None:
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer":
+            return await self.identify(token.strip(), address_of(request))
+        if not (cookie := cookie_of(request)):
+            return None
+        reads = request.method in ("GET", "HEAD")
+        try:
+            session = await self.offload(self.sessions.find, cookie, or_as_last_seen=reads)
+        except SessionEnded as reason:
+            raise HTTPException(401, str(reason), _CHALLENGE) from None
+        if not (reads or same(request.headers.get("x-csrf-token", ""), self.csrf_token(request))):
+            raise HTTPException(403, "the CSRF token is missing, or this page is older than your last login: reload it")
+        return Actor(session.name, session.role, session.via, address_of(request))
