@@ -67,6 +67,8 @@ def filled(tmp_path_factory):
             [[30, "2026-06-01T12:00Z"]],
         ),
         ("SHOW TABLES LIKE 're%'", [["rejections"]]),
+        ("SELECT count() FROM rejections WHERE ts = '2026-06-01t12:00:00z'", [[30]]),
+        ("EXPLAIN SYNTAX SELECT 1 FROM traffic", [["SELECT 1\nFROM traffic"]]),
         ("EXISTS TABLE rejections", [[1]]),
     ],
 )
@@ -186,6 +188,7 @@ def test_a_caller_reads_only_the_tables_that_it_is_given(filled):
         ("SELECT client FROM rejections\nWHERE clent != '' GROUP BY client", 2, "clent"),
         ("SELECT 'a',\nlower(status) FROM rejections", 2, "lower"),
         ("SELECT 1,\n{n:UInt8}", 2, "n"),
+        pytest.param("SELECT 1,\n'" + "\\" * 200, 2, "'" + "\\" * 200, id="open string"),
         ("SELECT 1,\nsleep(1)", 2, "sleep"),
         ("SELECT count(),\nclient FROM rejections", 2, "client"),
         ("SELECT 1 FROM rejections\nWHERE ts > 'yesterday'", 2, "'yesterday'"),

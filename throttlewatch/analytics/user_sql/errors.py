@@ -10,7 +10,7 @@ NOT_ALLOWED = 497
 
 _POSITION = re.compile(r"failed at position (\d+)")
 _NAMED = (re.compile(r"(?<!\w)[`'](.+?)[`']"), re.compile(r"[Ff]unction (\w+)"))
-_TOKEN = re.compile(r"""--[^\n]*|/\*.*?\*/|(['"`])(?:\\.|(?!\1).)*\1|\w+|\S""", re.DOTALL)
+_TOKEN = re.compile(r"""--[^\n]*|/\*.*?(?:\*/|\Z)|(['"`])(?:\\.|(?!\1).)*+\1?|\w+|\S""", re.DOTALL)
 
 
 class QueryRefused(ThrottlewatchError):

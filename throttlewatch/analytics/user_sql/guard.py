@@ -90,11 +90,12 @@ def run_query(
 
     Alert rules pass `queued=False`, so that people's queries cannot hold them up.
     """
-    settings = {**_JSON, "date_time_output_format": "iso", "limit": max_rows + 1}
     values = {name: format_bind_value(value) for name, value in (parameters or {}).items()}
     with slot(store, queued):
         started = time.perf_counter()
         statement = replace(read_statement(store, sql, tables, max_bytes), format_name="JSONCompact")
+        limit = 0 if statement.sql.startswith("EXPLAIN") else max_rows + 1  # It would show in the plan.
+        settings = {**_JSON, "date_time_output_format": "iso", "limit": limit}
         answer = _decode(execute(store, statement, tables, values, settings, seconds))
         rows = [msgspec.json.decode(row) for row in answer.data[:max_rows]]  # One by one, so other threads get turns.
     return QueryResult(

@@ -17,8 +17,8 @@ _PARSE = r"""
     WITH formatQuerySingleLine({sql:String}) AS whole, ' FORMAT (\\w+)$' AS format_clause
     SELECT replaceRegexpOne(whole, format_clause, '') AS canonical, extract(whole, format_clause), parseQueryToJSON(
         replaceRegexpOne(canonical, '^(DESCRIBE TABLE|SHOW CREATE TABLE|EXISTS TABLE) ?', 'SELECT * FROM '))"""
-_PARSER_NOISE = re.compile(r"[:. ]*(?:Expected one of: .{200}|(?:In scope|while executing) .{0,20}formatQuery).*", re.S)
-_QUOTED = re.compile(r"(\w\()?(['`])(?:\\.|(?!\2).)*\2")
+_PARSER_NOISE = re.compile(r"[:. ]{0,4}(?:Expected one of: .{200}|In scope .{0,20}formatQuery).*", re.DOTALL)
+_QUOTED = re.compile(r"(\w\()?(['`])(?:\\.|(?!\2).)*+\2")
 _ISO_TIME = re.compile(r"'\d{4}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[+-]\d\d(?::?\d\d)?)?'", re.IGNORECASE)
 
 
@@ -34,7 +34,8 @@ class Statement:
         """ClickHouse prints times in ISO 8601, but compares a column with no such text. Arguments are left alone."""
 
         def parsed(found: re.Match[str]) -> str:
-            return f"parseDateTime64BestEffort({found[0]}, 6, 'UTC')" if _ISO_TIME.fullmatch(found[0]) else found[0]
+            text = found[0]
+            return f"parseDateTime64BestEffort({text.upper()}, 6, 'UTC')" if _ISO_TIME.fullmatch(text) else text
 
         return replace(self, sql=_QUOTED.sub(parsed, self.sql))
 
