@@ -59,3 +59,100 @@ tests:
       - {count: 50, fields: {ip: "192.0.2.{n}"}}
     expect:
       - {rule: account-attack, labels: {target: admin}, fired_at: 10m, resolved_at: 1h5m}
+
+  credential-stuffing counts failures, half a minute after each, and names the account that fell:
+    failures:
+      - {count: 11, every: 1m, fields: {ip: 203.0.113.7, target: "account-{n}"}}
+      - {count: 10, fields: {ip: 203.0.113.8, target: "other-{n}"}}
+    successes:
+      - {at: 2m, fields: {ip: 203.0.113.7, target: early}}
+      - {at: 20m, count: 3, every: 1m, fields: {ip: 203.0.113.7, target: late}}
+      - {at: 20m, fields: {ip: 203.0.113.8, target: unremarkable}}
+    expect:
+      - {rule: credential-stuffing, labels: {ip: 203.0.113.7}, fired_at: 10m30s, resolved_at: 1h5m30s}
+      - {rule: login-after-attack, labels: {ip: 203.0.113.7, target: early}, fired_at: 10m30s}
+      - {rule: login-after-attack, labels: {ip: 203.0.113.7, target: late}, fired_at: 20m}
+
+  an office that mistypes and then logs in stays quiet, and so does a carrier where most get in:
+    failures:
+      - {count: 30, fields: {ip: 198.51.100.1, target: "clerk-{n}"}}
+      - {at: 5m, count: 20, every: 1m, fields: {ip: 198.51.100.2, target: "forgetful-{n}"}}
+    successes:
+      - {at: 25s, count: 30, fields: {ip: 198.51.100.1, target: "clerk-{n}"}}
+      - {count: 200, every: 10s, fields: {ip: 198.51.100.2, target: "subscriber-{n}"}}
+    expect: []
+
+  account-attack counts failures, but not from addresses where the account is known:
+    successes:
+      - {count: 20, fields: {ip: "192.0.2.{n}", target: nightly-job}}
+    failures:
+      - {at: 1d, count: 20, fields: {ip: "192.0.2.{n}", target: nightly-job}}
+      - {at: 1d, count: 11, fields: {ip: "198.51.100.{n}", target: admin}}
+    until: 2d
+    expect:
+      - {rule: account-attack, labels: {target: admin}, fired_at: 1d40s}
+
+  password-spray takes many accounts from many addresses, and login-after-attack the one that fell:
+    failures:
+      - {count: 150, fields: {ip: "203.0.113.{n}", target: "first-{n}"}}
+      - {at: 150s, count: 150, fields: {ip: "203.0.113.{n}", target: "second-{n}"}}
+      - {at: 6m, fields: {ip: 192.0.2.1, target: bystander}}
+    successes:
+      - {at: 6m, fields: {ip: 203.0.113.7, target: victim}}
+      - {at: 6m10s, fields: {ip: 192.0.2.1, target: bystander}}
+    expect:
+      - {rule: password-spray, labels: {service: shop}, fired_at: 2m, resolved_at: 1h10m}
+      - {rule: login-after-attack, labels: {ip: 203.0.113.7, target: victim}, fired_at: 6m}
+
+  password-spray measures a service against its own earlier days, and allows for a launch:
+    successes:
+      - {days: 4, count: 200, fields: {service: large, ip: "192.0.2.{n}", target: "user-{n}"}}
+      - {days: 4, count: 200, fields: {service: launch, ip: "192.0.2.{n}", target: "user-{n}"}}
+      - {at: 3d, count: 1800, every: 100ms, fields: {service: launch, target: "newcomer-{n}"}}
+    failures:
+      - {at: 5m, days: 4, count: 15, fields: {service: large, ip: "198.51.100.{n}", target: "lost-{n}"}}
+      - {at: 5m, days: 4, count: 15, fields: {service: launch, ip: "198.51.100.{n}", target: "lost-{n}"}}
+      - {at: 3d10m, count: 30, fields: {service: large, ip: "203.0.113.{n}", target: "first-{n}"}}
+      - {at: 3d20m, count: 1, fields: {service: large, ip: 203.0.113.99, target: one-too-many}}
+      - {at: 3d10m, count: 150, fields: {service: launch, ip: "203.0.113.{n}", target: "confused-{n}"}}
+    until: 4d
+    expect:
+      - {rule: password-spray, labels: {service: large}, fired_at: 3d21m}
+
+  rejection-surge takes four times the refusals of the same hours on earlier days, and three days to learn them:
+    refusals:
+      - {at: 9h, days: 5, count: 150, fields: {client: "morning-{n}"}}
+      - {at: 2d15h, count: 900, fields: {client: "too-early-{n}"}}
+      - {at: 3d8h30m, count: 600, every: 500ms, fields: {client: "exactly-four-times-{n}"}}
+      - {at: 3d20h, count: 101, fields: {client: "evening-{n}"}}
+      - {at: 4d3h, count: 900, fields: {client: loud}}
+    until: 5d
+    expect:
+      - {rule: rejection-surge, labels: {service: shop}, fired_at: 3d20h2m, resolved_at: 3d20h21m}
+      - {rule: client-throttles, labels: {client: loud}}
+
+  rejection-surge allows for traffic that grows as much:
+    traffic:
+      - {days: 3, minutes: 5/100 x10}
+      - {at: 3d, minutes: 100/2000 x10}
+    refusals:
+      - {days: 3, count: 50, every: 12s, fields: {client: "usual-{n}"}}
+      - {at: 3d, count: 1000, every: 600ms, fields: {client: "launch-{n}"}}
+    until: 4d
+    expect: []
+
+  login-after-attack takes an IPv6 network for one address, and spares those who share an attacker's:
+    failures:
+      - {at: 3h, count: 40, fields: {ip: "2001:db8::{n}", target: "sprayed-{n}"}}
+      - {at: 3h, count: 20, fields: {ip: 192.0.2.1, target: "stuffed-{n}", user_agent: tool}}
+    successes:
+      - {count: 5, fields: {ip: 192.0.2.1, target: "earlier-{n}", user_agent: phone}}
+      - {at: 3h5m, fields: {ip: 192.0.2.1, target: subscriber, user_agent: phone}}
+      - {at: 3h5m, fields: {ip: 192.0.2.1, target: stuffed, user_agent: tool}}
+      - {at: 3h5m, fields: {ip: "2001:db8::99", target: sprayed}}
+    until: 4h
+    expect:
+      - {rule: credential-stuffing, labels: {ip: 192.0.2.1}}
+      - {rule: password-spray}
+      - {rule: login-after-attack, labels: {ip: 192.0.2.1, target: stuffed}}
+      - {rule: login-after-attack, labels: {ip: "2001:db8::99", target: sprayed}}

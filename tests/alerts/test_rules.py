@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from throttlewatch.alerts.rules.kinds import rule_from_json
 from throttlewatch.alerts.rules.loading import load_rules
 from throttlewatch.alerts.settings import format_duration, parse_duration
 from throttlewatch.config.yaml_file import ConfigError
@@ -43,7 +44,10 @@ def test_a_file_changes_shipped_rules_and_extends_them(file):
 @pytest.mark.parametrize(
     ("rule", "message"),
     [
-        ("client-throtles:\n    above: 5", "2: rules.client-throtles.kind: expected ratio, count or sql"),
+        (
+            "client-throtles:\n    above: 5",
+            "2: rules.client-throtles.kind: expected ratio, count, surge, takeover or sql",
+        ),
         ("client-throttles:\n    abov: 5", "3: rules.client-throttles.abov: unknown key"),
         ("client-throttles:\n    window: 60", "3: rules.client-throttles.window: expected a length of time with its"),
         ("client-throttles:\n    above: 5%", "3: rules.client-throttles.above: "),
@@ -64,6 +68,12 @@ def test_a_file_changes_shipped_rules_and_extends_them(file):
         ("mine:\n    extends: mine", "3: rules.mine.extends: expected the name of another rule"),
         ("mine:\n    extends: source-silent", "2: rules.mine: health rules can be changed, but not added"),
         ("mine:\n    sql: SELECT 1\n    window: 10s", "2: rules.mine: `every` is longer than `window`"),
+        ("client-throttles:\n    where: {country: Norway}", "3: rules.client-throttles.where: a country is its two"),
+        ("client-throttles:\n    where: {asn: hoster}", "3: rules.client-throttles.where: an asn is a number"),
+        ("credential-stuffing:\n    of: successes", "2: rules.credential-stuffing: `forgive` would leave no success"),
+        ("rejection-surge:\n    window: 90s", "2: rules.rejection-surge: a surge is judged by the minute"),
+        ("rejection-surge:\n    history: 2d", "2: rules.rejection-surge: `min_history` is longer than `history`"),
+        ("login-after-attack:\n    after: stuffing", "3: rules.login-after-attack.after: expected names of count"),
         ("my rule: {}", "2: rules.my rule"),
         ("- mine", "1: rules: "),
     ],
@@ -108,6 +118,35 @@ def test_a_duration_reads_back(length):
 @pytest.mark.parametrize("text", ["90m", "1h30m", "1.5 hours", "01:30:00", "5400000ms"])
 def test_a_duration_is_spelt_as_in_a_policy_file(text):
     assert parse_duration(text) == parse_seconds(text) * 1000 == 90 * MINUTE_MS
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "credential-stuffing: {enabled: false}",
+        "credential-stuffing: {unless: client-throttles, group_by: [service, key], where: {status: 423}}",
+        "password-spray: {sql: SELECT 1 AS value, window: 1h}",
+        "rejection-surge: {kind: count, above: 5000, window: 5m}",
+        "login-after-attack: {extends: account-attack, above: 3}",
+    ],
+)
+def test_a_file_that_knows_nothing_of_the_attack_rules_still_loads_in_order(file, text):
+    rules = load_rules(file(f"rules:\n  {text}"))
+    names = [rule.name for rule in rules]
+    assert all(names.index(name) < names.index(rule.name) for rule in rules for name in rule.needs if name in names)
+    assert [rule_from_json(rule.model_dump_json()) for rule in rules] == rules
+
+
+def test_a_rule_of_one_s_own_takes_nothing_from_a_shipped_surge_of_the_same_name(file):
+    text = "rules: {rejection-surge: {kind: count, above: 5000, window: 5m}}"
+    [rule] = (rule for rule in load_rules(file(text)) if rule.name == "rejection-surge")
+    assert (rule.kind, rule.group_by, rule.unless, rule.description) == ("count", [], None, "")
+
+
+def test_locations_and_labels_match_however_they_are_typed(file):
+    text = "rules: {mine: {extends: client-throttles, where: {country: [NO, de], asn: [as7, 8], labels.plan: Pro}}}"
+    [rule] = (rule for rule in load_rules(file(text)) if rule.name == "mine")
+    assert rule.where == {"country": ["NO", "DE"], "asn": ["7", "8"], "label_plan": ["Pro"]}
 
 
 def test_filters_match_however_they_are_typed(file):

@@ -32,7 +32,7 @@ def test_a_sql_rule_fires_resolves_and_catches_up(watch, hook):
 
 
 def test_a_long_backlog_of_a_sql_rule_is_worked_off_in_parts(watch, monkeypatch):
-    monkeypatch.setattr("throttlewatch.alerts.evaluation.evaluator.SQL_RUNS_AT_ONCE", 4)
+    monkeypatch.setattr("throttlewatch.alerts.evaluation.backlog.SQL_RUNS_AT_ONCE", 4)
     watch.start(BUSY_PATHS)
     watch.run(0, beat=True)
     watch.refuse(60, every=10, path="/a")

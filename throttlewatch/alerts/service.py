@@ -1,4 +1,4 @@
-"""Runs evaluation and delivery on a schedule."""
+"""Runs evaluation, on a schedule and as events arrive, and delivery."""
 
 import logging
 import threading
@@ -11,6 +11,7 @@ from apscheduler.schedulers.background import BackgroundScheduler
 
 from throttlewatch.alerts.evaluation.breaches import check_queries
 from throttlewatch.alerts.evaluation.evaluator import Evaluator
+from throttlewatch.alerts.evaluation.pacing import Pacer
 from throttlewatch.alerts.notify import receivers
 from throttlewatch.alerts.notify.direct import DirectNotifier
 from throttlewatch.alerts.notify.sender import Sender
@@ -58,8 +59,8 @@ class AlertService:
         self._senders = {name: Sender(name, settings, self._now_ms) for name in settings.receivers}
         self.direct = DirectNotifier(settings, self._now_ms)
         self._standing_by = False
-        self._due_at_seconds = 0.0  # On the monotonic clock.
-        self._woken = threading.Event()
+        self._pacer = Pacer(store, settings.evaluate_every / SECOND_MS)
+        self._pinged_at_ms = 0
         self._went_well = threading.Event()
         self._stopping = threading.Event()
         self._scheduler: BackgroundScheduler | None = None
@@ -106,7 +107,7 @@ class AlertService:
 
     def wake(self) -> None:
         """Have the next evaluation start now, or as soon as the one under way is over. From any thread."""
-        self._woken.set()
+        self._pacer.wake()
 
     def campaign(self) -> Term | None:
         """Lead if no other scheduler does, or go on leading."""
@@ -132,10 +133,11 @@ class AlertService:
         return False
 
     def _evaluate_if_due(self) -> None:
-        if self._woken.is_set() or time.monotonic() >= self._due_at_seconds:
-            self._woken.clear()
-            self._due_at_seconds = time.monotonic() + self._settings.evaluate_every / SECOND_MS
-            self.evaluate()
+        if self._pacer.is_due(early=self._election.term is not None):
+            with self._pacer.evaluating():
+                self.evaluate()
+            if self._evaluator.is_behind and self._election.term:
+                self.wake()
 
     def deliver(self, name: str) -> None:
         """Send a receiver its due notices, up to the first failure."""
@@ -148,10 +150,12 @@ class AlertService:
 
     def ping_watchdog(self) -> None:
         """Ping, if an evaluation has gone well since the last time, and a breach would be seen and told."""
-        if self._settings.watchdog and self._went_well.is_set():
+        has_waited = abs(self._now_ms() - self._pinged_at_ms) >= self._settings.evaluate_every
+        if self._settings.watchdog and self._went_well.is_set() and has_waited:
             self._went_well.clear()
             if self.faults() or (self._monitor and not self._monitor.sees_everything):
                 return
+            self._pinged_at_ms = self._now_ms()
             try:
                 receivers.ping(self._settings.watchdog.get_secret_value())
             except receivers.DeliveryError as error:

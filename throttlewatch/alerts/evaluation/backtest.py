@@ -6,7 +6,7 @@ from dataclasses import replace
 from throttlewatch import ThrottlewatchError
 from throttlewatch.alerts.evaluation.breaches import Scanner, floor
 from throttlewatch.alerts.evaluation.episodes import Breach, fold, merge_ranges
-from throttlewatch.alerts.rules.kinds import CountRule, DataRule, HealthRule, Rule, SqlRule
+from throttlewatch.alerts.rules.kinds import GRACE_MS, DataRule, HealthRule, Rule, SqlRule
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.alerting.arrivals import end_of_data, stored_hours
 from throttlewatch.analytics.queries.alerting.selection import EVERY_ORIGIN
@@ -36,12 +36,12 @@ def backtest(
         return []
     pass_length_ms = min(HOUR_MS * ROWS_PER_PASS // max(rows_by_hour.values()), 400 * DAY_MS)
     if end is None:
-        end = end_of_data(store, origins, hours[-1])
+        end = end_of_data(store, origins, hours[-1], GRACE_MS)
         end_of_minute = -floor(-end, MINUTE_MS)
         end = now_ms if end <= now_ms < end_of_minute else end_of_minute
     start = hours[0] if start is None else start
     measured = [rule for rule in rules if not isinstance(rule, HealthRule)]
-    settling = 2 * max((rule.window + rule.resolve_after + MINUTE_MS for rule in measured), default=0)
+    settling = 2 * max((rule.reach + rule.resolve_after + MINUTE_MS for rule in measured), default=0)
     since = start - settling
     while True:
         episodes, earliest = _run(
@@ -66,7 +66,7 @@ def _run(
     for rule in rules:
         breaches = _breaches(scanner, rule, hours, since, end)
         found[rule.name] = fold(rule, [], breaches)
-        covered = [other.window for other in rules if isinstance(other, CountRule) and other.unless == rule.name]
+        covered = [other.reach for other in rules if rule.name in other.needs]
         felt_from = start - max(covered, default=0)
         reach: dict[Labels, int] = {}
         for breach in sorted(breaches, key=lambda breach: -breach.start_ms):
@@ -87,6 +87,6 @@ def _breaches(scanner: Scanner, rule: DataRule, hours: list[int], start: int, en
             return scanner.breaches(rule, start, end)
         except QueryRefused as error:
             raise QueryRefused(f"the rule {rule.name}: {error}") from None
-    busy = ((max(hour, start), min(hour + HOUR_MS + rule.window, end + 1)) for hour in hours)
+    busy = ((max(hour, start), min(hour + HOUR_MS + rule.reach, end + 1)) for hour in hours)
     ranges = merge_ranges(((first, last) for first, last in busy if first < last), gap=scanner.pass_length_ms)
     return [breach for first, last in ranges for breach in scanner.breaches(rule, first, last - 1)]

@@ -2,32 +2,40 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from throttlewatch.alerts.evaluation.episodes import Breach
-from throttlewatch.alerts.rules.kinds import CountRule, DataRule, RatioRule, Rule, SqlRule
-from throttlewatch.analytics.engine.store import EventStore, StoreError
-from throttlewatch.analytics.queries.alerting.measures import (
-    Inhibition,
-    WindowCount,
-    minute_shares,
-    most_refused,
-    sql_values,
+from throttlewatch.alerts.evaluation.surge import HourlyPeaks, Surge
+from throttlewatch.alerts.evaluation.takeover import address_of, attempts_by_address, takeovers
+from throttlewatch.alerts.rules.kinds import (
+    CountRule,
+    DataRule,
+    GroupedRule,
+    RatioRule,
+    Rule,
+    SqlRule,
+    SurgeRule,
+    TakeoverRule,
+    WindowRule,
 )
+from throttlewatch.analytics.engine.store import EventStore, StoreError
+from throttlewatch.analytics.queries.alerting.measures import minute_shares, sql_values, top_values
 from throttlewatch.analytics.queries.alerting.selection import Group, Selection
+from throttlewatch.analytics.queries.alerting.window_count import Inhibition, WindowCount
 from throttlewatch.analytics.user_sql.guard import QueryRefused
 from throttlewatch.config.yaml_file import ConfigError
 from throttlewatch.state.records import Episode, Labels
-from throttlewatch.times import HOUR_MS, MINUTE_MS
+from throttlewatch.times import DAY_MS, HOUR_MS, MINUTE_MS
 
 TOP_COUNT = 5
 _PASSES_AT_ONCE = 2  # The end of each runs on one thread.
+_LONGEST_SURGE_PASS_MS = 4 * DAY_MS  # It gives a value for each group and minute.
 
 
 @dataclass(frozen=True)
 class Scanner:
-    """Reads the rows of some origins. `episodes` holds the alerts so far, by rule, which `unless` refers to."""
+    """Reads the rows of some origins. `episodes` holds the alerts so far, by rule, for the rules that need them."""
 
     store: EventStore
     origins: Sequence[str]
@@ -35,6 +43,7 @@ class Scanner:
     episodes: Mapping[str, Sequence[Episode]]
     pass_length_ms: int = 12 * HOUR_MS  # How much time one query of a count covers, which bounds its memory.
     up_to_date: bool = False  # Whether `episodes` show every breach, by these very rules, before any range asked for.
+    hourly_peaks: HourlyPeaks = field(default_factory=dict)
 
     def breaches(
         self, rule: DataRule, start: int, end: int, complete_until: Callable[[Labels], int] | None = None
@@ -42,6 +51,12 @@ class Scanner:
         """The breaches from `start` to `end`, both included. A ratio takes the minutes that are over, and complete."""
         if isinstance(rule, RatioRule):
             return list(self._ratio(rule, start, end, complete_until or (lambda _: end)))
+        if isinstance(rule, SurgeRule):
+            return list(self._surge(rule, start, end))
+        if isinstance(rule, TakeoverRule):
+            attacks = [episode for _, episodes in self.needed(rule) for episode in episodes]
+            raised = self.episodes.get(rule.name, ())
+            return list(takeovers(self.store, rule, self.selection(rule), attacks, raised, start, end + 1))
         return list(self._count(rule, start, end) if isinstance(rule, CountRule) else self._sql(rule, start, end))
 
     def _ratio(
@@ -84,35 +99,61 @@ class Scanner:
                     Breach(_labels(rule, group), since, until, since, peak) for group, since, until, peak in found
                 )
 
+    def _surge(self, rule: SurgeRule, start: int, end: int) -> Iterator[Breach]:
+        minutes = range(-floor(-start, rule.every), end + 1, rule.every)
+        at_once = max(min(self.pass_length_ms, _LONGEST_SURGE_PASS_MS), 4 * rule.window) // rule.every
+        for first in range(0, len(minutes), at_once):
+            times = minutes[first : first + at_once]
+            for group, time, value, usual, threshold in self.surge(rule, times).breaches(times):
+                summary = rule.compare(value, usual, threshold)
+                yield Breach(_labels(rule, group), time, time + rule.every, time, value, summary, int(threshold))
+
     def _sql(self, rule: SqlRule, start: int, end: int) -> Iterator[Breach]:
         for step in range(-floor(-start, rule.every), end + 1, rule.every):
             for labels, value in sql_values(self.store, rule.sql, self.origins, step - rule.window, step):
                 if value > rule.above:
                     yield Breach(tuple(sorted(labels.items())), step, step + rule.every, step, value)
 
-    def selection(self, rule: RatioRule | CountRule, labels: Mapping[str, str] | None = None) -> Selection:
+    def selection(self, rule: GroupedRule, labels: Mapping[str, str] | None = None) -> Selection:
         """The rule's rows; with `labels`, those of that group."""
         where: dict[str, Sequence[str]] = {name: values for name, values in rule.where.items()}  # noqa: C416
         where |= {name: [value] for name, value in (labels or {}).items()}
-        return Selection(self.origins, rule.enforced, rule.group_by, where, rule.exclude)
+        return Selection(self.origins, rule.enforced, rule.group_by, where, rule.exclude, rule.of)
 
-    def count(self, rule: CountRule, selection: Selection, start: int, end: int) -> WindowCount:
-        other = next((other for other in self.rules if other.name == rule.unless), None)
-        if not isinstance(other, CountRule):
-            return WindowCount(selection, rule.window, rule.distinct)
-        periods = [
-            (_group(other, episode), episode.fired_at_ms, episode.resolves_at_ms)
-            for episode in self.episodes.get(other.name, ())
-            if episode.fired_at_ms < end and episode.resolves_at_ms > start - rule.window
+    def count(self, rule: WindowRule, selection: Selection, start: int, end: int) -> WindowCount:
+        inhibitions = []
+        for other, episodes in self.needed(rule):
+            periods = [
+                (_group(other, episode), episode.fired_at_ms, episode.resolves_at_ms)
+                for episode in episodes
+                if episode.fired_at_ms < end and episode.resolves_at_ms > start - rule.reach
+            ]
+            inhibitions += [Inhibition(other.group_by, periods)] if periods else []
+        return WindowCount(selection, rule.window, rule.distinct, inhibitions, rule.forgive, rule.grace)
+
+    def surge(self, rule: SurgeRule, times: range) -> Surge:
+        count = self.count(rule, self.selection(rule), times[0], times[-1])
+        return Surge(self.store, rule, count, self.hourly_peaks, min(self.pass_length_ms, _LONGEST_SURGE_PASS_MS))
+
+    def describe(self, rule: GroupedRule, episodes: Sequence[Episode]) -> None:
+        """Fill in who and what was counted most, from the window that raised each episode."""
+        if isinstance(rule, TakeoverRule):  # All that the address tried.
+            selection, groups = attempts_by_address(self.origins), [address_of(one.labels) for one in episodes]
+        else:
+            selection, groups = self.selection(rule), [_group(rule, one) for one in episodes]
+        lead_ms = rule.window + getattr(rule, "grace", 0)
+        asked = [
+            (group, one.fired_at_ms - lead_ms, one.breached_until_ms)
+            for group, one in zip(groups, episodes, strict=True)
         ]
-        return WindowCount(selection, rule.window, rule.distinct, Inhibition(other.group_by, periods))
+        tops = top_values(self.store, selection, asked, TOP_COUNT)
+        for episode, alert in zip(episodes, asked, strict=True):
+            episode.top = tops.get(alert, {})
 
-    def describe(self, rule: RatioRule | CountRule, episodes: Sequence[Episode]) -> None:
-        """Fill in who and what was refused most, from the window that raised each episode."""
-        asked = [(_group(rule, one), one.fired_at_ms - rule.window, one.breached_until_ms) for one in episodes]
-        tops = most_refused(self.store, self.selection(rule), asked, TOP_COUNT)
-        for episode, (group, since, _) in zip(episodes, asked, strict=True):
-            episode.top = tops.get((group, since), {})
+    def needed(self, rule: Rule) -> list[tuple[WindowRule, Sequence[Episode]]]:
+        """The rules in force whose alerts this one reads, with those alerts."""
+        others = (other for other in self.rules if other.name in rule.needs and isinstance(other, WindowRule))
+        return [(other, self.episodes.get(other.name, ())) for other in others]
 
 
 def check_queries(store: EventStore, rules: Sequence[Rule], file: Path | None) -> None:
@@ -131,10 +172,10 @@ def floor(time: int, step: int) -> int:
     return time - time % step
 
 
-def _labels(rule: RatioRule | CountRule, group: Group) -> Labels:
+def _labels(rule: GroupedRule, group: Group) -> Labels:
     return tuple(sorted(dict(zip(rule.group_by, group, strict=True)).items()))
 
 
-def _group(rule: RatioRule | CountRule, episode: Episode) -> Group:
+def _group(rule: GroupedRule, episode: Episode) -> Group:
     labels = dict(episode.labels)
     return tuple(labels.get(name, "") for name in rule.group_by)

@@ -3,8 +3,9 @@
 from typing import Literal
 
 from throttlewatch.alerts.evaluation.breaches import Scanner, floor
+from throttlewatch.alerts.evaluation.takeover import address_of, failed_accounts
 from throttlewatch.alerts.records import Alert, Chart
-from throttlewatch.alerts.rules.kinds import CountRule, DataRule, RatioRule
+from throttlewatch.alerts.rules.kinds import CountRule, DataRule, RatioRule, SqlRule, SurgeRule, TakeoverRule
 from throttlewatch.analytics.queries.alerting.measures import minute_shares, sql_values
 from throttlewatch.times import HOUR_MS, MINUTE_MS, SECOND_MS, to_milliseconds, to_time
 
@@ -28,6 +29,14 @@ def chart(scanner: Scanner, rule: DataRule, alert: Alert, now_ms: int) -> Chart:
         times = _steps(start, end, SECOND_MS, POINTS)
         count = scanner.count(rule, scanner.selection(rule, alert.labels), start, end)
         values = list(count.peaks(scanner.store, start, end, times.step))
+    elif isinstance(rule, SurgeRule):
+        times = range(start, end, rule.every)
+        group = tuple(alert.labels[name] for name in rule.group_by)
+        values, _ = scanner.surge(rule, times).chart(group, times)
+    elif isinstance(rule, TakeoverRule):
+        times = _steps(start, end, SECOND_MS, POINTS)
+        count = failed_accounts(rule, scanner.origins, [address_of(tuple(alert.labels.items()))])
+        values = list(count.peaks(scanner.store, start, end, times.step))
     else:
         step = _steps(start, end, rule.every, SQL_POINTS).step
         times = range(fired_at - floor(fired_at - start, step), end, step)
@@ -44,4 +53,4 @@ def _steps(start: int, end: int, unit: int, most: int) -> range:
 def _title(rule: DataRule) -> str:
     if isinstance(rule, RatioRule):
         return f"Share {rule.measure}, by the minute"
-    return rule.measure.capitalize() if isinstance(rule, CountRule) else "The query's value"
+    return "The query's value" if isinstance(rule, SqlRule) else rule.measure.capitalize()

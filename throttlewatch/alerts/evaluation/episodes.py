@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from throttlewatch.alerts.rules.kinds import HealthRule, RatioRule, Rule
+from throttlewatch.alerts.rules.kinds import HealthRule, RatioRule, Rule, SurgeRule
 from throttlewatch.state.records import Episode, Labels
 
 
@@ -28,6 +28,7 @@ class Breach(NamedTuple):
     fires_at_ms: int | None
     value: float
     summary: str = ""
+    threshold: float | None = None  # Where it is not the rule's `above`.
 
 
 def fold(rule: Rule, episodes: Iterable[Episode], breaches: Iterable[Breach]) -> list[Episode]:
@@ -75,6 +76,7 @@ def _extend(rule: Rule, touched: list[Episode], breach: Breach) -> None:
         latest.breached_until_ms, latest.resolves_at_ms = breach.end_ms, breach.end_ms + rule.resolve_after
     if isinstance(rule, HealthRule) or breach.value > latest.value:
         latest.value, latest.summary = breach.value, _summary(rule, breach)
+        latest.threshold = breach.threshold or latest.threshold
 
 
 def _start(rule: Rule, breach: Breach, fired_at_ms: int) -> Episode:
@@ -84,7 +86,7 @@ def _start(rule: Rule, breach: Breach, fired_at_ms: int) -> Episode:
         rule=rule.name,
         labels=breach.labels,
         severity=rule.severity,
-        threshold=float(rule.above),
+        threshold=float(breach.threshold or rule.above),
         runbook=rule.runbook or "",
         fired_at_ms=fired_at_ms,
         breached_until_ms=breach.end_ms,
@@ -95,7 +97,7 @@ def _start(rule: Rule, breach: Breach, fired_at_ms: int) -> Episode:
 
 
 def _summary(rule: Rule, breach: Breach) -> str:
-    return breach.summary if isinstance(rule, HealthRule) else rule.summarize(breach.value)
+    return breach.summary if isinstance(rule, HealthRule | SurgeRule) else rule.summarize(breach.value)
 
 
 def merge_ranges(ranges: Iterable[tuple[int, int]], gap: int = 0) -> list[tuple[int, int]]:

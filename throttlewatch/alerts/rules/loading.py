@@ -7,10 +7,11 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from throttlewatch.alerts.rules.kinds import KINDS, CountRule, HealthRule, Rule
+from throttlewatch.alerts.rules.kinds import KINDS, CountRule, HealthRule, Rule, SurgeRule, TakeoverRule, WindowRule
 from throttlewatch.config.yaml_file import ConfigError, YamlFile, parse_yaml, read_yaml
 
 MAX_RULES = 500
+_STAGES = {"surge": 2, "takeover": 3, "health": 4}  # The other kinds are 0, or 1 with `unless`.
 
 
 class _RulesFile(BaseModel):
@@ -25,23 +26,33 @@ def load_rules(path: Path | None = None) -> list[Rule]:
 
 
 def rules_from(file: YamlFile) -> list[Rule]:
-    """Like `load_rules`. A rule comes after the one that its `unless` names."""
+    """Like `load_rules`. A rule comes after those whose alerts it `needs`."""
     shipped = _shipped().data["rules"]
     own = file.validate(_RulesFile).rules or {}
     if len(own) > MAX_RULES:
         raise ConfigError(f"{file.place(['rules'])}: more than the limit of {MAX_RULES} rules")
-    written = {name: shipped.get(name, {}) | own.get(name, {}) for name in shipped | own}
+    written = {name: _merge(shipped.get(name, {}), own.get(name, {})) for name in shipped | own}
     rules = {name: _build(name, written, file) for name in written}
     for rule in rules.values():
         if isinstance(rule, HealthRule) and shipped.get(rule.name, {}).get("kind") != "health":
             raise ConfigError(f"{file.place(['rules', rule.name])}: health rules can be changed, but not added")
-        if isinstance(rule, CountRule) and rule.unless:
-            other = rules.get(rule.unless)
-            if not isinstance(other, CountRule) or other.unless:
+        for other in map(rules.get, rule.needs if isinstance(rule, WindowRule) else ()):
+            if not isinstance(other, CountRule) or (other.unless and not isinstance(rule, SurgeRule)):
                 place = file.place(["rules", rule.name, "unless"])
                 raise ConfigError(f"{place}: expected the name of a count rule that has no `unless` itself")
+        if isinstance(rule, TakeoverRule) and "after" in own.get(rule.name, {}):
+            for name in rule.after:
+                if not isinstance(rules.get(name), WindowRule):
+                    place = file.place(["rules", rule.name, "after"])
+                    raise ConfigError(f"{place}: expected names of count or surge rules, which {name} is not")
     enabled = (rule for rule in rules.values() if rule.enabled)
-    return sorted(enabled, key=lambda rule: (isinstance(rule, HealthRule), bool(getattr(rule, "unless", None))))
+    return sorted(enabled, key=lambda rule: _STAGES.get(rule.kind, bool(rule.needs)))
+
+
+def _merge(shipped: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """A file may have had a whole rule of its own by the name of a surge or takeover before that was shipped."""
+    is_whole = own.keys() & {"extends", "sql"} or str(own.get("kind", "")).lower() in ("ratio", "count")
+    return own if is_whole and shipped.get("kind") in ("surge", "takeover") else shipped | own
 
 
 @functools.cache
@@ -61,7 +72,7 @@ def _build(name: str, written: dict[str, dict[str, Any]], file: YamlFile) -> Rul
     kind = str(fields.get("kind", "sql" if "sql" in fields else "")).lower()
     if kind not in KINDS:
         place = file.place(["rules", name, "kind"])
-        raise ConfigError(f"{place}: expected ratio, count or sql; only a shipped rule's name needs no kind")
+        raise ConfigError(f"{place}: expected ratio, count, surge, takeover or sql; only a shipped rule needs no kind")
     try:
         return KINDS[kind].model_validate(fields | {"name": name, "kind": kind})
     except ValidationError as error:

@@ -25,7 +25,9 @@ rules:
 
   credential-stuffing:
     kind: count
-    description: One address is refused on many accounts.
+    description: One address fails or is refused on many accounts.
+    of: [refusals, failures]
+    forgive: true
     group_by: [ip]
     distinct: target
     above: 10
@@ -34,12 +36,47 @@ rules:
 
   account-attack:
     kind: count
-    description: Many addresses are refused on one account.
+    description: Many addresses fail or are refused on one account.
+    of: [refusals, failures]
+    forgive: true
     group_by: [target]
     distinct: ip
     above: 10
     window: 1h
     severity: critical
+
+  password-spray:
+    kind: surge
+    description: Many addresses fail on many accounts, each too little to be noticed alone.
+    of: failures
+    forgive: true
+    group_by: [service]
+    distinct: target
+    above: 30
+    factor: 3
+    window: 1h
+    min_history: 0
+    scale_with_traffic: true
+    unless: [credential-stuffing, client-throttles]
+    severity: critical
+
+  login-after-attack:
+    kind: takeover
+    description: An address that takes part in an attack has logged in, so it probably has this account's password.
+    after: [credential-stuffing, password-spray]
+    window: 1h
+    severity: critical
+
+  rejection-surge:
+    kind: surge
+    description: A service refuses far more than in the same hours of earlier days, and no one client stands out.
+    group_by: [service]
+    exclude: {key_kind: target}  # Locked accounts have their own rules.
+    above: 100
+    factor: 4
+    window: 15m
+    scale_with_traffic: true
+    unless: client-throttles
 
   log-only-would-breach:
     extends: sustained-429-rate

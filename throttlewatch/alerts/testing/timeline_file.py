@@ -4,20 +4,21 @@ import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
-from throttlewatch.alerts.rules.kinds import HealthRule, RejectionField, Rule
+from throttlewatch.alerts.rules.kinds import EventField, HealthRule, Rule
 from throttlewatch.alerts.rules.loading import load_rules
 from throttlewatch.alerts.settings import Duration, as_list, format_duration, parse_duration
 from throttlewatch.config.yaml_file import ConfigError, read_yaml
-from throttlewatch.events import ALL_POLICIES, Event, Rejection, Snapshot
-from throttlewatch.times import MINUTE_MS, SECOND_MS, to_milliseconds, to_time
+from throttlewatch.events import ALL_POLICIES, Attempt, Event, Rejection, Snapshot
+from throttlewatch.times import DAY_MS, MINUTE_MS, SECOND_MS, to_milliseconds, to_time
 
 START_MS = to_milliseconds(datetime(2024, 1, 1, tzinfo=UTC))
 MAX_EVENTS = 1_000_000
+_LOCATION_FIELDS = {"country": "[A-Z]{2}", "asn": "[1-9][0-9]{0,8}", "as_name": ".*"}
 
 Text = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value), Field(max_length=200)]
 Name = Annotated[Text, Field(min_length=1)]
@@ -38,10 +39,20 @@ class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
-class Traffic(_Strict):
-    """A policy's refusals and requests in successive minutes."""
+class _Part(_Strict):
+    """It begins `at` some time, and again a day later, on `days` days in all."""
 
     at: Duration = 0
+    days: Annotated[int, Field(ge=1, le=400)] = 1
+
+    @property
+    def starts_ms(self) -> range:
+        return range(START_MS + self.at, START_MS + self.at + self.days * DAY_MS, DAY_MS)
+
+
+class Traffic(_Part):
+    """A policy's refusals and requests in successive minutes."""
+
     service: Name = "shop"
     policy: Name = "login"
     endpoint: Text = "/login"
@@ -52,32 +63,59 @@ class Traffic(_Strict):
     def count(self) -> int:
         return sum(times for _, _, times in self.minutes)
 
-    def events(self, source: str) -> Iterator[Event]:
+    def events(self, source: str, start_ms: int) -> Iterator[Event]:
         minutes = (counts for *counts, times in self.minutes for _ in range(times))
         for number, (refused, requests) in enumerate(minutes):
-            time = to_time(START_MS + self.at + number * MINUTE_MS)
+            time = to_time(start_ms + number * MINUTE_MS)
             counts = (refused, 0) if self.enforced else (0, refused)
             for seq, policy in enumerate(dict.fromkeys([self.policy, ALL_POLICIES]), 2 * number):
                 yield Snapshot(1, source, seq, time, self.service, 60, policy, self.endpoint, requests, *counts)
 
 
-class Refusals(_Strict):
-    """Evenly spaced refusals. In a field's value, `{n}` is the refusal's number."""
+class Requests(_Part):
+    """Evenly spaced events. In a field's value, `{n}` is the event's number."""
 
-    at: Duration = 0
+    kind: ClassVar[type[Rejection | Attempt]]
+    defaults: ClassVar[dict[str, Any]]
+
     count: Annotated[int, Field(ge=1)] = 1
     every: Duration = SECOND_MS
     enforced: bool = True
-    fields: dict[RejectionField, Name] = {}
+    fields: dict[EventField, Name] = {}
 
-    def events(self, source: str) -> Iterator[Event]:
-        given = {"service": "shop", "policy": "login", "endpoint": "/login", "client": "acme", "status": "429"}
-        given.update(self.fields.items())
+    @field_validator("fields")
+    @classmethod
+    def _has_real_locations(cls, fields: dict[str, str]) -> dict[str, str]:
+        if not all(re.fullmatch(form, fields[name]) for name, form in _LOCATION_FIELDS.items() if name in fields):
+            raise ValueError("expected a country such as DE, and an asn such as 64496")
+        return fields
+
+    @property
+    def location(self) -> dict[str, str]:
+        """The fields that are no event's, since the writer looks them up."""
+        return {name: value for name, value in self.fields.items() if name in _LOCATION_FIELDS}
+
+    def events(self, source: str, start_ms: int) -> Iterator[Event]:
+        common = {"v": 1, "source": source, "service": "shop", "endpoint": "/login", "enforced": self.enforced}
         for number in range(self.count):
-            values = {name: value.replace("{n}", str(number + 1)) for name, value in given.items()}
-            time = to_time(START_MS + self.at + number * self.every)
-            event = {"v": 1, "source": source, "seq": number, "ts": time, "enforced": self.enforced, **values}
-            yield msgspec.convert(event, Rejection, strict=False)
+            values = {name: value.replace("{n}", str(number + 1)) for name, value in self.fields.items()}
+            labels = {name.partition("_")[2]: value for name, value in values.items() if name.startswith("label_")}
+            own = {"seq": number, "ts": to_time(start_ms + number * self.every), "labels": labels}
+            yield msgspec.convert(common | self.defaults | values | own, self.kind, strict=False)
+
+
+class Refusals(Requests):
+    kind = Rejection
+    defaults: ClassVar = {"policy": "login", "client": "acme", "status": 429}
+
+
+class Failures(Requests):
+    kind = Attempt
+    defaults: ClassVar = {"policy": "account", "client": "", "target": "ann", "refunded": False}
+
+
+class Successes(Failures):
+    defaults: ClassVar = Failures.defaults | {"refunded": True}
 
 
 class Expected(_Strict):
@@ -100,16 +138,20 @@ class Expected(_Strict):
 class Timeline(_Strict):
     traffic: list[Traffic] = []
     refusals: list[Refusals] = []
+    failures: list[Failures] = []
+    successes: list[Successes] = []
     until: Duration = 120 * MINUTE_MS
     expect: list[Expected]
 
     @property
-    def parts(self) -> list[Traffic | Refusals]:
-        return [*self.traffic, *self.refusals]
+    def parts(self) -> list[Traffic | Requests]:
+        return [*self.traffic, *self.refusals, *self.failures, *self.successes]
 
     def events(self) -> Iterator[Event]:
+        """The `source` of each begins with its part's number and a dot."""
         for number, part in enumerate(self.parts):
-            yield from part.events(f"part-{number}")
+            for day, start_ms in enumerate(part.starts_ms):
+                yield from part.events(f"{number}.{day}", start_ms)
 
 
 class _TestFile(_Strict):
@@ -124,7 +166,7 @@ def load_timelines(path: Path, default_rules: Path | None = None) -> tuple[list[
     rules = load_rules(path.parent / content.rules if content.rules else default_rules)
     testable = {rule.name for rule in rules if not isinstance(rule, HealthRule)}
     for name, timeline in content.tests.items():
-        if sum(part.count for part in timeline.parts) > MAX_EVENTS:
+        if sum(part.count * part.days for part in timeline.parts) > MAX_EVENTS:
             raise ConfigError(f"{file.place(['tests', name])}: more than the limit of {MAX_EVENTS:,} events")
         for position, expected in enumerate(timeline.expect):
             if expected.rule not in testable:

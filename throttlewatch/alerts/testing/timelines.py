@@ -7,9 +7,11 @@ from typing import Any
 
 from throttlewatch.alerts.evaluation.backtest import backtest
 from throttlewatch.alerts.rules.kinds import Rule
-from throttlewatch.alerts.testing.timeline_file import START_MS, Expected, Timeline, load_timelines
+from throttlewatch.alerts.testing.timeline_file import START_MS, Expected, Requests, Timeline, load_timelines
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.writing.writer import EventWriter
+from throttlewatch.analytics.writing.identities import string_literal
+from throttlewatch.analytics.writing.maintenance import mutate
+from throttlewatch.analytics.writing.writer import TABLES, EventWriter
 from throttlewatch.state.records import Episode
 from throttlewatch.times import to_milliseconds
 
@@ -23,10 +25,14 @@ def run_timelines(path: Path, default_rules: Path | None = None) -> Iterator[tup
 
 
 def _alerts(store: EventStore, rules: Sequence[Rule], timeline: Timeline) -> list[Episode]:
-    for table in ("rejections", "snapshots"):
+    for table in ("rejections", "attempts", "snapshots"):
         store.command(f"TRUNCATE TABLE {table}")
     end = START_MS + timeline.until
     EventWriter(store).write_events((event for event in timeline.events() if to_milliseconds(event.ts) <= end), "live")
+    for number, part in enumerate(timeline.parts):
+        if isinstance(part, Requests) and part.location:
+            values = ", ".join(f"{name} = {string_literal(value)}" for name, value in part.location.items())
+            mutate(store, TABLES[part.kind], f"UPDATE {values} WHERE startsWith(source, '{number}.')")
     return backtest(store, rules, end, START_MS, end)
 
 

@@ -33,6 +33,7 @@ CREATE TABLE IF NOT EXISTS attempts
     country LowCardinality(String),
     asn UInt32 CODEC(ZSTD(1)),
     as_name LowCardinality(String),
+    pair_hash UInt64 MATERIALIZED sipHash64(ip, target) COMMENT 'Of the address and the account, for rules to search by',
     origin Enum8('live' = 1, 'import' = 2, 'replay' = 3) DEFAULT 'live',
     stored_at DateTime64(3, 'UTC') MATERIALIZED now64(3) CODEC(Delta, ZSTD(1)),
     write_by DateTime64(6, 'UTC') MATERIALIZED now64(6) + INTERVAL 1 DAY CODEC(Delta, ZSTD(1)),

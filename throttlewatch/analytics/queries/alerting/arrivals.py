@@ -9,9 +9,11 @@ from throttlewatch.analytics.queries.alerting.selection import of_origin, time_l
 _TS = "toUnixTimestamp64Milli(ts)"
 _ENDS = {
     "rejections": _TS,
+    "attempts": _TS,
     "snapshots": f"{_TS} + toInt64(seconds) * 1000",
     "heartbeats": "toUnixTimestamp64Milli(complete_until)",
 }
+_PERIODS = {"rejections": "0", "attempts": "0", "snapshots": "max(seconds) * 1000"}
 _SETTINGS = {"max_execution_time": 120}
 
 
@@ -37,8 +39,18 @@ def last_heartbeats(store: EventStore, stored_since: int) -> list[dict[str, Any]
     )
 
 
+def inserts(store: EventStore, stored_since: int) -> set[tuple[str, int, int]]:
+    """The table, the time and the live rows so far of each insert since then. It reads far less than `arrivals`."""
+    parts = (
+        f"""SELECT '{table}', toUnixTimestamp64Milli(stored_at), count()
+            FROM {table} WHERE {_live_since(stored_since)} GROUP BY stored_at"""
+        for table in _PERIODS
+    )
+    return set(store.query(" UNION ALL ".join(parts), settings=_SETTINGS))
+
+
 def arrivals(store: EventStore, stored_since: int) -> list[dict[str, Any]]:
-    """Live rejections and snapshots stored since then: a line for each source, hour of events and insert.
+    """Live rejections, attempts and snapshots stored since then: a line for each source, hour of events and insert.
 
     `first` and `last` are the events' times. A snapshot's `period` is its length, and `reach` is where it ends.
     """
@@ -47,7 +59,7 @@ def arrivals(store: EventStore, stored_since: int) -> list[dict[str, Any]]:
                 intDiv({_TS}, 3600000) AS hour, count() AS events, min({_TS}) AS first,
                 max({_TS}) AS last, max({_ENDS[table]}) AS reach, toInt64({period}) AS period
             FROM {table} WHERE {_live_since(stored_since)} GROUP BY stored, source, service, hour"""
-        for table, period in (("rejections", "0"), ("snapshots", "max(seconds) * 1000"))
+        for table, period in _PERIODS.items()
     )
     return store.records(" UNION ALL ".join(parts), settings=_SETTINGS)
 
@@ -63,20 +75,31 @@ def kafka_health(store: EventStore, since: int) -> list[tuple[str, int, int]]:
     )
 
 
-def stored_hours(store: EventStore, origins: Sequence[str]) -> list[tuple[int, int]]:
-    """`(hour, rows)` for each hour that has rejections or snapshots, in order. The hourly projections answer it."""
+def event_count(store: EventStore) -> int:
+    """Of rejections and attempts. ClickHouse knows it without reading a row."""
+    return int(store.value("SELECT (SELECT count() FROM rejections) + (SELECT count() FROM attempts)"))
+
+
+def stored_hours(
+    store: EventStore, origins: Sequence[str], tables: Sequence[str] = tuple(_PERIODS)
+) -> list[tuple[int, int]]:
+    """`(hour, rows)` for each hour that has rows in these tables, in order. The hourly projections answer it."""
     parts = (
         f"SELECT toStartOfHour(ts) AS hour, count() AS rows FROM {table} WHERE {of_origin(origins)} GROUP BY hour"
-        for table in ("rejections", "snapshots")
+        for table in tables
     )
     both = " UNION ALL ".join(parts)
     return store.query(f"SELECT toInt64(hour) * 1000 AS start, sum(rows) FROM ({both}) GROUP BY start ORDER BY start")
 
 
-def end_of_data(store: EventStore, origins: Sequence[str], since: int) -> int:
-    """The time up to which there are events or heartbeats, given that some are from `since` or later."""
+def end_of_data(store: EventStore, origins: Sequence[str], since: int, grace: int) -> int:
+    """The time up to which there are events or heartbeats, given that some are from `since` or later.
+
+    The last attempt is given its `grace`.
+    """
+    after = {"rejections": 1, "attempts": grace + 1}
     parts = (
-        f"SELECT max({end}{' + 1' * (table == 'rejections')}) AS reach FROM {table} "
+        f"SELECT max({end} + {after.get(table, 0)}) AS reach FROM {table} "
         f"WHERE ts >= {time_literal(since)} AND {of_origin(origins)}"
         for table, end in _ENDS.items()
     )

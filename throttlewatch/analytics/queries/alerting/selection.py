@@ -1,9 +1,10 @@
 """Which rows a rule looks at, as SQL."""
 
 import base64
-from collections.abc import Mapping, Sequence
+import ipaddress
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from clickhouse_connect.driver.binding import quote_identifier
@@ -12,9 +13,18 @@ from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.events import ALL_POLICIES
 
 EVERY_ORIGIN = ("live", "import", "replay")
+LABEL_PREFIX = "label_"
+"""The field `label_plan` is the event's label `plan`."""
 Group = tuple[str, ...]
+Outcome = Literal["refusals", "failures", "successes"]
 
-_IDENTITIES = {"client", "ip", "key", "user", "target"}
+_OPTIONAL = {"client", "ip", "ip_prefix", "key", "user", "target", "country", "asn", "as_name", "trace_id"}
+_AS_TEXT = {
+    "status": "toString(status)",
+    "asn": "if(asn = 0, '', toString(asn))",
+    "ip_prefix": "if(isIPv6String(ip), concat(toString(IPv6CIDRToRange(toIPv6OrDefault(ip), 64).1), '/64'), ip)",
+}
+_MISSING_FROM_ATTEMPTS = "WITH target AS key, 'target' AS key_kind, '' AS status, '' AS algorithm"
 _SETTINGS = {"max_query_size": 256 * 2**20, "max_execution_time": 120}
 
 
@@ -25,15 +35,44 @@ class Selection:
     group_by: Sequence[str]
     where: Mapping[Any, Sequence[str]] = field(default_factory=dict)
     exclude: Mapping[Any, Sequence[str]] = field(default_factory=dict)
+    of: Sequence[Outcome] = ("refusals",)
 
     @property
     def group(self) -> str:
         return key_of(self.group_by)
 
-    def rejections(self, *counted: str) -> str:
-        """A row with no client, address, key, user or target is not part of a group or count of those."""
-        known = [f"{text(name)} != ''" for name in (*self.group_by, *counted) if name in _IDENTITIES]
-        return " AND ".join([f"enforced = {self.enforced}", *known, *self._filters()])
+    def rows(self, columns: str, start: int, end: int, *also: str, counted: str | None = None, grace: int = 0) -> str:
+        """A subquery of `columns`, each row's group as `owner`, its `time`, and the time that it `counts_from`.
+
+        It has the rows that count from some time in `[start, end)`: a failure `grace` after its time, the rest at once.
+        A row that lacks an optional field, such as a user, is not part of a group of that field or `counted` by it.
+        """
+        named = [*self.group_by, *filter(None, [counted])]
+        known = [f"{text(name)} != ''" for name in named if name in _OPTIONAL or name.startswith(LABEL_PREFIX)]
+        parts = []
+        for outcome in self.of:
+            table, aliases = ("rejections", "") if outcome == "refusals" else ("attempts", _MISSING_FROM_ATTEMPTS)
+            delay = grace if outcome == "failures" else 0
+            conditions = [during_ms(start - delay, end - delay), self._has(outcome), *known, *self._filters(), *also]
+            parts.append(
+                f"""{aliases}
+                SELECT {self.group} AS owner, toUnixTimestamp64Milli(ts) AS time, time + {delay} AS counts_from,
+                    {columns}
+                FROM {table} WHERE {" AND ".join(conditions)}"""
+            )
+        return f"({' UNION ALL '.join(f'({part})' for part in parts)})"
+
+    def among(self, groups: Iterable[Group]) -> str:
+        """The condition that a row is in one of these groups. A plain list is much quicker to plan than a table."""
+        if len(self.group_by) == 1:
+            return f"{text(self.group_by[0])} IN {list_literal([value for (value,) in groups])}"
+        return f"{self.group} IN (SELECT owner FROM {periods([(group, 0, 0) for group in groups], len(self.group_by))})"
+
+    def _has(self, outcome: Outcome) -> str:
+        """A wrong password is as wrong under a log-only policy, so a rule on enforced refusals sees all attempts."""
+        if outcome == "refusals":
+            return f"enforced = {self.enforced}"
+        return f"refunded = {outcome == 'successes'}" + ("" if self.enforced else " AND NOT enforced")
 
     def snapshots(self) -> str:
         """Unless a rule is about policies, it reads the rows that count each request once."""
@@ -50,8 +89,19 @@ class Selection:
         ]
 
 
-def text(column: str) -> str:
-    return "toString(status)" if column == "status" else quote_identifier(column)
+def text(name: str) -> str:
+    """A rule's field, as text."""
+    if name.startswith(LABEL_PREFIX):
+        return f"labels[x'{name.removeprefix(LABEL_PREFIX).encode().hex()}']"
+    return _AS_TEXT.get(name) or quote_identifier(name)
+
+
+def ip_prefix(ip: str) -> str:
+    """The field `ip_prefix` of a row with this `ip`."""
+    try:
+        return str(ipaddress.IPv6Network((ip, 64), strict=False))
+    except ValueError:
+        return ip
 
 
 def key_of(columns: Sequence[str]) -> str:

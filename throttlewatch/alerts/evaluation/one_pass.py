@@ -1,0 +1,298 @@
+"""One pass over the rules: see what has arrived, and scan what it affects."""
+
+import copy
+import logging
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+
+from throttlewatch import ThrottlewatchError
+from throttlewatch.alerts.evaluation import backlog, health, sources
+from throttlewatch.alerts.evaluation.backlog import Ranges
+from throttlewatch.alerts.evaluation.breaches import Scanner, floor
+from throttlewatch.alerts.evaluation.episodes import Breach, fold, merge_ranges
+from throttlewatch.alerts.evaluation.progress import Progress, RuleProgress, save_progress
+from throttlewatch.alerts.evaluation.surge import HourlyPeaks
+from throttlewatch.alerts.rules.kinds import (
+    DataRule,
+    HealthRule,
+    RatioRule,
+    Rule,
+    SqlRule,
+    SurgeRule,
+    WindowRule,
+)
+from throttlewatch.analytics.engine.store import EventStore, StoreError, StoreUnavailable
+from throttlewatch.analytics.queries.alerting import arrivals
+from throttlewatch.state.database import StateDatabase, Transaction
+from throttlewatch.state.records import Episode, Labels
+from throttlewatch.state.tables import alerts
+from throttlewatch.times import DAY_MS, HOUR_MS, MINUTE_MS, to_time
+
+VISIBLE_WITHIN_MS = 2 * MINUTE_MS
+"""A row is stamped when its insert begins, and can be read by this much later."""
+FIRST_LOOKBACK_MS = DAY_MS
+LATE_AFTER_MS = 2 * MINUTE_MS
+_LOAD_STEP_MS = 6 * HOUR_MS
+_RULES_AT_ONCE = 2  # Most of a small query's time is spent on one thread.
+
+Inserts = set[tuple[str, int, int]]
+
+log = logging.getLogger(__name__)
+
+
+class Evaluation:
+    """One pass over the rules, at one time. It changes nothing until it is saved."""
+
+    def __init__(
+        self,
+        store: EventStore,
+        state: StateDatabase,
+        rules: Sequence[Rule],
+        progress: Progress,
+        hourly_peaks: HourlyPeaks,
+        now_ms: int,
+    ) -> None:
+        self._store, self._state, self._rules, self._progress, self._now_ms = store, state, rules, progress, now_ms
+        self._data_rules = [rule for rule in rules if not isinstance(rule, HealthRule)]
+        self._hourly_peaks, self.is_behind = hourly_peaks, False
+        progress.rules = {
+            rule.name: progress.rules.get(rule.name) or RuleProgress(now_ms, progress.evaluated_at_ms or 0)
+            for rule in rules
+        }
+        self._episodes: dict[str, list[Episode]] = {rule.name: [] for rule in rules}
+        self._before: dict[str, Episode] = {}
+        self._stalled: set[str] = set()
+        self._kafka_faults: dict[str, health.Faults] = {}
+        self._load(now_ms)
+        for name in self._episodes.keys() - progress.rules.keys():  # Its rule is gone.
+            for episode in self._episodes[name]:
+                if not episode.resolved:
+                    episode.breached_until_ms, episode.resolves_at_ms = min(episode.breached_until_ms, now_ms), now_ms
+                    episode.resolved = True
+
+    def _load(self, since_ms: int, until_ms: int | None = None, rules: Collection[str] | None = None) -> None:
+        with self._state.reading() as db:
+            for episode, *_ in alerts.active(db, since_ms, until_ms, rules):
+                if episode.id not in self._before:
+                    self._before[episode.id] = copy.copy(episode)
+                    self._episodes.setdefault(episode.rule, []).append(episode)
+
+    def _load_around(self, due: Mapping[str, Ranges]) -> None:
+        """Load the alerts that each rule's breaches could join, or that it needs. Most rules can share one read."""
+        readers: dict[tuple[int, int], set[str]] = defaultdict(set)
+        for rule in self._data_rules:
+            margin_ms = rule.reach + rule.resolve_after + MINUTE_MS
+            for start, end in merge_ranges(due[rule.name], DAY_MS):
+                span = floor(start - margin_ms, _LOAD_STEP_MS), floor(end + margin_ms, _LOAD_STEP_MS) + _LOAD_STEP_MS
+                readers[span].update([rule.name, *rule.needs])
+        for span, rules in readers.items():
+            self._load(*span, rules)
+
+    def read_arrivals(self, seen: Inserts) -> Inserts:
+        """Note the inserts that are not in `seen`, and return all that the next evaluation may find again."""
+        progress, now_ms = self._progress, self._now_ms
+        store_now_ms = arrivals.store_time_ms(self._store)
+        since = min(progress.stored_until_ms or store_now_ms - FIRST_LOOKBACK_MS, store_now_ms) - VISIBLE_WITHIN_MS
+        heartbeats = arrivals.last_heartbeats(self._store, since)  # First, since they vouch for what came before.
+        found = arrivals.inserts(self._store, since)
+        new = {(table, stored) for table, stored, _ in found - seen}
+        rows = arrivals.arrivals(self._store, min(stored for _, stored in new)) if new else []
+        fresh = [row for row in rows if (row["kind"], row["stored"]) in new]
+        self._kafka_faults = health.of_kafka(arrivals.kafka_health(self._store, since))
+        sources.update(progress.sources, heartbeats, fresh, now_ms, now_ms - (progress.evaluated_at_ms or now_ms))
+        self._forget_peaks({row["hour"] * HOUR_MS for row in fresh})
+        for rule in self._data_rules:
+            affected = [(row["first"], row["last"] + rule.reach + 1) for row in fresh if row["kind"] in rule.tables]
+            own = progress.rules[rule.name]
+            affected = [(max(start, own.added_at_ms), min(end, now_ms + 1)) for start, end in affected]
+            own.backlog = merge_ranges(own.backlog + [(start, end) for start, end in affected if start < end])
+        progress.stored_until_ms, progress.evaluated_at_ms = store_now_ms, now_ms
+        return found
+
+    def _forget_peaks(self, changed_hours: Collection[int]) -> None:
+        reach_ms = max((rule.reach for rule in self._data_rules if isinstance(rule, SurgeRule)), default=0)
+        stale = {felt for hour in changed_hours for felt in range(hour, hour + HOUR_MS + reach_ms, HOUR_MS)}
+        for key in [key for key in self._hourly_peaks if key[-1] in stale]:
+            del self._hourly_peaks[key]
+
+    def evaluate_rules(self, up_to_date: bool, catch_up: bool) -> dict[str, str]:
+        """Evaluate the rules that read events, and return the error of each that failed. A failure changes nothing.
+
+        A backlog that is too large to take at once is left alone or, with `catch_up`, loses a slice.
+        """
+        watermarks = sources.Watermarks(self._progress.sources.values(), self._now_ms)
+        wanted = {rule.name: self._wanted(rule, watermarks) for rule in self._data_rules}
+        since_ms = self._limit_backlog(wanted, catch_up)
+        ranges = {rule.name: backlog.split(rule, wanted[rule.name], since_ms, self._rules) for rule in self._data_rules}
+        self._load_around({name: due for name, (due, _) in ranges.items()})
+        scanner = Scanner(self._store, ["live"], self._rules, self._episodes, hourly_peaks=self._hourly_peaks)
+        errors: dict[str, str] = {}
+        tasks: dict[str, Future[bool]] = {}
+
+        def evaluate(rule: DataRule) -> bool:
+            if not all(tasks[name].result() for name in rule.needs if name in tasks):
+                return False
+            try:
+                due, later = ranges[rule.name]
+                is_whole = up_to_date and not (later and due and later[-1][1] >= due[0][0])
+                self._evaluate_rule(replace(scanner, up_to_date=is_whole), rule, due, later, watermarks)
+            except StoreUnavailable:
+                raise
+            except Exception as error:  # One rule must not stop the others.
+                log.warning(
+                    "the rule %s failed: %s", rule.name, error, exc_info=not isinstance(error, ThrottlewatchError)
+                )
+                errors[rule.name] = str(error)
+            return rule.name not in errors
+
+        with ThreadPoolExecutor(_RULES_AT_ONCE) as pool:
+            for rule in self._data_rules:  # Each comes after those that it needs, so none waits for a queued one.
+                tasks[rule.name] = pool.submit(evaluate, rule)
+            try:
+                for task in tasks.values():
+                    task.result()
+            finally:
+                pool.shutdown(cancel_futures=True)
+        return errors
+
+    def _until(self, rule: DataRule, watermarks: sources.Watermarks) -> int:
+        """How far the rule can be judged for good."""
+        if isinstance(rule, RatioRule):
+            return watermarks.earliest()
+        return watermarks.complete_until() if isinstance(rule, SqlRule | SurgeRule) else self._now_ms
+
+    def _wanted(self, rule: DataRule, watermarks: sources.Watermarks) -> Ranges:
+        """The rule's backlog, and the time that has passed since it was last evaluated."""
+        progress, until = self._progress.rules[rule.name], self._until(rule, watermarks)
+        if isinstance(rule, SqlRule | SurgeRule):
+            ranges = [*progress.backlog, (progress.evaluated_until_ms + 1, until + 1)]
+            return merge_ranges((start, min(end, until + 1)) for start, end in ranges)
+        return merge_ranges([*progress.backlog, (min(progress.evaluated_until_ms, until), self._now_ms + 1)])
+
+    def _limit_backlog(self, wanted: dict[str, Ranges], catch_up: bool) -> int:
+        """Drop the past ranges that have too few rows to breach, and return the time from which to scan the rest."""
+        present_ms = self._now_ms - backlog.PRESENT_MS
+        counting = [rule for rule in self._data_rules if not isinstance(rule, RatioRule | SqlRule)]
+        if not any(start < present_ms for rule in counting for start, _ in wanted[rule.name]):
+            return 0
+        counts = backlog.RowCounts(arrivals.stored_hours(self._store, ["live"], ["rejections", "attempts"]))
+        for rule in counting:
+            wanted[rule.name] = [
+                (start, end)
+                for start, end in wanted[rule.name]
+                if end > present_ms or counts.at_most(start - rule.reach, end) > rule.above
+            ]
+        past = ((start, min(end, present_ms)) for rule in counting for start, end in wanted[rule.name])
+        slice_ms = backlog.start_of_slice(past, counts)
+        self.is_behind = slice_ms is not None
+        return 0 if slice_ms is None else slice_ms if catch_up else present_ms
+
+    def _evaluate_rule(
+        self, scanner: Scanner, rule: DataRule, ranges: Ranges, later: Ranges, watermarks: sources.Watermarks
+    ) -> None:
+        progress, now_ms = self._progress.rules[rule.name], self._now_ms
+
+        def complete_until(labels: Labels) -> int:
+            return watermarks.complete_until(dict(labels).get("service"))
+
+        breaches = [one for start, end in ranges for one in scanner.breaches(rule, start, end - 1, complete_until)]
+        if isinstance(rule, WindowRule) and rule.unless:
+            breaches = self._still_uncovered(scanner, rule, ranges, breaches)
+        episodes = self._episodes[rule.name]
+        started = fold(rule, episodes, breaches)
+        episodes += started
+        for episode in started:
+            episode.late = now_ms - episode.fired_at_ms > LATE_AFTER_MS
+        if started and not isinstance(rule, SqlRule):
+            with suppress(StoreError):  # An alert without its details is better than none.
+                scanner.describe(rule, started)
+        until = self._until(rule, watermarks)
+        self._resolve(episodes, watermarks, now_ms if isinstance(rule, RatioRule) else until, later)
+        firing = {episode.labels for episode in episodes if not episode.resolved}
+        progress.evaluated_until_ms, progress.backlog = until, later
+        progress.pending = [
+            (one.labels, one.start_ms)
+            for one in breaches
+            if one.fires_at_ms is None
+            and one.labels not in firing
+            and one.end_ms == floor(complete_until(one.labels), MINUTE_MS)
+        ]
+
+    def _still_uncovered(
+        self, scanner: Scanner, rule: WindowRule, ranges: Ranges, breaches: list[Breach]
+    ) -> list[Breach]:
+        """Rows stored since an `unless` rule was scanned can breach both. So look at it again before a new alert."""
+        suspects = {breach.labels for breach in breaches}
+        firing = {episode.labels for episode in self._episodes[rule.name] if not episode.resolved}
+        if suspects <= firing:
+            return breaches
+        thorough, covers = replace(scanner, up_to_date=False), {}
+        for other, episodes in scanner.needed(rule):
+            covers[other.name] = own = [copy.copy(episode) for episode in episodes]
+            own += fold(other, own, (one for start, end in ranges for one in thorough.breaches(other, start, end - 1)))
+        again = replace(scanner, episodes=self._episodes | covers)
+        # Any other group owes its breach to newer rows still, which the next evaluation will look at.
+        return [one for start, end in ranges for one in again.breaches(rule, start, end - 1) if one.labels in suspects]
+
+    def _resolve(
+        self, episodes: list[Episode], watermarks: sources.Watermarks, scanned_until: int, later: Ranges
+    ) -> None:
+        for episode in episodes:
+            before = self._before.get(episode.id)
+            if before and before.resolved and before.resolves_at_ms == episode.resolves_at_ms:
+                continue
+            services = episode.services
+            unscanned = any(start <= episode.resolves_at_ms and end > episode.breached_until_ms for start, end in later)
+            episode.resolved = not unscanned and episode.resolves_at_ms <= min(
+                scanned_until, watermarks.seen_until(services)
+            )
+            if not episode.resolved and episode.resolves_at_ms <= self._now_ms:
+                self._stalled.update(services or {source.service for source in self._progress.sources.values()})
+
+    def excuse_sources(self, *, stalled: bool) -> None:
+        if stalled or self._kafka_faults.get("ingest-lag"):
+            sources.hold_up(self._progress.sources.values(), self._now_ms)
+
+    def firing_count(self, rule: str) -> int:
+        return sum(not episode.resolved for episode in self._episodes.get(rule, ()))
+
+    def source_faults(self) -> dict[str, health.Faults]:
+        faults = health.of_sources(self._progress.sources.values(), self._stalled, self._now_ms)
+        return {rule: own | self._kafka_faults.get(rule, {}) for rule, own in faults.items()}
+
+    def evaluate_health_rules(self, faults: dict[str, health.Faults]) -> None:
+        """Move each health rule on. One that is not in `faults` could not be checked, and stays as it is."""
+        now_ms = self._now_ms
+        for rule in self._rules:
+            if not isinstance(rule, HealthRule) or rule.name not in faults:
+                continue
+            progress, episodes = self._progress.rules[rule.name], self._episodes[rule.name]
+            firing = {episode.labels: episode for episode in episodes if not episode.resolved}
+            began = dict(progress.pending) | {labels: since_ms for labels, since_ms, _ in progress.faults}
+            progress.pending, progress.faults, breaches = [], [], []
+            for labels, (value, summary) in faults[rule.name].items():
+                if any(dict(labels).get(name) in values for name, values in rule.exclude.items()):
+                    continue
+                summary = health.with_next_step(rule.name, summary)
+                progress.faults.append((labels, began.get(labels, now_ms), summary))
+                if labels in firing:
+                    breaches.append(Breach(labels, firing[labels].breached_until_ms, now_ms + 1, None, value, summary))
+                elif now_ms - began.get(labels, now_ms) >= rule.window:
+                    breaches.append(Breach(labels, now_ms, now_ms + 1, now_ms, value, summary))
+                else:
+                    progress.pending.append((labels, began.get(labels, now_ms)))
+            episodes += fold(rule, firing.values(), breaches)
+            for episode in firing.values():
+                episode.resolved = episode.resolves_at_ms <= now_ms
+
+    def save(self, db: Transaction) -> None:
+        loaded = (one for episodes in self._episodes.values() for one in episodes if one.id in self._before)
+        alerts.update(db, ((self._before[episode.id], episode) for episode in loaded))
+        for rule in self._rules:
+            if started := [episode for episode in self._episodes[rule.name] if episode.id not in self._before]:
+                alerts.add(db, started, rule.model_dump_json())
+                log.info("%s: %d new, the first at %s", rule.name, len(started), to_time(started[0].fired_at_ms))
+        save_progress(db, self._progress)
