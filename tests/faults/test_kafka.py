@@ -2,19 +2,28 @@
 
 import threading
 from contextlib import closing
+from pathlib import Path
 
 import pytest
-from kafka import KafkaConsumer
+from kafka import KafkaAdminClient, KafkaConsumer
+from kafka.admin import ACL, ACLOperation, ACLPermissionType, ResourcePattern, ResourceType
 
 from tests.support.kafka import Broker
 from tests.support.pipeline import rows
 from tests.support.services import wait_for
 from throttlewatch.events.delivery.kafka_url import KafkaUrl
 
+AUTHORIZER = """authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer
+allow.everyone.if.no.acl.found=true
+"""
+
 
 @pytest.mark.timeout(600)
-def test_a_broker_that_is_killed(deployment):
-    broker = deployment.cleanup.enter_context(Broker(deployment.directory / "kafka"))
+def test_a_broker_that_is_killed_and_then_takes_no_probes(deployment):
+    broker = Broker(deployment.directory / "kafka")
+    with Path(broker.command[-1]).open("a") as properties:
+        properties.write(AUTHORIZER)
+    deployment.cleanup.enter_context(broker)
     url = f"kafka://{broker.address}/events"
     deployment.settings |= {"kafka": url, "kafka_partitions": 2}
     server = deployment.serve()
@@ -28,6 +37,16 @@ def test_a_broker_that_is_killed(deployment):
     assert deployment.post(server, deployment.refusals(5)).status_code == 200
     broker.start()
     deployment.assert_recovers(server, "ingest-stalled")
+
+    deployment.receiver.calls.clear()
+    with closing(KafkaAdminClient(bootstrap_servers=broker.address)) as admin:
+        topic = ResourcePattern(ResourceType.TOPIC, "events")
+        rules = {ACLOperation.ALL: ACLPermissionType.ALLOW, ACLOperation.WRITE: ACLPermissionType.DENY}
+        admin.create_acls([ACL("User:*", "*", *rule, topic) for rule in rules.items()])
+    assert deployment.await_notice("intake-unprobed", "Write on its topic")["labels"]["severity"] == "info"
+    wait_for(lambda: "kafka" not in server.health()["probe_ages_seconds"], "no probe to be expected")
+    deployment.assert_recovers(server)
+    assert deployment.alerts("ingest-stalled") == []
     assert "Traceback" not in server.output()
 
 

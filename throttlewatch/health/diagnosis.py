@@ -11,7 +11,15 @@ from throttlewatch.health.faults import Fault, some_of
 from throttlewatch.health.status import CLOCK_TOLERANCE_SECONDS, PipelineStatus, intake_of
 from throttlewatch.text import counted
 
-RULES = ("clickhouse-unreachable", "ingest-stalled", "intake-unprobed", "disk-filling", "clock-skew", "dead-letters")
+RULES = (
+    "clickhouse-unreachable",
+    "ingest-stalled",
+    "intake-unprobed",
+    "disk-filling",
+    "clock-skew",
+    "dead-letters",
+    "posts-refused",
+)
 INTAKES = {"http": "HTTP", "kafka": "Kafka"}
 
 CHECK_CLICKHOUSE = "check ClickHouse and its log, and the `clickhouse` setting"
@@ -84,6 +92,9 @@ def warnings(status: PipelineStatus) -> Iterator[Fault]:
 
 
 def _sender_faults(status: PipelineStatus) -> Iterator[Fault]:
+    if refused := [sender for process in status.running for sender in process.refused_senders]:
+        step = "mend the sender; an application's `THROTTLEWATCH_INGEST_TOKEN` must be this server's ingest token"
+        yield Fault("posts-refused", "Posts of events keep being refused", step, some_of(refused), value=len(refused))
     for service, senders, seconds in status.senders_ahead:
         cause = f"A sender's clock is {_length(seconds)} ahead, so its breaches are judged that much later"
         yield Fault("clock-skew", cause, _SET_CLOCK, some_of(senders), (("service", service),), seconds)

@@ -38,6 +38,9 @@ class Prober(Protocol):
     def intake_error(self) -> str:
         """What the intake itself says is wrong at present."""
 
+    def refused_senders(self) -> list[str]:
+        """Those that the intake is turning away for a fault of their own, each with that fault."""
+
     def close(self) -> None: ...
 
 
@@ -156,6 +159,7 @@ class Monitor:
             routes=[route for prober in self._probers.values() for route in prober.routes],
             failing=failing,
             errors={intake: error[:500] for intake, error in errors.items() if error},
+            refused_senders=[sender for prober in self._probers.values() for sender in prober.refused_senders()],
             unprobed={intake: prober.refusal for intake, prober in self._probers.items() if prober.refusal},
         )
 

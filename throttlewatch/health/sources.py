@@ -10,8 +10,6 @@ from throttlewatch.analytics.writing.pipeline_health import HealthRecord
 from throttlewatch.health.status import CLOCK_TOLERANCE_SECONDS
 from throttlewatch.text import counted
 
-HEARTBEAT_WAIT_SECONDS = 60
-"""How long past its due time a heartbeat is waited for."""
 REMEMBERED_SECONDS = 7 * 86_400
 DROPPING_SECONDS = 15 * 60
 _STOPPED_SHOWN_SECONDS = 3600
@@ -55,7 +53,7 @@ def _source(row: dict[str, Any], now: float) -> dict[str, Any]:
     return {name: row[name] for name in kept} | {
         "misconfigurations": row["misconfigurations"],
         "last_seen": last_seen,
-        "overdue": now - last_seen.timestamp() > row["seconds"] + HEARTBEAT_WAIT_SECONDS,
+        "overdue": now - last_seen.timestamp() > row["seconds"] + health.HEARTBEAT_WAIT_SECONDS,
         "lag_seconds": max(lag_seconds, 0),
         "clock_ahead_seconds": -lag_seconds if -lag_seconds > CLOCK_TOLERANCE_SECONDS else 0,
     }
@@ -66,7 +64,7 @@ def _state(source: dict[str, Any], now: float, carried_on_until: float, stalled_
         return "stopped"
     if source["overdue"]:
         due = source["last_seen"].timestamp() + source["seconds"]
-        if stalled_since is not None and due + HEARTBEAT_WAIT_SECONDS > stalled_since:
+        if stalled_since is not None and due + health.HEARTBEAT_WAIT_SECONDS > stalled_since:
             return "held up"
         return "ended" if carried_on_until > due else "silent"
     if source["dropped_at"] and now - source["dropped_at"].timestamp() < DROPPING_SECONDS:

@@ -33,6 +33,7 @@ class ProcessReport(msgspec.Struct):
     """By intake, its present error. One that is not `failing` may pass before any probe is overdue."""
     unprobed: dict[str, str] = {}
     """By intake, why it may not send probes."""
+    refused_senders: list[str] = []
     disks: list[Disk] = []
     stopped: bool = False
     age_seconds: float = 0

@@ -15,7 +15,8 @@ _KAFKA_TIMEOUT_MS = 10_000
 
 
 class HttpProber:
-    def __init__(self, own_url: str, token: str) -> None:
+    def __init__(self, own_url: str, token: str, refused_senders: Callable[[], list[str]]) -> None:
+        self._refused_senders = refused_senders
         self.routes, self.refusal = ["http"], ""
         self._address, self._headers = urlsplit(own_url).netloc, {"Authorization": f"Bearer {token}"}
 
@@ -29,6 +30,9 @@ class HttpProber:
 
     def intake_error(self) -> str:
         return ""
+
+    def refused_senders(self) -> list[str]:
+        return self._refused_senders()
 
     def close(self) -> None:
         """No connection is kept."""
@@ -57,6 +61,10 @@ class KafkaProber:
 
     def intake_error(self) -> str:
         return self._worker_error()
+
+    def refused_senders(self) -> list[str]:
+        """Only the broker knows of those."""
+        return []
 
     def close(self) -> None:
         from kafka.errors import KafkaError

@@ -15,6 +15,7 @@ from throttlewatch.events.delivery.kafka_url import KafkaUrl
 from throttlewatch.health.monitor import Prober
 from throttlewatch.ingest.intake import Intake
 from throttlewatch.ingest.probers import HttpProber, KafkaProber
+from throttlewatch.ingest.refused_posts import RefusedPosts
 from throttlewatch.ingest.settings import IngestSettings
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class IngestService:
         self._store, self._settings = store, settings
         self._intake = Intake(EventWriter(store))
         self.router = self._intake.router
+        self.refused_posts = RefusedPosts()
         self._stopping = threading.Event()
         self._threads = [threading.Thread(target=self._maintain, name="maintenance", daemon=True)]
         self._worker: KafkaWorker | None = None
@@ -46,7 +48,7 @@ class IngestService:
 
     def probers(self, own_url: str, token: str) -> dict[str, Prober]:
         """One for each intake."""
-        probers: dict[str, Prober] = {"http": HttpProber(own_url, token)}
+        probers: dict[str, Prober] = {"http": HttpProber(own_url, token, self.refused_posts.recent)}
         if (worker := self._worker) and self._settings.kafka:
             url = KafkaUrl.parse(self._settings.kafka.get_secret_value())
             probers["kafka"] = KafkaProber(url, lambda: worker.last_error)

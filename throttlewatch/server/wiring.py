@@ -113,7 +113,9 @@ def pipeline(
         from throttlewatch.ingest.service import IngestService
 
         services.append(ingest := IngestService(store, settings))
-        app.include_router(ingest.router, dependencies=[Depends(require("ingest"))])
+        app.include_router(
+            ingest.router, dependencies=[Depends(ingest.refused_posts.watch), Depends(require("ingest"))]
+        )
         probers = ingest.probers(url, tokens.ingest)
     name = f"{socket.gethostname()}:{listener.getsockname()[1]}"
     monitor = Monitor(store, name, parts, probers, settings.probe_every, clock)

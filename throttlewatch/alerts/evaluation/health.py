@@ -44,8 +44,8 @@ def of_sources(sources: Collection[Source], stalled: Collection[str], now_ms: in
     quiet = set(stalled) - heard
     carried_on_until_ms: dict[str, int] = defaultdict(int)
     for source in sources:
-        if source.sends_heartbeats and not source.silent(now_ms):
-            until_ms = source.watermark_ms if source.final else _FOR_EVER_MS
+        if source.sends_heartbeats:
+            until_ms = source.watermark_ms if source.final or source.silent(now_ms) else _FOR_EVER_MS
             carried_on_until_ms[source.service] = max(carried_on_until_ms[source.service], until_ms)
 
     def is_silent(source: Source) -> bool:

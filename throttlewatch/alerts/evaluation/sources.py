@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from throttlewatch.health.sources import HEARTBEAT_WAIT_SECONDS, REMEMBERED_SECONDS
+from throttlewatch.analytics.queries.health import HEARTBEAT_WAIT_SECONDS
+from throttlewatch.health.sources import REMEMBERED_SECONDS
 from throttlewatch.times import MINUTE_MS, SECOND_MS
 
 SETTLE_MS = 3 * SECOND_MS
@@ -101,8 +102,9 @@ def update(
 
 def hold_up(sources: Iterable[Source], now_ms: int) -> None:
     """The pipeline is stalled, so no source is at fault for what fails to arrive, unless it was silent before."""
+    lately_ms = now_ms - HEARTBEAT_WAIT_MS // 2
     for source in sources:
-        if now_ms < source.held_up_until_ms or not source.silent(now_ms - HEARTBEAT_WAIT_MS // 2):
+        if lately_ms < source.held_up_until_ms or not source.silent(lately_ms):
             source.held_up_until_ms = now_ms + HEARTBEAT_WAIT_MS
 
 

@@ -8,6 +8,8 @@ from throttlewatch.analytics.engine.store import EventStore, StoreError, StoreUn
 from throttlewatch.analytics.writing.identities import string_literal
 from throttlewatch.events import Heartbeat
 
+HEARTBEAT_WAIT_SECONDS = 60
+"""How long past its due time a heartbeat is waited for."""
 DROP_COLUMNS = tuple(name for name in Heartbeat.__struct_fields__ if name.startswith("dropped_"))
 _AGE_SECONDS = "dateDiff('millisecond', max(stored_at), now64(3)) / 1000"
 _MOST_SERVICES = 20

@@ -98,7 +98,6 @@ def notices(view: CurrentView, store: CurrentStore) -> dict[str, Any]:
     matched = origins if scope == view.scope else coverage.origins(store, view.scope)
     span = None if matched else coverage.extent(store, view.scope)
     totals = traffic.totals(store, scope)
-    sources = coverage.sources(store, scope, view.now)
     pipeline = read_health(store, utc_datetime(scope.start), utc_datetime(scope.end))
     behind = pipeline.lag.seconds if pipeline.lag and scope.end > view.now - pipeline.lag.seconds else 0
     return {
@@ -108,10 +107,7 @@ def notices(view: CurrentView, store: CurrentStore) -> dict[str, Any]:
         "origins": sorted(origins),
         "requests_unknown": totals["requests_partial"] or (bool(origins) and totals["requests"] is None),
         "counted_without_event": max(totals["counted"] - totals["rejections"], 0),
-        "dropped_rejections": sum(source["dropped_rejections"] for source in sources),
-        "dropped_snapshots": sum(source["dropped_snapshots"] for source in sources),
-        "silent_sources": sum(source["state"] == "silent" for source in sources),
-        "degraded_sources": sum(source["was_degraded"] for source in sources),
+        **coverage.source_trouble(store, scope, view.now),
         "dead_letters": coverage.dead_letters(store, scope, 0)["count"],
         "lost_records": sum(gap.count for gap in pipeline.gaps),
         "lag_seconds": behind if behind > NOTICEABLE_LAG_SECONDS else 0,

@@ -3,10 +3,10 @@
 from typing import Any
 
 from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.analytics.queries.health import DROP_COLUMNS, HEARTBEAT_WAIT_SECONDS
 from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, MINUTE_SECONDS, Scope, during
+from throttlewatch.analytics.writing.probes import TRANSIENT_TABLES
 
-_MISSED_HEARTBEATS = 3
-_GRACE_SECONDS = 30
 _LAG_MS = "dateDiff('millisecond', ts, stored_at)"
 
 
@@ -32,51 +32,31 @@ def _tables(scope: Scope) -> list[str]:
     return ["rejections", "snapshots"] if scope.has_traffic else ["rejections"]
 
 
-def sources(store: EventStore, scope: Scope, now: float) -> list[dict[str, Any]]:
-    """Each process that sent a heartbeat in the range, troubled ones first, with what it dropped during the range.
+def source_trouble(store: EventStore, scope: Scope, now: float) -> dict[str, int]:
+    """Of the sources that sent a heartbeat in the range: what they dropped in it, and how many were degraded or silent.
 
-    `state` is as of the range's end or `now`, whichever is earlier: reporting, degraded, stopped or silent.
+    Silence is as of the range's end or `now`, whichever is earlier.
     """
     within = during(scope.start, scope.end)
     service = scope.only("service")
     # Drop counts are running totals, and the first heartbeat after the range reports the last drops in it.
     dropped = ", ".join(
-        f"max({name}) - least(max({name}), maxIf({name}, NOT since_start)) AS new_{name}"
-        for name in ("dropped_rejections", "dropped_snapshots")
+        f"max({name}) - least(max({name}), maxIf({name}, NOT since_start)) AS new_{name}" for name in DROP_COLUMNS
     )
-    rows = service.query(
+    overdue = f"toUnixTimestamp(ts) + seconds + {HEARTBEAT_WAIT_SECONDS} < {int(min(now, scope.end))}"
+    return service.query(
         store,
         f"""
-        WITH ts >= toDateTime({scope.start:d}) AS since_start
-        SELECT source, service, max(origin = 'live') AS live, {dropped}, maxIf(ts, {within}) AS last_seen,
-            countIf(degraded AND {within}) > 0 AS was_degraded,
-            argMaxIf((host, pid, store, seconds, final, degraded, {_LAG_MS}), seq, {within}) AS latest
-        FROM heartbeats
-        WHERE {" AND ".join([during(scope.start - DAY_SECONDS, scope.end + MINUTE_SECONDS), *service.conditions])}
-        GROUP BY source, service HAVING countIf({within}) > 0
-        ORDER BY last_seen DESC, source""",
-    )
-    found = [_source(row, min(now, scope.end)) for row in rows]
-    return sorted(found, key=lambda source: ("silent", "degraded", "reporting", "stopped").index(source["state"]))
-
-
-def _source(row: dict[str, Any], as_of: float) -> dict[str, Any]:
-    host, pid, counts_in, seconds, final, degraded, lag_ms = row["latest"]
-    overdue = as_of - row["last_seen"].timestamp() > _MISSED_HEARTBEATS * seconds + _GRACE_SECONDS
-    stopped = final or not row["live"]
-    return {
-        "source": row["source"],
-        "service": row["service"],
-        "host": host,
-        "pid": pid,
-        "store": counts_in,
-        "state": "stopped" if stopped else "silent" if overdue else "degraded" if degraded else "reporting",
-        "was_degraded": bool(row["was_degraded"]),
-        "last_seen": row["last_seen"],
-        "lag_seconds": max(lag_ms, 0) / 1000 if row["live"] else None,
-        "dropped_rejections": row["new_dropped_rejections"],
-        "dropped_snapshots": row["new_dropped_snapshots"],
-    }
+        SELECT {", ".join(f"sum(new_{name}) AS {name}" for name in DROP_COLUMNS)},
+            countIf(is_silent) AS silent_sources, countIf(was_degraded) AS degraded_sources
+        FROM (
+            WITH ts >= toDateTime({scope.start:d}) AS since_start
+            SELECT {dropped}, countIf(degraded AND {within}) > 0 AS was_degraded,
+                argMaxIf(origin = 'live' AND NOT final AND {overdue}, seq, {within}) AS is_silent
+            FROM heartbeats
+            WHERE {" AND ".join([during(scope.start - DAY_SECONDS, scope.end + MINUTE_SECONDS), *service.conditions])}
+            GROUP BY source, service HAVING countIf({within}) > 0)""",
+    )[0]
 
 
 def lag(store: EventStore, scope: Scope) -> dict[str, Any]:
@@ -105,5 +85,7 @@ def dead_letters(store: EventStore, scope: Scope, limit: int) -> dict[str, Any]:
 def storage(store: EventStore) -> list[dict[str, Any]]:
     return store.records(
         "SELECT table, sum(rows) AS rows, sum(bytes_on_disk) AS bytes FROM system.parts "
-        "WHERE database = currentDatabase() AND active AND table != 'migrations' GROUP BY table ORDER BY bytes DESC"
+        "WHERE database = currentDatabase() AND active AND table NOT IN {hidden:Array(String)} "
+        "GROUP BY table ORDER BY bytes DESC",
+        {"hidden": ["migrations", *TRANSIENT_TABLES]},
     )
