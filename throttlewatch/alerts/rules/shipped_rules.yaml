@@ -107,6 +107,12 @@ rules:
     window: 0
     resolve_after: 15m
 
+  posts-refused:
+    kind: health
+    description: A sender's events are turned away, so its breaches go unseen. They wait in its spool.
+    window: 1m
+    resolve_after: 1m
+
   intake-unprobed:
     kind: health
     description: An intake cannot be probed, so a stall in it may be noticed late, or be taken for silent sources.
