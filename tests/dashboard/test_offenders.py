@@ -17,6 +17,17 @@ def test_a_global_limit_makes_no_offender(site):
     assert site.panel("summary")["current"]["clients"] == 2
 
 
+def test_an_offenders_page_leads_to_other_spellings_of_the_name(site):
+    names = ["ann@example.org", "Ann@Example.org", "Ann@Example.org", "\uff21NN@example.org", "joann@example.org"]
+    site.write(rejection(client=name, client_kind="user") for name in names)
+    for length in ("1h", "30d"):
+        profile = site.panel("profile", client=names[0], range=length)
+        assert profile["rejections"] == 1
+        assert profile["other_spellings"] == [{"name": names[1], "events": 2}, {"name": names[3], "events": 1}]
+    assert "/offender?client=Ann%40Example.org" in site.html("profile", client=names[0])
+    assert "Also stored as" not in site.html("profile", client=names[4])
+
+
 def test_hammering_is_told_from_waiting(site):
     site.write(attack())
     site.write(

@@ -13,6 +13,7 @@ from functools import cached_property
 from ipaddress import IPv4Network, IPv6Network, ip_address
 from urllib.parse import quote
 
+from throttlewatch.analytics.queries.spellings import folded_sql
 from throttlewatch.analytics.writing.identities import string_literal
 from throttlewatch.events import clip
 from throttlewatch.state.people_records import ERASED
@@ -24,12 +25,6 @@ _ADDRESS_IN_TEXT = {
     4: r"\d+(?:\.\d+){3}",
     6: r"(?i)(?:\b[0-9a-f]{1,4}(?::[0-9a-f]{0,4}){2,7}|:(?::[0-9a-f]{1,4}){1,7})(?:/\d+)?",
 }
-
-
-def folded_sql(text: str) -> str:
-    """`fold`, as ClickHouse computes it."""
-    unicode = rf"replaceRegexpAll(caseFoldUTF8(normalizeUTF8NFKC({text})), '^[\\s\\pZ]+|[\\s\\pZ]+$', '')"
-    return rf"if(isValidASCII({text}), lower(trimBoth({text}, ' \t\n\r\v\f')), {unicode})"
 
 
 def _array(texts: Collection[str]) -> str:

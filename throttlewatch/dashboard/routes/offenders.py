@@ -9,6 +9,7 @@ from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.pages import offenders
 from throttlewatch.analytics.queries.pages.offenders import Caller
 from throttlewatch.analytics.queries.pages.scope import utc_datetime
+from throttlewatch.analytics.queries.spellings import other_spellings
 from throttlewatch.analytics.user_sql.export import to_csv
 from throttlewatch.dashboard.view import CurrentView, View
 from throttlewatch.dashboard.web import CurrentStore, Limit, download, page, panel, render
@@ -39,7 +40,8 @@ def addresses(view: CurrentView, store: CurrentStore, limit: Limit = DEFAULT_LIM
 
 @panel(router, "profile")
 def profile(view: CurrentView, store: CurrentStore) -> dict[str, Any]:
-    return offenders.profile(store, view.scope) | offenders.retry_behaviour(store, view.scope)
+    facts = offenders.profile(store, view.scope) | offenders.retry_behaviour(store, view.scope)
+    return facts | {"other_spellings": other_spellings(store, view.scope)}
 
 
 @panel(router, "facet")
