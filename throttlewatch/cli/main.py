@@ -22,6 +22,7 @@ COMMANDS = {
     "forget": ("maintenance:forget", "Erase one client's or one address's rows."),
     "backup": ("maintenance:backup", "Copy the store to a file."),
     "restore": ("maintenance:restore", "Load a backup into a store."),
+    "move-state": ("move_state:move_state", "Move the state from SQLite to PostgreSQL."),
 }
 
 

@@ -24,11 +24,14 @@ def serve(settings: "Settings", host: str, port: int, only: tuple[str, ...]) -> 
     from throttlewatch.server.people.tokens import load_tokens
     from throttlewatch.server.signals import stop_on_signal
     from throttlewatch.server.wiring import listen, pipeline, url_of
+    from throttlewatch.state.moving import require_moved
 
     stop = stop_on_signal()
     tokens = load_tokens(settings.data, must_be_set=bool(only))
     configure_logging(secrets=[tokens.ingest, tokens.viewer, tokens.admin, *secrets_in(settings)])
     parts = only or PARTS
+    with settings.open_state() as state:
+        require_moved(settings.data, state)
     with listen(host, port) as listener, settings.open_store() as store:
         url = url_of(listener)
         with pipeline(store, settings, tokens, parts, listener):

@@ -48,7 +48,9 @@ class Settings(IngestSettings, HealthSettings, AlertSettings, OverrideSettings, 
     def open_store(self) -> "EventStore":
         from throttlewatch.analytics.engine.store import EventStore
 
-        return EventStore(self.data, self.clickhouse.get_secret_value() if self.clickhouse else None)
+        if not self.clickhouse:
+            return EventStore(self.data)
+        return EventStore(self.data, self.clickhouse.get_secret_value(), shared_locks=self.open_shared_locks())
 
     def open_state(self) -> "StateDatabase":
         return self.open_state_in(self.data)

@@ -7,27 +7,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError, IntegrityError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 
-from throttlewatch import ThrottlewatchError
 from throttlewatch.state import StateUnavailable, migrations
+from throttlewatch.state.extra import postgres_server
 
 SQLITE_FILE = "alerts.sqlite"
 
 STALLED_WRITER_MS = 8000
 """PostgreSQL ends the session of a writer that is paused or cut off for this long, which lets the next one in."""
-_CONNECTION_DEFAULTS = {  # A server that has vanished is given up on within about ten seconds.
-    "application_name": "throttlewatch",
-    "connect_timeout": 3,
-    "keepalives_idle": 4,
-    "keepalives_interval": 2,
-    "keepalives_count": 3,
-    "tcp_user_timeout": 10_000,
-}
 
 Transaction = sa.Connection
 """What the functions of `tables/` take. Code outside this package only passes it on."""
@@ -145,38 +137,27 @@ class MemoryState(StateDatabase):
 
 
 class PostgresState(StateDatabase):
-    """`url` goes to libpq as it is, so it may name several hosts and any of libpq's options."""
-
     shared = True
 
     def __init__(self, url: str) -> None:
-        try:
-            import psycopg
-        except ModuleNotFoundError:
-            raise ThrottlewatchError("`state` needs the postgres extra: pip install '.[server,postgres]'") from None
-        try:
-            options: dict[str, Any] = _CONNECTION_DEFAULTS | psycopg.conninfo.conninfo_to_dict(url)
-        except psycopg.Error:  # Its message may quote the password.
-            raise ThrottlewatchError(
-                "state: not a URL that PostgreSQL's client accepts; percent-encode the password, and check the options"
-            ) from None
+        server = postgres_server(url)
         engine = sa.create_engine(
             "postgresql+psycopg://",
-            creator=lambda: psycopg.connect(**options, prepare_threshold=None),
+            creator=server.connect,
             pool_pre_ping=True,
             pool_size=3,
             max_overflow=20,
             pool_timeout=3,
             hide_parameters=True,
         )
-        super().__init__(engine, f"PostgreSQL at {options.get('host', 'localhost')}")
+        super().__init__(engine, server.name)
 
     def _begin(self, db: Transaction, writes: bool) -> None:
         if writes:
             db.exec_driver_sql(
                 f"""SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
                     SET LOCAL idle_in_transaction_session_timeout = {STALLED_WRITER_MS};
-                    SET LOCAL lock_timeout = '30s';
+                    SET LOCAL lock_timeout = '15s';
                     SELECT pg_advisory_xact_lock(8429, hashtext(current_schema()))"""
             )
         else:

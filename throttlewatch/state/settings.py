@@ -5,8 +5,11 @@ from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, SecretStr, field_validator
 
+from throttlewatch.state.extra import postgres_server
+
 if TYPE_CHECKING:
     from throttlewatch.state.database import StateDatabase
+    from throttlewatch.state.locks import SharedLocks
 
 
 class StateSettings(BaseModel):
@@ -26,3 +29,11 @@ class StateSettings(BaseModel):
         from throttlewatch.state.database import SQLITE_FILE, PostgresState, SqliteState
 
         return PostgresState(self.state.get_secret_value()) if self.state else SqliteState(data / SQLITE_FILE)
+
+    def open_shared_locks(self) -> "SharedLocks | None":
+        if not self.state:
+            return None
+        server = postgres_server(self.state.get_secret_value())
+        from throttlewatch.state.locks import SharedLocks
+
+        return SharedLocks(server)

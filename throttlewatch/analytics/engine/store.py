@@ -4,7 +4,7 @@ import logging
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from types import TracebackType
@@ -35,6 +35,8 @@ from throttlewatch.analytics.engine.rows_file import insert_from_file
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from throttlewatch.state.locks import SharedLocks
+
 __all__ = ["ConnectionLost", "EventStore", "StoreError", "StoreUnavailable"]
 
 # The driver logs the failures that it raises, and with no handler Python would print them.
@@ -55,7 +57,13 @@ class EventStore:
     With no `url` the engine is embedded under `data`. Statements take `{name:Type}` parameters; times are UTC.
     """
 
-    def __init__(self, data: Path, url: str | None = None, geoip_files: Sequence[Path] = ()) -> None:
+    def __init__(
+        self,
+        data: Path,
+        url: str | None = None,
+        geoip_files: Sequence[Path] = (),
+        shared_locks: "SharedLocks | None" = None,
+    ) -> None:
         self.data = data
         self.url = url
         self.geoip_files = geoip_files
@@ -69,6 +77,7 @@ class EventStore:
         self.stopping = threading.Event()
         """Set when the process begins to stop, which ends users' queries."""
         self.on_close = ExitStack()
+        self.shared_locks = shared_locks
         self._engine = EmbeddedEngine(data)
         self.engine_directory = self._engine.path
         self._replication: Replication | None = None if url else Replication()
@@ -142,9 +151,19 @@ class EventStore:
                     raise
                 time.sleep(seconds)
 
-    def lock(self, name: str) -> FileLock:
-        """A lock among the threads and processes that share the data directory."""
-        return FileLock(self.data / f"{name}.lock")
+    @contextmanager
+    def lock(self, name: str, keys: Collection[str] | None = None, lapse_seconds: float = 0) -> Iterator[None]:
+        """A lock among the processes of the data directory, and with `shared_locks` among those of every host.
+
+        Other hosts wait only if their `keys` meet these, and for `lapse_seconds` at most, if that is given.
+        """
+        with (
+            FileLock(self.data / f"{name}.lock"),
+            self.shared_locks.hold(f"{self.database}/{name}", keys, lapse_seconds)
+            if self.shared_locks
+            else nullcontext(),
+        ):
+            yield
 
     @contextmanager
     def client(self) -> Iterator[Client]:
@@ -205,6 +224,8 @@ class EventStore:
         self.on_close.close()
         self._close_idle()
         self._engine.release()
+        if self.shared_locks:
+            self.shared_locks.close()
 
     def __enter__(self) -> Self:
         return self

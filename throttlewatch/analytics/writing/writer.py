@@ -8,7 +8,7 @@ another worker could take over. `repair` removes what gets past both.
 import hashlib
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -30,6 +30,7 @@ INSERT_SECONDS = 10.0
 """How long after its look-up an insert may reach ClickHouse."""
 
 _SETTLE_SECONDS = 2.0  # The deadline is checked in whole seconds, and before the rows are written out.
+_TURN_SECONDS = 2 * INSERT_SECONDS  # Outlasts a look-up and the deadline of its insert.
 _VIOLATED_CONSTRAINT = 469
 _DIGESTS_AT_ONCE = 10_000
 
@@ -88,7 +89,7 @@ class EventWriter:
 
     def write_rows(self, table: str, rows: pa.Table, owned_until: float | None = None) -> WriteReport:
         """Store checked rows that have an `origin` column."""
-        with nullcontext() if owned_until and self._store.url else self._store.lock("write"):
+        with nullcontext() if owned_until and self._store.url else self._turn(rows):
             new, engine_time = new_rows(self._store, table, rows)
             if len(new):
                 self._insert(table, new, engine_time, owned_until or time.monotonic() + INSERT_SECONDS)
@@ -98,6 +99,10 @@ class EventWriter:
         if table == "snapshots":
             counters.add_traffic(new.filter(pc.equal(new["origin"], "live")))
         return WriteReport(len(new), len(rows) - len(new))
+
+    def _turn(self, rows: pa.Table) -> AbstractContextManager[None]:
+        """Only writers of the same source can have the same event."""
+        return self._store.lock("write", rows["source"].unique().to_pylist(), _TURN_SECONDS)
 
     @contextmanager
     def _recording_outcome(self, table: str) -> Iterator[None]:
@@ -127,7 +132,7 @@ class EventWriter:
 
     def _keep(self, bad_lines: list[BadLine], origin: Origin) -> None:
         by_digest = {_digest(bad): bad for bad in bad_lines}
-        with self._store.lock("write"):
+        with self._store.lock("write", list(map(str, by_digest)), _TURN_SECONDS):
             for (digest,) in self._store.query(f"SELECT digest FROM dead_letters WHERE digest IN {list(by_digest)}"):
                 by_digest.pop(digest, None)
             if by_digest:

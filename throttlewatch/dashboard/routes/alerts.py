@@ -133,7 +133,13 @@ def firing(view: CurrentView, alert_api: CurrentAlertApi, limit: Limit = 20) -> 
 
 @panel(router, "alert")
 def detail(alert_api: CurrentAlertApi, alert: FoundAlert) -> dict[str, Any]:
-    return {"alert": alert, "chart": alert_api.chart(alert), "writable": alert_api.writable}
+    rule = alert_api.rule_of(alert)
+    return {
+        "alert": alert,
+        "chart": alert_api.chart(alert),
+        "condition": rule and rule.condition,
+        "writable": alert_api.writable,
+    }
 
 
 @panel(router, "silences")

@@ -22,6 +22,10 @@ def load(db: sa.Connection, name: str, record: type[Record]) -> Record | None:
     return None if body is None else msgspec.json.decode(body, type=record)
 
 
+def exist(db: sa.Connection) -> bool:
+    return db.scalar(sa.select(table.c.name).limit(1)) is not None
+
+
 def save(db: sa.Connection, name: str, record: msgspec.Struct) -> None:
     body = msgspec.json.encode(record)
     if not db.execute(table.update().where(table.c.name == name).values(body=body)).rowcount:
