@@ -134,6 +134,28 @@ def test_limiter_degraded(watch):
     assert seen == [[], ["pending"], ["firing"], ["firing"], ["resolved"]]
 
 
+def test_limit_multiplied(watch):
+    services = {
+        "hosts": [("host", "a"), ("host", "a"), ("host", "b")],
+        "workers": [("memory", "a")] * 3,
+        "one-host": [("host", "a")] * 3,
+        "redis": [("redis", "a"), ("redis", "b")],
+        "no-policies": [("", "a"), ("", "b")],
+        "deployed": [("host", "old"), ("host", "new")],
+    }
+    for minute in (0, 3, 6, 9, 11):
+        for service, sources in services.items():
+            for number, (store, host) in enumerate(sources):
+                if host != "old" or minute < 4:
+                    watch.beat(minute, source=f"{service}-{number}", service=service, store=store, host=host)
+        watch.run(minute)
+    firing = {alert.labels["service"]: alert.summary for alert in watch.alerts("limit-multiplied")}
+    assert {service: summary.partition(". Next step: set `store")[0] for service, summary in firing.items()} == {
+        "hosts": "Callers get up to 2 times each limit, since 3 sources on a, b do not share one store",
+        "workers": "Callers get up to 3 times each limit, since 3 sources on a do not share one store",
+    }
+
+
 def test_rule_failing(watch):
     watch.start("rules: {mine: {sql: 'SELECT max(toUInt8(user)) AS value FROM rejections', window: 1m, above: 5}}")
     assert watch.run(0, beat=True)

@@ -23,7 +23,8 @@ _NEXT_STEPS = {
     "source-silent": "check that the application runs, and read its log for why it cannot reach its `events` URL",
     "ingest-lag": "check the sender's clock and its log; for a topic, add ingest processes",
     "events-dropped": "raise `THROTTLEWATCH_SPOOL_MEGABYTES` in the application, or the topic's retention",
-    "limiter-degraded": "check Redis, and `store` in the policy file",
+    "limiter-degraded": "check Redis and `store` in the policy file; with no Redis, make room in /dev/shm",
+    "limit-multiplied": "set `store: redis://HOST:6379`; for the workers of one server, leave `store` out",
     "rule-failing": "mend the rule in the `rules` file, and run `throttlewatch check` on it",
     "receiver-failing": "check it under `receivers`, and try it with `throttlewatch alerts send-test`",
     "clickhouse-unreachable": diagnosis.CHECK_CLICKHOUSE,
@@ -57,11 +58,13 @@ def of_sources(sources: Collection[Source], stalled: Collection[str], now_ms: in
     def is_late(source: Source) -> bool:
         return not source.overdue(now_ms) and _lag(source) > LONGEST_LAG_MS and now_ms >= source.held_up_until_ms
 
+    store_counts = by_service(lambda one: bool(one.store) and not (one.final or one.overdue(now_ms)), _multiplied)
     return {
         "source-silent": by_service(is_silent, _silent),
         "ingest-lag": by_service(is_late, _lagging),
         "events-dropped": by_service(lambda one: one.dropped_at_ms == now_ms, _dropped),
         "limiter-degraded": by_service(lambda one: one.degraded and not (one.final or one.silent(now_ms)), _degraded),
+        "limit-multiplied": {labels: fault for labels, fault in store_counts.items() if fault[0] > 1},
     }
 
 
@@ -144,4 +147,10 @@ def _dropped(sources: list[Source]) -> tuple[float, str]:
 
 
 def _degraded(sources: list[Source]) -> tuple[float, str]:
-    return len(sources), f"Limits are counted per process by {_which(sources)}"
+    return len(sources), f"The shared store cannot be used by {_which(sources)}"
+
+
+def _multiplied(sources: list[Source]) -> tuple[float, str]:
+    """The value is the number of separate stores: each process's memory, each host's, and Redis."""
+    stores = len({(one.store, {"memory": id(one), "host": one.host}.get(one.store)) for one in sources})
+    return stores, f"Callers get up to {stores} times each limit, since {_which(sources)} do not share one store"

@@ -38,6 +38,7 @@ class Source(msgspec.Struct):
     host: str = ""
     final: bool = False
     degraded: bool = False
+    store: str = ""
     misconfigurations: list[str] = []
     dropped: int = 0
     dropped_at_ms: int | None = msgspec.field(default=None, name="dropped_at")
@@ -84,7 +85,7 @@ def update(
         if row["last_seq"] > source.last_seq:
             source.sends_heartbeats, source.last_seq, source.last_seen_ms = True, row["last_seq"], now_ms
             source.watermark_ms, source.period_ms, source.host = row["reach"], row["period"], row["last_host"]
-            source.final, source.degraded = row["is_final"], row["is_degraded"]
+            source.final, source.degraded, source.store = row["is_final"], row["is_degraded"], row["last_store"]
             source.misconfigurations = row["last_misconfigurations"]
             if row["dropped"] > source.dropped:
                 source.dropped, source.dropped_at_ms = row["dropped"], now_ms

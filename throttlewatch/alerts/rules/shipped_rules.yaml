@@ -138,8 +138,13 @@ rules:
 
   limiter-degraded:
     kind: health
-    description: A limiter cannot reach its shared store, so its limits apply to each process alone.
+    description: A limiter cannot reach its shared store, so each host or process counts by itself.
     window: 30s
+
+  limit-multiplied:
+    kind: health
+    description: A service's hosts or workers count apart, so each of them admits the whole limit.
+    window: 10m  # Longer than old and new hosts overlap in a deployment.
 
   rule-failing:
     kind: health

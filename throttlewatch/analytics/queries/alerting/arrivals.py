@@ -31,7 +31,7 @@ def last_heartbeats(store: EventStore, stored_since: int) -> list[dict[str, Any]
     return store.records(
         f"""SELECT source, service, max(seq) AS last_seq, max({_ENDS["heartbeats"]}) AS reach,
                 argMax(seconds, seq) * 1000 AS period, argMax(final, seq) AS is_final,
-                argMax(degraded, seq) AS is_degraded, argMax(host, seq) AS last_host,
+                argMax(degraded, seq) AS is_degraded, argMax(host, seq) AS last_host, argMax(store, seq) AS last_store,
                 argMax(misconfigurations, seq) AS last_misconfigurations,
                 max(dropped_rejections + dropped_attempts + dropped_snapshots) AS dropped
             FROM heartbeats WHERE {_live_since(stored_since)} GROUP BY source, service""",
