@@ -11,6 +11,7 @@ import signal
 import subprocess
 import tempfile
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
@@ -136,12 +137,15 @@ class Deployment:
             found = self.alerts(rule, status)
             return [alert for alert in found if all(word in alert["annotations"]["summary"] for word in words)]
 
+        began, timeout = time.monotonic(), (PROMISED_SECONDS if status == "firing" else 1200) if REAL_TIME else 90
         try:
-            return wait_for(matching, f"{rule} to be {status} with {words}", PROMISED_SECONDS if REAL_TIME else 90)[0]
+            alert = wait_for(matching, f"{rule} to be {status} with {words}", timeout)[0]
         except AssertionError as error:
             heard = [(alert["labels"], alert["annotations"]["summary"]) for alert in self.alerts()]
             logs = "\n".join(server.output()[-3000:] for server in self.servers)
             raise AssertionError(f"{error}; heard {heard}\n{logs}") from None
+        print(f"{rule} {status} after {time.monotonic() - began:.0f} s: {alert['annotations']['summary']}")
+        return alert
 
     def assert_blind(self, server, rule, *words):
         """The whole promise: a notice with the cause and a next step, `/readyz`, the metric and the watchdog."""

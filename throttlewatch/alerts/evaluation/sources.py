@@ -105,7 +105,7 @@ def hold_up(sources: Iterable[Source], now_ms: int) -> None:
     """The pipeline is stalled, so no source is at fault for what fails to arrive, unless it was silent before."""
     lately_ms = now_ms - HEARTBEAT_WAIT_MS // 2
     for source in sources:
-        if lately_ms < source.held_up_until_ms or not source.silent(lately_ms):
+        if lately_ms < source.held_up_until_ms or not source.overdue(lately_ms):
             source.held_up_until_ms = now_ms + HEARTBEAT_WAIT_MS
 
 
