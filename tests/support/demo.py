@@ -26,8 +26,10 @@ def check_demo(program, directory):
         assert not re.search("[0-9a-f]{48}", demo.output())
         with api(url, token) as client:
             firing = "SELECT DISTINCT rule FROM alerts WHERE state = 'firing'"
-            wanted = {"sustained-429-rate", "client-throttles"}
-            wait_for(lambda: wanted <= {rule for [rule] in rows(client, firing)}, "both alerts")
+            wanted = {"sustained-429-rate", "client-throttles", "credential-stuffing", "password-spray"}
+            wait_for(lambda: wanted <= {rule for [rule] in rows(client, firing)}, "the alerts")
+            taken_over = "SELECT labels['target'] FROM alerts WHERE rule = 'login-after-attack'"
+            assert wait_for(lambda: rows(client, taken_over), "the takeover") == [["customer-17"]]
             hours = dict(rows(client, "SELECT origin, dateDiff('hour', min(ts), max(ts)) FROM traffic GROUP BY 1"))
             assert hours.keys() == {"replay", "live"}
             assert hours["replay"] >= 23

@@ -8,6 +8,12 @@ policies:
     key: ip
     algorithm: fixed_window
     limit: 10/minute
+  account:
+    match: {path: /login, methods: [POST]}
+    key: target
+    count: failures
+    algorithm: fixed_window
+    limit: 5/15m
   api:
     match: {path: /api}
     key: client

@@ -13,7 +13,7 @@ import click
 
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.demo import visitors
-from throttlewatch.demo.shop import create_shop
+from throttlewatch.demo.shop import PASSWORD, create_shop
 from throttlewatch.limiter import Limiter, Request
 from throttlewatch.limiter.core import SimulatedLimiter
 from throttlewatch.limiter.policies.schema import load_config
@@ -78,8 +78,9 @@ def _simulate_day(store: EventStore, end: float) -> None:
         replay_sink(store) as sink,
         SimulatedLimiter(config, clock=clock, sink=sink, source="simulated-day") as limiter,
     ):
-        for clock.catching_up_at, request in visitors.past_day(end):
-            limiter.check(request)
+        for clock.catching_up_at, request, knows_password in visitors.past_day(end):
+            if (decision := limiter.check(request)) and knows_password:
+                decision.refund()
 
 
 def _run_shop(port: int, start: float, stop: threading.Event, on_caught_up: Callable[[], None]) -> None:
@@ -87,7 +88,7 @@ def _run_shop(port: int, start: float, stop: threading.Event, on_caught_up: Call
     with listen("127.0.0.1", port) as listener, Limiter(load_config(POLICY_FILE), clock=clock) as limiter:
         connection = http.client.HTTPConnection(*listener.getsockname())
         with serving(create_shop(limiter), listener, proxy_headers=False):
-            for moment, request in visitors.under_attack(start):
+            for moment, request, knows_password in visitors.under_attack(start):
                 wait = moment - time.time()
                 if clock.catching_up_at:
                     clock.catching_up_at = moment if wait < 0 else None
@@ -95,16 +96,17 @@ def _run_shop(port: int, start: float, stop: threading.Event, on_caught_up: Call
                         on_caught_up()
                 if stop.wait(max(0, wait)):
                     break
-                _send(connection, request)
+                _send(connection, request, PASSWORD if knows_password else None)
 
 
-def _send(connection: http.client.HTTPConnection, request: Request) -> None:
+def _send(connection: http.client.HTTPConnection, request: Request, password: str | None) -> None:
     headers = {
         "X-Forwarded-For": request.ip,
         "User-Agent": request.user_agent,
         "X-User": request.user,
         "X-Client": request.client,
         "X-Account": request.target,
+        "X-Password": password,
     }
     try:
         connection.request(request.method, request.path, headers={k: v for k, v in headers.items() if v})

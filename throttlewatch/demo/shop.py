@@ -1,18 +1,22 @@
 """The sample application."""
 
 from collections.abc import MutableMapping
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Header, Response
 from starlette.datastructures import Headers
 
 from throttlewatch.limiter import Identity, Limiter, RateLimitMiddleware
+
+PASSWORD = "open sesame"
 
 
 def identify(scope: MutableMapping[str, Any]) -> Identity:
     """The shop has no accounts, so it believes its visitors. A real application reads its session here."""
     headers = Headers(raw=scope["headers"])
-    return Identity(user=headers.get("x-user"), client=headers.get("x-client"), target=headers.get("x-account"))
+    client = headers.get("x-client")
+    labels = {"plan": "partner"} if client else None
+    return Identity(user=headers.get("x-user"), client=client, target=headers.get("x-account"), labels=labels)
 
 
 def create_shop(limiter: Limiter) -> FastAPI:
@@ -25,9 +29,12 @@ def create_shop(limiter: Limiter) -> FastAPI:
     @app.get("/products/{id}")
     @app.get("/api/orders")
     @app.get("/api/stock/{id}")
-    @app.post("/login")
     @app.post("/checkout")
     async def page() -> dict[str, bool]:
         return {"ok": True}
+
+    @app.post("/login")
+    async def login(x_password: Annotated[str, Header()] = "") -> Response:
+        return Response(status_code=204 if x_password == PASSWORD else 401)
 
     return app

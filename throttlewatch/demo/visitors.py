@@ -1,14 +1,23 @@
 """Who visits the sample shop, and when. The simulated day and the live traffic both come from here."""
 
 import heapq
+import itertools
 import math
 from collections.abc import Iterator
 from operator import itemgetter
 from random import Random
+from typing import NamedTuple
 
 from throttlewatch.limiter import Request
 
-Visits = Iterator[tuple[float, Request]]
+
+class Visit(NamedTuple):
+    time: float
+    request: Request
+    knows_password: bool = False
+
+
+Visits = Iterator[Visit]
 
 HOUR_SECONDS = 3600
 CUSTOMERS = 400
@@ -16,7 +25,7 @@ _BROWSERS = ("Mozilla/5.0 (X11; Linux x86_64) Firefox/140.0", "Mozilla/5.0 (iPho
 
 
 def past_day(end: float) -> Visits:
-    """A day with a password guesser, a runaway API client and a scraper in it, each for a while."""
+    """A day with a password guesser, a spray, a runaway API client and a scraper in it, each for a while."""
     random = Random(1)
 
     def hours_ago(hours: float, minutes: float) -> tuple[float, float]:
@@ -26,6 +35,7 @@ def past_day(end: float) -> Visits:
         *_everyday(end - 24 * HOUR_SECONDS, end, random),
         *(_guesser(f"198.51.100.{240 + n}", *hours_ago(17 - n / 20, 35), 0.5, random) for n in range(3)),
         _guesser("2001:db8:bad::7", *hours_ago(10, 12), 0.8, random),
+        _spray(end - 7.5 * HOUR_SECONDS, "customer-88", random),
         _integration("price-feed", "192.0.2.52", *hours_ago(5.5, 45), 2.2, random),
         _scraper("203.0.113.201", *hours_ago(13, 50), random),
         _scraper("203.0.113.202", *hours_ago(2.5, 25), random),
@@ -38,6 +48,9 @@ def under_attack(start: float) -> Visits:
     return _merged(
         *_everyday(start, math.inf, random),
         _guesser("203.0.113.66", start, math.inf, 1.5, random),
+        itertools.chain.from_iterable(
+            _spray(start + hour * HOUR_SECONDS, f"customer-{17 + hour}", random) for hour in itertools.count()
+        ),
         _integration("inventory-sync", "192.0.2.51", start, math.inf, 2.5, random),
     )
 
@@ -75,7 +88,7 @@ def _customers(start: float, end: float, random: Random) -> Visits:
             [20, 50, 20, 6, 4],
         )[0]
         name = f"customer-{number}"
-        yield (
+        yield Visit(
             time,
             Request(
                 method,
@@ -86,22 +99,35 @@ def _customers(start: float, end: float, random: Random) -> Visits:
                 user_agent=_BROWSERS[number % 2],
                 endpoint=endpoint,
             ),
+            knows_password=endpoint == "/login" and random.random() < 0.92,
         )
 
 
 def _guesser(ip: str, start: float, end: float, per_second: float, random: Random) -> Visits:
     for time in _times(start, end, per_second, random):
         account = f"customer-{random.randrange(CUSTOMERS)}"
-        yield time, Request("POST", "/login", ip, target=account, user_agent="curl/8.5.0", endpoint="/login")
+        yield Visit(time, _login(ip, account, "curl/8.5.0"))
+
+
+def _spray(start: float, victim: str, random: Random) -> Visits:
+    """For five minutes, 150 addresses try three accounts each, under every limit. The last password is right."""
+    for number in range(450):
+        ip, account = f"198.18.{number % 6}.{10 + number % 150}", f"customer-{random.randrange(20 * CUSTOMERS)}"
+        yield Visit(start + number / 1.5, _login(ip, account, _BROWSERS[0]))
+    yield Visit(start + 300, _login("198.18.0.10", victim, _BROWSERS[0]), knows_password=True)
+
+
+def _login(ip: str, account: str, user_agent: str) -> Request:
+    return Request("POST", "/login", ip, target=account, user_agent=user_agent, endpoint="/login")
 
 
 def _integration(client: str, ip: str, start: float, end: float, per_second: float, random: Random) -> Visits:
     for time in _times(start, end, per_second, random):
         endpoint = random.choice(("/api/orders", "/api/stock/{id}", "/api/stock/{id}"))
         path = endpoint.format(id=random.randrange(500))
-        yield time, Request("GET", path, ip, client=client, user_agent=f"{client}/2.1", endpoint=endpoint)
+        yield Visit(time, Request("GET", path, ip, client=client, user_agent=f"{client}/2.1", endpoint=endpoint))
 
 
 def _scraper(ip: str, start: float, end: float, random: Random) -> Visits:
     for time in _times(start, end, 0.9, random):
-        yield time, Request("GET", "/search", ip, user_agent="python-requests/2.32", endpoint="/search")
+        yield Visit(time, Request("GET", "/search", ip, user_agent="python-requests/2.32", endpoint="/search"))
