@@ -1,14 +1,17 @@
 """How soon alerts arrive, what an evaluation costs, and how quick a backtest is.
 
-Latency runs from the 101st refusal, or from the end of the fifth minute, to the webhook's call. It crosses the real
+Latency runs from the end of the fifth minute to the webhook's call; `bench_paging` times a count. It crosses the real
 limiter, its emitter, HTTP intake, embedded ClickHouse and the scheduler, all with their default settings. Their common
 clock is shifted so that a minute is about to end. Samples are spread over the scheduler's interval; the worst counts.
 
 The other figures are taken on a copy of the 30-day corpus, whose heavy clients keep hundreds of alerts firing.
+It gains a tenth as many login attempts, and in its last hour a spray and stuffing, some of whose guesses are right.
 A backtest of all shipped rules is compared with stepping the live evaluator a minute at a time. That would take hours,
 so it is timed over runs of minutes spread across days and hours, and multiplied up. Then 100,000 more clients are
 refused in the last hour, and go on being refused between the evaluations that are timed (queries, state and outbox).
-The median counts.
+The median counts. The slowest is the first end of a minute, when the surge rules read their week of history.
+
+`python -m benchmarks.bench_alerts REJECTIONS` times the evaluations alone.
 """
 
 import functools
@@ -17,17 +20,17 @@ import shutil
 import statistics
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
 from benchmarks import corpus
-from benchmarks.table import Row
+from benchmarks.table import Row, print_table
 from tests.support.alerting import Hook
 from tests.support.services import wait_for
-from throttlewatch.alerts.evaluation import evaluator
+from throttlewatch.alerts.evaluation import evaluator, one_pass
 from throttlewatch.alerts.evaluation.backtest import backtest
 from throttlewatch.alerts.evaluation.progress import Progress, save_progress
 from throttlewatch.alerts.rules.loading import load_rules
@@ -47,26 +50,48 @@ DAYS, CLIENTS, ACTIVE_CLIENTS = 30, 200_000, 100_000
 END = to_milliseconds(corpus.END)
 INTERVAL = AlertSettings().evaluate_every
 
+_ATTEMPTS = """
+INSERT INTO attempts (source, seq, ts, service, policy, enforced, endpoint, client, ip, target, refunded, stored_at)
+WITH
+    fromUnixTimestamp64Milli({end:Int64} - toInt64((1 - number / {rows:UInt64}) * {span:UInt64}), 'UTC') AS time,
+    cityHash64(number, 1) % 1000 AS kind,
+    {end:Int64} - toUnixTimestamp64Milli(time) < 3600000 AND kind < 300 AS attacks,
+    if(attacks, cityHash64(number, 2), cityHash64(number, 2) % intDiv({rows:UInt64}, 10)) AS account,
+    multiIf(attacks AND kind < 50, 100 + kind % 5, attacks, 1000 + account % intDiv({rows:UInt64}, 7000),
+        kind >= 800, kind % 20, 100000 + account) AS host,
+    IPv4NumToString(toUInt32(toUInt32(toIPv4('10.0.0.0')) + host)) AS address
+SELECT 'logins', number, time, 'shop', 'account', true, '/login', address, address,
+    concat('account-', toString(account)), cityHash64(number, 3) % 100 < if(attacks, 2, 96), now64(3) - INTERVAL 1 DAY
+FROM numbers({rows:UInt64})
+"""
+
 
 def run(quick: bool) -> Iterator[Row]:
     yield from _latencies(samples=1 if quick else 5)
     rejections = 10_000_000 if quick else 100_000_000
+    with _store(rejections) as store:
+        print("alerts: backtest", file=sys.stderr)
+        ours = _timed(backtest, store, load_rules(), END)
+        print("alerts: minute by minute", file=sys.stderr)
+        theirs = _one_minute(store, runs=6 if quick else 24) * DAYS * DAY_MS / MINUTE_MS
+        yield Row(f"Backtest 30 days, {rejections // 10**6}M rejections", ours, theirs, "s", "minute by minute", 100)
+        yield from _evaluations(store, rejections)
+
+
+@contextmanager
+def _store(rejections: int) -> Iterator[EventStore]:
     with corpus.cached(rejections, DAYS, CLIENTS) as store:
         original = store.data
     with tempfile.TemporaryDirectory(dir=corpus.CACHE) as scratch:
         data = shutil.copytree(original, Path(scratch) / "data", symlinks=True, copy_function=_link_or_copy)
         with EventStore(data) as store:
-            size = f"{rejections // 10**6}M rejections"
-            print("alerts: backtest", file=sys.stderr)
-            ours = _timed(backtest, store, load_rules(), END)
+            sizes = {"end": END, "rows": rejections // 10, "span": DAYS * DAY_MS}
+            store.command(_ATTEMPTS, sizes, {"insert_allow_materialized_columns": 1})
+            store.command("OPTIMIZE TABLE attempts FINAL")
             # A corpus that was generated a moment ago must not be taken for events that have just arrived.
             age = store_time_ms(store) - store.value("SELECT toUnixTimestamp64Milli(max(stored_at)) FROM snapshots")
-            with mock.patch.object(evaluator, "VISIBLE_WITHIN_MS", min(evaluator.VISIBLE_WITHIN_MS, age - SECOND_MS)):
-                print("alerts: minute by minute", file=sys.stderr)
-                theirs = _one_minute(store, runs=6 if quick else 24) * DAYS * DAY_MS / MINUTE_MS
-                yield Row(f"Backtest 30 days, {size}", ours, theirs, "s", "minute by minute", 100)
-                what = f"Evaluate all shipped rules, {size}, over 100,000 active clients"
-                yield Row(what, _one_evaluation(store), INTERVAL / SECOND_MS / 10, "s", "bound", 1)
+            with mock.patch.object(one_pass, "VISIBLE_WITHIN_MS", min(one_pass.VISIBLE_WITHIN_MS, age - SECOND_MS)):
+                yield store
 
 
 def _link_or_copy(source: str, destination: str) -> None:
@@ -102,8 +127,8 @@ def _one_minute(store: EventStore, runs: int) -> float:
     return statistics.mean(seconds)
 
 
-def _one_evaluation(store: EventStore) -> float:
-    start, apart = END - MINUTE_MS, 30
+def _evaluations(store: EventStore, rejections: int) -> Iterator[Row]:
+    start, apart = END - 3 * MINUTE_MS, 30
 
     def refuse(since: int, until: int) -> None:
         store.command(
@@ -121,7 +146,10 @@ def _one_evaluation(store: EventStore) -> float:
     for now in range(start + INTERVAL, END, INTERVAL):
         refuse(now - INTERVAL, now)
         seconds.append(_timed(live, now))
-    return statistics.median(seconds)
+    what = f"Evaluate all shipped rules, {rejections // 10**6}M rejections, over 100,000 active clients"
+    yield Row(what, statistics.median(seconds), 0.5, "s", "bound", 1)
+    yield Row("The same at the end of a minute, with the surge rules", max(seconds[12:]), 0.5, "s", "bound", 1)
+    yield Row("The slowest, which reads their history", max(seconds), 0.5, "s", "bound")
 
 
 class _Clock:
@@ -135,7 +163,7 @@ class _Clock:
 
 
 def _latencies(samples: int) -> Iterator[Row]:
-    clock, counts, rates = _Clock(), [], []
+    clock, rates = _Clock(), []
     with (
         tempfile.TemporaryDirectory() as data,
         mock.patch.dict(os.environ, THROTTLEWATCH_INGEST_TOKEN="ingest", THROTTLEWATCH_SPOOL_DIR=f"{data}/spool"),
@@ -152,15 +180,12 @@ def _latencies(samples: int) -> Iterator[Row]:
                 print(f"alerts: latency, sample {sample + 1} of {samples}", file=sys.stderr)
                 interval = INTERVAL / SECOND_MS
                 time.sleep((started + sample * interval / samples - time.monotonic()) % interval)
-                count, rate = _sample(f"sample-{sample}", url_of(listener), hook, clock)
-                counts.append(count)
-                rates.append(rate)
+                rates.append(_sample(f"sample-{sample}", url_of(listener), hook, clock))
             service.stop()
-    yield Row("From the 101st refusal to the webhook", max(counts), 10, "s", "bound", 1)
     yield Row("From the end of the fifth minute to the webhook", max(rates), 20, "s", "bound", 1)
 
 
-def _sample(name: str, url: str, hook: Hook, shared: _Clock) -> tuple[float, float]:
+def _sample(name: str, url: str, hook: Hook, shared: _Clock) -> float:
     minute_end = (shared() // 60 + 10) * 60
     shared.shift += minute_end - 2 - shared()
     own = _Clock()
@@ -173,17 +198,14 @@ def _sample(name: str, url: str, hook: Hook, shared: _Clock) -> tuple[float, flo
         for _ in range(20):
             limiter.check(request)
     own.fixed = None
-    limiter.check(request)
-    assert not limiter.check(request).allowed  # One request was admitted, so this is the 101st refusal.
-    refused_at, heard = shared(), {}
-
-    def listen_for(rule: str) -> None:
-        wait_for(lambda: any(name in one["commonLabels"].values() for one in hook.messages(rule)), rule)
-        heard[rule] = shared()
-
-    rate = threading.Thread(target=listen_for, args=["sustained-429-rate"])
-    rate.start()
-    listen_for("client-throttles")
-    rate.join()
+    assert not limiter.check(request).allowed
+    rule = "sustained-429-rate"
+    wait_for(lambda: any(name in one["commonLabels"].values() for one in hook.messages(rule)), rule)
+    heard_at = shared()
     limiter.close()
-    return heard["client-throttles"] - refused_at, heard["sustained-429-rate"] - minute_end
+    return heard_at - minute_end
+
+
+if __name__ == "__main__":
+    with _store(int(sys.argv[1])) as filled:
+        print_table(_evaluations(filled, int(sys.argv[1])))
