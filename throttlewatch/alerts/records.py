@@ -58,7 +58,7 @@ class Alert:
     late: bool = False
     history: bool = False  # What the rules would have raised on stored rows. It paged nobody.
     runbook: str = ""
-    top: dict[str, list[tuple[str, int]]] = field(default_factory=dict)  # By client, ip, endpoint, service, policy.
+    top: dict[str, list[tuple[str, int]]] = field(default_factory=dict)  # The commonest values, by field.
     acknowledged_at: datetime | None = None
     acknowledged_by: str = ""
     acknowledged_note: str = ""
@@ -107,6 +107,7 @@ class Chart:
     threshold: float
     unit: Literal["ratio", "count"]
     title: str
+    thresholds: list[float | None] = field(default_factory=list)  # One for each time, where the threshold moves.
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ Figure = dict[str, Any]
 
 RATE_THRESHOLD = 0.25
 _LANE_PIXELS, _MOST_LANES = 16, 4
+_THRESHOLD_LINE = {"color": "var(--muted)", "width": 1, "dash": "4px,3px"}
 _MARGIN = {"l": 48, "r": 10, "t": 6, "b": 44}
 _LOG_ONLY_PATTERN = {"shape": "/", "size": 5, "solidity": 0.45, "fgcolor": "var(--log-only)", "bgcolor": "var(--card)"}
 
@@ -117,17 +118,18 @@ def alert(chart: Chart, fired: Alert, view: View, height: int) -> Figure:
         "line": {"color": "var(--rejected)", "width": 2},
         "hovertemplate": "%{y:.1%}" if is_ratio else "%{y:,}",
     }
-    highest = max(chart.threshold, *(value or 0 for value in chart.values)) or 1
+    highest = max(chart.threshold, *(value or 0 for value in [*chart.values, *chart.thresholds])) or 1
     layout = _layout(view, height, 0, dragmode=False)
     layout["xaxis"]["range"] = _wall_clock(view, [first, last + (last - first) / 50 + 1])
     layout["yaxis"] = _axis(tickformat=".0%" if is_ratio else "~s", range=[0, highest * 1.12])
     ended = fired.resolved_at.timestamp() if fired.resolved_at else max(view.now, last)
     limit = f"{chart.threshold * 100:g}%" if is_ratio else f"{chart.threshold:,.12g}"
-    layout["shapes"] = [
-        _band(view, fired.fired_at.timestamp(), ended, 0, 1, "var(--alert-wash)"),
-        _threshold(chart.threshold, f"threshold {limit}", "y"),
-    ]
-    return {"data": [trace], "layout": layout}
+    layout["shapes"] = [_band(view, fired.fired_at.timestamp(), ended, 0, 1, "var(--alert-wash)")]
+    if not chart.thresholds:
+        layout["shapes"].append(_threshold(chart.threshold, f"threshold {limit}", "y"))
+        return {"data": [trace], "layout": layout}
+    moving = {"name": "Threshold", "y": chart.thresholds, "mode": "lines", "hovertemplate": "%{y:,.0f}"}
+    return {"data": [trace, trace | moving | {"line": _THRESHOLD_LINE}], "layout": layout}
 
 
 def demand(advice: Advice, view: View, height: int) -> Figure:
@@ -267,7 +269,7 @@ def _threshold(value: float, text: str, axis: str) -> Figure:
         "yref": axis,
         "y0": value,
         "y1": value,
-        "line": {"color": "var(--muted)", "width": 1, "dash": "4px,3px"},
+        "line": _THRESHOLD_LINE,
         "label": {"text": text, "textposition": "start", "yanchor": "bottom", "font": {"size": 10}},
     }
 

@@ -121,6 +121,12 @@ def parse_view(parameters: Mapping[str, str], now: float) -> View:
         raise ThrottlewatchError("`mode` is enforced or log_only")
     if "network" in filters:
         filters["network"] = _network(filters["network"])
+    if "country" in filters:
+        filters["country"] = filters["country"].strip().upper()
+    if "asn" in filters:
+        filters["asn"] = _asn(filters["asn"])
+    if not re.fullmatch("[^=]+=.+", filters.get("label", "a=b"), re.DOTALL):
+        raise ThrottlewatchError("`label` is a name and a value, such as plan=free")
     if "q" in filters:
         filters["q"] = filters["q"].strip()
     scope = Scope(
@@ -161,6 +167,14 @@ def _network(text: str) -> str:
         if network.prefixlen == {4: 24, 6: 48}[network.version]:
             return str(network)
     raise ThrottlewatchError(f"`network`: {text!r} is not a /24 or a /48, such as 203.0.113.0/24 or 2001:db8::/48")
+
+
+def _asn(text: str) -> str:
+    """The number, which may have `AS` before it and the holder's name after."""
+    number = re.fullmatch(r"(?:AS)?([0-9]{1,10})(?: .*)?", text.strip().upper(), re.DOTALL)
+    if not number or not 0 < int(number[1]) < 2**32:
+        raise ThrottlewatchError(f"`asn`: {text!r} is not the number of an autonomous system, such as 64496")
+    return number[1]
 
 
 async def _view_of(request: Request) -> View:

@@ -146,6 +146,10 @@ class Scanner:
             (group, one.fired_at_ms - lead_ms, one.breached_until_ms)
             for group, one in zip(groups, episodes, strict=True)
         ]
+        if isinstance(rule, SurgeRule) or (isinstance(rule, CountRule) and rule.forgive):
+            start, end = min(one.fired_at_ms for one in episodes), max(one.breached_until_ms for one in episodes)
+            count = replace(self.count(rule, selection, start, end), groups=groups)
+            selection = replace(selection, conditions=count.never_excused(start, end))
         tops = top_values(self.store, selection, asked, TOP_COUNT)
         for episode, alert in zip(episodes, asked, strict=True):
             episode.top = tops.get(alert, {})

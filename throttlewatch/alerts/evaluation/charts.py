@@ -20,6 +20,7 @@ def chart(scanner: Scanner, rule: DataRule, alert: Alert, now_ms: int) -> Chart:
     end = to_milliseconds(alert.resolved_at) + 10 * MINUTE_MS if alert.resolved_at else now_ms
     end = max(min(end, now_ms), fired_at) + 1
     values: list[float | None]
+    thresholds: list[float | None] = []
     if isinstance(rule, RatioRule):
         times = range(start, floor(end, MINUTE_MS), MINUTE_MS)
         found = minute_shares(scanner.store, scanner.selection(rule, alert.labels), start, times.stop)
@@ -32,7 +33,7 @@ def chart(scanner: Scanner, rule: DataRule, alert: Alert, now_ms: int) -> Chart:
     elif isinstance(rule, SurgeRule):
         times = range(start, end, rule.every)
         group = tuple(alert.labels[name] for name in rule.group_by)
-        values, _ = scanner.surge(rule, times).chart(group, times)
+        values, thresholds = scanner.surge(rule, times).chart(group, times)
     elif isinstance(rule, TakeoverRule):
         times = _steps(start, end, SECOND_MS, POINTS)
         count = failed_accounts(rule, scanner.origins, [address_of(tuple(alert.labels.items()))])
@@ -43,7 +44,7 @@ def chart(scanner: Scanner, rule: DataRule, alert: Alert, now_ms: int) -> Chart:
         answers = (sql_values(scanner.store, rule.sql, scanner.origins, time - rule.window, time) for time in times)
         values = [next((value for labels, value in rows if labels == alert.labels), None) for rows in answers]
     unit: Literal["ratio", "count"] = "ratio" if isinstance(rule, RatioRule) else "count"
-    return Chart([to_time(time) for time in times], values, alert.threshold, unit, _title(rule))
+    return Chart([to_time(time) for time in times], values, alert.threshold, unit, _title(rule), thresholds)
 
 
 def _steps(start: int, end: int, unit: int, most: int) -> range:

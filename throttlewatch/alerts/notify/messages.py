@@ -16,7 +16,7 @@ from throttlewatch.state.records import NoticeKind
 from throttlewatch.times import iso, to_milliseconds
 
 LISTED_IN_TEXT = 10
-_TOP_NAMES = {"client": "clients", "ip": "addresses", "endpoint": "endpoints"}
+_TOP_NAMES = {"client": "clients", "ip": "addresses", "endpoint": "endpoints", "target": "accounts"}
 _CALLER_PAGES = {"client": "offender", "ip": "offender", "target": "events"}
 _REFUSERS = ("service", "policy")
 _TIME = "%Y-%m-%d %H:%M:%S UTC"
@@ -100,6 +100,12 @@ def _tops(alert: Alert) -> dict[str, str]:
     }
 
 
+def _locations(alert: Alert) -> str:
+    """The countries and autonomous systems behind an alert. Empty without `geoip`."""
+    tops = (alert.top[field][:3] for field in ("country", "asn") if alert.top.get(field))
+    return "; ".join(", ".join(f"{escape_markup(value, 60)} ({count:,})" for value, count in top) for top in tops)
+
+
 def _refusers(alert: Alert) -> str:
     """The services and policies behind an alert whose labels do not say."""
     return "; ".join(
@@ -121,6 +127,7 @@ def text(notice: Notice, public_url: str) -> str:
         f"Alert: {alert_link(worst, public_url)}",
         f"Runbook: {worst.runbook}" if worst.runbook else "",
         *(f"Top {name}: {values}" for name, values in _tops(worst).items()),
+        f"From: {locations}" if (locations := _locations(worst)) else "",
         f"Refused by: {refusers}" if (refusers := _refusers(worst)) else "",
         f"Dashboard: {moment_link(worst, public_url)}",
         *(f"Also {subject(alert)}: {alert.summary}." for alert in others),
@@ -140,6 +147,7 @@ def _entry(notice: Notice, alert: Alert, public_url: str, ends_at: str) -> dict[
         "threshold": f"{alert.threshold:.12g}",
         "late": "true" if alert.late else "",
         "runbook_url": alert.runbook,
+        "locations": _locations(alert),
         "dashboard_url": moment_link(alert, public_url),
         **{f"top_{name}": values for name, values in _tops(alert).items()},
     }
@@ -201,7 +209,7 @@ def cef(notice: Notice, public_url: str, host: str, now: datetime) -> list[str]:
             "request": alert_link(alert, public_url),
             "msg": f"{alert.summary}. {_since(notice, alert)}.",
         }
-        for number, (name, value) in enumerate(custom.items(), 1):
+        for number, (name, value) in zip(range(1, 7), custom.items(), strict=False):  # CEF has six.
             fields |= {f"cs{number}Label": name, f"cs{number}": value} if value else {}
         lines.append(cef_line(notice.rule, f"{notice.rule} {notice.status}", notice.severity, fields, host, now))
     return lines

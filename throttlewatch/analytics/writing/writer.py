@@ -55,7 +55,13 @@ class EventWriter:
     """
 
     def __init__(self, store: EventStore, clock: Callable[[], float] = time.time) -> None:
+        """Raises `ThrottlewatchError` if one of the store's `geoip_files` cannot be used."""
         self._store, self._clock = store, clock
+        self._geoip = None
+        if store.geoip_files:
+            from throttlewatch.analytics.writing.geoip import GeoIp
+
+            self._geoip = GeoIp(store.geoip_files, store.data)
 
     def batch(self) -> Batch:
         """An empty batch. Filling one takes Python's time and writing it ClickHouse's, so the two can overlap."""
@@ -76,6 +82,8 @@ class EventWriter:
         report = WriteReport(bad_lines=batch.bad_lines)
         for table, rows in batch.tables().items():
             rows, probes = split_probes(rows) if table == "heartbeats" else (rows, ())
+            if self._geoip and "ip" in rows.column_names:
+                rows = self._geoip.with_locations(rows)
             if len(rows):
                 with self._recording_outcome(table):
                     report += self.write_rows(table, _with_origin(rows, origin), owned_until)

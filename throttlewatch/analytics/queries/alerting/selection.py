@@ -36,6 +36,7 @@ class Selection:
     where: Mapping[Any, Sequence[str]] = field(default_factory=dict)
     exclude: Mapping[Any, Sequence[str]] = field(default_factory=dict)
     of: Sequence[Outcome] = ("refusals",)
+    conditions: Sequence[str] = ()  # In SQL.
 
     @property
     def group(self) -> str:
@@ -84,6 +85,7 @@ class Selection:
     def _filters(self) -> list[str]:
         return [
             of_origin(self.origins),
+            *self.conditions,
             *(f"{text(name)} IN {list_literal(values)}" for name, values in self.where.items()),
             *(f"{text(name)} NOT IN {list_literal(values)}" for name, values in self.exclude.items()),
         ]

@@ -93,6 +93,19 @@ class WindowCount:
                 ARRAY JOIN arrivals AS arrives, departures AS leaves"""
         return sampled(store, stays, times, "count()", more_than)
 
+    def never_excused(self, start: int, end: int) -> list[str]:
+        """The conditions that a row which is in the window during the range is neither inhibited nor forgiven."""
+        conditions = [
+            f"NOT {replace(self.selection, group_by=one.group_by).among(group for group, *_ in one.periods)}"
+            for one in self.inhibitions
+        ]
+        if self.forgive:
+            conditions.append(f"{PAIR} NOT IN (SELECT pair FROM {self._logins(self._rows(start, end), start, end)})")
+        return conditions
+
+    def _logins(self, rows: str, start: int, end: int) -> str:
+        return logins_of(rows, self.selection.origins, start - self.window - self.grace - KNOWN_FOR_MS, end)
+
     def _narrowed(self, store: EventStore, threshold: int, start: int, end: int) -> "WindowCount | None":
         """Forgiving reads a week of logins, so it is done only for the groups that are above `threshold` without it."""
         if not self.forgive or self.groups is not None:
@@ -173,10 +186,9 @@ class WindowCount:
                     ON events.covered_as{n} = covers{n}.owner AND events.time < covers{n}.until"""
             )
         if self.forgive:
-            first = start - self.window - self.grace - KNOWN_FOR_MS
             ends.append(f"if(logins.logged_in_at > 0, logins.logged_in_at, {end})")
             joins.append(
-                f"""ASOF LEFT JOIN {logins_of(rows, self.selection.origins, first, end)} AS logins
+                f"""ASOF LEFT JOIN {self._logins(rows, start, end)} AS logins
                     ON events.pair = logins.pair AND events.known_from <= logins.logged_in_at"""
             )
         return f"""

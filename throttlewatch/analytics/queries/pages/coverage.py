@@ -23,13 +23,13 @@ def extent(store: EventStore, scope: Scope) -> tuple[int, int] | None:
 
 def origins(store: EventStore, scope: Scope) -> set[str]:
     """Where the rows in the scope came from. Empty if there are none."""
-    sums = {"rejections": "count()", "snapshots": "sum(rejected)"}
+    sums = {"rejections": "count()", "attempts": "count()", "snapshots": "sum(rejected)"}
     parts = [f"SELECT origin FROM {scope.rollup(table, 'origin', sums[table])}" for table in _tables(scope)]
     return {row["origin"] for row in scope.query(store, " UNION ALL ".join(parts))}
 
 
 def _tables(scope: Scope) -> list[str]:
-    return ["rejections", "snapshots"] if scope.has_traffic else ["rejections"]
+    return ["rejections", "snapshots"] if scope.has_traffic else ["rejections", "attempts"]
 
 
 def source_trouble(store: EventStore, scope: Scope, now: float) -> dict[str, int]:

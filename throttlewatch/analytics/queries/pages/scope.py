@@ -17,16 +17,19 @@ LONGEST_QUERY_SECONDS = 60
 NETWORK = "IPv6CIDRToRange(toIPv6OrDefault(ip), if(ip LIKE '%.%', 120, 48)).1"
 """The first address of a row's /24 or /48, or `::` where `ip` is no address."""
 
-_SEARCHED = ("client", "ip", "user", "target", "path", "user_agent", "request_id")
+_SEARCHED = ("client", "ip", "user", "target", "path", "user_agent", "request_id", "trace_id")
 _CONDITIONS = {
     **{name: f"{name} = {{{name}:String}}" for name in ("service", "policy", "endpoint", "client", "ip", "target")},
     "network": NETWORK + " = toIPv6OrNull(substringIndex({network:String}, '/', 1))",
+    "country": "country = {country:String}",
+    "asn": "asn = toUInt32({asn:String})",
+    "label": "labels[substringIndex({label:String}, '=', 1)] = extract({label:String}, '(?s)=(.*)')",
     "mode": "enforced = ({mode:String} = 'enforced')",
     "q": f"positionCaseInsensitiveUTF8(concatWithSeparator('\\n', {', '.join(_SEARCHED)}), {{q:String}}) > 0",
 }
 FILTERS = tuple(_CONDITIONS)
 TRAFFIC_FILTERS = ("service", "policy", "endpoint")
-"""The filters that snapshots can answer. The others apply to rejections alone."""
+"""The filters that snapshots can answer. The others apply to rejections and attempts."""
 
 _STEPS = (
     10,
