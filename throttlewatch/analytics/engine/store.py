@@ -1,7 +1,6 @@
 """The connection to ClickHouse, embedded or a server, behind one interface."""
 
 import logging
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -17,7 +16,6 @@ from clickhouse_connect.driver.exceptions import ClickHouseError, OperationalErr
 from clickhouse_connect.driver.httpclient import HttpClient
 from filelock import FileLock
 
-from throttlewatch import ThrottlewatchError
 from throttlewatch.analytics.engine.connecting import connect_embedded, connect_owner, connect_server
 from throttlewatch.analytics.engine.counters import WriteCounters
 from throttlewatch.analytics.engine.embedded import EmbeddedEngine
@@ -31,6 +29,7 @@ from throttlewatch.analytics.engine.errors import (
 from throttlewatch.analytics.engine.migrate import migrate
 from throttlewatch.analytics.engine.replication import Replication, read_replication
 from throttlewatch.analytics.engine.rows_file import insert_from_file
+from throttlewatch.config.data_directory import prepare_data_directory
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -68,11 +67,7 @@ class EventStore:
         self.url = url
         self.geoip_files = geoip_files
         self.database = (urlsplit(url).path.strip("/") if url else "") or DATABASE
-        try:
-            data.mkdir(mode=0o700, parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=data).close()
-        except OSError as error:
-            raise ThrottlewatchError(f"cannot use the data directory {data}: {error.strerror}") from None
+        prepare_data_directory(data)
         self.counters = WriteCounters()
         self.stopping = threading.Event()
         """Set when the process begins to stop, which ends users' queries."""
