@@ -1,5 +1,6 @@
 """What the tables of alerts take and return. Loads no database library, so pure logic can use these too."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal, NamedTuple
@@ -17,6 +18,12 @@ NotSent = Literal["", "silenced", "unrouted", "no_receivers", "grouping"]
 def matchable(rule: str, severity: str, labels: dict[str, str]) -> dict[str, str]:
     """The labels that routes and silences match."""
     return labels | {"rule": rule, "alertname": rule, "severity": severity}
+
+
+def spellings(label: str, values: Sequence[str]) -> list[str]:
+    """What these values of a filter match. The limiter writes a person's name in one spelling, and people in any."""
+    folded = map(fold, values) if label in ("client", "user", "target") else ()
+    return list(dict.fromkeys([*values, *folded]))
 
 
 class Episode(msgspec.Struct):
@@ -100,8 +107,4 @@ class Silence:
     expires_at: datetime
 
     def covers(self, labels: dict[str, str]) -> bool:
-        """Events hold a user's name in one spelling, which a matcher need not have."""
-        return all(
-            labels.get(name) in ((value, fold(value)) if name in ("client", "user", "target") else (value,))
-            for name, value in self.matchers.items()
-        )
+        return all(labels.get(name) in spellings(name, [value]) for name, value in self.matchers.items())

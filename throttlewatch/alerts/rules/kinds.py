@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from throttlewatch.alerts.settings import Duration, HttpUrl, Words, as_list, format_duration
+from throttlewatch.state.records import spellings
 from throttlewatch.text import counted
 from throttlewatch.times import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS
 
@@ -57,7 +58,7 @@ def _as_stored(fields: dict[str, list[str]]) -> dict[str, list[str]]:
         raise ValueError('a country is its two-letter code, such as DE or "NO"')
     if not all(re.fullmatch("[1-9][0-9]*", number) for number in spelt["asn"]):
         raise ValueError("an asn is a number, such as 64496 or AS64496")
-    return {name: spelt.get(name, values) for name, values in fields.items()}
+    return {name: spelt.get(name, spellings(name, values)) for name, values in fields.items()}
 
 
 def _parse_share(value: object) -> Fraction:
