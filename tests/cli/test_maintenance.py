@@ -271,6 +271,13 @@ def test_a_backup_carries_the_audit_and_tokens_into_a_state_that_has_some_and_no
         assert db.execute("SELECT count(*) FROM login_links").fetchall() == [(0,)]
 
 
+def test_a_query_by_command_is_recorded_and_runs_even_if_it_cannot_be(server_store):
+    assert "ran a query" in command(server_store, "sql", "SELECT summary FROM audit WHERE via = 'command'")
+    (server_store.data / "alerts.sqlite").write_bytes(b"damaged" * 1000)
+    output = command(server_store, "sql", "SELECT 6 * 7")
+    assert ("not recorded in the audit" in output, "42" in output) == (True, True)
+
+
 def test_a_damaged_or_newer_backup_is_refused_before_anything_is_added(server_store, tmp_path):
     file = tmp_path / "backup.zip"
     fill(server_store, [rejection(), snapshot()])

@@ -65,9 +65,16 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 def record_command(
     state: "StateDatabase", action: "AuditAction", summary: str, detail: str = "", alert: str = ""
 ) -> None:
-    """Add to the audit what whoever runs this command is about to do."""
+    """Add to the audit what whoever runs this command is about to do.
+
+    They could open the databases themselves, so a state that is away or full stops no backup and no query.
+    """
+    from throttlewatch.state import StateUnavailable
     from throttlewatch.state.people_records import AuditEntry, local_actor
     from throttlewatch.state.tables import audit
 
-    with state.writing() as db:
-        audit.add(db, AuditEntry(datetime.now(UTC), local_actor(), action, summary, alert=alert, detail=detail))
+    try:
+        with state.writing() as db:
+            audit.add(db, AuditEntry(datetime.now(UTC), local_actor(), action, summary, alert=alert, detail=detail))
+    except StateUnavailable as error:
+        click.echo(f"Warning: this is not recorded in the audit: {error}", err=True)

@@ -1,6 +1,7 @@
 """`throttlewatch sql`"""
 
 import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import click
@@ -33,6 +34,11 @@ def sql(settings: "Settings", query: str, form: str) -> None:
         if settings.has_store:
             with settings.open_state() as state:
                 record_command(state, "query", "ran a query", query)
+                if store.url or "audit" in query:  # No server may be running on this state, to copy it.
+                    from throttlewatch.analytics.admin.audit_copy import copy_audit
+
+                    with suppress(ThrottlewatchError):
+                        copy_audit(state, store)
         try:
             result = run_query(store, query, tables=tables_for(local_actor()), max_rows=MAX_ROWS, seconds=MAX_SECONDS)
         except QueryRefused as error:
