@@ -1,5 +1,6 @@
 """Named tokens, links and sessions."""
 
+import asyncio
 from dataclasses import replace
 
 import pytest
@@ -146,6 +147,7 @@ def test_while_the_state_is_away_people_read_and_nothing_goes_unrecorded(site):
     whole = file.read_bytes()
     file.write_bytes(b"damaged" * 1000)
     assert [client.get("/api/panels/offenders").status_code for client in (browser, site.viewer)] == [200, 200]
+    assert asyncio.run(site.app.state.access.identify("ingest-token")).may("ingest")
     refused = [
         named.get("/api/panels/offenders"),
         site.viewer.post("/api/sql", content="SELECT 1"),

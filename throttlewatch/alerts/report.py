@@ -17,7 +17,7 @@ from throttlewatch.analytics.queries.incident import Breakdown, Evidence
 from throttlewatch.state.database import Transaction
 from throttlewatch.state.people_records import AuditEntry
 from throttlewatch.state.tables import audit, silences
-from throttlewatch.text import counted, printable
+from throttlewatch.text import printable
 
 LISTED = 25
 _BAR = r"\|"
@@ -98,11 +98,13 @@ def _findings(store: EventStore, alert: Alert, start: datetime, end: datetime) -
     if ignored := tables["rejections"].ignored:
         scope += f", apart from {', '.join(map(_code, ignored))}, which no column holds"
     found.blocks += ["## Totals", f"{scope}."]
+    lines = []
     for name, total in totals.items():
         noun = "refusal" if name == "rejections" else "login attempt"
         found.moments += [(total["first"], f"First {noun}"), (total["last"], f"Last {noun}")]
         sums = ", ".join(f"{total[key]:,} {title.lower()}" for key, title in _SUMS.items() if key in total)
-        found.blocks.append(f"- {counted(total['rows'], noun)}: {sums}")
+        lines.append(f"- {noun.capitalize()}s: {sums}")
+    found.blocks.append("\n".join(lines) or "There are none.")
     for heading, lists in _LISTS.items():
         blocks = []
         for table, column, noun, title in lists:

@@ -35,7 +35,9 @@ const panels = (() => {
   function show(panel, html) {
     const drawn = charts.within(panel);
     keepingPlace(panel, () => {
+      const typed = [...panel.querySelectorAll("[data-send] input[id]")].filter((field) => field.value !== field.defaultValue);
       panel.innerHTML = html;
+      typed.forEach((field) => document.getElementById(field.id)?.replaceWith(field));
       for (const fresh of charts.within(panel)) {
         const kept = drawn.shift();
         if (!kept) break;
