@@ -156,6 +156,19 @@ def test_limit_multiplied(watch):
     }
 
 
+def test_limiter_misconfigured(watch):
+    line = 'add `trusted_proxies: [10.0.0.5, "fd00::5", cloudflare]`'
+    told, seen = [f"A proxy, @here. Next step: {line} <!channel> `[a](https://a.example)`"], []
+    for minute, misconfigurations in ((0, []), (1, told), (2, told), (3, []), (8, [])):
+        watch.beat(minute, misconfigurations=misconfigurations)
+        watch.run(minute)
+        seen.append(stages(watch, "limiter-misconfigured"))
+    assert seen == [[], ["pending"], ["firing"], ["firing"], ["resolved"]]
+    [alert] = watch.alerts("limiter-misconfigured")
+    assert f"Next step: {line}" in alert.summary
+    assert not any(markup in alert.summary for markup in ("@here", "<!", "[a]", "://"))
+
+
 def test_rule_failing(watch):
     watch.start("rules: {mine: {sql: 'SELECT max(toUInt8(user)) AS value FROM rejections', window: 1m, above: 5}}")
     assert watch.run(0, beat=True)

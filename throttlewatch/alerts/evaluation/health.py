@@ -1,6 +1,7 @@
 """The faults that health rules look for. No I/O."""
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from throttlewatch.alerts.evaluation.sources import Source
@@ -30,6 +31,8 @@ _NEXT_STEPS = {
     "clickhouse-unreachable": diagnosis.CHECK_CLICKHOUSE,
 }
 _LAST_RESORT = "see this rule in the manual"
+_PROXIES_LINE = re.compile(r'(`trusted_proxies: \[(?:[0-9a-f.:/", ]|private|cloudflare|fastly|unix)*\]`)')
+_MOST_MISCONFIGURATIONS = 3
 
 
 def of_sources(sources: Collection[Source], stalled: Collection[str], now_ms: int) -> dict[str, Faults]:
@@ -59,12 +62,19 @@ def of_sources(sources: Collection[Source], stalled: Collection[str], now_ms: in
         return not source.overdue(now_ms) and _lag(source) > LONGEST_LAG_MS and now_ms >= source.held_up_until_ms
 
     store_counts = by_service(lambda one: bool(one.store) and not (one.final or one.overdue(now_ms)), _multiplied)
+
+    def is_running(source: Source) -> bool:
+        return not (source.final or source.silent(now_ms))
+
     return {
         "source-silent": by_service(is_silent, _silent),
         "ingest-lag": by_service(is_late, _lagging),
         "events-dropped": by_service(lambda one: one.dropped_at_ms == now_ms, _dropped),
-        "limiter-degraded": by_service(lambda one: one.degraded and not (one.final or one.silent(now_ms)), _degraded),
         "limit-multiplied": {labels: fault for labels, fault in store_counts.items() if fault[0] > 1},
+        "limiter-degraded": by_service(lambda one: one.degraded and is_running(one), _degraded),
+        "limiter-misconfigured": by_service(
+            lambda one: bool(one.misconfigurations) and is_running(one), _misconfigured
+        ),
     }
 
 
@@ -154,3 +164,19 @@ def _multiplied(sources: list[Source]) -> tuple[float, str]:
     """The value is the number of separate stores: each process's memory, each host's, and Redis."""
     stores = len({(one.store, {"memory": id(one), "host": one.host}.get(one.store)) for one in sources})
     return stores, f"Callers get up to {stores} times each limit, since {_which(sources)} do not share one store"
+
+
+def _misconfigured(sources: list[Source]) -> tuple[float, str]:
+    """In the words of the limiters' own logs, the commonest first."""
+    told = Counter(message for source in sources for message in source.misconfigurations)
+    parts = [message.partition(NEXT_STEP) for message, _ in told.most_common(_MOST_MISCONFIGURATIONS)]
+    causes = ". ".join(dict.fromkeys(as_summary(cause) for cause, _, _ in parts))
+    steps = "; and ".join(dict.fromkeys(_as_step(step) for _, _, step in parts if step))
+    return len(sources), f"{causes} ({_which(sources)})" + (NEXT_STEP + steps if steps else "")
+
+
+def _as_step(step: str) -> str:
+    """A sender's text is escaped, but for a list of proxies, which must stay fit to paste."""
+    pieces = _PROXIES_LINE.split(step)
+    pieces[::2] = ["`".join(escape_markup(text, 300) for text in piece.split("`")) for piece in pieces[::2]]
+    return "".join(pieces)

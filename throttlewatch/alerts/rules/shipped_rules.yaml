@@ -146,6 +146,11 @@ rules:
     description: A service's hosts or workers count apart, so each of them admits the whole limit.
     window: 10m  # Longer than old and new hosts overlap in a deployment.
 
+  limiter-misconfigured:
+    kind: health
+    description: A limiter cannot tell callers apart, so it refuses the innocent or limits nobody.
+    window: 30s
+
   rule-failing:
     kind: health
     description: A rule cannot be evaluated. Its alerts neither fire nor resolve until it can.
