@@ -5,6 +5,9 @@ import pytest
 from tests.support.alerting import at, responder
 from tests.support.commands import command
 from tests.support.postgres import on_both_databases
+from tests.support.services import ROOT
+from throttlewatch.alerts.rules.kinds import rule_from_json
+from throttlewatch.alerts.rules.loading import load_rules
 
 CLIENT = "client-throttles"
 PAGERDUTY = {"pager": {"apprise": "pagerduty://integration@key"}}
@@ -176,3 +179,25 @@ def test_an_alert_is_charted_by_the_rule_that_fired(watch):
     assert {
         alert.id: (watch.alert_api.rule_of(alert), watch.alert_api.chart(alert)) for alert in watch.alert_api.firing()
     } == before
+
+
+@pytest.mark.parametrize(
+    ("edit", "summary"),
+    [
+        ("above: 20", "150 refusals in 1h; the threshold is 100"),
+        ("window: 2h", "101 refusals in 1h; the threshold is 100"),
+    ],
+)
+def test_the_headline_of_a_firing_alert_stays_with_the_rule_that_fired(watch, edit, summary):
+    watch.refuse(101)
+    watch.run(1, beat=True)
+    watch.start(f"rules: {{client-throttles: {{{edit}}}}}")
+    watch.refuse(49, minutes=1.5)
+    watch.run(2, beat=True)
+    [alert] = watch.alerts(CLIENT)
+    assert (alert.summary, watch.alert_api.chart(alert).threshold) == (summary, 100)
+
+
+def test_every_shipped_and_example_rule_can_be_kept_with_its_alerts():
+    rules = load_rules(ROOT / "examples" / "alerts" / "rules.yaml") + load_rules()
+    assert [rule_from_json(rule.model_dump_json()) for rule in rules] == rules

@@ -78,7 +78,7 @@ class Alert:
     def delivery_statuses(self) -> dict[str, DeliveryStatus]:
         """One word for each receiver. A later success does not hide a notice that never came."""
         made = [one for one in self.deliveries if one.status != "skipped"]
-        made.sort(key=lambda one: (one.status == "retrying", one.status == "failed"))
+        made.sort(key=lambda one: (one.receiver, one.status == "retrying", one.status == "failed"))
         return {one.receiver: one.status for one in made}
 
     @property

@@ -46,6 +46,7 @@ class Episode(msgspec.Struct):
     resolved: bool = False
     late: bool = False
     top: dict[str, list[tuple[str, int]]] = {}
+    measure_digest: str = ""  # Of what its rule measured when it fired.
 
     @property
     def all_labels(self) -> dict[str, str]:

@@ -36,13 +36,15 @@ def fold(rule: Rule, episodes: Iterable[Episode], breaches: Iterable[Breach]) ->
     by_labels: dict[Labels, list[Episode]] = defaultdict(list)
     for episode in sorted(episodes, key=lambda episode: episode.fired_at_ms):
         by_labels[episode.labels].append(episode)
-    started = []
+    started, measure_digest = [], _measure_digest(rule)
     for breach in sorted(breaches, key=lambda breach: breach.start_ms):
         own = by_labels[breach.labels]
         if touched := _touched(rule, own, breach):
             _extend(rule, touched, breach)
+            if touched[0].measure_digest in ("", measure_digest):  # Values of another measure are no peak of this one.
+                _raise_peak(rule, touched[0], breach)
         elif breach.fires_at_ms is not None:
-            started.append(_start(rule, breach, breach.fires_at_ms))
+            started.append(_start(rule, breach, breach.fires_at_ms, measure_digest))
             own.append(started[-1])
             if len(own) > 1 and own[-2].fired_at_ms > breach.fires_at_ms:
                 own.sort(key=lambda episode: episode.fired_at_ms)
@@ -74,12 +76,32 @@ def _extend(rule: Rule, touched: list[Episode], breach: Breach) -> None:
         earlier.resolves_at_ms = min(earlier.breached_until_ms + rule.resolve_after, later.fired_at_ms)
     if breach.end_ms > latest.breached_until_ms:
         latest.breached_until_ms, latest.resolves_at_ms = breach.end_ms, breach.end_ms + rule.resolve_after
-    if isinstance(rule, HealthRule) or breach.value > latest.value:
-        latest.value, latest.summary = breach.value, _summary(rule, breach)
-        latest.threshold = breach.threshold or latest.threshold
 
 
-def _start(rule: Rule, breach: Breach, fired_at_ms: int) -> Episode:
+def _raise_peak(rule: Rule, episode: Episode, breach: Breach) -> None:
+    """The summary keeps the threshold with which the alert fired, whatever the rule says now."""
+    if isinstance(rule, HealthRule) or breach.value > episode.value:
+        episode.threshold = breach.threshold or episode.threshold
+        if not isinstance(rule, HealthRule | SurgeRule) and float(rule.above) != episode.threshold:
+            rule = rule.model_copy(update={"above": type(rule.above)(episode.threshold)})
+        episode.value, episode.summary = breach.value, _summary(rule, breach)
+
+
+def _measure_digest(rule: Rule) -> str:
+    if isinstance(rule, HealthRule):
+        return rule.kind
+    beside_it = {
+        "description",
+        "severity",
+        "runbook",
+        "resolve_after",
+        *([] if isinstance(rule, SurgeRule) else ["above"]),
+    }
+    definition = rule.model_dump_json(exclude=beside_it, exclude_defaults=True)
+    return hashlib.blake2b(definition.encode(), digest_size=4).hexdigest()
+
+
+def _start(rule: Rule, breach: Breach, fired_at_ms: int, measure_digest: str) -> Episode:
     identity = msgspec.json.encode([rule.name, breach.labels, fired_at_ms])
     return Episode(
         id=hashlib.blake2b(identity, digest_size=8).hexdigest(),
@@ -93,6 +115,7 @@ def _start(rule: Rule, breach: Breach, fired_at_ms: int) -> Episode:
         resolves_at_ms=breach.end_ms + rule.resolve_after,
         value=breach.value,
         summary=_summary(rule, breach),
+        measure_digest=measure_digest,
     )
 
 
