@@ -1,5 +1,7 @@
 """Health shows the present, whatever was chosen on another page."""
 
+import re
+
 import pytest
 
 from tests.support.alerting import at
@@ -43,6 +45,13 @@ def test_every_source_has_its_present_state_and_each_loss_is_stated_once(trouble
             ("2026-06-01T08:40:00Z", "3 records removed unread"),
         ]
     assert "/panels/notices" not in troubled.viewer.get("/health").text
+
+    for _ in range(2):
+        troubled.evaluate()
+        troubled.now += 5
+    shown = troubled.html("faults") + troubled.html("pipeline")
+    assert "THROTTLEWATCH_SPOOL_MEGABYTES" in shown
+    assert len(re.findall(r"\d+ (?:events|rejections) dropped", shown)) == 1
 
 
 def test_a_fault_has_its_cause_start_cost_and_next_step_and_goes_when_it_is_over(site):

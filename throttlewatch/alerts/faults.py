@@ -14,10 +14,11 @@ from throttlewatch.config.yaml_file import ConfigError
 from throttlewatch.health.faults import NEXT_STEP, Fault
 from throttlewatch.state import StateUnavailable
 from throttlewatch.state.records import Labels
-from throttlewatch.times import MINUTE_MS, to_time
+from throttlewatch.times import MINUTE_MS, to_milliseconds, to_time
 
 SCHEDULER_MISSED_MS = 2 * MINUTE_MS
 
+_DROPPED = "Events were dropped lately. The counts are under Losses"
 _NO_ALERTS = "No alert fires or resolves. What is stored meanwhile is evaluated afterwards."
 _NO_SCHEDULER = Fault(
     EVALUATION_STALLED.name,
@@ -45,7 +46,7 @@ def present_faults(api: AlertApi, own: Iterable[tuple[Fault, int]], now_ms: int)
     try:
         with api.state.reading() as db:
             progress = load_progress(db)
-        firing = {(alert.rule, tuple(alert.labels.items())): alert.id for alert in api.firing()}
+        firing = {(alert.rule, tuple(alert.labels.items())): alert for alert in api.firing()}
     except StateUnavailable as error:
         step = "check the `state` setting and its database, or the disk of the data directory"
         own.append((Fault("state-unavailable", "The state database cannot be read", step, str(error)), now_ms))
@@ -60,6 +61,9 @@ def present_faults(api: AlertApi, own: Iterable[tuple[Fault, int]], now_ms: int)
         for labels, since_ms, summary in rule_progress.faults:
             what, _, next_step = summary.rpartition(NEXT_STEP)
             found[name, labels] = since_ms, what, next_step
+    for (name, labels), alert in firing.items():
+        if name == "events-dropped":  # A drop is over as soon as it is seen, so it stays for as long as its alert.
+            found[name, labels] = to_milliseconds(alert.fired_at), _DROPPED, alert.summary.rpartition(NEXT_STEP)[2]
     for fault, since_ms in own:
         earlier_ms = found.get((fault.rule, fault.labels), (since_ms,))[0]
         found[fault.rule, fault.labels] = min(since_ms, earlier_ms), fault.what, fault.next_step
@@ -70,6 +74,6 @@ def present_faults(api: AlertApi, own: Iterable[tuple[Fault, int]], now_ms: int)
     faults = []
     for (name, labels), (since_ms, what, next_step) in found.items():
         severity, cost = (rules[name].severity, rules[name].description) if name in rules else ("critical", _NO_ALERTS)
-        alert = firing.get((name, labels))
-        faults.append(PresentFault(name, dict(labels), severity, to_time(since_ms), what, cost, next_step, alert))
+        alert_id = firing[name, labels].id if (name, labels) in firing else None
+        faults.append(PresentFault(name, dict(labels), severity, to_time(since_ms), what, cost, next_step, alert_id))
     return sorted(faults, key=lambda fault: (-SEVERITIES.index(fault.severity), fault.since))
