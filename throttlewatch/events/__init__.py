@@ -15,6 +15,9 @@ ALL_POLICIES = "*"
 APPLICATION = "application"
 """The `policy` of what the application, or another limiter in it, refused."""
 
+BLOCKED = "blocked"
+"""The `policy` of a request that an override has blocked."""
+
 MAX_LINE_BYTES = 256 * 1024
 MAX_LABELS = 8
 

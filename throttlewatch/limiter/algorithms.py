@@ -36,11 +36,33 @@ class Table(ABC, Generic[State]):
         self.limit = self.period_us = self.capacity = self.max_keys = self._sweep_at = 0
         self._sweeping: list[str] = []
         self._batches = self._next_batch = 0
+        self.views: dict[str, Table[State]] = {}
+        """By name, the same counters under another limit."""
+        self._base = self
 
     def configure(self, limit: int, period_us: int, burst: int, max_keys: int, now: int) -> None:
         """Set or change the limit. What keys have used stays used."""
         self.limit, self.period_us, self.capacity, self.max_keys = limit, period_us, burst, max_keys
         self._sweep_at = min(max_keys, FIRST_SWEEP_KEYS)
+
+    def add_view(self, name: str, limit: int, period_us: int, burst: int) -> "Table[State]":
+        """For keys that have a limit of their own for a while. What they use under either limit counts under both."""
+        view = self.views[name] = self._new_view()
+        view.configure(limit, period_us, burst, self.max_keys, 0)
+        return view
+
+    def _new_view(self) -> "Table[State]":
+        view = type(self)()
+        view.states, view.refused, view.versions, view._base = self.states, self.refused, self.versions, self
+        return view
+
+    def end_view(self, name: str, now: int) -> None:
+        del self.views[name]
+
+    def reset(self, key: str) -> None:
+        for table in (self, *self.views.values()):
+            if key in table.states:
+                table.forget(key)
 
     @abstractmethod
     def take(self, key: str, now: int, cost: int) -> int:
@@ -73,8 +95,8 @@ class Table(ABC, Generic[State]):
         return state
 
     def _insert(self, key: str, state: State, now: int) -> None:
-        while len(self.states) >= self._sweep_at:
-            self._sweep(now)
+        while len(self.states) >= self._base._sweep_at:
+            self._base._sweep(now)
         self.states[key] = state
 
     def forget(self, key: str) -> None:
@@ -87,7 +109,7 @@ class Table(ABC, Generic[State]):
         in_use = []
         for key in keys:
             if key in self.states:
-                remaining, reset_us = self.peek(key, now)
+                remaining, reset_us = self._base.peek(key, now)
                 if reset_us:
                     in_use.append((key in self.refused, -remaining, reset_us, key))
                 else:
@@ -354,12 +376,40 @@ class TokenBucket(Table[int]):
         next_token = (now + reset_us - 1) * self.ticks_per_us + 1  # `reset_us` was rounded up.
         return next_token + (used - 1) * self.token_ticks if used > 0 else 0
 
+    def _new_view(self) -> "Table[int]":
+        return _BucketView(self)
+
+    def end_view(self, name: str, now: int) -> None:
+        view = self.views.pop(name)
+        self.states.update({key: self.unpack(view.pack(state), now) for key, state in view.states.items()})
+
     def pack(self, state: int) -> object:
         return state, self._scale
 
     def unpack(self, packed: Any, now: int) -> int:
         full_at: int = packed[0]
         return full_at if packed[1] == self._scale else self._rescaled(full_at, packed[1], now)
+
+
+class _BucketView(TokenBucket):
+    """A bucket's state is in its own rate's ticks, so a view takes over each key's, and hands it back at its end."""
+
+    def __init__(self, lender: TokenBucket) -> None:
+        super().__init__()
+        self._lender = lender
+
+    def take(self, key: str, now: int, cost: int) -> int:
+        self._take_over(key, now)
+        return super().take(key, now, cost)
+
+    def peek(self, key: str, now: int) -> tuple[int, int]:
+        self._take_over(key, now)
+        return super().peek(key, now)
+
+    def _take_over(self, key: str, now: int) -> None:
+        if key not in self.states and (state := self._lender.states.get(key)) is not None:
+            self.states[key] = self.unpack(self._lender.pack(state), now)
+            self._lender.forget(key)
 
 
 class Concurrency(Table[int]):

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import msgspec
 from msgspec import Struct
 
+from throttlewatch.events import BLOCKED
 from throttlewatch.limiter.headers import RawHeaders
 from throttlewatch.limiter.holds import Hold
 from throttlewatch.limiter.policies.policy import Claim, Policy
@@ -55,7 +56,9 @@ class Decision(Struct, gc=False):
         violated = [claim.policy.name for claim in claims if claim.wait_us and claim.policy.enforced]
         headers = {"content-type": "application/problem+json", "cache-control": "no-store"}
         headers.update(as_text(limit_headers(claims)))
-        if self.retry_after:
+        if self.policy == BLOCKED:
+            problem = {"type": "about:blank", "title": "Forbidden", "detail": "This request is blocked."}
+        elif self.retry_after:
             headers["retry-after"] = seconds = str(math.ceil(self.retry_after))
             problem = {"type": QUOTA_EXCEEDED, "title": "Quota exceeded", "detail": f"Try again in {seconds} s."}
         else:

@@ -9,15 +9,17 @@ from typing import Any, cast
 
 from msgspec.structs import replace
 
-from throttlewatch.events import clip
+from throttlewatch.events import BLOCKED, clip
+from throttlewatch.events.overrides import Directive
 from throttlewatch.limiter.admission import Admission, ReadHeader
 from throttlewatch.limiter.decision import Decision
 from throttlewatch.limiter.holds import Hold
 from throttlewatch.limiter.policies.hits import HitKey
 from throttlewatch.limiter.policies.keys import LONGEST_KEY
 from throttlewatch.limiter.policies.matching import Plan, Rules
+from throttlewatch.limiter.policies.override_index import OverrideIndex
 from throttlewatch.limiter.policies.paths import EndpointNames
-from throttlewatch.limiter.policies.policy import Claim, Shortcut, Tables
+from throttlewatch.limiter.policies.policy import PREFLIGHT, Claim, Shortcut, Tables
 from throttlewatch.limiter.policies.schema import LimiterConfig
 from throttlewatch.limiter.queues import Queues, Ticket
 from throttlewatch.limiter.reporting.misconfigurations import Misconfigurations
@@ -44,6 +46,8 @@ class Engine:
         self.serving: ContextVar[Admission | None] = ContextVar("throttlewatch_serving", default=None)
         """The outermost admission of the request whose handler is running."""
         self.misconfigurations = Misconfigurations()
+        self.overrides = OverrideIndex()
+        """Whoever changes it calls `overrides_changed`."""
         self._queues = Queues()
         self._endpoint_names = EndpointNames()
         self._tables: Tables = {}
@@ -51,14 +55,21 @@ class Engine:
 
     def apply(self, config: LimiterConfig) -> None:
         """Put policies in force. One whose name, algorithm and key are as before keeps its counters."""
-        rules = Rules(config, self._tables, self.store.is_local, self._endpoint_names)
+        rules = Rules(config, self._tables, self.store.is_local, self._endpoint_names, self.overrides)
         with self.lock:
             now_us = floor(self.clock() * 1e6 + 0.5) if self._tables else 0
             for policy in rules.variants():
                 policy.table.configure(policy.limit, policy.period_us, policy.burst, config.max_keys, now_us)
             self._tables = {policy.counter_name: policy.table for policy in rules.variants()}
             self.misconfigurations.apply(rules)
+            rules.follow_overrides()
             self.rules = rules
+
+    def overrides_changed(self) -> None:
+        with self.lock:
+            self.rules.follow_overrides()
+            for policy in self.rules.variants():
+                policy.end_limits(self.overrides.by_id, floor(self.clock() * 1e6 + 0.5))
 
     def after_fork(self) -> None:
         """Forget the parent's requests in flight."""
@@ -87,9 +98,10 @@ class Engine:
         if plan.excluded or (rules.excludes_callers and rules.excludes(request, address)):
             return None
         admission = Admission(request, address, plan.endpoint, [], header, raw, plan.observed_as)
+        overrides = self.overrides.find(request, address) if self.overrides.by_id else ()
         if request.endpoint:
             admission.endpoint = clip(request.endpoint)
-        elif outer is None and request.cost == 1 and not request.preflight:
+        elif not overrides and outer is None and request.cost == 1 and not request.preflight:
             shortcut = plan.shortcut if request.user or request.client or request.api_key else plan.anonymous_shortcut
             key = None if shortcut is None else shortcut.key_of(request, address, ())
             if shortcut is not None and key is not None and len(key) <= LONGEST_KEY:
@@ -101,6 +113,8 @@ class Engine:
             admission.join(outer)
             applied = {claim.policy.name for claim in outer.all_claims()}
             admission.claims = [claim for claim in admission.claims if claim.policy.name not in applied]
+        if overrides:
+            self._override(admission, overrides)
         return admission
 
     def begin_hit(self, hit: HitKey, cost: int) -> Admission:
@@ -117,7 +131,38 @@ class Engine:
                 policy = policy.for_address(outer.address)
         if policy.on:
             admission.claims, admission.may_queue = [Claim(policy, hit.key, cost)], policy.queue > 0 and self._waits
+        if self.overrides.by_id:
+            found = self.overrides.find(hit.request, hit.address)
+            if admission.outer is not None:
+                found = [*found, *self.overrides.find(admission.request, admission.address)]
+            self._override(admission, found)
         return admission
+
+    def _override(self, admission: Admission, found: Sequence[Directive]) -> None:
+        """Refuse a caller who is blocked, and else give it its own limits. A proxy's address names no caller."""
+        now, address = self.clock(), admission.address
+        if address.number >= 0 and (not address.text or self.rules.proxies.trusts(address)):
+            found = [each for each in found if not each.ip and each.client != address.key]
+        blocked_until = max((each.expires_at for each in found if each.action == "block"), default=now)
+        if blocked_until > now:
+            admission.claims, admission.may_queue = [], False
+            self.recorder.record_blocked(admission, round((blocked_until - now) * 1e6))
+            admission.decision = Decision(False, 0, BLOCKED, 403, blocked_until - now)
+        else:
+            self.change_limits(admission.claims, found)
+
+    def change_limits(self, claims: Sequence[Claim], found: Sequence[Directive]) -> None:
+        """Put each claim under the first of these overrides that changes its policy's limit."""
+        now = self.clock()
+        with self.lock:
+            for claim in claims:
+                policy = claim.policy
+                for each in found:
+                    if each.action == "limit" and each.policy == policy.name and policy.variant != PREFLIGHT:
+                        if each.expires_at > now and claim.policy is policy:
+                            claim.policy = policy.with_limit(each.id, each.limit)
+                        elif each.expires_at <= now:
+                            policy.end_limits(policy.table.views.keys() - {each.id}, floor(now * 1e6 + 0.5))
 
     def shortcut(self, shortcut: Shortcut, key: str, asker: Admission | HitKey) -> Decision | None:
         """`decide` for the commonest cases, in one pass. A property test holds the two equal.

@@ -1,6 +1,8 @@
 """An engine in a live process: its store, the thread that sends events and follows edits, forks and shutdown."""
 
 import logging
+import os
+import secrets
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -9,6 +11,7 @@ from throttlewatch.config.file_watch import FileWatch
 from throttlewatch.events import Sink, delivery
 from throttlewatch.limiter import lifecycle
 from throttlewatch.limiter.engine import Engine
+from throttlewatch.limiter.overrides.follower import Follower
 from throttlewatch.limiter.policies.schema import FIXED_AT_START, ConfigError, LimiterConfig, load_config
 from throttlewatch.limiter.reporting.emitter import Emitter
 from throttlewatch.limiter.reporting.recorder import Recorder
@@ -35,11 +38,17 @@ class Runtime:
         open_sink = partial(delivery.open_sink, config.events or "") if sink is None else lambda: sink
         found = self.engine.misconfigurations.found
         self._emitter = Emitter(config, recorder, store, open_sink, found) if sends else None
+        self._own_source = secrets.token_hex(12)
+        url = config.overrides_url
+        self.follower = Follower(self.engine, url, self._source) if url else None
         self._watch: FileWatch | None = None
         self._serving = False
         self._run_is_open = True
         lifecycle.enrol(self)
         self._start_ticking()
+
+    def _source(self) -> str:
+        return self._emitter.source if self._emitter else f"{self._own_source}-{os.getpid()}"
 
     def watch(self, watch: FileWatch) -> None:
         self._watch = watch
@@ -70,8 +79,12 @@ class Runtime:
             )
 
     def _start_ticking(self) -> None:
-        if (self._emitter is not None or self._watch is not None) and not lifecycle.is_before_uwsgi_fork():
+        if lifecycle.is_before_uwsgi_fork():
+            return
+        if self._emitter is not None or self._watch is not None:
             self._ticker.start()
+        if self.follower is not None:
+            self.follower.start()
 
     def _tick(self) -> None:
         self.flush()
@@ -90,6 +103,8 @@ class Runtime:
 
     def close(self) -> None:
         self._ticker.stop()
+        if self.follower is not None:
+            self.follower.stop()
         with self.engine.lock:
             was_open = self._run_is_open
             self._rest()
@@ -106,6 +121,8 @@ class Runtime:
         if not self._serving and (self._emitter is None or self._emitter.sink is None):
             # A process that forks before it serves is a server's master, and has nothing to report.
             self._ticker.stop()
+            if self.follower is not None:
+                self.follower.stop()
             for _ in range(2):  # An edit counts at the second look. A new worker must not start on old policies.
                 self._follow_edits()
             self._run_is_open = self._serving or (self._emitter is not None and self._emitter.sink is not None)
@@ -128,6 +145,9 @@ class Runtime:
                 _inherited_sinks.append(self._emitter.sink)
                 self._emitter.new_run()
             self._emitter.lock.release()
+        if in_child and self.follower is not None:
+            self.follower.after_fork()
+            self.follower.start()
         if in_child and self._watch is not None:
             self._ticker.start()  # A worker follows edits before its first request too.
 

@@ -17,6 +17,8 @@ from throttlewatch.workarounds import keep_kafka_producer_open_at_exit
 RECORD_BYTES = 700_000
 """With the line that crosses this mark, a record stays under a broker's default limit of 1 MB."""
 
+_EVENTS_PATH = "/api/events"
+
 
 class Transport(Protocol):
     name: str
@@ -29,44 +31,64 @@ class Transport(Protocol):
         """Let go of the connection. The next delivery opens another."""
 
 
-class HttpTransport:
-    def __init__(self, url: str) -> None:
+class ServerConnection:
+    """A connection to a Throttlewatch server, with the ingest token, that is kept open."""
+
+    def __init__(self, url: str, timeout_seconds: float) -> None:
         parts = urlsplit(url)
         if parts.username is not None:
             raise ValueError("the URL takes no user or password: set THROTTLEWATCH_INGEST_TOKEN")
         if not parts.hostname or parts.port == 0 or parts.query or not url.isascii() or " " in url:
             raise ValueError("expected a URL such as http://127.0.0.1:8429")
-        self._path = parts.path.rstrip("/").removesuffix("/api/events") + "/api/events"
-        self.name = f"{parts.scheme}://{parts.netloc}{self._path}"
-        self._headers = {"Content-Type": "application/x-ndjson", "Content-Encoding": "zstd"}
+        self._root = parts.path.rstrip("/").removesuffix(_EVENTS_PATH)
+        self.base_url = f"{parts.scheme}://{parts.netloc}{self._root}"
+        self._headers = {}
         if token := os.environ.get("THROTTLEWATCH_INGEST_TOKEN", "").strip():
             if not (token.isascii() and token.isprintable()):
                 raise ValueError("THROTTLEWATCH_INGEST_TOKEN holds characters that no token has")
             self._headers["Authorization"] = f"Bearer {token}"
         kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-        self._connection = kind(parts.netloc, timeout=30)
+        self.connection = kind(parts.netloc, timeout=timeout_seconds)
 
-    def deliver(self, batch: SpooledBatch) -> None:
-        response = None
-        if self._connection.sock:
+    def ask(self, method: str, path: str, body: bytes | None = None, headers: dict[str, str] | None = None) -> bytes:
+        """The body of a 2xx answer. Any other raises `OSError`."""
+        request = method, self._root + path, body, self._headers | (headers or {})
+        answer = None
+        if self.connection.sock:
             with suppress(OSError):  # The server may have closed a connection that was idle.
-                response = self._post(batch)
-        if response is None:
+                answer = self._exchange(*request)
+        if answer is None:
             self.close()
-            response = self._post(batch)
+            answer = self._exchange(*request)
+        response, content = answer
         if response.status in (401, 403):
             raise OSError(f"it answered {response.status}: set THROTTLEWATCH_INGEST_TOKEN to the server's ingest token")
         if not 200 <= response.status < 300:
             raise OSError(f"it answered {response.status} {response.reason}")
+        return content
 
-    def _post(self, batch: SpooledBatch) -> http.client.HTTPResponse:
-        self._connection.request("POST", self._path, batch.compressed, self._headers)
-        response = self._connection.getresponse()
-        response.read()
-        return response
+    def _exchange(
+        self, method: str, path: str, body: bytes | None, headers: dict[str, str]
+    ) -> tuple[http.client.HTTPResponse, bytes]:
+        self.connection.request(method, path, body, headers)
+        response = self.connection.getresponse()
+        return response, response.read()
 
     def close(self) -> None:
-        self._connection.close()
+        self.connection.close()
+
+
+class HttpTransport:
+    def __init__(self, url: str) -> None:
+        self._server = ServerConnection(url, timeout_seconds=30)
+        self.name = self._server.base_url + _EVENTS_PATH
+
+    def deliver(self, batch: SpooledBatch) -> None:
+        headers = {"Content-Type": "application/x-ndjson", "Content-Encoding": "zstd"}
+        self._server.ask("POST", _EVENTS_PATH, batch.compressed, headers)
+
+    def close(self) -> None:
+        self._server.close()
 
 
 class KafkaTransport:

@@ -8,6 +8,7 @@ from throttlewatch import ThrottlewatchError
 from throttlewatch.events import Rejection, clip
 from throttlewatch.limiter.policies.addresses import NO_ADDRESS, Address, Addresses
 from throttlewatch.limiter.policies.keys import LONGEST_KEY, read_key
+from throttlewatch.limiter.policies.override_index import OverrideIndex
 from throttlewatch.limiter.policies.policy import Policy, Shortcut
 from throttlewatch.limiter.request import Request
 
@@ -35,8 +36,8 @@ class HitKey(Struct, gc=False, eq=False):
 class HitKeyReader:
     """Reads the keys of one policy, and keeps the latest in `known`. API keys are not kept."""
 
-    def __init__(self, policy: Policy, addresses: Addresses) -> None:
-        self._policy, self._addresses = policy, addresses
+    def __init__(self, policy: Policy, addresses: Addresses, overrides: OverrideIndex) -> None:
+        self._policy, self._addresses, self._overrides = policy, addresses, overrides
         self.known: dict[object, HitKey] = {}
         self._parts, self._capture_names = policy.config.key, policy.config.match.capture_names
         self._shortcuts = {
@@ -53,8 +54,9 @@ class HitKeyReader:
         key = self._policy.key_of(*caller) if caller else None
         policy = self._policy.for_address(address)
         key = given if key is None else key
+        shortcut = None if self._overrides.by_id and self._overrides.find(request, address) else self._shortcuts.get(policy)
         found = HitKey(
-            policy, key if len(key) <= LONGEST_KEY else clip(key), request, address, self._shortcuts.get(policy)
+            policy, key if len(key) <= LONGEST_KEY else clip(key), request, address, shortcut
         )
         if len(given) <= LONGEST_KEY and "api_key" not in self._parts:
             if len(self.known) >= _MOST_REMEMBERED:

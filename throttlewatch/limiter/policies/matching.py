@@ -13,6 +13,7 @@ from throttlewatch.limiter.policies import paths
 from throttlewatch.limiter.policies.addresses import Address, Addresses, Networks
 from throttlewatch.limiter.policies.hits import HitKey, HitKeyReader, UnknownPolicy
 from throttlewatch.limiter.policies.keys import ADDRESS_IF_ANONYMOUS, LONGEST_KEY, key_function
+from throttlewatch.limiter.policies.override_index import OverrideIndex
 from throttlewatch.limiter.policies.paths import EndpointNames, PathTree
 from throttlewatch.limiter.policies.policy import Claim, Policy, Shortcut, Tables
 from throttlewatch.limiter.policies.proxies import Proxies
@@ -96,20 +97,16 @@ class Plan(Struct, eq=False):
 
 
 class Rules:
-    def __init__(self, config: LimiterConfig, tables: Tables, in_memory: bool, endpoint_names: EndpointNames) -> None:
-        self.config = config
+    def __init__(self, config: LimiterConfig, tables: Tables, in_memory: bool, endpoint_names: EndpointNames, overrides: OverrideIndex) -> None:
+        self.config, self._overrides = config, overrides
         self.policies = {name: Policy(name, config, tables, in_memory) for name in config.policies}
         self.matchers = {name: Matcher(policy, n) for n, (name, policy) in enumerate(self.policies.items())}
         self.addresses = Addresses(config.ipv6_prefix, config.nat64_prefixes)
         self.proxies = Proxies(config.trusted_proxies or (), self.addresses, config.client_address_header)
-        self._hit_readers = {name: HitKeyReader(policy, self.addresses) for name, policy in self.policies.items()}
-        self.hit_keys = {name: reader.known for name, reader in self._hit_readers.items()}
-        """What `read_hit` has lately answered, by policy and key."""
+        self.follow_overrides()
         self.behind_proxies = bool(config.trusted_proxies)
         identity = config.identity
         self.reads_identity = bool(identity.proxy_headers or identity.api_key_header or identity.client_from)
-        self.needs_caller = bool(config.policies or config.exclude.users or config.limits_endpoint)
-        """Otherwise nobody asks who is calling until the application refuses, as that may cost it a query."""
         self.excludes_callers = bool(config.exclude.users or config.exclude.networks)
         self._excluded_users, self._excluded_networks = set(config.exclude.users), Networks(config.exclude.networks)
         self._named_groups = {group for policy in config.policies.values() for group in policy.match.groups}
@@ -126,6 +123,16 @@ class Rules:
         for path in config.exclude.paths:
             self._tree.add(path, None)
         self._observed_as = APPLICATION + "-429" * (APPLICATION in config.policies) if config.observe else ""
+
+    def follow_overrides(self) -> None:
+        """Work out again what depends on the overrides in force."""
+        config, overrides = self.config, self._overrides
+        readers = {name: HitKeyReader(policy, self.addresses, overrides) for name, policy in self.policies.items()}
+        self._hit_readers = readers
+        self.hit_keys = {name: reader.known for name, reader in readers.items()}
+        """What `read_hit` has lately answered, by policy and key."""
+        self.needs_caller = bool(config.policies or config.exclude.users or config.limits_endpoint or overrides.names_callers)
+        """Otherwise nobody asks who is calling until the application refuses, as that may cost it a query."""
 
     def variants(self) -> list[Policy]:
         return [variant for policy in self.policies.values() for variant in policy.variants()]

@@ -2,7 +2,7 @@
 
 import logging
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -14,7 +14,7 @@ from throttlewatch.limiter.headers import MonthHeaders, PolicyHeaders
 from throttlewatch.limiter.policies import keys
 from throttlewatch.limiter.policies.addresses import Address, Networks
 from throttlewatch.limiter.policies.schema import LimiterConfig
-from throttlewatch.limiter.policies.values import MAX_LIMIT, Rate
+from throttlewatch.limiter.policies.values import MAX_LIMIT, Rate, parse_rate
 from throttlewatch.limiter.request import Request
 
 log = logging.getLogger("throttlewatch.limiter")
@@ -39,7 +39,9 @@ class Policy:
         rate: Rate | None = None,
     ) -> None:
         """`tables` holds the counters of earlier policies, by `counter_name`, to carry on with."""
-        self.name, self.variant = name, variant
+        self.name, self.variant, self.base = name, variant, self
+        self._file, self._in_memory = file, in_memory
+        self._changed: dict[str, Policy] = {}
         self.config = config = file.policies[name]
         self.limit, self.period = rate or config.limit
         self.period_us = round(self.period * SECOND_US)
@@ -83,6 +85,29 @@ class Policy:
 
     def variants(self) -> set["Policy"]:
         return {self, self.preflight, *(policy for _, policy in self.by_network)}
+
+    def with_limit(self, override_id: str, limit: str) -> "Policy":
+        """This policy for the callers of one override, on the same counters. Call it with the engine's lock held.
+
+        A plain number keeps the policy's period. A month's counters are apart from any other period's.
+        """
+        if (changed := self._changed.get(override_id)) is None:
+            amount, period = parse_rate(limit)
+            rate = Rate(amount, period if period and self.period else self.period)
+            changed = Policy(self.name, self._file, {}, self._in_memory, self.variant, rate)
+            terms = changed.limit, changed.period_us, changed.burst
+            if changed.counter_name == self.counter_name:
+                changed.table = self.table.views.get(override_id) or self.table.add_view(override_id, *terms)
+            else:
+                changed.table.configure(*terms, self.table.max_keys, 0)
+            changed.base, changed.counters, self._changed[override_id] = self, self.counters, changed
+        return changed
+
+    def end_limits(self, in_force: Container[str], now_us: int) -> None:
+        """Forget the limits of every other override. Call it with the engine's lock held."""
+        for override_id in [each for each in self.table.views if each not in in_force]:
+            self.table.end_view(override_id, now_us)
+        self._changed = {name: policy for name, policy in self._changed.items() if name in in_force}
 
     def for_address(self, address: Address) -> "Policy":
         for networks, policy in self.by_network:

@@ -21,6 +21,7 @@ from pydantic import (
 
 from throttlewatch.config.durations import MONTH_SECONDS
 from throttlewatch.config.yaml_file import ConfigError, read_yaml
+from throttlewatch.events import BLOCKED
 from throttlewatch.events.delivery import check_destination
 from throttlewatch.limiter.policies import values
 from throttlewatch.limiter.policies.environment import with_overrides
@@ -31,7 +32,7 @@ __all__ = ["ConfigError", "LimiterConfig", "MatchConfig", "PolicyConfig", "json_
 
 KEY_PARTS = ("ip", "user", "client", "api_key", "auto", "global", "target", "captures")
 DEFAULT_GROUP = "default"
-FIXED_AT_START = ("service", "events", "store", "store_timeout", "lease", "snapshot_seconds")
+FIXED_AT_START = ("service", "events", "overrides", "store", "store_timeout", "lease", "snapshot_seconds")
 
 _Word = BeforeValidator(values.word)
 Mode = Annotated[Literal["enforce", "log_only", "off"], _Word]
@@ -44,6 +45,10 @@ def _refuse(place: tuple[str, ...], cause: str) -> NoReturn:
     raise ValidationError.from_exception_data(
         "limits", [{"type": "value_error", "loc": place, "input": None, "ctx": {"error": cause}}]
     )
+
+
+def _is_http(url: str) -> bool:
+    return url.lower().startswith(("http://", "https://"))
 
 
 class _Section(BaseModel):
@@ -231,6 +236,8 @@ class LimiterConfig(_Section):
     """For policies with no mode of their own."""
     events: Annotated[str | None, Field(repr=False)] = None
     """An http(s):// or kafka:// URL, or a file path. Without it nothing is sent."""
+    overrides: Annotated[str | None, Field(repr=False)] = None
+    """The http(s):// URL of the server that hands out overrides, or `off`. By default `events`, if that is HTTP."""
     observe: bool = True
     """Whether the middleware records the 429s of the application, and of its other limiters."""
     snapshot_seconds: Annotated[int, Field(ge=1, le=60)] = 10
@@ -280,6 +287,21 @@ class LimiterConfig(_Section):
             check_destination(url)
         return url or None
 
+    @field_validator("overrides")
+    @classmethod
+    def _check_overrides(cls, url: str | None) -> str | None:
+        if not url or url.lower() == "off":
+            return url.lower() if url else None
+        if not _is_http(url):
+            raise ValueError("write `off`, or the server's URL, such as http://127.0.0.1:8429")
+        check_destination(url)
+        return url
+
+    @property
+    def overrides_url(self) -> str | None:
+        url = self.overrides or self.events
+        return url if url and _is_http(url) else None
+
     @field_validator("store")
     @classmethod
     def _check_store(cls, url: str) -> str:
@@ -295,6 +317,8 @@ class LimiterConfig(_Section):
         if self.identity.proxy_headers and (isinstance(self.trusted_proxies, int) or not self.trusted_proxies):
             cause = "any caller can send this header, so `trusted_proxies` must list the proxy's networks"
             _refuse(("identity", self.identity.proxy_headers[0]), cause)
+        if BLOCKED in self.policies:
+            _refuse(("policies", BLOCKED), "events give this name to blocked requests; rename the policy")
         for name, policy in self.policies.items():
             for network in policy.networks.keys() - self.networks.keys():
                 _refuse(("policies", name, "networks", network), "the top-level `networks` has no such name")

@@ -74,10 +74,10 @@ def describe(service: str, admission: Admission, policy: Policy, key: str, statu
     )
 
 
-def describe_observed(service: str, admission: Admission, status: int) -> Rejection:
-    """Likewise for the application's own refusal."""
-    about = _about(service, admission, "", "")
-    return Rejection(ts=_EPOCH, policy=admission.observed_as, enforced=True, status=status, **about)
+def describe_other(service: str, admission: Admission, policy: str, status: int) -> Rejection:
+    """Likewise for a refusal by none of the file's policies."""
+    about = _about(service, admission, clip(fold(admission.request.target or "")), "")
+    return Rejection(ts=_EPOCH, policy=policy, enforced=True, status=status, **about)
 
 
 def describe_attempt(service: str, admission: Admission, claim: Claim, now_us: int) -> Attempt:

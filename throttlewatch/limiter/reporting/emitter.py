@@ -117,6 +117,7 @@ class Emitter:
     def _demand(self, tallies: list[Tally], policies: Collection[Policy], now: float, final: bool) -> list[Event]:
         waiting, self._awaiting_refunds = self._awaiting_refunds, []
         for second, policy, asked in itertools.chain(waiting, *map(_asked, tallies)):
+            policy = policy.base
             if policy.variant:  # Its demand would not be in its policy's terms.
                 continue
             if policy.refundable and not final and 0 <= now - second < REFUND_SECONDS + 1:

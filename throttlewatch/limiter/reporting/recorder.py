@@ -6,13 +6,13 @@ from collections.abc import Callable
 from math import floor
 from typing import NamedTuple
 
-from throttlewatch.events import ALL_POLICIES, Attempt, Rejection
+from throttlewatch.events import ALL_POLICIES, BLOCKED, Attempt, Rejection
 from throttlewatch.limiter.admission import Admission
 from throttlewatch.limiter.holds import Asked, Hold
 from throttlewatch.limiter.policies.hits import HitKey
 from throttlewatch.limiter.policies.policy import Claim
 from throttlewatch.limiter.reporting.attempts import Attempts
-from throttlewatch.limiter.reporting.describing import Backlog, describe, describe_attempt, describe_observed
+from throttlewatch.limiter.reporting.describing import Backlog, describe, describe_attempt, describe_other
 from throttlewatch.limiter.reporting.tally import REJECTED, REQUESTS, WOULD_REJECT, Tally
 
 MAX_BACKLOG = 250_000
@@ -141,7 +141,20 @@ class Recorder:
             now_us, tally = self._present()
             for policy in (ALL_POLICIES, admission.observed_as):
                 tally.counts[policy, admission.endpoint][REJECTED] += 1
-            self.add_rejection(describe_observed(self._service, admission, status), wait_us, now_us)
+            self.add_rejection(describe_other(self._service, admission, admission.observed_as, status), wait_us, now_us)
+
+    def record_blocked(self, admission: Admission, wait_us: int) -> None:
+        whole = admission.outer or admission
+        with self._lock:
+            now_us, tally = self._present()
+            traffic, counts = tally.counts[ALL_POLICIES, admission.endpoint], tally.counts[BLOCKED, admission.endpoint]
+            traffic[REQUESTS] += whole is admission
+            if not whole.refused:
+                whole.refused = True
+                traffic[REJECTED] += 1
+                counts[REQUESTS] += 1
+                counts[REJECTED] += 1
+                self.add_rejection(describe_other(self._service, admission, BLOCKED, 403), wait_us, now_us)
 
     def record_attempts(self, admission: Admission, hold: Hold) -> None:
         if self._keeps:

@@ -30,7 +30,7 @@ class FallbackStore:
     lender = None
 
     def __init__(self, remote: RemoteStore, local: LocalStore, clock: Callable[[], float]) -> None:
-        self._remote, self._local, self._clock = remote, local, clock
+        self._remote, self.local, self._clock = remote, local, clock
         self.name, self.poll_seconds = remote.name, remote.poll_seconds
         self._recovery = Ticker("throttlewatch-fallback", RECONNECT_SECONDS, self._recover)
         self._refusals, self._backlog = RecentRefusals(), Backlog(remote)
@@ -41,7 +41,7 @@ class FallbackStore:
             return self._take_locally(claims, charge)
         if self._refusals and self._refusals.recall(claims, self._now_us()):
             return None
-        asked_at_us, receipt = self._local.update(mirror.find_refusals, None, claims), _new_receipt(claims)
+        asked_at_us, receipt = self.local.update(mirror.find_refusals, None, claims), _new_receipt(claims)
         try:
             answer = self._remote.take(claims, charge, receipt)
         except StoreUnavailable as error:
@@ -54,7 +54,7 @@ class FallbackStore:
             return self._take_locally(claims, charge)
         if self._refusals and self._refusals.recall(claims, self._now_us()):
             return None
-        asked_at_us, receipt = self._local.update(mirror.find_refusals, None, claims), _new_receipt(claims)
+        asked_at_us, receipt = self.local.update(mirror.find_refusals, None, claims), _new_receipt(claims)
         try:
             answer = await self._remote.atake(claims, charge, receipt)
         except StoreUnavailable as error:
@@ -73,7 +73,7 @@ class FallbackStore:
         self, claims: Sequence[Claim], answer: Answer, asked_at_us: int, receipt: bytes, *, on_loop: bool
     ) -> GiveBack | None:
         fill(claims, answer.rows, 0)
-        self._local.update(mirror.adopt, (asked_at_us, answer), claims)
+        self.local.update(mirror.adopt, (asked_at_us, answer), claims)
         if answer.charged:
             return partial(self._give_back, answer.at_us, receipt, on_loop)
         self._refusals.note(claims, answer.rows, asked_at_us, self._now_us())
@@ -83,7 +83,7 @@ class FallbackStore:
         self, taken_at_us: int, receipt: bytes, on_loop: bool, claims: Sequence[Claim]
     ) -> Awaitable[object] | None:
         if slots := [claim for claim in claims if claim.policy.concurrent]:
-            self._local.update(mirror.uncount, None, slots)
+            self.local.update(mirror.uncount, None, slots)
         counted = [claim for claim in claims if not claim.policy.concurrent]
         if not all(claim.policy.holds for claim in claims):
             self._refusals.clear()
@@ -99,7 +99,7 @@ class FallbackStore:
             self._fall_back(error)
             self._give_back_later(claims, receipt, counted)
         else:
-            self._local.update(mirror.adopt, (asked_at_us, answer), claims)
+            self.local.update(mirror.adopt, (asked_at_us, answer), claims)
         return None
 
     def _start_giving_back(
@@ -109,7 +109,7 @@ class FallbackStore:
 
         def finish(reply: "asyncio.Future[Answer]") -> None:
             if not reply.cancelled() and (error := reply.exception()) is None:
-                self._local.update(mirror.adopt, (asked_at_us, reply.result()), claims)
+                self.local.update(mirror.adopt, (asked_at_us, reply.result()), claims)
                 return
             if not reply.cancelled():
                 self._fall_back(error)
@@ -120,19 +120,19 @@ class FallbackStore:
         return asyncio.gather(reply, return_exceptions=True)
 
     def _give_back_later(self, claims: Sequence[Claim], receipt: bytes, counted: Sequence[Claim]) -> None:
-        self._local.update(mirror.uncount, None, counted)
+        self.local.update(mirror.uncount, None, counted)
         self._backlog.add_refunds(claims, receipt)
         self._recovery.start()
 
     def _take_locally(self, claims: Sequence[Claim], charge: bool) -> GiveBack | None:
         if closed := [claim for claim in claims if claim.policy.config.on_store_error == "refuse"]:
-            self._local.take(closed, False)
+            self.local.take(closed, False)
             for claim in closed:
                 claim.wait_us = claim.wait_us or SECOND_US
                 claim.remaining, claim.reset_us = 0, claim.wait_us
                 charge = charge and not claim.policy.enforced
             claims = [claim for claim in claims if claim not in closed]
-        give_back = self._local.take(claims, charge)
+        give_back = self.local.take(claims, charge)
         failures = [claim for claim in claims if claim.policy.refundable and not claim.wait_us]
         if give_back is not None and failures and self._backlog.add_charges(failures, receipt := _new_receipt(claims)):
             return partial(self._give_back_locally, give_back, receipt)
@@ -151,6 +151,17 @@ class FallbackStore:
         self._backlog.add_refunds([Claim(claim.policy, claim.key, claim.cost) for claim in claims], receipt)
         self._recovery.start()
 
+    def reset_remote(self, claims: Sequence[Claim], reset_id: str) -> None:
+        """Raises `StoreUnavailable`."""
+        if self._away:
+            raise StoreUnavailable
+        try:
+            self._remote.reset(claims, f"reset-{reset_id}".encode())
+        except StoreUnavailable as error:
+            self._fall_back(error)
+            raise
+        self._refusals.clear()
+
     def _recover(self) -> None:
         try:
             if was_away := self._away:
@@ -165,12 +176,12 @@ class FallbackStore:
 
     def was_degraded(self) -> bool:
         was_away, self._was_away = self._was_away, self._away
-        return self._local.was_degraded() or was_away
+        return self.local.was_degraded() or was_away
 
     def after_fork(self) -> None:
         self._recovery.after_fork()
         self._remote.after_fork()
-        self._local.after_fork()
+        self.local.after_fork()
         self._backlog = Backlog(self._remote)
         self._away = self._was_away = False
 
@@ -179,7 +190,7 @@ class FallbackStore:
         with suppress(StoreUnavailable):
             self._backlog.send()
         self._remote.close()
-        self._local.close()
+        self.local.close()
         self._away = False
 
 

@@ -104,6 +104,9 @@ class RemoteStore(Protocol):
     def start_giving_back(self, claims: Sequence[Claim], taken_at_us: int, receipt: bytes) -> "Future[Answer]":
         """On the running loop, ahead of that loop's later calls."""
 
+    def reset(self, claims: Sequence[Claim], receipt: bytes) -> None:
+        """Empty these counters, unless that has been done under this receipt. No host's refusal of them stands."""
+
     def reconnect(self) -> None:
         """Find the server anew, and prove that it takes writes."""
 

@@ -112,6 +112,7 @@ class Gate:
                 keys = policy.counters.recent(request, address, _MOST_COUNTERS_SHOWN) if policy.counters else []
                 if key is not None:
                     claims += [Claim(policy.for_address(address), each, 1) for each in keys or [key]]
+        self.engine.change_limits(claims, self.engine.overrides.find(request, address))
         return claims
 
     def limits(self, rules: Rules, request: Request, claims: list[Claim]) -> Response:

@@ -1,10 +1,11 @@
 -- All of one request's policies, atomically and on the server's clock. The arithmetic is that of algorithms.py.
 --
 -- KEYS     a counter for each claim; the set of counters that refunds have reopened; the request's receipt, if any
--- ARGV[1]  'take', 'look', 'give' or 'renew'
+-- ARGV[1]  'take', 'look', 'give', 'reset' or 'renew'
 -- ARGV[2]  the receipt's name, which also names the request's leases
 -- ARGV[3]  for each claim, nine packed doubles (see TERMS); for a concurrency policy the period is the lease's length
--- ARGV[4]  for 'give', when the claims were taken; else the time at which the caller stops waiting, or 0
+-- ARGV[4]  for 'give', when the claims were taken; for 'reset', how long to keep its receipt; else the time at which
+--          the caller stops waiting, or 0
 -- ARGV[5]  for each claim, the wait of a refusal that the caller knows of, as a packed double; or nothing
 -- Reply    packed 64-bit integers: the time, then the wait, what remains and the reset time of each claim
 --
@@ -158,6 +159,20 @@ end
 
 local function keep(key, microseconds)
   if redis.call('PTTL', key) < ttl(microseconds) then redis.call('PEXPIRE', key, ttl(microseconds)) end
+end
+
+if action == 'reset' then
+  local is_first = redis.call('SET', receipt, 1, 'NX', 'PX', ttl(tonumber(ARGV[4])))
+  for i = 1, claims do
+    if is_first then
+      local period = select(5, terms(i)) + DAY
+      redis.call('DEL', KEYS[i])
+      redis.call('ZADD', reopened, now + period, KEYS[i])
+      keep(reopened, period)
+    end
+    reply[i + 1] = pack('<i8i8i8', 0, 0, 0)
+  end
+  return table.concat(reply)
 end
 
 -- A receipt holds, by counter, when a refundable charge was taken; or 0 if its refund came first.

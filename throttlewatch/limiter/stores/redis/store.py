@@ -9,6 +9,7 @@ from time import monotonic_ns
 
 from redis.exceptions import ClusterCrossSlotError, MovedError
 
+from throttlewatch.events.overrides import RESET_SECONDS
 from throttlewatch.limiter.algorithms import SECOND_US, TABLES, CalendarMonth, SlidingWindow, TokenBucket
 from throttlewatch.limiter.policies.policy import Claim, Policy
 from throttlewatch.limiter.policies.schema import ConfigError, LimiterConfig
@@ -72,6 +73,9 @@ class RedisStore:
         return asyncio.ensure_future(
             _await_answer(self._link.submit(self._call(b"give", claims, receipt, taken_at_us)))
         )
+
+    def reset(self, claims: Sequence[Claim], receipt: bytes) -> None:
+        self._run(lambda _: self._call(b"reset", claims, receipt, 2 * RESET_SECONDS * SECOND_US))
 
     def _call(self, action: bytes, claims: Sequence[Claim], receipt: bytes, time_us: int) -> Call:
         keys, terms, known_waits = [], b"", b""

@@ -1,0 +1,1 @@
+"""Blocks, changed limits and resets, as the server hands them out."""

@@ -1,0 +1,71 @@
+"""Asks the server for its overrides, and keeps a copy on disk for a start while the server is away."""
+
+import hashlib
+import os
+import socket
+import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import urlencode
+
+import msgspec
+
+from throttlewatch.events.delivery.sink import spool_root
+from throttlewatch.events.delivery.transports import ServerConnection
+from throttlewatch.events.overrides import FEED_PATH, Directive, Feed, Report
+
+_TIMEOUT_SECONDS, _LAST_TIMEOUT_SECONDS = 10, 1
+_decode = msgspec.json.Decoder(Feed).decode
+
+
+class FeedClient:
+    """`fetch` and `report` raise `OSError`, or whatever else a broken answer brings about."""
+
+    def __init__(self, url: str, service: str) -> None:
+        self._service = service
+        self._server = ServerConnection(url, _TIMEOUT_SECONDS)
+        self.name = self._server.base_url
+        digest = hashlib.sha256(f"{self.name} {service}".encode()).hexdigest()[:16]
+        self._copy = spool_root() / f"overrides-{digest}"
+
+    def fetch(self, cursor: str) -> Feed:
+        return _decode(self._server.ask("GET", f"{FEED_PATH}?{urlencode({'service': self._service, 'after': cursor})}"))
+
+    def report(self, report: Report) -> None:
+        self._server.ask("POST", FEED_PATH, msgspec.json.encode(report), {"Content-Type": "application/json"})
+
+    def load(self, unless_at: str) -> Feed | None:
+        """The copy's first line is its cursor, and the rest is the whole feed."""
+        with suppress(OSError, ValueError), self._copy.open("rb") as file:
+            if file.readline().decode().strip() != unless_at:
+                return _decode(file.read())
+        return None
+
+    def save(self, cursor: str, directives: Iterable[Directive]) -> None:
+        """A host's workers share the copy, and the first to hear of a change writes it."""
+        with suppress(OSError), self._copy.open("rb") as file:
+            if file.readline().strip() == cursor.encode():
+                return
+        self._copy.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self._copy.parent) as scratch:
+            new = Path(scratch, "copy")
+            with open(new, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+                file.write(b"%b\n%b" % (cursor.encode(), msgspec.json.encode(Feed(cursor, True, list(directives)))))
+                file.flush()
+                os.fsync(file.fileno())
+            new.replace(self._copy)
+
+    def interrupt(self) -> None:
+        """End a wait for the server that is under way on another thread."""
+        with suppress(OSError, AttributeError):
+            self._server.connection.sock.shutdown(socket.SHUT_RDWR)
+
+    def hurry(self) -> None:
+        """Wait less for the next connection's answers."""
+        self._server.connection.timeout = _LAST_TIMEOUT_SECONDS
+
+    def close(self) -> None:
+        """After a fork, this leaves the parent's connection open."""
+        self._server.close()
+        self._server.connection.timeout = _TIMEOUT_SECONDS

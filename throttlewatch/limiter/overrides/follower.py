@@ -1,0 +1,159 @@
+"""Keeps an engine's overrides as the server has them, on a thread of its own."""
+
+import logging
+import os
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from throttlewatch.events.overrides import Directive, Feed, PolicySummary, Report
+from throttlewatch.limiter.engine import Engine
+from throttlewatch.limiter.overrides.client import FeedClient
+from throttlewatch.limiter.overrides.reset_keys import claims_to_reset
+from throttlewatch.limiter.policies.schema import LimiterConfig
+from throttlewatch.limiter.stores.protocol import StoreUnavailable
+from throttlewatch.limiter.stores.resets import Resets
+from throttlewatch.limiter.ticker import Ticker
+
+log = logging.getLogger("throttlewatch.limiter")
+
+POLL_SECONDS = 1.0
+REPORT_SECONDS = 30
+_SWEEP_SECONDS = 5
+
+
+class Follower:
+    """Whatever becomes of the server, the last overrides stay in force until their own time is up."""
+
+    def __init__(self, engine: Engine, url: str, source: Callable[[], str]) -> None:
+        self._engine, self._source = engine, source
+        self._client = FeedClient(url, engine.rules.config.service)
+        self._ticker = Ticker("throttlewatch-overrides", POLL_SECONDS, self.sync)
+        self._resets = Resets(engine.store)
+        self._due_resets: dict[str, Directive] = {}
+        self._kept_resets: dict[str, Directive] = {}
+        self._cursor = self._saved_cursor = self._applied_cursor = ""
+        self._reported: tuple[str, str, LimiterConfig] | None = None
+        self._report_at = self._sweep_at = 0.0
+        self._complaints: dict[str, str] = {}
+        self._stopping = False
+        self._load_copy()
+
+    def start(self) -> None:
+        self._stopping = False
+        self._ticker.start()
+        self._ticker.hurry()
+
+    def stop(self) -> None:
+        """Say goodbye to the server, unless it was not answering."""
+        self._stopping = True
+        self._client.interrupt()
+        self._ticker.stop()
+        self._client.close()
+        reported, self._reported = self._reported, None
+        if reported is not None and "fetch" not in self._complaints:
+            with suppress(Exception):
+                self._client.hurry()
+                self._report(reported[0], final=True)
+            self._client.close()
+
+    def after_fork(self) -> None:
+        """A server's master may have stopped following long ago, while its other workers kept the copy fresh."""
+        self._ticker.after_fork()
+        self._client.close()
+        self._reported = None
+        self._load_copy()
+
+    def _load_copy(self) -> None:
+        if (feed := self._client.load(unless_at=self._cursor)) is not None:
+            self._take(feed)
+            self._saved_cursor = feed.cursor
+
+    def sync(self) -> None:
+        fetched = self._attempt(
+            "fetch",
+            lambda: self._take(self._client.fetch(self._cursor)),
+            f"cannot fetch overrides from {self._client.name}, so the last ones stay in force",
+        )
+        self._apply_resets()
+        self._sweep()
+        if fetched and self._saved_cursor != self._cursor:
+            self._attempt("save", self._save, "cannot keep overrides on disk, so a restart needs the server")
+        state = self._source(), self._applied_cursor, self._engine.rules.config
+        if fetched and (state != self._reported or time.monotonic() >= self._report_at):
+            self._report_at = time.monotonic() + REPORT_SECONDS
+            if self._attempt("report", lambda: self._report(state[0]), "cannot report which overrides are applied"):
+                self._reported = state
+
+    def _attempt(self, step: str, action: Callable[[], None], complaint: str) -> bool:
+        """Each failure of a step is logged once."""
+        try:
+            action()
+        except Exception as error:
+            self._client.close()
+            cause = str(error) or type(error).__name__
+            if not self._stopping:
+                if self._complaints.get(step) != cause:
+                    log.warning("%s: %s", complaint, cause)
+                self._complaints[step] = cause
+            return False
+        self._complaints.pop(step, None)
+        return True
+
+    def _take(self, feed: Feed) -> None:
+        index, now = self._engine.overrides, self._engine.clock()
+        added = {directive.id: directive for directive in feed.added if directive.expires_at > now}
+        ended = (index.by_id.keys() | self._kept_resets.keys()) - added.keys() if feed.whole else feed.ended
+        for directive in added.values():
+            if directive.action != "reset":
+                if index.by_id.get(directive.id) != directive:
+                    index.add(directive)
+            elif directive.id not in self._kept_resets:
+                self._kept_resets[directive.id] = self._due_resets[directive.id] = directive
+        for override_id in ended:
+            index.remove(override_id)
+            self._kept_resets.pop(override_id, None)
+            self._due_resets.pop(override_id, None)
+        if added or ended:
+            self._engine.overrides_changed()
+        self._cursor = feed.cursor
+
+    def _apply_resets(self) -> None:
+        try:
+            for reset in list(self._due_resets.values()):
+                self._resets.apply(reset.id, claims_to_reset(self._engine.rules, reset))
+                del self._due_resets[reset.id]
+        except StoreUnavailable:  # The store has said so itself.
+            return
+        self._applied_cursor = self._cursor
+
+    def _sweep(self) -> None:
+        """A request looks at the time for itself. This frees memory, and hands a changed limit's counts back."""
+        index, now = self._engine.overrides, self._engine.clock()
+        if abs(now - self._sweep_at) >= _SWEEP_SECONDS:
+            self._sweep_at = now
+            resets = [reset.id for reset in self._kept_resets.values() if reset.expires_at <= now]
+            self._take(Feed(self._cursor, ended=[*index.expired(now), *resets]))
+
+    def _save(self) -> None:
+        self._client.save(self._cursor, [*self._engine.overrides.by_id.values(), *self._kept_resets.values()])
+        self._saved_cursor = self._cursor
+
+    def _report(self, source: str, final: bool = False) -> None:
+        config = self._engine.rules.config
+        policies = {
+            name: PolicySummary(str(policy.limit), policy.algorithm, "+".join(policy.key), policy.mode or config.mode)
+            for name, policy in config.policies.items()
+        }
+        report = Report(
+            source=source,
+            service=config.service,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            cursor=self._applied_cursor,
+            trusted_proxies=config.trusted_proxies if isinstance(config.trusted_proxies, list) else [],
+            policies=policies,
+            final=final,
+        )
+        self._client.report(report)
