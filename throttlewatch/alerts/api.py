@@ -19,11 +19,12 @@ from throttlewatch.alerts.notify import ledger
 from throttlewatch.alerts.records import Action, Alert, Chart, Pending, as_action, as_alert
 from throttlewatch.alerts.rules.kinds import CountRule, HealthRule, RatioRule, Rule, SqlRule, rule_from_json
 from throttlewatch.alerts.rules.reloading import RulesInForce
-from throttlewatch.alerts.settings import SEVERITIES, AlertSettings, parse_duration
+from throttlewatch.alerts.settings import SEVERITIES, AlertSettings
 from throttlewatch.analytics.engine.store import EventStore, StoreUnavailable
 from throttlewatch.analytics.queries.alerting import alert_history
 from throttlewatch.analytics.queries.alerting.arrivals import stored_hours
 from throttlewatch.analytics.queries.alerting.selection import EVERY_ORIGIN
+from throttlewatch.config.durations import parse_duration
 from throttlewatch.config.yaml_file import ConfigError
 from throttlewatch.state.database import Transaction
 from throttlewatch.state.leadership import election

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
+from datetime import UTC, datetime
 
 import msgspec
 
@@ -14,7 +15,7 @@ from throttlewatch.analytics.admin.person import Person
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.state.database import StateDatabase, Transaction
 from throttlewatch.state.people_records import ERASED, AuditEntry
-from throttlewatch.state.tables import alerts, audit, notices, sessions, silences, tokens
+from throttlewatch.state.tables import alerts, audit, notices, overrides, sessions, silences, tokens
 
 Top = dict[str, list[tuple[str, int]]]
 
@@ -24,13 +25,15 @@ def forget_everywhere(store: EventStore, state: StateDatabase, person: Person) -
     counts = forget(store, person)
     with state.writing() as db:
         alert_ids, silence_ids = _erase_alerts(db, person), _erase_silences(db, person)
-        entry_ids = _erase_audit(db, person, alert_ids | silence_ids)
-        _erase_notices(db, person, alert_ids | silence_ids)
+        override_ids = _erase_overrides(db, person)
+        entry_ids = _erase_audit(db, person, alert_ids | silence_ids | override_ids)
+        _erase_notices(db, person, alert_ids | silence_ids | override_ids)
         _erase_logins(db, person)
     copied_alerts, copied_entries = forget_in_copies(store, person)
     replace_copies(state, store, entry_ids | copied_entries)
     copy_audit(state, store)
     counts.update(alerts=len(alert_ids | copied_alerts), silences=len(silence_ids), audit=len(entry_ids))
+    counts.update(overrides=len(override_ids))
     return counts
 
 
@@ -73,6 +76,20 @@ def _erase_silences(db: Transaction, person: Person) -> set[str]:
         elif (reason, author) != (silence.reason, silence.created_by):
             silences.rewrite(db, replace(silence, reason=reason, created_by=author))
     silences.delete(db, erased)
+    return erased
+
+
+def _erase_overrides(db: Transaction, person: Person) -> set[str]:
+    """One in force ends with it, since a limiter cannot apply it without the name."""
+    erased = set()
+    for old in overrides.everything(db):
+        if _is_in(person, old.subject) or any(person.is_in_text(key) for _, key in old.keys):
+            erased.add(old.id)
+            continue
+        authors = {name: _as_author(person, getattr(old, name)) for name in ("created_by", "ended_by")}
+        if (new := replace(old, reason=person.erased_from(old.reason), **authors)) != old:  # type: ignore[arg-type]
+            overrides.rewrite(db, new)
+    overrides.delete(db, erased, datetime.now(UTC))
     return erased
 
 

@@ -19,20 +19,10 @@ from pydantic import (
     model_validator,
 )
 
-from throttlewatch.config.durations import parse_seconds
+from throttlewatch.config.durations import parse_duration
 from throttlewatch.state.people_records import AuditAction
 from throttlewatch.state.settings import StateSettings
 from throttlewatch.times import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS
-
-
-def parse_duration(value: object) -> int:
-    """Milliseconds, from a length of time as a policy file spells it. A bare 60 could well be meant as minutes."""
-    length = round(parse_seconds(value) * SECOND_MS)
-    if length and re.fullmatch(r"[\d.]+", str(value).strip()):
-        raise ValueError("expected a length of time with its unit, such as 30s, 5m, 1h or 7d")
-    if length > 400 * DAY_MS:
-        raise ValueError("longer than the limit of 400 days")
-    return length
 
 
 def format_duration(length: int) -> str:

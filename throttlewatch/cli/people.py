@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, get_args
 
 import click
 
-from throttlewatch import ThrottlewatchError
 from throttlewatch.cli.options import TIME, with_format, with_settings
 from throttlewatch.cli.output import print_json, print_table
 from throttlewatch.state.people_records import ROLES, AuditAction, Role, local_actor
@@ -14,7 +13,6 @@ from throttlewatch.times import iso
 
 if TYPE_CHECKING:
     from throttlewatch.server.settings import Settings
-    from throttlewatch.state.database import StateDatabase
 
 _ROLE = click.Choice(ROLES, case_sensitive=False)
 
@@ -27,7 +25,7 @@ def login(settings: "Settings", role: Role, page: str) -> None:
     """Print a link that logs one browser in, under your user name. It works once, for ten minutes."""
     from throttlewatch.server.invitation import login_link
 
-    with _existing_state(settings) as state:
+    with settings.open_existing_state() as state:
         click.echo(login_link(settings, state, role, page))
 
 
@@ -45,7 +43,7 @@ def create(settings: "Settings", name: str, role: Role, duration: str | None) ->
     """Print a new token for the person or script NAME. It cannot be shown again."""
     from throttlewatch.server.people.credentials import create_token
 
-    with _existing_state(settings) as state, state.writing() as db:
+    with settings.open_existing_state() as state, state.writing() as db:
         _, secret = create_token(db, datetime.now(UTC), local_actor(), name, role, duration)
     click.echo(secret)
 
@@ -58,7 +56,7 @@ def list_(settings: "Settings", everything: bool, form: str) -> None:
     """List the named tokens that work."""
     from throttlewatch.state.tables import tokens
 
-    with _existing_state(settings) as state, state.reading() as db:
+    with settings.open_existing_state() as state, state.reading() as db:
         found = [token for token in tokens.everything(db) if everything or token.works(datetime.now(UTC))]
     if form == "json":
         print_json(found)
@@ -74,7 +72,7 @@ def revoke(settings: "Settings", name: str) -> None:
     """Stop a token from working, and end the sessions that it started."""
     from throttlewatch.server.people.credentials import revoke_token
 
-    with _existing_state(settings) as state, state.writing() as db:
+    with settings.open_existing_state() as state, state.writing() as db:
         token = revoke_token(db, datetime.now(UTC), local_actor(), name)
     click.echo(f"The token {token.name} is revoked.")
 
@@ -99,7 +97,7 @@ def audit(
     """Show who did what, newest first."""
     from throttlewatch.state.tables import audit
 
-    with _existing_state(settings) as state, state.reading() as db:
+    with settings.open_existing_state() as state, state.reading() as db:
         found = audit.latest(db, limit + 1, start=start, end=end, actor=actor, actions=actions)
     if form == "json":
         print_json([entry.as_row() for entry in found[:limit]])
@@ -108,13 +106,6 @@ def audit(
             click.echo(printable(f"{_cell(entry.at)}  {entry.sentence}"))
     if len(found) > limit:
         click.echo(f"There are older entries; --limit shows more than {limit:,}.", err=True)
-
-
-def _existing_state(settings: "Settings") -> "StateDatabase":
-    """A link or a token made in a mistyped directory would work nowhere."""
-    if not settings.has_state:
-        raise ThrottlewatchError(f"`serve` has not run in {settings.data}: name its directory with --data")
-    return settings.open_state()
 
 
 def _cell(value: object) -> object:

@@ -5,6 +5,8 @@ from calendar import monthrange, timegm
 from decimal import Decimal
 from time import gmtime
 
+from throttlewatch.times import DAY_MS, SECOND_MS
+
 MONTH_SECONDS = 2_629_746.0
 """The mean length of a month. As the period of a limit, it stands for the calendar month."""
 
@@ -45,3 +47,13 @@ def month_bounds(epoch_seconds: float) -> tuple[int, int]:
     year, month = gmtime(epoch_seconds)[:2]
     start = timegm((year, month, 1, 0, 0, 0))
     return start, start + monthrange(year, month)[1] * 86_400
+
+
+def parse_duration(value: object) -> int:
+    """Milliseconds, from a length of time as a policy file spells it. A bare 60 could well be meant as minutes."""
+    length = round(parse_seconds(value) * SECOND_MS)
+    if length and re.fullmatch(r"[\d.]+", str(value).strip()):
+        raise ValueError("expected a length of time with its unit, such as 30s, 5m, 1h or 7d")
+    if length > 400 * DAY_MS:
+        raise ValueError("longer than the limit of 400 days")
+    return length

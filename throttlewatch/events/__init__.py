@@ -106,8 +106,8 @@ class Heartbeat(_Event, tag="heartbeat"):
     final: Annotated[bool, Meta(description="The source shut down cleanly and sends nothing more.")] = False
     host: str = ""
     pid: Count = 0
-    store: Annotated[str, Meta(description="Where the limiter counts: memory or redis.")] = ""
-    degraded: Annotated[bool, Meta(description="The shared store was away, so limits were per process.")] = False
+    store: Annotated[str, Meta(description="Where the limiter counts, if it does: memory, host or redis.")] = ""
+    degraded: Annotated[bool, Meta(description="The store was away, so limits were shared less widely.")] = False
     dropped_rejections: Count = 0
     dropped_snapshots: Count = 0
     dropped_attempts: Count = 0

@@ -142,7 +142,7 @@ class Engine:
         """Refuse a caller who is blocked, and else give it its own limits. A proxy's address names no caller."""
         now, address = self.clock(), admission.address
         if address.number >= 0 and (not address.text or self.rules.proxies.trusts(address)):
-            found = [each for each in found if not each.ip and each.client != address.key]
+            found = [each for each in found if not each.ip]
         blocked_until = max((each.expires_at for each in found if each.action == "block"), default=now)
         if blocked_until > now:
             admission.claims, admission.may_queue = [], False

@@ -5,4 +5,4 @@ from pydantic import BaseModel, IPvAnyNetwork
 
 class OverrideSettings(BaseModel):
     never_block: list[IPvAnyNetwork] = []
-    """Networks that no deny list names: your offices, partners, monitors and CDN."""
+    """Networks that are never blocked, and that no deny list names: your offices, partners, monitors and CDN."""

@@ -13,10 +13,22 @@ from throttlewatch import NotFound
 from throttlewatch.alerts.api import AlertApi
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.dashboard import assets
-from throttlewatch.dashboard.routes import alerts, audit, clickhouse, events, health, offenders, overview, sql, tuning
+from throttlewatch.dashboard.routes import (
+    alerts,
+    audit,
+    clickhouse,
+    events,
+    health,
+    offenders,
+    overrides,
+    overview,
+    sql,
+    tuning,
+)
 from throttlewatch.dashboard.web import render
 from throttlewatch.health.monitor import Monitor
 from throttlewatch.health.readiness import Readiness
+from throttlewatch.overrides.api import OverrideApi
 from throttlewatch.server.app import HttpError, create_app
 from throttlewatch.server.people import login, management
 from throttlewatch.server.people.access import Access
@@ -25,7 +37,7 @@ from throttlewatch.server.people.sessions import Sessions
 from throttlewatch.server.people.tokens import Tokens
 from throttlewatch.server.settings import Settings
 
-PAGES = (overview, offenders, events, alerts, tuning, sql, health, audit)
+PAGES = (overview, offenders, events, alerts, overrides, tuning, sql, health, audit)
 
 MAX_PAGE_REQUESTS = 12
 """Requests for pages and panels served at once. The rest wait without a thread, which leaves threads for ingest."""
@@ -43,6 +55,7 @@ def create_dashboard_app(
     app = create_app(sessions, clock, _error_page)
     app.add_middleware(AuditExports, access=app.state.access)
     app.state.store, app.state.alert_api, app.state.settings = store, alert_api, settings
+    app.state.override_api = OverrideApi(alert_api.state, store, settings, clock)
     # Replaced by whoever runs a monitor.
     app.state.readiness = Readiness(Monitor(store, "dashboard", ["dashboard"], {}, clock=clock))
     app.include_router(assets.router)

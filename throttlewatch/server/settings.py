@@ -12,6 +12,7 @@ import click
 from pydantic import ValidationError
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
+from throttlewatch import ThrottlewatchError
 from throttlewatch.alerts.settings import AlertSettings, SecretUrl
 from throttlewatch.config.yaml_file import ConfigError, YamlFile, read_yaml
 from throttlewatch.health.settings import HealthSettings
@@ -64,6 +65,12 @@ class Settings(IngestSettings, HealthSettings, AlertSettings, OverrideSettings, 
         from throttlewatch.state.database import SQLITE_FILE
 
         return bool(self.state) or (self.data / SQLITE_FILE).exists()
+
+    def open_existing_state(self) -> "StateDatabase":
+        """A token or an override that was made in a mistyped directory would work nowhere."""
+        if not self.has_state:
+            raise ThrottlewatchError(f"`serve` has not run in {self.data}: name its directory with --data")
+        return self.open_state()
 
     @contextmanager
     def read_store(self) -> Iterator["EventStore"]:

@@ -16,7 +16,7 @@ from throttlewatch.analytics.engine.grants import missing_grants
 from throttlewatch.analytics.engine.store import EventStore, StoreUnavailable
 from throttlewatch.health.monitor import Monitor, Prober
 from throttlewatch.health.readiness import Readiness
-from throttlewatch.server import metrics, readyz
+from throttlewatch.server import metrics, override_feed, readyz
 from throttlewatch.server.app import create_app
 from throttlewatch.server.people.audit_copier import AuditCopier
 from throttlewatch.server.people.sessions import Sessions
@@ -125,6 +125,7 @@ def pipeline(
 
         services.append(scheduler := AlertService(store, settings, clock, monitor))
         app.state.readiness = Readiness(monitor, scheduler.faults)
+    app.include_router(override_feed.router(app.state.access.sessions.state, app.state.access, clock))
     app.include_router(readyz.router(app.state.readiness))
     app.include_router(metrics.router(store, app.state.readiness, alert_api), dependencies=[Depends(require("viewer"))])
     with ExitStack() as running:

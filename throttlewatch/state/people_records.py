@@ -17,6 +17,7 @@ Via = Literal["sso", "token", "shared token", "link", "command", "rule", "unveri
 AuditAction = Literal[
     "login", "login-refused", "logout", "end-session", "create-token", "revoke-token",
     "acknowledge", "unacknowledge", "silence", "expire", "query", "export", "forget",
+    "block", "limit", "reset", "end-override",
 ]  # fmt: skip
 ERASED = "(erased)"
 

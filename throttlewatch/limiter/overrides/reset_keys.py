@@ -20,8 +20,8 @@ def _own_keys(rules: Rules, policy: Policy, reset: Directive) -> set[str]:
     kind, name = policy.key_kind, reset.client or reset.ip or reset.target
     if reset.target:
         return {rules.read_hit(policy.name, name).key} if kind == "target" else set()
-    if (address := rules.addresses[name.partition("/")[0]]).number >= 0:
-        return {address.key} if kind in ADDRESS_IF_ANONYMOUS else set()
+    if reset.ip:
+        return {rules.addresses[name.partition("/")[0]].key} if kind in ADDRESS_IF_ANONYMOUS else set()
     if kind == "api_key":
         return {name}  # Events name an API key by its fingerprint, which is also its key.
     return {rules.read_hit(policy.name, name).key} if kind in ("auto", "user", "client") else set()

@@ -54,10 +54,10 @@ class HitKeyReader:
         key = self._policy.key_of(*caller) if caller else None
         policy = self._policy.for_address(address)
         key = given if key is None else key
-        shortcut = None if self._overrides.by_id and self._overrides.find(request, address) else self._shortcuts.get(policy)
-        found = HitKey(
-            policy, key if len(key) <= LONGEST_KEY else clip(key), request, address, shortcut
+        shortcut = (
+            None if self._overrides.by_id and self._overrides.find(request, address) else self._shortcuts.get(policy)
         )
+        found = HitKey(policy, key if len(key) <= LONGEST_KEY else clip(key), request, address, shortcut)
         if len(given) <= LONGEST_KEY and "api_key" not in self._parts:
             if len(self.known) >= _MOST_REMEMBERED:
                 self.known.clear()

@@ -97,7 +97,14 @@ class Plan(Struct, eq=False):
 
 
 class Rules:
-    def __init__(self, config: LimiterConfig, tables: Tables, in_memory: bool, endpoint_names: EndpointNames, overrides: OverrideIndex) -> None:
+    def __init__(
+        self,
+        config: LimiterConfig,
+        tables: Tables,
+        in_memory: bool,
+        endpoint_names: EndpointNames,
+        overrides: OverrideIndex,
+    ) -> None:
         self.config, self._overrides = config, overrides
         self.policies = {name: Policy(name, config, tables, in_memory) for name in config.policies}
         self.matchers = {name: Matcher(policy, n) for n, (name, policy) in enumerate(self.policies.items())}
@@ -131,7 +138,9 @@ class Rules:
         self._hit_readers = readers
         self.hit_keys = {name: reader.known for name, reader in readers.items()}
         """What `read_hit` has lately answered, by policy and key."""
-        self.needs_caller = bool(config.policies or config.exclude.users or config.limits_endpoint or overrides.names_callers)
+        self.needs_caller = bool(
+            config.policies or config.exclude.users or config.limits_endpoint or overrides.names_callers
+        )
         """Otherwise nobody asks who is calling until the application refuses, as that may cost it a query."""
 
     def variants(self) -> list[Policy]:

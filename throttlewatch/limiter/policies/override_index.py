@@ -83,8 +83,6 @@ class OverrideIndex:
                 found += self._users.get(_as_in_events(fold(request.user)), ())
             if request.api_key:
                 found += self._clients.get(fingerprint(request.api_key), ())
-            elif not request.client and not request.user and address.text:
-                found += self._clients.get(address.key, ())
         if request.target is not None:
             found += self._targets.get(_as_in_events(fold(request.target)), ())
         number = address.number

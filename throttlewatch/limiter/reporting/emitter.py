@@ -78,7 +78,7 @@ class Emitter:
                 self._vouched_until = current
             if self._live and (final or current != self._vouched_until):
                 self._vouched_until = current
-                events.append(self._heartbeat(now if final else current, final))
+                events.append(self._heartbeat(now if final else current, final, bool(policies)))
             self._send(events)
             if final:
                 sink = self.sink
@@ -136,7 +136,7 @@ class Emitter:
                 del self._meters[terms]
         return events
 
-    def _heartbeat(self, complete_until: float, final: bool) -> Heartbeat:
+    def _heartbeat(self, complete_until: float, final: bool, counts: bool) -> Heartbeat:
         dropped_rejections, dropped_snapshots = self.sink.dropped() if self.sink is not None else (0, 0)
         moment = datetime.fromtimestamp(complete_until, UTC)
         return Heartbeat(
@@ -150,7 +150,7 @@ class Emitter:
             final=final,
             host=socket.gethostname(),
             pid=os.getpid(),
-            store=self._store.name,
+            store=self._store.name if counts else "",
             degraded=self._store.was_degraded(),
             dropped_rejections=dropped_rejections + self._lost[Rejection] + self._recorder.dropped,
             dropped_snapshots=dropped_snapshots + self._lost[Snapshot],

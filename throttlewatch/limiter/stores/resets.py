@@ -11,7 +11,7 @@ from throttlewatch.limiter.stores.protocol import LocalStore, Store
 
 
 class Resets:
-    """A reset's id is charged to a policy that admits it once, so each store remembers its resets as it does its keys."""
+    """A reset's id is charged to a policy that admits it once, so a store remembers resets as it does keys."""
 
     def __init__(self, store: Store) -> None:
         once = {"algorithm": "fixed_window", "limit": f"1/{2 * RESET_SECONDS}s"}

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from urllib.parse import quote, urlencode
 
 from throttlewatch import NotFound, ThrottlewatchError
-from throttlewatch.alerts.settings import parse_duration
+from throttlewatch.config.durations import parse_duration
 from throttlewatch.server.people.tokens import SHARED_ROLES
 from throttlewatch.state.database import Transaction
 from throttlewatch.state.people_records import ROLES, Actor, AuditEntry, LoginLink, NamedToken, Role, new_id

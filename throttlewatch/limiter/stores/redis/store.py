@@ -98,7 +98,8 @@ class RedisStore:
             step, token_ticks = table.ticks_per_us, table.token_ticks
         elif isinstance(table, SlidingWindow):
             step = table.grain_us
-        algorithm, period_us = _ALGORITHMS.index(type(table)) + 1, policy.period_us or self._lease_us
+        algorithm = 1 + next(_ALGORITHMS.index(kind) for kind in type(table).__mro__ if kind in _ALGORITHMS)
+        period_us = policy.period_us or self._lease_us
         flags = policy.enforced, policy.refundable
         return _TERMS.pack(algorithm, *flags, policy.limit, period_us, policy.burst, step, token_ticks, cost)
 

@@ -1,0 +1,46 @@
+"""From the commands and the API to four real workers."""
+
+import json
+
+import pytest
+
+from tests.support.pipeline import TOKENS, api, rows, run
+from tests.support.services import THROTTLEWATCH, Process, free_port, wait_for
+from tests.support.workers import GUNICORN, UVICORN, Server
+
+POLICIES = {"p": {"limit": "9999/hour"}, "account": {"limit": "3/hour", "key": "target", "count": "failures"}}
+
+
+@pytest.mark.parametrize("command", [f"{GUNICORN} --preload", UVICORN], ids=["gunicorn", "uvicorn"])
+def test_a_block_and_a_reset_reach_every_worker_and_outlast_the_server(tmp_path, command):
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    serve = Process([*THROTTLEWATCH, "serve", "--port", port], tmp_path / "log", port=port, env=TOKENS, cwd=tmp_path)
+    shop = Server(command, tmp_path / "shop", env=TOKENS, events=url, policies=POLICIES)
+    with serve, shop, api(url) as viewer, api(url, TOKENS["THROTTLEWATCH_ADMIN_TOKEN"]) as admin:
+
+        def applied_by_all(override_id):
+            listed = {each["id"]: each for each in viewer.get("/api/overrides").json()}
+            return len(listed[override_id]["applied_by"]) == 4
+
+        assert [shop.get("/login/ann/wrong")[0] for _ in range(5)] == [401, 401, 401, 429, 429]
+        order = {"action": "block", "client": "mallory", "duration": "1h", "reason": "stuffing"}
+        assert viewer.post("/api/overrides", json=order).status_code == 403
+        block = admin.post("/api/overrides", json=order).raise_for_status().json()["id"]
+        reset = run("overrides", "reset", "--target", "Ann", "--reason", "locked out", cwd=tmp_path).stdout.strip()
+        wait_for(lambda: applied_by_all(block) and applied_by_all(reset), "four workers")
+        assert {shop.get("/hit/p/mallory")[0] for _ in range(20)} == {403}
+        assert [shop.get("/login/ann/wrong")[0] for _ in range(5)] == [401, 401, 401, 429, 429]
+        assert "4 of 4" in run("overrides", "list", cwd=tmp_path).stdout
+        blocked = "SELECT count() FROM rejections WHERE policy = 'blocked' AND status = 403"
+        wait_for(lambda: rows(viewer, blocked) == [[20]], "the blocked requests")
+
+        serve.stop()
+        shop.stop()
+        assert shop.start().get("/hit/p/mallory")[0] == 403
+        run("overrides", "end", block, cwd=tmp_path)
+        serve.start()
+        wait_for(lambda: {shop.get("/hit/p/mallory")[0] for _ in range(20)} == {200}, "the block to end")
+        [past] = json.loads(run("overrides", "list", "--past", "--format", "json", cwd=tmp_path).stdout)
+        assert (past["id"], past["state"], past["created_by"]) == (block, "ended", "admin")
+        assert "Traceback" not in serve.output() + shop.output()

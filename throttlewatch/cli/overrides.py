@@ -1,0 +1,121 @@
+"""`throttlewatch overrides`."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import reduce
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from throttlewatch.cli.options import with_format, with_settings
+from throttlewatch.cli.output import print_json, print_table
+from throttlewatch.state.people_records import local_actor
+from throttlewatch.times import iso
+
+if TYPE_CHECKING:
+    from throttlewatch.overrides.api import OverrideApi
+    from throttlewatch.server.settings import Settings
+
+_DURATION = click.option("--for", "duration", required=True, help="How long it lasts, such as 4h or 3d.")
+_ORDER: list[Callable[..., Any]] = [
+    click.option("--client", default="", help="A client id, user or API key fingerprint, as the dashboard shows it."),
+    click.option("--ip", default="", help="An address or a network."),
+    click.option("--target", default="", help="An account or resource that requests are aimed at."),
+    click.option("--service", default="", help="Only in this service.  [default: in all]"),
+    click.option("--reason", required=True),
+    click.option("--alert", default="", help="The id of the alert that it answers."),
+    with_settings,
+]
+
+
+def _with_order(command: Callable[..., None]) -> Callable[..., None]:
+    return reduce(lambda decorated, option: option(decorated), reversed(_ORDER), command)
+
+
+@contextmanager
+def _api(settings: "Settings") -> Iterator["OverrideApi"]:
+    from throttlewatch.overrides.api import OverrideApi
+
+    with settings.open_existing_state() as state, settings.open_store() as store:
+        yield OverrideApi(state, store, settings, time.time)
+
+
+def _create(settings: "Settings", **order: Any) -> None:
+    from throttlewatch.overrides.orders import Order
+
+    with _api(settings) as api:
+        [override] = api.describe(api.create([Order(**order)], local_actor()))
+    click.echo(override["id"])
+    if not override["applied_by"] and not override["not_yet_applied_by"]:
+        click.echo("Warning: no limiter that it concerns is fetching overrides now.", err=True)
+
+
+@click.group()
+def overrides() -> None:
+    """Block a caller, change its limit, or unlock it."""
+
+
+@overrides.command()
+@_DURATION
+@_with_order
+def block(settings: "Settings", **order: str) -> None:
+    """Refuse every request of a caller with 403."""
+    _create(settings, action="block", **order)
+
+
+@overrides.command()
+@click.argument("limit")
+@click.option("--policy", required=True)
+@_DURATION
+@_with_order
+def limit(settings: "Settings", **order: str) -> None:
+    """Give a caller another LIMIT under one policy, such as 5000/minute."""
+    _create(settings, action="limit", **order)
+
+
+@overrides.command()
+@click.option("--policy", default="", help="[default: every policy]")
+@_with_order
+def reset(settings: "Settings", **order: str) -> None:
+    """Empty a caller's or an account's counters, once."""
+    _create(settings, action="reset", **order)
+
+
+@overrides.command("list")
+@click.option("--past", is_flag=True, help="The latest 1,000 that have ended, in place of those in force.")
+@with_format
+@with_settings
+def list_(settings: "Settings", past: bool, form: str) -> None:
+    """List the overrides in force, and how many limiters have applied each."""
+    from throttlewatch.overrides.api import MOST_IN_FORCE
+
+    with _api(settings) as api:
+        found, _ = api.listed(past=past, limit=1000 if past else MOST_IN_FORCE)
+        described = api.describe(found)
+    if form == "json":
+        print_json(described)
+        return
+    rows = (
+        [
+            each.id,
+            " ".join(filter(None, [each.action, each.policy, each.limit])),
+            " ".join(f"{name}={value}" for name, value in each.subject.items()),
+            each.service or "all",
+            iso(each.expires_at.replace(microsecond=0)),
+            f"{len(more['applied_by'])} of {len(more['applied_by']) + len(more['not_yet_applied_by'])}",
+            each.created_by,
+            each.reason,
+        ]
+        for each, more in zip(found, described, strict=True)
+    )
+    print_table(["id", "action", "subject", "service", "until", "applied", "by", "reason"], rows)
+
+
+@overrides.command()
+@click.argument("override_id", metavar="ID")
+@with_settings
+def end(settings: "Settings", override_id: str) -> None:
+    """End an override before its time."""
+    with _api(settings) as api:
+        api.end(override_id, local_actor())

@@ -1,0 +1,115 @@
+"""An override as somebody asks for it, and its checks that need nothing stored."""
+
+import ipaddress
+from datetime import datetime, timedelta
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from throttlewatch import ThrottlewatchError
+from throttlewatch.config.durations import parse_duration
+from throttlewatch.events import clip
+from throttlewatch.events.overrides import RESET_SECONDS, WIDEST_PREFIX, OverrideAction
+from throttlewatch.limiter.policies.addresses import NO_ADDRESS, Addresses
+from throttlewatch.limiter.policies.values import parse_rate
+from throttlewatch.state.override_records import Override
+from throttlewatch.state.people_records import new_id
+from throttlewatch.text import fold
+
+Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+
+_LONGEST_REASON = 1000
+_Text = Annotated[str, Meta(max_length=4096)]
+
+
+class OverrideRefused(ThrottlewatchError):
+    """An order is malformed, or would do harm."""
+
+
+class Order(Struct, forbid_unknown_fields=True):
+    action: OverrideAction
+    reason: _Text = ""
+    client: _Text = ""
+    ip: _Text = ""
+    target: _Text = ""
+    service: _Text = ""
+    policy: _Text = ""
+    limit: _Text | int = ""
+    duration: _Text | int = ""
+    alert: _Text = ""
+
+
+def to_override(order: Order, author: str, now: datetime, rule: str = "") -> Override:
+    """With its subject spelt as events spell it. A client that is an address is taken as that `ip`."""
+    client, ip, target, policy = order.client.strip(), order.ip.strip(), fold(order.target), order.policy.strip()
+    if sum(map(bool, (client, ip, target))) != 1:
+        raise OverrideRefused("name exactly one of `client`, `ip` and `target`")
+    if client == NO_ADDRESS.key:
+        raise OverrideRefused("`unknown` stands for every caller whose address is not known, and names nobody")
+    if network := read_network(client or ip):
+        client, ip = "", _spelt(network)
+    elif ip:
+        raise OverrideRefused("`ip`: write an address or a network, like 203.0.113.7 or 203.0.113.0/24")
+    if not 1 <= len(reason := order.reason.strip()) <= _LONGEST_REASON:
+        raise OverrideRefused(f"give a `reason`, of at most {_LONGEST_REASON:,} characters")
+    if order.action == "block" and policy:
+        raise OverrideRefused("a block refuses every request, and takes no `policy`")
+    if order.action == "limit" and not (policy and order.limit != ""):
+        raise OverrideRefused("a changed limit needs a `policy` and a `limit`")
+    if order.action != "limit" and order.limit != "":
+        raise OverrideRefused(f"a {order.action} takes no `limit`")
+    return Override(
+        id=new_id(),
+        action=order.action,
+        client=clip(client),
+        ip=ip,
+        target=clip(target),
+        service=clip(order.service.strip()),
+        policy=clip(policy),
+        limit=_limit(order.limit) if order.action == "limit" else "",
+        reason=clip(reason, 8 * _LONGEST_REASON),
+        created_by=author,
+        created_at=now,
+        expires_at=now + (timedelta(seconds=RESET_SECONDS) if order.action == "reset" else _duration(order.duration)),
+        alert=clip(order.alert),
+        rule=rule,
+    )
+
+
+def read_network(text: str) -> Network | None:
+    """An address is a network of one. IPv4 that is written as IPv6 is IPv4, as it is to the limiter."""
+    host, slash, length = text.partition("/")
+    try:
+        written = ipaddress.ip_network(f"{host.partition('%')[0]}{slash}{length}", strict=False)
+    except ValueError:
+        return None
+    host_bits = written.max_prefixlen - written.prefixlen
+    first = ipaddress.ip_address(Addresses(128)[str(written.network_address)].text)
+    if first.version == written.version or host_bits > first.max_prefixlen:
+        return written
+    return ipaddress.ip_network((first, first.max_prefixlen - host_bits), strict=False)
+
+
+def _spelt(network: Network) -> str:
+    if network.prefixlen < (widest := WIDEST_PREFIX[network.version]):
+        raise OverrideRefused(f"{network} is too wide: the widest IPv{network.version} network is a /{widest}")
+    return str(network.network_address if network.num_addresses == 1 else network)
+
+
+def _limit(text: str | int) -> str:
+    try:
+        return str(parse_rate(text))
+    except ValueError as error:
+        raise OverrideRefused(f"`limit`: {str(error).partition(';')[0]}") from None
+
+
+def _duration(text: str | int) -> timedelta:
+    if text == "":
+        raise OverrideRefused("give a `duration`, such as 4h or 3d")
+    try:
+        milliseconds = parse_duration(text)
+    except ValueError as error:
+        raise OverrideRefused(f"`duration`: {error}") from None
+    if milliseconds < 1000:
+        raise OverrideRefused("`duration`: at least a second")
+    return timedelta(milliseconds=milliseconds)
