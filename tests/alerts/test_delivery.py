@@ -136,6 +136,31 @@ def test_reminders_come_until_the_alert_is_acknowledged(watch, hook):
 
 
 @on_both_databases
+def test_undoing_an_acknowledgement_brings_reminders_back(watch, hook):
+    watch.start(remind_every="10m")
+    watch.refuse(101)
+    watch.run(1, beat=True)
+    [alert] = watch.alert_api.firing()
+    watch.alert_api.acknowledge(alert.id, responder())
+    watch.run(20, beat=True)
+    assert (len(hook.calls), watch.store.value("SELECT acknowledged_by FROM alerts")) == (1, "on call")
+    watch.alert_api.unacknowledge(alert.id, responder())
+    watch.run(21, beat=True)
+    assert (len(hook.calls), watch.store.value("SELECT acknowledged_by FROM alerts")) == (2, "")
+
+
+def test_rules_routes_and_silences_that_name_a_user_with_capitals_match_the_limiters_spelling(watch, hook):
+    rules = "rules: {client-throttles: {exclude: {client: Ann@Example.org}}}"
+    watch.start(rules, routes=[{"match": {"client": "Bob"}, "to": []}])
+    watch.alert_api.silence({"client": "Cat"}, "1h", "known", responder())
+    for client in ("Ann@Example.org", "ann@example.org", "bob", "cat", "dan"):
+        watch.refuse(101, client=client, client_kind="user")
+    watch.run(1, beat=True)
+    assert sorted(alert.labels["client"] for alert in watch.alert_api.firing()) == ["bob", "cat", "dan"]
+    assert [message["commonLabels"]["client"] for message in hook.messages()] == ["dan"]
+
+
+@on_both_databases
 def test_a_silence_holds_back_notices_until_it_ends(watch, hook):
     watch.alert_api.silence({"client": "acme"}, "10m", "load test", responder())
     watch.alert_api.silence({"rule": "sustained-429-rate"}, "15m", "load test", responder())

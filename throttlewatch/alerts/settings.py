@@ -21,6 +21,7 @@ from pydantic import (
 
 from throttlewatch.config.durations import parse_duration
 from throttlewatch.state.people_records import AuditAction
+from throttlewatch.state.records import spellings
 from throttlewatch.state.settings import StateSettings
 from throttlewatch.times import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS
 
@@ -168,6 +169,6 @@ class AlertSettings(StateSettings, BaseModel):
     def receivers_for(self, labels: Mapping[str, str]) -> list[str]:
         """The first route that matches decides. An alert that none matches goes to every receiver."""
         for route in self.routes:
-            if all(labels.get(name) in values for name, values in route.match.items()):
+            if all(labels.get(name) in spellings(name, values) for name, values in route.match.items()):
                 return list(dict.fromkeys(route.to))
         return list(self.receivers)
