@@ -183,3 +183,48 @@ def test_a_caller_s_text_does_not_change_the_count_of_drops(tmp_path):
     spool = Spool(tmp_path, 10)
     spool.add(REJECTIONS_SUFFIX, "test", encode_lines([rejection(client='"type":"snapshot" "type":"rejection"')]))
     assert (spool.dropped_rejections, spool.dropped_snapshots) == (1, 0)
+
+
+def test_what_the_directory_refuses_goes_to_a_fallback_in_order_and_outlasts_the_process(tmp_path):
+    directory, fallbacks = tmp_path / "spool", [tmp_path / "absent" / "fallback", tmp_path / "fallback"]
+    spool = Spool(directory, BOUND, fallbacks)
+    add(spool, rejection, range(3))
+    directory.rename(tmp_path / "away")
+    directory.touch()
+    add(spool, rejection, range(3, 6))
+    directory.unlink()
+    (tmp_path / "away").rename(directory)
+    add(spool, rejection, range(6, 9))
+    assert (spool.sync(), size(fallbacks[1]) > 0) == (True, True)
+    assert seqs(drain(Spool(directory, BOUND, fallbacks))) == list(range(9))
+
+
+def test_past_a_fallbacks_own_bound_events_are_counted_as_dropped(tmp_path, monkeypatch):
+    monkeypatch.setattr("throttlewatch.events.delivery.spool.FALLBACK_BYTES", BOUND // 4)
+    (tmp_path / "spool").touch()
+    spool = Spool(tmp_path / "spool", BOUND, [tmp_path / "fallback"])
+    for start in range(0, 100, 5):
+        add(spool, rejection, range(start, start + 5))
+    assert size(tmp_path / "fallback") <= BOUND // 4
+    assert 0 < spool.dropped_rejections == 100 - len(drain(spool))
+
+
+@pytest.mark.parametrize("kind", ["open to all", "a link"])
+def test_a_fallback_that_is_not_private_is_neither_read_nor_written(tmp_path, kind):
+    add(Spool(planted := tmp_path / "planted", BOUND), rejection, [99])
+    before, fallback = size(planted), planted if kind == "open to all" else tmp_path / "link"
+    fallback.chmod(0o777) if fallback is planted else fallback.symlink_to(planted)
+    (tmp_path / "spool").touch()
+    add(spool := Spool(tmp_path / "spool", BOUND, [fallback]), rejection, [1])
+    assert (size(planted), seqs(drain(spool))) == (before, [1])
+
+
+def test_a_file_that_cannot_be_removed_is_sent_once_and_holds_up_nothing(tmp_path, monkeypatch):
+    def read_only(_):
+        raise OSError(30, "Read-only file system")
+
+    monkeypatch.setattr("throttlewatch.events.delivery.spool.remove", read_only)
+    spool = Spool(tmp_path, BOUND)
+    for seq in (1, 2):
+        add(spool, rejection, [seq])
+        assert seqs(drain(spool)) == [seq]

@@ -13,8 +13,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from throttlewatch.events import Attempt, Event, Heartbeat, Rejection, encode_lines
-from throttlewatch.events.delivery.spool import OTHERS_SUFFIX, REJECTIONS_SUFFIX, Spool
+from throttlewatch.events.delivery.spool import OTHERS_SUFFIX, REJECTIONS_SUFFIX, Spool, count_events
 from throttlewatch.events.delivery.transports import Transport, transport_for
+from throttlewatch.text import counted
 
 log = logging.getLogger("throttlewatch.limiter.delivery")
 
@@ -87,7 +88,9 @@ class SpoolingSink:
             return
         delivered = self.wait_delivered(2 if self._complaint else 10)
         if not delivered and not self.sync() and not self.wait_delivered(10):
-            log.error("events are lost: neither %s nor the spool would take them", self._transport.name)
+            lines = self._spool.in_memory()
+            lost = ", ".join(counted(count_events(lines, kind), kind) for kind in ("rejection", "attempt", "snapshot"))
+            log.error("events are lost, as neither %s nor any disk would take them: %s", self._transport.name, lost)
         self._closing.set()
         self._hurry.set()
         self._news.set()
@@ -141,8 +144,16 @@ def check_destination(url: str) -> None:
 def open_sink(url: str, *, spool_directory: Path | None = None, spool_bytes: int | None = None) -> SpoolingSink:
     """Start delivering to `url`, beginning with whatever earlier processes left for it."""
     transport = transport_for(url)
-    directory = (spool_directory or _spool_directory()) / hashlib.sha256(transport.name.encode()).hexdigest()[:16]
-    return SpoolingSink(transport, Spool(directory, spool_bytes or _spool_bytes()))
+    name = hashlib.sha256(transport.name.encode()).hexdigest()[:16]
+    directory = (spool_directory or _spool_directory()) / name
+    return SpoolingSink(transport, Spool(directory, spool_bytes or _spool_bytes(), _fallback_directories(name)))
+
+
+def _fallback_directories(name: str) -> list[Path]:
+    """The same for every process of a user, whatever is full at present, which `tempfile` would not promise."""
+    user = os.geteuid() if hasattr(os, "geteuid") else "own"
+    places = os.environ.get("TMPDIR") or os.environ.get("TEMP") or "/tmp", "/dev/shm"
+    return [Path(place, f"throttlewatch-spool-{user}-{name}").absolute() for place in dict.fromkeys(places)]
 
 
 def _spool_directory() -> Path:
