@@ -13,7 +13,7 @@ from tests.support.events import rejection
 from tests.support.services import wait_for
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import encode_lines
-from throttlewatch.ingest import intake as intake_module
+from throttlewatch.ingest import intake_memory
 from throttlewatch.ingest.bodies import MAX_BODY_BYTES, MAX_LINES
 from throttlewatch.ingest.intake import Intake
 
@@ -88,7 +88,7 @@ def test_while_clickhouse_refuses_the_answer_is_503(post, store):
 
 def test_overload_is_answered_with_503_and_passes(post, store, intake, monkeypatch):
     first, second = lines(100), lines(100)
-    monkeypatch.setattr(intake_module, "MAX_HELD_BYTES", len(first) + 100)
+    monkeypatch.setattr(intake_memory, "MAX_HELD_BYTES", len(first) + 100)
     with ThreadPoolExecutor(1) as client, store.lock("write"):
         waiting = client.submit(post, first)
         wait_for(lambda: intake.held_bytes, "the first post")

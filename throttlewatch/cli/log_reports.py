@@ -79,7 +79,8 @@ def report_events(name: str, report: "WriteReport") -> None:
         raise LogError(f"{name} has no readable line")
     _say(f"{name} (events): {counted(report.stored, 'event')} stored, {report.duplicates:,} imported before")
     if report.bad_lines:
-        _say(f"  {counted(len(report.bad_lines), 'line')} could not be read; see the table dead_letters.")
+        count = sum(bad.count for bad in report.bad_lines)
+        _say(f"  {counted(count, 'line')} could not be read; see the table dead_letters.")
 
 
 def _holds(reader: LogReader, what: str) -> bool:

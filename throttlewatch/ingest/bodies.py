@@ -9,6 +9,8 @@ from fastapi import HTTPException
 
 MAX_BODY_BYTES = 64 * 2**20
 """Both as sent and decompressed."""
+LARGE_BODY_BYTES = 8 * 2**20
+"""More than the limiter ever posts."""
 MAX_LINES = 500_000
 _SLICE_BYTES = 512  # No more than about 17 MB comes of one slice, however it was compressed.
 
@@ -18,15 +20,19 @@ _DECOMPRESSORS: dict[str, Callable[[], Callable[[], Any]]] = {
 }
 
 
+class Exceeds(Exception):
+    """The body decompresses to more than was allowed."""
+
+
 def too_large(what: str) -> HTTPException:
     return HTTPException(413, f"the body {what}: send the events in smaller parts")
 
 
-def unpack(body: bytes, encoding: str) -> bytes:
+def unpack(body: bytes, encoding: str, most_bytes: int) -> bytes:
     encoding = encoding.strip().lower()
     if encoding in _DECOMPRESSORS:
         try:
-            body = _decompress(body, _DECOMPRESSORS[encoding]())
+            body = _decompress(body, _DECOMPRESSORS[encoding](), most_bytes)
         except (zlib.error, zstandard.ZstdError, EOFError) as error:
             raise HTTPException(400, f"the body is not valid {encoding}: {error}") from None
     elif encoding not in ("", "identity"):
@@ -36,7 +42,7 @@ def unpack(body: bytes, encoding: str) -> bytes:
     return body
 
 
-def _decompress(body: bytes, new_frame: Callable[[], Any]) -> bytes:
+def _decompress(body: bytes, new_frame: Callable[[], Any], most_bytes: int) -> bytes:
     pieces, size, frames, frame = [], 0, 0, None
     for start in range(0, len(body), _SLICE_BYTES):
         rest = body[start : start + _SLICE_BYTES]
@@ -45,8 +51,8 @@ def _decompress(body: bytes, new_frame: Callable[[], Any]) -> bytes:
                 frame, frames = new_frame(), frames + 1
             pieces.append(frame.decompress(rest))
             size += len(pieces[-1])
-            if size > MAX_BODY_BYTES:
-                raise too_large(f"decompresses to more than {MAX_BODY_BYTES // 2**20} MiB")
+            if size > most_bytes:
+                raise Exceeds
             if frames > MAX_LINES:
                 raise too_large(f"has more than {MAX_LINES:,} compressed frames")
             rest, frame = (frame.unused_data, None) if frame.eof else (b"", frame)

@@ -1,8 +1,14 @@
-"""`POST /api/events`. Posts that arrive during one insert share the next, and each is answered after its own."""
+"""`POST /api/events`. Posts that arrive during one insert share the next, and each is answered after its own.
+
+No post holds up another for long. They are parsed in turns, large ones are unpacked apart from the rest, and a post's
+bad lines are stored after everybody's events.
+"""
 
 import asyncio
 import logging
+import time
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -11,14 +17,17 @@ from starlette.requests import ClientDisconnect
 
 from throttlewatch.analytics.engine.store import StoreError
 from throttlewatch.analytics.writing.writer import Batch, EventWriter
-from throttlewatch.ingest.bodies import MAX_BODY_BYTES, too_large, unpack
+from throttlewatch.ingest.bodies import LARGE_BODY_BYTES, MAX_BODY_BYTES, Exceeds, too_large, unpack
+from throttlewatch.ingest.intake_memory import IntakeMemory, Overloaded, Reservation
 
 log = logging.getLogger(__name__)
 
-MAX_HELD_BYTES = 4 * MAX_BODY_BYTES
-"""Of posts that are not yet answered. Past this, intake is overloaded."""
+MAX_BAD_BYTES = LARGE_BODY_BYTES
+"""Of one post's lines that cannot be stored. The limiter's posts are smaller, so none is ever refused for it."""
+
 _LISTED_BAD_LINES = 100
 _SECONDS_TO_SEND = 120
+_TURN_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
@@ -27,68 +36,100 @@ class _Post:
     stored: Future[None]
 
 
-class _Reservation:
-    """One post's part of `MAX_HELD_BYTES`. Used only on the event loop."""
-
-    def __init__(self, intake: "Intake") -> None:
-        self._intake, self._bytes = intake, 0
-
-    def resize(self, size: int) -> None:
-        if size > self._bytes and self._intake.held_bytes + size - self._bytes > MAX_HELD_BYTES:
-            raise _try_later("too many events are waiting to be stored")
-        self._intake.held_bytes += size - self._bytes
-        self._bytes = size
-
-
 class Intake:
     def __init__(self, writer: EventWriter) -> None:
         self.router = APIRouter()
         self.router.add_api_route("/api/events", self.post_events, methods=["POST"])
-        self.held_bytes = 0
+        self._memory = IntakeMemory()
         self._writer = writer
         self._waiting: deque[_Post] = deque()
         # Parsing holds the interpreter's lock, so more threads would add only memory.
         self._parser = ThreadPoolExecutor(1, "intake-parse")
         self._inserter = ThreadPoolExecutor(1, "intake-insert")
-        self._unpacking = asyncio.Semaphore(2)
+        self._unpacking_small = asyncio.Semaphore(2)
+        self._unpacking_large, self._parsing_bad_lines, self._storing_bad_lines = (asyncio.Lock() for _ in range(3))
+        self._is_failing = False
+
+    @property
+    def held_bytes(self) -> int:
+        return self._memory.held_bytes
 
     async def post_events(self, request: Request) -> dict[str, object]:
         """Store event lines. A 200 means that every line is durable, as an event or as a dead letter."""
-        reservation, loop = _Reservation(self), asyncio.get_running_loop()
         try:
-            body = await _read(request, reservation)
-            async with self._unpacking:
-                body = await asyncio.to_thread(unpack, body, request.headers.get("Content-Encoding", ""))
-                reservation.resize(len(body))
-            place = f"POST from {request.client.host if request.client else 'a socket'}"
-            post = await loop.run_in_executor(self._parser, self._enqueue, body, place)
-            await asyncio.shield(asyncio.wrap_future(post.stored))
+            with self._memory.reserve() as reservation:
+                body = await self._read(request, reservation)
+                body = await self._unpack(body, request.headers.get("Content-Encoding", ""), reservation)
+                batch = await self._parse(body, f"POST from {request.client.host if request.client else 'a socket'}")
+                await self._store(batch)
         except StoreError:
             raise _try_later("the store is not taking events") from None
-        finally:
-            reservation.resize(0)
-        bad_lines = post.batch.bad_lines
+        except Overloaded:
+            raise _try_later("too many events are waiting to be stored") from None
         return {
-            "accepted": len(post.batch),
-            "dead_letters": len(bad_lines),
+            "accepted": len(batch),
+            "dead_letters": sum(bad.count for bad in batch.bad_lines),
             "errors": [
                 {"line": int(bad.place.rpartition(":")[2]), "reason": bad.reason}
-                for bad in bad_lines[:_LISTED_BAD_LINES]
+                for bad in batch.bad_lines[:_LISTED_BAD_LINES]
             ],
         }
 
     def close(self) -> None:
-        """Finishes the posts that have been read."""
+        """Finishes the inserts under way."""
         self._parser.shutdown()
         self._inserter.shutdown()
 
-    def _enqueue(self, lines: bytes, place: str) -> _Post:
-        post = _Post(self._writer.batch(), Future())
-        post.batch.add_lines(lines, place)
-        post.batch.tables()
-        self._waiting.append(post)
-        self._inserter.submit(self._store_waiting)
-        return post
+    async def _read(self, request: Request, reservation: Reservation) -> bytes:
+        pieces, size, declared = [], 0, int(request.headers.get("Content-Length", 0))
+        try:
+            async with asyncio.timeout(_SECONDS_TO_SEND) as reservation.upload:
+                if declared <= MAX_BODY_BYTES:
+                    async for piece in request.stream():
+                        pieces.append(piece)
+                        if (size := size + len(piece)) > MAX_BODY_BYTES:
+                            break
+                        self._memory.resize(reservation, size)
+        except (ClientDisconnect, TimeoutError):
+            raise HTTPException(408, "the body did not arrive in time", {"Connection": "close"}) from None
+        finally:
+            reservation.upload = None
+        if max(size, declared) > MAX_BODY_BYTES:
+            raise too_large(f"is larger than {MAX_BODY_BYTES // 2**20} MiB")
+        return b"".join(pieces)
+
+    async def _unpack(self, body: bytes, encoding: str, reservation: Reservation) -> bytes:
+        for turn, most_bytes in (self._unpacking_small, LARGE_BODY_BYTES), (self._unpacking_large, MAX_BODY_BYTES):
+            if len(body) <= most_bytes:
+                async with turn:
+                    try:
+                        lines = await asyncio.to_thread(unpack, body, encoding, most_bytes)
+                    except Exceeds:
+                        continue
+                    self._memory.resize(reservation, len(lines))
+                    return lines
+        raise too_large(f"decompresses to more than {MAX_BODY_BYTES // 2**20} MiB")
+
+    async def _parse(self, lines: bytes, place: str) -> Batch:
+        batch, loop = self._writer.batch(), asyncio.get_running_loop()
+        steps = batch.adding_lines(lines, place)
+        while not batch.bad_lines:
+            if await loop.run_in_executor(self._parser, _take_a_turn, batch, steps):
+                return batch
+        while True:  # Bad lines are slow to parse, so all the posts that have any share one turn.
+            async with self._parsing_bad_lines:
+                if await loop.run_in_executor(self._parser, _take_a_turn, batch, steps):
+                    return batch
+
+    async def _store(self, batch: Batch) -> None:
+        if len(batch):
+            self._waiting.append(post := _Post(batch, Future()))
+            self._inserter.submit(self._store_waiting)
+            await asyncio.shield(asyncio.wrap_future(post.stored))
+        if batch.bad_lines:
+            only_bad = Batch(batch.now, batch.bad_lines)
+            async with self._storing_bad_lines:
+                await asyncio.get_running_loop().run_in_executor(self._inserter, self._write, only_bad, 1)
 
     def _store_waiting(self) -> None:
         if not (posts := [self._waiting.popleft() for _ in range(len(self._waiting))]):
@@ -96,32 +137,42 @@ class Intake:
         try:
             batch = self._writer.batch()
             for post in posts:
-                batch.extend(post.batch)
-            self._writer.write(batch, "live")
+                batch.add_events_of(post.batch)
+            self._write(batch, len(posts))
         except Exception as error:
-            log.warning("could not store posted events: %s", error, extra={"posts": len(posts)})
             for post in posts:
                 post.stored.set_exception(error)
         else:
             for post in posts:
                 post.stored.set_result(None)
 
+    def _write(self, batch: Batch, posts: int) -> None:
+        """Logs the first failure of a series."""
+        try:
+            self._writer.write(batch, "live")
+        except Exception as error:
+            if not self._is_failing:
+                log.warning("could not store posted events: %s", error, extra={"posts": posts})
+            self._is_failing = True
+            raise
+        self._is_failing = False
 
-async def _read(request: Request, reservation: _Reservation) -> bytes:
-    pieces, size, declared = [], 0, int(request.headers.get("Content-Length", 0))
-    try:
-        async with asyncio.timeout(_SECONDS_TO_SEND):
-            if declared <= MAX_BODY_BYTES:
-                async for piece in request.stream():
-                    pieces.append(piece)
-                    if (size := size + len(piece)) > MAX_BODY_BYTES:
-                        break
-                    reservation.resize(size)
-    except (ClientDisconnect, TimeoutError):
-        raise HTTPException(408, "the body did not arrive whole") from None
-    if max(size, declared) > MAX_BODY_BYTES:
-        raise too_large(f"is larger than {MAX_BODY_BYTES // 2**20} MiB")
-    return b"".join(pieces)
+
+def _take_a_turn(batch: Batch, steps: Iterator[None]) -> bool:
+    """Whether the post is parsed to its end."""
+    ends_at = time.monotonic() + _TURN_SECONDS
+    for _ in steps:
+        if batch.bad_bytes > MAX_BAD_BYTES:
+            first = batch.bad_lines[0]
+            raise HTTPException(
+                400,
+                f"more than {MAX_BAD_BYTES // 2**20} MiB of the lines cannot be read, so none was stored; "
+                f"line {first.place.rpartition(':')[2]}: {first.reason}",
+            )
+        if time.monotonic() >= ends_at:
+            return False
+    batch.tables()
+    return True
 
 
 def _try_later(why: str) -> HTTPException:

@@ -7,7 +7,7 @@ no line can make it refuse a batch or set a column that is not an event's field.
 import codecs
 import io
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from itertools import repeat
@@ -31,6 +31,9 @@ TABLES: dict[type[Event], str] = {
 EARLIEST = datetime(2000, 1, 1, tzinfo=UTC)
 MAX_AHEAD = timedelta(hours=24)
 KEPT_LINE_BYTES = 16 * 1024
+EXPLAINED_BAD_LINES = 1000
+"""Of one post, record or part of a file. Those after them are kept several to a row, which is far quicker."""
+_SHORTEST_EVENT_BYTES = 64
 _PIECE_BYTES = MAX_LINE_BYTES // 2
 _EVENTS_AT_ONCE = 2048  # Few enough to stay in the processor's cache between decoding and transposing.
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -44,6 +47,10 @@ class BadLine:
     place: str
     reason: str
     line: str = ""
+
+    @property
+    def count(self) -> int:
+        return self.line.count("\n") + 1
 
 
 def _arrow_type(kind: inspect.Type) -> pa.DataType:
@@ -78,6 +85,7 @@ class Batch:
 
     now: float
     bad_lines: list[BadLine] = field(default_factory=list)
+    bad_bytes: int = 0
     _unconverted: list[Event] = field(default_factory=list)
     _columns: dict[str, list[pa.RecordBatch]] = field(default_factory=lambda: defaultdict(list))
 
@@ -85,15 +93,20 @@ class Batch:
         self._latest = datetime.fromtimestamp(self.now, UTC) + MAX_AHEAD
 
     def add_lines(self, lines: bytes, place: str, first_line: int = 1) -> None:
-        stream = io.BytesIO(lines)
+        for _ in self.adding_lines(lines, place, first_line):
+            pass
+
+    def adding_lines(self, lines: bytes, place: str, first_line: int = 1) -> Iterator[None]:
+        """`add_lines` in short steps."""
+        stream, most_explained = io.BytesIO(lines), len(self.bad_lines) + EXPLAINED_BAD_LINES
         while piece := stream.read(_PIECE_BYTES) + stream.readline():
             count = piece.count(b"\n") + (not piece.endswith(b"\n"))
             if not self._add_if_all_good(piece, count):
-                for number, line in enumerate(piece.split(b"\n"), first_line):
-                    self._add_line(line.removeprefix(codecs.BOM_UTF8), place, number)
+                self._add_one_by_one(piece, place, first_line, most_explained)
             first_line += count
             if len(self._unconverted) >= _EVENTS_AT_ONCE:
                 self._convert()
+            yield
 
     def add_events(self, events: Iterable[Event]) -> None:
         for event in events:
@@ -122,24 +135,36 @@ class Batch:
         self._unconverted += events
         return True
 
-    def _add_line(self, line: bytes, place: str, number: int) -> None:
-        if not line.strip():
-            return
-        try:
-            if len(line) > MAX_LINE_BYTES:
-                raise ValueError(f"the line is longer than {MAX_LINE_BYTES:,} bytes")
-            event = decoder.decode(line)
-            self._check_times(event)
-        except _UNREADABLE as error:
-            self._set_aside(f"{place}:{number}", error, line)
-        else:
-            self._unconverted.append(event)
+    def _add_one_by_one(self, piece: bytes, place: str, first_line: int, most_explained: int) -> None:
+        unexplained: list[bytes] = []
+        for number, line in enumerate(piece.split(b"\n"), first_line):
+            explains = len(self.bad_lines) < most_explained
+            if not (line := line.removeprefix(codecs.BOM_UTF8)).strip():
+                continue
+            if not explains and len(line) < _SHORTEST_EVENT_BYTES:
+                unexplained.append(line)
+                continue
+            try:
+                if len(line) > MAX_LINE_BYTES:
+                    raise ValueError(f"the line is longer than {MAX_LINE_BYTES:,} bytes")
+                event = decoder.decode(line)
+                self._check_times(event)
+            except _UNREADABLE as error:
+                if explains:
+                    self._set_aside(f"{place}:{number}", error, line)
+                else:
+                    unexplained.append(line[:KEPT_LINE_BYTES])
+            else:
+                self._unconverted.append(event)
+        rest, part = io.BytesIO(b"\n".join(unexplained)), 0
+        while lines := (rest.read(KEPT_LINE_BYTES) + rest.readline()).removesuffix(b"\n"):
+            part, first = part + 1, self.bad_lines[most_explained - EXPLAINED_BAD_LINES]
+            self._keep(f"{place}:{first_line}+{part}", f"more bad lines, after the first: {first.reason}", lines)
 
-    def extend(self, other: "Batch") -> None:
+    def add_events_of(self, other: "Batch") -> None:
         self._convert()
         for table, rows in other.tables().items():
             self._columns[table] += rows.to_batches()
-        self.bad_lines += other.bad_lines
 
     def tables(self) -> dict[str, pa.Table]:
         """The rows for each table, in the order in which they must be stored."""
@@ -165,7 +190,11 @@ class Batch:
             reason = "events are separated by CR alone: end each line with LF or CR LF"
         elif b'}{"' in line:
             reason = "events are run together: put each on its own line (curl needs --data-binary, not -d)"
-        self.bad_lines.append(BadLine(place, reason, line[:KEPT_LINE_BYTES].decode(errors="backslashreplace")))
+        self._keep(place, reason, line[:KEPT_LINE_BYTES])
+
+    def _keep(self, place: str, reason: str, lines: bytes) -> None:
+        self.bad_lines.append(BadLine(place, reason, lines.decode(errors="backslashreplace")))
+        self.bad_bytes += len(lines)
 
     def _convert(self) -> None:
         events = self._unconverted

@@ -146,7 +146,7 @@ class EventWriter:
             if by_digest:
                 rows = [{"origin": origin, "digest": digest, **vars(bad)} for digest, bad in by_digest.items()]
                 self._store.insert_arrow("dead_letters", pa.Table.from_pylist(rows))
-        self._store.counters.add(len(by_digest), "dead_letters")
+        self._store.counters.add(sum(bad.count for bad in by_digest.values()), "dead_letters")
 
 
 def _digest(bad: BadLine) -> int:
