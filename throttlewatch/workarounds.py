@@ -134,3 +134,20 @@ def _listen_to_requests() -> None:
         return response
 
     Session.send = send_and_keep  # type: ignore[method-assign]
+
+
+def guard_kafka_fetches(consumer: Any, guard: Callable[[Any, int], Any]) -> None:
+    """Has the consumer read each fetch's batches through `guard(records, offset)`.
+
+    kafka-python raises for a batch that it cannot read, without saying where it is or where the next begins.
+    See `test_a_batch_that_cannot_be_read_is_set_aside_and_its_partition_goes_on`.
+    """
+    unguarded = consumer._fetcher.PartitionRecords
+    consumer._fetcher.PartitionRecords = lambda offset, partition, records, **options: unguarded(
+        offset, partition, guard(records, offset), **options
+    )
+
+
+def decompress_kafka_batch(batch: Any, decompress: Callable[[bytes], bytearray]) -> None:
+    """kafka-python would decompress a batch whole, to any size. See the test that `guard_kafka_fetches` names."""
+    batch._buffer, batch._pos, batch._decompressed = decompress(bytes(batch._buffer[batch._pos :])), 0, True

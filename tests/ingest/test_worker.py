@@ -229,3 +229,19 @@ def test_a_rebalance_that_outlasts_its_poll_is_finished(store, topic):
         coordinator = partitions._consumer._coordinator
         wait_for(lambda: not coordinator._join_task or coordinator._join_task.is_done, "the broker's answer")
         wait_for(lambda: partitions.poll(0.1) or len(partitions.stored) == 2, "both partitions", 20)
+
+
+def test_lag_grows_while_a_record_cannot_be_fetched_and_a_fault_of_ours_loses_nothing(store, topic, monkeypatch):
+    def not_installed(_):
+        raise NotImplementedError("Snappy codec is not available")
+
+    options = {"compression_type": "snappy", "enable_idempotence": False}
+    with closing(KafkaProducer(**KafkaUrl.parse(topic.url).client_options, **options)) as producer:
+        producer.send(topic.name, records(1)[0]).get(30)
+    with monkeypatch.context() as patch:
+        patch.setattr("throttlewatch.ingest.unreadable_batches.snappy_decode", not_installed)
+        with working(store, topic.url):
+            wait_for(lambda: (lag := read_lag(store)) and lag.records == 1 and lag.seconds > 0, "lag to grow")
+            patch.undo()
+            await_rows(store, 10)
+    assert store.value("SELECT count() FROM dead_letters") == 0

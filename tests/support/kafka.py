@@ -10,19 +10,46 @@ VERSION = "4.4.0"
 USER, PASSWORD = "emitter", "p@ss/word"
 
 
-class Broker(Process):
-    """`kill` and `start` keep its data. `address` is plain; `tls_address` and `sasl_address` use `certificate`."""
+def libraries():
+    return jars(f"kafka-{VERSION}", f"org.apache.kafka:kafka_2.13:{VERSION}")
 
-    def __init__(self, directory, *, heap="384m", warm_up=False):
+
+def compiled(source, directory):
+    """The class path for one of the Java files beside this module."""
+    path = f"{libraries()}/*"
+    command = [require("javac", "default-jdk-headless"), "-J-XX:TieredStopAtLevel=1", "-proc:none", "-cp", path]
+    subprocess.run([*command, "-d", directory, Path(__file__).with_name(source)], check=True, capture_output=True)
+    return f"{path}:{directory}"
+
+
+def produce_with_java(directory, address, topic, records):
+    """`records` are pairs of a `compression.type` and a value, which Apache's own producer sends in order."""
+    arguments = []
+    for number, (codec, value) in enumerate(records):
+        (file := Path(directory, f"record-{number}")).write_bytes(value)
+        arguments += [codec, file]
+    command = ["java", "-XX:TieredStopAtLevel=1", "-cp", compiled("Produce.java", directory), "Produce"]
+    subprocess.run([*command, address, topic, *arguments], check=True, capture_output=True)
+
+
+class Broker(Process):
+    """`kill` and `start` keep its data. `address` is plain; `tls_address` and `sasl_address` use `certificate`.
+
+    In a cluster, it is `node` of those whose controllers listen on `voters`. `more` gives it further settings.
+    """
+
+    def __init__(self, directory, *, heap="384m", warm_up=False, node=1, voters=(), more=None, java_options=()):
         directory = Path(directory)
         directory.mkdir(parents=True, exist_ok=True)
-        libraries = jars(f"kafka-{VERSION}", f"org.apache.kafka:kafka_2.13:{VERSION}")
-        java = [require("java", "default-jre-headless"), f"-Xmx{heap}", "-XX:+UseSerialGC", "-cp", f"{libraries}/*"]
+        java = [require("java", "default-jre-headless"), f"-Xmx{heap}", "-XX:+UseSerialGC", "-cp", f"{libraries()}/*"]
+        java += java_options
         if not warm_up:
             java.append("-XX:TieredStopAtLevel=1")  # Starts in half the time, and is slower under load.
         port = free_port()
         self.address = f"127.0.0.1:{port}"
-        self.tls_address, self.sasl_address, controller = (f"127.0.0.1:{free_port()}" for _ in range(3))
+        self.tls_address, self.sasl_address = (f"127.0.0.1:{free_port()}" for _ in range(2))
+        voters = voters or [f"127.0.0.1:{free_port()}"]
+        controller = voters[node - 1]
         self.certificate, self.key = directory / "certificate.pem", directory / "key.pem"
         request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=kafka -addext subjectAltName=IP:127.0.0.1".split()  # noqa: SIM905
         subprocess.run(
@@ -35,15 +62,15 @@ class Broker(Process):
         security = "org.apache.kafka.common.security"
         settings = {
             "process.roles": "broker,controller",
-            "node.id": 1,
-            "controller.quorum.voters": f"1@{controller}",
+            "node.id": node,
+            "controller.quorum.voters": ",".join(f"{number}@{each}" for number, each in enumerate(voters, 1)),
             "controller.listener.names": "CONTROLLER",
             "listeners": f"{listeners},CONTROLLER://{controller}",
             "advertised.listeners": listeners,
             "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,SSL:SSL,SASL_SSL:SASL_SSL,CONTROLLER:PLAINTEXT",
             "log.dirs": directory / "logs",
             "log.cleaner.dedupe.buffer.size": 2**21,
-            "offsets.topic.replication.factor": 1,
+            "offsets.topic.replication.factor": len(voters),
             "offsets.topic.num.partitions": 1,
             "group.initial.rebalance.delay.ms": 0,
             "group.min.session.timeout.ms": 1000,
@@ -61,6 +88,7 @@ class Broker(Process):
             ),
             "listener.name.sasl_ssl.scram-sha-512.sasl.jaas.config": f"{security}.scram.ScramLoginModule required;",
         }
+        settings |= more(settings) if more else {}
         properties = directory / "server.properties"
         properties.write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
         storage = ["kafka.tools.StorageTool", "format", "-t", "dGhyb3R0bGV3YXRjaC0wMQ", "-c", properties]

@@ -3,15 +3,18 @@
 import logging
 import time
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import UTC, datetime
 from typing import Any
 
 from kafka import ConsumerRebalanceListener, KafkaAdminClient, KafkaConsumer, OffsetAndMetadata, TopicPartition
 from kafka.errors import (
     BrokerResponseError,
+    InvalidConfigurationError,
+    InvalidReplicationFactorError,
     NoOffsetForPartitionError,
     OffsetOutOfRangeError,
+    PolicyViolationError,
     TopicAlreadyExistsError,
 )
 
@@ -19,11 +22,13 @@ from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.pipeline_health import HealthRecord, write_health
 from throttlewatch.events.delivery.kafka_url import KafkaUrl
 from throttlewatch.ingest.settings import IngestSettings
-from throttlewatch.workarounds import resume_kafka_rejoin
+from throttlewatch.ingest.unreadable_batches import GuardedRecords
+from throttlewatch.workarounds import guard_kafka_fetches, resume_kafka_rejoin
 
 log = logging.getLogger(__name__)
 
 _TIMEOUT_MS = 5000
+_REPLICAS = 3
 _POLL_BYTES = 4 * 2**20
 
 
@@ -36,12 +41,23 @@ def create_topic(url: KafkaUrl, partitions: int) -> None:
     with closing(url.connect(KafkaAdminClient)) as admin:
         try:
             if url.topic not in admin.list_topics():
-                admin.create_topics({url.topic: {"num_partitions": partitions}}, wait_for_metadata=True)
+                _create(admin, url.topic, partitions)
                 log.info("created the topic", extra={"topic": url.topic, "partitions": partitions})
         except TopicAlreadyExistsError:
             pass
         except BrokerResponseError as error:
             log.warning("could not create the topic, so waiting for it: %s", error, extra={"topic": url.topic})
+
+
+def _create(admin: Any, topic: str, partitions: int) -> None:
+    """A broker's default is one copy, with which losing any broker would stop some partitions."""
+    plain = {"num_partitions": partitions}
+    if len(admin.describe_cluster()["brokers"]) >= _REPLICAS:
+        replicated = {"replication_factor": _REPLICAS, "configs": {"min.insync.replicas": str(_REPLICAS - 1)}}
+        with suppress(PolicyViolationError, InvalidConfigurationError, InvalidReplicationFactorError):
+            admin.create_topics({topic: plain | replicated}, wait_for_metadata=True)
+            return
+    admin.create_topics({topic: plain}, wait_for_metadata=True)
 
 
 class GroupMember(ConsumerRebalanceListener):  # type: ignore[misc]
@@ -75,6 +91,7 @@ class GroupMember(ConsumerRebalanceListener):  # type: ignore[misc]
             fetch_max_wait_ms=50,
             isolation_level="read_committed",
         )
+        guard_kafka_fetches(self._consumer, GuardedRecords)
         self._consumer.subscribe([url.topic], listener=self)
 
     def on_partitions_revoked(self, revoked: Iterable[TopicPartition]) -> None:
@@ -115,14 +132,24 @@ class GroupMember(ConsumerRebalanceListener):  # type: ignore[misc]
             self._consumer.commit(offsets, timeout_ms=_TIMEOUT_MS)
         return owned_until
 
-    def measure_lag(self, waiting_since: dict[TopicPartition, float]) -> list[HealthRecord]:
-        """`waiting_since` has, by partition, a time no later than that of its oldest record not yet stored."""
+    def measure_lag(
+        self, waiting_since: dict[TopicPartition, float], behind: dict[TopicPartition, tuple[int, float]]
+    ) -> list[HealthRecord]:
+        """`waiting_since` has, by partition, a time no later than that of its oldest record not yet stored.
+
+        For records that cannot even be fetched, `behind` keeps each partition's offset and when it was first seen
+        to have records after that. It outlasts a membership.
+        """
         now, health_records = datetime.now(UTC), []
         for partition, end in self._consumer.end_offsets(list(self.stored), _TIMEOUT_MS).items():
             # Markers of transactions take up offsets, but are never handed to us.
             caught_up = partition not in waiting_since and self._consumer.position(partition, _TIMEOUT_MS) == end
             records = 0 if caught_up else max(0, end - self.stored[partition])
-            waited = now.timestamp() - waiting_since.get(partition, now.timestamp())
+            offset, since = behind.pop(partition, (-1, 0))
+            since = since if offset == self.stored[partition] else now.timestamp()
+            if records:
+                behind[partition] = self.stored[partition], since
+            waited = now.timestamp() - min(since, waiting_since.get(partition, since))
             health_records.append(
                 HealthRecord(now, "lag", _place(partition), records, max(0, waited) if records else 0)
             )

@@ -17,10 +17,12 @@ from kafka.errors import KafkaError
 
 from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.writing.pipeline_health import write_health
-from throttlewatch.analytics.writing.writer import Batch, EventWriter, WriteReport
+from throttlewatch.analytics.writing.writer import BadLine, Batch, EventWriter, WriteReport
 from throttlewatch.events.delivery.kafka_url import KafkaUrl
 from throttlewatch.ingest.partitions import GroupMember, TopicRecreated, create_topic
 from throttlewatch.ingest.settings import IngestSettings
+from throttlewatch.ingest.unreadable_batches import Unreadable
+from throttlewatch.text import counted
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +46,11 @@ class _Uncommitted:
     def add(self, partition: TopicPartition, records: list[Any]) -> None:
         place = f"{partition.topic}/{partition.partition}@"
         for each in records:
-            if each.value:
+            if isinstance(each.value, Unreadable):
+                first, count = each.value.first_offset, each.offset + 1 - each.value.first_offset
+                reason = f"{counted(count, 'Kafka record')} in a batch that cannot be read: {each.value.cause}"
+                self.batch.bad_lines.append(BadLine(f"{place}{first}", reason))
+            elif each.value:
                 self.batch.add_lines(each.value, f"{place}{each.offset}")
                 self.size += len(each.value)
         self.next_offsets[partition] = records[-1].offset + 1
@@ -69,6 +75,7 @@ class KafkaWorker:
         self._reading: _Uncommitted | None = None
         self._writing: tuple[_Uncommitted, Future[WriteReport]] | None = None
         self._next_lag = 0.0
+        self._behind: dict[TopicPartition, tuple[int, float]] = {}
         self._complaint = ""
         self._member: GroupMember
 
@@ -134,7 +141,11 @@ class KafkaWorker:
             self._member.commit()
             if report.bad_lines:
                 first = report.bad_lines[0]
-                details = {"lines": len(report.bad_lines), "first": first.place, "reason": first.reason}
+                details = {
+                    "lines": sum(bad.count for bad in report.bad_lines),
+                    "first": first.place,
+                    "reason": first.reason,
+                }
                 log.warning("set bad lines aside in dead_letters", extra=details)
             self.last_error = ""
             if self._complaint:
@@ -154,7 +165,7 @@ class KafkaWorker:
             self._next_lag = time.monotonic() + _LAG_EVERY_SECONDS
             waiting_since = dict(self._reading.produced_at) if self._reading else {}
             waiting_since |= self._writing[0].produced_at if self._writing else {}
-            lag = self._member.measure_lag(waiting_since)
+            lag = self._member.measure_lag(waiting_since, self._behind)
             self._store.counters.kafka_lag = {(each.place,): each.count for each in lag}
             with suppress(StoreError):
                 write_health(self._store, lag)
