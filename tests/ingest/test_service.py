@@ -118,7 +118,7 @@ def test_ingest_starts_without_clickhouse_or_kafka_and_logs_json_with_no_passwor
 
 
 def test_the_manual_s_kafka_urls_are_valid():
-    urls = re.findall(r"kafka://[\w:@]+:\d+/[^\s`]+", MANUAL)
-    assert len(urls) == 6
+    urls = re.findall(r"kafka://[\w:@.-]+:\d+/[^\s`]+", MANUAL)
+    assert len(urls) == 9
     for url in urls:
         check_destination(url)
