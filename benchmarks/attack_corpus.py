@@ -16,7 +16,8 @@ from random import Random
 from typing import NamedTuple
 
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.limiter import Limiter, Request
+from throttlewatch.limiter import Request
+from throttlewatch.limiter.core import SimulatedLimiter
 from throttlewatch.replay.storing import replay_sink
 
 MINUTE, HOUR, DAY = 60, 3600, 86_400
@@ -237,8 +238,10 @@ def _play(store: EventStore, service: str, calls: list[tuple[Call, Case | None]]
     waiting = [(call.time, next(order), call, case) for call, case in calls]
     heapq.heapify(waiting)
     now, config = waiting[0][0], {"service": service, "policies": POLICIES}
-    with replay_sink(store) as sink, Limiter(config, clock=lambda: now, sink=sink, source=service) as limiter:
+    with replay_sink(store) as sink, SimulatedLimiter(config, clock=lambda: now, sink=sink, source=service) as limiter:
         while waiting:
+            if waiting[0][0] // DAY > now // DAY:
+                limiter.flush()
             now, _, call, case = heapq.heappop(waiting)
             if not call.account:
                 limiter.check(Request("GET", "/api", call.ip, client=call.client))
