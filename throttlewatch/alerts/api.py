@@ -17,7 +17,7 @@ from throttlewatch.alerts.evaluation.health import HEALTH_LABELS
 from throttlewatch.alerts.evaluation.progress import load_progress
 from throttlewatch.alerts.notify import ledger
 from throttlewatch.alerts.records import Action, Alert, Chart, Pending, as_action, as_alert
-from throttlewatch.alerts.rules.kinds import CountRule, HealthRule, RatioRule, Rule, SqlRule, rule_from_json
+from throttlewatch.alerts.rules.kinds import GroupedRule, HealthRule, Rule, SqlRule, rule_from_json
 from throttlewatch.alerts.rules.reloading import RulesInForce
 from throttlewatch.alerts.settings import SEVERITIES, AlertSettings
 from throttlewatch.analytics.engine.store import EventStore, StoreUnavailable
@@ -112,8 +112,9 @@ class AlertApi:
         if live := self._live(0, _END_OF_TIME_MS, alert_id):
             return live[0]
         episode = copy.copy(next((episode for episode in self._history() if episode.id == alert_id), None))
-        if episode and isinstance(rule := self._rule(episode.rule), RatioRule | CountRule):
-            Scanner(self._store, HISTORY_ORIGINS, [], {}).describe(rule, [episode])
+        if episode and isinstance(rule := self._rule(episode.rule), GroupedRule):
+            needed = {name: [one for one in self._history() if one.rule == name] for name in rule.needs}
+            Scanner(self._store, HISTORY_ORIGINS, self.rules(), needed).describe(rule, [episode])
         return as_alert(episode, history=True) if episode else None
 
     def rule_of(self, alert: Alert) -> Rule | None:
@@ -131,9 +132,7 @@ class AlertApi:
             or set(getattr(rule, "group_by", alert.labels)) != {*alert.labels}
         ):
             return None
-        covering: dict[str, list[Episode]] = {}
-        if isinstance(rule, CountRule) and rule.unless:
-            covering[rule.unless] = self._episodes_of(rule.unless, alert, 2 * rule.window + HOUR_MS)
+        covering = {name: self._episodes_of(name, alert, 2 * rule.window + HOUR_MS) for name in rule.needs}
         scanner = Scanner(self._store, HISTORY_ORIGINS if alert.history else ["live"], self.rules(), covering)
         return charts.chart(
             scanner, rule, alert, _END_OF_TIME_MS if alert.history and alert.resolved_at else self._now_ms()
@@ -295,13 +294,13 @@ class AlertApi:
             ]
 
     def _history(self) -> list[Episode]:
-        """What the ratio and count rules raise on imported and replayed rows. Kept until either changes."""
+        """What the rules other than SQL ones raise on imported and replayed rows. Kept until either changes."""
         # A broken rules file or an absent store must not hide the live alerts that report it.
         with self._history_lock, suppress(ConfigError, StoreUnavailable):
-            rules = [rule for rule in self.rules() if isinstance(rule, RatioRule | CountRule)]
+            rules = [rule for rule in self.rules() if isinstance(rule, GroupedRule)]
             hours = stored_hours(self._store, HISTORY_ORIGINS)
             if self._history_cache[0] != (rules, hours):
-                over = HOUR_MS + max((rule.window + rule.resolve_after for rule in rules), default=0)
+                over = HOUR_MS + max((rule.reach + rule.resolve_after for rule in rules), default=0)
                 end = hours[-1][0] + over if hours else 0
                 self._history_cache = (rules, hours), backtest(self._store, rules, end, None, end, HISTORY_ORIGINS)
         return self._history_cache[1]

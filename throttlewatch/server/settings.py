@@ -6,14 +6,14 @@ from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import click
-from pydantic import ValidationError
+from pydantic import AfterValidator, ValidationError
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.alerts.settings import AlertSettings, SecretUrl
+from throttlewatch.alerts.settings import AlertSettings, SecretUrl, as_list
 from throttlewatch.config.yaml_file import ConfigError, YamlFile, read_yaml
 from throttlewatch.health.settings import HealthSettings
 from throttlewatch.ingest.settings import IngestSettings
@@ -35,6 +35,7 @@ class Settings(IngestSettings, HealthSettings, AlertSettings, OverrideSettings, 
 
     data: Path = Path("throttlewatch-data")
     clickhouse: SecretUrl | None = None
+    geoip: Annotated[list[Path] | Path, AfterValidator(as_list)] = []
 
     @classmethod
     def settings_customise_sources(  # type: ignore[override]
@@ -50,8 +51,10 @@ class Settings(IngestSettings, HealthSettings, AlertSettings, OverrideSettings, 
         from throttlewatch.analytics.engine.store import EventStore
 
         if not self.clickhouse:
-            return EventStore(self.data)
-        return EventStore(self.data, self.clickhouse.get_secret_value(), shared_locks=self.open_shared_locks())
+            return EventStore(self.data, geoip_files=as_list(self.geoip))
+        return EventStore(
+            self.data, self.clickhouse.get_secret_value(), as_list(self.geoip), shared_locks=self.open_shared_locks()
+        )
 
     def open_state(self) -> "StateDatabase":
         return self.open_state_in(self.data)
@@ -92,10 +95,9 @@ def load_settings(config: Path | None = None, data: Path | None = None) -> Setti
     for key in file.data.keys() - Settings.model_fields:  # Left to pydantic, `_env_file` would be an instruction.
         raise ConfigError(f"{file.place([key])}: unknown key; the keys are {', '.join(sorted(Settings.model_fields))}")
     for name, field in Settings.model_fields.items():
-        if config and field.annotation in (Path, Path | None) and isinstance(values.get(name), str):
+        if config and name in values and field.annotation in (Path, Path | None, list[Path] | Path):
             try:
-                values[name] = config.parent / Path(values[name]).expanduser()
-                values[name].resolve()
+                values[name] = _relative_to(config.parent, values[name])
             except (RuntimeError, ValueError) as error:
                 raise ConfigError(f"{file.place([name])}: not a path: {error}") from None
     try:
@@ -108,3 +110,12 @@ def load_settings(config: Path | None = None, data: Path | None = None) -> Setti
     except SettingsError as error:
         raise ConfigError(f"the environment: {error}; lists and mappings are written as JSON") from None
     return settings.model_copy(update={"data": data}) if data else settings
+
+
+def _relative_to(directory: Path, value: object) -> object:
+    """A path, or each of a list. Anything else is left for validation to refuse."""
+    if isinstance(value, list):
+        return [_relative_to(directory, item) for item in value]
+    if isinstance(value, str):
+        (value := directory / Path(value).expanduser()).resolve()
+    return value
