@@ -47,12 +47,6 @@ def test_the_readme_lists_every_page():
     assert [page for page in pages if f"({page})" not in PAGES[ROOT / "README.md"]] == []
 
 
-def test_the_architecture_names_files_that_exist():
-    names = re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", PAGES[ROOT / "docs/architecture.md"])
-    assert len(names) > 10
-    assert [name for name in names if not (ROOT / "throttlewatch" / name).exists()] == []
-
-
 def test_every_setting_variable_command_and_option_is_in_the_manual():
     source = "".join(path.read_text("utf-8") for path in (ROOT / "throttlewatch").rglob("*.py"))
     wanted = {f"`{name}`" for name in Settings.model_fields}

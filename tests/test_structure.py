@@ -1,9 +1,17 @@
 """What a process loads, and whether docs/architecture.md describes the tree. import-linter holds the layers."""
 
 import re
+import tomllib
+from graphlib import TopologicalSorter
 
+import grimp
+
+from tests.support.manual import page
 from tests.support.pipeline import TOKENS, api
-from tests.support.services import THROTTLEWATCH, Process, free_port
+from tests.support.services import ROOT, THROTTLEWATCH, Process, free_port
+
+SOURCE = ROOT / "throttlewatch"
+ARCHITECTURE = page("architecture.md")
 
 
 def test_an_ingest_process_imports_neither_the_dashboard_nor_the_scheduler(tmp_path):
@@ -17,3 +25,32 @@ def test_an_ingest_process_imports_neither_the_dashboard_nor_the_scheduler(tmp_p
     assert "throttlewatch.ingest.intake" in imported
     unwanted = ("throttlewatch.dashboard", "throttlewatch.alerts.service", "jinja2", "plotly", "apprise")
     assert [name for name in imported if name.startswith(unwanted)] == []
+
+
+def test_no_modules_import_each_other_even_for_types_or_inside_a_function():
+    graph = grimp.build_graph("throttlewatch", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(TopologicalSorter(imports).static_order())) == len(imports)
+
+
+def test_the_architecture_lists_the_layers_in_the_order_that_import_linter_holds():
+    [layers] = [
+        contract["layers"]
+        for contract in tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["tool"]["importlinter"]["contracts"]
+        if contract.get("containers") == ["throttlewatch"]
+    ]
+    table = ARCHITECTURE.partition("## Packages")[2].partition("\n## ")[0]
+    assert re.findall(r"^\| `(\w+)(?:/|\.py)`", table, re.MULTILINE) == re.findall(r"\w+", " ".join(layers))
+
+
+def test_the_architecture_names_every_folder_and_only_files_that_exist():
+    named = set(re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", ARCHITECTURE))
+    folders = {f"{path.parent.relative_to(SOURCE)}/" for path in SOURCE.glob("*/**/__init__.py")}
+    assert sorted(folders - named) == []
+    assert sorted(name for name in named if not (SOURCE / name).exists()) == []
+
+
+def test_no_two_migrations_have_the_same_number():
+    for folder in ("analytics/engine/migrations", "state/migrations"):
+        numbers = sorted(int(path.name[:4]) for path in (SOURCE / folder).glob("[0-9]*"))
+        assert numbers == list(range(1, len(numbers) + 1)), folder
