@@ -181,6 +181,11 @@ def test_the_dashboard_link_leads_to_what_the_alert_is_about(labels, link):
     assert messages.moment_link(replace(ALERT, labels=labels), DASHBOARD) == DASHBOARD + link.format(period)
 
 
+def test_a_health_alert_links_to_the_health_page():
+    alert = replace(ALERT, summary="Kafka fails. Next step: check the brokers")
+    assert messages.moment_link(alert, DASHBOARD) == f"{DASHBOARD}/health"
+
+
 def test_a_long_message_is_cut_to_fit_and_keeps_its_link(chat):
     many = notice(labels={"client": "x" * 250})
     many.alerts, many.total = many.alerts * 50, 50

@@ -11,6 +11,7 @@ from urllib.parse import quote, urlencode
 import msgspec
 
 from throttlewatch.alerts.records import Alert
+from throttlewatch.health.faults import NEXT_STEP
 from throttlewatch.state.people_records import AuditEntry
 from throttlewatch.state.records import NoticeKind
 from throttlewatch.times import iso, to_milliseconds
@@ -76,7 +77,9 @@ def alert_link(alert: Alert, public_url: str) -> str:
 
 
 def moment_link(alert: Alert, public_url: str) -> str:
-    """The dashboard around the time of an alert, showing its offender, its account or its policy."""
+    """The dashboard around the time of an alert, showing its offender, its account or its policy; or Health."""
+    if NEXT_STEP in alert.summary:
+        return f"{public_url.rstrip('/')}/health"
     start, end = (time.replace(microsecond=0) for time in (alert.fired_at, alert.resolved_at or alert.fired_at))
     period = {"from": iso(start - 4 * _MARGIN), "to": iso(end + _MARGIN)}
     named = {name: value for name, value in alert.labels.items() if value}
