@@ -111,8 +111,9 @@ def test_ingest_starts_without_clickhouse_or_kafka_and_logs_json_with_no_passwor
         wait_for(lambda: "cannot read kafka://" in server.output(), "the worker's warning")
         assert server.stop() == 0
     logs = [json.loads(line) for line in server.output().splitlines() if line.startswith("{")]
-    [refused] = [log for log in logs if log["logger"] == "throttlewatch.ingest.intake"]
-    assert (refused.keys(), refused["level"]) == ({"time", "level", "logger", "message", "posts"}, "warning")
+    refused = [log for log in logs if log["logger"] == "throttlewatch.ingest.intake"]  # The post, and the probes.
+    assert {(*log, log["level"]) for log in refused} == {("time", "level", "logger", "message", "posts", "warning")}
+    assert "Connection refused at 127.0.0.1" in refused[0]["message"]
     assert "hunter2" not in server.output()
     assert "Traceback" not in server.output()
 

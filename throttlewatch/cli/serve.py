@@ -36,7 +36,8 @@ def serve(settings: "Settings", host: str, port: int, only: tuple[str, ...]) -> 
         url = url_of(listener)
         with pipeline(store, settings, tokens, parts, listener):
             click.echo(_greeting(settings, url, tokens, parts), err=True)
-            stop.wait()
+            while not stop.wait(1):  # Python would never handle a signal that came just as an endless wait began.
+                pass
 
 
 def _greeting(settings: "Settings", url: str, tokens: "Tokens", parts: tuple[str, ...]) -> str:

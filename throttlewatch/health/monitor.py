@@ -15,7 +15,7 @@ from throttlewatch.health.checks import Check
 from throttlewatch.health.disks import local_disks
 from throttlewatch.health.faults import Fault
 from throttlewatch.health.settings import DEFAULT_PROBE_SECONDS
-from throttlewatch.health.status import OVERDUE_PROBES, PipelineStatus, ProcessReport, read_status
+from throttlewatch.health.status import OVERDUE_PROBES, PipelineStatus, ProcessReport, intake_of, read_status
 
 log = logging.getLogger(__name__)
 
@@ -176,13 +176,18 @@ class Monitor:
         began = time.monotonic()
         self._status = read_status(self._store, self.probe_seconds, self._clock)
         status = self.status()
-        self._awaited_since = {route: self._awaited_since.get(route, began) for route in status.routes}
+        # An intake that is known to fail gets its time afresh once it works, and is not then taken for one that lags.
+        failing = {intake for process in status.running for intake in process.failing}
+        self._awaited_since = {
+            route: began if intake_of(route) in failing else self._awaited_since.get(route, began)
+            for route in status.routes
+        }
         self._overdue_routes = [
             route
             for route, since in self._awaited_since.items()
             if min(began - since, status.probe_ages_seconds.get(route, began - since)) > status.overdue_seconds
         ]
-        return self.is_proven or bool(self._overdue_routes)
+        return self.is_proven or bool(self._overdue_routes or failing)
 
     def _log_changes(self) -> None:
         present = {(fault.rule, fault.labels): fault for fault in self.faults()}

@@ -34,6 +34,8 @@ def from_driver(error: ClickHouseError) -> StoreError:
     if code is None and (isinstance(error, OperationalError) or re.search(r"HTTP status (5\d\d|408)", str(error))):
         # A proxy's error page is no answer from ClickHouse. The URL holds the statement's parameters.
         text = re.sub(r"Max retries exceeded with url: \S+ ", "", _message(str(error)))
+        if found := re.search(r"host='(.*?)', port=(\d+)\).*?\[Errno -?\d+\] ([\w ]+)", text):
+            text = f"{found[3]} at {found[1]}:{found[2]}"
         return ConnectionLost(f"ClickHouse is unavailable: {text}")
     return from_engine(str(error), code, unavailable=isinstance(error, OperationalError))
 
@@ -42,6 +44,8 @@ def from_engine(text: str, code: int | None = None, *, unavailable: bool = False
     if code is None and (found := re.match(r"Code: (\d+)", text)):
         code = int(found[1])
     if code in _OUTCOME_UNKNOWN:
+        if found := re.search(r"host='(.*?)', port=(\d+)\).*?\[Errno -?\d+\] ([\w ]+)", text):
+            text = f"{found[3]} at {found[1]}:{found[2]}"
         return ConnectionLost(f"ClickHouse is unavailable: {_message(text)}", code)
     if unavailable or code in _UNAVAILABLE:
         return StoreUnavailable(f"ClickHouse is unavailable: {_message(text)}", code)

@@ -65,16 +65,17 @@ def senders_ahead(store: EventStore, within_seconds: float, by_seconds: int) -> 
 
 def recent_dead_letters(store: EventStore, within_seconds: float) -> list[dict[str, Any]]:
     """Live lines set aside lately, by the `service` that they name, if any, and by whether their clock is at fault."""
-    field = "left(toValidUTF8(simpleJSONExtractString(replaceAll(line, '\": \"', '\":\"'), '{}')), 256)".format
+    field = "left(toValidUTF8(simpleJSONExtractString(replaceAll(start, '\": \"', '\":\"'), '{}')), 256)".format
     return store.records(
         f"""SELECT service, wrong_clock, sum(lines) AS count, arraySort(groupUniqArray(5)(sender)) AS senders,
                 any(a_reason) AS reason
             FROM (
                 SELECT {field("service")} AS service, {field("source")} AS source, {_CLOCK_REASON} AS wrong_clock,
-                    count() AS lines, any(reason) AS a_reason,
+                    sum(lines_in_row) AS lines, any(reason) AS a_reason,
                     coalesce(nullIf(max({field("host")}), ''), nullIf(source, ''), any(place)) AS sender
-                FROM (SELECT * FROM dead_letters WHERE stored_at > {_ago(within_seconds)} AND origin = 'live'
-                    LIMIT 10000)
+                FROM (
+                    SELECT place, reason, left(line, 2048) AS start, 1 + countSubstrings(line, '\\n') AS lines_in_row
+                    FROM dead_letters WHERE stored_at > {_ago(within_seconds)} AND origin = 'live' LIMIT 2000)
                 GROUP BY service, source, wrong_clock)
             GROUP BY service, wrong_clock ORDER BY count DESC LIMIT {_MOST_SERVICES}"""
     )
