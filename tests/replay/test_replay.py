@@ -91,7 +91,7 @@ ENTRIES = st.builds(
 
 @given(st.sampled_from(POLICY_FILES), st.lists(ENTRIES, min_size=15, max_size=50), st.integers(1, 20))
 def test_a_replay_gives_the_events_of_the_limiter_itself(policy_file, entries, batch):
-    entries.sort(key=lambda entry: entry.time)
+    entries.sort(key=lambda entry: entry.epoch_seconds)
     limits, replayed, direct, now = LimiterConfig(**policy_file), Collected(), Collected(), 0
     simulate([entries[start : start + batch] for start in range(0, len(entries), batch)], limits, replayed)
     with SimulatedLimiter(limits, clock=lambda: now, sink=direct, source="direct") as limiter:

@@ -4,10 +4,10 @@ import gzip
 import json
 from datetime import UTC, datetime
 
-from throttlewatch.ingest.logs.describing import ImportOptions
 from throttlewatch.ingest.logs.files import open_log
 from throttlewatch.ingest.logs.importer import Importer
 from throttlewatch.ingest.logs.log_import import LogImport
+from throttlewatch.ingest.logs.rejections import ImportOptions
 
 START = datetime(2026, 3, 2, 10, tzinfo=UTC).timestamp()
 IP = "203.0.113.7"

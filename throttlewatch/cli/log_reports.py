@@ -120,7 +120,7 @@ def _import_notes(job: "LogImport", importer: "Importer") -> Iterator[str]:
             "Import the error log to count the refusals among them, or use --replace --status 503 --status 429."
         )
     if counts.uncounted_429:
-        whose = "the backend gave" if 429 in importer.describer.statuses else "--status leaves out"
+        whose = "the backend gave" if 429 in importer.rejections.statuses else "--status leaves out"
         yield f"Not counted: {counted(counts.uncounted_429, 'answer')} with status 429 that {whose}."
     if counts.from_unlisted_proxies:
         yield (

@@ -34,9 +34,9 @@ from throttlewatch.server.signals import interrupted_by_sigterm, stop_on_signal
 
 if TYPE_CHECKING:
     from throttlewatch.analytics.engine.store import EventStore
-    from throttlewatch.ingest.logs.describing import ImportOptions
     from throttlewatch.ingest.logs.entries import Entry
     from throttlewatch.ingest.logs.importer import Importer
+    from throttlewatch.ingest.logs.rejections import ImportOptions
     from throttlewatch.server.settings import Settings
 
 Result = TypeVar("Result")
@@ -123,9 +123,9 @@ def import_(settings: "Settings", files: Sequence[str], follow: bool, to: str | 
     A line that was imported before, under any file name, is not counted again.
     """
     from throttlewatch.analytics.writing.log_ledger import has_rows
-    from throttlewatch.ingest.logs.describing import ImportOptions
     from throttlewatch.ingest.logs.destinations import RemoteDestination, StoreDestination
     from throttlewatch.ingest.logs.importer import Importer
+    from throttlewatch.ingest.logs.rejections import ImportOptions
 
     options = ImportOptions(**chosen)
     if follow and STANDARD_INPUT in files:

@@ -40,7 +40,7 @@ class Simulation:
         """
         check, now, refused = self._limiter.check, self._now, set()
         for at, entry in enumerate(entries):
-            now[0] = entry.time
+            now[0] = entry.epoch_seconds
             decision = check(_request(entry))
             if not decision.allowed:
                 refused.add(at)
@@ -50,8 +50,8 @@ class Simulation:
         self._limiter.flush()
         if entries:
             self.outcome.requests += len(entries)
-            self.outcome.first_time = self.outcome.first_time or entries[0].time
-            self.outcome.last_time = entries[-1].time
+            self.outcome.first_time = self.outcome.first_time or entries[0].epoch_seconds
+            self.outcome.last_time = entries[-1].epoch_seconds
         return refused
 
     def client(self, entry: Entry) -> str:

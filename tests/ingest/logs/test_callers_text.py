@@ -52,7 +52,7 @@ def test_combined(escaped, user, path, referrer, agent):
         f'"{escaped(referrer)}" "{escaped(agent)}"',
         "combined",
     )
-    assert (entry.time, entry.ip, entry.status) == (START, IP, 429)
+    assert (entry.epoch_seconds, entry.ip, entry.status) == (START, IP, 429)
     assert (entry.user, entry.path, entry.user_agent) == (user, f"/{path}", agent)
 
 
@@ -60,7 +60,13 @@ def test_combined(escaped, user, path, referrer, agent):
 @given(TEXT, TEXT)
 def test_nginx_error(query, referrer):
     entry = read(f'{error(path=f"/login?{query}")}, referrer: "{referrer}"', "nginx-error")
-    assert (entry.time, entry.ip, entry.policy, entry.enforced, entry.path) == (START, IP, "login", True, "/login")
+    assert (entry.epoch_seconds, entry.ip, entry.policy, entry.enforced, entry.path) == (
+        START,
+        IP,
+        "login",
+        True,
+        "/login",
+    )
 
 
 @thorough

@@ -14,11 +14,11 @@ from throttlewatch.analytics.writing.log_ledger import LogLedger
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.cli.log_reports import FollowReport
 from throttlewatch.events import decoder
-from throttlewatch.ingest.logs.describing import ImportOptions
 from throttlewatch.ingest.logs.destinations import RemoteDestination, StoreDestination
 from throttlewatch.ingest.logs.entries import LogError
 from throttlewatch.ingest.logs.follow import Follower
 from throttlewatch.ingest.logs.importer import Importer
+from throttlewatch.ingest.logs.rejections import ImportOptions
 from throttlewatch.ingest.logs.tail import LINGER_SECONDS
 
 LIVE = "origin = 'live'"

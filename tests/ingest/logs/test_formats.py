@@ -65,7 +65,10 @@ def combined(request_line, rest='"-" "curl"'):
 def test_each_format_is_recognised_with_or_without_a_syslog_prefix(name, prefix):
     reader = LogReader("log", zone=UTC)
     [entry] = records_of(reader, ["a title", "", prefix + SAMPLES[name]])
-    assert (reader.format.name, int(entry.time), entry.ip or entry.user) in ((name, START, IP), (name, START, "ann"))
+    assert (reader.format.name, int(entry.epoch_seconds), entry.ip or entry.user) in (
+        (name, START, IP),
+        (name, START, "ann"),
+    )
     assert [number for number, _ in reader.unreadable.first] == [1]
 
 
@@ -99,7 +102,7 @@ def test_the_variants_of_an_access_line():
     assert read(f"a.example:443 {access()}").ip == IP
     assert read(access(user="ann [x] lee")).user == "ann [x] lee"
     assert read(access(user="ann", status=401)).user == ""
-    assert read(access().replace("10:00:00 +0000", "19:00:00 +0900")).time == START
+    assert read(access().replace("10:00:00 +0000", "19:00:00 +0900")).epoch_seconds == START
 
 
 @pytest.mark.parametrize(
@@ -156,7 +159,7 @@ def test_envoy_refuses_with_the_flag_rl_alone(status, flags, refused, istio):
 
 def test_caddy_counts_only_access_lines():
     assert read(caddy()).ip == IP
-    assert read(caddy(ts="2026-03-02T10:00:00Z")).time == read(caddy(ts=START * 1000)).time == START
+    assert read(caddy(ts="2026-03-02T10:00:00Z")).epoch_seconds == read(caddy(ts=START * 1000)).epoch_seconds == START
     assert read(caddy(logger="http.log.error")) is None
     assert read(json.dumps({"ts": START, "logger": "http.handlers.rate_limit", "msg": "rate limit exceeded"})) is None
 
@@ -268,7 +271,7 @@ def test_ordering_is_a_stable_sort(blocks):
         patch.setattr(ordering, "RUN_ENTRIES", 8)
         patch.setattr(ordering, "FRAME_ENTRIES", 3)
         ordered = [entry for batch in ordering.in_time_order(blocks) for entry in batch]
-        assert ordered == sorted((entry for block in blocks for entry in block), key=lambda entry: entry.time)
+        assert ordered == sorted((entry for block in blocks for entry in block), key=lambda entry: entry.epoch_seconds)
         patch.setattr(ordering, "SLACK_ENTRIES", 10)
         try:
             assert [entry for batch in ordering.in_time_order_as_read(blocks) for entry in batch] == ordered

@@ -10,6 +10,7 @@ from tests.support.logs import (
     caddy,
     envoy,
     error,
+    haproxy,
     import_log,
     pleasanter,
     text,
@@ -221,3 +222,18 @@ def test_either_log_can_be_replaced_after_they_were_combined(store, tmp_path, st
     for name in order:
         import_log(store, tmp_path / name, replace=True)
         assert totals(store) == (3, 2)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [f'{access(second, 429)} {second} "api@file" "-" 0ms' for second in range(9)],
+        [haproxy(request=f"GET /{number} HTTP/1.1") for number in range(9)],
+    ],
+    ids=["traefik", "haproxy"],
+)
+@pytest.mark.parametrize("missing", [2, 12, 30])
+def test_a_proxys_line_that_was_half_written_counts_once(store, tmp_path, lines, missing):
+    for saved in (text(lines[:8])[:-missing], lines):
+        import_log(store, write(tmp_path / "log", saved))
+    assert totals(store) == (9, 9)

@@ -18,12 +18,12 @@ from msgspec.structs import replace
 from throttlewatch.analytics.writing.log_ledger import LoggedRefusal, LogLedger, Piece, Retraction
 from throttlewatch.analytics.writing.writer import HISTORY_PREFIX
 from throttlewatch.events import ALL_POLICIES, Origin, Rejection, Snapshot, clip
-from throttlewatch.ingest.logs.describing import DEFAULT_STATUS, RejectionBuilder
 from throttlewatch.ingest.logs.entries import Entry, Record, Totals
 from throttlewatch.ingest.logs.formats import combined
 from throttlewatch.ingest.logs.formats.base import Format
 from throttlewatch.ingest.logs.lines import one_for_each_request
 from throttlewatch.ingest.logs.pairing import NGINX_STATUSES, joined, partners, request_hash
+from throttlewatch.ingest.logs.rejections import DEFAULT_STATUS, RejectionBuilder
 from throttlewatch.limiter.policies.paths import OTHER
 
 SNAPSHOT_SECONDS = 10
@@ -69,7 +69,7 @@ class ChangeBuilder:
     """
 
     ledger: LogLedger
-    describer: RejectionBuilder
+    rejections: RejectionBuilder
     format: Format
     change: Change
     can_retract: bool
@@ -95,7 +95,7 @@ class ChangeBuilder:
         return change
 
     def _add_requests(self, entries: Sequence[Entry]) -> None:
-        statuses, counts = self.describer.statuses, self.counts
+        statuses, counts = self.rejections.statuses, self.counts
         suspect = statuses | NGINX_STATUSES
         suspects = {at: entry for at, entry in enumerate(entries) if entry.status in suspect or entry.refused}
         refused = {
@@ -103,7 +103,7 @@ class ChangeBuilder:
             for at, entry in suspects.items()
             if entry.refused or (entry.refused is None and entry.status in statuses)
         }
-        endpoints = self.describer.endpoints((entries[at] for at in refused), entries)
+        endpoints = self.rejections.endpoints((entries[at] for at in refused), entries)
         logged = self._logged_refusals(suspects if self.format.paired else {})
         for at, own in logged.items():
             own.counted = at in refused
@@ -124,10 +124,12 @@ class ChangeBuilder:
                 counts.uncounted_429 += entry.status == DEFAULT_STATUS
                 counts.uncounted_503 += entry.status == 503
             if counted:
-                rejected[entry.time // SNAPSHOT_SECONDS, endpoints[entry.path], entry.policy] += 1
-                counts.from_proxies += not entry.forwarded_for and self.describer.is_proxy(entry.ip)
-                counts.from_unlisted_proxies += self.describer.is_unlisted_proxy(entry)
-        requests = Counter([(entry.time // SNAPSHOT_SECONDS, endpoints[entry.path], entry.policy) for entry in entries])
+                rejected[entry.epoch_seconds // SNAPSHOT_SECONDS, endpoints[entry.path], entry.policy] += 1
+                counts.from_proxies += not entry.forwarded_for and self.rejections.is_proxy(entry.ip)
+                counts.from_unlisted_proxies += self.rejections.is_unlisted_proxy(entry)
+        requests = Counter(
+            [(entry.epoch_seconds // SNAPSHOT_SECONDS, endpoints[entry.path], entry.policy) for entry in entries]
+        )
         for group, count in requests.items():
             self._add_counts(*group, count, rejected.get(group, 0))
         counts.requests = len(entries)
@@ -141,19 +143,19 @@ class ChangeBuilder:
             self._retracted[True, error.source].add(error.rejection_seq)
         whole = joined(error, access, entry.method, entry.path)
         self.change.completed.append(
-            self.describer.rejection(whole, error.source, error.rejection_seq, self.format.policy, whole.status)
+            self.rejections.build(whole, error.source, error.rejection_seq, self.format.policy, whole.status)
         )
 
     def _add_refusals(self, entries: Sequence[Entry]) -> None:
-        endpoints, counts = self.describer.endpoints(entries, ()), self.counts
+        endpoints, counts = self.rejections.endpoints(entries, ()), self.counts
         logged = self._logged_refusals({at: entry for at, entry in enumerate(entries) if entry.enforced})
         found = dict(zip(logged, partners(self.ledger, list(logged.values())), strict=True))
         log_only: Counter[tuple[float, str, str]] = Counter()
         to_count: dict[tuple[float, str, str, int | None], list[LoggedRefusal]] = defaultdict(list)
         for at, entry in enumerate(entries):
-            interval, endpoint, own = entry.time // SNAPSHOT_SECONDS, endpoints[entry.path], logged.get(at)
+            interval, endpoint, own = entry.epoch_seconds // SNAPSHOT_SECONDS, endpoints[entry.path], logged.get(at)
             if not own:
-                self._add_rejection(entry, self.describer.assumed_status)
+                self._add_rejection(entry, self.rejections.assumed_status)
                 log_only[interval, endpoint, entry.policy] += 1
             elif partner := found[at]:
                 if self._retract(partner):
@@ -172,7 +174,7 @@ class ChangeBuilder:
                 counts.refused += 1
             else:
                 own.rejection_seq = self._next_seq
-                self._add_rejection(entry, self.describer.assumed_status)
+                self._add_rejection(entry, self.rejections.assumed_status)
                 to_count[interval, endpoint, entry.policy, None].append(own)
         for group, members in to_count.items():
             for member in members:
@@ -183,13 +185,13 @@ class ChangeBuilder:
 
     def _add_details_and_totals(self, records: Sequence[Record]) -> None:
         """Details become rejections and totals become snapshots, so neither is added to the other."""
-        self.describer.endpoints((record for record in records if isinstance(record, Entry)), ())
+        self.rejections.endpoints((record for record in records if isinstance(record, Entry)), ())
         for record in records:
             if isinstance(record, Totals):
                 for policy, enforced, count in record.counts:
                     self.counts.in_totals += count * enforced
                     rejected, would_reject = (count, 0) if enforced else (0, count)
-                    start = record.time / SNAPSHOT_SECONDS
+                    start = record.epoch_seconds / SNAPSHOT_SECONDS
                     self._add_counts(start, OTHER, policy, None, rejected, would_reject, record.seconds)
             else:
                 for _ in range(record.repeats):
@@ -204,14 +206,14 @@ class ChangeBuilder:
         logged = {
             at: LoggedRefusal(
                 in_error_log,
-                int(entry.time),
+                int(entry.epoch_seconds),
                 request_hash(entry.ip, entry.method, entry.path),
                 piece.log,
                 f"{piece.stem}:{piece.first_record}+{at}",
                 entry.status,
                 source=self._source,
                 policy=clip(entry.policy),
-                ip=self.describer.caller(entry).text,
+                ip=self.rejections.caller(entry).text,
                 forwarded_for=clip(entry.forwarded_for),
                 user_agent=clip(entry.user_agent),
                 request_id=clip(entry.request_id),
@@ -232,7 +234,7 @@ class ChangeBuilder:
         self.counts.refused += entry.enforced
         self.counts.would_refuse += not entry.enforced
         self.change.events.append(
-            self.describer.rejection(entry, self._source, self._take_seqs(1), self.format.policy, status)
+            self.rejections.build(entry, self._source, self._take_seqs(1), self.format.policy, status)
         )
 
     def _add_counts(
@@ -246,7 +248,7 @@ class ChangeBuilder:
         seconds: int = SNAPSHOT_SECONDS,
     ) -> None:
         """Two snapshots: the policy's, and its share of all traffic."""
-        source, seq, service = self._source, self._take_seqs(2), self.describer.service
+        source, seq, service = self._source, self._take_seqs(2), self.rejections.service
         start = datetime.fromtimestamp(interval * SNAPSHOT_SECONDS, UTC)
         name = clip(policy) if policy and policy != ALL_POLICIES else self.format.policy
         self.change.events += (

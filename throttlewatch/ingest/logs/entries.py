@@ -19,12 +19,11 @@ class EmptyLog(LogError):
 class Entry(Struct, array_like=True, omit_defaults=True, gc=False):
     """One request. Text that the log does not give is empty, and a status that it does not give is 0.
 
-    `time` is in epoch seconds. `path` is percent-decoded and has no query; it is empty, as is `method`, when the
-    request line is malformed. `refused` is None where only the status can tell. `repeats` is the number of requests
-    that the line stands for.
+    `path` is percent-decoded and has no query; it is empty, as is `method`, when the request line is malformed.
+    `refused` is None where only the status can tell. `repeats` is the number of requests that the line stands for.
     """
 
-    time: float
+    epoch_seconds: float
     method: str
     path: str
     ip: str
@@ -37,7 +36,7 @@ class Entry(Struct, array_like=True, omit_defaults=True, gc=False):
     refused: bool | None = None
     enforced: bool = True
     request_id: str = ""
-    retry_after: float | None = None
+    retry_after_seconds: float | None = None
     api_key: str = ""
     algorithm: str = ""
     repeats: int = 1
@@ -46,7 +45,7 @@ class Entry(Struct, array_like=True, omit_defaults=True, gc=False):
 class Totals(Struct, gc=False):
     """A limiter's own count of its refusals in an interval, as (policy, enforced, count)."""
 
-    time: float
+    epoch_seconds: float
     seconds: int
     counts: list[tuple[str, bool, int]]
 

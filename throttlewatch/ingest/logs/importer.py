@@ -18,12 +18,12 @@ from throttlewatch.analytics.writing.log_ledger import LogLedger, Piece
 from throttlewatch.analytics.writing.maintenance import delete_sources
 from throttlewatch.events import Rejection
 from throttlewatch.ingest.logs.changes import SOURCE_PREFIXES, Change
-from throttlewatch.ingest.logs.describing import ImportOptions, RejectionBuilder
 from throttlewatch.ingest.logs.destinations import Destination, StoreDestination
 from throttlewatch.ingest.logs.entries import LogError
 from throttlewatch.ingest.logs.formats import nginx_error
 from throttlewatch.ingest.logs.pairing import MAX_LAG_SECONDS, joined
 from throttlewatch.ingest.logs.reader import LogReader
+from throttlewatch.ingest.logs.rejections import ImportOptions, RejectionBuilder
 
 
 class Importer:
@@ -32,7 +32,7 @@ class Importer:
     def __init__(self, store: EventStore, options: ImportOptions, destination: Destination | None = None) -> None:
         self.options = options
         self.ledger = LogLedger(store)
-        self.describer = RejectionBuilder(options)
+        self.rejections = RejectionBuilder(options)
         self.destination = destination or StoreDestination(store)
         self.following = False
         self.has_error_log = False
@@ -55,7 +55,7 @@ class Importer:
     def terms(self) -> str:
         """The options that decide what a line becomes, as they would be typed."""
         options = self.options
-        terms = [f"--service {options.service}", *(f"--status {status}" for status in sorted(self.describer.statuses))]
+        terms = [f"--service {options.service}", *(f"--status {status}" for status in sorted(self.rejections.statuses))]
         terms += [f"--trusted-proxy {network}" for network in sorted(options.trusted_proxies)]
         terms += [f"--field {name}={key}" for name, key in sorted(options.fields.items())]
         terms += [f"--timezone {options.zone}"] if options.zone else []
@@ -103,11 +103,10 @@ class Importer:
                 for line in unpaired
                 if line.deferred and line.line_id.partition("+")[0] in places
             ]
-            self.describer.endpoints((entry for _, entry in waiting), ())
-            policy, status = nginx_error.FORMAT.policy, self.describer.assumed_status
+            self.rejections.endpoints((entry for _, entry in waiting), ())
+            policy, status = nginx_error.FORMAT.policy, self.rejections.assumed_status
             self._write_for_error_logs(
-                self.describer.rejection(entry, line.source, line.rejection_seq, policy, status)
-                for line, entry in waiting
+                self.rejections.build(entry, line.source, line.rejection_seq, policy, status) for line, entry in waiting
             )
 
     def _write_for_error_logs(self, rejections: Iterable[Rejection]) -> None:

@@ -214,7 +214,7 @@ class _FormatImport:
         )
         builder = ChangeBuilder(
             importer.ledger,
-            importer.describer,
+            importer.rejections,
             self._format,
             Change(job.origin, piece),
             can_retract=not importer.destination.name,

@@ -20,7 +20,7 @@ RUN_ENTRIES = 60_000
 FRAME_ENTRIES = 1_000
 SLACK_ENTRIES = 100_000
 
-_time = attrgetter("time")
+_time = attrgetter("epoch_seconds")
 
 
 class OutOfOrder(Exception):
@@ -57,7 +57,7 @@ def in_time_order_as_read(blocks: Iterable[list[Entry]]) -> Iterator[list[Entry]
         held[settled:] = sorted(held[settled:] + block, key=_time)
         if batch := held[:-SLACK_ENTRIES]:
             del held[:-SLACK_ENTRIES]
-            released_until = batch[-1].time
+            released_until = batch[-1].epoch_seconds
             yield batch
     for start in range(0, len(held), FRAME_ENTRIES):
         yield held[start : start + FRAME_ENTRIES]
@@ -70,7 +70,7 @@ def _write_runs(blocks: Iterable[list[Entry]], file: IO[bytes]) -> list[_Frame]:
         run.sort(key=_time)
         for start in range(0, len(run), FRAME_ENTRIES):
             data = compress(encode_entries(run[start : start + FRAME_ENTRIES]))
-            frames.append(_Frame(run[start].time, file.tell(), file.write(data)))
+            frames.append(_Frame(run[start].epoch_seconds, file.tell(), file.write(data)))
     file.flush()
     return frames
 

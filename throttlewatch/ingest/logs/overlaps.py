@@ -23,7 +23,7 @@ _MOST_SPANS = 16
 
 def time_spans(records: Sequence[Record]) -> list[tuple[int, int]]:
     """A few ranges of seconds that hold all the records, leaving out the longest gaps."""
-    seconds = sorted(set(map(int, set(map(attrgetter("time"), records)))))
+    seconds = sorted(set(map(int, set(map(attrgetter("epoch_seconds"), records)))))
     gaps = sorted(pairwise(seconds), key=lambda gap: gap[0] - gap[1])[: _MOST_SPANS - 1]
     edges = sorted([seconds[0], seconds[-1], *(edge for gap in gaps for edge in gap)])
     return list(zip(edges[::2], edges[1::2], strict=True))
@@ -84,7 +84,7 @@ class OverlapFinder:
                 yield from (at for at in range(start, end) if trust_borrowed or at + shift not in known.borrowed)
 
     def _lasts(self, start: int, end: int) -> bool:
-        return len({record.time for record in self._records[start:end]}) >= _VARIED_TIMES
+        return len({record.epoch_seconds for record in self._records[start:end]}) >= _VARIED_TIMES
 
     def _is_varied(self, start: int, end: int) -> bool:
         single = [self._records[at] for at in range(start, end) if self._copies[self._lines[at]] == 1]

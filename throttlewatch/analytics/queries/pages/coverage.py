@@ -77,7 +77,7 @@ def dead_letters(store: EventStore, scope: Scope, limit: int) -> dict[str, Any]:
     arrived = f"FROM dead_letters WHERE {during(scope.start, scope.end, 'stored_at')}"
     columns = "stored_at, origin, place, reason, toValidUTF8(left(line, 400)) AS start"
     return {
-        "count": store.value(f"SELECT count() {arrived}"),
+        "count": store.value(f"SELECT sum(1 + countSubstrings(line, char(10))) {arrived}"),
         "rows": store.records(f"SELECT {columns} {arrived} ORDER BY stored_at DESC LIMIT {limit:d}") if limit else [],
     }
 

@@ -56,7 +56,7 @@ def read(text: str, times: TimeParser) -> Record | None:
         policy=event.policy_name or "",
         refused=True,
         enforced=enforced,
-        retry_after=event.retry_after_seconds,
+        retry_after_seconds=event.retry_after_seconds,
         api_key=name if kind == "apikey" else "",
         algorithm=event.algorithm or "",
         repeats=(event.suppressed_count or 1) if suppressed else 1,

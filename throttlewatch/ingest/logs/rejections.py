@@ -66,7 +66,7 @@ class RejectionBuilder:
         """Whether a private peer forwarded the request, and no proxy is trusted."""
         return bool(entry.forwarded_for) and not self._trusts_any and self._addresses[entry.ip] in _PRIVATE
 
-    def rejection(self, entry: Entry, source: str, seq: int, policy: str, status: int) -> Rejection:
+    def build(self, entry: Entry, source: str, seq: int, policy: str, status: int) -> Rejection:
         """`endpoints` has seen the entry."""
         address = self.caller(entry)
         user = entry.user and clip(entry.user.strip())
@@ -80,7 +80,7 @@ class RejectionBuilder:
             v=1,
             source=source,
             seq=seq,
-            ts=datetime.fromtimestamp(entry.time, UTC),
+            ts=datetime.fromtimestamp(entry.epoch_seconds, UTC),
             service=self.service,
             policy=clip(entry.policy) if entry.policy else policy,
             enforced=entry.enforced,
@@ -88,7 +88,7 @@ class RejectionBuilder:
             client=client,
             client_kind=kind,
             status=status,
-            retry_after=entry.retry_after,
+            retry_after=entry.retry_after_seconds,
             method=clip(entry.method, 32),
             path=clip(entry.path),
             ip=address.text,
