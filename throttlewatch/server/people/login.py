@@ -57,12 +57,15 @@ def router(access: Access, oidc: Oidc | None, public_url: str, clock: Callable[[
 
     async def why_logged_out(request: Request) -> str | None:
         """None for a browser that is logged in."""
+        if not (cookie := cookie_of(request)):
+            return ""
         try:
-            return None if cookie_of(request) and await access.offload(sessions.find, cookie_of(request)) else ""
+            await access.offload(sessions.find, cookie)
         except SessionEnded as reason:
             return str(reason)
         except StateUnavailable:
             return ""
+        return None
 
     @routes.get("/login")
     async def form(request: Request, next: str = "/") -> Response:
