@@ -38,11 +38,14 @@ bench: .venv/.dev
 bench-quick: .venv/.dev
 	@$(BIN)/python -m benchmarks --quick
 
-# Secrets for docker compose.
+# The secrets and the settings file for docker compose. Those that exist are kept.
+.PHONY: .env
 .env:
-	@umask 077; for name in CLICKHOUSE_PASSWORD REDIS_PASSWORD \
+	@install -d -m 755 config; [ -e config/throttlewatch.yaml ] || install -m 644 /dev/null config/throttlewatch.yaml
+	@umask 077; for name in CLICKHOUSE_PASSWORD POSTGRES_PASSWORD REDIS_PASSWORD \
 		THROTTLEWATCH_INGEST_TOKEN THROTTLEWATCH_VIEWER_TOKEN THROTTLEWATCH_ADMIN_TOKEN; do \
-		echo "$$name=$$($(PYTHON) -c 'import secrets; print(secrets.token_hex(24))')"; done > $@
+		grep -qs "^$$name=" $@ || printf '\n%s=%s' $$name "$$($(PYTHON) -c 'import secrets; print(secrets.token_hex(24))')" >> $@; \
+	done; echo >> $@
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'

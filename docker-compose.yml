@@ -1,4 +1,4 @@
-# `make .env` writes the secrets; `docker compose up` starts everything.
+# `make .env` writes the secrets and an empty config/throttlewatch.yaml; `docker compose up` starts everything.
 name: throttlewatch
 
 x-throttlewatch: &throttlewatch
@@ -17,7 +17,17 @@ x-settings: &settings
   THROTTLEWATCH_INGEST_TOKEN: ${THROTTLEWATCH_INGEST_TOKEN:?run make .env}
   THROTTLEWATCH_VIEWER_TOKEN: ${THROTTLEWATCH_VIEWER_TOKEN:?run make .env}
   THROTTLEWATCH_ADMIN_TOKEN: ${THROTTLEWATCH_ADMIN_TOKEN:?run make .env}
-  THROTTLEWATCH_RECEIVERS: ${THROTTLEWATCH_RECEIVERS:-}
+  THROTTLEWATCH_STATE: postgresql://throttlewatch:${POSTGRES_PASSWORD:?run make .env}@postgres/throttlewatch
+
+x-part: &part
+  <<: *throttlewatch
+  env_file: [{path: .env, required: false}]  # Any other THROTTLEWATCH_ variable there is a setting too.
+  environment: *settings
+  working_dir: /config
+  depends_on:
+    kafka: {condition: service_healthy}
+    clickhouse: {condition: service_healthy}
+    postgres: {condition: service_healthy}
 
 services:
   kafka:
@@ -59,8 +69,19 @@ services:
       interval: 10s
       start_period: 30s
 
+  postgres:
+    image: postgres:17.6-alpine
+    restart: unless-stopped
+    environment:
+      POSTGRES_USER: throttlewatch
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?run make .env}
+    volumes: [postgres:/var/lib/postgresql/data]
+    healthcheck:
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, throttlewatch]
+      interval: 10s
+
   redis:
-    image: redis:8.2.1-alpine
+    image: redis:8.2.2-alpine
     restart: unless-stopped
     command: [redis-server, --requirepass, "${REDIS_PASSWORD:?run make .env}"]
     environment:
@@ -71,38 +92,29 @@ services:
       interval: 10s
 
   ingest:
-    <<: *throttlewatch
+    <<: *part
     command: [serve, --only, ingest, --host, 0.0.0.0, --port, "8429"]
-    environment: *settings
     ports: ["127.0.0.1:8430:8429"]
-    volumes: [ingest:/data]
-    depends_on:
-      kafka: {condition: service_healthy}
-      clickhouse: {condition: service_healthy}
+    volumes: [ingest:/data, ./config:/config:ro]
 
   alerts:
-    <<: *throttlewatch
+    <<: *part
     command: [serve, --only, alerts, --host, 0.0.0.0, --port, "8429"]
-    environment: *settings
-    volumes: [alerts:/data]
-    depends_on:
-      clickhouse: {condition: service_healthy}
+    volumes: [alerts:/data, ./config:/config:ro]
 
-  # Shares the scheduler's volume, where silences and acknowledgements are kept.
   dashboard:
-    <<: *throttlewatch
+    <<: *part
     command: [serve, --only, dashboard, --host, 0.0.0.0, --port, "8429"]
-    environment: *settings
     ports: ["127.0.0.1:8429:8429"]
-    volumes: [alerts:/data]
-    depends_on:
-      clickhouse: {condition: service_healthy}
+    volumes: [dashboard:/data, ./config:/config:ro]
 
   shop:
     <<: *throttlewatch
     command: [demo, --app-only, --port, "8429"]
     environment:
       THROTTLEWATCH_LIMITS__EVENTS: kafka://kafka:9092/throttlewatch.events
+      THROTTLEWATCH_LIMITS__OVERRIDES: http://dashboard:8429
+      THROTTLEWATCH_INGEST_TOKEN: ${THROTTLEWATCH_INGEST_TOKEN:?run make .env}
       THROTTLEWATCH_LIMITS__STORE: redis://:${REDIS_PASSWORD:?run make .env}@redis:6379
     volumes: [shop:/data]
     depends_on:
@@ -112,7 +124,9 @@ services:
 volumes:
   kafka:
   clickhouse:
+  postgres:
   redis:
   ingest:
   alerts:
+  dashboard:
   shop:

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.pipeline import api, rows
+from tests.support.pipeline import api, rows, run
 from tests.support.services import ROOT, THROTTLEWATCH, Process, free_port, redis_server, require, unavailable, wait_for
 
 OURS = ("ingest", "alerts", "dashboard", "shop")
@@ -29,6 +29,11 @@ def compose(tmp_path_factory):
 
     without_secrets = config()
     subprocess.run([require("make"), ".env"], check=True, cwd=directory)
+    secrets = (directory / ".env").read_text() + "THROTTLEWATCH_NEVER_BLOCK='[\"198.51.100.0/24\"]'"
+    (directory / ".env").write_text(secrets)
+    (directory / "config/throttlewatch.yaml").write_text("public_url: https://throttlewatch.example")
+    subprocess.run([require("make"), ".env"], check=True, cwd=directory)
+    assert (directory / ".env").read_text().strip() == secrets.strip()
     return without_secrets, json.loads(config().stdout)["services"]
 
 
@@ -39,7 +44,7 @@ def test_there_are_no_default_secrets(compose):
 
 def test_services_are_pinned_checked_kept_and_on_loopback(compose):
     services = compose[1]
-    assert services.keys() == {"kafka", "clickhouse", "redis", *OURS}
+    assert services.keys() == {"kafka", "clickhouse", "postgres", "redis", *OURS}
     for name, service in services.items():
         assert service["healthcheck"]["test"]
         assert service["volumes"]
@@ -47,11 +52,12 @@ def test_services_are_pinned_checked_kept_and_on_loopback(compose):
         assert {port["host_ip"] for port in service.get("ports", [])} <= {"127.0.0.1"}
 
 
-def test_the_services_commands_work_together(compose, tmp_path, kafka_url, clickhouse_url):
+def test_the_services_commands_work_together(compose, tmp_path, kafka_url, clickhouse_url, postgres_url):
     services, ports = compose[1], {name: free_port() for name in OURS}
     with ExitStack() as stack:
         redis = stack.enter_context(redis_server(tmp_path))
-        here = {"kafka": kafka_url, "http": clickhouse_url, "redis": redis.url}
+        dashboard = f"http://127.0.0.1:{ports['dashboard']}"
+        here = {"kafka": kafka_url, "http": clickhouse_url, "redis": redis.url, "postgresql": postgres_url}
         processes = []
         for name in OURS:
             service = services[name]
@@ -60,17 +66,28 @@ def test_the_services_commands_work_together(compose, tmp_path, kafka_url, click
             environment = {key: here.get(value.split("://")[0], value) for key, value in service["environment"].items()}
             volume = str(tmp_path / service["volumes"][0]["source"])
             environment |= {"THROTTLEWATCH_DATA": volume, "XDG_STATE_HOME": volume}
-            process = Process(command, tmp_path / f"{name}.log", port=ports[name], env=environment, cwd=tmp_path)
+            if "THROTTLEWATCH_LIMITS__OVERRIDES" in environment:
+                environment["THROTTLEWATCH_LIMITS__OVERRIDES"] = dashboard
+            mounted = {volume["target"]: volume["source"] for volume in service["volumes"]}
+            directory = mounted.get(service.get("working_dir"), tmp_path)
+            process = Process(command, tmp_path / f"{name}.log", port=ports[name], env=environment, cwd=directory)
             processes.append(stack.enter_context(process))
         for name in OURS:
             probe = services[name]["healthcheck"]["test"][-1].replace("8429", str(ports[name]))
             subprocess.run([THROTTLEWATCH[0], "-c", probe], check=True)
 
         token = services["dashboard"]["environment"]["THROTTLEWATCH_VIEWER_TOKEN"]
-        with api(f"http://127.0.0.1:{ports['dashboard']}", token) as client:
+        with api(dashboard, token) as client:
             refused = "SELECT DISTINCT client FROM rejections WHERE policy = 'login'"
             assert wait_for(lambda: rows(client, refused), "a rejection") == [["203.0.113.66"]]
             assert wait_for(lambda: rows(client, "SELECT DISTINCT store FROM heartbeats"), "a heartbeat") == [["redis"]]
+        with api(dashboard, services["dashboard"]["environment"]["THROTTLEWATCH_ADMIN_TOKEN"]) as admin:
+            block = {"action": "block", "duration": "1h", "reason": "a test"}
+            assert "never_block" in admin.post("/api/overrides", json=block | {"ip": "198.51.100.9"}).text
+            admin.post("/api/overrides", json=block | {"ip": "203.0.113.66"}).raise_for_status()
+            wait_for(lambda: admin.get("/api/overrides").json()[0]["applied_by"], "the shop to apply the block")
+        link = run("login", env=processes[2].env, cwd=processes[2].cwd).stdout
+        assert link.startswith("https://throttlewatch.example/login")
         for process in reversed(processes):
             assert process.stop() == 0
             assert token not in process.output()

@@ -1,0 +1,7 @@
+apiVersion: v2
+name: throttlewatch
+description: Throttlewatch's ingest, alerts and dashboard, on your own Kafka, ClickHouse and PostgreSQL
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+kubeVersion: ">=1.30.0-0"

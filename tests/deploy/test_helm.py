@@ -1,0 +1,56 @@
+"""The chart is checked by Helm and by a real API server. No container runs."""
+
+import json
+import re
+import subprocess
+
+import pytest
+import yaml
+
+from tests.support.kubernetes import CHART, api_server, manual_values, program, render, tool
+from tests.support.manual import page
+
+
+def test_helm_finds_no_fault(tmp_path):
+    render(tmp_path, manual_values())
+    assert "0 chart(s) failed" in tool("helm", tmp_path, "lint", "--strict", CHART, "--values", "values.yaml").stdout
+
+
+@pytest.mark.parametrize("missing", ["existingSecret", "image"])
+def test_a_missing_value_is_named(tmp_path, missing):
+    (tmp_path / "values.yaml").write_text(yaml.safe_dump({k: v for k, v in manual_values().items() if k != missing}))
+    assert f"set {missing}" in tool("helm", tmp_path, "template", CHART, "--values", "values.yaml", status=1).stderr
+
+
+def test_the_manual_s_steps_install_restricted_pods_on_a_real_api_server(tmp_path):
+    more = {
+        "extraVolumes": [{"name": "geoip", "emptyDir": {}}],
+        "extraVolumeMounts": [{"name": "geoip", "mountPath": "/geo"}],
+    }
+    objects = render(tmp_path, manual_values() | more)
+    (tmp_path / "deploy").symlink_to(CHART.parents[1])
+    secret, install, _ = re.findall(r"\$ ((?:.*\\\n)*.*)", page("kubernetes.md"))
+    environment = {
+        "PATH": f"{program('helm').rpartition('/')[0]}:/usr/bin:/bin",
+        "HOME": tmp_path,
+        "KUBECONFIG": "kubeconfig",
+    }
+    with api_server(tmp_path):
+        tool("kubectl", tmp_path, "label", "namespace", "default", "pod-security.kubernetes.io/warn=restricted")
+        subprocess.run(f"{secret} && {install}", shell=True, check=True, cwd=tmp_path, env=environment)
+        (tmp_path / "objects.json").write_text(
+            json.dumps({"apiVersion": "v1", "kind": "List", "items": [*objects.values()]})
+        )
+        strict = (
+            "--server-side --force-conflicts --dry-run=server --validate=strict --warnings-as-errors -f objects.json"
+        )
+        tool("kubectl", tmp_path, "apply", *strict.split())
+        stored = json.loads(tool("kubectl", tmp_path, "get", "deployments", "-o", "json").stdout)["items"]
+        keys = json.loads(tool("kubectl", tmp_path, "get", "secret", "throttlewatch", "-o", "json").stdout)["data"]
+    assert [each["spec"]["replicas"] for each in stored] == [2, 2, 2]
+    for each in stored:
+        [container] = each["spec"]["template"]["spec"]["containers"]
+        assert container["securityContext"]["readOnlyRootFilesystem"]
+        assert {
+            env["valueFrom"]["secretKeyRef"]["key"] for env in container["env"] if "valueFrom" in env
+        } <= keys.keys()
