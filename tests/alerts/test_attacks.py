@@ -155,3 +155,24 @@ def test_forgiving_agrees_with_a_naive_model_live_and_in_a_backtest(watch, disti
         watch.run(minute, -0.001)
     watch.run(20, beat=True)
     assert covered(watch.alerts("credential-stuffing")) == covered(watch.alert_api.backtest()) == expected
+
+
+def test_takeovers_are_the_same_live_as_in_a_backtest(watch):
+    dice = random.Random(1)
+    events = [
+        attempt(
+            ts=at(0, dice.randrange(600)), ip=f"192.0.2.{n}", target=f"user-{n}-{k}", refunded=dice.random() < n / 30
+        )
+        for n in range(20)
+        for k in range(25)
+    ]
+    watch.start("rules: {credential-stuffing: {above: 3, window: 2m}, login-after-attack: {window: 2m}}")
+    for seconds in range(50, 750, 50):
+        watch.write([event for event in events if at(0, seconds - 50) <= event.ts < at(0, seconds)])
+        watch.run(0, seconds - 0.001)
+
+    def taken(alerts):
+        return {(one.labels["target"], one.fired_at) for one in alerts if one.rule == "login-after-attack"}
+
+    assert taken(watch.alerts("login-after-attack")) == taken(watch.alert_api.backtest(at(0), at(0, 700)))
+    assert 20 < len(watch.alerts("login-after-attack")) < sum(event.refunded for event in events)

@@ -4,7 +4,7 @@ An IPv6 network of size /64 is one address here, since whoever has one of its ad
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from throttlewatch.alerts.evaluation.episodes import Breach
@@ -12,7 +12,7 @@ from throttlewatch.alerts.rules.kinds import TakeoverRule
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.alerting.logins import (
     KNOWN_FOR_MS,
-    groups_with_logins,
+    logins_amid_failures,
     track_records,
     unfamiliar_logins,
 )
@@ -54,13 +54,8 @@ def takeovers(
     logged in from there more often than they failed, until a window before. Logins that have `raised` an alert are
     not looked into again.
     """
-    known, suspects = {(episode.labels, episode.breached_until_ms) for episode in raised}, []
-    for time, login, breach in _suspects(store, rule, logins, attacks, start - rule.window, end):
-        if (breach.labels, breach.end_ms) in known:
-            yield breach
-        else:
-            suspects.append((time, login, breach))
-    if not suspects:
+    known = {one.labels for one in raised if one.breached_until_ms > start and one.fired_at_ms < end}
+    if not (suspects := list(_suspects(store, rule, logins, attacks, known, start - rule.window, end))):
         return
     callers, times = {(login["ip"], login["user_agent"]) for _, login, _ in suspects}, [one[0] for one in suspects]
     records = track_records(store, logins.origins, callers, min(times) - KNOWN_FOR_MS - HOUR_MS, max(times))
@@ -71,7 +66,13 @@ def takeovers(
 
 
 def _suspects(
-    store: EventStore, rule: TakeoverRule, logins: Selection, attacks: Sequence[Episode], start: int, end: int
+    store: EventStore,
+    rule: TakeoverRule,
+    logins: Selection,
+    attacks: Sequence[Episode],
+    known: Collection[Labels],
+    start: int,
+    end: int,
 ) -> Iterator[tuple[int, _Login, Breach]]:
     """The logins of `[start, end)` that fall under an attack, from an address that is failing on several accounts.
 
@@ -82,7 +83,8 @@ def _suspects(
         if attack.fired_at_ms < end and attack.resolves_at_ms > start:
             by_labels[attack.labels].append((attack.fired_at_ms, attack.resolves_at_ms))
     everyone = attempts_by_address(logins.origins)
-    if not by_labels or not (addresses := groups_with_logins(store, everyone, rule.above, start - rule.window, end)):
+    found = logins_amid_failures(store, everyone, rule.above, rule.window, start - 1, end) if by_labels else []
+    if not (addresses := [address for address, pairs in found if any(_labels(*pair) not in known for pair in pairs)]):
         return
     failing: dict[Group, list[tuple[int, int, int]]] = defaultdict(list)
     count = failed_accounts(rule, logins.origins, addresses)
@@ -100,7 +102,10 @@ def _suspects(
         failed = [
             (first, peak) for first, last, peak in failing[login["ip_prefix"],] if first <= latest and last >= time
         ]
-        if fired and failed:
+        if fired and failed and (labels := _labels(login["ip"], login["target"])) not in known:
             fires_at = max(time, min(fired), failed[0][0])
-            labels = (("ip", login["ip"]), ("target", login["target"]))
             yield time, login, Breach(labels, fires_at, latest + 1, fires_at, max(peak for _, peak in failed))
+
+
+def _labels(ip: str, target: str) -> Labels:
+    return ("ip", ip), ("target", target)

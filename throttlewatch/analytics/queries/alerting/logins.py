@@ -12,6 +12,8 @@ KNOWN_FOR_MS = 7 * 86_400_000
 PAIR = "sipHash64(ip, target)"
 """An address and an account. `attempts` stores it as `pair_hash`, a week of which is quick to read."""
 
+_HALVES = 5  # Enough for a live evaluation.
+
 
 def logins_of(rows: str, origins: Sequence[str], start: int, end: int) -> str:
     """A subquery of `pair` and `logged_in_at`, for each login of a `pair` that is in `rows`."""
@@ -35,13 +37,23 @@ def unfamiliar_logins(
     return [(time, dict(zip(fields, values, strict=True))) for _, time, values in grouped(store, sql)]
 
 
-def groups_with_logins(store: EventStore, selection: Selection, above: int, start: int, end: int) -> list[Group]:
-    """The groups that logged in during the range, and failed on more than `above` accounts."""
-    rows = replace(selection, of=["failures", "successes"]).rows("target, refunded", start, end)
-    sql = (
-        f"SELECT owner FROM {rows} GROUP BY owner HAVING max(refunded) AND uniqExactIf(target, NOT refunded) > {above}"
-    )
-    return [group for (group,) in grouped(store, sql)]
+def logins_amid_failures(
+    store: EventStore, selection: Selection, above: int, window: int, start: int, end: int
+) -> list[tuple[Group, list[tuple[str, str]]]]:
+    """The groups that may, in a `window` that ends in the range, fail on more accounts than `above` and than log in.
+
+    Each comes with the `(ip, target)` of its logins in the range, and has at least one.
+    """
+    half = window // 2
+    # Each window holds one of these halves whole, and so has no fewer logins than the quietest of them.
+    halves = range(start - window + half, end + 1, half)
+    logins = [f"uniqExactIf(target, refunded AND time > {last - half} AND time <= {last})" for last in halves[:_HALVES]]
+    fewest = f"least({', '.join(logins)})" if len(halves) <= _HALVES else "0"
+    rows = replace(selection, of=["failures", "successes"]).rows("ip, target, refunded", start - window, end)
+    sql = f"""
+        SELECT owner, groupUniqArrayIf((ip, target), refunded AND time >= {start}) AS pairs FROM {rows}
+        GROUP BY owner HAVING notEmpty(pairs) AND uniqExactIf(target, NOT refunded) > greatest({above}, {fewest})"""
+    return grouped(store, sql)
 
 
 def track_records(
