@@ -78,7 +78,7 @@ POLICY_FILES = [
 ]
 ENTRIES = st.builds(
     Entry,
-    time=st.integers(0, 60).map(lambda step: START + 55 + step / 4),
+    epoch_seconds=st.integers(0, 60).map(lambda step: START + 55 + step / 4),
     method=st.sampled_from(["GET", "POST", ""]),
     path=st.sampled_from(["/login", "//login/", "/items/1", "/items/2", "/free", "/search", "/login?x", ""]),
     ip=st.sampled_from([IP, "192.0.2.1", "2001:db8::1", "2001:db8::2", ""]),
@@ -96,7 +96,7 @@ def test_a_replay_gives_the_events_of_the_limiter_itself(policy_file, entries, b
     simulate([entries[start : start + batch] for start in range(0, len(entries), batch)], limits, replayed)
     with SimulatedLimiter(limits, clock=lambda: now, sink=direct, source="direct") as limiter:
         for each in entries:
-            now, more = each.time, {"query": each.query, "forwarded_for": each.forwarded_for}
+            now, more = each.epoch_seconds, {"query": each.query, "forwarded_for": each.forwarded_for}
             limiter.check(Request(each.method, each.path, each.ip, each.user or None, **more))
     assert replayed.digest() == direct.digest()
 
