@@ -1,9 +1,13 @@
 """Rules that are a query."""
 
+import threading
+
 import pytest
 
 from tests.support.alerting import at
 from throttlewatch import ThrottlewatchError
+from throttlewatch.alerts.evaluation import breaches
+from throttlewatch.analytics.engine.store import StoreUnavailable
 
 CLIENT = "client-throttles"
 BUSY_PATHS = """
@@ -41,6 +45,47 @@ def test_a_long_backlog_of_a_sql_rule_is_worked_off_in_parts(watch, monkeypatch)
         watch.run(14, seconds, beat=True)
         states += [alert.state for alert in watch.alerts("busy-path")]
     assert states == ["firing", "firing", "firing", "resolved"]
+
+
+def test_a_slow_query_holds_up_no_other_rule_and_misses_no_row_that_came_meanwhile(watch, monkeypatch):
+    watch.start(BUSY_PATHS)
+    watch.run(0, beat=True)
+    ran, released, woken, sql_values = threading.Event(), threading.Event(), threading.Event(), breaches.sql_values
+
+    def slow(*arguments):
+        if values := sql_values(*arguments):
+            ran.set()
+            assert released.wait(120)
+        return values
+
+    monkeypatch.setattr(breaches, "sql_values", slow)
+    scans = watch.service._evaluator.sql_scans
+    scans.wake = woken.set
+    watch.refuse(6, path="/a", client="other")
+    assert watch.run(1, beat=True)
+    assert ran.wait(120)
+    watch.refuse(101, path="/b")
+    watch.run(1, 10)
+    assert watch.firing() == [CLIENT]
+    released.set()
+    assert woken.wait(120)
+    scans.wake = None
+    for seconds, paths in ((15, {"/a"}), (20, {"/a", "/b"})):
+        watch.run(1, seconds)
+        assert {alert.labels["path"] for alert in watch.alerts("busy-path")} == paths
+
+
+def test_a_query_that_cannot_be_prepared_stops_no_other_rule(watch, monkeypatch):
+    def full_disk(*_):
+        raise StoreUnavailable("no room")
+
+    watch.start(BUSY_PATHS)
+    watch.run(0, beat=True)
+    monkeypatch.setattr(breaches, "sql_values", full_disk)
+    watch.refuse(101)
+    for minute in (1, 2):
+        assert not watch.run(minute, beat=True)
+    assert watch.firing() == [CLIENT, "rule-failing"]
 
 
 def test_a_failing_query_resolves_nothing_and_one_alert_says_why(watch, hook):

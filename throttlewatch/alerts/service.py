@@ -68,6 +68,7 @@ class AlertService:
     def start(self) -> None:
         """Raises `ThrottlewatchError` for a SQL rule whose query is wrong."""
         check_queries(self._store, self._evaluator.rules.rules, self._settings.rules)
+        self._evaluator.sql_scans.wake = self.wake
         self.campaign()
         jobs = [
             (self.campaign, [], CAMPAIGN_SECONDS),
@@ -97,6 +98,7 @@ class AlertService:
         if self._scheduler:
             self._scheduler.shutdown()
             self._scheduler = None
+        self._evaluator.sql_scans.close()
         self._election.resign()
         self.state.close()
 

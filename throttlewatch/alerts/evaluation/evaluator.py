@@ -5,6 +5,7 @@ import logging
 from throttlewatch.alerts.evaluation import health
 from throttlewatch.alerts.evaluation.one_pass import Evaluation, Inserts
 from throttlewatch.alerts.evaluation.progress import load_progress
+from throttlewatch.alerts.evaluation.sql_scans import SqlScans
 from throttlewatch.alerts.evaluation.surge import HourlyPeaks
 from throttlewatch.alerts.notify import outbox
 from throttlewatch.alerts.records import as_alert
@@ -37,6 +38,7 @@ class Evaluator:
         self._store, self._settings, self._monitor = store, settings, monitor
         self.is_behind = False
         """Whether late events have left more to do at once."""
+        self.sql_scans = SqlScans()
         self._catch_up_next = False
         self._seen: Inserts = set()
         self._hourly_peaks: HourlyPeaks = {}
@@ -49,12 +51,15 @@ class Evaluator:
         self.rules.refresh()
         if term is not self._term:  # Another scheduler may have led meanwhile, with other rules.
             self._term, self._seen, self._evaluated_rules = term, set(), None
+            self.sql_scans.keep_only([])
         up_to_date, self.is_behind = self._evaluated_rules is self.rules.rules, False
         if not up_to_date or len(self._hourly_peaks) > _MOST_HOURLY_PEAKS:
             self._hourly_peaks.clear()
         with term.state.reading() as db:
             progress = load_progress(db)
-            evaluation = Evaluation(self._store, term.state, self.rules.rules, progress, self._hourly_peaks, now_ms)
+            evaluation = Evaluation(
+                self._store, term.state, self.rules.rules, progress, self._hourly_peaks, self.sql_scans, now_ms
+            )
             failing_receivers = outbox.failing_receivers(db, now_ms)
         found, is_proven = (self._monitor.faults(), self._monitor.is_proven) if self._monitor else ([], True)
         faults = health.of_pipeline(found, is_proven)

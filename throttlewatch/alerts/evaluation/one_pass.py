@@ -14,6 +14,7 @@ from throttlewatch.alerts.evaluation.backlog import Ranges
 from throttlewatch.alerts.evaluation.breaches import Scanner, floor
 from throttlewatch.alerts.evaluation.episodes import Breach, fold, merge_ranges
 from throttlewatch.alerts.evaluation.progress import Progress, RuleProgress, save_progress
+from throttlewatch.alerts.evaluation.sql_scans import SqlScans
 from throttlewatch.alerts.evaluation.surge import HourlyPeaks
 from throttlewatch.alerts.rules.kinds import (
     DataRule,
@@ -53,11 +54,13 @@ class Evaluation:
         rules: Sequence[Rule],
         progress: Progress,
         hourly_peaks: HourlyPeaks,
+        sql_scans: SqlScans,
         now_ms: int,
     ) -> None:
         self._store, self._state, self._rules, self._progress, self._now_ms = store, state, rules, progress, now_ms
         self._data_rules = [rule for rule in rules if not isinstance(rule, HealthRule)]
-        self._hourly_peaks, self.is_behind = hourly_peaks, False
+        self._hourly_peaks, self._sql_scans, self.is_behind = hourly_peaks, sql_scans, False
+        sql_scans.keep_only(rules)
         progress.rules = {
             rule.name: progress.rules.get(rule.name) or RuleProgress(now_ms, progress.evaluated_at_ms or 0)
             for rule in rules
@@ -108,7 +111,9 @@ class Evaluation:
             affected = [(row["first"], row["last"] + rule.reach + 1) for row in fresh if row["kind"] in rule.tables]
             own = progress.rules[rule.name]
             affected = [(max(start, own.added_at_ms), min(end, now_ms + 1)) for start, end in affected]
-            own.backlog = merge_ranges(own.backlog + [(start, end) for start, end in affected if start < end])
+            affected = [(start, end) for start, end in affected if start < end]
+            own.backlog = merge_ranges(own.backlog + affected)
+            self._sql_scans.note_arrivals(rule, affected)
         progress.stored_until_ms, progress.evaluated_at_ms = store_now_ms, now_ms
         return found
 
@@ -127,21 +132,29 @@ class Evaluation:
         wanted = {rule.name: self._wanted(rule, watermarks) for rule in self._data_rules}
         since_ms = self._limit_backlog(wanted, catch_up)
         ranges = {rule.name: backlog.split(rule, wanted[rule.name], since_ms, self._rules) for rule in self._data_rules}
-        self._load_around({name: due for name, (due, _) in ranges.items()})
         scanner = Scanner(self._store, ["live"], self._rules, self._episodes, hourly_peaks=self._hourly_peaks)
-        errors: dict[str, str] = {}
+        for rule in self._data_rules:
+            if isinstance(rule, SqlRule):
+                self._sql_scans.start(scanner, rule, self._until(rule, watermarks), *ranges[rule.name])
+        scans = self._sql_scans.take_finished()
+        self._load_around({name: scans[name].due if name in scans else due for name, (due, _) in ranges.items()})
+        errors = self._sql_scans.standing_errors()
         tasks: dict[str, Future[bool]] = {}
 
         def evaluate(rule: DataRule) -> bool:
             if not all(tasks[name].result() for name in rule.needs if name in tasks):
                 return False
             try:
-                due, later = ranges[rule.name]
-                is_whole = up_to_date and not (later and due and later[-1][1] >= due[0][0])
-                self._evaluate_rule(replace(scanner, up_to_date=is_whole), rule, due, later, watermarks)
-            except StoreUnavailable:
-                raise
+                if not isinstance(rule, SqlRule):
+                    due, later = ranges[rule.name]
+                    is_whole = up_to_date and not (later and due and later[-1][1] >= due[0][0])
+                    self._evaluate_rule(replace(scanner, up_to_date=is_whole), rule, due, later, watermarks)
+                elif scan := scans.get(rule.name):
+                    self._take_in(rule, scan.breaches.result(), scan.until, scan.later, watermarks)
             except Exception as error:  # One rule must not stop the others.
+                # A SQL rule needs more than they do, such as room on the disk.
+                if isinstance(error, StoreUnavailable) and not isinstance(rule, SqlRule):
+                    raise
                 log.warning(
                     "the rule %s failed: %s", rule.name, error, exc_info=not isinstance(error, ThrottlewatchError)
                 )
@@ -193,23 +206,27 @@ class Evaluation:
     def _evaluate_rule(
         self, scanner: Scanner, rule: DataRule, ranges: Ranges, later: Ranges, watermarks: sources.Watermarks
     ) -> None:
-        progress, now_ms = self._progress.rules[rule.name], self._now_ms
-
         def complete_until(labels: Labels) -> int:
             return watermarks.complete_until(dict(labels).get("service"))
 
         breaches = [one for start, end in ranges for one in scanner.breaches(rule, start, end - 1, complete_until)]
         if isinstance(rule, WindowRule) and rule.unless:
             breaches = self._still_uncovered(scanner, rule, ranges, breaches)
+        started = self._take_in(rule, breaches, self._until(rule, watermarks), later, watermarks)
+        if started and not isinstance(rule, SqlRule):
+            with suppress(StoreError):  # An alert without its details is better than none.
+                scanner.describe(rule, started)
+
+    def _take_in(
+        self, rule: DataRule, breaches: list[Breach], until: int, later: Ranges, watermarks: sources.Watermarks
+    ) -> list[Episode]:
+        """Move the rule's alerts and its progress on. Returns the alerts that began."""
+        progress, now_ms = self._progress.rules[rule.name], self._now_ms
         episodes = self._episodes[rule.name]
         started = fold(rule, episodes, breaches)
         episodes += started
         for episode in started:
             episode.late = now_ms - episode.fired_at_ms > LATE_AFTER_MS
-        if started and not isinstance(rule, SqlRule):
-            with suppress(StoreError):  # An alert without its details is better than none.
-                scanner.describe(rule, started)
-        until = self._until(rule, watermarks)
         self._resolve(episodes, watermarks, now_ms if isinstance(rule, RatioRule) else until, later)
         firing = {episode.labels for episode in episodes if not episode.resolved}
         progress.evaluated_until_ms, progress.backlog = until, later
@@ -218,8 +235,9 @@ class Evaluation:
             for one in breaches
             if one.fires_at_ms is None
             and one.labels not in firing
-            and one.end_ms == floor(complete_until(one.labels), MINUTE_MS)
+            and one.end_ms == floor(watermarks.complete_until(dict(one.labels).get("service")), MINUTE_MS)
         ]
+        return started
 
     def _still_uncovered(
         self, scanner: Scanner, rule: WindowRule, ranges: Ranges, breaches: list[Breach]

@@ -17,6 +17,7 @@ from throttlewatch.analytics.queries.alerting.selection import (
 from throttlewatch.analytics.user_sql.guard import TABLES, QueryRefused, check_query, run_query
 
 MAX_SQL_ROWS = 100_000
+MAX_SQL_SECONDS = 10
 _MINUTE = "intDiv(toUnixTimestamp64Milli(ts), 60000) * 60000"
 _SPAN_MS = 2**38  # Over eight years.
 _TOP_FIELDS = ("client", "ip", "target", "endpoint", "service", "policy", "country", "asn")
@@ -54,7 +55,7 @@ def sql_values(
         raise QueryRefused(f"write {named[1]} without the database's name, so that it holds only the window's rows")
     windowed = f"WITH {tables}, traffic AS (SELECT * FROM snapshots WHERE policy = '*') SELECT * FROM ({canonical})"
     result = run_query(
-        store, windowed, max_rows=MAX_SQL_ROWS, max_bytes=len(windowed.encode()), seconds=10, queued=False
+        store, windowed, max_rows=MAX_SQL_ROWS, max_bytes=len(windowed.encode()), seconds=MAX_SQL_SECONDS, queued=False
     )
     if "value" not in result.columns:
         raise QueryRefused("the query has no column named `value`")
