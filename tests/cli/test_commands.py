@@ -14,6 +14,7 @@ from tests.support.commands import invoke
 from tests.support.events import rejection
 from tests.support.pipeline import api, run
 from tests.support.services import THROTTLEWATCH, Process, free_port, wait_for
+from throttlewatch.analytics.user_sql.allow_list import ONLY_READING
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.cli.main import COMMANDS
 from throttlewatch.events import encode_lines
@@ -106,7 +107,7 @@ def test_sql_keeps_hostile_text_as_text_in_each_format(tmp_path):
     assert list(csv.reader(io.StringIO(output("csv")))) == [["client", "n"], [f"'{client}", "1"]]
     assert output("table").splitlines()[2] == r"=cmd|\x1b[2J\n  1"
     refusal = invoke("sql", "DROP TABLE rejections", "--data", tmp_path)
-    assert (refusal.exit_code, refusal.stdout, refusal.stderr) == (1, "", "Error: only a SELECT query is allowed\n")
+    assert (refusal.exit_code, refusal.stdout, refusal.stderr) == (1, "", f"Error: {ONLY_READING}\n")
 
 
 def test_serve_with_no_settings_makes_tokens_and_shares_its_store(tmp_path):

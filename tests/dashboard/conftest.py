@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 from fastapi.testclient import TestClient
 
+from tests.support.browser import chromium
 from tests.support.events import NOON
 from throttlewatch.alerts.api import AlertApi
 from throttlewatch.alerts.service import AlertService
@@ -11,6 +12,12 @@ from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.server.dashboard_app import create_dashboard_app
 from throttlewatch.server.people.tokens import Tokens
 from throttlewatch.server.settings import Settings
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture

@@ -8,18 +8,12 @@ import uvicorn
 from playwright.sync_api import expect
 
 from tests.support.attack import at, attack
-from tests.support.browser import PHONE, chromium, settled, visit
+from tests.support.browser import PHONE, settled, visit
 from tests.support.events import rejection
 from tests.support.services import wait_for
 from throttlewatch.server.people.credentials import login_url
 
 expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture

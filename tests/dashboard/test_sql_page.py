@@ -7,19 +7,13 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.attack import at
-from tests.support.browser import PHONE, chromium, settled, visit
+from tests.support.browser import PHONE, settled, visit
 from tests.support.events import rejection
 from tests.support.queries import UNINTERRUPTIBLE, busy_sandbox, ended
 from tests.support.services import wait_for
 from throttlewatch.server.wiring import listen, serving, url_of
 
 expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture
