@@ -68,7 +68,10 @@ _json = json.JSONEncoder(separators=(",", ":")).encode
 NOW = "2026-03-02T00:00:00.123456789Z"
 FORMS = {
     "JSON": (lambda line: _json(dict(zip(JSON_KEYS, _parts(line).groups(), strict=True))) + "\n", _json(JSON_KEYS)),
-    "Docker": (lambda line: _json({"log": line, "stream": "stdout", "time": NOW}) + "\n", _json({"log": COMBINED})),
+    "Docker": (
+        lambda line: _json({"log": line, "stream": "stdout", "time": NOW}) + "\n",
+        _json({"log": COMBINED.replace('"', '\\"')}),
+    ),
     "CRI": (lambda line: f"{NOW} stdout F {line}", f"%^ %^ %^ {COMBINED}"),
     "syslog": (lambda line: f"Mar 12 00:00:00 web1 nginx: {line}", f"%^ %^ %^ %^ %^ {COMBINED}"),
 }
@@ -100,6 +103,7 @@ def _unequal(count: int, steepness: float) -> list[float]:
 
 def measure(*command: object) -> tuple[float, float]:
     """Seconds and peak megabytes."""
+    os.sync()  # Or our first flush would wait for the log that was just generated.
     started = time.perf_counter()
     with subprocess.Popen([str(part) for part in command], stdin=subprocess.DEVNULL, stdout=sys.stderr) as process:
         _, status, usage = os.wait4(process.pid, 0)

@@ -29,7 +29,9 @@ def _identify(parent: Piece, text: str) -> str:
 
 
 def marks_of(lines: Sequence[str]) -> str:
-    return struct.pack(f">{len(lines)}H", *[crc32(line.encode()) & 0xFFFF for line in lines]).hex()
+    """The low 16 bits of each line's CRC-32, in hexadecimal."""
+    checksums = struct.pack(f">{len(lines)}I", *map(crc32, map(str.encode, lines)))
+    return memoryview(checksums).cast("H")[1::2].hex()
 
 
 def _distinct(marks: str) -> set[str]:

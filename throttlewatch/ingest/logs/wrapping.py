@@ -50,7 +50,8 @@ _FRAMES = (
     r"[\w.-]++ ++\| ",  # docker compose logs
     r"\[pod/\S++ ",  # kubectl logs --prefix
 )
-_frame = re.compile(rf"[\0\ufeff ]*+(?:{'|'.join(_FRAMES)})", re.ASCII).match
+_BARE = r'\d{1,3}+\.|\{"(?!log")'  # How most lines with no wrapping begin, which is quick to see.
+_frame = re.compile(rf"(?!{_BARE})[\0\ufeff ]*+(?:{'|'.join(_FRAMES)})", re.ASCII).match
 _repeated = re.compile(
     r" ?(?:message repeated (\d{1,18}) times: \[ ?(.*)\]|last message repeated (\d{1,18}) times?)\s*$"
 )

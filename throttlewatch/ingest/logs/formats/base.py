@@ -4,13 +4,14 @@ import codecs
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast
 from urllib.parse import unquote
 
 from throttlewatch.ingest.logs.entries import Record
 from throttlewatch.ingest.logs.times import TimeParser
 
 _ESCAPES = re.compile(r'(?:\\x[0-9A-Fa-f]{2}|\\["\\bnrtv])+')
+_plain_request_line = re.compile(r"([A-Z]++) (/[^ ?%#\\]*+)(?:\?([^ #]*+))?+(?: HTTP/[\d.]++)?+").fullmatch
 # A target in absolute form loses its scheme, credentials and host.
 _request_line = re.compile(
     r"([A-Za-z][\w-]*+) ++(?:[A-Za-z]++://[^/?# ]*+|(?=/|\*(?: |$)))([^?#]*+)(?:\?([^ #]*+))?"
@@ -56,6 +57,8 @@ def _unescaped(escapes: re.Match[str]) -> str:
 
 def request_parts(request_line: str) -> tuple[str, str, str]:
     """The method, the decoded path and the query. All are empty for a request line that is malformed."""
+    if plain := _plain_request_line(request_line):
+        return cast(tuple[str, str, str], plain.groups(""))
     match = _request_line(request_line)
     if not match:
         return "", "", ""

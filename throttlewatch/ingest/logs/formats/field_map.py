@@ -84,7 +84,7 @@ class FieldMap:
         method, path, query = request_parts(values.request or f"{values.method or 'GET'} {values.path}")
         ip, forwarded_for, status, verdict = (
             given(values.ip),
-            given(values.forwarded_for),
+            given(values.forwarded_for) if values.forwarded_for else "",
             values.status,
             values.refused,
         )
@@ -100,10 +100,10 @@ class FieldMap:
             ip,
             "" if values.user is None or status == 401 else given(str(values.user)),
             status,
-            query or given(values.query),
+            given(values.query) if values.query and not query else query,
             given(values.user_agent),
             forwarded_for,
-            given(values.policy),
+            given(values.policy) if values.policy else "",
             refused,
             True,
             "" if values.request_id is None else given(str(values.request_id)),
