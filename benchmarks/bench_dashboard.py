@@ -23,7 +23,7 @@ from benchmarks.corpus import END, cached, settle
 from benchmarks.table import Row
 from throttlewatch.alerts.api import AlertApi
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.queries.pages.offenders import NOT_BY_GLOBAL_LIMIT
+from throttlewatch.analytics.queries.pages.ranking import NOT_BY_GLOBAL_LIMIT
 from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, NETWORK, during
 from throttlewatch.server.dashboard_app import create_dashboard_app
 from throttlewatch.server.people.tokens import Tokens

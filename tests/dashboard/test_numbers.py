@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.corpus import END, fill
-from throttlewatch.analytics.queries.pages import coverage, offenders, traffic
+from throttlewatch.analytics.queries.pages import coverage, ranking, traffic
 from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, Scope
 
 FILTERS = [{}, {"service": "shop"}, {"policy": "api"}, {"endpoint": "/login"}, {"service": "api", "policy": "reports"}]
@@ -105,7 +105,7 @@ def test_long_ranges_read_the_rollups(store, monkeypatch, filters):
     monkeypatch.setattr(store, "records", lambda *query: asked.append(query) or records(*query))
     for question in (
         traffic.totals,
-        traffic.throttled_clients,
+        ranking.throttled_clients,
         traffic.timeline,
         traffic.waits,
         traffic.choices,
@@ -114,8 +114,8 @@ def test_long_ranges_read_the_rollups(store, monkeypatch, filters):
         question(store, scope)
     traffic.breakdown(store, scope, "policy", 10)
     for by in ("client", "ip", "network"):
-        offenders.top(store, scope, by, 10)
-    offenders.top_of_each(store, scope, ["ip", "network"], 10)
+        ranking.top(store, scope, by, 10)
+    ranking.top_of_each(store, scope, ["ip", "network"], 10)
     assert len(asked) > 10
     for sql, parameters, _ in asked:
         plan = "\n".join(line for (line,) in store.query(f"EXPLAIN {sql}", parameters))

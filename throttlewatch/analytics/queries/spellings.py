@@ -3,6 +3,7 @@
 from typing import Any
 
 from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.analytics.queries.pages.narrowing import by_addresses, can_narrow
 from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, Scope
 
 _LISTED = 10
@@ -19,6 +20,10 @@ def other_spellings(store: EventStore, scope: Scope) -> list[dict[str, Any]]:
     if "client" not in scope.filters:
         return []
     alike = f"client != {{client:String}} AND {folded_sql('client')} = {folded_sql('{client:String}')}"
+    if can_narrow(store, scope):
+        # Folding is slow, and of a name in ASCII it only changes the case and trims the ends.
+        likely = f"(NOT isValidASCII(client) OR positionCaseInsensitive(client, {folded_sql('{client:String}')}) > 0)"
+        alike = by_addresses(store, scope, f"{likely} AND {alike}", whole=False).sql
     anyone = scope.only(*(name for name in scope.filters if name != "client"))
     rows = anyone.rollup("rejections", "client", "count() AS part", grain=DAY_SECONDS, also=alike)
     sql = f"SELECT client AS name, sum(part) AS events FROM {rows} GROUP BY name ORDER BY events DESC, name"

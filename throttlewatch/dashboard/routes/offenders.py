@@ -6,8 +6,8 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.queries.pages import offenders
-from throttlewatch.analytics.queries.pages.offenders import Caller
+from throttlewatch.analytics.queries.pages import offenders, ranking
+from throttlewatch.analytics.queries.pages.ranking import Caller
 from throttlewatch.analytics.queries.pages.scope import utc_datetime
 from throttlewatch.analytics.queries.spellings import other_spellings
 from throttlewatch.analytics.user_sql.export import to_csv
@@ -29,19 +29,18 @@ def offender(request: Request, view: CurrentView) -> Response:
 
 @panel(router, "offenders")
 def top(view: CurrentView, store: CurrentStore, by: Caller = "client", limit: Limit = DEFAULT_LIMIT) -> dict[str, Any]:
-    return offenders.top(store, view.scope, by, limit)
+    return ranking.top(store, view.scope, by, limit)
 
 
 @panel(router, "addresses")
 def addresses(view: CurrentView, store: CurrentStore, limit: Limit = DEFAULT_LIMIT) -> dict[str, Any]:
-    found = offenders.top_of_each(store, view.scope, ["ip", "network"], limit)
+    found = ranking.top_of_each(store, view.scope, ["ip", "network"], limit)
     return {"ip": found["ip"], "network": found["network"]}
 
 
 @panel(router, "profile")
 def profile(view: CurrentView, store: CurrentStore) -> dict[str, Any]:
-    facts = offenders.profile(store, view.scope) | offenders.retry_behaviour(store, view.scope)
-    return facts | {"other_spellings": other_spellings(store, view.scope)}
+    return offenders.profile(store, view.scope) | {"other_spellings": other_spellings(store, view.scope)}
 
 
 @panel(router, "facet")
@@ -68,12 +67,12 @@ def deny_list_file(
 
 @router.get("/api/offenders.csv")
 def as_csv(view: CurrentView, store: CurrentStore, by: Caller = "client", limit: Limit = DEFAULT_LIMIT) -> Response:
-    rows = offenders.top(store, view.scope, by, limit, trends=False)["rows"]
+    rows = ranking.top(store, view.scope, by, limit, trends=False)["rows"]
     cells = ((row["name"], row["rejections"], row["log_only"]) for row in rows)
     return download(to_csv([by, "rejections", "log_only"], cells), "offenders.csv", "text/csv")
 
 
 def _deny_list(request: Request, view: View, store: EventStore, by: Caller, limit: int) -> DenyList:
-    names = [row["name"] for row in offenders.top(store, view.scope, by, limit, trends=False)["rows"]]
+    names = [row["name"] for row in ranking.top(store, view.scope, by, limit, trends=False)["rows"]]
     behind = offenders.addresses_of(store, view.scope, by, names) if names else []
     return build_deny_list(behind, request.app.state.settings.never_block, whole_networks=by == "network")

@@ -8,7 +8,7 @@ from fastapi import APIRouter
 
 from throttlewatch.alerts.records import Alert
 from throttlewatch.alerts.rules.kinds import RatioRule
-from throttlewatch.analytics.queries.pages import coverage, traffic
+from throttlewatch.analytics.queries.pages import coverage, ranking, traffic
 from throttlewatch.analytics.queries.pages.scope import TRAFFIC_FILTERS, Scope, utc_datetime
 from throttlewatch.analytics.writing.pipeline_health import read_health
 from throttlewatch.dashboard.routes.alerts import alerts_in
@@ -28,7 +28,7 @@ def summary(view: CurrentView, store: CurrentStore, alert_api: CurrentAlertApi) 
     def period(scope: Scope) -> dict[str, Any]:
         alerts = alerts_in(alert_api, scope)
         return traffic.totals(store, scope) | {
-            "clients": traffic.throttled_clients(store, scope),
+            "clients": ranking.throttled_clients(store, scope),
             "alerts": len(alerts),
             "alerts_still_firing": sum(alert.state == "firing" and not alert.history for alert in alerts),
             "alerts_in_history": sum(alert.history for alert in alerts),

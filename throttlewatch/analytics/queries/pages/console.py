@@ -4,7 +4,7 @@ from collections.abc import Collection
 from textwrap import dedent
 
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.queries.pages.offenders import NOT_BY_GLOBAL_LIMIT
+from throttlewatch.analytics.queries.pages.ranking import NOT_BY_GLOBAL_LIMIT
 from throttlewatch.analytics.queries.pages.scope import Scope, during
 
 _EXAMPLES = {

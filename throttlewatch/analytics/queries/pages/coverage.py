@@ -4,19 +4,22 @@ from typing import Any
 
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.health import DROP_COLUMNS, HEARTBEAT_WAIT_SECONDS
-from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, MINUTE_SECONDS, Scope, during
+from throttlewatch.analytics.queries.pages.narrowing import narrow
+from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, HOUR_SECONDS, MINUTE_SECONDS, Scope, during
 from throttlewatch.analytics.writing.probes import TRANSIENT_TABLES
 
 _LAG_MS = "dateDiff('millisecond', ts, stored_at)"
+_END_OF_TIME_SECONDS = 2**32 - 1
 
 
 def extent(store: EventStore, scope: Scope) -> tuple[int, int] | None:
     """The seconds of the oldest and the newest row under the scope's filters, whatever its range."""
-    where = " AND ".join(["true", *scope.conditions])
-    spans = [
-        scope.query(store, f"SELECT min(ts) AS first, max(ts) AS last, count() AS rows FROM {table} WHERE {where}")[0]
-        for table in _tables(scope)
-    ]
+    spans = []
+    for table, ever in _tables(store, Scope(0, _END_OF_TIME_SECONDS, scope.filters)).items():
+        where = " AND ".join(["true", *ever.conditions])
+        spans += ever.query(
+            store, f"SELECT min(ts) AS first, max(ts) AS last, count() AS rows FROM {table} WHERE {where}"
+        )
     times = [int(span[end].timestamp()) for span in spans if span["rows"] for end in ("first", "last")]
     return (min(times), max(times)) if times else None
 
@@ -24,12 +27,15 @@ def extent(store: EventStore, scope: Scope) -> tuple[int, int] | None:
 def origins(store: EventStore, scope: Scope) -> set[str]:
     """Where the rows in the scope came from. Empty if there are none."""
     sums = {"rejections": "count()", "attempts": "count()", "snapshots": "sum(rejected)"}
-    parts = [f"SELECT origin FROM {scope.rollup(table, 'origin', sums[table])}" for table in _tables(scope)]
+    parts = []
+    for table, its in _tables(store, scope).items():
+        grain = DAY_SECONDS if its.by_address else HOUR_SECONDS
+        parts.append(f"SELECT origin FROM {its.rollup(table, 'origin', sums[table], grain=grain)}")
     return {row["origin"] for row in scope.query(store, " UNION ALL ".join(parts))}
 
 
-def _tables(scope: Scope) -> list[str]:
-    return ["rejections", "snapshots"] if scope.has_traffic else ["rejections", "attempts"]
+def _tables(store: EventStore, scope: Scope) -> dict[str, Scope]:
+    return {"rejections": narrow(store, scope), "snapshots" if scope.has_traffic else "attempts": scope}
 
 
 def source_trouble(store: EventStore, scope: Scope, now: float) -> dict[str, int]:

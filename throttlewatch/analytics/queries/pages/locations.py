@@ -3,7 +3,8 @@
 from typing import Any
 
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.queries.pages.scope import Scope
+from throttlewatch.analytics.queries.pages.narrowing import narrow
+from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, Scope
 
 
 def top_locations(store: EventStore, scope: Scope, limit: int) -> dict[str, Any]:
@@ -14,16 +15,19 @@ def top_locations(store: EventStore, scope: Scope, limit: int) -> dict[str, Any]
     found: dict[str, Any] = {field: {"count": 0, "rows": []} for field in ("country", "asn")}
     if not store.geoip_files:
         return found
-    located = f"{scope.where} AND (country != '' OR asn != 0) GROUP BY country, asn"
+    located = "(country != '' OR asn != 0)"
+    refused = narrow(store, scope).rollup(
+        "rejections", "country, asn, as_name", "count() AS events", grain=DAY_SECONDS, also=f"enforced AND {located}"
+    )
     rows = scope.query(
         store,
         f"""
         SELECT place.1 AS field, place.2 AS name, max(place.3) AS owner, sum(refused) AS rejections,
             sum(failed) AS failed_logins, count() OVER (PARTITION BY field) AS names
         FROM (
-            SELECT country, asn, any(as_name) AS holder, countIf(enforced) AS refused, 0 AS failed
-            FROM rejections WHERE {located}
-            UNION ALL SELECT country, asn, any(as_name), 0, countIf(NOT refunded) FROM attempts WHERE {located})
+            SELECT country, asn, as_name AS holder, events AS refused, 0 AS failed FROM {refused}
+            UNION ALL SELECT country, asn, any(as_name), 0, countIf(NOT refunded)
+            FROM attempts WHERE {scope.where} AND {located} GROUP BY country, asn)
         ARRAY JOIN [('country', toString(country), ''), ('asn', toString(asn), toString(holder))] AS place
         WHERE place.2 NOT IN ('', '0') AND refused + failed > 0
         GROUP BY field, name ORDER BY rejections + failed_logins DESC, name LIMIT {limit:d} BY field""",

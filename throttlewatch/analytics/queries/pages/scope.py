@@ -1,14 +1,15 @@
 """What a page is looking at, and the SQL that selects it, from the rollups where they can answer."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any, Self
+from typing import Any
 
 from clickhouse_connect.driver.binding import format_str
 
 from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.analytics.queries.pages.sharing import shared
 from throttlewatch.events import ALL_POLICIES
 
 MINUTE_SECONDS, HOUR_SECONDS, DAY_SECONDS = 60, 3600, 86_400
@@ -17,17 +18,32 @@ LONGEST_QUERY_SECONDS = 60
 NETWORK = "IPv6CIDRToRange(toIPv6OrDefault(ip), if(ip LIKE '%.%', 120, 48)).1"
 """The first address of a row's /24 or /48, or `::` where `ip` is no address."""
 
-_SEARCHED = ("client", "ip", "user", "target", "path", "user_agent", "request_id", "trace_id")
-_CONDITIONS = {
-    **{name: f"{name} = {{{name}:String}}" for name in ("service", "policy", "endpoint", "client", "ip", "target")},
-    "network": NETWORK + " = toIPv6OrNull(substringIndex({network:String}, '/', 1))",
+
+def any_of(conditions: Iterable[str]) -> str:
+    return f"({' OR '.join(conditions)})"
+
+
+_CALLER_NAMES, _IDS = ("client", "ip", "user", "target"), ("request_id", "trace_id")
+SEARCHES = {
+    "q": {
+        column: f"positionCaseInsensitiveUTF8({column}, {{q:String}}) > 0"
+        for column in (*_CALLER_NAMES, "path", "user_agent", *_IDS)
+    },
+    "exact": {column: f"lowerUTF8({column}) = lowerUTF8({{exact:String}})" for column in _CALLER_NAMES}
+    | {column: f"{column} = {{exact:String}}" for column in _IDS},
+}
+"""The filters that any of several columns may satisfy, with the test of each column."""
+
+CONDITIONS = {
+    **{name: f"{name} = {{{name}:String}}" for name in ("service", "policy", "endpoint", *_CALLER_NAMES, "request_id")},
+    "network": NETWORK + " = toIPv6OrDefault(substringIndex({network:String}, '/', 1))",
     "country": "country = {country:String}",
     "asn": "asn = toUInt32({asn:String})",
     "label": "labels[substringIndex({label:String}, '=', 1)] = extract({label:String}, '(?s)=(.*)')",
     "mode": "enforced = ({mode:String} = 'enforced')",
-    "q": f"positionCaseInsensitiveUTF8(concatWithSeparator('\\n', {', '.join(_SEARCHED)}), {{q:String}}) > 0",
+    **{name: any_of(tests.values()) for name, tests in SEARCHES.items()},
 }
-FILTERS = tuple(_CONDITIONS)
+FILTERS = tuple(CONDITIONS)
 TRAFFIC_FILTERS = ("service", "policy", "endpoint")
 """The filters that snapshots can answer. The others apply to rejections and attempts."""
 
@@ -44,6 +60,10 @@ _STEPS = (
     12 * HOUR_SECONDS,
     DAY_SECONDS,
 )
+_SETTINGS = {
+    "max_execution_time": LONGEST_QUERY_SECONDS,
+    "optimize_time_filter_with_preimage": 0,  # It would turn a condition on the month into one that no rollup has.
+}
 _ROLLUP_TIME = {HOUR_SECONDS: "toStartOfHour(ts)", DAY_SECONDS: "toStartOfDay(ts)"}
 
 
@@ -51,8 +71,12 @@ def utc_datetime(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 
 
+def moment(seconds: int) -> str:
+    return f"'{utc_datetime(seconds):%F %T}'"
+
+
 def during(start: int, end: int, time: str = "ts") -> str:
-    return f"{time} >= '{utc_datetime(start):%F %T}' AND {time} < '{utc_datetime(end):%F %T}'"
+    return f"{time} >= {moment(start)} AND {time} < {moment(end)}"
 
 
 @dataclass(frozen=True)
@@ -62,18 +86,24 @@ class Scope:
     start: int
     end: int
     filters: Mapping[str, str] = field(default_factory=dict)
+    rewritten: Mapping[str, str] = field(default_factory=dict)
+    """Quicker conditions for some of the filters, from `narrowing.narrow`."""
+    by_address: bool = False
+    """Whether one of those lists the addresses."""
+    by_hour: bool = False
+    """Whether an hourly rollup can answer them all."""
 
     @property
-    def previous(self) -> Self:
-        return replace(self, start=2 * self.start - self.end, end=self.start)
+    def previous(self) -> "Scope":
+        return Scope(2 * self.start - self.end, self.start, self.filters)
 
     @property
     def has_traffic(self) -> bool:
         """Whether snapshots can say how many requests there were."""
         return all(name in TRAFFIC_FILTERS for name in self.filters)
 
-    def only(self, *names: str) -> Self:
-        return replace(self, filters={name: value for name, value in self.filters.items() if name in names})
+    def only(self, *names: str) -> "Scope":
+        return Scope(self.start, self.end, {name: value for name, value in self.filters.items() if name in names})
 
     def step(self, most_buckets: int) -> int:
         """The shortest round interval that cuts the range into no more than `most_buckets`."""
@@ -88,7 +118,12 @@ class Scope:
 
     @property
     def conditions(self) -> list[str]:
-        return [_CONDITIONS[name] for name in self.filters]
+        return [self.rewritten.get(name, CONDITIONS[name]) for name in self.filters]
+
+    @property
+    def months(self) -> str:
+        """The condition for the whole months that the range touches, as the monthly rollup spells it."""
+        return f"toYYYYMM(ts) BETWEEN {utc_datetime(self.start):%Y%m} AND {utc_datetime(self.end - 1):%Y%m}"
 
     @property
     def where(self) -> str:
@@ -105,7 +140,12 @@ class Scope:
         return text.replace("\r", "\\r")  # An editor would make it a line feed.
 
     def query(self, store: EventStore, sql: str, **parameters: Any) -> list[dict[str, Any]]:
-        return store.records(sql, {**self.filters, **parameters}, {"max_execution_time": LONGEST_QUERY_SECONDS})
+        # Given parameters and no placeholder, the driver would take each % for one.
+        parameters = {name: value for name, value in {**self.filters, **parameters}.items() if f"{{{name}:" in sql}
+        settings = dict(_SETTINGS)
+        if self.end - self.start <= HOUR_SECONDS and self.start % HOUR_SECONDS:
+            settings["optimize_use_projections"] = 0  # None has a part of an hour, and weighing them takes time.
+        return shared((store, sql, repr(parameters)), lambda: store.records(sql, parameters, settings))
 
     def rollup(
         self,

@@ -1,33 +1,35 @@
 """Rejections or login attempts one by one, newest first."""
 
 import re
+from dataclasses import replace
 from typing import Any, Literal
 
 from throttlewatch import ThrottlewatchError
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.queries.pages.scope import Scope
+from throttlewatch.analytics.queries.pages.narrowing import narrow
+from throttlewatch.analytics.queries.pages.scope import HOUR_SECONDS, Scope
 
 Table = Literal["rejections", "attempts"]
 
 _COLUMNS_FOR_SQL = {
-    "rejections": "ts, service, policy, enforced, method, path, client, ip, status, retry_after",
+    "rejections": "ts, service, policy, enforced, method, path, client, ip, user, status, retry_after, request_id",
     "attempts": "ts, service, policy, target, refunded, client, ip, user_agent",
 }
 
 
 def page(store: EventStore, scope: Scope, limit: int, before: str = "", table: Table = "rejections") -> dict[str, Any]:
     """`older` is the `before` of the next page, or None. Events that arrive meanwhile do not shift the pages."""
-    older, cursor = "true", {}
+    older, cursor, newest_ms = "true", {}, scope.end * 1000 - 1
     if before:
         if not (parts := re.fullmatch(r"([0-9]{1,13})\.([0-9]{1,19})\.(.+)", before, re.DOTALL)):
             raise ThrottlewatchError("`before` must be the `older` of an earlier answer")
-        time = f"fromUnixTimestamp64Milli(toInt64({parts[1]}), 'UTC')"
+        time, newest_ms = _time(int(parts[1])), min(newest_ms, int(parts[1]))
         older = f"ts <= {time} AND (ts, source, seq) < ({time}, {{source:String}}, {parts[2]})"
         cursor = {"source": parts[3]}
+    where = _where_newest(store, scope, limit + 1, newest_ms) if table == "rejections" else scope.where
     rows = scope.query(
         store,
-        f"SELECT * FROM {table} WHERE {scope.where} AND {older} "
-        f"ORDER BY ts DESC, source DESC, seq DESC LIMIT {limit + 1:d}",
+        f"SELECT * FROM {table} WHERE {where} AND {older} ORDER BY ts DESC, source DESC, seq DESC LIMIT {limit + 1:d}",
         **cursor,
     )
     last = rows[limit - 1] if len(rows) > limit else None
@@ -39,6 +41,37 @@ def page(store: EventStore, scope: Scope, limit: int, before: str = "", table: T
             f"SELECT {_COLUMNS_FOR_SQL[table]}\nFROM {table}\nWHERE {scope.where}\nORDER BY ts DESC"
         ),
     }
+
+
+def _where_newest(store: EventStore, scope: Scope, rows: int, newest_ms: int) -> str:
+    """The scope's condition, kept to the times at which its newest `rows` up to `newest_ms` can be.
+
+    Only the table has every column, and without this a rare caller or text is looked for all through the range.
+    """
+    scope = narrow(store, scope)
+    if scope.by_address:
+        found = scope.query(
+            store,
+            f"SELECT toUnixTimestamp64Milli(ts) AS ms FROM rejections WHERE {scope.where} AND ts < {_time(newest_ms)} "
+            f"ORDER BY ts DESC LIMIT {rows:d} SETTINGS optimize_read_in_order = 0",  # Or the table would be preferred.
+        )
+        return f"{scope.where} AND ts IN ({', '.join(map(_time, {newest_ms, *(row['ms'] for row in found)}))})"
+    this_hour = newest_ms // 1000 // HOUR_SECONDS * HOUR_SECONDS
+    if scope.by_hour and scope.start < this_hour:
+        cells = replace(scope, end=this_hour).rollup("rejections", "enforced", "count()", step=HOUR_SECONDS)
+        found = scope.query(store, f"SELECT DISTINCT bucket FROM {cells} ORDER BY bucket DESC LIMIT {rows:d}")
+        hours = ", ".join(f"toDateTime({hour})" for hour in [this_hour, *(row["bucket"] for row in found)])
+        return f"{scope.where} AND toStartOfHour(ts) IN ({hours})"
+    return scope.where
+
+
+def _time(ms: int) -> str:
+    return f"fromUnixTimestamp64Milli(toInt64({ms}), 'UTC')"
+
+
+def has_match(store: EventStore, scope: Scope, table: Table) -> bool:
+    where = (narrow(store, scope) if table == "rejections" else scope).where
+    return bool(scope.query(store, f"SELECT 1 FROM {table} WHERE {where} LIMIT 1"))
 
 
 def attempt_totals(store: EventStore, scope: Scope) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from itertools import pairwise
 from typing import Any, Literal
 
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, MINUTE_SECONDS, Scope
+from throttlewatch.analytics.queries.pages.narrowing import narrow
+from throttlewatch.analytics.queries.pages.scope import MINUTE_SECONDS, Scope
 from throttlewatch.events import ALL_POLICIES
 
 Part = Literal["endpoint", "policy"]
@@ -60,12 +61,6 @@ def totals(store: EventStore, scope: Scope) -> dict[str, Any]:
     return _total(_rows(store, scope))
 
 
-def throttled_clients(store: EventStore, scope: Scope) -> int:
-    clients = scope.rollup("rejections", "client", None, grain=DAY_SECONDS, also="enforced")
-    count: int = scope.query(store, f"SELECT uniqExact(client) AS clients FROM {clients}")[0]["clients"]
-    return count
-
-
 def timeline(store: EventStore, scope: Scope, most_buckets: int = 150) -> dict[str, Any]:
     """Each figure of `totals` as a series over `times`, the starts of buckets of `step` seconds."""
     step = _step(store, scope, most_buckets)
@@ -90,7 +85,7 @@ def waits(store: EventStore, scope: Scope) -> dict[str, Any]:
     """Rejections by `Retry-After` and time: `counts[i][j]` is for `bins[i]`, from and below so many seconds."""
     step = scope.step(150)
     wait = f"roundDown(ifNull(retry_after, -1), {_WAIT_BINS}) AS wait"
-    cells = scope.rollup("rejections", wait, "count() AS events", step=step, also="enforced")
+    cells = narrow(store, scope).rollup("rejections", wait, "count() AS events", step=step, also="enforced")
     counts: dict[tuple[int, int], int] = defaultdict(int)
     for row in scope.query(store, f"SELECT * FROM {cells}"):
         counts[row["wait"], row["bucket"]] += row["events"]
@@ -130,7 +125,7 @@ def _step(store: EventStore, scope: Scope, most_buckets: int) -> int:
 
 def _rows(store: EventStore, scope: Scope, by: Part | None = None, step: int | None = None) -> list[dict[str, Any]]:
     keys = f"service, {by}, " if by else ""
-    rejections = scope.rollup("rejections", keys + "enforced", "count() AS events", step=step)
+    rejections = narrow(store, scope).rollup("rejections", keys + "enforced", "count() AS events", step=step)
     rows = scope.query(store, f"SELECT * FROM {rejections}")
     if scope.has_traffic:
         once = f"policy != '{ALL_POLICIES}'" if by == "policy" else scope.each_request_once

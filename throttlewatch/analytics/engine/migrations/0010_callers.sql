@@ -1,0 +1,44 @@
+-- The rejections once more, with each address's together. A client or a network is read by way of its addresses.
+ALTER TABLE rejections ADD PROJECTION IF NOT EXISTS in_address_order
+(
+    SELECT ip, client, ts, service, policy, endpoint, enforced, origin, key, key_kind, retry_after, user, target,
+        user_agent, country, asn, as_name
+    ORDER BY ip, client, ts
+);
+
+ALTER TABLE rejections ADD PROJECTION IF NOT EXISTS by_address
+(
+    SELECT ip, client, user, user_agent, forwarded_for, country, asn, as_name, service, policy, endpoint, key_kind,
+        enforced, origin, toStartOfDay(ts), count(), min(ts), max(ts)
+    GROUP BY ip, client, user, user_agent, forwarded_for, country, asn, as_name, service, policy, endpoint, key_kind,
+        enforced, origin, toStartOfDay(ts)
+);
+
+-- Who was refused in each month, and from when to when. Its first key is the network, as queries/pages/scope.py has it.
+ALTER TABLE rejections ADD PROJECTION IF NOT EXISTS by_month
+(
+    SELECT IPv6CIDRToRange(toIPv6OrDefault(ip), if(ip LIKE '%.%', 120, 48)).1, ip, client, user, country, asn,
+        service, policy, endpoint, key_kind, enforced, toYYYYMM(ts), count(), min(ts), max(ts)
+    GROUP BY IPv6CIDRToRange(toIPv6OrDefault(ip), if(ip LIKE '%.%', 120, 48)).1, ip, client, user, country, asn,
+        service, policy, endpoint, key_kind, enforced, toYYYYMM(ts)
+);
+
+ALTER TABLE rejections ADD PROJECTION IF NOT EXISTS by_request
+(
+    SELECT toStartOfHour(ts), service, policy, endpoint, enforced, origin, user_agent, target, path, count()
+    GROUP BY toStartOfHour(ts), service, policy, endpoint, enforced, origin, user_agent, target, path
+);
+
+ALTER TABLE rejections
+    ADD INDEX IF NOT EXISTS request_ids request_id TYPE bloom_filter(0.01),
+    ADD INDEX IF NOT EXISTS trace_ids trace_id TYPE bloom_filter(0.01);
+
+-- This returns at once. ClickHouse goes through the stored parts in the background, and carries on after a restart.
+ALTER TABLE rejections
+    MATERIALIZE PROJECTION in_address_order,
+    MATERIALIZE PROJECTION by_address,
+    MATERIALIZE PROJECTION by_month,
+    MATERIALIZE PROJECTION by_request,
+    MATERIALIZE INDEX request_ids,
+    MATERIALIZE INDEX trace_ids
+    SETTINGS mutations_sync = 0;
