@@ -117,7 +117,7 @@ def test_long_ranges_read_the_rollups(store, monkeypatch, filters):
         ranking.top(store, scope, by, 10)
     ranking.top_of_each(store, scope, ["ip", "network"], 10)
     assert len(asked) > 10
-    for sql, parameters, _ in asked:
-        plan = "\n".join(line for (line,) in store.query(f"EXPLAIN {sql}", parameters))
-        wanted = sql.count("WHERE (toStartOf")
+    for sql, parameters, options in asked:
+        plan = "\n".join(line for (line,) in store.query(f"EXPLAIN {sql}", parameters, options))
+        wanted = sql.count("WHERE (toStartOf") + sql.count("WHERE toYYYYMM")
         assert plan.count("ReadFromMergeTree (by_") >= wanted > 0, sql
