@@ -70,6 +70,10 @@ def read_errors(path: str | Path) -> Iterator[None]:
         raise LogError(f"cannot read {display_name(path)}: {error.strerror or error}") from None
 
 
+class Unterminated(list[str]):
+    """A file's last line, which has no line end and may be only half written."""
+
+
 class LineSplitter:
     """Bytes in, whole lines out. Bytes that are not UTF-8 become escapes, and an endless line is cut short."""
 
@@ -88,7 +92,7 @@ class LineSplitter:
     def finish(self) -> list[str]:
         """The last line, if it had no line end."""
         line, self._unfinished = self._unfinished + self._decoder.decode(b"", final=True), ""
-        return [line.removesuffix("\n")] if line else []
+        return Unterminated([line.removesuffix("\n")] if line else [])
 
 
 def blocks_of_lines(stream: io.BufferedIOBase, path: str | Path) -> Iterator[list[str]]:

@@ -10,8 +10,8 @@ from typing import cast
 
 from throttlewatch.events import MAX_LINE_BYTES
 from throttlewatch.ingest.logs.entries import MAX_REPEATS, EmptyLog, Entry, LogError, Record
-from throttlewatch.ingest.logs.files import Progress, blocks_of_lines, display_name, open_log
-from throttlewatch.ingest.logs.formats import EVENTS, FORMATS, combined, field_map, formats_for, recognise, traefik
+from throttlewatch.ingest.logs.files import Progress, Unterminated, blocks_of_lines, display_name, open_log
+from throttlewatch.ingest.logs.formats import EVENTS, FORMATS, field_map, formats_for, recognise, traefik
 from throttlewatch.ingest.logs.formats.base import Format
 from throttlewatch.ingest.logs.formats.server_messages import is_server_message
 from throttlewatch.ingest.logs.lines import ParsedLines
@@ -90,6 +90,9 @@ class LogReader:
             except ValueError as error:
                 missed[len(records)] = str(error)
                 records.append(None)
+        if missed and main is traefik.FORMAT and isinstance(written, Unterminated) and lines[0].strip():
+            self.unreadable.add(first, "the last line is unfinished")  # Without its end it would pass for nginx's.
+            return []
         if missed or unwrapped.repeats or not all(records):
             parsed = self._sort_out(main, unwrapped, records, missed, first)
         else:
@@ -145,8 +148,7 @@ class LogReader:
     def _read_in_another_format(self, line: str, main: Format) -> tuple[Format, Record | None] | None:
         if len(line) <= MAX_LINE_BYTES and line.strip():
             for format in self._candidates:
-                # A line of Traefik's that is only half written looks like nginx's.
-                if format is not main and not (main is traefik.FORMAT and format.name == combined.FORMAT.name):
+                if format is not main:
                     with suppress(ValueError):
                         return format, format.read(line, self.times)
         return None
