@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
 PARALLEL := --numprocesses auto --dist worksteal
-SMOKE := tests/analytics tests/dashboard/test_panels.py tests/alerts/test_receivers.py tests/test_end_to_end.py
+SMOKE := tests/analytics tests/state tests/dashboard/test_panels.py tests/alerts/test_receivers.py tests/test_end_to_end.py
 
 # Installing does not compile the thousands of modules that are never used, so the others must be cached as they load.
 unexport PYTHONDONTWRITEBYTECODE
@@ -21,7 +21,8 @@ test-quick: .venv/.dev
 # Users get the dependencies that pyproject.toml allows, not our pins. Each target is named for how uv resolves them.
 smoke-highest smoke-lowest-direct: smoke-%: .venv/.dev
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .cache/$@
-	$(BIN)/uv pip compile --quiet --resolution $* --extra server --extra redis pyproject.toml > .cache/$@/pins.txt
+	$(BIN)/uv pip compile --quiet --resolution $* $(addprefix --extra=,msk postgres redis server) pyproject.toml \
+		> .cache/$@/pins.txt
 	$(BIN)/uv pip install --quiet --python .cache/$@ --constraint .cache/$@/pins.txt --editable '.[server,redis,dev]'
 	.cache/$@/bin/pytest $(PARALLEL) --quick -rfE
 	.cache/$@/bin/pytest $(PARALLEL) $(SMOKE)
