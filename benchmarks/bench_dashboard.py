@@ -1,193 +1,178 @@
-"""The overview, against the same questions asked of the raw tables.
+"""The pages, against those of release 0.1.0 on the same rows, in Chromium until the last panel is drawn.
 
-Ours is every panel of the overview, through the web application as JSON. The peer is one plain query for each of the
-same questions, straight to ClickHouse with the rollups switched off, and it is spared the alerts and the pipeline's
-health. Both ask six at a time, as a browser does, and their numbers must be identical. Ours reads the addresses once
-for the top addresses and the top networks; the peer asks each. The last-hour overview is also timed on a store that
-holds only that hour. Each time is the best of three runs, or of ten for the last hour, and no answer is cached.
+The release fills a store, and this code upgrades a copy of it. Each page is loaded once by each, with callers, filters
+and a range that are drawn by lot, so no answer is cached. The last hour is the median of several different hours.
+Wherever the two ask the same question, the numbers on their pages must be identical.
+
+THROTTLEWATCH_BENCH_RELEASE names a checkout of the release; otherwise it is taken from git.
+THROTTLEWATCH_BENCH_STORES names a directory that keeps the two stores, as `release` and `upgraded`.
+THROTTLEWATCH_BENCH_SEED repeats a draw, and THROTTLEWATCH_BENCH_PAGES is a regular expression for the pages to load.
 """
 
+import os
+import random
+import re
+import shutil
+import statistics
+import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
+from urllib.parse import urlencode
 
-from fastapi.testclient import TestClient
+from playwright.sync_api import Browser, Page
 
-from benchmarks.corpus import END, cached, settle
+from benchmarks.corpus import CACHE, END, ROUTES
 from benchmarks.table import Row
-from throttlewatch.alerts.api import AlertApi
+from tests.support.browser import chromium, settled, visit
+from tests.support.services import THROTTLEWATCH, Process, free_port
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.queries.pages.ranking import NOT_BY_GLOBAL_LIMIT
-from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, NETWORK, during
-from throttlewatch.server.dashboard_app import create_dashboard_app
-from throttlewatch.server.people.tokens import Tokens
-from throttlewatch.server.settings import Settings
 
-DAYS, CLIENTS, TOP = 30, 200_000, 8
-CALLERS = {"client": "client", "ip": "ip", "network": NETWORK}
-BROWSER_CONNECTIONS = 6
-CLIENTS_PANEL, ADDRESSES_PANEL = f"offenders?limit={TOP}", f"addresses?limit={TOP}"
-PANELS = [
-    *(CLIENTS_PANEL, ADDRESSES_PANEL),
-    *("summary?", "timeline?", "waits?", "notices?", "choices?", "alerts?"),
-    *(f"breakdown?by={by}" for by in ("endpoint", "policy")),
-]
+RELEASE_COMMIT = "0a05aba"
+ROOT = Path(__file__).parents[1]
+DAYS, LAST_HOURS = 30, 7
+VIEWER_TOKEN = "the-benchmark-viewer-token-0123456789"
+
+_FILL = """
+import sys
+from pathlib import Path
+from benchmarks.corpus import fill
+from throttlewatch.analytics.store import Store
+with Store(Path(sys.argv[1])) as store:
+    fill(store, *map(int, sys.argv[2:]))
+"""
+_FIGURES = """() => [...document.querySelectorAll(".tile .value, td.number")].map((cell) => cell.textContent.trim())"""
+
+
+class Case(NamedTuple):
+    what: str
+    path: str
+    query: dict[str, str]
+    target: float
+    same_question: bool = True
 
 
 def run(quick: bool) -> Iterator[Row]:
-    for rejections in [2_000_000] if quick else [10_000_000, 100_000_000]:
-        size = f"{rejections // 10**6}M rejections"
-        with cached(rejections, DAYS, CLIENTS) as store:
-            print(f"dashboard: {size}", file=sys.stderr)
-            client = _client(store)
-            ours, panels = _best(3, _overview, client, f"{DAYS}d")
-            theirs, answers = _best(3, _ask_raw_tables, store, panels)
-            _compare(panels, answers)
-            yield Row(f"30-day overview, {size}", ours, theirs, "ms", "raw tables", None if quick else 5)
-            yield Row(f"Page frame, {size}", _best(10, client.get, "/")[0], 100, "ms", "bound", 1)
-            last_hour, _ = _best(10, _overview, client, "1h")
-            with store.client() as connection:
-                since = f"ts >= '{END - timedelta(hours=1):%F %T}'"
-                hour = {
-                    table: connection.raw_query(f"SELECT * FROM {table} WHERE {since}", fmt="JSONEachRow")
-                    for table in ("rejections", "snapshots")
-                }
-        with tempfile.TemporaryDirectory() as data, EventStore(Path(data)) as store:
-            for table, lines in hour.items():
-                store.insert(table, lines)
-            settle(store)
-            alone, _ = _best(10, _overview, _client(store), "1h")
-        yield Row(f"Last-hour overview, {size}", last_hour, alone, "ms", "a store of that hour", 1 / 1.5)
+    rejections, clients = (2_000_000, 6_000) if quick else (100_000_000, 300_000)
+    stores = Path(os.environ.get("THROTTLEWATCH_BENCH_STORES", CACHE / f"pages-{rejections}")).resolve()
+    seed = int(os.environ.get("THROTTLEWATCH_BENCH_SEED", random.randrange(10**6)))
+    print(f"dashboard: seed {seed}", file=sys.stderr)
+    chance, wanted = random.Random(seed), re.compile(os.environ.get("THROTTLEWATCH_BENCH_PAGES", ""))
+    release = _release()
+    _prepare(stores, release, rejections, clients)
+    with EventStore(stores / "upgraded") as store:
+        rows, size = store.query(
+            "SELECT sum(rows), sum(bytes_on_disk) FROM system.parts WHERE active AND table = 'rejections'"
+        )[0]
+        cases = [case for case in _cases(store, chance) if wanted.search(case.what)]
+    label = f"{rows // 10**6}M rejections"
+    yield Row(f"Disk with rollups, {label}", size / rows, 40, "B/event", "bound", 1)
+
+    with (
+        chromium() as browser,
+        _served(browser, ROOT, stores / "upgraded") as ours,
+        _served(browser, release, stores / "release") as theirs,
+    ):
+        if wanted.search("The last hour"):
+            hours = [_range(timedelta(hours=1), timedelta(minutes=67 * number)) for number in range(LAST_HOURS)]
+            times = [[_load(page, "/", hour)[0] for page in (ours, theirs)] for hour in hours]
+            yield Row(f"The last hour, {label}", *map(statistics.median, zip(*times, strict=True)), "ms", "0.1.0", 1)
+        for case in cases:
+            query = case.query | _range(timedelta(days=DAYS, minutes=-chance.randrange(1, 600)))
+            (our_ms, our_figures), (their_ms, their_figures) = (
+                _load(page, case.path, query) for page in (ours, theirs)
+            )
+            if case.same_question and our_figures != their_figures:
+                sys.exit(f"the two disagree on {case.path}?{urlencode(query)}:\n{our_figures}\n{their_figures}")
+            yield Row(f"{case.what}, {label}", our_ms, their_ms, "ms", "0.1.0", None if quick else case.target)
 
 
-def _client(store: EventStore) -> TestClient:
-    def clock() -> float:
-        return END.timestamp() - 1
-
-    settings = Settings()
-    app = create_dashboard_app(store, AlertApi(store, settings, clock), settings, Tokens("i", "v", "a"), clock=clock)
-    return TestClient(app, headers={"Authorization": "Bearer v"})
-
-
-def _best(runs: int, work: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
-    times = []
-    for _ in range(runs):
-        started = time.perf_counter()
-        answer = work(*arguments)
-        times.append(time.perf_counter() - started)
-    return min(times) * 1000, answer
-
-
-def _overview(client: TestClient, length: str) -> dict[str, Any]:
-    def load(panel: str) -> Any:
-        return client.get(f"/api/panels/{panel}&range={length}").raise_for_status().json()
-
-    return _together({panel: partial(load, panel) for panel in PANELS})
-
-
-def _ask_raw_tables(store: EventStore, panels: dict[str, Any]) -> dict[str, Any]:
-    """`panels` gives only the width of each chart's buckets."""
-    end = int(END.timestamp())
-    span, before = during(end - DAYS * DAY_SECONDS, end), during(end - 2 * DAYS * DAY_SECONDS, end - DAYS * DAY_SECONDS)
-    modes, sums = "countIf(enforced), countIf(NOT enforced)", "sum(requests), sum(rejected), sum(would_reject)"
-
-    def ask(sql: str, **parameters: Any) -> list[tuple[Any, ...]]:
-        return store.query(sql, parameters, {"optimize_use_projections": 0})
-
-    def bucket(step: int) -> str:
-        return f"intDiv(toUInt32(ts), {step}) * {step}"
-
-    def summary() -> list[tuple[Any, ...]]:
-        return [
-            ask(f"SELECT {modes}, uniqExactIf(client, enforced) FROM rejections WHERE {period}")[0]
-            + ask(f"SELECT {sums} FROM traffic WHERE {period}")[0]
-            for period in (span, before)
-        ]
-
-    def over_time(panel: str, keys: str, policies: str) -> list[list[tuple[Any, ...]]]:
-        keys += bucket(panels[panel]["step"])
-        return [
-            ask(f"SELECT {keys}, {modes} FROM rejections WHERE {span} GROUP BY ALL"),
-            ask(f"SELECT {keys}, {sums} FROM snapshots WHERE {span} AND {policies} GROUP BY ALL"),
-        ]
-
-    def waits() -> list[tuple[Any, ...]]:
-        shown = panels["waits?"]
-        keys = f"roundDown(retry_after, {[low for low, _ in shown['bins']]}), {bucket(shown['step'])}"
-        return ask(f"SELECT {keys}, count() FROM rejections WHERE {span} AND enforced GROUP BY ALL")
-
-    def seen() -> list[list[tuple[Any, ...]]]:
-        tables = ("rejections", "snapshots")
-        return [ask(f"SELECT DISTINCT service, policy, endpoint, origin FROM {table} WHERE {span}") for table in tables]
-
-    def callers(by: str) -> list[list[tuple[Any, ...]]]:
-        key, (column, kind) = CALLERS[by], ("ip", "IPv6") if by == "network" else (by, "String")
-        top = ask(
-            f"SELECT {key} AS name, sum(refused) AS worst, sum(spared) AS next, count() OVER () FROM ("
-            f"SELECT {column}, countIf(enforced) AS refused, countIf(NOT enforced) AS spared FROM rejections "
-            f"WHERE {span} AND {NOT_BY_GLOBAL_LIMIT} GROUP BY {column}) "
-            f"GROUP BY name ORDER BY worst DESC, next DESC, name LIMIT {TOP}"
-        )
-        trends = ask(
-            f"SELECT {key}, {bucket(panels[CLIENTS_PANEL]['step'])}, {modes} FROM rejections "
-            f"WHERE {span} AND {NOT_BY_GLOBAL_LIMIT} AND {key} IN {{names:Array({kind})}} GROUP BY ALL",
-            names=[str(row[0]) for row in top],
-        )
-        return [top, trends]
-
-    return _together(
-        {
-            **{by: partial(callers, by) for by in CALLERS},
-            **{question.__name__: question for question in (summary, waits, seen)},
-            **{
-                panel: partial(over_time, panel, keys, policies)
-                for panel, keys, policies in [
-                    ("timeline?", "", "policy = '*'"),
-                    ("breakdown?by=endpoint", "service, endpoint, ", "policy = '*'"),
-                    ("breakdown?by=policy", "service, policy, ", "policy != '*'"),
-                ]
-            },
-        }
+def _cases(store: EventStore, chance: random.Random) -> list[Case]:
+    """Callers are those of rejections drawn by lot, so a busy one is as likely here as it is on a page."""
+    second = f"{END - timedelta(seconds=chance.randrange(3600, DAYS * 86_400)):%F %T}"
+    seen = store.query(
+        f"SELECT client, ip FROM rejections WHERE ts >= '{second}' AND ip LIKE '%.%' ORDER BY ts LIMIT 99"
     )
+    (client, _), (_, address), (_, neighbour), (sought, _) = chance.sample(seen, 4)
+    service, policy, endpoint = (chance.choice(ROUTES)[place] for place in range(3))
+    name, value = chance.choice([("service", service), ("policy", policy)])
+    return [
+        Case("Overview", "/", {}, 4),
+        Case("Offenders", "/offenders", {}, 4),
+        Case(f"Overview of the {name} `{value}`", "/", {name: value}, 10),
+        Case(f"Overview of the endpoint `{endpoint}`", "/", {"endpoint": endpoint}, 10),
+        Case(f"The client `{client}`", "/offender", {"client": client}, 20),
+        Case(f"The address `{address}`", "/offender", {"ip": address}, 20),
+        Case(f"The network of `{neighbour}`", "/offender", {"network": f"{neighbour}/24"}, 20),
+        Case(f"Search for `{sought}`", "/events", {"q": sought}, 20, same_question=False),
+        Case("Search with no match", "/events", {"q": f"nowhere-{chance.randrange(1000)}"}, 20),
+    ]
 
 
-def _together(questions: dict[str, Callable[[], Any]]) -> dict[str, Any]:
-    with ThreadPoolExecutor(BROWSER_CONNECTIONS) as pool:
-        return dict(zip(questions, pool.map(lambda question: question(), questions.values()), strict=True))
+def _range(length: timedelta, ago: timedelta = timedelta()) -> dict[str, str]:
+    return {"from": f"{END - ago - length:%FT%TZ}", "to": f"{END - ago:%FT%TZ}", "refresh": "off"}
 
 
-def _compare(panels: dict[str, Any], answers: dict[str, Any]) -> None:
-    def same(what: str, ours: object, theirs: object) -> None:
-        if ours != theirs:
-            sys.exit(f"the overview and the raw tables disagree on {what}")
-
-    def series(rows: list[tuple[Any, ...]], keys: tuple[Any, ...], times: list[int], column: int) -> list[int]:
-        found = {row[len(keys)]: row[len(keys) + 1 + column] for row in rows if row[: len(keys)] == keys}
-        return [found.get(time, 0) for time in times]
-
-    for period, raw in zip(("current", "previous"), answers["summary"], strict=True):
-        names = ("rejections", "log_only", "clients", "requests", "counted")
-        same("the totals", tuple(panels["summary?"][period][name] for name in names), raw[:5])
-    for panel in ("timeline?", "breakdown?by=endpoint", "breakdown?by=policy"):
-        data, (events, snapshots) = panels[panel], answers[panel]
-        parts = [((row["service"], row["name"]), row["trend"]) for row in data.get("rows", [])] or [((), data)]
-        for keys, trend in parts:
-            same(panel, trend["rejections"], series(events, keys, data["times"], 0))
-            same(panel, trend["log_only"], series(events, keys, data["times"], 1))
-            same(panel, [count or 0 for count in trend["requests"]], series(snapshots, keys, data["times"], 0))
-    waits = panels["waits?"]
-    same(
-        "the waits", waits["counts"], [series(answers["waits"], (low,), waits["times"], 0) for low, _ in waits["bins"]]
+def _load(page: Page, path: str, query: dict[str, str]) -> tuple[float, list[str]]:
+    """The milliseconds that the page took, and the figures on it."""
+    page.goto("about:blank")
+    started = time.perf_counter()
+    page.goto(f"{path}?{urlencode(query)}", wait_until="commit")
+    page.wait_for_function(
+        """() => document.readyState !== "loading" && !document.querySelector("[data-panel]:not([aria-busy=false])")"""
     )
-    for by in CALLERS:
-        data, (top, trends) = panels[ADDRESSES_PANEL].get(by, panels[CLIENTS_PANEL]), answers[by]
-        for row, (name, *counts) in zip(data["rows"], top, strict=True):
-            same(by, row["name"].partition("/")[0], str(getattr(name, "ipv4_mapped", None) or name))
-            same(by, [row["rejections"], row["log_only"], data["count"]], counts)
-            same(by, row["trend"]["rejections"], series(trends, (name,), data["times"], 0))
+    elapsed_ms = (time.perf_counter() - started) * 1000
+    if failures := page.locator(".failure").all_inner_texts():
+        sys.exit(f"{page.url}: {failures[0]}")
+    return elapsed_ms, page.evaluate(_FIGURES)
+
+
+@contextmanager
+def _served(browser: Browser, code: Path, data: Path) -> Iterator[Page]:
+    """A page that is logged in, and has drawn charts once so that the browser holds the scripts."""
+    port = free_port()
+    command = [*THROTTLEWATCH, "serve", "--port", port, "--only", "dashboard"]
+    env = {"PYTHONPATH": str(code), "THROTTLEWATCH_DATA": str(data), "THROTTLEWATCH_VIEWER_TOKEN": VIEWER_TOKEN}
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        Process(command, Path(directory, "serve.log"), port=port, env=env, cwd=directory) as server,
+        visit(browser, f"http://127.0.0.1:{port}/login#token={VIEWER_TOKEN}") as page,
+    ):
+        page.set_default_timeout(300_000)
+        for days in (3, 2):
+            page.goto(f"/?{urlencode(_range(timedelta(hours=1), timedelta(days=days)))}")
+            settled(page)
+        yield page
+        page.goto("about:blank")
+        server.stop()
+
+
+def _release() -> Path:
+    if named := os.environ.get("THROTTLEWATCH_BENCH_RELEASE"):
+        return Path(named).resolve()
+    checkout = CACHE / RELEASE_COMMIT
+    if not checkout.exists():
+        archive = subprocess.check_output(["git", "archive", f"--prefix={RELEASE_COMMIT}/", RELEASE_COMMIT], cwd=ROOT)
+        CACHE.mkdir(parents=True, exist_ok=True)
+        subprocess.run(["tar", "-x", "-C", CACHE], input=archive, check=True)
+    return checkout
+
+
+def _prepare(stores: Path, release: Path, rejections: int, clients: int) -> None:
+    """Make whichever of the two stores is missing, and wait for the upgrade to end."""
+    unfinished = stores / "unfinished"
+    shutil.rmtree(unfinished, ignore_errors=True)
+    if not (stores / "release").exists():
+        command = [sys.executable, "-c", _FILL, unfinished, *map(str, (rejections, DAYS, clients))]
+        subprocess.run(command, cwd=release, env=os.environ | {"PYTHONPATH": str(release)}, check=True)
+        unfinished.rename(stores / "release")
+    if not (stores / "upgraded").exists():
+        shutil.copytree(stores / "release", unfinished, symlinks=True).rename(stores / "upgraded")
+    with EventStore(stores / "upgraded") as store:
+        while store.value("SELECT count() FROM system.mutations WHERE NOT is_done"):
+            time.sleep(1)

@@ -110,7 +110,7 @@ def settle(store: EventStore) -> None:
 @contextmanager
 def cached(rejections: int, days: float, clients: int) -> Iterator[EventStore]:
     """A filled store that ends at `END`. It is kept under `.cache/`, and made again when the event tables change."""
-    recipe = Path(__file__).read_bytes() + MIGRATIONS[1].read_bytes() + MIGRATIONS[2].read_bytes()
+    recipe = Path(__file__).read_bytes() + b"".join(MIGRATIONS[number].read_bytes() for number in sorted(MIGRATIONS))
     fingerprint = sha256(recipe).hexdigest()
     data = CACHE / f"{rejections}-{days}-{clients}"
     done = data / "filled"

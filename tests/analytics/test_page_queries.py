@@ -176,7 +176,9 @@ def test_rankings_are_exact_whether_or_not_the_months_settle_them(store, monkeyp
     assert {outcome is None for outcome in outcomes} == {True, False}
 
 
-def test_a_caller_with_too_many_addresses_to_list_is_counted_whole(store, monkeypatch):
+@pytest.mark.parametrize("spans", [0, 100])
+def test_a_caller_with_too_many_addresses_to_list_is_counted_whole(store, monkeypatch, spans):
+    monkeypatch.setattr(narrowing, "_MOST_SPANS", spans)
     EventWriter(store).write_events(made_up(random.Random(3), 200), "live")
     monkeypatch.setattr(narrowing, "_MOST_ADDRESSES", 1)
     for filters in ({"client": "client-1"}, {"network": "192.0.2.0/24"}):

@@ -20,6 +20,8 @@ from throttlewatch.analytics.queries.pages.scope import (
     FILTERS,
     HOUR_SECONDS,
     MINUTE_SECONDS,
+    NO_ENDPOINT,
+    SEARCHES,
     TRAFFIC_FILTERS,
     Scope,
     utc_datetime,
@@ -127,8 +129,11 @@ def parse_view(parameters: Mapping[str, str], now: float) -> View:
         filters["asn"] = _asn(filters["asn"])
     if not re.fullmatch("[^=]+=.+", filters.get("label", "a=b"), re.DOTALL):
         raise ThrottlewatchError("`label` is a name and a value, such as plan=free")
-    if "q" in filters:
-        filters["q"] = filters["q"].strip()
+    if filters.get("endpoint") == NO_ENDPOINT:
+        filters["endpoint"] = ""
+    for name in SEARCHES:
+        if text := filters.pop(name, "").strip():
+            filters[name] = text
     scope = Scope(
         math.floor(start / MINUTE_SECONDS) * MINUTE_SECONDS, math.ceil(end / MINUTE_SECONDS) * MINUTE_SECONDS, filters
     )

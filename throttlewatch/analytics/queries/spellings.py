@@ -23,7 +23,7 @@ def other_spellings(store: EventStore, scope: Scope) -> list[dict[str, Any]]:
     if can_narrow(store, scope):
         # Folding is slow, and of a name in ASCII it only changes the case and trims the ends.
         likely = f"(NOT isValidASCII(client) OR positionCaseInsensitive(client, {folded_sql('{client:String}')}) > 0)"
-        alike = by_addresses(store, scope, f"{likely} AND {alike}", whole=False).sql
+        alike = by_addresses(store, scope, "any", f"{likely} AND {alike}").sql
     anyone = scope.only(*(name for name in scope.filters if name != "client"))
     rows = anyone.rollup("rejections", "client", "count() AS part", grain=DAY_SECONDS, also=alike)
     sql = f"SELECT client AS name, sum(part) AS events FROM {rows} GROUP BY name ORDER BY events DESC, name"

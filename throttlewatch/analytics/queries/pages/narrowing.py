@@ -12,7 +12,9 @@ from weakref import WeakSet
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.pages.scope import (
     CONDITIONS,
+    DAY_SECONDS,
     HOUR_SECONDS,
+    NETWORK,
     SEARCHES,
     TRAFFIC_FILTERS,
     Scope,
@@ -24,8 +26,8 @@ from throttlewatch.analytics.writing.identities import string_literal
 SHORTEST_NARROWED_SECONDS = 3 * HOUR_SECONDS
 """A shorter range is read in less time than the look-ups take."""
 
-_MOST_ADDRESSES = 1000
-_MOST_LIST_BYTES = 25_000  # A statement may hold a few lists, each twice, and ClickHouse reads 256 KiB of it.
+_MOST_ADDRESSES, _MOST_SPANS = 1000, 100
+_MOST_LIST_BYTES = 18_000  # A statement may hold six lists, each twice, and ClickHouse reads 256 KiB of it.
 _CALLER_COLUMNS = ("client", "ip", "user")
 _REQUEST_COLUMNS = ("target", "path", "user_agent")
 _ID_COLUMNS = ("request_id", "trace_id")
@@ -74,26 +76,32 @@ def _rewrite(store: EventStore, scope: Scope, name: str) -> Narrowed:
     if name in SEARCHES:
         return _search(store, scope, SEARCHES[name])
     if name in ("client", "user", "network"):
-        return by_addresses(store, scope, CONDITIONS[name], whole=name == "network")
+        return by_addresses(store, scope, name, CONDITIONS[name])
     return Narrowed(CONDITIONS[name], by_address=name == "ip", by_hour=name in (*TRAFFIC_FILTERS, "mode", "target"))
 
 
-def by_addresses(store: EventStore, scope: Scope, condition: str, *, whole: bool, **parameters: Any) -> Narrowed:
-    """`condition`, which is about callers, with the addresses at which it holds.
+def by_addresses(store: EventStore, scope: Scope, column: str, condition: str, **parameters: Any) -> Narrowed:
+    """`condition` with the addresses at which it holds, or with a span for each of their networks if they are many.
 
-    It is `whole` if it holds for all of an address's rows or for none, so that the list can stand in for it.
+    `column` is what it tests. A network's rows are all those of its addresses, so their list stands in for it.
     """
-    [found] = scope.query(
+    # The daily rollup is in order of client. For anything else the monthly one has less to read.
+    days = during(scope.start // DAY_SECONDS * DAY_SECONDS, scope.end, "toStartOfDay(ts)")
+    networks = scope.query(
         store,
-        f"SELECT groupArray({_MOST_ADDRESSES + 1})(ip) AS some, min(ip) AS first, max(ip) AS last "
-        f"FROM (SELECT ip, count() FROM rejections WHERE {scope.months} AND {condition} GROUP BY ip)",
+        f"SELECT groupArray({_MOST_ADDRESSES + 1})(ip) AS some, min(ip) AS first, max(ip) AS last FROM ("
+        f"SELECT ip, count() FROM rejections WHERE {days if column == 'client' else scope.months} AND {condition} "
+        f"GROUP BY ip) GROUP BY {NETWORK} ORDER BY first LIMIT {max(_MOST_ADDRESSES, _MOST_SPANS) + 1}",
         **parameters,
     )
-    if not found["some"]:
+    if not networks:
         return _NOBODY
-    if listed := among_addresses(found["some"]):
-        return Narrowed(listed if whole else f"{listed} AND {condition}", by_address=True)
-    return Narrowed(f"ip BETWEEN {string_literal(found['first'])} AND {string_literal(found['last'])} AND {condition}")
+    if listed := among_addresses([ip for network in networks for ip in network["some"]]):
+        return Narrowed(listed if column == "network" else f"{listed} AND {condition}", by_address=True)
+    spans = any_of(f"ip BETWEEN {string_literal(row['first'])} AND {string_literal(row['last'])}" for row in networks)
+    if len(networks) <= _MOST_SPANS and len(spans) <= _MOST_LIST_BYTES:
+        return Narrowed(f"{spans} AND {condition}", by_address=True)
+    return Narrowed(condition)
 
 
 def among_addresses(addresses: Collection[str]) -> str | None:
@@ -104,7 +112,7 @@ def among_addresses(addresses: Collection[str]) -> str | None:
 
 def _search(store: EventStore, scope: Scope, tests: dict[str, str]) -> Narrowed:
     """Leaves out the columns in which the text is nowhere in the range."""
-    callers = by_addresses(store, scope, any_of(tests[column] for column in _CALLER_COLUMNS), whole=False)
+    callers = by_addresses(store, scope, "any", any_of(tests[column] for column in _CALLER_COLUMNS))
 
     of_requests = [tests[column] for column in _REQUEST_COLUMNS if column in tests]
     hours = during(scope.start // HOUR_SECONDS * HOUR_SECONDS, scope.end, "toStartOfHour(ts)")

@@ -116,7 +116,7 @@ def among_callers(store: EventStore, scope: Scope, by: Caller, names: Sequence[s
     condition = _is_among(by)
     if by == "ip" or not can_narrow(store, scope):
         return condition
-    return by_addresses(store, scope.only(), condition, whole=by == "network", **{f"{by}_names": names}).sql
+    return by_addresses(store, scope.only(), by, condition, **{f"{by}_names": names}).sql
 
 
 def _suits_months(store: EventStore, scope: Scope) -> bool:

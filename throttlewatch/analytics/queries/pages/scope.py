@@ -46,6 +46,8 @@ CONDITIONS = {
 FILTERS = tuple(CONDITIONS)
 TRAFFIC_FILTERS = ("service", "policy", "endpoint")
 """The filters that snapshots can answer. The others apply to rejections and attempts."""
+NO_ENDPOINT = "(none)"
+"""What pages and URLs call the empty endpoint, since an empty parameter is no filter."""
 
 _STEPS = (
     10,

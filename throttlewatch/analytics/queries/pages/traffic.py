@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.pages.narrowing import narrow
-from throttlewatch.analytics.queries.pages.scope import MINUTE_SECONDS, Scope
+from throttlewatch.analytics.queries.pages.scope import MINUTE_SECONDS, NO_ENDPOINT, Scope
 from throttlewatch.events import ALL_POLICIES
 
 Part = Literal["endpoint", "policy"]
@@ -107,6 +107,7 @@ def choices(store: EventStore, scope: Scope, most: int = 500) -> dict[str, list[
         f"SELECT {keys} FROM {everything.rollup('rejections', keys, 'count()')} UNION DISTINCT "
         f"SELECT {keys} FROM {everything.rollup('snapshots', keys, 'sum(rejected)')}",
     )
+    rows = [row | {"endpoint": row["endpoint"] or NO_ENDPOINT} for row in rows]
     chosen = [row for row in rows if row["service"] == scope.filters.get("service", row["service"])]
     return {
         name: sorted({row[name] for row in among} - {"", ALL_POLICIES})[:most]
