@@ -50,6 +50,11 @@ def test_slices_are_bounded_and_use_up_any_backlog(spans, rows):
         left = merge_ranges((start, min(end, since)) for start, end in left)
 
 
+def test_a_slice_of_a_thin_month_is_short():
+    counts = backlog.RowCounts([(hour * HOUR_MS, 1) for hour in range(720)])
+    assert backlog.start_of_slice([(0, 720 * HOUR_MS)], counts) == 720 * HOUR_MS - backlog.LONGEST_SLICE_MS
+
+
 def test_a_backlog_in_slices_comes_after_the_present_and_raises_what_a_backtest_does(watch, monkeypatch):
     """Each late hour is a slice, and `acme` breaches across the edge of one, at an address that must stay covered."""
     monkeypatch.setattr(backlog, "ROWS_PER_SLICE", 1)

@@ -10,14 +10,16 @@ from itertools import accumulate
 
 from throttlewatch.alerts.evaluation.episodes import merge_ranges
 from throttlewatch.alerts.rules.kinds import DataRule, RatioRule, Rule, SqlRule
-from throttlewatch.times import HOUR_MS, MINUTE_MS
+from throttlewatch.times import DAY_MS, HOUR_MS, MINUTE_MS
 
 Ranges = list[tuple[int, int]]
 """Each from its start up to, but not including, its end. They are in order and apart."""
 
 PRESENT_MS = 10 * MINUTE_MS
-ROWS_PER_SLICE = 500_000
+ROWS_PER_SLICE = 250_000
+LONGEST_SLICE_MS = 2 * DAY_MS
 RANGES_PER_SLICE = 4
+PASS_LENGTH_MS = LONGEST_SLICE_MS + DAY_MS  # One query takes a slice, with the time that leads up to it.
 SQL_RUNS_AT_ONCE = 60
 
 
@@ -38,14 +40,14 @@ class RowCounts:
 
 def start_of_slice(backlog: Iterable[tuple[int, int]], counts: RowCounts) -> int | None:
     """How far back one slice of the backlog reaches. None if it takes all."""
-    rows = 0
+    rows = length = 0
     for number, (start, end) in enumerate(reversed(merge_ranges(backlog))):
-        if number == RANGES_PER_SLICE or rows >= ROWS_PER_SLICE:
+        if number == RANGES_PER_SLICE or rows >= ROWS_PER_SLICE or length >= LONGEST_SLICE_MS:
             return end
         for hour in reversed(counts.hours(start + 1, end)):
-            if rows + counts.at_most(hour, end) >= ROWS_PER_SLICE:
+            if rows + counts.at_most(hour, end) >= ROWS_PER_SLICE or length + end - hour >= LONGEST_SLICE_MS:
                 return hour
-        rows += counts.at_most(start, end)
+        rows, length = rows + counts.at_most(start, end), length + end - start
     return None
 
 

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from throttlewatch.alerts.evaluation.backlog import PASS_LENGTH_MS
 from throttlewatch.alerts.evaluation.episodes import Breach
 from throttlewatch.alerts.evaluation.surge import HourlyPeaks, Surge
 from throttlewatch.alerts.evaluation.takeover import address_of, attempts_by_address, takeovers
@@ -26,7 +27,7 @@ from throttlewatch.analytics.queries.alerting.window_count import Inhibition, Wi
 from throttlewatch.analytics.user_sql.guard import QueryRefused
 from throttlewatch.config.yaml_file import ConfigError
 from throttlewatch.state.records import Episode, Labels
-from throttlewatch.times import DAY_MS, HOUR_MS, MINUTE_MS
+from throttlewatch.times import DAY_MS, MINUTE_MS
 
 TOP_COUNT = 5
 _PASSES_AT_ONCE = 2  # The end of each runs on one thread.
@@ -41,7 +42,7 @@ class Scanner:
     origins: Sequence[str]
     rules: Sequence[Rule]
     episodes: Mapping[str, Sequence[Episode]]
-    pass_length_ms: int = 12 * HOUR_MS  # How much time one query of a count covers, which bounds its memory.
+    pass_length_ms: int = PASS_LENGTH_MS  # How much time one query of a count covers, which bounds its memory.
     up_to_date: bool = False  # Whether `episodes` show every breach, by these very rules, before any range asked for.
     hourly_peaks: HourlyPeaks = field(default_factory=dict)
 
