@@ -173,6 +173,21 @@ def demand(advice: Advice, view: View, height: int) -> Figure:
     return {"data": [trace], "layout": layout}
 
 
+def customer_demand(data: dict[str, Any], view: View, height: int) -> Figure:
+    """One customer's peaks, against the limit that held for them at each time."""
+    place = _columns(data, view)
+    pairs = list(zip(data["peaks"], data["limits"], strict=True))
+    colours = ["var(--rejected)" if (peak or 0) > limit else "var(--requests)" for peak, limit in pairs]
+    limit = _line(data, view, "Limit", data["limits"], "var(--text)", "dot")
+    limit["line"]["shape"] = "hvh"
+    traces = [_bars(place, "Peak", data["peaks"], {"color": colours}), limit]
+    if any(data["unlisted_at_most"]):
+        marker = {"color": "var(--log-only)", "pattern": _LOG_ONLY_PATTERN}
+        traces.insert(0, _bars(place, "Only sampled: at most", data["unlisted_at_most"], marker))
+    axis = _axis(tickformat="~s", **_whole_ticks(traces))
+    return {"data": traces, "layout": _layout(view, height, data["step"], barmode="overlay", yaxis=axis)}
+
+
 def _wall_clock(view: View, times: Iterable[datetime | float]) -> list[str]:
     return [f"{view.local(time):%F %T}" for time in times]
 
