@@ -148,8 +148,34 @@ def test_every_page_fits_a_phone_empty_and_full(site, url, browser):
         expect(tile(page, "Rejections")).to_have_text("310")
         alert = site.alert_api.firing()[-1]
         pages = "/ /offenders /offender?ip=203.0.113.7 /events /alerts /rules?backtest=1 /tuning /sql /health"
-        for path in [*pages.split(), f"/alerts/{alert.id}"]:
+        for path in [*pages.split(), "/overrides", f"/alerts/{alert.id}"]:
             page.goto(path)
             expect(settled(page).locator(".failure")).to_have_count(0)
             expect(page).to_have_title(re.compile("Throttlewatch"))
             assert page.evaluate("document.documentElement.scrollWidth") == PHONE["viewport"]["width"], path
+
+
+def test_the_deny_lists_ticks_are_downloaded_blocked_and_ended(site, url, browser):
+    site.write(attack())
+    with visit(browser, login_url(url, site.tokens.admin)) as page:
+        page.goto("/offenders?by=ip")
+        page.get_by_role("checkbox", name="203.0.113.7").uncheck()
+        page.get_by_role("checkbox", name="192.0.2.9").check()
+        with page.expect_download() as deny_list:
+            page.get_by_role("link", name="Download", exact=True).click()
+        assert re.findall(r"^deny (.*?);", deny_list.value.path().read_text(), re.MULTILINE) == ["192.0.2.9"]
+        page.reload()
+        expect(page.get_by_role("checkbox", name="192.0.2.9")).to_be_checked()
+
+        page.get_by_role("link", name="Block the ticked").click()
+        preview = page.get_by_role("region", name="Preview")
+        expect(preview).to_contain_text("10 refusals")
+        page.get_by_label("Name or address").fill("198.51.100.200")
+        expect(preview).to_contain_text("never_block")
+        page.get_by_label("Name or address").fill("203.0.113.0/24")
+        expect(preview).to_contain_text("310 refusals")
+        page.get_by_label("Reason").fill("bots")
+        page.get_by_role("button", name="Block").click()
+        page.get_by_role("row").filter(has_text="192.0.2.9").get_by_role("button", name="End now").click()
+        expect(page.get_by_role("button", name="End now")).to_have_count(1)
+        assert site.viewer.get("/api/overrides").json()[0]["ip"] == "203.0.113.0/24"

@@ -1,13 +1,5 @@
-import subprocess
-
 from tests.support.attack import at, attack
 from tests.support.events import rejection
-from tests.support.services import require
-
-
-def deny_list(site, **query):
-    found = site.panel("deny-list", **query)
-    return {row["address"] for row in found["denied"]}, {row["address"]: row["reason"] for row in found["left_out"]}
 
 
 def test_a_global_limit_makes_no_offender(site):
@@ -46,49 +38,6 @@ def test_hammering_is_told_from_waiting(site):
     assert (profile["rejections"], profile["waits"], profile["early"]) == (300, 300, 299)
     accounts = site.panel("facet", client="guesser", by="target", limit=1)
     assert (accounts["count"], accounts["rows"]) == (3, [{"name": "account-0", "rejections": 100, "log_only": 0}])
-
-
-def test_the_deny_list_spares_and_names_the_innocent(site, tmp_path):
-    junk = "1;\nallow all; #"
-    plain = ["203.0.113.7", "2001:db8::7", "10.1.2.3", "::1", "198.51.100.200", "198.51.100.1", "173.245.48.1", junk]
-    site.write(rejection(client=ip, ip=ip) for ip in plain)
-    site.write([rejection(client=junk, ip="203.0.113.7")])
-    for n in range(5):
-        site.write(
-            [
-                rejection(ip="192.0.2.1", user=f"user-{n}", policy="other" if n else "login"),
-                rejection(ip="192.0.2.2", forwarded_for=f"203.0.113.{n}"),
-                rejection(ip="192.0.2.3", user_agent=f"browser-{n}"),
-                rejection(ip="192.0.2.4", client=f"made-up-{n}", forwarded_for=f"{n}, 192.0.2.4"),
-                rejection(ip="192.0.2.5", enforced=False),
-            ]
-        )
-    denied, left_out = deny_list(site, by="ip", policy="login")
-    assert denied == {"203.0.113.7", "2001:db8::7", "198.51.100.1", "192.0.2.4"}
-    assert left_out == {
-        "10.1.2.3": "private or local",
-        "::1": "private or local",
-        "198.51.100.200": "in never_block (198.51.100.128/25)",
-        "173.245.48.1": "Cloudflare's edge",
-        "192.0.2.1": "looks shared (5 signed-in users)",
-        "192.0.2.2": "looks shared (5 forwarded addresses)",
-        "192.0.2.3": "looks shared (5 user agents)",
-        junk: "not an address",
-    }
-    assert deny_list(site, by="client") == (denied, left_out)
-    assert deny_list(site, by="network")[0] == {"203.0.113.0/24", "2001:db8::/48"}
-
-    clients = {row["address"]: row["clients"] for row in site.panel("deny-list", by="ip")["denied"]}
-    assert (clients["203.0.113.7"], clients["2001:db8::7"], len(clients["192.0.2.4"])) == ([junk], [], 3)
-
-    text = site.viewer.get("/api/deny-list.conf?by=ip").text
-    assert {line.split(";")[0] for line in text.splitlines() if not line.startswith("#")} == {
-        f"deny {ip}" for ip in denied
-    }
-    (tmp_path / "deny.conf").write_text(text)
-    (tmp_path / "nginx.conf").write_text("pid pid; events {} http { access_log off; include deny.conf; }")
-    check = [require("nginx"), "-t", "-e", "stderr", "-p", tmp_path, "-c", tmp_path / "nginx.conf"]
-    assert "syntax is ok" in subprocess.run(check, capture_output=True, text=True).stderr
 
 
 def test_csv_holds_the_offenders_in_view_and_no_formula(site):

@@ -49,6 +49,7 @@ def sync(*limiters):
         ({"client": "Ann@example.org"}, {"user": "ann@EXAMPLE.org", "client": "made-up"}, {"user": "bob"}),
         ({"client": fingerprint("hunter2")}, {"api_key": "hunter2"}, {"api_key": "hunter3"}),
         ({"client": "é" * 300}, {"client": "é" * 300}, {"client": "é" * 301}),
+        ({"client": "é" * 300}, {"user": "É" * 300}, {"user": "é" * 301}),
         ({"target": "Ann"}, {"target": " ann"}, {"user": "ann"}),
     ],
 )

@@ -96,7 +96,7 @@ def test_a_newer_override_replaces_its_like_and_all_is_on_record(state, clock, t
         ]
     transfer.save(state, tmp_path / "backup")
     assert transfer.load(tmp_path / "backup", restored := MemoryState())
-    assert FeedServer(restored, clock).api.listed(past=True, limit=9) == (past, 0)
+    assert FeedServer(restored, clock).api.listed(past=True, limit=9) == (past, 3)
 
 
 def test_the_feed_gives_changes_and_starts_again_for_a_cursor_that_it_no_longer_knows(state, clock):
@@ -163,7 +163,8 @@ def test_firewalls_and_nginx_fetch_the_blocked_addresses(clock, tmp_path):
             401,
             403,
         ]
-    assert rules.splitlines()[1:] == ["deny 192.0.2.0/24;", f"deny {ANN};", "deny 2001:db8::/48;"]
+    directives = [line for line in rules.splitlines() if not line.startswith("#")]
+    assert directives == ["deny 192.0.2.0/24;", f"deny {ANN};", "deny 2001:db8::/48;"]
     folders = "".join(f"{kind}_temp_path tmp;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
     (tmp_path / "nginx.conf").write_text(f"pid nginx.pid; events {{}} http {{ access_log off; {folders}\n{rules} }}")
     subprocess.run(

@@ -12,6 +12,7 @@ from datetime import datetime, timedelta
 from throttlewatch import NotFound, ThrottlewatchError
 from throttlewatch.alerts.evaluation import charts
 from throttlewatch.alerts.evaluation.backtest import backtest
+from throttlewatch.alerts.evaluation.blocking import would_block
 from throttlewatch.alerts.evaluation.breaches import Scanner
 from throttlewatch.alerts.evaluation.health import HEALTH_LABELS
 from throttlewatch.alerts.evaluation.progress import load_progress
@@ -26,6 +27,7 @@ from throttlewatch.analytics.queries.alerting.arrivals import stored_hours
 from throttlewatch.analytics.queries.alerting.selection import EVERY_ORIGIN
 from throttlewatch.config.durations import parse_duration
 from throttlewatch.config.yaml_file import ConfigError
+from throttlewatch.overrides.guards import Guards
 from throttlewatch.state.database import Transaction
 from throttlewatch.state.leadership import election
 from throttlewatch.state.people_records import Actor, AuditAction, AuditEntry, new_id
@@ -147,9 +149,12 @@ class AlertApi:
         first, last = (
             None if time is None else min(max(to_milliseconds(time), 0), _END_OF_TIME_MS) for time in (start, end)
         )
-        episodes = backtest(
-            self._store, self.rules() if rules is None else rules, self._now_ms(), first, last, EVERY_ORIGIN
-        )
+        tested = self.rules() if rules is None else rules
+        episodes = backtest(self._store, tested, self._now_ms(), first, last, EVERY_ORIGIN)
+        if any(getattr(rule, "action", None) for rule in tested):
+            with self.state.reading() as db:
+                guards = Guards(db, self._settings.never_block, self._now())
+            would_block(Scanner(self._store, EVERY_ORIGIN, tested, {}), episodes, guards)
         return [as_alert(episode, history=True) for episode in episodes]
 
     def acknowledge(self, alert_id: str, actor: Actor, note: str = "") -> Alert:

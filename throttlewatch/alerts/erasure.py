@@ -11,10 +11,11 @@ from throttlewatch.alerts.evaluation.progress import load_progress, save_progres
 from throttlewatch.alerts.notify.outbox import decode_notice
 from throttlewatch.analytics.admin.audit_copy import copy_audit, replace_copies
 from throttlewatch.analytics.admin.forget import forget, forget_in_copies
-from throttlewatch.analytics.admin.person import Person
+from throttlewatch.analytics.admin.person import Address, Person
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.state.database import StateDatabase, Transaction
 from throttlewatch.state.people_records import ERASED, AuditEntry
+from throttlewatch.state.records import Block
 from throttlewatch.state.tables import alerts, audit, notices, overrides, sessions, silences, tokens
 
 Top = dict[str, list[tuple[str, int]]]
@@ -50,12 +51,20 @@ def _without(person: Person, top: Top) -> Top:
     return {field: [entry for entry in entries if not person.is_value(entry[0])] for field, entries in top.items()}
 
 
+def _others(person: Person, blocks: list[Block]) -> list[Block]:
+    return [block for block in blocks if not person.is_value(block.value)]
+
+
 def _erase_alerts(db: Transaction, person: Person) -> set[str]:
     stored = alerts.everything(db)
     episodes = [alert.episode for alert in stored]
     erased = {episode.id for episode in episodes if _is_in(person, dict(episode.labels))}
     alerts.delete(db, erased)
-    alerts.update(db, ((one, msgspec.structs.replace(one, top=_without(person, one.top))) for one in episodes))
+    cleaned = (
+        msgspec.structs.replace(one, top=_without(person, one.top), blocks=_others(person, one.blocks))
+        for one in episodes
+    )
+    alerts.update(db, zip(episodes, cleaned, strict=True))
     for name in {alert.acknowledged_by for alert in stored}:
         if _as_author(person, name) != name:
             alerts.rename_acknowledger(db, name, ERASED)
@@ -79,11 +88,18 @@ def _erase_silences(db: Transaction, person: Person) -> set[str]:
     return erased
 
 
+def _holds_others(person: Person, ip: str) -> bool:
+    """Whether this is an IPv6 network wider than the person's own, which is a /64 at least."""
+    length = ip.partition("/")[2]
+    return isinstance(person, Address) and length.isdigit() and int(length) < min(person.network.prefixlen, 64)
+
+
 def _erase_overrides(db: Transaction, person: Person) -> set[str]:
     """One in force ends with it, since a limiter cannot apply it without the name."""
     erased = set()
     for old in overrides.everything(db):
-        if _is_in(person, old.subject) or any(person.is_in_text(key) for _, key in old.keys):
+        is_theirs = _is_in(person, old.subject) and not _holds_others(person, old.ip)
+        if is_theirs or any(person.is_in_text(key) for _, key in old.keys):
             erased.add(old.id)
             continue
         authors = {name: _as_author(person, getattr(old, name)) for name in ("created_by", "ended_by")}
@@ -122,7 +138,12 @@ def _erase_notices(db: Transaction, person: Person, subjects: Collection[str]) -
         kept = [alert for alert in notice.alerts if not _is_in(person, alert.labels)]
         notice.total -= len(notice.alerts) - len(kept)
         notice.alerts = [
-            replace(alert, top=_without(person, alert.top), acknowledged_by=_as_author(person, alert.acknowledged_by))
+            replace(
+                alert,
+                top=_without(person, alert.top),
+                blocks=_others(person, alert.blocks),
+                acknowledged_by=_as_author(person, alert.acknowledged_by),
+            )
             for alert in kept
         ]
         notice.audit = [_erased_entry(person, entry, subjects) for entry in notice.audit]

@@ -1,11 +1,12 @@
 """What the alert API tells the dashboard and the command line. Times are in UTC; label values come from callers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
 from throttlewatch.state.people_records import AuditEntry
-from throttlewatch.state.records import Attempt, Episode, NoticeKind, NotSent, Outcome, StoredAlert, matchable
+from throttlewatch.state.records import Attempt, Block, Episode, NoticeKind, NotSent, Outcome, StoredAlert, matchable
 from throttlewatch.times import to_time
 
 DeliveryStatus = Literal["queued", "retrying", Outcome]
@@ -65,6 +66,7 @@ class Alert:
     silenced: bool = False
     deliveries: list[Delivery] = field(default_factory=list)  # Every notice, by receiver and then oldest first.
     not_sent: NotSent = ""
+    blocks: list[Block] = field(default_factory=list)  # Those of a rule with an `action`.
 
     @property
     def acknowledged(self) -> bool:
@@ -80,6 +82,20 @@ class Alert:
         made = [one for one in self.deliveries if one.status != "skipped"]
         made.sort(key=lambda one: (one.receiver, one.status == "retrying", one.status == "failed"))
         return {one.receiver: one.status for one in made}
+
+    def blocks_in_words(self, quote: Callable[[str], str] = str, most: int = 5) -> list[str]:
+        """The latest, those that were made first. `quote` is for a caller's text."""
+        did, did_not = (
+            ("Would have blocked", "Would not have blocked") if self.history else ("Blocked", "Did not block")
+        )
+        ordered = sorted(self.blocks, key=lambda block: (not block.until_ms, -block.at_ms))
+        sentences = [
+            f"{did} {quote(block.value)} until {to_time(block.until_ms):%Y-%m-%d %H:%M:%S} UTC."
+            if block.until_ms
+            else f"{did_not} {quote(block.value) or 'anyone'}: {block.why_not.replace('`', '')}."
+            for block in ordered[:most]
+        ]
+        return sentences + ([f"And {len(ordered) - most:,} more."] if len(ordered) > most else [])
 
     @property
     def why_not_sent(self) -> str:
@@ -143,6 +159,7 @@ def as_alert(source: Episode | StoredAlert, **more: Any) -> Alert:
         late=episode.late,
         runbook=episode.runbook,
         top=episode.top,
+        blocks=episode.blocks,
         acknowledged_at=stored.acknowledged_at,
         acknowledged_by=stored.acknowledged_by,
         not_sent=stored.not_sent,

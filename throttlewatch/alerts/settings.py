@@ -20,6 +20,7 @@ from pydantic import (
 )
 
 from throttlewatch.config.durations import parse_duration
+from throttlewatch.overrides.settings import OverrideSettings
 from throttlewatch.state.people_records import AuditAction
 from throttlewatch.state.records import spellings
 from throttlewatch.state.settings import StateSettings
@@ -138,7 +139,7 @@ class AuditRoute(BaseModel):
     actions: Annotated[list[AuditAction], BeforeValidator(as_list)] = []
 
 
-class AlertSettings(StateSettings, BaseModel):
+class AlertSettings(StateSettings, OverrideSettings, BaseModel):
     receivers: dict[str, Receiver] = {}
     routes: list[Route] = []
     audit: AuditRoute = AuditRoute()

@@ -59,12 +59,13 @@ def backtest(settings: "Settings", start: datetime | None, end: datetime | None,
     with settings.read_store() as store:
         found = AlertApi(store, settings).backtest(start, end, candidates)
     if form == "json":
-        print_json(
-            [{name: getattr(one, name) for name in ("rule", "labels", "fired_at", "resolved_at")} for one in found]
-        )
+        names = ("rule", "labels", "fired_at", "resolved_at")
+        print_json([{name: getattr(one, name) for name in (*names, *["blocks"] * bool(one.blocks))} for one in found])
     elif found:
         print_table(["rule", "labels", "fired_at", "resolved_at", "summary"], map(_row, found))
-    click.echo(f"The rules would have raised {counted(len(found), 'alert')}.", err=True)
+    made = sum(bool(block.until_ms) for alert in found for block in alert.blocks)
+    blocks = f" and made {counted(made, 'block')}" if any(alert.blocks for alert in found) else ""
+    click.echo(f"The rules would have raised {counted(len(found), 'alert')}{blocks}.", err=True)
 
 
 @alerts.command("list")
@@ -285,7 +286,8 @@ def _pairs(labels: dict[str, str]) -> str:
 
 def _row(alert: Alert) -> list[str]:
     resolved_at = iso(alert.resolved_at) if alert.resolved_at else ""
-    return [alert.rule, _pairs(alert.labels), iso(alert.fired_at), resolved_at, alert.summary]
+    summary = " ".join([f"{alert.summary}.", *alert.blocks_in_words()]) if alert.blocks else alert.summary
+    return [alert.rule, _pairs(alert.labels), iso(alert.fired_at), resolved_at, summary]
 
 
 def _notes(alert: Alert) -> str:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import reduce
 from typing import TYPE_CHECKING, Any
 
@@ -11,20 +11,22 @@ import click
 from throttlewatch.cli.options import with_format, with_settings
 from throttlewatch.cli.output import print_json, print_table
 from throttlewatch.state.people_records import local_actor
+from throttlewatch.text import counted, printable
 from throttlewatch.times import iso
 
 if TYPE_CHECKING:
-    from throttlewatch.overrides.api import OverrideApi
+    from throttlewatch.overrides.api import OverrideApi, Preview
     from throttlewatch.server.settings import Settings
 
-_DURATION = click.option("--for", "duration", required=True, help="How long it lasts, such as 4h or 3d.")
+_DURATION = click.option("--for", "duration", default="", help="How long it lasts, such as 4h or 3d.")
 _ORDER: list[Callable[..., Any]] = [
     click.option("--client", default="", help="A client id, user or API key fingerprint, as the dashboard shows it."),
     click.option("--ip", default="", help="An address or a network."),
     click.option("--target", default="", help="An account or resource that requests are aimed at."),
     click.option("--service", default="", help="Only in this service.  [default: in all]"),
-    click.option("--reason", required=True),
+    click.option("--reason", default="", help="Why. Needed, except with --preview."),
     click.option("--alert", default="", help="The id of the alert that it answers."),
+    click.option("--preview", is_flag=True, help="Only show whom it would have hit in the last 30 days."),
     with_settings,
 ]
 
@@ -41,14 +43,39 @@ def _api(settings: "Settings") -> Iterator["OverrideApi"]:
         yield OverrideApi(state, store, settings, time.time)
 
 
-def _create(settings: "Settings", **order: Any) -> None:
+def _create(settings: "Settings", preview: bool, **fields: Any) -> None:
+    from throttlewatch.analytics.engine.store import StoreError
     from throttlewatch.overrides.orders import Order
 
+    order = Order(**fields)
     with _api(settings) as api:
-        [override] = api.describe(api.create([Order(**order)], local_actor()))
-    click.echo(override["id"])
-    if not override["applied_by"] and not override["not_yet_applied_by"]:
-        click.echo("Warning: no limiter that it concerns is fetching overrides now.", err=True)
+        if preview:
+            _show(api.preview([order]))
+            return
+        [override] = api.describe(api.create([order], local_actor()))
+        click.echo(override["id"])
+        if not override["applied_by"] and not override["not_yet_applied_by"]:
+            click.echo("Warning: no limiter that it concerns is fetching overrides now.", err=True)
+        with suppress(StoreError):  # It is in force, whatever has become of ClickHouse.
+            services = {each["service"] for each in api.not_fetching() if override["service"] in ("", each["service"])}
+            for service in sorted(services):
+                click.echo(f"Warning: a limiter of {printable(service)} runs, but fetches no overrides.", err=True)
+
+
+def _show(preview: "Preview") -> None:
+    from throttlewatch.overrides.orders import OverrideRefused
+
+    found = preview.impact
+    events = [(found.refusals, "refusal"), (found.failed_logins, "failed login"), (found.logins, "successful login")]
+    click.echo(f"In the last 30 days: {', '.join(counted(*pair) for pair in events)}.")
+    lists = {"clients": found.clients, "signed-in users": found.users, "accounts logged in to": found.accounts}
+    rows = (
+        [title, f"{values.count:,}", ", ".join(f"{name} ({events:,})" for name, events in values.top)]
+        for title, values in (lists | {"addresses": found.addresses}).items()
+    )
+    print_table(["it would have hit", "count", "commonest"], rows)
+    if preview.refused:
+        raise OverrideRefused(preview.refused[0])
 
 
 @click.group()
@@ -59,7 +86,7 @@ def overrides() -> None:
 @overrides.command()
 @_DURATION
 @_with_order
-def block(settings: "Settings", **order: str) -> None:
+def block(settings: "Settings", **order: Any) -> None:
     """Refuse every request of a caller with 403."""
     _create(settings, action="block", **order)
 
@@ -69,7 +96,7 @@ def block(settings: "Settings", **order: str) -> None:
 @click.option("--policy", required=True)
 @_DURATION
 @_with_order
-def limit(settings: "Settings", **order: str) -> None:
+def limit(settings: "Settings", **order: Any) -> None:
     """Give a caller another LIMIT under one policy, such as 5000/minute."""
     _create(settings, action="limit", **order)
 
@@ -77,7 +104,7 @@ def limit(settings: "Settings", **order: str) -> None:
 @overrides.command()
 @click.option("--policy", default="", help="[default: every policy]")
 @_with_order
-def reset(settings: "Settings", **order: str) -> None:
+def reset(settings: "Settings", **order: Any) -> None:
     """Empty a caller's or an account's counters, once."""
     _create(settings, action="reset", **order)
 

@@ -16,10 +16,11 @@ from throttlewatch.analytics.queries.pages import coverage
 from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS
 from throttlewatch.dashboard import assets, figures, formatting
 from throttlewatch.dashboard.view import CurrentView, View, around, between
+from throttlewatch.overrides.api import OverrideApi
 from throttlewatch.state.database import StateDatabase
 from throttlewatch.state.people_records import Actor, Role
 
-Body = TypeVar("Body", bound=msgspec.Struct)
+Body = TypeVar("Body")
 Data = TypeVar("Data", bound=Callable[..., dict[str, Any]])
 _LONGEST_BODY_BYTES = 64 * 1024
 _LONGEST_JUMP_SECONDS = 31 * DAY_SECONDS
@@ -43,6 +44,10 @@ async def _alert_api(request: Request) -> Any:
     return request.app.state.alert_api
 
 
+async def _override_api(request: Request) -> Any:
+    return request.app.state.override_api
+
+
 async def _state(request: Request) -> Any:
     return request.app.state.alert_api.state
 
@@ -60,8 +65,10 @@ async def _raw_body(request: Request) -> bytes:
 
 CurrentStore = Annotated[EventStore, Depends(_store)]
 CurrentAlertApi = Annotated[AlertApi, Depends(_alert_api)]
+CurrentOverrideApi = Annotated[OverrideApi, Depends(_override_api)]
 CurrentState = Annotated[StateDatabase, Depends(_state)]
 Limit = Annotated[int, Query(ge=1, le=1000)]
+Page = Annotated[int, Query(ge=1, le=10**6, alias="page")]
 RawBody = Annotated[bytes, Depends(_raw_body)]
 
 # Each admits that role and those above it, and gives who is asking.

@@ -1,15 +1,21 @@
 """What people and rules do with overrides: make, list and end them."""
 
+import ipaddress
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import Any
 
+from msgspec import structs
+
 from throttlewatch import NotFound
 from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.analytics.queries.impact import Impact, impact
 from throttlewatch.analytics.queries.refused_keys import refused_keys
+from throttlewatch.events.overrides import WIDEST_PREFIX
+from throttlewatch.health.sources import present_sources
 from throttlewatch.overrides.guards import Guards
-from throttlewatch.overrides.orders import Order, OverrideRefused, to_override
+from throttlewatch.overrides.orders import Order, OverrideRefused, read_network, to_override
 from throttlewatch.overrides.settings import OverrideSettings
 from throttlewatch.state.database import StateDatabase, Transaction
 from throttlewatch.state.override_records import Follower, Override
@@ -18,12 +24,23 @@ from throttlewatch.state.tables import audit, overrides
 from throttlewatch.times import to_time
 
 MOST_IN_FORCE = 250_000
+MOST_AT_ONCE = 1000
+PREVIEWED = timedelta(days=30)
 FOLLOWER_GONE_AFTER = timedelta(seconds=75)
 """A limiter reports every 30 seconds."""
 
-_FOLLOWER_KNOWN_FOR = timedelta(days=7)
 _SUMMARIES = {"block": "blocked", "limit": "changed the limit of", "reset": "reset the counters of"}
 _ENDINGS = {"block": "ended the block of", "limit": "ended the changed limit of", "reset": "withdrew the reset of"}
+
+
+@dataclass(frozen=True)
+class Preview:
+    """Whom some orders would have hit from `start` to `end`, and why any of them would be `refused`."""
+
+    start: datetime
+    end: datetime
+    refused: list[str]
+    impact: Impact
 
 
 class OverrideApi:
@@ -35,33 +52,59 @@ class OverrideApi:
     def now(self) -> datetime:
         return to_time(round(self._clock() * 1000))
 
-    def guards(self, db: Transaction) -> Guards:
-        return Guards(self._settings.never_block, overrides.followers_since(db, self.now() - _FOLLOWER_KNOWN_FOR))
-
-    def check(self, orders: Sequence[Order], actor: Actor, rule: str = "") -> list[Override]:
-        """The overrides that `create` would store. Raises `OverrideRefused`."""
-        now = self.now()
-        drafts = [to_override(order, actor.signature, now, rule) for order in orders]
+    def guards(self) -> Guards:
         with self.state.reading() as db:
-            guards, followers = self.guards(db), overrides.followers_since(db, now - FOLLOWER_GONE_AFTER)
-        for draft in drafts:
-            if draft.action == "block" and draft.ip and (objection := guards.objection(draft.ip)):
-                raise OverrideRefused(objection)
-            _check_policy(draft, followers)
-        return [self._with_keys(draft, followers) if draft.action == "reset" else draft for draft in drafts]
+            return Guards(db, self._settings.never_block, self.now())
 
-    def create(self, orders: Sequence[Order], actor: Actor, rule: str = "") -> list[Override]:
+    def followers(self) -> list[Follower]:
+        """The running limiters that fetch overrides."""
+        with self.state.reading() as db:
+            return overrides.followers_since(db, self.now() - FOLLOWER_GONE_AFTER)
+
+    def not_fetching(self) -> list[dict[str, Any]]:
+        """The limiters that send heartbeats, but fetch no overrides. Raises `StoreError`."""
+        sources = present_sources(self._store, self._clock())
+        with self.state.reading() as db:  # One that has just stopped seems to run until its last heartbeat is stored.
+            known = overrides.followers_since(db, self.now() - 3 * FOLLOWER_GONE_AFTER)
+        processes = {(each.service, each.host, each.pid) for each in known}
+        return [
+            {name: each[name] for name in ("source", "service", "host", "pid")}
+            for each in sources
+            if each["is_reporting"] and each["store"] and (each["service"], each["host"], each["pid"]) not in processes
+        ]
+
+    def preview(self, orders: Sequence[Order]) -> Preview:
+        """It needs no reason, duration or limit yet. Raises `StoreError`."""
+        _check_count(orders)
+        now, guards, followers = self.now(), self.guards(), self.followers()
+        drafts, refused = [], []
+        for order in orders:
+            limit = order.limit or (1 if order.action == "limit" else "")
+            whole = structs.replace(order, reason="preview", duration=order.duration or "1h", limit=limit)
+            try:
+                drafts.append(to_override(whole, "", now))
+                _check(drafts[-1], guards, followers)
+            except OverrideRefused as error:
+                refused.append(str(error))
+        start = now - PREVIEWED
+        return Preview(start, now, list(dict.fromkeys(refused)), impact(self._store, drafts, start, now))
+
+    def create(self, orders: Sequence[Order], actor: Actor) -> list[Override]:
         """All of them or none. Each takes the place of any with the same action, subject, service and policy."""
-        drafts = list({_terms(draft): draft for draft in self.check(orders, actor, rule)}.values())
+        _check_count(orders)
+        now, guards, followers = self.now(), self.guards(), self.followers()
+        drafts = {_terms(draft): draft for draft in (to_override(order, actor.signature, now) for order in orders)}
+        for draft in drafts.values():
+            _check(draft, guards, followers)
+        ready = [self._with_keys(draft, followers) if draft.action == "reset" else draft for draft in drafts.values()]
         with self.state.writing() as db:
             now = self.now()
-            for draft in drafts:
-                for earlier in overrides.in_force(db, now, None, **dict(_terms(draft))):
+            for terms in drafts:
+                for earlier in overrides.in_force(db, now, None, **dict(terms)):
                     overrides.end(db, earlier, actor.signature, now)
-                audit.add(db, _entry(draft, actor, now, draft.action, _SUMMARIES, draft.reason))
-            if overrides.count_in_force(db, now) + len(drafts) > MOST_IN_FORCE:
+            if overrides.count_in_force(db, now) + len(ready) > MOST_IN_FORCE:
                 raise OverrideRefused(f"at most {MOST_IN_FORCE:,} overrides can be in force")
-            return overrides.add(db, drafts, now)
+            return save(db, ready, actor, now)
 
     def end(self, override_id: str, actor: Actor) -> Override:
         with self.state.writing() as db:
@@ -73,9 +116,7 @@ class OverrideApi:
 
     def describe(self, found: Sequence[Override]) -> list[dict[str, Any]]:
         """As the API gives them: with the running limiters that have applied each, and those that have yet to."""
-        now = self.now()
-        with self.state.reading() as db:
-            followers = overrides.followers_since(db, now - FOLLOWER_GONE_AFTER)
+        now, followers = self.now(), self.followers()
         names = [
             (each, {name: getattr(each, name) for name in ("source", "service", "host", "pid")}) for each in followers
         ]
@@ -94,11 +135,18 @@ class OverrideApi:
             )
         return described
 
-    def listed(self, *, past: bool, limit: int, **fields: str) -> tuple[list[Override], int]:
-        """The newest that have these fields, and how many such are in force."""
+    def listed(
+        self, *, past: bool | None, limit: int, offset: int = 0, text: str = "", caller: str = "", **fields: str
+    ) -> tuple[list[Override], int]:
+        """The newest that have these fields, and how many such there are. With `past` None, those in force or not.
+
+        They mention `text`, and they hold for `caller`. An address also finds the networks that it is in.
+        """
+        search = overrides.Search(
+            past, fields, text.strip(), _networks_around(text.strip()), caller, _networks_around(caller)
+        )
         with self.state.reading() as db:
-            found = (overrides.past if past else overrides.in_force)(db, self.now(), limit, **fields)
-            return found, overrides.count_in_force(db, self.now(), **fields)
+            return overrides.search(db, self.now(), search, limit, offset)
 
     def _with_keys(self, reset: Override, followers: Sequence[Follower]) -> Override:
         """A limiter can spell a key of one part. Other keys, and those of a network, are found in stored refusals."""
@@ -112,8 +160,31 @@ def _terms(override: Override) -> tuple[tuple[str, str], ...]:
     return tuple((name, getattr(override, name)) for name in ("action", "client", "ip", "target", "service", "policy"))
 
 
-def _check_policy(override: Override, followers: Sequence[Follower]) -> None:
-    """A mistyped name would change nothing, in silence. It is known only while some limiter is running."""
+def save(db: Transaction, drafts: Sequence[Override], actor: Actor, now: datetime) -> list[Override]:
+    """Store overrides that have been checked, and put them on record."""
+    for draft in drafts:
+        audit.add(db, _entry(draft, actor, now, draft.action, _SUMMARIES, draft.reason))
+    return overrides.add(db, drafts, now)
+
+
+def _networks_around(text: str) -> list[str]:
+    """Every `ip` that an override can have, and so cover this address or network."""
+    if not (network := read_network(text)):
+        return []
+    lengths = range(WIDEST_PREFIX[network.version], network.prefixlen + 1)
+    wider = (network.supernet(new_prefix=length) for length in lengths)
+    return [str(each.network_address if each.num_addresses == 1 else each) for each in wider]
+
+
+def _check_count(orders: Sequence[Order]) -> None:
+    if not 1 <= len(orders) <= MOST_AT_ONCE:
+        raise OverrideRefused(f"name from 1 to {MOST_AT_ONCE:,} callers or accounts at once")
+
+
+def _check(override: Override, guards: Guards, followers: Sequence[Follower]) -> None:
+    """A mistyped policy would change nothing, in silence. It is known only while some limiter is running."""
+    if override.action == "block" and override.ip and (why := guards.reason(ipaddress.ip_network(override.ip))):
+        raise OverrideRefused(f"{override.ip} cannot be blocked: {why}")
     concerned = [follower for follower in followers if override.service in ("", follower.service)]
     names = sorted({name for follower in concerned for name in follower.policies})
     if override.policy and concerned and override.policy not in names:

@@ -1,48 +1,58 @@
-"""An nginx deny list that leaves out, and names, whatever would block the innocent."""
+"""A deny list for nginx. It proposes the addresses with evidence of abuse, and says why it leaves the others out."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from ipaddress import IPv4Network, IPv6Network, ip_network
-from typing import Any
+from ipaddress import ip_network
 
-from throttlewatch.analytics.queries.pages.offenders import NAMED_CLIENTS
+from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.analytics.queries import abuse
+from throttlewatch.analytics.queries.pages.ranking import Caller, top
+from throttlewatch.analytics.queries.pages.scope import Scope
 from throttlewatch.limiter.policies.addresses import Addresses
 from throttlewatch.limiter.policies.ranges import NAMED_RANGES
+from throttlewatch.overrides.guards import Guards
+from throttlewatch.overrides.nginx import comment, real_ip_note
+from throttlewatch.overrides.orders import Network, read_network
 from throttlewatch.text import counted
 
-Network = IPv4Network | IPv6Network
+MOST_INNOCENT_ACCOUNTS, MOST_INNOCENT_REFUSALS = 10, 100
+"""As in the shipped rules."""
 
-SHARED_FROM = 5
-"""So many users, user agents or forwarded addresses make an address look shared."""
-
-_OFF_LIMITS = {
-    "private or local": [*NAMED_RANGES["private"], "0.0.0.0/8", "224.0.0.0/3", "::/128", "ff00::/8"],
-    "Cloudflare's edge": NAMED_RANGES["cloudflare"],
-    "Fastly's edge": NAMED_RANGES["fastly"],
-}
+_LOCAL = [ip_network(text) for text in (*NAMED_RANGES["private"], "0.0.0.0/8", "224.0.0.0/3", "::/64", "ff00::/8")]
 _ADDRESSES = Addresses(ipv6_prefix=48)
-_SIGNS = {"users": "signed-in users", "forwarded": "forwarded addresses", "user_agents": "user agents"}
+
+
+@dataclass
+class Candidate:
+    """`reason` is why it is `proposed`, or why not. One that is `guarded` cannot be ticked."""
+
+    address: str
+    rejections: int
+    clients: list[str]
+    reason: str = ""
+    proposed: bool = False
+    guarded: bool = False
 
 
 @dataclass
 class DenyList:
-    """`denied` denies only parsed addresses and networks, so no caller's text can become a directive."""
+    """`denied` has only parsed addresses and networks, so no caller's text can become a directive."""
 
-    denied: list[dict[str, Any]] = field(default_factory=list)
-    left_out: list[dict[str, Any]] = field(default_factory=list)
+    proxies: list[str]
+    denied: list[Candidate] = field(default_factory=list)
+    left_out: list[Candidate] = field(default_factory=list)
 
     def for_nginx(self, heading: str) -> str:
-        lines = [_comment(heading)]
+        lines = [comment(heading), *real_ip_note(self.proxies)]
         for row in self.denied:
-            note = "; ".join([counted(row["rejections"], "rejection"), *row["clients"]])
-            lines.append(f"deny {row['address']};  {_comment(note)}")
-        lines += [_comment(f"Left out {row['address']}: {row['reason']}") for row in self.left_out]
+            why = row.reason if row.proposed else "ticked by hand"
+            note = "; ".join([counted(row.rejections, "rejection"), why, *row.clients])
+            lines.append(f"deny {row.address};  {comment(note)}")
+        lines += [
+            comment(f"Left out {row.address}: {'unticked by hand' if row.proposed else row.reason}")
+            for row in self.left_out
+        ]
         return "\n".join(lines) + "\n"
-
-
-def _comment(text: str) -> str:
-    return "# " + text.encode("unicode_escape").decode()[:400]
 
 
 def network_of(ip: str) -> str | None:
@@ -53,36 +63,43 @@ def network_of(ip: str) -> str | None:
     return str(ip_network(f"{address.text}/{48 if ':' in address.text else 24}", strict=False))
 
 
-def build_deny_list(
-    addresses: Iterable[Mapping[str, Any]], never_block: Sequence[Network], whole_networks: bool
-) -> DenyList:
-    """From the rows of `offenders.addresses_of`. One shared address spares the whole of its network."""
-    off_limits = [(network, f"in never_block ({network})") for network in never_block]
-    off_limits += [(ip_network(text), reason) for reason, listed in _OFF_LIMITS.items() for text in listed]
-    result = DenyList()
-    members: dict[Network, list[Mapping[str, Any]]] = defaultdict(list)
-    for row in addresses:
-        address = _ADDRESSES[row["ip"]]
-        if address.number < 0:
-            result.left_out.append({"address": row["ip"], "rejections": row["rejections"], "reason": "not an address"})
-            continue
-        members[ip_network(str(network_of(address.text)) if whole_networks else address.text)].append(row)
-    for network, rows in members.items():
-        entry = {
-            "address": str(network if whole_networks else network.network_address),
-            "rejections": sum(row["rejections"] for row in rows),
-        }
-        reasons = [reason for kept, reason in off_limits if kept.version == network.version and kept.overlaps(network)]
-        reasons += [
-            f"looks shared ({row[sign]:,} {name}{' at ' + row['ip'] if whole_networks else ''})"
-            for row in rows
-            for sign, name in _SIGNS.items()
-            if row[sign] >= SHARED_FROM
-        ]
-        if reasons:
-            result.left_out.append(entry | {"reason": reasons[0]})
-        else:
-            clients = sorted({client for row in rows for client in row["clients"]})
-            result.denied.append(entry | {"clients": clients[:NAMED_CLIENTS]})
-    result.denied.sort(key=lambda row: -row["rejections"])
-    return result
+def candidates(store: EventStore, scope: Scope, by: Caller, limit: int, guards: Guards, now: float) -> list[Candidate]:
+    """The addresses of the offenders in view, the most refused first."""
+    names = [row["name"] for row in top(store, scope, by, limit, trends=False)["rows"]]
+    found = [Candidate(**row) for row in abuse.addresses_of(store, scope, by, names)] if names else []
+    for row in found:
+        network = None if "%" in row.address else read_network(row.address)
+        row.reason = _off_limits(network, guards) if network else "not an address"
+        row.guarded = bool(row.reason)
+    if open_ones := {row.address: row for row in found if not row.guarded}:
+        evidence = abuse.evidence(store, scope, open_ones, by == "network")
+        shared = abuse.sharing(store, open_ones, scope.start, max(scope.end, int(now)), by == "network")
+        for address, row in open_ones.items():
+            charge = _charge(evidence[address])
+            row.proposed = bool(charge) and address not in shared
+            row.reason = f"shared by {shared[address].people:,} signed-in users" if address in shared else charge
+            row.reason = row.reason or "no evidence of abuse"
+    return found
+
+
+def _off_limits(network: Network, guards: Guards) -> str:
+    if any(local.version == network.version and local.overlaps(network) for local in _LOCAL):
+        return "private or local"
+    return guards.reason(network)
+
+
+def _charge(evidence: abuse.Evidence) -> str:
+    if evidence.accounts > MOST_INNOCENT_ACCOUNTS:
+        return f"failed or was refused on {evidence.accounts:,} accounts"
+    if evidence.hammering > MOST_INNOCENT_REFUSALS:
+        return f"kept on through {evidence.hammering:,} refusals"
+    return ""
+
+
+def choose(found: Sequence[Candidate], ticked: Collection[str], unticked: Collection[str], guards: Guards) -> DenyList:
+    """The proposal, as the operator has changed it."""
+    chosen = DenyList(guards.proxies)
+    for row in found:
+        wanted = (row.proposed or row.address in ticked) and row.address not in unticked
+        (chosen.denied if wanted and not row.guarded else chosen.left_out).append(row)
+    return chosen

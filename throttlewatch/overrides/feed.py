@@ -4,7 +4,9 @@ import ipaddress
 from datetime import datetime
 
 from throttlewatch.events.overrides import Feed, Report
+from throttlewatch.overrides import nginx
 from throttlewatch.overrides.api import FOLLOWER_GONE_AFTER
+from throttlewatch.overrides.guards import Guards
 from throttlewatch.state.database import StateDatabase
 from throttlewatch.state.override_records import Follower
 from throttlewatch.state.tables import overrides
@@ -49,3 +51,10 @@ def blocked_networks(state: StateDatabase, service: str, now: datetime) -> list[
         blocks = overrides.in_force(db, now, action="block", service=["", service])
     texts = {block.ip for block in blocks if block.ip}
     return sorted(texts, key=lambda text: ipaddress.get_mixed_type_key(ipaddress.ip_network(text)))
+
+
+def blocks_for_nginx(state: StateDatabase, service: str, now: datetime) -> str:
+    with state.reading() as db:
+        proxies = Guards(db, [], now).proxies
+    denied = (f"deny {network};" for network in blocked_networks(state, service, now))
+    return "\n".join([nginx.comment("The blocks in force."), *nginx.real_ip_note(proxies), *denied, ""])

@@ -96,8 +96,6 @@ def router(state: StateDatabase, access: Access, clock: Callable[[], float]) -> 
 
     @routes.get("/api/blocks.conf", dependencies=[Depends(ingest_or_viewer)])
     async def nginx_file(service: Text = "") -> Response:
-        networks = await source.offload(partial(feed.blocked_networks, state, service, source.now()))
-        head = "# The blocks in force. Behind a proxy, `deny` needs `set_real_ip_from` and `real_ip_header`.\n"
-        return PlainTextResponse(head + "".join(f"deny {network};\n" for network in networks))
+        return PlainTextResponse(await source.offload(partial(feed.blocks_for_nginx, state, service, source.now())))
 
     return routes

@@ -26,6 +26,16 @@ def spellings(label: str, values: Sequence[str]) -> list[str]:
     return list(dict.fromkeys([*values, *folded]))
 
 
+class Block(msgspec.Struct, frozen=True):
+    """What a rule did about an `ip` or a `client`: it blocked it up to `until_ms`, or else says `why_not`."""
+
+    field: str
+    value: str
+    at_ms: int
+    until_ms: int = 0
+    why_not: str = ""
+
+
 class Episode(msgspec.Struct):
     """One alert. It resolves at `resolves_at_ms`, unless a breach or a gap in data comes first.
 
@@ -47,6 +57,7 @@ class Episode(msgspec.Struct):
     late: bool = False
     top: dict[str, list[tuple[str, int]]] = {}
     measure_digest: str = ""  # Of what its rule measured when it fired.
+    blocks: list[Block] = []
 
     @property
     def all_labels(self) -> dict[str, str]:

@@ -91,6 +91,7 @@ def _measure_digest(rule: Rule) -> str:
     if isinstance(rule, HealthRule):
         return rule.kind
     beside_it = {
+        "action",
         "description",
         "severity",
         "runbook",

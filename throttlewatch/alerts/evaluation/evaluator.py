@@ -2,7 +2,7 @@
 
 import logging
 
-from throttlewatch.alerts.evaluation import health
+from throttlewatch.alerts.evaluation import blocking, health
 from throttlewatch.alerts.evaluation.one_pass import Evaluation, Inserts
 from throttlewatch.alerts.evaluation.progress import load_progress
 from throttlewatch.alerts.evaluation.sql_scans import SqlScans
@@ -65,9 +65,12 @@ class Evaluator:
         faults = health.of_pipeline(found, is_proven)
         faults["receiver-failing"] = health.of_errors("receiver", failing_receivers)
         seen = self._seen
+        culprits: list[blocking.Culprit] = []
         try:
             seen = evaluation.read_arrivals(self._seen)
             errors = evaluation.evaluate_rules(up_to_date, self._catch_up_next)
+            culprits, action_errors = evaluation.culprits()
+            errors |= action_errors
             errors |= {"(rules file)": self.rules.error} if self.rules.error else {}
         except StoreError as error:
             log.warning("alerts cannot be evaluated: %s", error)
@@ -82,6 +85,7 @@ class Evaluator:
         self.obstacles = health.obstacles(faults, unheard)
         with term.writing() as db:
             evaluation.save(db)
+            blocking.block(db, culprits, self._settings.never_block, now_ms)
             outbox.enqueue(db, self._settings, self.rules.rules, now_ms)
             if now_ms - self._pruned_at_ms > HOUR_MS:
                 prune(db, now_ms)

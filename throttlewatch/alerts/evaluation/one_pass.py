@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.alerts.evaluation import backlog, health, sources
+from throttlewatch.alerts.evaluation import backlog, blocking, health, sources
 from throttlewatch.alerts.evaluation.backlog import Ranges
 from throttlewatch.alerts.evaluation.breaches import Scanner, floor
 from throttlewatch.alerts.evaluation.episodes import Breach, fold, merge_ranges
@@ -273,6 +273,19 @@ class Evaluation:
     def excuse_sources(self, *, stalled: bool) -> None:
         if stalled or self._kafka_faults.get("ingest-lag"):
             sources.hold_up(self._progress.sources.values(), self._now_ms)
+
+    def culprits(self) -> tuple[list[blocking.Culprit], dict[str, str]]:
+        """Whom the rules with an `action` may block now, and the error of each that cannot tell."""
+        found, errors = [], {}
+        for rule in self._rules:
+            scanner, episodes = Scanner(self._store, ["live"], [rule], {}), self._episodes[rule.name]
+            try:
+                found += blocking.culprits(scanner, episodes, self._now_ms - blocking.RECENT_MS, self._now_ms)
+            except StoreUnavailable:
+                raise
+            except StoreError as error:
+                errors[rule.name] = f"its action: {error}"
+        return found, errors
 
     def firing_count(self, rule: str) -> int:
         return sum(not episode.resolved for episode in self._episodes.get(rule, ()))

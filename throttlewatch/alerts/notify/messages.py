@@ -118,6 +118,10 @@ def _refusers(alert: Alert) -> str:
     )
 
 
+def _blocks(alert: Alert) -> str:
+    return " ".join(alert.blocks_in_words(escape_markup, 3))
+
+
 def text(notice: Notice, public_url: str) -> str:
     """For people. The links come early, because some services cut a long message short."""
     worst, *others = notice.alerts[:LISTED_IN_TEXT]
@@ -127,13 +131,14 @@ def text(notice: Notice, public_url: str) -> str:
         notice.description,
         f"{worst.summary}.",
         f"{_since(notice, worst)}.",
+        _blocks(worst),
         f"Alert: {alert_link(worst, public_url)}",
         f"Runbook: {worst.runbook}" if worst.runbook else "",
         *(f"Top {name}: {values}" for name, values in _tops(worst).items()),
         f"From: {locations}" if (locations := _locations(worst)) else "",
         f"Refused by: {refusers}" if (refusers := _refusers(worst)) else "",
         f"Dashboard: {moment_link(worst, public_url)}",
-        *(f"Also {subject(alert)}: {alert.summary}." for alert in others),
+        *(f"Also {subject(alert)}: {alert.summary}. {_blocks(alert)}".rstrip() for alert in others),
     ]
     if notice.total > 1:
         lines.append(f"All {notice.total:,}: {public_url.rstrip('/')}/alerts")
@@ -150,6 +155,7 @@ def _entry(notice: Notice, alert: Alert, public_url: str, ends_at: str) -> dict[
         "threshold": f"{alert.threshold:.12g}",
         "late": "true" if alert.late else "",
         "runbook_url": alert.runbook,
+        "blocks": _blocks(alert),
         "locations": _locations(alert),
         "dashboard_url": moment_link(alert, public_url),
         **{f"top_{name}": values for name, values in _tops(alert).items()},
@@ -210,7 +216,7 @@ def cef(notice: Notice, public_url: str, host: str, now: datetime) -> list[str]:
             "cfp2Label": "threshold",
             "cfp2": f"{alert.threshold:.12g}",
             "request": alert_link(alert, public_url),
-            "msg": f"{alert.summary}. {_since(notice, alert)}.",
+            "msg": f"{alert.summary}. {_since(notice, alert)}. {_blocks(alert)}".rstrip(),
         }
         for number, (name, value) in zip(range(1, 7), custom.items(), strict=False):  # CEF has six.
             fields |= {f"cs{number}Label": name, f"cs{number}": value} if value else {}

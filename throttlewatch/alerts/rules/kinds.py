@@ -91,6 +91,25 @@ Outcomes = Annotated[
 WholeNumber = Annotated[int, Field(ge=0, le=2**40), BeforeValidator(str)]  # As text, `true` is no number.
 
 
+class BlockAction(BaseModel):
+    """Block for `block`, with `at_most` so many of the rule's blocks in force."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    block: Annotated[Duration, Field(ge=SECOND_MS)]
+    at_most: Annotated[int, Field(ge=1, le=10_000), BeforeValidator(str)] = 100
+    by: Annotated[Literal["address", "name"], _lower] = "address"
+
+
+def _by_address(action: BlockAction | None) -> BlockAction | None:
+    if action and action.by == "name":
+        raise ValueError("only a count rule can block by name; this kind blocks its label `ip`")
+    return action
+
+
+AddressAction = Annotated[BlockAction | None, AfterValidator(_by_address)]
+
+
 class _Rule(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -201,6 +220,15 @@ class CountRule(_WindowRule):
 
     kind: Literal["count"]
     unless: str | None = None
+    action: BlockAction | None = None
+
+    @model_validator(mode="after")
+    def _blocks_a_caller(self) -> Self:
+        if self.action and self.action.by == "name" and not {"client", "user"} & {*self.group_by}:
+            raise ValueError("an `action` by name needs client or user in `group_by`")
+        if self.action and not {"client", "user", "ip", "ip_prefix"} & {*self.group_by}:
+            raise ValueError("an `action` blocks a caller, so `group_by` needs client, user, ip or ip_prefix")
+        return self
 
     @property
     def needs(self) -> list[str]:
@@ -262,6 +290,7 @@ class TakeoverRule(_Rule):
 
     kind: Literal["takeover"]
     after: Values
+    action: AddressAction = None
     where: EventFilter = {}
     exclude: EventFilter = {}
     above: WholeNumber = 1
@@ -296,6 +325,7 @@ class SqlRule(_Rule):
 
     kind: Literal["sql"]
     sql: Annotated[str, Field(min_length=1)]
+    action: AddressAction = None
     above: Annotated[float, Field(allow_inf_nan=False)] = 0
     window: Annotated[Duration, Field(ge=SECOND_MS)]
     every: Annotated[Duration, Field(ge=10 * SECOND_MS)] = MINUTE_MS
@@ -332,6 +362,7 @@ class HealthRule(_Rule):
 
 WindowRule = CountRule | SurgeRule
 GroupedRule = RatioRule | WindowRule | TakeoverRule
+BlockingRule = CountRule | TakeoverRule | SqlRule
 DataRule = GroupedRule | SqlRule
 Rule = DataRule | HealthRule
 KINDS: dict[str, type[Rule]] = {

@@ -67,7 +67,9 @@ def _build(name: str, written: dict[str, dict[str, Any]], file: YamlFile) -> Rul
             place = file.place(["rules", lineage[-1], "extends"])
             raise ConfigError(f"{place}: expected the name of another rule, which does not extend this one")
         lineage.append(parent)
-        inherited = {key: value for key, value in written[parent].items() if key not in ("enabled", "exclude")}
+        inherited = {
+            key: value for key, value in written[parent].items() if key not in ("enabled", "exclude", "action")
+        }
         fields = inherited | fields
     kind = str(fields.get("kind", "sql" if "sql" in fields else "")).lower()
     if kind not in KINDS:

@@ -6,6 +6,7 @@ from typing import Any
 
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.config.durations import MONTH_SECONDS
+from throttlewatch.events import BLOCKED
 
 DEFAULT_SPAN = timedelta(days=7)
 NAMED_KEYS = 200
@@ -166,7 +167,8 @@ class TuningQueries:
         """Service, endpoint, requests and their share of the service's, where no policy matched any request."""
         return self._ask(f"""
             SELECT service, endpoint, total, share FROM (
-                SELECT service, endpoint, sumIf(requests, policy = '*') AS total, countIf(policy != '*') AS limited,
+                SELECT service, endpoint, countIf(policy NOT IN ('*', '{BLOCKED}')) AS limited,
+                       sum(requests * multiIf(policy = '*', 1, policy = '{BLOCKED}', -1, 0)) AS total,
                        total / sum(total) OVER (PARTITION BY service) AS share
                 FROM snapshots WHERE {_IN_RANGE} AND origin != 'import' GROUP BY service, endpoint
             ) WHERE limited = 0 AND total > 0 ORDER BY total DESC, endpoint LIMIT 20""")

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import msgspec
-from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
+from fastapi import APIRouter, Depends, HTTPException, Request, Response
 
 from throttlewatch import NotFound
 from throttlewatch.alerts.api import AlertApi
@@ -21,6 +21,7 @@ from throttlewatch.dashboard.web import (
     CurrentAlertApi,
     CurrentStore,
     Limit,
+    Page,
     RawBody,
     Responder,
     Viewer,
@@ -35,7 +36,6 @@ from throttlewatch.overrides.deny_list import network_of
 from throttlewatch.state.people_records import Actor
 
 State = Literal["firing", "resolved"]
-Page = Annotated[int, Query(ge=1, le=10**6, alias="page")]
 
 router = APIRouter()
 page(router, "/alerts", "alerts.html")
@@ -96,13 +96,13 @@ def _paged(alerts: list[Alert], number: int, limit: int) -> dict[str, Any]:
     return {"count": len(alerts), "page": number, "limit": limit, "rows": alerts[(number - 1) * limit : number * limit]}
 
 
-def _found(alert_api: CurrentAlertApi, id: str) -> Alert:
+def found_alert(alert_api: CurrentAlertApi, id: str) -> Alert:
     if alert := alert_api.get(id):
         return alert
     raise NotFound("there is no alert with this id")
 
 
-FoundAlert = Annotated[Alert, Depends(_found)]
+FoundAlert = Annotated[Alert, Depends(found_alert)]
 
 
 @router.get("/alerts/{id}")

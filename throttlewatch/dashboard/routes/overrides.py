@@ -1,38 +1,176 @@
 """Blocks, changed limits and resets."""
 
+from collections import defaultdict
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 
-from throttlewatch.dashboard.web import RawBody, Responder, decode_body, json_response
-from throttlewatch.overrides.api import MOST_IN_FORCE, OverrideApi
+from throttlewatch.alerts.records import Alert
+from throttlewatch.analytics.engine.store import StoreError
+from throttlewatch.analytics.queries.impact import addresses_and_accounts
+from throttlewatch.analytics.queries.pages.ranking import Caller
+from throttlewatch.dashboard.routes import deny_list
+from throttlewatch.dashboard.routes.alerts import found_alert
+from throttlewatch.dashboard.routes.offenders import DEFAULT_LIMIT
+from throttlewatch.dashboard.view import CurrentView
+from throttlewatch.dashboard.web import (
+    CurrentAlertApi,
+    CurrentOverrideApi,
+    CurrentStore,
+    Limit,
+    Page,
+    Responder,
+    decode_body,
+    json_response,
+    panel,
+    read_body,
+    render,
+)
+from throttlewatch.events.overrides import OverrideAction
+from throttlewatch.overrides.api import MOST_AT_ONCE, MOST_IN_FORCE, OverrideApi
 from throttlewatch.overrides.orders import Order
+from throttlewatch.overrides.suggestions import Suggestion, suggest
+
+_LARGEST_ORDERS_BYTES = 4 * 2**20
+_PAST = {"active": False, "past": True, "all": None}
+
+State = Literal["active", "past", "all"]
+Text = Annotated[str, Query(max_length=4096)]
 
 router = APIRouter()
 
 
-async def _override_api(request: Request) -> Any:
-    return request.app.state.override_api
+async def _asked(_: Responder, request: Request) -> Order | list[Order]:
+    body = await read_body(request, _LARGEST_ORDERS_BYTES)
+    return decode_body(body, list[Order]) if body.lstrip().startswith(b"[") else decode_body(body, Order)
 
 
-CurrentOverrideApi = Annotated[OverrideApi, Depends(_override_api)]
+Asked = Annotated[Order | list[Order], Depends(_asked)]
+
+
+def _as_list(asked: Order | list[Order]) -> list[Order]:
+    return asked if isinstance(asked, list) else [asked]
+
+
+def _not_fetching(api: OverrideApi) -> list[dict[str, Any]] | None:
+    """None while ClickHouse is away, which must not keep anyone from seeing and ending overrides."""
+    with suppress(StoreError):
+        return api.not_fetching()
+    return None
+
+
+@router.get("/overrides")
+def overrides_page(request: Request, view: CurrentView) -> Response:
+    return render(request, "overrides.html", view)
+
+
+@router.get("/overrides/new")
+def form(
+    _: Responder,
+    request: Request,
+    view: CurrentView,
+    store: CurrentStore,
+    api: CurrentOverrideApi,
+    alert_api: CurrentAlertApi,
+    action: OverrideAction = "block",
+    by: Caller = "client",
+    limit: Limit = DEFAULT_LIMIT,
+) -> Response:
+    """Filled in from an `alert`, from the `ticked` rows of the deny list, or from the caller that the filters name."""
+    alert: Alert | None = None
+    named, top, left_off = dict(view.scope.filters), {}, 0
+    if "alert" in view.query:
+        alert = found_alert(alert_api, view.query["alert"])
+        named, top = alert.labels, alert.top
+    elif "ticked" not in view.query and named.keys() & {"client", "ip", "network"}:
+        with suppress(StoreError):
+            top = addresses_and_accounts(store, view.scope)
+    if "ticked" in view.query:
+        denied = deny_list.chosen(view, store, api, by, limit).denied
+        suggestions = [Suggestion("ip", row.address, True, row.reason) for row in denied[:MOST_AT_ONCE]]
+        left_off = len(denied) - len(suggestions)
+    else:
+        suggestions = suggest(action, named, top, for_accounts=alert is not None or "target" in named)
+    followers = api.followers()
+    policies = {name: policy for each in followers for name, policy in sorted(each.policies.items())}
+    likely = [named.get("policy"), *(name for name, _ in top.get("policy", ())), *policies]
+    return render(
+        request,
+        "new_override.html",
+        view,
+        action=action,
+        alert=alert,
+        suggestions=suggestions,
+        left_off=left_off,
+        services=sorted({each.service for each in followers}),
+        policies=policies,
+        policy=next((name for name in likely if name in policies), ""),
+    )
+
+
+@router.post("/panels/preview")
+def preview_panel(request: Request, view: CurrentView, api: CurrentOverrideApi, asked: Asked) -> Response:
+    return render(request, "panels/preview.html", view, data=api.preview(_as_list(asked)))
+
+
+@panel(router, "overrides")
+def overrides_panel(
+    api: CurrentOverrideApi,
+    state: State = "active",
+    action: OverrideAction | None = None,
+    q: Text = "",
+    alert: Text = "",
+    caller_name: Text = "",
+    number: Page = 1,
+    limit: Limit = 50,
+) -> dict[str, Any]:
+    fields = {name: value for name, value in (("action", action), ("alert", alert)) if value}
+    found, count = api.listed(
+        past=_PAST[state], limit=limit, offset=(number - 1) * limit, text=q, caller=caller_name, **fields
+    )
+    rows = api.describe(found)
+    deaf = (_not_fetching(api) or []) if any(row["state"] == "active" for row in rows) else []
+    for row in rows:
+        concerned = deaf if row["state"] == "active" else []
+        row["not_fetching"] = [each for each in concerned if row["service"] in ("", each["service"])]
+    return {"count": count, "page": number, "limit": limit, "rows": rows}
+
+
+@panel(router, "limiters")
+def limiters(request: Request, api: CurrentOverrideApi) -> dict[str, Any]:
+    deaf = _not_fetching(api)
+    services: dict[str, dict[str, list[dict[str, Any]]]] = defaultdict(lambda: {"fetching": [], "not_fetching": []})
+    for follower in api.followers():
+        services[follower.service]["fetching"].append({"host": follower.host, "pid": follower.pid})
+    for source in deaf or ():
+        services[source["service"]]["not_fetching"].append({"host": source["host"], "pid": source["pid"]})
+    return {
+        "rows": [{"service": name, **processes} for name, processes in sorted(services.items())],
+        "heartbeats_known": deaf is not None,
+        "line": f"overrides: {request.app.state.settings.public_url.rstrip('/')}",
+    }
 
 
 @router.get("/api/overrides")
 def listed(
-    api: CurrentOverrideApi,
-    state: Literal["active", "past"] = "active",
-    limit: Annotated[int, Query(ge=1, le=MOST_IN_FORCE)] = 1000,
+    api: CurrentOverrideApi, state: State = "active", limit: Annotated[int, Query(ge=1, le=MOST_IN_FORCE)] = 1000
 ) -> Response:
-    found, in_force = api.listed(past=state == "past", limit=limit)
-    response = json_response(api.describe(found))
-    response.headers["X-Overrides-In-Force"] = str(in_force)
+    response = json_response(api.describe(api.listed(past=_PAST[state], limit=limit)[0]))
+    response.headers["X-Overrides-In-Force"] = str(api.listed(past=False, limit=0)[1])
     return response
 
 
+@router.post("/api/overrides/preview")
+def preview(api: CurrentOverrideApi, asked: Asked) -> Response:
+    found = api.preview(_as_list(asked))
+    return json_response({"from": found.start, "to": found.end, "refused": found.refused, **vars(found.impact)})
+
+
 @router.post("/api/overrides")
-def create(api: CurrentOverrideApi, actor: Responder, body: RawBody) -> Response:
-    return json_response(api.describe(api.create([decode_body(body, Order)], actor))[0], 201)
+def create(api: CurrentOverrideApi, actor: Responder, asked: Asked) -> Response:
+    made = api.describe(api.create(_as_list(asked), actor))
+    return json_response(made if isinstance(asked, list) else made[0], 201)
 
 
 @router.delete("/api/overrides/{override_id}")

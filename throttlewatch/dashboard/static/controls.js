@@ -1,10 +1,5 @@
 // Links, menus and forms. `data-navigate` puts a control's values in the URL; `data-send` sends a form as JSON.
 (() => {
-  function send(method, url, body) {
-    const token = document.querySelector("meta[name=csrf-token]").content;
-    return fetch(url, { method, body: JSON.stringify(body), headers: { "X-CSRF-Token": token } });
-  }
-
   async function sendForm(form) {
     if (form.dataset.confirm && !confirm(form.dataset.confirm)) return;
     const body = {};
@@ -16,7 +11,7 @@
     const button = form.querySelector("button");
     const problem = form.querySelector(".problem");
     button.disabled = true;
-    const response = await send(...form.dataset.send.split(" "), body).catch(() => null);
+    const response = await panels.send(...form.dataset.send.split(" "), body).catch(() => null);
     button.disabled = false;
     problem.hidden = Boolean(response?.ok);
     if (!response?.ok) {

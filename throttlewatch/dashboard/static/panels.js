@@ -59,6 +59,11 @@ const panels = (() => {
     if (!panel.matches(".filters")) panel.prepend(note);
   }
 
+  function send(method, url, body, signal) {
+    const token = document.querySelector("meta[name=csrf-token]").content;
+    return fetch(url, { method, body: JSON.stringify(body), headers: { "X-CSRF-Token": token }, signal });
+  }
+
   async function problemOf(response) {
     if (response.status === 401) location.reload();
     return (await response.json().catch(() => ({}))).detail ?? `The server answered ${response.status}.`;
@@ -119,6 +124,7 @@ const panels = (() => {
     document.title = page.title;
     scrollTo(0, offset);
     all().forEach(load);
+    document.dispatchEvent(new Event("page:replaced"));
   }
 
   async function go(url, { remember = true } = {}) {
@@ -138,5 +144,5 @@ const panels = (() => {
   addEventListener("popstate", () => location.hash || go(location.href, { remember: false }));
   setInterval(refreshWhatIsDue, 500);
   all().forEach(load);
-  return { go, load, problemOf, withParameters, reloadAll: () => all().forEach(load) };
+  return { go, load, problemOf, send, withParameters, reloadAll: () => all().forEach(load) };
 })();

@@ -145,7 +145,7 @@ def open_sink(url: str, *, spool_directory: Path | None = None, spool_bytes: int
     """Start delivering to `url`, beginning with whatever earlier processes left for it."""
     transport = transport_for(url)
     name = hashlib.sha256(transport.name.encode()).hexdigest()[:16]
-    directory = (spool_directory or _spool_directory()) / name
+    directory = (spool_directory or spool_root()) / name
     return SpoolingSink(transport, Spool(directory, spool_bytes or _spool_bytes(), _fallback_directories(name)))
 
 
@@ -156,7 +156,7 @@ def _fallback_directories(name: str) -> list[Path]:
     return [Path(place, f"throttlewatch-spool-{user}-{name}").absolute() for place in dict.fromkeys(places)]
 
 
-def _spool_directory() -> Path:
+def spool_root() -> Path:
     if directory := os.environ.get("THROTTLEWATCH_SPOOL_DIR"):
         return Path(directory).absolute()
     # Unlike `Path.home`, this does not raise for a container's user who has no home.

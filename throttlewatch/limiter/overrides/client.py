@@ -11,7 +11,7 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from throttlewatch.events.delivery.sink import _spool_directory as spool_root
+from throttlewatch.events.delivery.sink import spool_root
 from throttlewatch.events.delivery.transports import ServerConnection
 from throttlewatch.events.overrides import FEED_PATH, Directive, Feed, Report
 

@@ -54,7 +54,8 @@ class OverrideIndex:
     def _places(self, directive: Directive) -> Iterator[tuple[_Filed, object]]:
         if directive.client:
             yield self._clients, directive.client
-            yield self._users, fold(directive.client)
+            for spelling in {directive.client, fold(directive.client)}:  # Folding would change a cut name's mark.
+                yield self._users, spelling
         elif directive.target:
             yield self._targets, directive.target
         elif "/" not in directive.ip:

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from throttlewatch.events.overrides import PolicySummary
 from throttlewatch.state.override_records import Follower, Override
 from throttlewatch.state.schema import Json, Moment, Text, in_batches, metadata
+from throttlewatch.text import fold
 
 table = sa.Table(
     "overrides",
@@ -50,10 +51,24 @@ _c = table.c
 _BEFORE_ANY_CHANGE = "0"
 
 
-def _select(db: sa.Connection, *conditions: sa.ColumnElement[bool], limit: int | None = None) -> list[Override]:
+@dataclass(frozen=True)
+class Search:
+    """Each text comes with the networks that it is in, if it is an address."""
+
+    past: bool | None
+    fields: dict[str, str]
+    text: str
+    text_networks: list[str]
+    caller: str
+    caller_networks: list[str]
+
+
+def _select(
+    db: sa.Connection, *conditions: sa.ColumnElement[bool], limit: int | None = None, offset: int = 0
+) -> list[Override]:
     """Newest first."""
     query = table.select().where(*conditions).order_by(_c.created_at.desc(), _c.change.desc()).limit(limit)
-    return [Override(*row) for row in db.execute(query)]
+    return [Override(*row) for row in db.execute(query.offset(offset))]
 
 
 def _having(fields: dict[str, Any]) -> list[sa.ColumnElement[bool]]:
@@ -71,6 +86,27 @@ def count_in_force(db: sa.Connection, now: datetime, **fields: str | list[str]) 
 
 def past(db: sa.Connection, now: datetime, limit: int | None = None, **fields: str | list[str]) -> list[Override]:
     return _select(db, _c.expires_at <= now, *_having(fields), limit=limit)
+
+
+def search(db: sa.Connection, now: datetime, asked: Search, limit: int, offset: int) -> tuple[list[Override], int]:
+    """One page, and the number on all pages."""
+    conditions = _having(asked.fields)
+    if asked.past is not None:
+        conditions.append(_c.expires_at <= now if asked.past else _c.expires_at > now)
+    if asked.text:
+        columns = _c["id", "client", "ip", "target", "service", "policy", "reason", "created_by"]
+        mentions = (column.icontains(asked.text, autoescape=True) for column in columns)
+        conditions.append(sa.or_(_c.ip.in_(asked.text_networks), *mentions))
+    if asked.caller:
+        is_named = (_c.ip == "") & ((_c.client == asked.caller) | (sa.func.lower(_c.client) == fold(asked.caller)))
+        conditions.append(_c.ip.in_(asked.caller_networks) | is_named)
+    count = db.scalar(sa.select(sa.func.count()).select_from(table).where(*conditions)) or 0
+    return _select(db, *conditions, limit=limit, offset=offset), count
+
+
+def of_subjects(db: sa.Connection, field: str, values: list[str]) -> list[Override]:
+    """In force or past."""
+    return _select(db, _c[field].in_(values), *([_c.ip == ""] if field != "ip" else []))
 
 
 def everything(db: sa.Connection) -> list[Override]:

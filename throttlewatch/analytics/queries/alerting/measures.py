@@ -32,9 +32,10 @@ def minute_shares(
     sql = f"""
         SELECT owner, arraySort(groupArray((minute, refused / total)))
         FROM (
-            SELECT {selection.group} AS owner, {_MINUTE} AS minute, toUInt128(sum(assumeNotNull(requests))) AS total,
-                sum({"rejected" if selection.enforced else "would_reject"}) AS refused
-            FROM snapshots WHERE {during_ms(start, end)} AND {selection.snapshots()}
+            SELECT {selection.group} AS owner, {_MINUTE} AS minute,
+                toUInt128(greatest(sum(sign * toInt64(assumeNotNull(requests))), 0)) AS total,
+                greatest(sum(sign * toInt64({"rejected" if selection.enforced else "would_reject"})), 0) AS refused
+            FROM {selection.signed_snapshots} WHERE {during_ms(start, end)} AND {selection.snapshots()}
             GROUP BY owner, minute HAVING total >= {min_requests} AND {exceeds})
         GROUP BY owner"""
     return grouped(store, sql)

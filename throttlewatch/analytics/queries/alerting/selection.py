@@ -10,7 +10,7 @@ import msgspec
 from clickhouse_connect.driver.binding import quote_identifier
 
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.events import ALL_POLICIES
+from throttlewatch.events import ALL_POLICIES, BLOCKED
 
 EVERY_ORIGIN = ("live", "import", "replay")
 LABEL_PREFIX = "label_"
@@ -69,10 +69,15 @@ class Selection:
             return f"{text(self.group_by[0])} IN {list_literal([value for (value,) in groups])}"
         return f"{self.group} IN (SELECT owner FROM {periods([(group, 0, 0) for group in groups], len(self.group_by))})"
 
+    @property
+    def _wants_blocked(self) -> bool:
+        """A blocked caller has been dealt with, so its requests count only for a rule that asks for them."""
+        return BLOCKED in self.where.get("policy", ())
+
     def _has(self, outcome: Outcome) -> str:
         """A wrong password is as wrong under a log-only policy, so a rule on enforced refusals sees all attempts."""
         if outcome == "refusals":
-            return f"enforced = {self.enforced}"
+            return f"enforced = {self.enforced}" + ("" if self._wants_blocked else f" AND policy != '{BLOCKED}'")
         return f"refunded = {outcome == 'successes'}" + ("" if self.enforced else " AND NOT enforced")
 
     def snapshots(self) -> str:
@@ -81,6 +86,13 @@ class Selection:
         rows = f"policy {'!=' if by_policy else '='} '{ALL_POLICIES}'"
         asked_for_all = ALL_POLICIES in self.where.get("policy", ())
         return " AND ".join(["requests IS NOT NULL", *([] if asked_for_all else [rows]), *self._filters()])
+
+    @property
+    def signed_snapshots(self) -> str:
+        """The snapshots with a `sign`. Blocked requests are among each endpoint's own, and are taken back out."""
+        sign = "1" if self._wants_blocked else f"if(policy = '{BLOCKED}', -1, 1)"
+        signed = f"(SELECT *, {sign} AS sign FROM snapshots)"
+        return f"(SELECT * REPLACE (if(sign < 0, '{ALL_POLICIES}', policy) AS policy) FROM {signed})"
 
     def _filters(self) -> list[str]:
         return [

@@ -1,17 +1,13 @@
 """How a caller behaves, and who else is at its addresses."""
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.queries.pages.narrowing import among_addresses, narrow
-from throttlewatch.analytics.queries.pages.ranking import NOT_BY_GLOBAL_LIMIT, Caller, among_callers
-from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, NETWORK, Scope
+from throttlewatch.analytics.queries.pages.narrowing import narrow
+from throttlewatch.analytics.queries.pages.ranking import NOT_BY_GLOBAL_LIMIT
+from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, Scope
 
 Facet = Literal["policy", "endpoint", "client", "ip", "target", "user_agent"]
-
-NAMED_CLIENTS = 3
-"""How many of an address's clients a deny list names, so that its reader sees whom it would cut off."""
 
 _FEWEST_WAITS_TO_JUDGE = 5
 _BY_MODE = "sumIf(events, enforced) AS rejections, sumIf(events, NOT enforced) AS log_only"
@@ -84,38 +80,3 @@ def _retry_behaviour(store: EventStore, scope: Scope) -> dict[str, Any]:
         return {**found, "verdict": "unknown"}
     share = found["early"] / found["waits"]
     return {**found, "verdict": "hammers" if share >= 0.5 else "honours" if share <= 0.2 else "mixed"}
-
-
-def addresses_of(store: EventStore, scope: Scope, by: Caller, names: Sequence[str]) -> list[dict[str, Any]]:
-    """The addresses behind the named callers' enforced rejections, with the signs that others share them.
-
-    The signs are read from all of an address's rejections in the range, since a filter could hide them.
-    """
-    names = [name.partition("/")[0] if by == "network" else name for name in names]
-    parameters = {f"{by}_names": names}
-    theirs = among_callers(store, scope, by, names)
-    chosen = f"enforced AND ip != '' AND {NOT_BY_GLOBAL_LIMIT} AND {theirs}"
-    parts = narrow(store, scope).rollup("rejections", "ip", "count() AS events", grain=DAY_SECONDS, also=chosen)
-    sql = f"SELECT ip, any({NETWORK}) AS network, sum(events) AS rejections FROM {parts} GROUP BY ip"
-    refused = {row["ip"]: row for row in scope.query(store, sql, **parameters)}
-    if not refused:
-        return []
-    if by == "network":
-        parameters = {"network_names": sorted({str(row["network"]) for row in refused.values()})}
-        denied = among_callers(store, scope, by, parameters["network_names"])
-    else:
-        denied = among_addresses(refused) or f"ip IN (SELECT ip FROM {parts})"
-    signs = "ip, client, user, user_agent, forwarded_for"
-    rows = scope.query(
-        store,
-        f"""
-        SELECT ip, uniqExactIf(user, user != '') AS users,
-            groupUniqArrayIf({NAMED_CLIENTS})(client, client != '' AND client != ip) AS clients,
-            uniqExactIf(user_agent, user_agent != '') AS user_agents,
-            uniqExactIf(forwarded_for, forwarded_for != '' AND position(forwarded_for, ip) = 0) AS forwarded
-        FROM {scope.only().rollup("rejections", signs, "count()", grain=DAY_SECONDS, also=denied)} GROUP BY ip""",
-        **parameters,
-    )
-    for row in rows:
-        row["rejections"] = refused[row["ip"]]["rejections"] if row["ip"] in refused else 0
-    return sorted(rows, key=lambda row: (-row["rejections"], row["ip"]))

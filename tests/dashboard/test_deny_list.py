@@ -1,0 +1,93 @@
+import re
+
+import httpx
+
+from tests.support.attack import at
+from tests.support.events import attempt, rejection
+from tests.support.services import Process, free_port, require
+from throttlewatch.events.overrides import Report
+from throttlewatch.overrides import feed
+
+JUNK = "1;\nallow all; #"
+
+
+def deny_list(site, **query):
+    found = site.panel("deny-list", **{"by": "ip", "limit": 1000} | query)
+    return {row["address"] for row in found["denied"]}, {row["address"]: row["reason"] for row in found["left_out"]}
+
+
+def hammering(ip, count=101, every=1, **fields):
+    """`{n}` in a value is the refusal's number."""
+    fields = {"ip": ip, "client": ip, "key_kind": "ip", "retry_after": 30.0} | fields
+    for n in range(count):
+        own = {name: value.format(n=n) if isinstance(value, str) else value for name, value in fields.items()}
+        yield rejection(ts=at(n * every - 2900), **own)
+
+
+def test_only_evidence_of_abuse_puts_an_address_on_the_list(site):
+    site.write(
+        [
+            *hammering("192.0.2.1"),
+            *hammering("192.0.2.2", retry_after=None),  # From a proxy's log.
+            *hammering("192.0.2.3", user_agent="browser-{n}", forwarded_for="198.18.0.{n}", client="made-up-{n}"),
+            *hammering("192.0.2.4", 1),
+            *(attempt(ip="192.0.2.4", target=f"account-{n}") for n in range(11)),
+            *hammering("2001:db8::{n}", 400, client="2001:db8::/64"),
+            *hammering("203.0.113.1", 3, client="paying", key_kind="client"),
+            *hammering("203.0.113.2", key_kind="target", target="ann"),  # She is locked out by somebody else.
+            *hammering("203.0.113.3", every=31),
+            *hammering("203.0.113.4", 100),
+            *hammering("203.0.113.4", policy="blocked", status=403, key_kind="", target="account-{n}"),
+            *hammering("203.0.113.5", enforced=False),
+        ]
+    )
+    denied, left_out = deny_list(site)
+    assert denied == {"192.0.2.1", "192.0.2.2", "192.0.2.3", "192.0.2.4", "2001:db8::/64"}
+    assert left_out == {f"203.0.113.{n}": "no evidence of abuse" for n in range(1, 5)}
+    assert deny_list(site, by="client") == deny_list(site, range="30d") == (denied, left_out)
+    assert deny_list(site, by="network", client="paying")[0] == {"203.0.113.0/24"}
+    rows = {row["address"]: row for row in site.panel("deny-list", by="ip", limit=1000)["denied"]}
+    assert (rows["2001:db8::/64"]["rejections"], rows["2001:db8::/64"]["clients"]) == (400, [])
+    assert len(rows["192.0.2.3"]["clients"]) == 3
+    assert rows["192.0.2.4"]["reason"] == "failed or was refused on 11 accounts"
+
+
+def test_the_list_spares_and_names_the_innocent_whatever_the_range(site):
+    guarded = ["10.1.2.3", "::1", "198.51.100.200", "173.245.48.1", JUNK]
+    site.write(one for ip in [*guarded, "192.0.2.1", "192.0.2.2", "198.51.100.1"] for one in hammering(ip))
+    weeks_ago = at(-20 * 86_400)
+    site.write(rejection(ts=weeks_ago, ip="192.0.2.1", user=f"user-{n}", policy="other") for n in range(5))
+    site.write(attempt(ts=weeks_ago, ip="192.0.2.2", target=f"user-{n}", refunded=True) for n in range(5))
+    denied, left_out = deny_list(site, policy="login")
+    assert denied == {"198.51.100.1"}
+    assert left_out == {
+        "10.1.2.3": "private or local",
+        "::/64": "private or local",
+        "198.51.100.200": "198.51.100.128/25 is in `never_block`",
+        "173.245.48.1": "173.245.48.0/20 is an edge of Cloudflare, with many callers behind it",
+        "192.0.2.1": "shared by 5 signed-in users",
+        "192.0.2.2": "shared by 5 signed-in users",
+        JUNK: "not an address",
+    }
+    assert deny_list(site, by="network")[0] == set()
+    ticks = {"tick": ",".join([*left_out, "203.0.113.9"]), "untick": "198.51.100.1"}
+    assert deny_list(site, **ticks)[0] == {"192.0.2.1", "192.0.2.2"}
+    form = site.admin.get("/overrides/new", params={"by": "ip", "ticked": 1, **ticks}).text
+    assert re.findall(r"""data-subject='{"ip": "(.*?)"}' checked""", form) == ["192.0.2.1", "192.0.2.2"]
+
+
+def test_nginx_denies_through_a_proxy_with_the_lines_that_the_file_gives(site, tmp_path):
+    api = site.app.state.override_api
+    feed.note_report(api.state, Report("s", "shop", "web-1", 7, "", ["127.0.0.1", "unix"], {}), api.now())
+    site.write([*hammering("203.0.113.7", client=JUNK), *hammering(JUNK)])
+    text = site.viewer.get("/api/deny-list.conf?by=ip").text
+    assert [line.split(";")[0] for line in text.splitlines() if not line.startswith("#")] == ["deny 203.0.113.7"]
+    (tmp_path / "deny.conf").write_text(text.replace("#   ", ""))
+    port = free_port()
+    server = f"server {{ listen 127.0.0.1:{port}; include deny.conf; location / {{ empty_gif; }} }}"
+    config = f"daemon off; master_process off; pid pid; events {{}} http {{ access_log off; {server} }}"
+    (tmp_path / "nginx.conf").write_text(config)
+    command = [require("nginx"), "-e", "stderr", "-p", tmp_path, "-c", tmp_path / "nginx.conf"]
+    with Process(command, tmp_path / "log", port=port), httpx.Client(trust_env=False) as client:
+        for caller, status in [("203.0.113.7", 403), ("203.0.113.8", 200)]:
+            assert client.get(f"http://127.0.0.1:{port}/", headers={"X-Forwarded-For": caller}).status_code == status

@@ -1,0 +1,137 @@
+"""The pages for overrides, and the preview."""
+
+import json
+import random
+import re
+from datetime import timedelta
+
+import pytest
+
+from tests.support.attack import at, attack
+from tests.support.events import NOON, attempt, rejection
+from throttlewatch.events import Heartbeat
+from throttlewatch.events.overrides import Report
+from throttlewatch.limiter import Request
+from throttlewatch.limiter.admission import Admission
+from throttlewatch.limiter.policies.addresses import Addresses
+from throttlewatch.limiter.policies.keys import fingerprint
+from throttlewatch.limiter.policies.override_index import OverrideIndex
+from throttlewatch.limiter.reporting.describing import describe_other
+from throttlewatch.overrides import feed
+from throttlewatch.overrides.orders import Order, to_override
+
+BLOCK = {"action": "block", "duration": "4h", "reason": "stuffing"}
+
+
+def preview(site, *subjects):
+    orders = [{"action": "block", **subject} for subject in subjects]
+    return site.admin.post("/api/overrides/preview", json=orders).raise_for_status().json()
+
+
+def offered(site, **query):
+    html = site.admin.get("/overrides/new", params=query).raise_for_status().text
+    boxes = re.findall(r"data-subject='(.*?)' (checked)?", html)
+    return {"{}={}".format(*json.loads(subject).popitem()): bool(ticked) for subject, ticked in boxes}
+
+
+def test_the_preview_counts_a_month_of_clients_users_and_logins(site):
+    site.write(
+        [
+            *attack(),
+            rejection(ts=NOON - timedelta(days=29), ip="203.0.113.9", client="ann", user="ann"),
+            rejection(ts=NOON - timedelta(days=31), ip="203.0.113.9", client="bob", user="bob"),
+            attempt(ip="203.0.113.9", target="ann", refunded=True),
+            attempt(ip="203.0.113.9", target="cat", service="admin"),
+        ]
+    )
+    found = preview(site, {"ip": "203.0.113.0/24"}, {"client": "guesser"})
+    assert [found[name] for name in ("refusals", "failed_logins", "logins", "refused")] == [301, 1, 1, []]
+    assert found["users"] == found["accounts"] == {"count": 1, "top": [["ann", 1]]}
+    assert (found["clients"]["count"], found["addresses"]["top"]) == (3, [["203.0.113.7", 300], ["203.0.113.9", 3]])
+    assert preview(site, {"ip": "203.0.113.0/24", "service": "admin"})["addresses"]["top"] == [["203.0.113.9", 1]]
+    wide, guarded = preview(site, {"ip": "203.0.0.0/8"}, {"ip": "198.51.100.200"})["refused"]
+    assert ("too wide" in wide, "never_block" in guarded) == (True, True)
+    assert site.viewer.get("/api/overrides").json() == []
+
+
+def test_the_preview_matches_the_requests_that_the_limiter_would(site):
+    dice, addresses = random.Random(1), Addresses(64)
+    names = [None, None, "ann", "Ann", "\uff21NN", "é" * 300, "o'brien %s {x}", "203.0.113.7"]
+    ips = [
+        "203.0.113.7",
+        "::ffff:203.0.113.200",
+        "203.0.11.3",
+        "203.1.0.1",
+        "2001:db8::1",
+        "2001:db8:0:1::1",
+        "2a0f::1",
+    ]
+    requests = [
+        Request("GET", "/", ip=dice.choice(ips), client=dice.choice(names), user=dice.choice(names), target=target)
+        for target in dice.choices(names, k=400)
+    ] + [Request("GET", "/", ip=ips[0], api_key="hunter2")]
+    events = [describe_other("shop", Admission(one, addresses[one.ip], "/", []), "api", 429) for one in requests]
+    for seq, event in enumerate(events):
+        event.source, event.seq, event.ts = "limiter", seq, NOON
+    site.write(events)
+    networks = [*ips[:2], ips[4], "203.0.113.128/25", "203.0.0.0/16", "2001:db8::/64", "2001:db8::/32", "2a0f::/32"]
+    subjects = [{"ip": each} for each in networks] + [{"target": "ANN"}, {"target": "é" * 300}]
+    subjects += [{"client": each} for each in [*names[2:], fingerprint("hunter2")]]
+    for chosen in [*([subject] for subject in subjects), subjects[3::2]]:
+        index = OverrideIndex()
+        for subject in chosen:
+            index.add(to_override(Order(**BLOCK, **subject), "", NOON).directive())
+        expected = sum(bool(index.find(one, addresses[one.ip])) for one in requests)
+        assert preview(site, *chosen)["refusals"] == expected > 0, chosen
+
+
+def test_the_form_ticks_whom_an_alert_names_and_never_a_claimed_address(site):
+    site.write(attack())
+    site.write(rejection(ts=at(n), client="192.0.2.50", client_kind="client", ip="2001:db8::5") for n in range(101))
+    site.evaluate()
+    alerts = {alert.labels.get("client"): alert.id for alert in site.alert_api.firing()}
+    assert offered(site, alert=alerts["guesser"]) == {"client=guesser": True, "ip=203.0.113.7": False}
+    ticked = [name for name, ticked in offered(site, alert=alerts["guesser"], action="reset").items() if ticked]
+    assert ticked == [f"target=account-{n}" for n in range(3)]
+    assert (
+        offered(site, alert=alerts["192.0.2.50"]) == offered(site, client="192.0.2.50") == {"ip=2001:db8::/64": False}
+    )
+    assert offered(site, network="203.0.113.0/24") == {"ip=203.0.113.0/24": True, "ip=203.0.113.7": False}
+
+
+def test_the_list_is_searched_and_paged(site):
+    orders = [BLOCK | {"ip": f"203.0.113.{n}"} for n in range(120)]
+    orders += [BLOCK | {"ip": "192.0.2.0/24", "reason": "100% bots"}, BLOCK | {"action": "reset", "client": "<b>"}]
+    made = site.admin.post("/api/overrides", json=orders).raise_for_status().json()
+    site.admin.delete(f"/api/overrides/{made[0]['id']}").raise_for_status()
+
+    def found(**query):
+        data = site.panel("overrides", **query)
+        return data["count"], len(data["rows"])
+
+    assert [found(), found(page=3), found(state="past"), found(state="all")] == [
+        (121, 50),
+        (121, 21),
+        (1, 1),
+        (122, 50),
+    ]
+    assert found(q="192.0.2.77") == found(q="%") == found(action="reset") == found(caller_name="192.0.2.1") == (1, 1)
+    assert "&lt;b&gt;" in site.html("overrides", caller_name="<b>", brief=1)
+    assert site.admin.post("/api/overrides", json=orders * 9).status_code == 400
+
+
+def test_a_limiter_that_fetches_nothing_is_shown_with_the_line_to_add(site):
+    api, now = site.app.state.override_api, at(600)
+    site.write(Heartbeat(1, host, 0, now, "shop", now, host=host, pid=7, store="host") for host in ("web-1", "web-2"))
+    site.write([Heartbeat(1, "nginx-log", 0, now, "edge", now)])
+    site.admin.post("/api/overrides", json=BLOCK | {"client": "acme"}).raise_for_status()
+    feed.note_report(api.state, Report("web-1", "shop", "web-1", 7, feed.latest_cursor(api.state), [], {}), now)
+    [row] = site.panel("overrides")["rows"]
+    assert [[each["host"] for each in row[name]] for name in ("applied_by", "not_fetching")] == [["web-1"], ["web-2"]]
+    assert "1 of 2 limiters" in site.html("overrides")
+    assert "overrides: http://127.0.0.1:8429" in site.html("limiters")
+
+
+@pytest.mark.parametrize("path", ["/api/overrides", "/api/overrides/preview", "/panels/preview"])
+def test_a_viewer_is_refused(site, path):
+    assert site.viewer.post(path, json=BLOCK | {"client": "acme"}).status_code == 403

@@ -1,0 +1,124 @@
+"""What stored events say for and against blocking an address."""
+
+import ipaddress
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.analytics.queries.alerting.logins import PAIR
+from throttlewatch.analytics.queries.impact import within
+from throttlewatch.analytics.queries.pages.narrowing import narrow
+from throttlewatch.analytics.queries.pages.ranking import NOT_BY_GLOBAL_LIMIT, Caller, among_callers
+from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, LONGEST_QUERY_SECONDS, Scope, during
+from throttlewatch.events import BLOCKED
+
+SHARING_SECONDS = 30 * DAY_SECONDS
+SHARED_FROM = 5
+"""So many people, who were signed in or who logged in, make an address a shared one."""
+
+NAMED_CLIENTS = 3
+
+OWN_BUDGET = """(key_kind = '' OR hasAny(splitByChar('+', key_kind), ['ip', 'user', 'auto', 'api_key'])
+    OR (has(splitByChar('+', key_kind), 'client') AND client_kind != 'client'))"""
+"""The refused caller spent the budget itself. Others can spend that of an account, a client id or a global limit."""
+
+_SETTINGS = {"max_query_size": 16 * 2**20, "max_execution_time": LONGEST_QUERY_SECONDS}
+_FRESH = f"enforced AND policy != '{BLOCKED}'"
+
+
+class Evidence(NamedTuple):
+    accounts: int = 0
+    """Those that it failed or was refused on, and did not log in to."""
+    hammering: int = 0
+    """Its most refusals in two adjacent clock hours of its busiest day, in which it did not wait as it was told."""
+
+
+class Sharing(NamedTuple):
+    people: int
+    since_ms: int
+    """When it came to have `SHARED_FROM` of them."""
+
+
+def _unit(whole_networks: bool) -> str:
+    """What is denied as one. Whoever has an IPv6 address has its /64, except through Teredo or a local NAT64."""
+
+    def network(version: int, length: int) -> str:
+        return f"concat(toString(IPv{version}CIDRToRange(toIPv{version}OrDefault(ip), {length}).1), '/{length}')"
+
+    return f"""multiIf(isIPv4String(ip), {network(4, 24) if whole_networks else "ip"},
+        NOT isIPv6String(ip) OR startsWith(ip, '2001:0:') OR startsWith(ip, '64:ff9b:1:'), ip,
+        {network(6, 48 if whole_networks else 64)})"""
+
+
+def _among(units: Collection[str]) -> str:
+    networks = []
+    for unit in units:
+        with suppress(ValueError):
+            networks.append(str(ipaddress.ip_network(unit)))
+    return f"({' OR '.join(within(networks)) or 'false'})"
+
+
+def addresses_of(store: EventStore, scope: Scope, by: Caller, names: Sequence[str]) -> list[dict[str, Any]]:
+    """Each `address` behind the named callers' enforced rejections, with how many and some of its `clients`."""
+    names = [name.partition("/")[0] if by == "network" else name for name in names]
+    chosen = f"{_FRESH} AND ip != '' AND {NOT_BY_GLOBAL_LIMIT} AND {among_callers(store, scope, by, names)}"
+    parts = narrow(store, scope).rollup("rejections", "ip, client", "count() AS events", grain=DAY_SECONDS, also=chosen)
+    sql = f"""
+        SELECT {_unit(by == "network")} AS address, sum(events) AS rejections,
+            arraySort(groupUniqArrayIf({NAMED_CLIENTS})(client, NOT has(['', ip, address], client))) AS clients
+        FROM {parts} GROUP BY address ORDER BY rejections DESC, address"""
+    return scope.query(store, sql, **{f"{by}_names": names})
+
+
+def evidence(store: EventStore, scope: Scope, units: Collection[str], whole_networks: bool) -> dict[str, Evidence]:
+    """From all of their events in the range, whatever its filters."""
+    unit, theirs = _unit(whole_networks), _among(units)
+    in_range = f"{during(scope.start, scope.end)} AND {theirs}"
+    lately = during(max(scope.start - SHARING_SECONDS, 0), scope.end)
+    accounts = f"""
+        SELECT unit, uniqExact(target) FROM (
+            SELECT {unit} AS unit, target, {PAIR} AS pair FROM rejections WHERE {in_range} AND {_FRESH} AND target != ''
+            UNION ALL SELECT {unit} AS unit, target, {PAIR} AS pair FROM attempts WHERE {in_range} AND NOT refunded)
+        WHERE pair NOT IN (SELECT {PAIR} FROM attempts WHERE {lately} AND refunded AND {theirs}) GROUP BY unit"""
+    own = f"{_FRESH} AND key_kind NOT IN ('global', 'target')"
+    days = scope.only().rollup(
+        "rejections", "ip", "count() AS events", grain=DAY_SECONDS, step=DAY_SECONDS, also=f"{own} AND {theirs}"
+    )
+    busiest = f"SELECT {unit} AS unit, bucket FROM {days} GROUP BY ALL ORDER BY sum(events) DESC LIMIT 1 BY unit"
+    # As on an offender's page, a key's refusals within one second are one wait. A proxy's log tells of no waits.
+    hammering = f"""
+        SELECT unit, max(refusals) FROM (
+            SELECT unit, intDiv(second, 3600) + arrayJoin([0, 1]) AS hours, sum(events) AS refusals FROM (
+                SELECT unit, second, events, told, until_ms, leadInFrame(first_ms) OVER (
+                    PARTITION BY unit, service, policy, key ORDER BY second ROWS BETWEEN CURRENT ROW AND 1 FOLLOWING
+                ) AS back_ms
+                FROM (
+                    SELECT {unit} AS unit, service, policy, key, toUInt32(ts) AS second, count() AS events,
+                        max(ifNull(retry_after, 0) > 0) AS told, min(toUnixTimestamp64Milli(ts)) AS first_ms,
+                        max(toUnixTimestamp64Milli(ts) + toInt64(ceil(ifNull(retry_after, 0))) * 1000) AS until_ms
+                    FROM rejections WHERE {in_range} AND {own} AND (unit, intDiv(second, 86400) * 86400) IN ({busiest})
+                    GROUP BY unit, service, policy, key, second))
+            GROUP BY unit, hours
+            HAVING 2 * countIf(back_ms > 0 AND back_ms + 1 < until_ms) >= countIf(told AND back_ms > 0))
+        GROUP BY unit"""
+    tried, refused = (dict(store.query(sql, settings=_SETTINGS)) for sql in (accounts, hammering))
+    return {each: Evidence(tried.get(each, 0), refused.get(each, 0)) for each in units}
+
+
+def sharing(
+    store: EventStore, units: Collection[str], start: int, end: int, whole_networks: bool = False
+) -> dict[str, Sharing]:
+    """Those that are shared, from a month before `start` to `end`, in epoch seconds. No header can make one so."""
+    first = max(start - SHARING_SECONDS, 0) // DAY_SECONDS * DAY_SECONDS
+    rows = f"{during(first, end + 1, 'toStartOfDay(ts)')} AND {_among(units)}"
+    sql = f"""
+        SELECT unit, count() AS people, arraySort(groupArray(first_ms))[{SHARED_FROM}] FROM (
+            SELECT {_unit(whole_networks)} AS unit, person, min(toUnixTimestamp64Milli(first)) AS first_ms FROM (
+                SELECT ip, user AS person, min(ts) AS first FROM rejections WHERE user != '' AND {rows} GROUP BY ALL
+                UNION ALL
+                SELECT ip, if(refunded, target, user) AS person, min(ts) AS first FROM attempts
+                WHERE person != '' AND {rows} GROUP BY ALL)
+            GROUP BY unit, person)
+        GROUP BY unit HAVING people >= {SHARED_FROM}"""
+    return {name: Sharing(*rest) for name, *rest in store.query(sql, settings=_SETTINGS)}
