@@ -96,6 +96,9 @@ class Scheduler(Process):
         command = [*THROTTLEWATCH, "serve", "--only", "alerts", "--port", port]
         super().__init__(command, directory / "log", port=port, env=TOKENS, cwd=directory)
 
+    def leads(self) -> bool:
+        return self.output().rfind("this scheduler leads") > self.output().rfind("this one stands by")
+
     @contextmanager
     def struck(self, fault: str) -> Iterator[None]:
         """Afterwards it stands by."""
@@ -191,15 +194,21 @@ def run(directory: Path, faults: int, seed: int) -> Audit:
         wait_for(lambda: "this one stands by" in schedulers[1].output(), "the standby")
         enough = stack.enter_context(_breaching(store, clients))
         for number, fault in enumerate(plan):
-            token = _standing(state)[0]  # Of two schedulers, each new token goes to the other one.
             if number % 2:
                 _await_transaction(url)
             else:
                 hook.called.clear()
                 hook.called.wait(10)
-            struck_at = time.time()
-            with schedulers[(token - 1) % 2].struck(fault):
-                audit.takeover_seconds.append(_await_takeover(state, token, struck_at))
+            leader = wait_for(lambda: next((one for one in schedulers if one.leads()), None), "a leader")
+            token, struck_at = _standing(state)[0], time.time()
+            try:
+                with leader.struck(fault):
+                    audit.takeover_seconds.append(_await_takeover(state, token, struck_at))
+            except AssertionError as error:
+                raise AssertionError(
+                    "\n".join([f"{fault}: {error}", *(one.output()[-3000:] for one in schedulers)])
+                ) from None
+            print(f"{number + 1}. {fault}: taken over in {audit.takeover_seconds[-1]:.1f} s", file=sys.stderr)
             audit.faults[fault] += 1
         enough.set()
         with suppress(AssertionError):  # The audit says what is missing.

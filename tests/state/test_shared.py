@@ -4,10 +4,12 @@ import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 
+import psycopg
 import pytest
 
 from tests.support.events import rejection
 from tests.support.relay import Relay
+from tests.support.services import wait_for
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing import writer
 from throttlewatch.state import StateUnavailable, database, locks
@@ -108,4 +110,22 @@ def test_a_transaction_that_gets_no_answer_ends_and_the_next_one_works(relay, mo
         monkeypatch.undo()
         relay.mend()
         with state.reading() as db:
+            assert not checkpoints.exist(db)
+
+
+def test_a_writer_that_stalls_in_the_middle_of_a_statement_lets_the_next_one_in(postgres_url, monkeypatch):
+    with PostgresState(postgres_url) as state, closing(psycopg.connect(postgres_url)) as stalled:
+        state.migrate()
+        stalled.execute("SELECT pg_advisory_xact_lock(8429, hashtext(current_schema()))")
+        stalled.execute("SET LOCAL idle_in_transaction_session_timeout = 500")
+        stalled.pgconn.enter_pipeline_mode()  # As in `executemany`, which ends with a sync that never comes here.
+        stalled.pgconn.send_query_params(b"SELECT 1", None)
+        stalled.pgconn.send_flush_request()
+        stalled.pgconn.flush()
+        with psycopg.connect(postgres_url, autocommit=True) as watcher:
+            long_active = """SELECT 1 FROM pg_stat_activity
+                WHERE pid = %s AND state = 'active' AND state_change < clock_timestamp() - interval '1 s'"""
+            wait_for(lambda: watcher.execute(long_active, [stalled.info.backend_pid]).fetchone(), timeout=10)
+        monkeypatch.setattr(database, "STALLED_WRITER_MS", 1000)
+        with state.writing() as db:
             assert not checkpoints.exist(db)

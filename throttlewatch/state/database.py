@@ -20,6 +20,7 @@ SQLITE_FILE = "alerts.sqlite"
 
 STALLED_WRITER_MS = 8000
 """PostgreSQL ends the session of a writer that is paused or cut off for this long, which lets the next one in."""
+_WRITER_LOCK = "8429, hashtext(current_schema())"
 
 Transaction = sa.Connection
 """What the functions of `tables/` take. Code outside this package only passes it on."""
@@ -157,9 +158,11 @@ class PostgresState(StateDatabase):
             db.exec_driver_sql(
                 f"""SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
                     SET LOCAL idle_in_transaction_session_timeout = {STALLED_WRITER_MS};
-                    SET LOCAL lock_timeout = '15s';
-                    SELECT pg_advisory_xact_lock(8429, hashtext(current_schema()))"""
+                    SET LOCAL lock_timeout = '15s'"""
             )
+            if not db.exec_driver_sql(f"SELECT pg_try_advisory_xact_lock({_WRITER_LOCK})").scalar():
+                _end_stalled_writer(db)
+                db.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_WRITER_LOCK})")
         else:
             db.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
 
@@ -169,3 +172,13 @@ class PostgresState(StateDatabase):
         self.migrate()
         with self._explained(), self._engine.connect() as db:
             yield db.execution_options(isolation_level="AUTOCOMMIT")
+
+
+def _end_stalled_writer(db: Transaction) -> None:
+    """A writer that stalls in the middle of a statement is not idle, so PostgreSQL's timeout would never end it."""
+    db.exec_driver_sql(
+        f"""SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
+            WHERE locktype = 'advisory' AND granted AND (classid::int, objid::int) = ({_WRITER_LOCK})
+                AND datname = current_database() AND usename = current_user AND wait_event_type = 'Client'
+                AND state_change < clock_timestamp() - interval '{STALLED_WRITER_MS} ms'"""
+    )
