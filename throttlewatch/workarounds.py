@@ -149,5 +149,8 @@ def guard_kafka_fetches(consumer: Any, guard: Callable[[Any, int], Any]) -> None
 
 
 def decompress_kafka_batch(batch: Any, decompress: Callable[[bytes], bytearray]) -> None:
-    """kafka-python would decompress a batch whole, to any size. See the test that `guard_kafka_fetches` names."""
+    """kafka-python would decompress a batch whole, to any size.
+
+    See `test_a_batch_that_cannot_be_read_is_set_aside_and_its_partition_goes_on`.
+    """
     batch._buffer, batch._pos, batch._decompressed = decompress(bytes(batch._buffer[batch._pos :])), 0, True
