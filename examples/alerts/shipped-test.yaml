@@ -71,7 +71,7 @@ tests:
     expect:
       - {rule: credential-stuffing, labels: {ip: 203.0.113.7}, fired_at: 10m30s, resolved_at: 1h5m30s}
       - {rule: login-after-attack, labels: {ip: 203.0.113.7, target: early}, fired_at: 10m30s}
-      - {rule: login-after-attack, labels: {ip: 203.0.113.7, target: late}, fired_at: 20m}
+      - {rule: login-after-attack, labels: {ip: 203.0.113.7, target: late}, fired_at: 20m30s}
 
   an office that mistypes and then logs in stays quiet, and so does a carrier where most get in:
     failures:
@@ -97,12 +97,14 @@ tests:
       - {count: 150, fields: {ip: "203.0.113.{n}", target: "first-{n}"}}
       - {at: 150s, count: 150, fields: {ip: "203.0.113.{n}", target: "second-{n}"}}
       - {at: 6m, fields: {ip: 192.0.2.1, target: bystander}}
+      - {at: 7m, count: 30, every: 100ms, fields: {ip: 198.51.100.1, target: "clerk-{n}"}}
     successes:
       - {at: 6m, fields: {ip: 203.0.113.7, target: victim}}
       - {at: 6m10s, fields: {ip: 192.0.2.1, target: bystander}}
+      - {at: 7m10s, count: 30, every: 100ms, fields: {ip: 198.51.100.1, target: "clerk-{n}"}}
     expect:
       - {rule: password-spray, labels: {service: shop}, fired_at: 2m, resolved_at: 1h10m}
-      - {rule: login-after-attack, labels: {ip: 203.0.113.7, target: victim}, fired_at: 6m}
+      - {rule: login-after-attack, labels: {ip: 203.0.113.7, target: victim}, fired_at: 6m30s}
 
   password-spray measures a service against its own earlier days, and allows for a launch:
     successes:

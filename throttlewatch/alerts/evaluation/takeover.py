@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from throttlewatch.alerts.evaluation.episodes import Breach
-from throttlewatch.alerts.rules.kinds import TakeoverRule
+from throttlewatch.alerts.rules.kinds import GRACE_MS, TakeoverRule
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.alerting.logins import (
     KNOWN_FOR_MS,
@@ -55,7 +55,7 @@ def takeovers(
     not looked into again.
     """
     known = {one.labels for one in raised if one.breached_until_ms > start and one.fired_at_ms < end}
-    if not (suspects := list(_suspects(store, rule, logins, attacks, known, start - rule.window, end))):
+    if not (suspects := list(_suspects(store, rule, logins, attacks, known, start - rule.window - GRACE_MS, end))):
         return
     callers, times = {(login["ip"], login["user_agent"]) for _, login, _ in suspects}, [one[0] for one in suspects]
     records = track_records(store, logins.origins, callers, min(times) - KNOWN_FOR_MS - HOUR_MS, max(times))
@@ -76,7 +76,8 @@ def _suspects(
 ) -> Iterator[tuple[int, _Login, Breach]]:
     """The logins of `[start, end)` that fall under an attack, from an address that is failing on several accounts.
 
-    Either may begin up to a window after the login, since the first guess can be the right one.
+    Either may begin up to a window after the login, since the first guess can be the right one. People who mistyped
+    together are given the grace to log in: after it, the address must still have as many failed accounts as logins.
     """
     by_labels: dict[Labels, list[tuple[int, int]]] = defaultdict(list)
     for attack in attacks:
@@ -92,6 +93,10 @@ def _suspects(
         failing[address].append((first, last, peak))
     if not failing:
         return
+    unforgiven: dict[Group, list[tuple[int, int]]] = defaultdict(list)
+    count = replace(count, groups=list(failing), may_equal_logins=True)
+    for address, first, last, _ in count.above(store, 0, start - 1, end):
+        unforgiven[address].append((first, last))
     label_names = {tuple(name for name, _ in labels) for labels in by_labels}
     fields = sorted({"ip", "ip_prefix", "target", "user_agent"}.union(*label_names))
     by_address = replace(logins, group_by=everyone.group_by)
@@ -102,9 +107,11 @@ def _suspects(
         failed = [
             (first, peak) for first, last, peak in failing[login["ip_prefix"],] if first <= latest and last >= time
         ]
-        if fired and failed and (labels := _labels(login["ip"], login["target"])) not in known:
-            fires_at = max(time, min(fired), failed[0][0])
-            yield time, login, Breach(labels, fires_at, latest + 1, fires_at, max(peak for _, peak in failed))
+        moments = (max(time, first) + GRACE_MS for first, _ in failed)
+        proven = [at for at in moments if any(first <= at < last for first, last in unforgiven[login["ip_prefix"],])]
+        if fired and proven and (labels := _labels(login["ip"], login["target"])) not in known:
+            fires_at, peak = max(min(fired), proven[0]), max(peak for _, peak in failed)
+            yield time, login, Breach(labels, fires_at, latest + GRACE_MS + 1, fires_at, peak)
 
 
 def _labels(ip: str, target: str) -> Labels:

@@ -302,7 +302,7 @@ class TakeoverRule(_Rule):
 
     @property
     def reach(self) -> int:
-        return 2 * self.window
+        return 2 * self.window + GRACE_MS
 
     @property
     def tables(self) -> set[str]:

@@ -39,13 +39,15 @@ class WindowCount:
     inhibitions: Sequence[Inhibition] = ()
     forgive: bool = False
     grace: int = 0
+    may_equal_logins: bool = False
     already_above: Sequence[Group] | None = None
     groups: Sequence[Group] | None = None  # The only ones to look at.
 
     def above(self, store: EventStore, threshold: int, start: int, end: int) -> list[tuple[Group, int, int, int]]:
         """`(group, since, until, peak)` for each period of `[start, end)` in which the count is above `threshold`.
 
-        With `forgive`, a count is taken as 0 unless it is also above the same count of the group's successes.
+        With `forgive`, a count is taken as 0 unless it is also above the same count of the group's successes, or
+        with `may_equal_logins`, no lower.
         """
         if not (count := self._narrowed(store, threshold, start, end)):
             return []
@@ -140,7 +142,7 @@ class WindowCount:
         of_logins = self._moments(logins._stays(start, end), end - start)
         return f"""
             SELECT owner, arrayMap(move -> intDiv(move, 2), moves) AS edges, arrayMap(
-                (own, logins) -> if(own > logins, own, 0),
+                (own, logins) -> if(own {">=" if self.may_equal_logins else ">"} logins, own, 0),
                 arrayCumSum(arrayMap(move -> [-1, 0, 0, 1][move % 4 + 1], moves)),
                 arrayCumSum(arrayMap(move -> [0, 1, -1, 0][move % 4 + 1], moves))) AS levels
             FROM (
