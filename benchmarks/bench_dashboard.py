@@ -12,6 +12,7 @@ THROTTLEWATCH_BENCH_SEED repeats a draw, and THROTTLEWATCH_BENCH_PAGES is a regu
 import os
 import random
 import re
+import secrets
 import shutil
 import statistics
 import subprocess
@@ -29,14 +30,15 @@ from playwright.sync_api import Browser, Page
 
 from benchmarks.corpus import CACHE, END, ROUTES
 from benchmarks.table import Row
-from tests.support.browser import chromium, settled, visit
+from tests.support.browser import chromium, visit
 from tests.support.services import THROTTLEWATCH, Process, free_port
 from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.server.people.credentials import login_url
 
 RELEASE_COMMIT = "0a05aba"
 ROOT = Path(__file__).parents[1]
 DAYS, LAST_HOURS = 30, 7
-VIEWER_TOKEN = "the-benchmark-viewer-token-0123456789"
+TOKENS = {f"THROTTLEWATCH_{role}_TOKEN": secrets.token_hex(32) for role in ("INGEST", "VIEWER", "ADMIN")}
 
 _FILL = """
 import sys
@@ -137,16 +139,15 @@ def _served(browser: Browser, code: Path, data: Path) -> Iterator[Page]:
     """A page that is logged in, and has drawn charts once so that the browser holds the scripts."""
     port = free_port()
     command = [*THROTTLEWATCH, "serve", "--port", port, "--only", "dashboard"]
-    env = {"PYTHONPATH": str(code), "THROTTLEWATCH_DATA": str(data), "THROTTLEWATCH_VIEWER_TOKEN": VIEWER_TOKEN}
+    link = login_url(f"http://127.0.0.1:{port}", TOKENS["THROTTLEWATCH_VIEWER_TOKEN"], "/?range=1h")
+    env = {"PYTHONPATH": str(code), "THROTTLEWATCH_DATA": str(data), **TOKENS}
     with (
         tempfile.TemporaryDirectory() as directory,
         Process(command, Path(directory, "serve.log"), port=port, env=env, cwd=directory) as server,
-        visit(browser, f"http://127.0.0.1:{port}/login#token={VIEWER_TOKEN}") as page,
+        visit(browser, link) as page,
     ):
         page.set_default_timeout(300_000)
-        for days in (3, 2):
-            page.goto(f"/?{urlencode(_range(timedelta(hours=1), timedelta(days=days)))}")
-            settled(page)
+        _load(page, "/", _range(timedelta(hours=1), timedelta(days=2)))
         yield page
         page.goto("about:blank")
         server.stop()
