@@ -207,7 +207,7 @@ def test_the_rollups_keep_nothing_of_a_person_who_is_forgotten(store):
     EventWriter(store).write_events(made_up(random.Random(5), 200), "live")
     forget(store, Name("ann@acme.test"))
     scope = Scope(START + 60, START + 50 * DAY_SECONDS, {"exact": "ann@acme.test"})
-    assert not search.has_match(store, scope, "rejections")
+    assert offenders.profile(store, scope)["first_seen"] is None
     check(store, stored(store), scope.only())
 
 

@@ -91,18 +91,26 @@ def render(request: Request, template: str, view: View | None, status: int = 200
     return HTMLResponse(html, status)
 
 
-def page(router: APIRouter, path: str, template: str) -> None:
-    """Serve a frame whose panels load on their own. With no state in the URL, it opens where the data is."""
+def _where_the_data_is(store: EventStore, view: View) -> dict[str, Any]:
+    span = None if view.query else coverage.extent(store, view.scope)
+    return latest_range(span) if span and span[1] < view.scope.start else {}
+
+
+def page(
+    router: APIRouter, path: str, template: str, detour: Callable[[EventStore, View], dict[str, Any]] | None = None
+) -> None:
+    """Serve a frame whose panels load on their own. With no state in the URL, it opens where the data is.
+
+    `detour` may give other changes to make to the URL first.
+    """
 
     @router.get(path)
     def frame(request: Request, view: CurrentView, store: CurrentStore) -> Response:
         try:
-            span = None if view.query else coverage.extent(store, view.scope)
+            changes = _where_the_data_is(store, view) or (detour and detour(store, view))
         except StoreError:
-            span = None  # The panels will say what is wrong.
-        if span and span[1] < view.scope.start:
-            return RedirectResponse(view.here(path, **latest_range(span)))
-        return render(request, template, view)
+            changes = None  # The panels will say what is wrong.
+        return RedirectResponse(view.here(path, **changes)) if changes else render(request, template, view)
 
 
 def latest_range(span: tuple[int, int]) -> dict[str, str]:

@@ -4,13 +4,24 @@ from typing import Any
 
 from fastapi import APIRouter
 
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.pages import search
 from throttlewatch.analytics.queries.pages.locations import top_locations
-from throttlewatch.dashboard.view import CurrentView
+from throttlewatch.dashboard.view import CurrentView, View
 from throttlewatch.dashboard.web import CurrentStore, Limit, page, panel
 
 router = APIRouter()
-page(router, "/events", "events.html")
+
+
+def _to_the_caller(store: EventStore, view: View) -> dict[str, Any]:
+    """A search for a caller's whole name shows that caller, and not the others whose names contain it."""
+    if "wide" in view.query or "exact" in view.scope.filters:
+        return {}
+    name = search.whole_name(store, view.scope, "attempts" if view.query.get("table") == "attempts" else "rejections")
+    return {"q": None, "exact": name} if name else {}
+
+
+page(router, "/events", "events.html", _to_the_caller)
 
 
 @panel(router, "events")

@@ -1,7 +1,9 @@
 """Rejections or login attempts one by one, newest first."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
+from ipaddress import ip_address
 from typing import Any, Literal
 
 from throttlewatch import ThrottlewatchError
@@ -69,9 +71,19 @@ def _time(ms: int) -> str:
     return f"fromUnixTimestamp64Milli(toInt64({ms}), 'UTC')"
 
 
-def has_match(store: EventStore, scope: Scope, table: Table) -> bool:
-    where = (narrow(store, scope) if table == "rejections" else scope).where
-    return bool(scope.query(store, f"SELECT 1 FROM {table} WHERE {where} LIMIT 1"))
+def whole_name(store: EventStore, scope: Scope, table: Table) -> str | None:
+    """The text of `q`, if it is an IP or e-mail address, or the whole name or id of something in the range."""
+    if not (text := scope.filters.get("q")):
+        return None
+    usual_spelling = text if re.fullmatch(r"[^@\s]+@[^@\s]+\.[^@\s.]{2,}", text) else None
+    with suppress(ValueError):
+        address = ip_address(text)
+        usual_spelling = str(getattr(address, "ipv4_mapped", None) or address)
+    if text == usual_spelling:
+        return text
+    exact = Scope(scope.start, scope.end, {"exact": text})
+    where = (narrow(store, exact) if table == "rejections" else exact).where
+    return text if exact.query(store, f"SELECT 1 FROM {table} WHERE {where} LIMIT 1") else usual_spelling
 
 
 def attempt_totals(store: EventStore, scope: Scope) -> dict[str, Any]:
