@@ -10,7 +10,7 @@ import httpx
 import pytest
 from click.testing import CliRunner
 
-from tests.support.manual import blocks
+from tests.support.manual import SLOWAPI_SHOP, blocks
 from tests.support.pipeline import TOKENS, api, rows, run
 from tests.support.services import ROOT, THROTTLEWATCH, Process, free_port, require, wait_for
 from throttlewatch.analytics.user_sql.guard import TABLES, run_query
@@ -19,7 +19,7 @@ from throttlewatch.cli.main import main
 from throttlewatch.events import Rejection, Snapshot
 from throttlewatch.server.settings import Settings, load_settings
 
-PAGES = {path: path.read_text("utf-8") for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
+PAGES = {path: path.read_text("utf-8") for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])}
 MANUAL = "\n".join(PAGES.values())
 
 
@@ -43,7 +43,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    pages = [f"docs/{page.name}" for page in ROOT.glob("docs/*.md")]
+    pages = [page.relative_to(ROOT) for page in ROOT.glob("docs/**/*.md")]
     assert [page for page in pages if f"({page})" not in PAGES[ROOT / "README.md"]] == []
 
 
@@ -74,8 +74,8 @@ def test_the_event_and_sql_examples_run_and_every_field_is_described(store):
     page = PAGES[ROOT / "docs/events-and-sql.md"]
     EventWriter(store).write_lines("".join(blocks(page, "json")).encode(), "import", "the manual")
     assert store.query("SELECT (SELECT count() FROM rejections), (SELECT count() FROM snapshots)") == [(1, 1)]
-    queries = [query for query in blocks(page, "sql") if "CREATE USER" not in query]
-    assert [bool(run_query(store, query).columns) for query in queries] == [True, True]
+    queries = blocks(PAGES[ROOT / "docs/how-to/query.md"], "sql")
+    assert [bool(run_query(store, query).columns) for query in queries] == [True, True, True]
     names = {*TABLES, *Rejection.__struct_fields__, *Snapshot.__struct_fields__}
     assert [name for name in names if f"`{name}`" not in page] == []
 
@@ -83,7 +83,7 @@ def test_the_event_and_sql_examples_run_and_every_field_is_described(store):
 def test_the_readme_takes_a_refusal_from_an_application_to_sql(tmp_path):
     port, app_port = free_port(), free_port()
     [application], [policies] = blocks(PAGES[ROOT / "README.md"], "python"), blocks(PAGES[ROOT / "README.md"], "yaml")
-    (tmp_path / "shop.py").write_text(application)
+    (tmp_path / "shop.py").write_text(SLOWAPI_SHOP + application)
     (tmp_path / "limits.yaml").write_text(policies.replace(":8429", f":{port}"))
     [query] = re.findall(r'^throttlewatch sql "(.*)"', PAGES[ROOT / "README.md"], re.MULTILINE)
     with Process([*THROTTLEWATCH, "serve", "--port", port], tmp_path / "serve.log", cwd=tmp_path) as server:

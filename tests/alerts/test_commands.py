@@ -3,14 +3,13 @@
 import json
 import re
 from contextlib import nullcontext
-from typing import get_args
 
 import pytest
 from click.testing import CliRunner
 from pydantic import BaseModel
 
 from tests.support import commands
-from tests.support.manual import ALERTS_PAGE, RECEIVERS_PAGE, blocks
+from tests.support.manual import ALERTS_PAGE, RECEIVERS_PAGE, RULES_PAGE, blocks
 from tests.support.pipeline import run
 from tests.support.services import ROOT
 from throttlewatch.alerts import settings
@@ -101,7 +100,7 @@ def test_an_alert_is_shown_and_silenced_by_its_id(watch, command):
         ("rules: absent.yaml\ntests: {quiet: {expect: []}}", 1, "absent.yaml: No such file"),
         ("tests:\n  a: {expect: [{rule: nonsense}]}", 1, "f.yaml:2: tests.a.expect.0.rule: expected one of"),
         ("rules: {}\nrule: {}", 1, "f.yaml:2: rule: unknown key"),
-        (blocks(ALERTS_PAGE, "yaml")[1], 0, "scanner: the query's value over 10m is above 50"),
+        (blocks(RULES_PAGE, "yaml")[0], 0, "scanner: the query's value over 10m is above 50"),
         ("rules: {mine: {window: 5m, sql: SELECT clint AS value FROM rejections}}", 1, "f.yaml: rules.mine.sql: "),
         ("receivers: {chat: {apprise: 'slak://s3cret'}}", 1, "receivers.chat.apprise: Apprise does not accept"),
     ],
@@ -132,13 +131,14 @@ def test_the_example_timelines_pass(name):
 
 def test_every_shipped_rule_has_a_timeline():
     expected = (EXAMPLES / "shipped-test.yaml").read_text()
-    health_tests = (ROOT / "tests" / "alerts" / "test_health.py").read_text()
+    files = [ROOT / "tests/alerts/test_health.py", *ROOT.glob("tests/faults/test_*.py")]
+    health_tests = "".join(file.read_text() for file in files)
     for rule in load_rules():
         assert f"rule: {rule.name}" in expected or f'"{rule.name}"' in health_tests
 
 
 def test_a_failing_timeline_says_what_differs(tmp_path):
-    (file := tmp_path / "test.yaml").write_text(blocks(ALERTS_PAGE, "yaml")[2].replace("fired_at: 5m", "fired_at: 4m"))
+    (file := tmp_path / "test.yaml").write_text(blocks(RULES_PAGE, "yaml")[1].replace("fired_at: 5m", "fired_at: 4m"))
     assert invoke("test", file, status=1).stdout.splitlines() == [
         "FAIL  a dip does not split the alert",
         "        missing: sustained-429-rate fired_at=4m resolved_at=12m",
@@ -162,7 +162,7 @@ def test_a_bad_timeline_is_named(tmp_path, timeline, message):
 
 
 def test_the_manuals_examples_work(watch, tmp_path):
-    watch.start(blocks(ALERTS_PAGE, "yaml")[1])
+    watch.start(blocks(RULES_PAGE, "yaml")[0])
     watch.refuse(51, ip="203.0.113.7", path="/{n}")
     watch.run(2)
     assert [row[0] for row in run_query(watch.store, blocks(ALERTS_PAGE, "sql")[0]).rows] == ["scanner"]
@@ -180,10 +180,9 @@ def test_the_manual_names_every_key_rule_and_command():
         models = [one for one in vars(module).values() if isinstance(one, type) and issubclass(one, BaseModel)]
         return {key for model in models if model.__module__ == module.__name__ for key in model.model_fields}
 
-    names = keys(kinds) - {"name"} | keys(timeline_file) | {*get_args(kinds.RejectionField)}
+    names = keys(kinds) - {"name"} | keys(timeline_file) | {*kinds.EVENT_FIELDS}
     names |= {rule.name for rule in load_rules()}
-    assert {name for name in names if f"`{name}`" not in ALERTS_PAGE} == set()
+    assert {name for name in names if f"`{name}`" not in ALERTS_PAGE + RULES_PAGE} == set()
     assert {name for name in keys(settings) if f"`{name}`" not in RECEIVERS_PAGE} == set()
-    assert {
-        name for name in alerts.commands if f"throttlewatch alerts {name}" not in ALERTS_PAGE + RECEIVERS_PAGE
-    } == set()
+    pages = ALERTS_PAGE + RULES_PAGE + RECEIVERS_PAGE
+    assert {name for name in alerts.commands if f"throttlewatch alerts {name}" not in pages} == set()

@@ -10,16 +10,17 @@ from datetime import UTC, datetime
 import msgspec
 
 from tests.support.events import rejection
-from tests.support.manual import ALERTS_PAGE, blocks
+from tests.support.manual import ALERTS_PAGE, RULES_PAGE, blocks, page
 from tests.support.pipeline import api, run
 from tests.support.services import THROTTLEWATCH, Process, free_port, require, wait_for
 
 
 def test_from_an_email_to_a_silence(inbox, tmp_path):
     port = free_port()
-    send_test, backtest, by_api = blocks(ALERTS_PAGE, "sh")
-    (tmp_path / "throttlewatch.yaml").write_text(blocks(ALERTS_PAGE, "yaml")[0].replace(":25?", f":{inbox.port}?"))
-    (tmp_path / "candidate.yaml").write_text(blocks(ALERTS_PAGE, "yaml")[1].replace("500", "50"))
+    how_to = page("how-to/get-paged.md")
+    send_test, [backtest], [by_api] = blocks(how_to, "sh")[0], blocks(RULES_PAGE, "sh"), blocks(ALERTS_PAGE, "sh")
+    (tmp_path / "throttlewatch.yaml").write_text(blocks(how_to, "yaml")[0].replace(":25?", f":{inbox.port}?"))
+    (tmp_path / "candidate.yaml").write_text(blocks(RULES_PAGE, "yaml")[0].replace("500", "50"))
 
     def typed(line):
         return run(*shlex.split(line)[1:], cwd=tmp_path)

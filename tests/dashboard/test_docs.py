@@ -7,7 +7,7 @@ from tests.support.manual import page
 from throttlewatch.analytics.queries.pages.scope import FILTERS
 from throttlewatch.overrides.settings import OverrideSettings
 
-PAGE = page("dashboard.md")
+PAGE = page("dashboard.md") + page("api.md")
 
 
 def test_every_endpoint_parameter_and_setting_is_documented(site):

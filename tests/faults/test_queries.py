@@ -92,9 +92,9 @@ def test_a_long_query_from_the_command_and_the_manual_s_script_work_beside_serve
     assert json.loads(run(*sql, input=f"{COUNT} WHERE {LONG_CONDITION}").stdout) == [{"count()": 3}]
     assert "line 2, column 7: " in run(*sql, input=f"{COUNT}\nWHERE nope", status=1).stderr
 
-    [script] = [block for block in blocks(page("events-and-sql.md"), "python") if "query_df" in block]
+    [script] = blocks(page("how-to/query.md"), "python")
     command = [sys.executable, "-c", script.replace("8429", str(server.port))]
-    with Process(command, tmp_path / "script.log", env=TOKENS) as reader:
+    with Process(command, tmp_path / "script.log", env={"TOKEN": TOKENS["THROTTLEWATCH_VIEWER_TOKEN"]}) as reader:
         assert reader.popen.wait() == 0, reader.output()
         assert reader.output().split()[-2:] == ["guesser", "3"]
 

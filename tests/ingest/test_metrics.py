@@ -66,7 +66,7 @@ def test_every_metric_has_its_exact_value_and_is_in_the_manual(server_store):
     found = scrape(server_store, AlertApi(server_store, settings))
     scheduler.stop()
 
-    manual = (ROOT / "docs/operations.md").read_text("utf-8").partition("## Metrics")[2].partition("\n## ")[0]
+    manual = (ROOT / "docs/monitoring.md").read_text("utf-8").partition("## Metrics")[2].partition("\n## ")[0]
     listed = {name for cell in re.findall(r"^\| (`.*?`) \|", manual, re.MULTILINE) for name in cell.split("`")[1::2]}
     assert {name for name, *_ in found} == listed - {"throttlewatch_", "service"}
     assert found.pop(("kafka_lag_age_seconds",)) >= 0

@@ -1,4 +1,4 @@
-"""`serve` as its operator meets it, with the commands of docs/operations.md."""
+"""`serve` as its operator meets it, with the commands of docs/operations.md and docs/kafka.md."""
 
 import json
 import re
@@ -8,13 +8,14 @@ from contextlib import closing, contextmanager
 import pytest
 
 from tests.support.events import rejection
+from tests.support.manual import page
 from tests.support.pipeline import TOKENS, api, rows, run
-from tests.support.services import ROOT, THROTTLEWATCH, Process, free_port, listening, wait_for
+from tests.support.services import THROTTLEWATCH, Process, free_port, listening, wait_for
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.events import encode_lines
 from throttlewatch.events.delivery import check_destination, open_sink
 
-MANUAL = (ROOT / "docs/operations.md").read_text("utf-8")
+MANUAL = page("operations.md") + page("kafka.md")
 INGEST_TOKEN = TOKENS["THROTTLEWATCH_INGEST_TOKEN"]
 
 
