@@ -1,39 +1,18 @@
 import re
-import socket
-import threading
-from urllib.parse import parse_qsl, urlsplit
 
 import pytest
-import uvicorn
 from playwright.sync_api import expect
 
 from tests.support.attack import at, attack
-from tests.support.browser import PHONE, settled, visit
+from tests.support.browser import PHONE, served, settled, state, tile, visit
 from tests.support.events import rejection
-from tests.support.services import wait_for
 from throttlewatch.server.people.credentials import login_url
-
-expect.set_options(timeout=30_000)
 
 
 @pytest.fixture
 def url(site):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = uvicorn.Server(uvicorn.Config(site.app, log_config=None))
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        wait_for(lambda: server.started)
-        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        server.should_exit = True
-        thread.join()
-
-
-def tile(page, label):
-    return page.locator(".tile", has=page.get_by_role("heading", name=label, exact=True)).locator(".value")
-
-
-def state(page):
-    return dict(parse_qsl(urlsplit(page.url).query))
+    with served(site.app) as url:
+        yield url
 
 
 def test_from_a_firing_alert_to_a_silence(site, url, browser):
@@ -99,7 +78,8 @@ def test_zoom_filters_and_zone_are_in_the_url(site, url, browser):
     site.write(attack())
     with visit(browser, login_url(url, site.tokens.admin, "/?range=15m"), timezone_id="America/Denver") as page:
         page.locator("#range").click()
-        page.get_by_label("Time zone").select_option("Asia/Tokyo")
+        page.get_by_label("Time zone").fill("Asia/Tokyo")
+        page.keyboard.press("Enter")
         expect(page.locator("#range")).to_contain_text("20:56 – 21:11 JST")  # noqa: RUF001
 
         plot = settled(page).locator(".nsewdrag").first.bounding_box()
@@ -109,7 +89,7 @@ def test_zoom_filters_and_zone_are_in_the_url(site, url, browser):
         page.mouse.move(plot["x"] + plot["width"] * 8.5 / 15, height, steps=5)
         page.mouse.up()
         expect(tile(page, "Rejections")).to_have_text("124")
-        assert state(page)["from"].startswith("2026-06-01T21:01")
+        assert state(page)["from"].startswith("2026-06-01T12:01")
 
         settled(page).get_by_label("Policy", exact=True).select_option("search")
         expect(tile(page, "Requests")).to_have_text("160")
@@ -133,6 +113,7 @@ def test_the_tail_shows_new_events_and_keeps_the_readers_place(site, url, browse
         page.get_by_role("link", name="Live tail").press("Enter")
         expect(page.get_by_role("link", name="Stop the tail")).to_be_focused()
         settled(page).get_by_role("link", name="Open as SQL").focus()
+        page.evaluate("scrollTo(0, 600)")
         offset = page.evaluate("scrollY")
         site.write([rejection(ts=at(601), client="newcomer")])
         expect(page.locator(".events tbody tr").first).to_contain_text("newcomer")

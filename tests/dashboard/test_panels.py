@@ -193,7 +193,7 @@ def test_alerts_can_be_listed_acknowledged_and_silenced(site):
     assert [
         site.panel("alerts", **query)["count"]
         for query in ({"policy": "search"}, {"client": "patient", "rule": "client-throttles"}, {"show": "past"})
-    ] == [1, 0, 0]
+    ] == [0, 0, 0]
     [alert] = site.viewer.get("/api/alerts?rule=client-throttles").json()
     assert (
         site.admin.post(f"/api/alerts/{alert['id']}/acknowledge", json={"by": "soc"}).json()["acknowledged_by"] == "soc"

@@ -41,6 +41,11 @@ def test_a_bad_parameter_is_named(name, value):
         parse_view({name: value}, NOW)
 
 
+@pytest.mark.parametrize("typed", ["America/New_York", " america/new york ", "New York"])
+def test_a_zone_is_known_by_its_name_or_its_city(typed):
+    assert parse_view({"tz": typed}, NOW).link("/") == "/?tz=America/New_York"
+
+
 def test_links_carry_the_state():
     view = parse_view({"range": "6h", "policy": "a&b", "q": "x", "before": "1.2.s"}, NOW)
     assert view.link("/alerts") == "/alerts?range=6h&policy=a%26b"

@@ -29,3 +29,12 @@ def attack(**guesser):
                 snapshot(ts=start, seconds=60, policy=policy, endpoint="/search", requests=40, would_reject=2)
             )
     return events
+
+
+def two_services():
+    """The `attack`, and a scraper that `maps` refuses on many endpoints, and `billing` only long before its alert."""
+    scraper = {"client": "scraper", "ip": "198.51.100.4", "service": "maps", "policy": "api"}
+    events = [rejection(ts=at(n), endpoint=f"/tiles/{n % 30}", labels={"plan": "free"}, **scraper) for n in range(150)]
+    events.append(rejection(ts=at(200), endpoint="/rare", **scraper))
+    events.append(rejection(ts=at(-3 * 3600), **scraper | {"service": "billing"}))
+    return [*attack(), *events, snapshot(service="billing", policy="*")]

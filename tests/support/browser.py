@@ -1,11 +1,14 @@
 """Real Chromium, driven by Playwright."""
 
+import socket
+import threading
 from contextlib import contextmanager
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
-from playwright.sync_api import sync_playwright
+import uvicorn
+from playwright.sync_api import expect, sync_playwright
 
-from tests.support.services import require
+from tests.support.services import require, wait_for
 
 _FLAGS = [
     "--disable-gpu",
@@ -18,6 +21,23 @@ _FLAGS = [
 DESKTOP = {"viewport": {"width": 1440, "height": 900}}
 PHONE = {"viewport": {"width": 390, "height": 844}, "is_mobile": True, "has_touch": True}
 
+expect.set_options(timeout=30_000)
+
+
+@contextmanager
+def served(app):
+    """The URL of a server for the application."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None))
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        wait_for(lambda: server.started)
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join()
+
 
 @contextmanager
 def chromium():
@@ -27,8 +47,11 @@ def chromium():
 
 
 @contextmanager
-def visit(browser, login_link, **options):
-    """A logged-in page. Leaving the block fails on any console error or any request to another host."""
+def visit(browser, login_link, refusals=0, **options):
+    """A logged-in page. Leaving the block fails on any console error or any request to another host.
+
+    `refusals` is how many requests the server is meant to answer with 400, which Chromium logs as errors.
+    """
     host, problems = urlsplit(login_link).netloc, []
     with browser.new_context(base_url=f"http://{host}", **(DESKTOP | options)) as context:
         page = context.new_page()
@@ -41,7 +64,8 @@ def visit(browser, login_link, **options):
         page.goto(login_link)
         page.wait_for_url(lambda url: "/login" not in url)
         yield settled(page)
-    assert problems == []
+    assert [problem for problem in problems if "status of 400" not in problem] == []
+    assert len(problems) == refusals, problems
 
 
 def settled(page):
@@ -49,3 +73,11 @@ def settled(page):
     page.locator("[data-panel]").first.wait_for(state="attached")
     page.locator("[data-panel]:not([aria-busy=false])").first.wait_for(state="detached")
     return page
+
+
+def tile(page, label):
+    return page.locator(".tile", has=page.get_by_role("heading", name=label, exact=True)).locator(".value")
+
+
+def state(page):
+    return dict(parse_qsl(urlsplit(page.url).query))

@@ -18,6 +18,7 @@ from throttlewatch.alerts.evaluation.health import HEALTH_LABELS
 from throttlewatch.alerts.evaluation.progress import load_progress
 from throttlewatch.alerts.notify import ledger
 from throttlewatch.alerts.records import Action, Alert, Chart, Pending, as_action, as_alert
+from throttlewatch.alerts.relevance import Relevance
 from throttlewatch.alerts.rules.kinds import GroupedRule, HealthRule, Rule, SqlRule, rule_from_json
 from throttlewatch.alerts.rules.reloading import RulesInForce
 from throttlewatch.alerts.settings import SEVERITIES, AlertSettings
@@ -69,9 +70,13 @@ class AlertApi:
         return self._election.has_scheduler()
 
     def rules(self) -> list[Rule]:
+        return self.rules_in_force().rules
+
+    def rules_in_force(self) -> RulesInForce:
+        """Raises `ConfigError` if the file has been broken since this process began."""
         self._rules = self._rules or RulesInForce(self._settings.rules)
         self._rules.refresh()
-        return self._rules.rules
+        return self._rules
 
     def alerts(self, start: datetime, end: datetime, labels: Mapping[str, str] | None = None) -> list[Alert]:
         """The alerts that were firing at some time in the range, newest first, with those of imported history."""
@@ -83,6 +88,13 @@ class AlertApi:
         ]
         wanted = (labels or {}).items()
         return _newest_first([alert for alert in self._live(first, last) + past if wanted <= alert.all_labels.items()])
+
+    def relevance(self) -> Relevance:
+        """Of the alerts that were raised, and those of imported history."""
+        rules: list[Rule] = []
+        with suppress(ConfigError):
+            rules = self.rules()
+        return Relevance(self._store, rules, HISTORY_ORIGINS, _END_OF_TIME_MS)
 
     def firing(self) -> list[Alert]:
         return _newest_first(self._live(_END_OF_TIME_MS, _END_OF_TIME_MS))

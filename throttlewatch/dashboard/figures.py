@@ -1,17 +1,20 @@
 """Plotly figures, as plain data. Colours name the style sheet's variables, which the page fills in for its theme.
 
-Plotly knows no time zones, so times are given as the page's wall clock.
+Plotly knows no time zones, so a chart's times all have one offset from UTC: the one that the page's zone has at the
+chart's end. A wall clock would pass twice through the hour in which it is put back.
 """
 
 import html
 import math
 from collections.abc import Iterable, Sequence
-from datetime import datetime
+from dataclasses import replace
+from datetime import datetime, timedelta, timezone
 from itertools import pairwise
 from typing import Any
 
 from throttlewatch.advice.recommend import Advice
 from throttlewatch.alerts.records import Alert, Chart
+from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, Scope
 from throttlewatch.dashboard.formatting import duration
 from throttlewatch.dashboard.view import View
 
@@ -73,7 +76,7 @@ def waits(data: dict[str, Any], view: View, height: int) -> Figure:
     powers = range(0, int(decades) + 1, 1 + int(decades) // 5)
     trace = {
         "type": "heatmap",
-        "x": _wall_clock(view, [*data["times"], data["times"][-1] + data["step"]]),
+        "x": _axis_times(view, [*data["times"], data["times"][-1] + data["step"]]),
         "y": [_wait_name(low, high) for low, high in data["bins"][shown]],
         "z": [[round(math.log10(count), 3) if count else None for count in row] for row in counts],
         "customdata": counts,
@@ -108,10 +111,11 @@ def alert(chart: Chart, fired: Alert, view: View, height: int) -> Figure:
     """What the rule measured, against its threshold, shaded while the alert fired."""
     is_ratio = chart.unit == "ratio"
     first, last = chart.times[0].timestamp(), chart.times[-1].timestamp()
+    view = replace(view, scope=Scope(int(first), int(last) + 1))
     trace = {
         "type": "scatter",
         "name": html.escape(chart.title),
-        "x": _wall_clock(view, chart.times),
+        "x": _axis_times(view, chart.times),
         "y": chart.values,
         "mode": "lines+markers" if len(chart.times) <= 90 else "lines",
         "marker": {"size": 4},
@@ -120,7 +124,7 @@ def alert(chart: Chart, fired: Alert, view: View, height: int) -> Figure:
     }
     highest = max(chart.threshold, *(value or 0 for value in [*chart.values, *chart.thresholds])) or 1
     layout = _layout(view, height, 0, dragmode=False)
-    layout["xaxis"]["range"] = _wall_clock(view, [first, last + (last - first) / 50 + 1])
+    layout["xaxis"]["range"] = _axis_times(view, [first, last + (last - first) / 50 + 1])
     layout["yaxis"] = _axis(tickformat=".0%" if is_ratio else "~s", range=[0, highest * 1.12])
     ended = fired.resolved_at.timestamp() if fired.resolved_at else max(view.now, last)
     limit = f"{chart.threshold * 100:g}%" if is_ratio else f"{chart.threshold:,.12g}"
@@ -188,14 +192,19 @@ def customer_demand(data: dict[str, Any], view: View, height: int) -> Figure:
     return {"data": traces, "layout": _layout(view, height, data["step"], barmode="overlay", yaxis=axis)}
 
 
-def _wall_clock(view: View, times: Iterable[datetime | float]) -> list[str]:
-    return [f"{view.local(time):%F %T}" for time in times]
+def _axis_times(view: View, times: Iterable[datetime | float]) -> list[str]:
+    zone = timezone(view.last_moment.utcoffset() or timedelta())
+    return [f"{view.local(time).astimezone(zone):%F %T}" for time in times]
 
 
 def _layout(view: View, height: int, step: int, **more: Any) -> Figure:
+    zone_name, offset = view.last_moment.tzname(), view.last_moment.utcoffset() or timedelta()
+    days = range(view.scope.start, view.scope.end, DAY_SECONDS)
+    clocks_change = any(view.local(day).utcoffset() != offset for day in days)
+    note = {"text": f"The clocks change in this range. All times here are {zone_name}.", "font": {"size": 11}}
     return {
         "height": height,
-        "margin": _MARGIN,
+        "margin": _MARGIN | ({"b": 62} if clocks_change else {}),
         "paper_bgcolor": "rgba(0,0,0,0)",
         "plot_bgcolor": "rgba(0,0,0,0)",
         "font": {"color": "var(--muted)", "size": 11, "family": "Inter, system-ui, sans-serif"},
@@ -211,10 +220,10 @@ def _layout(view: View, height: int, step: int, **more: Any) -> Figure:
         "dragmode": "zoom",
         "shapes": [],
         "annotations": [],
-        "meta": {"step": step},
+        "meta": {"step": step, "offset": offset.total_seconds()},
         "xaxis": {
             "type": "date",
-            "range": _wall_clock(view, [view.scope.start, view.scope.end]),
+            "range": _axis_times(view, [view.scope.start, view.scope.end]),
             "showgrid": False,
             "showline": True,
             "linecolor": "var(--line-strong)",
@@ -222,7 +231,8 @@ def _layout(view: View, height: int, step: int, **more: Any) -> Figure:
             "ticklen": 4,
             "tickcolor": "var(--line-strong)",
             "tickangle": 0,
-            "hoverformat": "%-d %b %Y, %H:%M:%S" if step < 60 else "%-d %b %Y, %H:%M",
+            "hoverformat": f"%-d %b %Y, %H:%M{':%S' if step < 60 else ''} {zone_name}",
+            "title": note if clocks_change else None,
             "spikecolor": "var(--muted)",
             "spikethickness": -2,
         },
@@ -249,7 +259,7 @@ def _whole_ticks(traces: Sequence[Figure]) -> Figure:
 
 
 def _columns(data: dict[str, Any], view: View) -> Figure:
-    return {"x": _wall_clock(view, data["times"]), "offset": data["step"] * 70, "width": data["step"] * 860}
+    return {"x": _axis_times(view, data["times"]), "offset": data["step"] * 70, "width": data["step"] * 860}
 
 
 def _bars(place: Figure, name: str, values: Sequence[float | None], marker: Figure) -> Figure:
@@ -265,9 +275,9 @@ def _line(data: dict[str, Any], view: View, name: str, values: Sequence[float | 
         "type": "scatter",
         "mode": "lines+markers",
         "name": name,
-        "x": _wall_clock(view, data["times"]),
+        "x": _axis_times(view, data["times"]),
         "xperiod": data["step"] * 1000,
-        "xperiod0": _wall_clock(view, data["times"][:1])[0],
+        "xperiod0": _axis_times(view, data["times"][:1])[0],
         "y": values,
         "line": {"color": color, "width": 1.5, "dash": dash},
         "marker": {"size": [4 if is_alone else 0 for is_alone in alone], "line": {"width": 0}, "opacity": 1},
@@ -290,7 +300,7 @@ def _threshold(value: float, text: str, axis: str) -> Figure:
 
 
 def _band(view: View, start: float, end: float, lower: float, upper: float, color: str) -> Figure:
-    x0, x1 = _wall_clock(view, [start, end])
+    x0, x1 = _axis_times(view, [start, end])
     return {
         "type": "rect",
         "x0": x0,

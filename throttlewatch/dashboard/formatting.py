@@ -41,14 +41,21 @@ def visible(text: object) -> str:
 
 
 @pass_context
-def when(context: Context, time: datetime | float, clock: str = "%H:%M:%S") -> str:
+def day(context: Context, time: datetime | float) -> str:
     """In the page's time zone, with the year unless it is this one."""
     view = context["view"]
     local = view.local(time)
-    year = "" if local.year == view.local(view.now).year else f" {local.year}"
-    return f"{local.day} {local:%b}{year}, {local.strftime(clock)}"
+    return f"{local.day} {local:%b}" + ("" if local.year == view.local(view.now).year else f" {local.year}")
+
+
+@pass_context
+def when(context: Context, time: datetime | float, clock: str = "%H:%M:%S") -> str:
+    """The `day` and the time, with the zone's name in an hour that comes twice. `%f` is milliseconds."""
+    local = context["view"].local(time)
+    zone = "" if local.replace(fold=0).utcoffset() == local.replace(fold=1).utcoffset() else f" {local.tzname()}"
+    return f"{day(context, time)}, {local.strftime(clock.replace('%f', f'{local.microsecond // 1000:03}'))}{zone}"
 
 
 FILTERS: dict[str, Callable[..., Any]] = {
-    function.__name__: function for function in (number, counted, percent, duration, size, visible, when)
+    function.__name__: function for function in (number, counted, percent, duration, size, visible, day, when)
 }

@@ -1,5 +1,6 @@
 """A page's state, all of which is in its URL: the range, the time zone and the filters."""
 
+import functools
 import math
 import re
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from datetime import UTC, datetime, tzinfo
 from ipaddress import ip_network
 from typing import Annotated
 from urllib.parse import urlencode
-from zoneinfo import ZoneInfo
+from zoneinfo import ZoneInfo, available_timezones
 
 from fastapi import Depends, Request
 
@@ -60,6 +61,10 @@ class View:
             return 0
         span = self.scope.end - self.scope.start
         return 5 if span <= HOUR_SECONDS else 15 if span <= DAY_SECONDS else 60
+
+    @property
+    def last_moment(self) -> datetime:
+        return self.local(self.scope.end - 1)
 
     def local(self, time: datetime | float) -> datetime:
         return (time if isinstance(time, datetime) else utc_datetime(time)).astimezone(self.zone)
@@ -112,10 +117,12 @@ def parse_view(parameters: Mapping[str, str], now: float) -> View:
     """The range is widened to whole minutes, so that it cuts no snapshot in two."""
     query = {key: value for key, value in parameters.items() if value}
     zone = _zone(query.get("tz", "UTC"))
+    if "tz" in query:
+        query["tz"] = str(zone)
     end = _time(query, "to", zone) if "to" in query else (now // MINUTE_SECONDS + 1) * MINUTE_SECONDS
     start = _time(query, "from", zone) if "from" in query else end - _length(query.get("range", DEFAULT_RANGE))
     if start >= end:
-        raise ThrottlewatchError("`from` must be before `to`, which is now unless given")
+        raise ThrottlewatchError("`from` must be before `to`" if "to" in query else "`from` must be in the past")
     filters = {name: query[name] for name in FILTERS if name in query}
     if any(len(value) > _LONGEST_FILTER_CHARACTERS for value in filters.values()):
         raise ThrottlewatchError(f"a filter is longer than the limit of {_LONGEST_FILTER_CHARACTERS:,} characters")
@@ -140,11 +147,23 @@ def parse_view(parameters: Mapping[str, str], now: float) -> View:
     return View(scope, zone, now, query)
 
 
-def _zone(name: str) -> tzinfo:
-    try:
-        return UTC if name == "UTC" else ZoneInfo(name)
-    except (KeyError, ValueError, OSError):
-        raise ThrottlewatchError(f"`tz`: {name!r} is not a time zone such as UTC or Europe/Paris") from None
+def _zone(text: str) -> tzinfo:
+    """The zone with this name or this city, in any letter case."""
+    typed = "_".join(text.lower().split())
+    if typed == "utc":
+        return UTC
+    if typed in (names := _zone_names()):
+        return ZoneInfo(names[typed])
+    of_city = sorted(name for key, name in names.items() if key.endswith(f"/{typed}"))
+    if len(of_city) == 1:
+        return ZoneInfo(of_city[0])
+    examples = " or ".join(of_city or ["UTC", "Europe/Paris"])
+    raise ThrottlewatchError(f"`tz`: {text!r} is not a time zone's whole name, such as {examples}")
+
+
+@functools.cache
+def _zone_names() -> dict[str, str]:
+    return {name.lower(): name for name in available_timezones()}
 
 
 def _time(query: Mapping[str, str], key: str, zone: tzinfo) -> float:

@@ -28,7 +28,7 @@ def load_rules(path: Path | None = None) -> list[Rule]:
 def rules_from(file: YamlFile) -> list[Rule]:
     """Like `load_rules`. A rule comes after those whose alerts it `needs`."""
     shipped = _shipped().data["rules"]
-    own = file.validate(_RulesFile).rules or {}
+    own = entries_of(file)
     if len(own) > MAX_RULES:
         raise ConfigError(f"{file.place(['rules'])}: more than the limit of {MAX_RULES} rules")
     written = {name: _merge(shipped.get(name, {}), own.get(name, {})) for name in shipped | own}
@@ -47,6 +47,11 @@ def rules_from(file: YamlFile) -> list[Rule]:
                     raise ConfigError(f"{place}: expected names of count or surge rules, which {name} is not")
     enabled = (rule for rule in rules.values() if rule.enabled)
     return sorted(enabled, key=lambda rule: _STAGES.get(rule.kind, bool(rule.needs)))
+
+
+def entries_of(file: YamlFile) -> dict[str, dict[str, Any]]:
+    """What the file says about each rule that it names."""
+    return file.validate(_RulesFile).rules or {}
 
 
 def _merge(shipped: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:

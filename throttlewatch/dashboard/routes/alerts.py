@@ -1,4 +1,4 @@
-"""Alerts, silences and rules."""
+"""Alerts and silences."""
 
 from dataclasses import replace
 from typing import Annotated, Any, Literal
@@ -9,13 +9,10 @@ from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from throttlewatch import NotFound
 from throttlewatch.alerts.api import AlertApi
 from throttlewatch.alerts.records import Alert
+from throttlewatch.alerts.relevance import allows, event_fields
 from throttlewatch.alerts.report import incident_report
-from throttlewatch.alerts.rules.kinds import HealthRule
-from throttlewatch.alerts.rules.loading import rules_from
 from throttlewatch.alerts.settings import SEVERITIES
-from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, TRAFFIC_FILTERS, Scope, utc_datetime
-from throttlewatch.config.yaml_file import ConfigError, parse_yaml
-from throttlewatch.dashboard.leaving import cancels_queries
+from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, Scope, utc_datetime
 from throttlewatch.dashboard.view import CurrentView
 from throttlewatch.dashboard.web import (
     CurrentAlertApi,
@@ -24,7 +21,6 @@ from throttlewatch.dashboard.web import (
     Page,
     RawBody,
     Responder,
-    Viewer,
     decode_body,
     download,
     json_response,
@@ -32,14 +28,12 @@ from throttlewatch.dashboard.web import (
     panel,
     render,
 )
-from throttlewatch.overrides.deny_list import network_of
 from throttlewatch.state.people_records import Actor
 
 State = Literal["firing", "resolved"]
 
 router = APIRouter()
 page(router, "/alerts", "alerts.html")
-page(router, "/rules", "rules.html")
 
 
 class WithAuthor(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -65,7 +59,7 @@ class NewSilence(WithAuthor, kw_only=True):
 def alerts_in(alert_api: AlertApi, scope: Scope) -> list[Alert]:
     """The alerts that fired during the range and bear on its filters: those still firing first, then the gravest."""
     alerts = alert_api.alerts(utc_datetime(scope.start), utc_datetime(scope.end))
-    return sorted((alert for alert in alerts if _bears_on(alert, scope)), key=_urgency)
+    return sorted(alert_api.relevance().select(alerts, scope.filters), key=_urgency)
 
 
 def _is_past(alert: Alert) -> bool:
@@ -76,23 +70,7 @@ def _urgency(alert: Alert) -> tuple[int, ...]:
     return (1,) if _is_past(alert) else (0, -SEVERITIES.index(alert.severity))
 
 
-def _bears_on(alert: Alert, scope: Scope) -> bool:
-    """An alert about a caller must name it. One that says nothing of services, say, bears on each of them."""
-    for name, wanted in scope.filters.items():
-        field = "ip" if name == "network" else name
-        named = [alert.labels[field]] if field in alert.labels else [value for value, _ in alert.top.get(field, [])]
-        if field == "ip" and "client" in alert.labels:
-            named.append(alert.labels["client"])
-        if name in TRAFFIC_FILTERS and alert.labels.get(name, wanted) != wanted:
-            return False
-        if name in ("client", "ip", "target") and wanted not in named:
-            return False
-        if name == "network" and wanted not in map(network_of, named):
-            return False
-    return True
-
-
-def _paged(alerts: list[Alert], number: int, limit: int) -> dict[str, Any]:
+def paged(alerts: list[Alert], number: int, limit: int) -> dict[str, Any]:
     return {"count": len(alerts), "page": number, "limit": limit, "rows": alerts[(number - 1) * limit : number * limit]}
 
 
@@ -120,15 +98,14 @@ def listed(
     limit: Limit = 50,
 ) -> dict[str, Any]:
     alerts = [alert for alert in alerts_in(alert_api, view.scope) if rule in ("", alert.rule)]
-    return _paged(
-        [alert for alert in alerts if show in ("all", "past" if _is_past(alert) else "firing")], number, limit
-    )
+    return paged([alert for alert in alerts if show in ("all", "past" if _is_past(alert) else "firing")], number, limit)
 
 
 @panel(router, "firing")
 def firing(view: CurrentView, alert_api: CurrentAlertApi, limit: Limit = 20) -> dict[str, Any]:
-    alerts = sorted((alert for alert in alert_api.firing() if _bears_on(alert, view.scope)), key=_urgency)
-    return _paged(alerts, 1, limit) | {"pending": alert_api.pending(), "evaluated_at": alert_api.evaluated_at()}
+    alerts = sorted(alert_api.relevance().select(alert_api.firing(), view.scope.filters), key=_urgency)
+    pending = [each for each in alert_api.pending() if allows(each.labels, event_fields(view.scope.filters))]
+    return paged(alerts, 1, limit) | {"pending": pending, "evaluated_at": alert_api.evaluated_at()}
 
 
 @panel(router, "alert")
@@ -145,38 +122,6 @@ def detail(alert_api: CurrentAlertApi, alert: FoundAlert) -> dict[str, Any]:
 @panel(router, "silences")
 def silences_panel(alert_api: CurrentAlertApi) -> dict[str, Any]:
     return {"silences": alert_api.silences(), "actions": alert_api.actions(10)}
-
-
-@panel(router, "rules")
-def rules(alert_api: CurrentAlertApi) -> dict[str, Any]:
-    fields = ("name", "kind", "description", "condition", "severity", "runbook")
-    return {"rows": [{field: getattr(rule, field) for field in fields} for rule in alert_api.rules()]}
-
-
-@panel(router, "backtest")
-def backtest(
-    actor: Viewer,
-    view: CurrentView,
-    alert_api: CurrentAlertApi,
-    rule: str = "",
-    draft: str = "",
-    number: Page = 1,
-    limit: Limit = 50,
-    _: Annotated[None, Depends(cancels_queries)] = None,
-) -> dict[str, Any]:
-    """`draft` is the text of a rules file. It can take many queries, so only the admin may try one."""
-    if draft and not actor.may("admin"):
-        raise HTTPException(403, "trying a draft of the rules needs the role admin")
-    try:
-        tested = rules_from(parse_yaml(draft.encode(), "the draft")) if draft else alert_api.rules()
-    except ConfigError as error:
-        return {"error": str(error)}
-    raised = alert_api.backtest(utc_datetime(view.scope.start), utc_datetime(view.scope.end), tested)
-    raised = [alert for alert in reversed(raised) if _bears_on(alert, view.scope)]
-    counts = {each.name: 0 for each in tested if not isinstance(each, HealthRule)}
-    for alert in raised:
-        counts[alert.rule] += 1
-    return {"by_rule": counts, **_paged([alert for alert in raised if rule in ("", alert.rule)], number, limit)}
 
 
 @router.get("/api/alerts")

@@ -21,27 +21,27 @@ const charts = (() => {
     return figure;
   }
 
-  const wallClockMs = (text) => Date.parse(`${text.replace(" ", "T")}Z`);
-  const wallClockText = (ms) => new Date(ms).toISOString().slice(0, 19);
-
-  function zoom(from, to) {
+  function zoom(...ends) {
     if (Date.now() < settledAt) return;
     settledAt = Date.now() + 300;
-    panels.go(panels.withParameters(location.href, { range: "", before: "", page: "", from, to }));
+    const [from, to] = ends.map((ms) => `${new Date(ms).toISOString().slice(0, 19)}Z`);
+    pages.go(location.href, { changes: { range: "", before: "", page: "", from, to } });
   }
 
   function listen(element) {
+    // Plotly leaves out the parts of a time that are zero, down to the bare date.
+    const instantMs = (text) => Date.parse(`${text.replace(" ", "T")}${"T00:00".slice(text.length - 10)}Z`) - element.layout.meta.offset * 1000;
     element.on("plotly_relayout", (change) => {
       const ends = [change["xaxis.range[0]"], change["xaxis.range[1]"]];
-      if (ends[0] && ends[1]) zoom(...ends.map((end) => end.replace(" ", "T").slice(0, 19)));
+      if (ends[0] && ends[1]) zoom(...ends.map(instantMs));
     });
     element.on("plotly_click", ({ points, event }) => {
       const step = element.layout.meta.step * 1000;
       if (!step || event.pointerType === "touch" || !matchMedia("(hover: hover)").matches) return;
-      const first = wallClockMs(element.data[0].x[0]);
+      const first = instantMs(element.data[0].x[0]);
       const point = points[0];
-      const start = point.data.type === "heatmap" ? first + point.pointNumber[1] * step : wallClockMs(point.data.x[point.pointNumber]);
-      zoom(wallClockText(start), wallClockText(start + step));
+      const start = point.data.type === "heatmap" ? first + point.pointNumber[1] * step : instantMs(point.data.x[point.pointNumber]);
+      zoom(start, start + step);
     });
   }
 

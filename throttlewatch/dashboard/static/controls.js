@@ -36,11 +36,49 @@
   }
 
   function offerZones() {
-    const menu = document.getElementById("zone");
-    if (menu.options.length > 2) return;
+    const list = document.getElementById("zones");
+    if (list.options.length > 1) return;
     const own = Intl.DateTimeFormat().resolvedOptions().timeZone;
-    if (own !== "UTC") menu.add(new Option(`${own} (this browser)`, own));
-    Intl.supportedValuesOf("timeZone").forEach((zone) => menu.add(new Option(zone)));
+    if (own !== "UTC") list.append(new Option("This browser's", own));
+    list.append(...Intl.supportedValuesOf("timeZone").filter((zone) => zone !== own).map((zone) => new Option("", zone)));
+  }
+
+  // A time that stays within its hour keeps its offset, since an hour comes twice when the clocks go back.
+  function valueOf(field) {
+    const hour = (time) => time.slice(0, "2027-01-31T10".length);
+    return field.dataset.offset && hour(field.value) === hour(field.defaultValue) ? field.value + field.dataset.offset : field.value;
+  }
+
+  // The server names parameters in backticks. The reader knows them by their fields' labels.
+  function showRefusal(form, message) {
+    const fieldOf = (name) => form.elements.namedItem(name);
+    const problem = form.querySelector(".problem");
+    problem.textContent = message.replace(/`(\w+)`/g, (quoted, name) => fieldOf(name)?.labels[0]?.textContent.trim() ?? quoted);
+    problem.hidden = false;
+    const faulty = fieldOf(message.match(/`(\w+)`/)?.[1]);
+    for (const field of form.elements) field.ariaInvalid = String(field === faulty);
+    faulty?.focus();
+  }
+
+  async function navigateByForm(form) {
+    const changes = Object.fromEntries([...form.elements].filter((field) => field.name).map((field) => [field.name, valueOf(field)]));
+    const onRefusal = form.querySelector(".problem") && ((message) => showRefusal(form, message));
+    if (await pages.go(form.dataset.navigate, { origin: form, changes, onRefusal })) reveal(form);
+  }
+
+  // Scrolls to what a control has changed: the start of its list, the element that it names, or the top of the page.
+  function reveal(control) {
+    const list = control.closest(".pager") && document.querySelector(".pager")?.closest(".card");
+    if (list?.getBoundingClientRect().top < 0) list.scrollIntoView();
+    else if (control.dataset.reveal) document.getElementById(control.dataset.reveal).scrollIntoView();
+    else if (control.matches(".name")) scrollTo(0, 0);
+  }
+
+  // Following the link would add a step to the history that shows nothing new.
+  function skipTo(selector) {
+    const target = [...document.querySelectorAll(selector)].at(-1);
+    target.closest(".card, main").scrollIntoView();
+    target.focus({ preventScroll: true });
   }
 
   const closeMenus = (except) => document.querySelectorAll(".menu[open]").forEach((menu) => (menu.open = menu === except));
@@ -51,25 +89,23 @@
     if (!control) return;
     if (control.id === "theme") switchTheme();
     if (control.id === "range") offerZones();
-    const staysOnPage = control.pathname === location.pathname && control.origin === location.origin && !control.hash;
-    if (staysOnPage && !(event.ctrlKey || event.metaKey || event.shiftKey || event.altKey)) {
-      event.preventDefault();
-      await panels.go(control.href);
-      if (control.matches(".chip, .name, footer .button, [aria-label^=Backtest]")) scrollTo(0, 0);
-    }
+    const staysOnPage = control.pathname === location.pathname && control.origin === location.origin;
+    if (!staysOnPage || event.ctrlKey || event.metaKey || event.shiftKey || event.altKey) return;
+    if (control.hash && !control.dataset.skip) return;
+    event.preventDefault();
+    if (control.dataset.skip) skipTo(control.dataset.skip);
+    else if (await pages.go(control.href, { origin: control })) reveal(control);
   });
 
-  document.addEventListener("change", ({ target }) => {
-    if (target.dataset.zones) panels.go(panels.withParameters(target.dataset.zones, { tz: target.value }));
-    if (target.dataset.navigate) panels.go(panels.withParameters(target.dataset.navigate, { [target.name]: target.value }));
+  document.addEventListener("change", ({ target: menu }) => {
+    if (menu.dataset.navigate) pages.go(menu.dataset.navigate, { origin: menu, changes: { [menu.name]: menu.value } });
   });
 
   document.addEventListener("submit", (event) => {
     const form = event.target;
     if (!form.dataset.send && !form.dataset.navigate) return;
     event.preventDefault();
-    if (form.dataset.send) sendForm(form);
-    else panels.go(panels.withParameters(form.dataset.navigate, Object.fromEntries(new FormData(form))));
+    (form.dataset.send ? sendForm : navigateByForm)(form);
   });
 
   document.addEventListener("keydown", (event) => {

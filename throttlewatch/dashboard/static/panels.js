@@ -1,9 +1,7 @@
-// Loads each element with a `data-panel` on its own and keeps it fresh. A change of URL within a page keeps the
-// old panels on show until the new ones are in.
+// Loads each element with a `data-panel` on its own and keeps it fresh.
 const panels = (() => {
   const loads = new WeakMap();
   const all = (root = document) => [...root.querySelectorAll("[data-panel]")];
-  let navigation;
 
   function withParameters(href, changes) {
     const url = new URL(href, location.href);
@@ -14,30 +12,10 @@ const panels = (() => {
     return url;
   }
 
-  // Runs `change`, then gives the focus, open sections and scroll offsets to the elements that took their place.
-  function keepingPlace(root, change) {
-    const controls = () => [...root.querySelectorAll("a, button, select, input, textarea, summary, [tabindex]")];
-    const focused = root.contains(document.activeElement) ? document.activeElement : null;
-    const position = controls().indexOf(focused);
-    const opened = [...root.querySelectorAll("details[open][id]")].map((details) => details.id);
-    const scrollers = () => [...root.querySelectorAll(".scroll")];
-    const offsets = scrollers().map((box) => [box.scrollLeft, box.scrollTop]);
-    change();
-    opened.forEach((id) => document.getElementById(id)?.setAttribute("open", ""));
-    scrollers().forEach((box, index) => offsets[index] && box.scrollTo(...offsets[index]));
-    if (position < 0) return;
-    const same = (control) => (focused.id ? control.id === focused.id : control.textContent === focused.textContent);
-    const candidates = controls();
-    const atPosition = candidates[position];
-    (atPosition && same(atPosition) ? atPosition : (candidates.find(same) ?? atPosition))?.focus({ preventScroll: true });
-  }
-
   function show(panel, html) {
     const drawn = charts.within(panel);
     keepingPlace(panel, () => {
-      const typed = [...panel.querySelectorAll("[data-send] input[id]")].filter((field) => field.value !== field.defaultValue);
       panel.innerHTML = html;
-      typed.forEach((field) => document.getElementById(field.id)?.replaceWith(field));
       for (const fresh of charts.within(panel)) {
         const kept = drawn.shift();
         if (!kept) break;
@@ -48,11 +26,14 @@ const panels = (() => {
       }
     });
     charts.discard(drawn);
+    delete panel.dataset.drawnFor;
     panel.dispatchEvent(new Event("panel:loaded", { bubbles: true }));
     return charts.drawAll(panel);
   }
 
+  // What another URL showed is no answer to this one, not even an old answer.
   function fail(panel, message) {
+    if (panel.dataset.drawnFor) show(panel, "");
     panel.querySelector(":scope > .failure")?.remove();
     const note = Object.assign(document.createElement("p"), { className: "problem failure", role: "alert" });
     note.textContent = panel.children.length ? `Not up to date: ${message}` : message;
@@ -69,9 +50,11 @@ const panels = (() => {
     return (await response.json().catch(() => ({}))).detail ?? `The server answered ${response.status}.`;
   }
 
-  async function load(panel) {
+  const abort = (panel) => loads.get(panel)?.controller?.abort();
+
+  async function load(panel, { isRefresh = false } = {}) {
     const last = loads.get(panel);
-    last?.controller?.abort();
+    abort(panel);
     const state = { html: last?.html, controller: new AbortController() };
     loads.set(panel, state);
     if (!last) panel.ariaBusy = "true";
@@ -79,7 +62,7 @@ const panels = (() => {
       const response = await fetch(panel.dataset.panel, { signal: state.controller.signal });
       if (!response.ok) throw new Error(await problemOf(response));
       const html = await response.text();
-      if (html !== state.html) await show(panel, (state.html = html));
+      if (html !== state.html && !(isRefresh && pauseOf(panel))) await show(panel, (state.html = html));
     } catch (error) {
       if (error.name === "AbortError") return;
       state.html = null;
@@ -89,60 +72,34 @@ const panels = (() => {
     panel.ariaBusy = "false";
   }
 
-  function isInUse(panel) {
+  // Why a refresh would disturb the reader now, if it would.
+  function pauseOf(panel) {
     const selection = getSelection();
-    const selecting = !selection.isCollapsed && panel.contains(selection.anchorNode);
+    if (!selection.isCollapsed && selection.containsNode(panel, true)) return "while text is selected";
+    if (panel.querySelector(":popover-open")) return "while the details are open";
+    if (panel.querySelector(":is(input, select, textarea):focus")) return "while a field is in use";
     const pointing = matchMedia("(hover: hover)").matches && panel.querySelector(".chart:hover");
-    const dragging = document.querySelector(".dragcover");
-    return selecting || pointing || dragging || panel.querySelector(":popover-open, :is(input, select, textarea):focus");
+    return pointing || document.querySelector(".dragcover") ? "while the pointer is on a chart" : "";
   }
 
   function refreshWhatIsDue() {
     const usual = Number(document.querySelector("main").dataset.refresh);
     if (document.hidden || !usual) return;
+    let notice = "";
     for (const panel of all()) {
       const seconds = Number(panel.dataset.every ?? usual);
-      const due = seconds && Date.now() - loads.get(panel)?.finishedAt >= seconds * 1000;
-      if (due && !isInUse(panel)) load(panel);
+      const isDue = seconds && Date.now() - loads.get(panel)?.finishedAt >= seconds * 1000;
+      if (!isDue) continue;
+      const pause = pauseOf(panel);
+      if (!pause) load(panel, { isRefresh: true });
+      else if (!panel.matches(".filters")) notice = `Updates are paused ${pause}.`;
     }
+    const status = document.getElementById("paused");
+    if (status.textContent !== notice) status.textContent = notice;
   }
 
-  function replacePage(page) {
-    const route = (panel) => panel.dataset.panel.split("?")[0];
-    const old = all();
-    const drawn = charts.within(document);
-    const offset = scrollY;
-    old.forEach((panel) => loads.get(panel)?.controller?.abort());
-    keepingPlace(document.body, () => {
-      document.body.replaceChildren(...page.body.children);
-      for (const panel of all().filter((panel) => !panel.matches(".filters"))) {
-        const index = old.findIndex((other) => route(other) === route(panel));
-        if (index >= 0) panel.replaceChildren(...old.splice(index, 1)[0].children);
-      }
-    });
-    charts.discard(drawn.filter((chart) => !chart.isConnected));
-    document.title = page.title;
-    scrollTo(0, offset);
-    all().forEach(load);
-    document.dispatchEvent(new Event("page:replaced"));
-  }
-
-  async function go(url, { remember = true } = {}) {
-    navigation?.abort();
-    const { signal } = (navigation = new AbortController());
-    try {
-      const response = await fetch(url, { signal });
-      if (!response.ok) return location.assign(url);
-      const page = new DOMParser().parseFromString(await response.text(), "text/html");
-      if (remember && response.url !== location.href) history.pushState(null, "", response.url);
-      replacePage(page);
-    } catch (error) {
-      if (error.name !== "AbortError") location.assign(url);
-    }
-  }
-
-  addEventListener("popstate", () => location.hash || go(location.href, { remember: false }));
+  const reloadAll = () => all().forEach((panel) => load(panel));
   setInterval(refreshWhatIsDue, 500);
-  all().forEach(load);
-  return { go, load, problemOf, send, withParameters, reloadAll: () => all().forEach(load) };
+  reloadAll();
+  return { abort, all, problemOf, reloadAll, send, withParameters };
 })();
