@@ -72,8 +72,9 @@ class Engine:
                 policy.end_limits(self.overrides.by_id, floor(self.clock() * 1e6 + 0.5))
 
     def after_fork(self) -> None:
-        """Forget the parent's requests in flight."""
+        """Forget the parent's requests in flight, the one whose handler forked among them."""
         self._queues = Queues()
+        self.serving.set(None)
         for policy in self.rules.variants():
             if policy.concurrent:
                 policy.table.states.clear()

@@ -22,6 +22,7 @@ class ForkAware(Protocol):
 
 _enrolled: weakref.WeakSet[ForkAware] = weakref.WeakSet()
 _forking: list[ForkAware] = []
+_abandoned: list[object] = []
 _imported_by_pid = os.getpid()
 _exit_hook_pid = 0
 
@@ -31,6 +32,14 @@ def enrol(runtime: ForkAware) -> None:
     _enrolled.add(runtime)
     if is_before_uwsgi_fork():
         _hear_of_uwsgi_forks()
+
+
+def abandon(inherited: object) -> None:
+    """Keep a parent's connection unused for good, so that no finaliser in the child closes it.
+
+    Closing may wait for a lock that a thread of the parent held, or take a socket off the parent's event loop.
+    """
+    _abandoned.append(inherited)
 
 
 def is_before_uwsgi_fork() -> bool:

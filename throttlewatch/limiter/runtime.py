@@ -142,7 +142,7 @@ class Runtime:
         self.engine.lock.release()
         if self._emitter is not None:
             if in_child:
-                _inherited_sinks.append(self._emitter.sink)
+                lifecycle.abandon(self._emitter.sink)
                 self._emitter.new_run()
             self._emitter.lock.release()
         if in_child and self.follower is not None:
@@ -150,7 +150,3 @@ class Runtime:
             self.follower.start()
         if in_child and self._watch is not None:
             self._ticker.start()  # A worker follows edits before its first request too.
-
-
-_inherited_sinks: list[Sink | None] = []
-"""Kept, so that no finaliser in a child touches its parent's connections or spool."""

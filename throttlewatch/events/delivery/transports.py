@@ -3,7 +3,9 @@
 import http.client
 import io
 import os
+import ssl
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 from urllib.parse import unquote, urlsplit
@@ -47,8 +49,16 @@ class ServerConnection:
             if not (token.isascii() and token.isprintable()):
                 raise ValueError("THROTTLEWATCH_INGEST_TOKEN holds characters that no token has")
             self._headers["Authorization"] = f"Bearer {token}"
-        kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-        self.connection = kind(parts.netloc, timeout=timeout_seconds)
+        self._new_connection = (
+            partial(http.client.HTTPSConnection, parts.netloc, context=ssl.create_default_context())
+            if parts.scheme == "https"
+            else partial(http.client.HTTPConnection, parts.netloc)
+        )
+        self.renew(timeout_seconds)
+
+    def renew(self, timeout_seconds: float) -> None:
+        """Go on with a new connection, and leave the old one as it is."""
+        self.connection = self._new_connection(timeout=timeout_seconds)
 
     def ask(self, method: str, path: str, body: bytes | None = None, headers: dict[str, str] | None = None) -> bytes:
         """The body of a 2xx answer. Any other raises `OSError`."""

@@ -14,6 +14,7 @@ import msgspec
 from throttlewatch.events.delivery.sink import spool_root
 from throttlewatch.events.delivery.transports import ServerConnection
 from throttlewatch.events.overrides import FEED_PATH, Directive, Feed, Report
+from throttlewatch.limiter import lifecycle
 
 _TIMEOUT_SECONDS, _LAST_TIMEOUT_SECONDS = 10, 1
 _decode = msgspec.json.Decoder(Feed).decode
@@ -65,7 +66,10 @@ class FeedClient:
         """Wait less for the next connection's answers."""
         self._server.connection.timeout = _LAST_TIMEOUT_SECONDS
 
+    def after_fork(self) -> None:
+        lifecycle.abandon(self._server.connection)
+        self._server.renew(_TIMEOUT_SECONDS)
+
     def close(self) -> None:
-        """After a fork, this leaves the parent's connection open."""
         self._server.close()
         self._server.connection.timeout = _TIMEOUT_SECONDS

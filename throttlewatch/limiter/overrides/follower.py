@@ -61,7 +61,7 @@ class Follower:
     def after_fork(self) -> None:
         """A server's master may have stopped following long ago, while its other workers kept the copy fresh."""
         self._ticker.after_fork()
-        self._client.close()
+        self._client.after_fork()
         self._reported = None
         self._load_copy()
 

@@ -15,6 +15,8 @@ import redis
 import redis.asyncio
 from redis.exceptions import NoScriptError, ResponseError
 
+from throttlewatch.limiter import lifecycle
+
 SCRIPT = files(__package__).joinpath("limits.lua").read_bytes()
 
 FAILURES = (redis.RedisError, OSError)
@@ -82,12 +84,13 @@ class Link:
             }
         return pipeline.submit(call)
 
-    def forget(self) -> None:
+    def after_fork(self) -> None:
+        lifecycle.abandon(self._by_loop)
         self._idle, self._by_loop = [], {}
 
     def close(self) -> None:
         idle, by_loop = self._idle, self._by_loop
-        self.forget()
+        self._idle, self._by_loop = [], {}
         for connection in idle:
             connection.disconnect()
         for pipeline in by_loop.values():

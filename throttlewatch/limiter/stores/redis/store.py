@@ -194,7 +194,7 @@ class RedisStore:
 
     def after_fork(self) -> None:
         self._upkeep.after_fork()
-        self._link.forget()
+        self._link.after_fork()
         self._leases, self._is_located = {}, not self._topology.kind
 
     def close(self) -> None:
