@@ -2,6 +2,8 @@
 
 import ipaddress
 import random
+import select
+import socket
 
 import pytest
 from fastapi import Depends, FastAPI
@@ -292,3 +294,14 @@ def test_the_index_finds_exactly_the_networks_that_hold_an_address():
     for address in (near() for _ in range(500)):
         found = sorted(each.id for each in index.find(Request(), addresses[str(address)]))
         assert found == sorted(name for name, network in networks.items() if address in network)
+
+
+def test_close_does_not_ask_a_frozen_server_again(build):
+    with socket.create_server(("127.0.0.1", 0)) as frozen:
+        limiter = build({}, overrides=f"http://127.0.0.1:{frozen.getsockname()[1]}")
+        with frozen.accept()[0] as connection:
+            connection.recv(4096)
+            connection.sendall(b'HTTP/1.1 200 OK\r\nContent-Length: 14\r\n\r\n{"cursor":"a"}')
+            assert connection.recv(4096).startswith(b"POST")
+            limiter.close()
+        assert select.select([frozen], [], [], 0)[0] == []

@@ -3,9 +3,11 @@
 import http.client
 import io
 import os
+import socket
 import ssl
 from contextlib import suppress
 from functools import partial
+from math import inf
 from pathlib import Path
 from typing import Any, Protocol
 from urllib.parse import unquote, urlsplit
@@ -36,8 +38,8 @@ class Transport(Protocol):
 class ServerConnection:
     """A connection to a Throttlewatch server, with the ingest token, that is kept open."""
 
-    def __init__(self, url: str, timeout_seconds: float) -> None:
-        parts = urlsplit(url)
+    def __init__(self, url: str, timeout_seconds: float, connect_seconds: float = inf) -> None:
+        parts, self._connect_seconds = urlsplit(url), connect_seconds
         if parts.username is not None:
             raise ValueError("the URL takes no user or password: set THROTTLEWATCH_INGEST_TOKEN")
         if not parts.hostname or parts.port == 0 or parts.query or not url.isascii() or " " in url:
@@ -58,7 +60,14 @@ class ServerConnection:
 
     def renew(self, timeout_seconds: float) -> None:
         """Go on with a new connection, and leave the old one as it is."""
-        self.connection = self._new_connection(timeout=timeout_seconds)
+        self.connection = self._new_connection(timeout=min(timeout_seconds, self._connect_seconds))
+        self._timeout_seconds, self._interrupted = timeout_seconds, False
+
+    def interrupt(self) -> None:
+        """Make the question that is under way on another thread fail, and every other until `renew`."""
+        self._interrupted = True
+        with suppress(OSError, AttributeError):
+            self.connection.sock.shutdown(socket.SHUT_RDWR)
 
     def ask(self, method: str, path: str, body: bytes | None = None, headers: dict[str, str] | None = None) -> bytes:
         """The body of a 2xx answer. Any other raises `OSError`."""
@@ -80,6 +89,11 @@ class ServerConnection:
     def _exchange(
         self, method: str, path: str, body: bytes | None, headers: dict[str, str]
     ) -> tuple[http.client.HTTPResponse, bytes]:
+        if not self.connection.sock and not self._interrupted:
+            self.connection.connect()
+            self.connection.sock.settimeout(self._timeout_seconds)
+        if self._interrupted:
+            raise ConnectionAbortedError
         self.connection.request(method, path, body, headers)
         response = self.connection.getresponse()
         return response, response.read()

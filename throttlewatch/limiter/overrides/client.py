@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import socket
 import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
@@ -17,6 +16,7 @@ from throttlewatch.events.overrides import FEED_PATH, Directive, Feed, Report
 from throttlewatch.limiter import lifecycle
 
 _TIMEOUT_SECONDS, _LAST_TIMEOUT_SECONDS = 10, 1
+_CONNECT_SECONDS = 3  # Nothing can interrupt this wait, and it holds up a shutdown.
 _decode = msgspec.json.Decoder(Feed).decode
 
 
@@ -25,7 +25,7 @@ class FeedClient:
 
     def __init__(self, url: str, service: str) -> None:
         self._service = service
-        self._server = ServerConnection(url, _TIMEOUT_SECONDS)
+        self._server = ServerConnection(url, _TIMEOUT_SECONDS, _CONNECT_SECONDS)
         self.name = self._server.base_url
         digest = hashlib.sha256(f"{self.name} {service}".encode()).hexdigest()[:16]
         self._copy = spool_root() / f"overrides-{digest}"
@@ -58,13 +58,12 @@ class FeedClient:
             new.replace(self._copy)
 
     def interrupt(self) -> None:
-        """End a wait for the server that is under way on another thread."""
-        with suppress(OSError, AttributeError):
-            self._server.connection.sock.shutdown(socket.SHUT_RDWR)
+        """End a wait for the server that is under way on another thread. Nothing is asked until `resume`."""
+        self._server.interrupt()
 
-    def hurry(self) -> None:
-        """Wait less for the next connection's answers."""
-        self._server.connection.timeout = _LAST_TIMEOUT_SECONDS
+    def resume(self, *, in_a_hurry: bool = False) -> None:
+        self._server.close()
+        self._server.renew(_LAST_TIMEOUT_SECONDS if in_a_hurry else _TIMEOUT_SECONDS)
 
     def after_fork(self) -> None:
         lifecycle.abandon(self._server.connection)
@@ -72,4 +71,3 @@ class FeedClient:
 
     def close(self) -> None:
         self._server.close()
-        self._server.connection.timeout = _TIMEOUT_SECONDS

@@ -50,13 +50,12 @@ class Follower:
         self._stopping = True
         self._client.interrupt()
         self._ticker.stop()
-        self._client.close()
         reported, self._reported = self._reported, None
         if reported is not None and "fetch" not in self._complaints:
             with suppress(Exception):
-                self._client.hurry()
+                self._client.resume(in_a_hurry=True)
                 self._report(reported[0], final=True)
-            self._client.close()
+        self._client.resume()
 
     def after_fork(self) -> None:
         """A server's master may have stopped following long ago, while its other workers kept the copy fresh."""
