@@ -8,10 +8,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.support.limiter import ANN, BOB, START, Collector, admitted
+from tests.support.limiter import ANN, BOB, START, Collector, admitted, call, echo
 from tests.support.services import wait_for
-from throttlewatch.events import Demand, Heartbeat, Snapshot, encode_lines
-from throttlewatch.limiter import Request, runtime
+from throttlewatch.events import MAX_COUNT, Demand, Heartbeat, Snapshot, encode_lines
+from throttlewatch.limiter import RateLimitMiddleware, Request, runtime
 from throttlewatch.limiter.core import SimulatedLimiter
 from throttlewatch.limiter.reporting import recorder
 
@@ -265,3 +265,14 @@ def test_an_id_may_be_a_number(live, sink):
             limiter.hit("p", None)
     assert [decision.allowed for decision in decisions] == [True, False, False]
     assert [event.client for event in sink.rejections] == ["42", "42"]
+
+
+@pytest.mark.parametrize("algorithm", ["fixed_window", "sliding_window", "token_bucket"])
+def test_a_cost_of_any_size_is_refused_and_spoils_no_event(limited, sink, algorithm):
+    limiter, huge = limited({"p": {**ONE["p"], "algorithm": algorithm}}, sink=sink), 10**400
+    app = RateLimitMiddleware(echo, limiter, identify=lambda _: {"cost": huge})
+    replies = limiter.hit("p", ANN, huge), limiter.check(Request(ip=ANN, cost=huge)), call(app), limiter.hit("p", ANN)
+    limiter.close()
+    assert [reply.status for reply in replies] == [429, 429, 429, 200]
+    assert [demand.asked for demand in sink.of(Demand)] == [[MAX_COUNT]]
+    assert sum(row.requests for row in sink.of(Snapshot) if row.policy == "p") == 4

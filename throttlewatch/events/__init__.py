@@ -20,10 +20,11 @@ BLOCKED = "blocked"
 
 MAX_LINE_BYTES = 256 * 1024
 MAX_LABELS = 8
+MAX_COUNT = 2**40
 
 Origin = Literal["live", "import", "replay"]
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
-Count = Annotated[int, Meta(ge=0, le=2**40)]
+Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
 Time = Annotated[datetime, Meta(tz=True)]
 TraceId = Annotated[str, Meta(description="The trace id of the request's `traceparent` header.")]
 Labels = Annotated[

@@ -18,7 +18,7 @@ from throttlewatch.limiter.engine import Engine
 from throttlewatch.limiter.policies.schema import LimiterConfig, load_config
 from throttlewatch.limiter.reporting.emitter import Emitter
 from throttlewatch.limiter.reporting.recorder import Recorder
-from throttlewatch.limiter.request import Request, check_cost
+from throttlewatch.limiter.request import Request, read_cost
 from throttlewatch.limiter.runtime import Runtime
 from throttlewatch.limiter.stores.memory import MemoryStore
 
@@ -68,7 +68,7 @@ class _Calls:
 
     def _begin(self, request: Request) -> Admission | None:
         if request.cost != 1:
-            check_cost(request.cost)
+            request = replace(request, cost=read_cost(request.cost))
         if not {type(request.user), type(request.client), type(request.target), type(request.ip)} <= _TEXT:
             ids = {name: getattr(request, name) for name in ("user", "client", "target", "ip")}
             request = replace(request, **{name: str(value) for name, value in ids.items() if value is not None})

@@ -24,7 +24,7 @@ from throttlewatch.limiter.policies.schema import LimiterConfig
 from throttlewatch.limiter.queues import Queues, Ticket
 from throttlewatch.limiter.reporting.misconfigurations import Misconfigurations
 from throttlewatch.limiter.reporting.recorder import Recorder
-from throttlewatch.limiter.request import Request, check_cost
+from throttlewatch.limiter.request import Request, read_cost
 from throttlewatch.limiter.stores.memory import undo
 from throttlewatch.limiter.stores.protocol import GiveBack, LocalStore, Store
 
@@ -120,8 +120,7 @@ class Engine:
 
     def begin_hit(self, hit: HitKey, cost: int) -> Admission:
         """Inside a request, the request says who the caller is, and which network's limit applies."""
-        check_cost(cost)
-        policy = hit.policy
+        policy, cost = hit.policy, read_cost(cost)
         admission = Admission(hit.request, hit.address, policy.endpoint, [])
         if (outer := self.serving.get()) is not None and not outer.finished:
             admission.request, admission.address = outer.request, outer.address

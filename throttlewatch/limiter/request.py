@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping
 
 from msgspec import Struct
 
+from throttlewatch.events import MAX_COUNT
+
 
 class Request(Struct, frozen=True, gc=False):
     """The facts about one request that policies can use."""
@@ -35,6 +37,8 @@ class Request(Struct, frozen=True, gc=False):
     """A few facts of the application's own, such as a plan, which its events carry."""
 
 
-def check_cost(cost: int) -> None:
+def read_cost(cost: int) -> int:
+    """A caller may choose the number. One that is far past every limit is cut to what stores and events can hold."""
     if not isinstance(cost, int) or cost < 1:
         raise ValueError(f"a cost is a whole number from 1 up, not {cost!r}")
+    return min(cost, MAX_COUNT)

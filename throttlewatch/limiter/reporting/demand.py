@@ -12,7 +12,7 @@ from typing import Any
 from zlib import crc32
 
 from throttlewatch.config.durations import MONTH_SECONDS, month_bounds
-from throttlewatch.events import Demand, clip
+from throttlewatch.events import MAX_COUNT, Demand, clip
 
 INTERVAL_SECONDS = 60
 HEAVIEST_KEYS = 250
@@ -183,11 +183,11 @@ class DemandMeter:
             seq=0,
             ts=datetime.fromtimestamp(self._start, UTC),
             seconds=INTERVAL_SECONDS,
-            requests=sum(map(_asked, active)) + self._forgotten_requests,
+            requests=min(sum(map(_asked, active)) + self._forgotten_requests, MAX_COUNT),
             keys=_names(listed),
             peaks=list(map(_whole_peak, listed)),
-            asked=list(map(_asked, listed)),
-            cutoff=cutoff + self._uncertainty(),
+            asked=[min(key.asked, MAX_COUNT) for key in listed],
+            cutoff=min(cutoff + self._uncertainty(), MAX_COUNT),
             sample_bits=sample_bits,
             **self._terms,
         )
@@ -198,7 +198,7 @@ class DemandMeter:
 
 
 def _whole_peak(key: _Key) -> int:
-    return math.ceil(key.peak - 1e-6)  # A refill's floating-point dust must not add a whole request.
+    return min(math.ceil(key.peak - 1e-6), MAX_COUNT)  # A refill's floating-point dust must add no request.
 
 
 def _names(keys: list[_Key]) -> list[str]:

@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl, unquote_plus
 from msgspec import Struct
 
 from throttlewatch.limiter.policies.schema import IdentityConfig
-from throttlewatch.limiter.request import check_cost
+from throttlewatch.limiter.request import read_cost
 
 log = logging.getLogger("throttlewatch.limiter")
 
@@ -50,8 +50,7 @@ def identity_fields(found: Identified) -> dict[str, Any]:
     if identity.target is not None:
         fields["target"] = str(identity.target)
     if identity.cost != 1:
-        check_cost(identity.cost)
-        fields["cost"] = identity.cost
+        fields["cost"] = read_cost(identity.cost)
     if identity.labels:
         if not isinstance(identity.labels, Mapping):
             raise TypeError(f"labels are a dict, not {type(identity.labels).__name__}")
