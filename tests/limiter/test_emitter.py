@@ -3,6 +3,7 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from time import time
+from uuid import uuid4
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -276,3 +277,11 @@ def test_a_cost_of_any_size_is_refused_and_spoils_no_event(limited, sink, algori
     assert [reply.status for reply in replies] == [429, 429, 429, 200]
     assert [demand.asked for demand in sink.of(Demand)] == [[MAX_COUNT]]
     assert sum(row.requests for row in sink.of(Snapshot) if row.policy == "p") == 4
+
+
+def test_a_header_that_the_caller_left_out_does_not_cost_the_rejection(live, sink):
+    request_id = uuid4()
+    with live(ONE) as limiter:
+        for sent in (None, None, request_id):
+            limiter.check(Request(ip=ANN, user_agent=None, forwarded_for=None, traceparent=None, request_id=sent))
+    assert [(each.user_agent, each.request_id) for each in sink.rejections] == [("", ""), ("", str(request_id))]

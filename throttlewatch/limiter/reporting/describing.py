@@ -50,9 +50,9 @@ def _about(service: str, admission: Admission, key: str, key_kind: str) -> dict[
         "ip": address.text,
         "user": keys.user_of(request),
         "target": key if key_kind == "target" else clip(fold(request.target)) if request.target else "",
-        "forwarded_for": forwarded_for and clip(forwarded_for),
-        "user_agent": user_agent and clip(user_agent),
-        "request_id": request_id and clip(request_id),
+        "forwarded_for": clip(str(forwarded_for)) if forwarded_for else "",
+        "user_agent": clip(str(user_agent)) if user_agent else "",
+        "request_id": clip(str(request_id)) if request_id else "",
         "trace_id": trace[1] if trace else "",
         "labels": clip_labels(request.labels) if request.labels else {},
     }
