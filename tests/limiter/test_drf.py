@@ -1,6 +1,8 @@
 """Django REST framework with token authentication, with the throttle class alone and under the middleware."""
 
-from contextlib import ExitStack
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from types import ModuleType, SimpleNamespace
 
 import httpx
@@ -10,6 +12,7 @@ from django.core.wsgi import get_wsgi_application
 from django.test import override_settings
 
 from tests.support.limiter import ANN, set_up_django
+from throttlewatch.limiter import Limiter
 
 set_up_django()  # The framework reads the settings as it is imported.
 
@@ -145,3 +148,21 @@ def test_without_the_throttle_the_log_names_it(serve, caplog):
     get = serve({"p": {**TWO, "key": "user"}}, throttles=())
     assert statuses(get, *["ann"] * 12) == [200] * 12
     assert caplog.text.count("throttlewatch.limiter.drf.RateLimitThrottle") == 1
+
+
+def test_the_first_requests_of_several_threads_share_one_limiter(serve, tmp_path, monkeypatch):
+    get, together, made = serve({}, []), threading.Barrier(4), []
+    (path := tmp_path / "limits.yaml").write_text("policies: {p: {limit: 2/hour}}")
+
+    def from_file(path, read=Limiter.from_file):
+        with suppress(threading.BrokenBarrierError):
+            together.wait(0.5)
+        made.append(limiter := read(path))
+        return limiter
+
+    monkeypatch.setattr(Limiter, "from_file", from_file)
+    with override_settings(THROTTLEWATCH_LIMITER=path), ThreadPoolExecutor(4) as threads:
+        replies = list(threads.map(get, ["ann"] * 4))
+    for limiter in made:
+        limiter.close()
+    assert sorted(reply.status_code for reply in replies) == [200, 200, 429, 429]

@@ -1,7 +1,9 @@
 """A throttle class for Django REST framework. It runs after that framework's authentication, so it knows the user."""
 
+import threading
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from rest_framework.throttling import BaseThrottle  # type: ignore[import-untyped]
@@ -11,8 +13,18 @@ from throttlewatch.limiter.core import Limiter
 from throttlewatch.limiter.decision import Decision, Response
 from throttlewatch.limiter.web.django import AWAITS_THROTTLE, DjangoGate, as_limiter, limiter_setting
 
-_limiter_of = cache(as_limiter)
 _gate_of = cache(DjangoGate)
+_limiters: dict[object, Limiter] = {}
+_making = threading.Lock()
+
+
+def _limiter_of(setting: Limiter | str | Path) -> Limiter:
+    """One for all threads. A second would count in a file that no other worker reads."""
+    if setting not in _limiters:
+        with _making:
+            if setting not in _limiters:
+                _limiters[setting] = as_limiter(setting)
+    return _limiters[setting]
 
 
 class RateLimitThrottle(BaseThrottle):  # type: ignore[misc]
