@@ -5,7 +5,7 @@ from fastapi import Depends, FastAPI, HTTPException, Response
 
 from tests.support.limiter import ANN, call, echo
 from throttlewatch.events import Attempt, Heartbeat
-from throttlewatch.limiter import Identity, RateLimitMiddleware, Request
+from throttlewatch.limiter import Identity, RateLimitMiddleware, Request, WSGIRateLimitMiddleware
 from throttlewatch.limiter.fastapi import RateLimit
 from throttlewatch.limiter.reporting import attempts
 
@@ -119,3 +119,18 @@ def test_labels_are_bounded_and_bad_ones_fail_no_request(build, sink, caplog):
         limiter.check(Request(ip=ANN, labels={f"l{number}": "\ud800" * 999 for number in range(20)}))
     assert [len(event.labels) for event in sink.rejections] == [0, 8]
     assert "labels are a dict" in caplog.text
+
+
+@pytest.mark.parametrize(("status", "refunded"), [("200 OK", True), ("401 Unauthorized", False)])
+def test_an_attempt_waits_for_a_status_that_comes_after_the_handler_has_returned(build, sink, status, refunded):
+    limiter = build({"account": ACCOUNT | {"manual": False}}, sink=sink)
+
+    def app(environ, start_response):
+        limiter.flush()
+        start_response(status, [])
+        yield b""
+
+    limited = WSGIRateLimitMiddleware(app, limiter, identify=lambda _: {"target": "ann"})
+    list(limited({"REQUEST_METHOD": "POST", "REMOTE_ADDR": ANN}, lambda *_: None))
+    limiter.flush()
+    assert outcomes(sink) == [("ann", refunded)]

@@ -15,6 +15,8 @@ class Outcome:
     """What has become of a login attempt."""
 
     refunded = cancelled = False
+    awaits_status = False
+    """Whether a response's status will decide it, which may come after the handler has returned."""
 
 
 class Hold:
@@ -28,13 +30,21 @@ class Hold:
         self._give_back, self._asked, self._queues, self._lock = give_back, asked, queues, lock
         self.outcomes = {claim: Outcome() for claim in claims if claim.policy.counts_attempts}
 
+    def await_status(self) -> None:
+        """Keep the attempts open until `refund` or `release`."""
+        for outcome in self.outcomes.values():
+            outcome.awaits_status = True
+
     def release(self) -> Awaitable[object] | None:
+        for outcome in self.outcomes.values():
+            outcome.awaits_status = False
         return self._undo([claim for claim in self._claims if claim.policy.concurrent])
 
     def refund(self, status: int | None = None) -> Awaitable[object] | None:
         """With a response's `status`, refund only the policies for which that is no failure."""
         for claim, outcome in self.outcomes.items():
             outcome.refunded |= not _failed(claim, status)
+            outcome.awaits_status = False
         return self._undo([claim for claim in self._claims if claim.policy.refundable and not _failed(claim, status)])
 
     def cancel(self) -> Awaitable[object] | None:

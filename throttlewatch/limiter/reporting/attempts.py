@@ -42,7 +42,7 @@ class Attempts:
             event, outcome, hold, request = entry
             if outcome.cancelled:
                 continue
-            over = hold() is None or (request is not None and request.finished)
+            over = hold() is None or (request is not None and request.finished and not outcome.awaits_status)
             if final or over or outcome.refunded or abs(now - event.ts.timestamp()) >= LONGEST_WAIT_SECONDS:
                 event.refunded = outcome.refunded
                 known.append(event)

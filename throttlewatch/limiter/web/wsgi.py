@@ -81,6 +81,8 @@ class WsgiGate(Gate):
         if admission is None:
             return None
         decision = self.engine.decide(admission)
+        if decision.hold is not None:
+            decision.hold.await_status()
         if outer is not None:
             self.engine.add_route(admission)
         return (admission, decision) if decision.allowed else self.refusal(decision, environ)
