@@ -1,14 +1,17 @@
 """Every way into the limiter gives the same answer."""
 
+import contextvars
 import random
 
 import pytest
+from fastapi import Depends, FastAPI
 from msgspec.structs import replace
 
 from tests.support.limiter import ANN, BOB, Clock, Collector, admitted, call, echo
 from throttlewatch.events import Demand, Heartbeat, Rejection
 from throttlewatch.limiter import Limiter, RateLimitMiddleware, Request, runtime
 from throttlewatch.limiter.engine import Engine
+from throttlewatch.limiter.fastapi import RateLimit
 
 HOURLY = {"limit": "1/hour"}
 OFFICE = "198.51.100.9"
@@ -126,3 +129,15 @@ def test_the_shortcut_gives_the_decisions_headers_and_events_of_the_general_path
     for seed, expected in enumerate(played):
         assert play(seed) == expected, seed
     assert not taken
+
+
+def test_the_dependency_takes_no_user_from_a_request_that_has_ended(build):
+    limiter, app, contexts = build({"p": {"limit": "1/hour"}}), FastAPI(), []
+    limit = RateLimit(limiter, "p", identify=lambda scope: {"user": scope["query_string"].decode() or None})
+
+    @app.get("/", dependencies=[Depends(limit)])
+    async def route():
+        contexts.append(contextvars.copy_context())
+
+    assert call(app, "/?ann").status == 200
+    assert contexts[0].run(call, app, "/").status == 200

@@ -78,6 +78,8 @@ class RateLimit:
         if self._policy not in rules.policies:
             raise UnknownPolicy(self._policy, rules.policies)
         outer = self._engine.serving.get()
+        if outer is not None and outer.finished:  # A task or a connection has kept an earlier request's context.
+            outer = None
         if outer is None and self._templates is None:
             self._templates = routes.asgi_templates(scope.get("router"))
         method, path = scope.get("method", "GET"), route_path(scope, "app_root_path")
