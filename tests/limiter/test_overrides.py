@@ -184,6 +184,19 @@ def test_a_short_changed_period_frees_no_other_key(build, server, clock):
 
 
 @pytest.mark.parametrize("algorithm", RATES)
+def test_a_sweep_frees_no_key_whose_changed_period_is_long(limited, server, clock, algorithm):
+    limiter = limited(
+        {"p": {"algorithm": algorithm, "limit": "9/second", "key": "ip"}}, overrides=server.url, max_keys=100
+    )
+    server.order("limit", ip=ANN, policy="p", limit="1/day")
+    sync(limiter)
+    assert admitted(lambda: limiter.hit("p", ANN), 2) == 1
+    clock.advance(5)
+    assert all(limiter.hit("p", f"198.51.{number}.1") for number in range(250))
+    assert not limiter.hit("p", ANN)
+
+
+@pytest.mark.parametrize("algorithm", RATES)
 def test_a_reset_unlocks_once(limited, server, algorithm):
     limiter = limited({"account": ACCOUNT["account"] | {"algorithm": algorithm}, **LOOSE}, overrides=server.url)
     sync(limiter)

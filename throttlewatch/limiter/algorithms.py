@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Iterable
 from math import gcd
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 from throttlewatch.config.durations import month_bounds
@@ -17,6 +18,8 @@ FIRST_SWEEP_KEYS = 32_768
 
 _SWEEP_BATCH = 256
 _DAY_US = 86_400 * SECOND_US
+
+_period_of = attrgetter("period_us")
 
 State = TypeVar("State")
 
@@ -106,10 +109,12 @@ class Table(ABC, Generic[State]):
 
     def evict(self, keys: Iterable[str], now: int, excess: int) -> None:
         """Of these keys, drop the spent ones and, if they are fewer than `excess`, the third that matters least."""
-        in_use = []
+        in_use, base = [], self._base
+        # A key may be counted under a view, and is spent only once the longest period has passed.
+        longest = max([base, *(view for view in base.views.values() if view._base is base)], key=_period_of)
         for key in keys:
             if key in self.states:
-                remaining, reset_us = self._base.peek(key, now)
+                remaining, reset_us = longest.peek(key, now)
                 if reset_us:
                     in_use.append((key in self.refused, -remaining, reset_us, key))
                 else:
