@@ -7,6 +7,7 @@ import pytest
 from tests.support.alerting import at, responder
 from tests.support.events import attempt, snapshot
 from tests.support.postgres import on_both_databases
+from tests.support.services import wait_for
 from throttlewatch.alerts.erasure import forget_everywhere
 from throttlewatch.alerts.rules.loading import rules_from
 from throttlewatch.analytics.admin.person import Address
@@ -127,6 +128,24 @@ def test_a_backtest_shows_blocks_and_makes_none(watch):
     [alert] = watch.alert_api.backtest(at(-60), at(300), rules_from(parse_yaml(rules.encode(), "rules")))
     assert alert.blocks_in_words() == [f"Would have blocked {THIEF} until 2026-06-01 13:00:40 UTC."]
     assert blocked(watch, past=None) == []
+
+
+def test_sql_and_takeover_rules_block_their_address(watch):
+    watch.start(
+        """rules:
+          login-after-attack: {action: {block: 1h}}
+          scanner:
+            sql: SELECT ip, count() AS value FROM rejections GROUP BY ip
+            window: 5m
+            action: {block: 1h}"""
+    )
+    watch.run(0, 0)
+    hammer(watch, "2001:db8::7")
+    failures = [attempt(ts=at(0, n), ip=THIEF, target=f"account-{n}") for n in range(12)]
+    watch.write([*failures, attempt(ts=at(0, 50), ip=THIEF, refunded=True)])
+    watch.beat(1, 30)
+    wait_for(lambda: watch.run(1, 35) and len(blocked(watch)) == 2, "both rules")
+    assert blocked(watch) == ["2001:db8::/64", THIEF]
 
 
 def test_forget_takes_an_address_out_of_an_alerts_blocks(watch):

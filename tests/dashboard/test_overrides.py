@@ -130,6 +130,11 @@ def test_a_limiter_that_fetches_nothing_is_shown_with_the_line_to_add(site):
     assert [[each["host"] for each in row[name]] for name in ("applied_by", "not_fetching")] == [["web-1"], ["web-2"]]
     assert "1 of 2 limiters" in site.html("overrides")
     assert "overrides: http://127.0.0.1:8429" in site.html("limiters")
+    site.now, later = at(680).timestamp(), at(680)
+    site.write([Heartbeat(1, "web-1", 1, later, "shop", later, host="web-1", pid=7, store="host")])
+    assert site.panel("limiters")["rows"] == [
+        {"service": "shop", "fetching": [], "not_fetching": [{"host": "web-1", "pid": 7}]}
+    ]
 
 
 @pytest.mark.parametrize("path", ["/api/overrides", "/api/overrides/preview", "/panels/preview"])

@@ -34,6 +34,7 @@ def test_a_block_and_a_reset_reach_every_worker_and_outlast_the_server(tmp_path,
         assert "4 of 4" in run("overrides", "list", cwd=tmp_path).stdout
         blocked = "SELECT count() FROM rejections WHERE policy = 'blocked' AND status = 403"
         wait_for(lambda: rows(viewer, blocked) == [[20]], "the blocked requests")
+        assert "20 refusals" in run("overrides", "block", "--client", "mallory", "--preview", cwd=tmp_path).stdout
 
         serve.stop()
         shop.stop()

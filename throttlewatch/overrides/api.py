@@ -64,13 +64,15 @@ class OverrideApi:
     def not_fetching(self) -> list[dict[str, Any]]:
         """The limiters that send heartbeats, but fetch no overrides. Raises `StoreError`."""
         sources = present_sources(self._store, self._clock())
-        with self.state.reading() as db:  # One that has just stopped seems to run until its last heartbeat is stored.
+        with self.state.reading() as db:
             known = overrides.followers_since(db, self.now() - 3 * FOLLOWER_GONE_AFTER)
-        processes = {(each.service, each.host, each.pid) for each in known}
+        # One that was killed seems to run for a while, but has sent no heartbeat since its report fell due.
+        excused_until = {(each.service, each.host, each.pid): each.seen_at + FOLLOWER_GONE_AFTER for each in known}
         return [
             {name: each[name] for name in ("source", "service", "host", "pid")}
             for each in sources
-            if each["is_reporting"] and each["store"] and (each["service"], each["host"], each["pid"]) not in processes
+            if each["is_reporting"] and each["store"]
+            if each["last_seen"] >= excused_until.get((each["service"], each["host"], each["pid"]), each["last_seen"])
         ]
 
     def preview(self, orders: Sequence[Order]) -> Preview:

@@ -101,6 +101,10 @@ class BlockAction(BaseModel):
     by: Annotated[Literal["address", "name"], _lower] = "address"
 
 
+def _and_then(action: BlockAction | None) -> str:
+    return f"; it then blocks the {action.by} for {format_duration(action.block)}" if action else ""
+
+
 def _by_address(action: BlockAction | None) -> BlockAction | None:
     if action and action.by == "name":
         raise ValueError("only a count rule can block by name; this kind blocks its label `ip`")
@@ -236,7 +240,7 @@ class CountRule(_WindowRule):
 
     @property
     def condition(self) -> str:
-        return f"more than {self.above:,} {self.measure}"
+        return f"more than {self.above:,} {self.measure}{_and_then(self.action)}"
 
     def summarize(self, value: float) -> str:
         return f"{_number(value)} {self.measure}; the threshold is {self.above:,}"
@@ -314,7 +318,8 @@ class TakeoverRule(_Rule):
 
     @property
     def condition(self) -> str:
-        return f"during {' or '.join(self.after)}, an address logs in that fails on {self.above + 1:,} or more accounts"
+        login = f"an address logs in that fails on {self.above + 1:,} or more accounts"
+        return f"during {' or '.join(self.after)}, {login}{_and_then(self.action)}"
 
     def summarize(self, value: float) -> str:
         return f"Secure this account: an address that failed on {counted(int(value), 'account')} logged in to it"
@@ -338,7 +343,8 @@ class SqlRule(_Rule):
 
     @property
     def condition(self) -> str:
-        return f"the query's value over {format_duration(self.window)} is above {_number(self.above)}"
+        measure = f"the query's value over {format_duration(self.window)}"
+        return f"{measure} is above {_number(self.above)}{_and_then(self.action)}"
 
     def summarize(self, value: float) -> str:
         return f"{_number(value)} over {format_duration(self.window)}; the threshold is {_number(self.above)}"

@@ -32,6 +32,7 @@ class OverrideIndex:
         self._networks: _Filed = {}
         self._host_bits: dict[int, tuple[int, ...]] = {}
         self._addresses = Addresses(128)
+        self._has_clipped_names = False
 
     @property
     def names_callers(self) -> bool:
@@ -39,6 +40,8 @@ class OverrideIndex:
 
     def add(self, directive: Directive) -> None:
         self.remove(directive.id)
+        if len(directive.client) >= LONGEST_KEY or "\\" in directive.client:  # What `clip` may leave of a name.
+            self._has_clipped_names = True
         for filed, key in self._places(directive):
             filed[key] = (directive, *filed.get(key, ()))
         self.by_id[directive.id] = directive
@@ -78,17 +81,18 @@ class OverrideIndex:
         """
         found: tuple[Directive, ...] = ()
         if self._clients:
-            if request.client:
-                found += self._clients.get(_as_in_events(request.client), ())
-            if request.user:
-                found += self._users.get(_as_in_events(fold(request.user)), ())
+            if client := request.client:
+                found = self._clients.get(clip(client) if self._has_clipped_names else client, ())
+            if user := request.user:
+                found += self._users.get(clip(fold(user)) if self._has_clipped_names else fold(user), ())
             if request.api_key:
                 found += self._clients.get(fingerprint(request.api_key), ())
-        if request.target is not None:
-            found += self._targets.get(_as_in_events(fold(request.target)), ())
-        number = address.number
-        for host_bits in self._host_bits.get(_region(number), ()):
-            found += self._networks.get((number >> host_bits << 8) | host_bits, ())
+        if self._targets and request.target is not None:
+            found += self._targets.get(clip(fold(request.target)), ())
+        if self._networks:
+            number = address.number
+            for host_bits in self._host_bits.get(_region(number), ()):
+                found += self._networks.get((number >> host_bits << 8) | host_bits, ())
         return found
 
     def expired(self, now: float) -> Iterable[str]:
@@ -98,7 +102,3 @@ class OverrideIndex:
 def _region(number: int) -> int:
     """Those of IPv6 are negative, to keep them apart from IPv4's."""
     return number >> _IPV4_REGION_BITS if number < _IPV4_END else -2 - (number >> _IPV6_REGION_BITS)
-
-
-def _as_in_events(name: str) -> str:
-    return name if name.isascii() and len(name) <= LONGEST_KEY else clip(name)
