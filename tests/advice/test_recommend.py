@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from throttlewatch.advice.recommend import recommend, round_up
-from throttlewatch.analytics.queries.tuning import DemandCoverage, KeyPeaks, ReportedPolicy
+from throttlewatch.analytics.queries.demand.keys import DemandCoverage, KeyPeaks
+from throttlewatch.analytics.queries.demand.reports import ReportedPolicy
 from throttlewatch.limiter import LimiterConfig
 
 A_WEEK = DemandCoverage(requests=10_000, minutes=5000, span_seconds=7 * 86_400, workers=1, floor=0, sample_bits=0)
@@ -50,8 +51,20 @@ def test_a_large_class_of_heavy_customers_is_ordinary():
 def test_a_log_only_policy_is_safe_when_it_touches_no_ordinary_key(peak, safe, changes):
     advice = advice_for([5000, *[peak] * 20], enforced=False)
     assert advice.safe_to_enforce is safe
-    assert yaml.safe_load(advice.yaml) == {"policies": {"api": changes}}
+    assert advice.changes == changes
+    assert yaml.safe_load("\n".join(line[1:] for line in advice.diff.splitlines() if line[0] == "+")) == changes
     assert LimiterConfig.model_validate({"policies": {"api": {"limit": "30/minute", **changes}}})
+
+
+def test_the_change_is_a_diff_that_cannot_pass_for_a_policy():
+    diff = advice_for([31] * 20).diff
+    assert diff.splitlines() == [
+        "@@ policies.api: change these lines, and keep the others @@",
+        "-    limit: 30/minute",
+        "+    limit: 80/minute",
+    ]
+    with pytest.raises(yaml.YAMLError):
+        yaml.safe_load(diff)
 
 
 def test_a_bucket_gets_a_burst_and_if_need_be_a_rate():
@@ -62,7 +75,7 @@ def test_a_bucket_gets_a_burst_and_if_need_be_a_rate():
 
 def test_too_little_data_gives_no_limit():
     advice = advice_for([5] * 9, DemandCoverage(45, 3, 180, 1, 0, 0), enforced=False)
-    assert (advice.recommended, advice.safe_to_enforce, advice.yaml) == (None, None, "")
+    assert (advice.recommended, advice.safe_to_enforce, advice.diff) == (None, None, "")
     assert advice.summary == "Too little data: 45 requests in 3 minutes. Advice needs 100 requests and 30 minutes."
 
 

@@ -9,12 +9,15 @@ import pytest
 
 from tests.support.events import NOON
 from throttlewatch.advice.report import advise
+from throttlewatch.alerts.api import AlertApi
+from throttlewatch.analytics.queries.alerting.alert_history import write_alerts
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import Heartbeat, Rejection
 from throttlewatch.ingest.logs.entries import Entry
 from throttlewatch.ingest.logs.reader import LogReader
 from throttlewatch.limiter import LimiterConfig
 from throttlewatch.replay.simulation import simulate
+from throttlewatch.server.settings import Settings
 
 
 def events_of(entries, workers=1, **policy):
@@ -163,3 +166,47 @@ def test_a_monthly_quota_is_advised_from_whole_calendar_months_across_workers(st
     assert (advice.unit, advice.ordinary_peak, advice.verdict) == ("requests per month", 62, "too_tight")
     assert advice.changes == {"limit": "150/month"}
     assert (advice.touched(61).text, advice.touched(62).text) == ("5", "0")
+
+
+def attack_on_a_login(store, **policy):
+    """Thirty people log in twice, and six addresses try 150 times in a minute."""
+    people = [request(120 * n, f"192.0.2.{n}", user=f"user{n}") for n in range(30) for _ in range(2)]
+    attackers = [request(3600, f"203.0.113.{n}", user=f"bot{n}") for n in range(6) for _ in range(150)]
+    EventWriter(store).write_events(events_of(people + attackers, limit="5/minute", **policy), "replay")
+
+
+def alert_on(store, labels, resolved_at=None):
+    alert = {"rule": "credential-stuffing", "fired_at": NOON - timedelta(days=30), "resolved_at": resolved_at}
+    write_alerts(store, [alert | {"id": str(each), "labels": each} for each in labels])
+
+
+@pytest.mark.parametrize("key", ["ip", "auto", ["user", "ip"]])
+@pytest.mark.parametrize(("field", "name"), [("ip", "203.0.113.{}"), ("client", "bot{}")])
+def test_callers_with_an_alert_are_named_and_never_ordinary(store, key, field, name):
+    attack_on_a_login(store, key=key)
+    alert_on(store, [{field: name.format(n)} for n in range(6)])
+    [advice] = advise(store).policies
+    assert (advice.ordinary_peak, advice.recommended, advice.verdict) == (2, 10, "fits")
+    assert [outlier.reason for outlier in advice.outliers] == ["has the alert credential-stuffing"] * 6
+    assert [key.standing for key in advice.touched_by_name(5)] == ["alert"] * 6
+    assert (advice.keys, advice.touched(5).text) == (36, "6")
+
+
+def test_alerts_of_other_times_services_and_accounts_leave_a_caller_ordinary(store):
+    attack_on_a_login(store, key="user")
+    alert_on(store, [{"client": "bot0"}], resolved_at=NOON - timedelta(days=29))
+    alert_on(store, [{"client": "bot1", "service": "other"}, {"target": "bot2"}])
+    [advice] = advise(store).policies
+    assert (advice.recommended, advice.outliers) == (300, [])
+    assert [key.key for key in advice.touched_by_name(5)] == [f"bot{n}" for n in range(6)]
+
+
+def test_what_the_rules_would_have_raised_on_a_replay_counts_too(store):
+    attack_on_a_login(store)
+    alert_api = AlertApi(store, Settings())
+    [advice] = advise(store, alerts=alert_api.alerts).policies
+    alert_api.state.close()
+    assert advice.recommended == 10
+    assert {outlier.key: outlier.alert for outlier in advice.outliers} == {
+        f"203.0.113.{n}": "client-throttles" for n in range(6)
+    }

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from throttlewatch.analytics.queries.tuning import DemandCoverage, KeyPeaks, ReportedPolicy, TuningQueries
+from throttlewatch.analytics.queries.demand.keys import DemandCoverage, KeyPeaks
+from throttlewatch.analytics.queries.demand.reports import ReportedPolicy
+from throttlewatch.analytics.queries.tuning import TuningQueries
 from throttlewatch.limiter.policies.addresses import NO_ADDRESS
 from throttlewatch.limiter.policies.paths import OTHER
 

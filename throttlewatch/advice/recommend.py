@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-import yaml
-
-from throttlewatch.analytics.queries.tuning import DemandCoverage, KeyPeaks, ReportedPolicy
+from throttlewatch.analytics.queries.demand.keys import DemandCoverage, KeyPeaks
+from throttlewatch.analytics.queries.demand.reports import ReportedPolicy
 from throttlewatch.limiter.policies.values import MAX_LIMIT, Rate
 from throttlewatch.text import counted
 
@@ -28,6 +27,22 @@ class Outlier:
     requests: int
     minutes: int
     reason: str
+    alert: str = ""
+    """The rule of an alert about it."""
+
+
+@dataclass(frozen=True)
+class NamedKey:
+    """Its peak over all workers lies from `low` to `high`."""
+
+    key: str
+    low: int
+    high: int
+    standing: Literal["ordinary", "outlier", "alert"]
+
+    @property
+    def peak_text(self) -> str:
+        return _between(self.low, self.high)
 
 
 @dataclass(frozen=True)
@@ -40,7 +55,7 @@ class Step:
 
     @property
     def text(self) -> str:
-        return f"{self.at_most:,}" if self.at_least == self.at_most else f"{self.at_least:,} to {self.at_most:,}"
+        return _between(self.at_least, self.at_most)
 
 
 @dataclass
@@ -60,13 +75,18 @@ class Advice:
     recommended: int | None = None
     safe_to_enforce: bool | None = None
     outliers: list[Outlier] = field(default_factory=list)
+    heaviest: list[NamedKey] = field(default_factory=list)
     changes: dict[str, str | int] = field(default_factory=dict)
-    yaml: str = ""
+    diff: str = ""
     notes: list[str] = field(default_factory=list)
 
     def touched(self, limit: int) -> Step:
         """How many keys would have been refused at least once under this limit."""
         return next(step for step in reversed(self.steps) if step.limit <= limit)
+
+    def touched_by_name(self, limit: int) -> list[NamedKey]:
+        """The heaviest of those, in order."""
+        return [key for key in self.heaviest if key.high > limit]
 
     def candidates(self) -> list[Step]:
         """Round limits up to past the highest peak, with today's and the recommended one among them."""
@@ -78,25 +98,31 @@ class Advice:
 
 def recommend(terms: ReportedPolicy, coverage: DemandCoverage, keys: Sequence[KeyPeaks], refused: int) -> Advice:
     """`keys` come heaviest first."""
-    current = terms.burst if terms.algorithm == "token_bucket" else terms.limit
-    advice = Advice(terms, coverage, _unit(terms), current, sum(group.count for group in keys), refused, _steps(keys))
+    current = terms.allowance
+    advice = Advice(terms, coverage, unit_of(terms), current, sum(group.count for group in keys), refused, _steps(keys))
+    unalerted = [group for group in keys if not group.alert]
     least_seconds = max(LEAST_SECONDS, 2 * terms.period)
-    if not keys or coverage.requests < LEAST_REQUESTS or coverage.span_seconds < least_seconds:
+    has_enough = bool(keys) and coverage.requests >= LEAST_REQUESTS and coverage.span_seconds >= least_seconds
+    outliers = _outliers(unalerted) if has_enough and unalerted else []
+    ordinary = unalerted[len(outliers) :]
+    advice.outliers = sorted([*outliers, *_alerted(keys)], key=lambda outlier: -outlier.peak)
+    advice.heaviest = _heaviest(keys, {outlier.key for outlier in outliers})
+    if not has_enough:
         advice.summary = (
             f"Too little data: {counted(coverage.requests, 'request')} in {_span(coverage.span_seconds)}. "
             f"Advice needs {LEAST_REQUESTS} requests and {_span(least_seconds)}."
         )
         return advice
-    advice.outliers = _outliers(keys)
-    ordinary = keys[len(advice.outliers) :]
+    if not ordinary:
+        advice.summary = "Too little data: every key has an alert, so none shows what ordinary demand is."
+        return advice
     advice.ordinary_peak = peak = max(ordinary[0].high, coverage.floor)
     advice.recommended = recommended = round_up(max(HEADROOM * peak, 10 if terms.period else 2))
     advice.safe_to_enforce = None if terms.enforced else peak <= current
     advice.verdict, advice.summary = _judge(advice, peak, recommended, ordinary)
     advice.changes = _changes(advice, recommended, ordinary)
-    if advice.changes:
-        advice.yaml = yaml.safe_dump({"policies": {terms.policy: advice.changes}}, sort_keys=False)
-    advice.notes = _notes(coverage)
+    advice.diff = _diff(terms, advice.changes)
+    advice.notes = [*_note_on_alerts(keys, recommended), *_notes(coverage)]
     return advice
 
 
@@ -145,6 +171,24 @@ def _outliers(keys: Sequence[KeyPeaks]) -> list[Outlier]:
     ]
 
 
+def _alerted(keys: Sequence[KeyPeaks]) -> list[Outlier]:
+    named = [group for group in keys if group.alert and group.name is not None]
+    return [
+        Outlier(
+            group.name or "", group.high, group.requests, group.minutes, f"has the alert {group.alert}", group.alert
+        )
+        for group in named[:MOST_OUTLIERS]
+    ]
+
+
+def _heaviest(keys: Sequence[KeyPeaks], outliers: set[str]) -> list[NamedKey]:
+    return [
+        NamedKey(name, group.low, group.high, "alert" if group.alert else "outlier" if name in outliers else "ordinary")
+        for group in keys
+        if (name := group.name) is not None
+    ]
+
+
 def _judge(advice: Advice, peak: int, recommended: int, ordinary: Sequence[KeyPeaks]) -> tuple[Verdict, str]:
     current = advice.current
     if peak > current:
@@ -177,6 +221,29 @@ def _changes(advice: Advice, recommended: int, ordinary: Sequence[KeyPeaks]) -> 
     return changes
 
 
+def _diff(terms: ReportedPolicy, changes: dict[str, str | int]) -> str:
+    """Only these lines of the policy are known, so they are not given as YAML, which could be pasted over the rest."""
+    today: dict[str, object] = {"limit": Rate(terms.limit, terms.period) if terms.period else terms.limit}
+    today["mode"] = "log_only"
+    if terms.burst != terms.limit:  # Or else the file need not have it.
+        today["burst"] = terms.burst
+    lines = [f"@@ policies.{terms.policy}: change these lines, and keep the others @@"]
+    for name, value in changes.items():
+        lines += [f"-    {name}: {today[name]}"] if name in today else []
+        lines.append(f"+    {name}: {value}")
+    return "".join(f"{line}\n" for line in lines) if changes else ""
+
+
+def _note_on_alerts(keys: Sequence[KeyPeaks], recommended: int) -> list[str]:
+    over = [group for group in keys if group.alert and group.high > recommended]
+    if not over:
+        return []
+    return [
+        f"This limit would refuse {counted(sum(group.count for group in over), 'key')} left out for an alert, "
+        f"with peaks of up to {over[0].high:,}. Give any customer among them a limit of their own."
+    ]
+
+
 def _notes(coverage: DemandCoverage) -> list[str]:
     notes = []
     if coverage.span_seconds < 86_400:
@@ -190,11 +257,15 @@ def _notes(coverage: DemandCoverage) -> list[str]:
     return notes
 
 
-def _unit(terms: ReportedPolicy) -> str:
+def unit_of(terms: ReportedPolicy) -> str:
     rate = str(Rate(terms.limit, terms.period))
     if terms.algorithm == "token_bucket":
         return f"burst, refilled at {rate}"
     return f"requests per {rate.partition('/')[2]}" if terms.period else "requests at once"
+
+
+def _between(low: int, high: int) -> str:
+    return f"{high:,}" if low == high else f"{low:,} to {high:,}"
 
 
 def _span(seconds: float) -> str:

@@ -18,7 +18,10 @@ from throttlewatch.text import printable
 if TYPE_CHECKING:
     from throttlewatch.advice.recommend import Advice
     from throttlewatch.advice.report import Report
+    from throttlewatch.alerts.records import Alert
     from throttlewatch.server.settings import Settings
+
+_NAMES_SHOWN = 10
 
 
 @click.command()
@@ -54,7 +57,13 @@ def advise(
     if start and end and start >= end:
         raise click.UsageError("--from must be before --to")
     with settings.read_store() as store:
-        found = report.advise(store, start, end, service=service, policy=policy)
+
+        def alerts(since: datetime, until: datetime) -> "list[Alert]":
+            from throttlewatch.alerts.api import AlertApi
+
+            return AlertApi(store, settings).alerts(since, until)
+
+        found = report.advise(store, start, end, service=service, policy=policy, alerts=alerts)
     if as_json:
         print_json(found)
     else:
@@ -114,16 +123,16 @@ def _advice_lines(advice: "Advice") -> Iterator[str]:
     from throttlewatch.advice.recommend import round_up
 
     yield advice.summary
-    if advice.recommended is None:
-        return
-    yield f"Recommended: {advice.recommended:,} {advice.unit}"
-    yield f"Of {advice.keys:,} keys, a limit would touch:"
-    marks = {advice.recommended: "recommended", advice.current: "today"}
-    for limit in sorted({*marks, *(round_up(advice.recommended / part) for part in (2, 4, 8))}):
-        yield f"  {limit:>9,}: {advice.touched(limit).text:<14} {marks.get(limit, '')}".rstrip()
+    if advice.recommended is not None:
+        yield f"Recommended: {advice.recommended:,} {advice.unit}"
+        yield f"Of {advice.keys:,} keys, a limit would touch:"
+        marks = {advice.recommended: "recommended", advice.current: "today"}
+        for limit in sorted({*marks, *(round_up(advice.recommended / part) for part in (2, 4, 8))}):
+            yield f"  {limit:>9,}: {advice.touched(limit).text:<14} {marks.get(limit, '')}".rstrip()
+        touched = [key for key in advice.touched_by_name(advice.current) if key.standing == "ordinary"]
+        for key in touched[:_NAMES_SHOWN]:
+            yield f"Ordinary, and over today's limit: {key.key} at {key.peak_text}"
     for outlier in advice.outliers:
         yield f"Left out: {outlier.key} at {outlier.peak:,}, {outlier.reason}"
     yield from advice.notes
-    if advice.yaml:
-        yield "Change:"
-        yield from (f"  {line}" for line in advice.yaml.splitlines())
+    yield from advice.diff.splitlines()

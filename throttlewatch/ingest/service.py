@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from throttlewatch.analytics.engine.store import EventStore, StoreError
+from throttlewatch.analytics.queries.demand.summaries import summarise
 from throttlewatch.analytics.writing.maintenance import repair, set_retention
 from throttlewatch.analytics.writing.pipeline_health import HealthRecord, write_health
 from throttlewatch.analytics.writing.writer import EventWriter
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _MAINTENANCE_SECONDS = 10
 _REPAIR_SECONDS = 60
+_SUMMARY_SECONDS = 600
 _STOP_SECONDS = 20
 
 
@@ -37,7 +39,10 @@ class IngestService:
         self.router = self._intake.router
         self.refused_posts = RefusedPosts()
         self._stopping = threading.Event()
-        self._threads = [threading.Thread(target=self._maintain, name="maintenance", daemon=True)]
+        self._threads = [
+            threading.Thread(target=self._maintain, name="maintenance", daemon=True),
+            threading.Thread(target=self._summarise_demand, name="demand-summaries", daemon=True),
+        ]
         self._worker: KafkaWorker | None = None
         self._duplicates_recorded = 0
         if settings.kafka:
@@ -86,6 +91,15 @@ class IngestService:
                 with suppress(StoreError):
                     self._record_duplicates()
                 return
+
+    def _summarise_demand(self) -> None:
+        wait_seconds = _MAINTENANCE_SECONDS
+        while not self._stopping.wait(wait_seconds):
+            wait_seconds = _SUMMARY_SECONDS
+            try:
+                summarise(self._store, time.time(), self._stopping)
+            except StoreError as error:
+                log.warning("summing up demand is put off: %s", error)
 
     def _record_duplicates(self) -> None:
         total = self._store.counters.read("duplicates").get((), 0)

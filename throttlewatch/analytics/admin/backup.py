@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from throttlewatch import ThrottlewatchError
 from throttlewatch.analytics.engine.migrate import MIGRATIONS
 from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.analytics.queries.demand import summaries
 from throttlewatch.analytics.writing.batch import TABLES
 from throttlewatch.analytics.writing.maintenance import read_retention, set_retention
 from throttlewatch.analytics.writing.probes import TRANSIENT_TABLES
@@ -101,7 +102,7 @@ def _tables(store: EventStore) -> dict[str, list[str]]:
                     AND NOT startsWith(name, 'restoring_')
             ) GROUP BY table ORDER BY table
             """,
-            {"transient": TRANSIENT_TABLES},
+            {"transient": [*TRANSIENT_TABLES, summaries.TABLE]},
         )
     )
     return {table: found[table] for table in TABLES.values()} | found

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from throttlewatch.analytics.admin.person import Name, Person
 from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.analytics.queries.demand import summaries
 from throttlewatch.analytics.user_sql.sandbox.snapshots import remaining_snapshots
 from throttlewatch.analytics.writing.identities import string_literal
 from throttlewatch.analytics.writing.maintenance import delete_rows, mutate
@@ -13,7 +14,16 @@ from throttlewatch.events import clip
 from throttlewatch.state.people_records import ERASED
 
 _PURGE_SECONDS = 60
-_TABLES = ("rejections", "attempts", "demand", "dead_letters", "log_refusals", "alert_versions", "audit_entries")
+_TABLES = (
+    "rejections",
+    "attempts",
+    "demand",
+    "dead_letters",
+    "log_refusals",
+    "alert_versions",
+    "audit_entries",
+    summaries.TABLE,
+)
 _KEY_PART, _ESCAPED = string_literal(r"(?:\\.|[^|\\])+"), string_literal(r"\\(.)")
 
 
@@ -59,6 +69,8 @@ def forget(store: EventStore, person: Person) -> Counter[str]:
         for column in ("keys", "peaks", "asked")
     }
     counts["demand"] = _update(store, "demand", without_them)
+    with store.lock(summaries.LOCK):  # They are made again from what is left.
+        delete_rows(store, summaries.TABLE, f"arrayExists(k -> {theirs}, keys)")
     counts["dead_letters"] = delete_rows(store, "dead_letters", person.is_in_text_sql("concat(line, ' ', reason)"))
     return counts
 

@@ -1,4 +1,4 @@
-// Each slider says how many keys a candidate limit would touch, colours their bars, and keeps its place in the URL.
+// Each slider says how many keys a candidate limit would touch and which, colours their bars, and keeps its place in the URL.
 (() => {
   function show(slider) {
     const limits = JSON.parse(slider.dataset.limits);
@@ -6,6 +6,12 @@
     output.children[0].textContent = limits[slider.value].toLocaleString("en");
     output.children[1].textContent = JSON.parse(slider.dataset.touched)[slider.value];
     slider.ariaValueText = output.textContent;
+    const list = slider.closest(".advice").querySelector(".touched");
+    const names = [...list.querySelectorAll("[data-peak]")];
+    names.forEach((name) => (name.hidden = Number(name.dataset.peak) <= limits[slider.value]));
+    const count = JSON.parse(slider.dataset.counts)[slider.value];
+    list.querySelector(".others").hidden = names.filter((name) => !name.hidden).length >= count;
+    list.hidden = !count;
     const [chart] = charts.within(slider.closest(".advice"));
     const figure = JSON.parse(chart.dataset.figure);
     figure.data[0].marker.color = limits.map((_, at) => (at > slider.value ? "var(--rejected)" : "var(--requests)"));
