@@ -17,6 +17,7 @@ from throttlewatch.dashboard.routes import (
     alerts,
     audit,
     clickhouse,
+    customers,
     deny_list,
     events,
     health,
@@ -39,7 +40,7 @@ from throttlewatch.server.people.sessions import Sessions
 from throttlewatch.server.people.tokens import Tokens
 from throttlewatch.server.settings import Settings
 
-PAGES = (overview, offenders, deny_list, events, alerts, rules, overrides, tuning, sql, health, audit)
+PAGES = (overview, offenders, customers, deny_list, events, alerts, rules, overrides, tuning, sql, health, audit)
 
 MAX_PAGE_REQUESTS = 12
 """Requests for pages and panels served at once. The rest wait without a thread, which leaves threads for ingest."""

@@ -47,18 +47,28 @@ def measure(reports: PolicyReports, past_alerts: Iterable[PastAlert] = ()) -> tu
         with_rule = f"SELECT * FROM by_key ANY LEFT JOIN ({alerted}) AS alerted ON {comparable('key')} = alerted_key"
         side = "PARTITION BY rule = ''"
     debt = _deepest_debt(reports.terms.refill_per_minute)
+    # Sorting every key would take as long as all the rest, so only those that may be named are taken singly.
+    alike = f"""
+        SELECT greatest(low, {debt}) AS at_least, greatest(high, at_least) AS at_most, rule,
+               multiIf(at_most > {coverage.floor}, 1, modulo(CRC32(key), {step}) = 0, {step}, 0) AS weight,
+               count() AS size, sum(size) OVER ({side} ORDER BY at_most DESC RANGE UNBOUNDED PRECEDING)
+                   - sum(size) OVER (PARTITION BY rule = '', at_most) < {NAMED_KEYS} AS is_near_top,
+               groupArray(key) AS names, groupArray(busiest) AS busiests, groupArray(requests) AS totals,
+               groupArray(minutes) AS times
+        FROM ({with_rule}) GROUP BY at_least, at_most, rule, weight"""
+    ranked = f"""
+        SELECT at_least, at_most, rule, weight, if(is_near_top, 1, size) AS members, key, busiest, requests, minutes,
+               row_number() OVER ({side} ORDER BY at_most DESC, requests DESC, key, at_least) AS place
+        FROM ({alike}) ARRAY JOIN
+            if(is_near_top, names, ['']) AS key, if(is_near_top, busiests, [arrayMax(busiests)]) AS busiest,
+            if(is_near_top, totals, [arraySum(totals)]) AS requests,
+            if(is_near_top, times, [arrayMax(times)]) AS minutes"""
     rows = query_keys(
         reports,
         hours,
         f"""SELECT if(place <= {NAMED_KEYS} AND weight <= 1, key, NULL) AS name, at_least, at_most,
-               sum(if(name IS NULL, weight, 1)), max(busiest), sum(requests), max(minutes), rule
-        FROM (
-            SELECT key, busiest, requests, minutes, rule,
-                   greatest(low, {debt}) AS at_least, greatest(high, at_least) AS at_most,
-                   multiIf(at_most > {coverage.floor}, 1, modulo(CRC32(key), {step}) = 0, {step}, 0) AS weight,
-                   row_number() OVER ({side} ORDER BY at_most DESC, requests DESC, key) AS place
-            FROM ({with_rule})
-        ) WHERE weight > 0 OR place <= {NAMED_KEYS}
+               sum(if(name IS NULL, weight * members, 1)), max(busiest), sum(requests), max(minutes), rule
+        FROM ({ranked}) WHERE weight > 0 OR place <= {NAMED_KEYS}
         GROUP BY name, at_least, at_most, rule ORDER BY at_most DESC, min(place), rule""",
     )
     return coverage, [KeyPeaks(*row) for row in rows]

@@ -1,0 +1,127 @@
+"""The search for a customer, and their page."""
+
+from types import SimpleNamespace
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.dashboard.test_browser import url  # noqa: F401
+from tests.dashboard.test_panels import HOSTILE, every_panel, valid_figures
+from tests.support.attack import at
+from tests.support.browser import settled, visit
+from tests.support.events import rejection
+from throttlewatch.events import Demand
+from throttlewatch.ingest.logs.entries import Entry
+from throttlewatch.limiter import LimiterConfig
+from throttlewatch.limiter.policies.keys import fingerprint
+from throttlewatch.replay.simulation import simulate
+from throttlewatch.server.people.credentials import login_url
+
+
+@pytest.fixture
+def shop(site):
+    """For five minutes from noon, ann asks twice a minute. In the second of them, acme asks eight times."""
+    policies = {"api": {"key": "user", "limit": "5/minute", "algorithm": "fixed_window"}}
+    visits = [(30 * n, "ann@acme.test") for n in range(10)] + [(60 + n, "acme") for n in range(8)] + [(200, HOSTILE)]
+    entries = [
+        Entry(at(second).timestamp(), "GET", "/orders", "192.0.2.1", user, 200) for second, user in sorted(visits)
+    ]
+    events = []
+    sink = SimpleNamespace(send=events.extend, close=lambda: None)
+    simulate([entries], LimiterConfig(service="shop", policies=policies), sink, "log")
+    site.write(events, "replay")
+    return site
+
+
+def sentences(site, client, **query):
+    return [row["sentence"] for row in site.panel("customer-refusals", client=client, **query)["rows"]]
+
+
+def report(seq, keys, **fields):
+    terms = ("sliding_window", 100, 60, 100, fields.pop("key_kind", "client"), True)
+    return Demand(
+        1, "web", seq, at(60 * seq), "shop", 60, "api", *terms, 900, keys, [7] * len(keys), [9] * len(keys), **fields
+    )
+
+
+def test_a_customer_who_was_never_refused_is_found_and_has_a_page(shop):
+    assert shop.panel("customers", q=" ACME")["names"] == ["acme", "ann@acme.test"]
+    assert sentences(shop, "Ann@Acme.test") == []
+    [row] = shop.panel("customer-limits", client="Ann@Acme.test")["rows"]
+    assert (row["limit"], row["sampled_minutes"], row["demand"]["requests"]) == ("5/minute", 0, 10)
+    assert [peak for peak in row["demand"]["peaks"] if peak] == [2] * 5
+
+    shown = "".join(every_panel(shop, [f"/customer?range=7d&client={HOSTILE}", "/customers?range=7d&q=img"]))
+    assert "No request of theirs was refused" in shown
+    assert "<img src=x" not in shown
+    assert valid_figures(shown) == 1
+
+
+@pytest.mark.parametrize("span", ["1h", "7d"])
+def test_a_refusal_is_explained_in_the_pages_zone(shop, span):
+    assert sentences(shop, "acme", range=span, tz="Europe/Paris") == [
+        "At 14:01 CEST on 1 June 2026, 3 requests from you to /orders were refused because the limit of 5 requests "
+        "per minute had been reached. The last one could be tried again after 53 seconds."
+    ]
+
+
+def test_an_override_is_their_limit_from_when_it_was_made(shop):
+    order = {"action": "limit", "client": "acme", "policy": "api", "limit": "50/minute", "duration": "1h"}
+    shop.admin.post("/api/overrides", json=order | {"reason": "migration"}).raise_for_status()
+    [row] = shop.panel("customer-limits", client="acme")["rows"]
+    assert (row["their_limit"], row["demand"]["peak"], row["demand"]["limits"][-2:]) == ("50/minute", 8, [5, 50])
+    assert "the limit of 5 requests per minute" in sentences(shop, "acme")[0]
+    assert "Change a limit" in shop.admin.get("/customer?client=acme").text
+    assert "Change a limit" not in shop.viewer.get("/customer?client=acme").text
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"policy": "blocked", "status": 403}, "was refused because your access was blocked."),
+        ({"enforced": False}, "That limit was only on trial, and refused nothing."),
+        ({"key_kind": "ip", "limit": 9}, "9 requests for your IP address, which others may share, had been reached."),
+        ({"client": "192.0.2.9", "target": "ann", "key_kind": "target"}, "1 request for your account"),
+    ],
+)
+def test_each_cause_has_its_own_words(site, fields, words):
+    site.write([rejection(**{"client": "ann"} | fields), rejection(client="joann")])
+    [sentence] = sentences(site, "ann")
+    assert words in sentence
+
+
+def test_demand_that_was_only_sampled_says_so(site):
+    site.write([report(0, ["acme"]), report(1, ["big"], cutoff=4, sample_bits=3)])
+    [listed], [unlisted] = (site.panel("customer-limits", client=name)["rows"] for name in ("acme", "tiny"))
+    assert (listed["sampled_minutes"], listed["unlisted_at_most"], listed["demand"]["requests"]) == (1, 4, 9)
+    assert (unlisted["sampled_minutes"], unlisted["demand"]) == (1, None)
+    assert "At least 9 requests" in site.html("customer-limits", client="acme")
+    assert "Only sampled" not in site.html("customer-limits", client="big")
+
+
+def test_the_demand_of_their_api_keys_is_theirs(site):
+    theirs, other = fingerprint("secret"), fingerprint("another")
+    site.write(
+        [rejection(client="acme", key=theirs, key_kind="api_key"), report(0, [theirs, other], key_kind="api_key")]
+    )
+    assert [(row["fingerprint"], row["refusals"]) for row in site.panel("customer-keys", client="acme")["rows"]] == [
+        (theirs, 1)
+    ]
+    assert site.panel("customer-limits", client="acme")["rows"][0]["demand"]["requests"] == 9
+
+
+def test_from_the_slider_and_the_search_to_a_sentence_on_the_clipboard(shop, url, browser):  # noqa: F811
+    with visit(browser, login_url(url, shop.tokens.viewer), permissions=["clipboard-read", "clipboard-write"]) as page:
+        page.goto("/tuning")
+        touched = settled(page).locator(".touched a:visible")
+        expect(touched).to_have_text(["acme"])
+        page.get_by_role("slider").press("Home")
+        expect(touched).to_have_text(["acme", "ann@acme.test"])
+
+        page.goto("/customers")
+        page.get_by_role("searchbox").fill("acme")
+        page.get_by_role("searchbox").press("Enter")
+        page.get_by_role("link", name="acme", exact=True).click()
+        page.get_by_role("button", name="Copy").click()
+        expect(page.get_by_role("button", name="Copied")).to_be_visible()
+        assert [page.evaluate("navigator.clipboard.readText()")] == sentences(shop, "acme")
