@@ -60,6 +60,7 @@ const charts = (() => {
   const drawAll = (root = document) => Promise.all(within(root).map(draw));
   const discard = (elements) => elements.filter((element) => element.layout).forEach((element) => Plotly.purge(element));
 
+  if (document.querySelector("[data-panel^='/panels/timeline']")) plotly(); // While the server works on the first figure.
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => drawAll());
   return { within, drawAll, discard };
 })();
