@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from clickhouse_connect.driver.binding import quote_identifier
+from filelock import FileLock
 
 from throttlewatch.analytics.engine.store import EventStore, StoreUnavailable
 
@@ -95,7 +96,7 @@ def snapshot(contents: Contents) -> Iterator[Path]:
     with ExitStack() as stack:
         try:
             remaining_snapshots(store)
-            with store.lock("snapshots"):
+            with FileLock(store.data / "snapshots.lock"):
                 directory.mkdir(mode=0o700, parents=True)
                 stack.enter_context(_locked(directory))
         except OSError as error:
@@ -109,7 +110,7 @@ def snapshot(contents: Contents) -> Iterator[Path]:
 
 def remaining_snapshots(store: EventStore) -> set[Path]:
     """Removes those that killed processes left behind, and returns those in use."""
-    with store.lock("snapshots"):
+    with FileLock(store.data / "snapshots.lock"):
         for directory in _root(store).glob(f"{_PREFIX}*"):
             with suppress(BlockingIOError, FileNotFoundError), _locked(directory):
                 shutil.rmtree(directory, ignore_errors=True)
