@@ -3,8 +3,9 @@
 import sqlite3
 from contextlib import contextmanager
 
-from tests.support.alerting import Hook, Watch
+from tests.support.alerting import Hook, Watch, at
 from tests.support.postgres import Postgres
+from throttlewatch.alerts.evaluation import evaluator
 
 CLIENT, OUTAGE = "client-throttles", "state-unavailable"
 
@@ -62,3 +63,22 @@ def test_postgresql_away_is_reported_and_caught_up_on(store, hook):
             assert watch.run(minute, beat=True)
         watch.stop()
     assert hook.heard() == [("firing", OUTAGE), ("firing", CLIENT), ("resolved", OUTAGE)]
+
+
+def test_a_copy_that_a_deposed_leader_wrote_late_is_put_right(store, hook, postgres_url, monkeypatch):
+    paused, standby, write = Watch(store, hook, postgres_url), Watch(store, hook, postgres_url), evaluator.write_alerts
+
+    def write_after_a_takeover(*arguments):
+        monkeypatch.undo()
+        paused.service.stop()
+        standby.run(70, beat=True)
+        write(*arguments)
+
+    monkeypatch.setattr(evaluator, "write_alerts", write_after_a_takeover)
+    paused.refuse(101)
+    paused.now = at(1)
+    assert not paused.service.evaluate()
+    standby.run(71)
+    assert store.query("SELECT state FROM alerts") == [("resolved",)]
+    for watch in (paused, standby):
+        watch.stop()

@@ -19,7 +19,7 @@ from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.queries.alerting.alert_history import write_alerts
 from throttlewatch.health.faults import Fault
 from throttlewatch.health.monitor import Monitor
-from throttlewatch.state.leadership import Term
+from throttlewatch.state.leadership import LeadershipLost, Term
 from throttlewatch.state.tables import alerts
 from throttlewatch.times import HOUR_MS
 
@@ -107,5 +107,10 @@ class Evaluator:
         except StoreError as error:
             log.warning("alerts will be copied to ClickHouse later: %s", error)
             return
-        with term.writing() as db:
-            alerts.mark_copied(db, uncopied)
+        try:
+            with term.writing() as db:
+                alerts.mark_copied(db, uncopied)
+        except LeadershipLost:  # ClickHouse is not fenced, so these copies may have replaced the new leader's.
+            with term.state.writing() as db:
+                alerts.mark_uncopied(db, (alert.episode.id for alert in uncopied))
+            raise

@@ -152,6 +152,11 @@ def mark_copied(db: sa.Connection, copied: Sequence[StoredAlert]) -> None:
     )
 
 
+def mark_uncopied(db: sa.Connection, alert_ids: Iterable[str]) -> None:
+    for batch in in_batches(alert_ids):
+        db.execute(table.update().where(_c.id.in_(batch)).values(uncopied_changes=_c.uncopied_changes + 1))
+
+
 def delete(db: sa.Connection, alert_ids: Iterable[str]) -> None:
     for batch in in_batches(alert_ids):
         db.execute(table.delete().where(_c.id.in_(batch)))
