@@ -26,8 +26,8 @@ RELEASE = "0a05aba"
 COMMAND = [sys.executable, "-m", "throttlewatch"]
 FILL = """
 import pathlib, sys
-from benchmarks.timings import DEMAND, EventStore
-with EventStore(pathlib.Path(sys.argv[1])) as store:
+from benchmarks.timings import DEMAND, Store
+with Store(pathlib.Path(sys.argv[1])) as store:
     store.command(DEMAND, {"minutes": int(sys.argv[2]) * 1440, "clients": 350_000, "listed": 500})
     store.command("OPTIMIZE TABLE demand FINAL")
 """

@@ -1,11 +1,15 @@
 """The search for a customer, and their page."""
 
+import html
+import re
 from types import SimpleNamespace
+from urllib.parse import parse_qsl
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.dashboard.test_browser import url  # noqa: F401
+from tests.dashboard.test_overrides import offered
 from tests.dashboard.test_panels import HOSTILE, every_panel, valid_figures
 from tests.support.attack import at
 from tests.support.browser import settled, visit
@@ -88,6 +92,20 @@ def test_each_cause_has_its_own_words(site, fields, words):
     site.write([rejection(**{"client": "ann"} | fields), rejection(client="joann")])
     [sentence] = sentences(site, "ann")
     assert words in sentence
+
+
+@pytest.mark.parametrize(
+    ("path", "link", "subject"),
+    [
+        ("/customer?client=acme", "Change a limit", "client=acme"),
+        ("/customer?client=192.0.2.7", "Block", "ip=192.0.2.7"),
+        ("/panels/customer-refusals?client=ann", "Unlock the account", "target=ann"),
+    ],
+)
+def test_the_forms_open_with_the_customer_ticked(site, path, link, subject):
+    site.write([rejection(client="192.0.2.9", target="ann", key_kind="target")])
+    [query] = re.findall(rf'href="/overrides/new\?([^"]*)">{link}<', site.admin.get(path).text)
+    assert offered(site, **dict(parse_qsl(html.unescape(query))))[subject]
 
 
 def test_demand_that_was_only_sampled_says_so(site):

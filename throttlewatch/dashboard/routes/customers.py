@@ -10,6 +10,7 @@ from throttlewatch.analytics.queries.customers import MOST_LISTED, CustomerQueri
 from throttlewatch.dashboard.routes.tuning import to_latest_week
 from throttlewatch.dashboard.view import CurrentView
 from throttlewatch.dashboard.web import CurrentOverrideApi, CurrentStore, panel, render
+from throttlewatch.overrides.orders import read_network
 from throttlewatch.text import fold
 
 _MOST_OVERRIDES = 1000
@@ -35,7 +36,10 @@ def search(request: Request, view: CurrentView, store: CurrentStore) -> Response
 def frame(request: Request, view: CurrentView, store: CurrentStore) -> Response:
     if "client" not in view.query:
         return RedirectResponse(view.link("/customers"))
-    return render(request, "customer.html", view) if view.names_a_range else to_latest_week("/customer", view, store)
+    if not view.names_a_range:
+        return to_latest_week("/customer", view, store)
+    name = view.query["client"]
+    return render(request, "customer.html", view, subject={"ip" if read_network(name) else "client": name})
 
 
 @panel(router, "customers")
