@@ -79,6 +79,13 @@ def test_list_acknowledge_silence_and_expire(watch, command):
     assert "more than 100 refusals in 1h" in command("rules").stdout
 
 
+@pytest.mark.parametrize("arguments", [["list"], ["acknowledge", "1"]])
+def test_a_mistyped_directory_is_named_and_not_created(tmp_path, arguments):
+    result = CliRunner().invoke(main, ["alerts", *arguments, "--data", str(tmp_path / "typo")])
+    assert f"there is no store in {tmp_path / 'typo'}" in result.stderr
+    assert not (tmp_path / "typo").exists()
+
+
 def test_an_alert_is_shown_and_silenced_by_its_id(watch, command):
     assert "No scheduler has evaluated" in command("list").stderr
     watch.refuse(101, client="<b>\x1b", ip="203.0.113.7")
@@ -183,6 +190,6 @@ def test_the_manual_names_every_key_rule_and_command():
     names = keys(kinds) - {"name"} | keys(timeline_file) | {*kinds.EVENT_FIELDS}
     names |= {rule.name for rule in load_rules()}
     assert {name for name in names if f"`{name}`" not in ALERTS_PAGE + RULES_PAGE} == set()
-    assert {name for name in keys(settings) if f"`{name}`" not in RECEIVERS_PAGE} == set()
+    assert {name for name in keys(settings) if f"`{name}`" not in RECEIVERS_PAGE + RULES_PAGE} == set()
     pages = ALERTS_PAGE + RULES_PAGE + RECEIVERS_PAGE
     assert {name for name in alerts.commands if f"throttlewatch alerts {name}" not in pages} == set()

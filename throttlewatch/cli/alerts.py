@@ -40,7 +40,8 @@ def alerts() -> None:
 def _alert_api(settings: "Settings", offline: bool = False) -> Iterator["AlertApi"]:
     from throttlewatch.alerts.api import AlertApi
 
-    with settings.open_store() as store:
+    # State left in a mistyped directory would make it pass for the right one, and take blocks and tokens.
+    with settings.open_store() if offline or settings.has_state else settings.read_store() as store:
         yield AlertApi(store, settings, offline=offline)
 
 
