@@ -7,12 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.events import NOON
+from tests.support.events import NOON, attempt, rejection
 from throttlewatch.advice.report import advise
 from throttlewatch.alerts.api import AlertApi
 from throttlewatch.analytics.queries.alerting.alert_history import write_alerts
 from throttlewatch.analytics.writing.writer import EventWriter
-from throttlewatch.events import Heartbeat, Rejection
+from throttlewatch.events import Demand, Heartbeat, Rejection
 from throttlewatch.ingest.logs.entries import Entry
 from throttlewatch.ingest.logs.reader import LogReader
 from throttlewatch.limiter import LimiterConfig
@@ -210,3 +210,16 @@ def test_what_the_rules_would_have_raised_on_a_replay_counts_too(store):
     assert {outlier.key: outlier.alert for outlier in advice.outliers} == {
         f"203.0.113.{n}": "client-throttles" for n in range(6)
     }
+
+
+def test_accounts_that_an_attacker_tried_are_not_ordinary_though_another_policy_refused_him(store):
+    terms, accounts, peaks = ("fixed_window", 5, 60, 5, "target", True), ["ann", "bob", "cat"], [9, 8, 2]
+    events = [
+        Demand(1, "web", n, NOON + timedelta(hours=n), "shop", 60, "account", *terms, 99, accounts, peaks, peaks)
+        for n in range(2)
+    ]
+    events += [rejection(ip="203.0.113.9", target="ann"), attempt(ip="203.0.113.9", target="bob", refunded=False)]
+    EventWriter(store).write_events([*events, attempt(ip="192.0.2.1", target="cat", refunded=False)], "live")
+    alert_on(store, [{"ip": "203.0.113.9"}])
+    [advice] = advise(store).policies
+    assert ([outlier.key for outlier in advice.outliers], advice.ordinary_peak) == (["ann", "bob"], 2)

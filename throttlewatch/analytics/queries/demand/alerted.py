@@ -8,6 +8,7 @@ from throttlewatch.analytics.writing.identities import string_literal
 from throttlewatch.events import clip
 
 _FIELDS = ("client", "user", "ip", "target", "key")
+_KEY_PARTS = {"ip": "ip", "user": "user", "target": "target", "client": "client", "auto": "if(user = '', client, user)"}
 _MOST_LITERAL_BYTES = 50_000
 _NAMING = f"""
     FROM alerts ARRAY JOIN mapKeys(labels) AS field, mapValues(labels) AS name
@@ -29,7 +30,7 @@ def comparable(key: str) -> str:
 
 
 def alerted_keys_sql(reports: PolicyReports, past: Iterable[PastAlert]) -> str | None:
-    """Rows of `alerted_key` and `rule`: the keys that spell such a name, and those under which its bearer was refused.
+    """Rows of `alerted_key` and `rule`: keys that spell such a name, and those of its bearer's refusals and failures.
 
     None if there can be none. Of very many `past` alerts, the first are taken.
     """
@@ -43,20 +44,28 @@ def alerted_keys_sql(reports: PolicyReports, past: Iterable[PastAlert]) -> str |
     # An attack on an account inflates that account's counter, and says nothing against its owner's other requests.
     fields = _FIELDS if "target" in parts else tuple(field for field in _FIELDS if field != "target")
     spelt = "field IN ('target', 'key')" if parts == {"target"} else f"field IN {fields}"
-    is_named = " OR ".join(f"{field} IN (SELECT name FROM named WHERE field = '{field}')" for field in fields)
+    sightings = [_sightings("rejections", "key", fields, "policy = {policy:String}")]
+    if parts <= _KEY_PARTS.keys():  # A request is demand on every policy that it meets, whichever of them refuses it.
+        key = " || '|' || ".join(_KEY_PARTS[part] for part in reports.terms.key_kind.split("+"))
+        callers = tuple(field for field in fields if field != "key")
+        sightings += [_sightings("rejections", key, callers), _sightings("attempts", key, callers, "NOT refunded")]
     return f"""
         WITH named AS ({named})
         SELECT {comparable("its_key")} AS alerted_key, min(rule) AS rule FROM (
             SELECT arrayJoin([name, 'user:' || name, 'client:' || name]) AS its_key, rule FROM named WHERE {spelt}
             UNION ALL
-            SELECT its_key, rule FROM (
-                SELECT key AS its_key, pair.1 AS field, pair.2 AS name FROM (
-                    SELECT DISTINCT {", ".join(fields)} FROM rejections
-                    WHERE {IN_RANGE} AND service = {{service:String}} AND policy = {{policy:String}}
-                        AND ({is_named})
-                ) ARRAY JOIN [{", ".join(f"('{field}', {field})" for field in fields)}] AS pair
-            ) AS refused JOIN named USING (field, name)
+            SELECT its_key, rule FROM ({" UNION ALL ".join(sightings)}) AS seen JOIN named USING (field, name)
         ) GROUP BY alerted_key"""
+
+
+def _sightings(table: str, key: str, fields: tuple[str, ...], condition: str = "true") -> str:
+    """The key of each row in which one of the `fields` has a name from `named`, beside each field and its value."""
+    is_named = " OR ".join(f"{field} IN (SELECT name FROM named WHERE field = '{field}')" for field in fields)
+    return f"""
+        SELECT its_key, pair.1 AS field, pair.2 AS name FROM (
+            SELECT DISTINCT {key} AS its_key, {", ".join(fields)} FROM {table}
+            WHERE {IN_RANGE} AND service = {{service:String}} AND {condition} AND ({is_named})
+        ) ARRAY JOIN [{", ".join(f"('{field}', {field})" for field in fields)}] AS pair"""
 
 
 def _literals(past: Iterable[PastAlert], service: str) -> str:
