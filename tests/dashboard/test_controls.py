@@ -29,6 +29,8 @@ def site(tmp_path_factory):
         dropping = [Heartbeat(1, "web", n, at(60 * n), "shop", at(60 * n), dropped_rejections=n * 4) for n in (9, 10)]
         site.write([*two_services(), *dropping])
         site.write(rejection(ts=CLOCKS_GO_BACK + timedelta(minutes=n)) for n in [-30] * 3 + [30] * 5)
+        in_may = datetime(2026, 5, 1, 12, tzinfo=UTC)
+        site.write(rejection(ts=in_may, **own) for own in ({"ip": "192.0.2.4"}, {"ip": "192.0.2.44"}, {"endpoint": ""}))
         site.evaluate()
         silence = {"matchers": {"client": "scraper"}, "duration": "2h", "reason": "a partner's migration, as agreed"}
         site.admin.post("/api/silences", json=silence).raise_for_status()
@@ -93,7 +95,7 @@ def test_the_hour_that_comes_twice(opened):
 
 
 def test_a_bad_range_or_zone_is_refused_beside_its_field(opened):
-    with opened("/alerts?service=shop", refusals=2) as page:
+    with opened("/alerts?service=shop", refusals=3) as page:
         page.locator("#range").click()
         page.get_by_label("From").fill("2026-06-02T10:00")
         page.keyboard.press("Enter")
@@ -109,6 +111,25 @@ def test_a_bad_range_or_zone_is_refused_beside_its_field(opened):
         expect(page.locator("#range")).to_contain_text("08:11 EDT")
         expect(page.locator("#range")).to_be_focused()
         assert state(page)["service"] == "shop"
+
+        page.goto("/alerts?service=shop&from=2026-06-02&to=2026-06-01")
+        page.get_by_role("link", name="Show it without this").click()
+        expect(page.get_by_label("Service", exact=True)).to_have_value("shop")
+
+
+def test_a_search_for_an_address_and_the_row_with_no_endpoint_give_their_own_events(opened):
+    with opened("/events?from=2026-05-01&to=2026-05-02") as page:
+        rows = page.locator(".events tbody tr")
+        page.get_by_role("searchbox").fill("192.0.2.4")
+        page.keyboard.press("Enter")
+        expect(rows).to_have_count(1)
+        page.get_by_role("link", name="Show all that contain this text").click()
+        expect(rows).to_have_count(2)
+
+        page.get_by_role("link", name="Overview").click()
+        expect(tile(page, "Rejections")).to_have_text("3")
+        page.get_by_role("link", name="(none)").click()
+        expect(tile(page, "Rejections")).to_have_text("1")
 
 
 def test_a_draft_stays_is_tried_and_has_its_mistake_beside_it(opened):

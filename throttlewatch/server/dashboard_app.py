@@ -1,6 +1,7 @@
 """The web application of a process that serves the dashboard. No other process imports this."""
 
 import asyncio
+import re
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
@@ -92,4 +93,7 @@ async def _error_page(request: Request, cause: Exception) -> Response:
         return RedirectResponse(
             "/login?" + urlencode({"next": f"{request.url.path}?{request.url.query}".rstrip("?")}), 303
         )
-    return render(request, "error.html", None, error.status, detail=error.detail)
+    named = re.findall(r"`(\w+)`", error.detail)
+    kept = {name: value for name, value in request.query_params.items() if name not in named}
+    without_it = f"?{urlencode(kept)}" if len(kept) < len(request.query_params) else None
+    return render(request, "error.html", None, error.status, detail=error.detail, without_it=without_it)
