@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.alerting.logins import PAIR
 from throttlewatch.analytics.queries.impact import within
-from throttlewatch.analytics.queries.pages.narrowing import narrow
+from throttlewatch.analytics.queries.pages.narrowing import by_addresses, can_narrow, narrow
 from throttlewatch.analytics.queries.pages.ranking import NOT_BY_GLOBAL_LIMIT, Caller, among_callers
 from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, LONGEST_QUERY_SECONDS, Scope, during
 from throttlewatch.events import BLOCKED
@@ -73,19 +73,28 @@ def addresses_of(store: EventStore, scope: Scope, by: Caller, names: Sequence[st
 
 def evidence(store: EventStore, scope: Scope, units: Collection[str], whole_networks: bool) -> dict[str, Evidence]:
     """From all of their events in the range, whatever its filters."""
-    unit, theirs = _unit(whole_networks), _among(units)
-    in_range = f"{during(scope.start, scope.end)} AND {theirs}"
+    unit, theirs, everything = _unit(whole_networks), _among(units), scope.only()
+    refused_there = by_addresses(store, everything, "network", theirs).sql if can_narrow(store, scope) else theirs
+    in_range = during(scope.start, scope.end)
     lately = during(max(scope.start - SHARING_SECONDS, 0), scope.end)
     accounts = f"""
         SELECT unit, uniqExact(target) FROM (
-            SELECT {unit} AS unit, target, {PAIR} AS pair FROM rejections WHERE {in_range} AND {_FRESH} AND target != ''
-            UNION ALL SELECT {unit} AS unit, target, {PAIR} AS pair FROM attempts WHERE {in_range} AND NOT refunded)
+            SELECT {unit} AS unit, target, {PAIR} AS pair FROM rejections
+            WHERE target != '' AND {in_range} AND {refused_there} AND {_FRESH}
+            UNION ALL SELECT {unit} AS unit, target, {PAIR} AS pair FROM attempts
+            WHERE {in_range} AND {theirs} AND NOT refunded)
         WHERE pair NOT IN (SELECT {PAIR} FROM attempts WHERE {lately} AND refunded AND {theirs}) GROUP BY unit"""
     own = f"{_FRESH} AND key_kind NOT IN ('global', 'target')"
-    days = scope.only().rollup(
-        "rejections", "ip", "count() AS events", grain=DAY_SECONDS, step=DAY_SECONDS, also=f"{own} AND {theirs}"
+    days = everything.rollup(
+        "rejections", "ip", "count() AS events", grain=DAY_SECONDS, step=DAY_SECONDS, also=f"{own} AND {refused_there}"
     )
-    busiest = f"SELECT {unit} AS unit, bucket FROM {days} GROUP BY ALL ORDER BY sum(events) DESC LIMIT 1 BY unit"
+    busiest = f"""
+        SELECT bucket, groupArray(unit) FROM (
+            SELECT {unit} AS unit, bucket FROM {days} GROUP BY ALL ORDER BY sum(events) DESC, bucket LIMIT 1 BY unit
+        ) GROUP BY bucket"""
+    on_busiest_day = " OR ".join(
+        f"({during(day, day + DAY_SECONDS)} AND {_among(some)})" for day, some in store.query(busiest, None, _SETTINGS)
+    )
     # As on an offender's page, a key's refusals within one second are one wait. A proxy's log tells of no waits.
     hammering = f"""
         SELECT unit, max(refusals) FROM (
@@ -97,7 +106,7 @@ def evidence(store: EventStore, scope: Scope, units: Collection[str], whole_netw
                     SELECT {unit} AS unit, service, policy, key, toUInt32(ts) AS second, count() AS events,
                         max(ifNull(retry_after, 0) > 0) AS told, min(toUnixTimestamp64Milli(ts)) AS first_ms,
                         max(toUnixTimestamp64Milli(ts) + toInt64(ceil(ifNull(retry_after, 0))) * 1000) AS until_ms
-                    FROM rejections WHERE {in_range} AND {own} AND (unit, intDiv(second, 86400) * 86400) IN ({busiest})
+                    FROM rejections WHERE {in_range} AND {refused_there} AND {own} AND ({on_busiest_day or "false"})
                     GROUP BY unit, service, policy, key, second))
             GROUP BY unit, hours
             HAVING 2 * countIf(back_ms > 0 AND back_ms + 1 < until_ms) >= countIf(told AND back_ms > 0))

@@ -123,10 +123,17 @@ def _search(store: EventStore, scope: Scope, tests: dict[str, str]) -> Narrowed:
     )
     requests = [test for place, test in enumerate(of_requests) if any(row["passed"][place] for row in matches)]
 
-    in_range = f"SELECT 1 FROM rejections WHERE indexHint({during(scope.start, scope.end)})"
-    ids = [tests[column] for column in _ID_COLUMNS if scope.query(store, f"{in_range} AND {tests[column]} LIMIT 1")]
+    ids = [tests[column] for column in _ID_COLUMNS if _has_id(store, scope, column, tests[column])]
     if not requests and not ids:
         return callers
     if callers is _NOBODY:
         return Narrowed(any_of([*requests, *ids]), by_hour=not ids)
     return Narrowed(any_of([callers.sql, *requests, *ids]))
+
+
+def _has_id(store: EventStore, scope: Scope, column: str, test: str) -> bool:
+    """No rollup has ids. Many stores have none at all, which ClickHouse knows without reading the column."""
+    if not scope.query(store, f"SELECT count() AS ids FROM rejections WHERE {column} != ''")[0]["ids"]:
+        return False
+    near_range = f"indexHint({during(scope.start, scope.end)})"
+    return bool(scope.query(store, f"SELECT 1 FROM rejections WHERE {near_range} AND {test} LIMIT 1"))
