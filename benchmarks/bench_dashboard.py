@@ -37,7 +37,7 @@ from throttlewatch.server.people.credentials import login_url
 
 RELEASE_COMMIT = "0a05aba"
 ROOT = Path(__file__).parents[1]
-DAYS, LAST_HOURS = 30, 7
+DAYS, LAST_HOURS = 30, 5
 TOKENS = {f"THROTTLEWATCH_{role}_TOKEN": secrets.token_hex(32) for role in ("INGEST", "VIEWER", "ADMIN")}
 
 _FILL = """
@@ -48,7 +48,9 @@ from throttlewatch.analytics.store import Store
 with Store(Path(sys.argv[1])) as store:
     fill(store, *map(int, sys.argv[2:]))
 """
-_FIGURES = """() => [...document.querySelectorAll(".tile .value, td.number")].map((cell) => cell.textContent.trim())"""
+# The release chose the addresses of a deny list by other rules.
+_FIGURES = """() => [...document.querySelectorAll("[data-panel]:not([data-panel*=deny-list]) :is(.value, td.number)")]
+    .map((cell) => cell.textContent.trim())"""
 
 
 class Case(NamedTuple):

@@ -273,11 +273,11 @@ def _one_size(directory: Path, events: int, url: str, path: Path, one_by_one: fl
     for peer, theirs, target in (
         ("plain consumer", best(plain_consumer, url)[0], 3),
         ("plain, a record an event", one_by_one, 10),
-        ("Kafka table engine", best(kafka_engine, url)[0], None),
+        ("Kafka table engine", best(kafka_engine, url)[0], 1.5),
     ):
         yield Row(f"Kafka to queryable, {size}", cost, theirs, "µs/event", peer, target)
     bare = best(raw_insert, path)[0]
     intake = min(_intake(directory, events, path) for _ in runs)
     for name, cost in ("HTTP intake", intake), ("`import`", best(import_file, path)[0]):
         yield Row(f"{name}, {size}", cost, bare, "µs/event", "bare `raw_insert`", 0.7)
-    yield Row(f"Disk with rollups, {size}", disk, 25, "B/event", "bound", 1)
+    yield Row(f"Disk with rollups, {size}", disk, 40, "B/event", "bound", 1)

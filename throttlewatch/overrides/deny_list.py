@@ -72,7 +72,7 @@ def candidates(store: EventStore, scope: Scope, by: Caller, limit: int, guards: 
         row.reason = _off_limits(network, guards) if network else "not an address"
         row.guarded = bool(row.reason)
     if open_ones := {row.address: row for row in found if not row.guarded}:
-        evidence = abuse.evidence(store, scope, open_ones, by == "network")
+        evidence = abuse.evidence(store, scope, open_ones, by == "network", MOST_INNOCENT_ACCOUNTS)
         shared = abuse.sharing(store, open_ones, scope.start, max(scope.end, int(now)), by == "network")
         for address, row in open_ones.items():
             charge = _charge(evidence[address])

@@ -71,11 +71,22 @@ def addresses_of(store: EventStore, scope: Scope, by: Caller, names: Sequence[st
     return scope.query(store, sql, **{f"{by}_names": names})
 
 
-def evidence(store: EventStore, scope: Scope, units: Collection[str], whole_networks: bool) -> dict[str, Evidence]:
-    """From all of their events in the range, whatever its filters."""
-    unit, theirs, everything = _unit(whole_networks), _among(units), scope.only()
-    refused_there = by_addresses(store, everything, "network", theirs).sql if can_narrow(store, scope) else theirs
-    in_range = during(scope.start, scope.end)
+def evidence(
+    store: EventStore, scope: Scope, units: Collection[str], whole_networks: bool, enough_accounts: int
+) -> dict[str, Evidence]:
+    """From all of their events in the range, whatever its filters. Past `enough_accounts`, no hammering is counted."""
+    tried = _accounts(store, scope.only(), units, _unit(whole_networks))
+    others = [each for each in units if tried.get(each, 0) <= enough_accounts]
+    refused = _hammering(store, scope.only(), others, _unit(whole_networks)) if others else {}
+    return {each: Evidence(tried.get(each, 0), refused.get(each, 0)) for each in units}
+
+
+def _refused_among(store: EventStore, scope: Scope, units: Collection[str]) -> str:
+    return by_addresses(store, scope, "network", _among(units)).sql if can_narrow(store, scope) else _among(units)
+
+
+def _accounts(store: EventStore, scope: Scope, units: Collection[str], unit: str) -> dict[str, int]:
+    in_range, theirs, refused_there = scope.where, _among(units), _refused_among(store, scope, units)
     lately = during(max(scope.start - SHARING_SECONDS, 0), scope.end)
     accounts = f"""
         SELECT unit, uniqExact(target) FROM (
@@ -84,8 +95,13 @@ def evidence(store: EventStore, scope: Scope, units: Collection[str], whole_netw
             UNION ALL SELECT {unit} AS unit, target, {PAIR} AS pair FROM attempts
             WHERE {in_range} AND {theirs} AND NOT refunded)
         WHERE pair NOT IN (SELECT {PAIR} FROM attempts WHERE {lately} AND refunded AND {theirs}) GROUP BY unit"""
+    return dict(store.query(accounts, settings=_SETTINGS))
+
+
+def _hammering(store: EventStore, scope: Scope, units: Collection[str], unit: str) -> dict[str, int]:
+    in_range, refused_there = scope.where, _refused_among(store, scope, units)
     own = f"{_FRESH} AND key_kind NOT IN ('global', 'target')"
-    days = everything.rollup(
+    days = scope.rollup(
         "rejections", "ip", "count() AS events", grain=DAY_SECONDS, step=DAY_SECONDS, also=f"{own} AND {refused_there}"
     )
     busiest = f"""
@@ -111,8 +127,7 @@ def evidence(store: EventStore, scope: Scope, units: Collection[str], whole_netw
             GROUP BY unit, hours
             HAVING 2 * countIf(back_ms > 0 AND back_ms + 1 < until_ms) >= countIf(told AND back_ms > 0))
         GROUP BY unit"""
-    tried, refused = (dict(store.query(sql, settings=_SETTINGS)) for sql in (accounts, hammering))
-    return {each: Evidence(tried.get(each, 0), refused.get(each, 0)) for each in units}
+    return dict(store.query(hammering, settings=_SETTINGS))
 
 
 def sharing(
