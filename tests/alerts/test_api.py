@@ -159,6 +159,20 @@ def test_forgetting_a_client_leaves_no_trace(watch, hook):
     assert b"wishes-to-go" not in b"".join(traces)
 
 
+def test_forgetting_a_customer_spares_the_service_and_the_rule_of_that_name(watch):
+    watch.traffic([50] * 5)
+    watch.refuse(101)
+    watch.run(5, beat=True)
+    api = watch.alert_api
+    api.silence({"service": "shop", "severity": "critical"}, "1h", "a release", responder())
+    before = api.firing(), api.silences(), api.actions()
+    assert {alert.labels.get("service") for alert in api.firing()} == {"shop", None}
+    for name in ("Shop", "critical"):
+        assert not +forget_everywhere(watch.store, api.state, Name(name))
+    assert (api.firing(), api.silences(), api.actions()) == before
+    assert watch.store.value("SELECT count() FROM alerts") == 2
+
+
 def test_a_directory_whose_scheduler_has_gone_takes_a_change_only_when_told_to(watch):
     watch.refuse(101)
     watch.run(1)

@@ -11,7 +11,7 @@ from throttlewatch.alerts.evaluation.progress import load_progress, save_progres
 from throttlewatch.alerts.notify.outbox import decode_notice
 from throttlewatch.analytics.admin.audit_copy import copy_audit, replace_copies
 from throttlewatch.analytics.admin.forget import forget, forget_in_copies
-from throttlewatch.analytics.admin.person import Address, Person
+from throttlewatch.analytics.admin.person import Address, Person, is_named_by
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.state.database import StateDatabase, Transaction
 from throttlewatch.state.people_records import ERASED, AuditEntry
@@ -39,7 +39,7 @@ def forget_everywhere(store: EventStore, state: StateDatabase, person: Person) -
 
 
 def _is_in(person: Person, labels: dict[str, str]) -> bool:
-    return any(person.is_value(value) for name, value in labels.items() if name != "name" or person.is_unique)
+    return any(is_named_by(person, name, value) for name, value in labels.items())
 
 
 def _as_author(person: Person, name: str) -> str:
@@ -48,7 +48,7 @@ def _as_author(person: Person, name: str) -> str:
 
 
 def _without(person: Person, top: Top) -> Top:
-    return {field: [entry for entry in entries if not person.is_value(entry[0])] for field, entries in top.items()}
+    return {field: [one for one in found if not is_named_by(person, field, one[0])] for field, found in top.items()}
 
 
 def _others(person: Person, blocks: list[Block]) -> list[Block]:
@@ -127,7 +127,7 @@ def _erased_entry(person: Person, entry: AuditEntry, subjects: Collection[str]) 
     return replace(
         entry,
         actor=actor,
-        labels={name: ERASED if _is_in(person, {name: value}) else value for name, value in entry.labels.items()},
+        labels={name: ERASED if is_named_by(person, name, value) else value for name, value in entry.labels.items()},
         detail=ERASED if entry.detail and (is_about_them or is_their_login) else person.erased_from(entry.detail),
     )
 

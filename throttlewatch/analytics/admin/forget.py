@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 
-from throttlewatch.analytics.admin.person import Name, Person
+from throttlewatch.analytics.admin.person import Name, Person, is_named_by_sql
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.demand import summaries
 from throttlewatch.analytics.user_sql.sandbox.snapshots import remaining_snapshots
@@ -80,7 +80,7 @@ def forget_in_copies(store: EventStore, person: Person) -> tuple[set[str], set[s
 
     Returns the ids of both.
     """
-    in_labels = f"arrayExists(label -> {person.is_value_sql('label')}, mapValues(labels))"
+    in_labels = is_named_by_sql(person, "labels")
     in_audit = [in_labels, person.is_in_text_sql("detail")]
     in_audit += [person.is_value_sql(name) for name in ("actor", "claimed_name", "address") if person.is_unique]
     deleted = []

@@ -21,6 +21,10 @@ from throttlewatch.text import fold
 
 SHORTEST_IPV6_PREFIX = 16
 _CUT = r"^(.{8,})…[0-9a-f]{16}$"  # What `clip` leaves of a long name.
+_OPERATORS_LABELS = {
+    *("name", "rule", "alertname", "severity", "service", "policy", "limit", "endpoint", "method", "country"),
+    *("host", "topic", "receiver", "failing_rule", "intake", "disk"),
+}
 _ADDRESS_IN_TEXT = {
     4: r"\d+(?:\.\d+){3}",
     6: r"(?i)(?:\b[0-9a-f]{1,4}(?::[0-9a-f]{0,4}){2,7}|:(?::[0-9a-f]{1,4}){1,7})(?:/\d+)?",
@@ -149,3 +153,15 @@ class Address:
 
 
 Person = Name | Address
+
+
+def is_named_by(person: Person, label: str, value: str) -> bool:
+    """By a label of an alert, a silence or an audit entry. A customer called `login` is not the policy of that name."""
+    return (person.is_unique or label not in _OPERATORS_LABELS) and person.is_value(value)
+
+
+def is_named_by_sql(person: Person, labels: str) -> str:
+    """By any label of this map."""
+    spared = _array(() if person.is_unique else _OPERATORS_LABELS)
+    is_named = f"NOT has({spared}, label_name) AND {person.is_value_sql('label')}"
+    return f"arrayExists((label_name, label) -> {is_named}, mapKeys({labels}), mapValues({labels}))"
