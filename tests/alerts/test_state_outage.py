@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from tests.support.alerting import Hook, Watch, at
 from tests.support.postgres import Postgres
 from throttlewatch.alerts.evaluation import evaluator
+from throttlewatch.alerts.notify.direct import DirectRule
+from throttlewatch.state.tables import notices
 
 CLIENT, OUTAGE = "client-throttles", "state-unavailable"
 
@@ -42,6 +44,19 @@ def test_a_state_that_cannot_be_written_is_reported_and_repeats_no_notice(watch,
     watch.run(3, beat=True)
     assert hook.heard() == [("firing", CLIENT), ("firing", CLIENT), ("firing", OUTAGE), ("resolved", OUTAGE)]
     assert watch.service.faults() == []
+
+
+def test_outages_that_are_over_leave_no_growing_ledger_in_memory(watch, hook):
+    direct, rule = watch.service.direct, DirectRule("test", "")
+    for hour in range(3):
+        watch.run(60 * hour)
+        for summary in ("away", None, None):
+            direct.report(rule, summary)
+            watch.deliver()
+        direct.archive(watch.service.state)
+    assert hook.heard("test") == [("firing", "test"), ("resolved", "test")] * 3
+    with direct._term.state.reading() as memory, watch.service.state.reading() as db:
+        assert [len(notices.created_between(each, 0, 2**42)) for each in (memory, db)] == [2, 6]
 
 
 def test_postgresql_away_is_reported_and_caught_up_on(store, hook):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from throttlewatch.alerts.notify import outbox
+from throttlewatch.alerts.notify.planning import BURST_PERIOD_MS
 from throttlewatch.alerts.notify.sender import Sender
 from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.state.database import MemoryState, StateDatabase
@@ -81,6 +82,7 @@ class DirectNotifier:
                         notices.add_attempts(db, notices.add(db, notice, None, [alert_id]), attempts[notice.id])
             with self._term.writing() as db:
                 alerts.delete(db, [alert_id])
+                notices.prune(db, self._clock_ms() - BURST_PERIOD_MS)
 
 
 def _start(rule: DirectRule, summary: str, now_ms: int) -> Episode:
