@@ -12,7 +12,7 @@ from tests.support.limiter import ANN, BOB, admitted, call, echo
 from tests.support.overrides import TOKENS, FeedServer
 from tests.support.services import redis_server, wait_for
 from throttlewatch.events.overrides import Directive
-from throttlewatch.limiter import ConfigError, LimiterConfig, RateLimitMiddleware, Request
+from throttlewatch.limiter import ConfigError, LimiterConfig, RateLimitMiddleware, Request, WSGIRateLimitMiddleware
 from throttlewatch.limiter.fastapi import RateLimit
 from throttlewatch.limiter.overrides import follower
 from throttlewatch.limiter.policies.addresses import Addresses
@@ -80,6 +80,17 @@ def test_blocked_requests_get_403_are_stored_and_spend_nothing(build, server, si
     assert [(event.policy, event.status, event.client, event.ip) for event in sink.rejections] == [
         ("blocked", 403, "ann", ANN)
     ] * 2
+
+
+def test_a_block_covers_the_limits_endpoint(build, server):
+    limiter, statuses = build(LOOSE, overrides=server.url, limits_endpoint="/limits"), []
+    server.order("block", ip=ANN)
+    sync(limiter)
+    for ip in (ANN, BOB):
+        statuses.append(call(RateLimitMiddleware(echo, limiter), "/limits", ip=ip).status)
+        environ = {"REQUEST_METHOD": "GET", "PATH_INFO": "/limits", "REMOTE_ADDR": ip}
+        WSGIRateLimitMiddleware(None, limiter)(environ, lambda status, _: statuses.append(int(status[:3])))
+    assert statuses == [403, 403, 200, 200]
 
 
 def test_hit_and_the_dependency_obey_a_block_until_it_ends_by_itself(limited, server, clock):

@@ -14,6 +14,7 @@ from throttlewatch.events.overrides import Directive
 from throttlewatch.limiter.admission import Admission, ReadHeader
 from throttlewatch.limiter.decision import Decision
 from throttlewatch.limiter.holds import Hold
+from throttlewatch.limiter.policies.addresses import Address
 from throttlewatch.limiter.policies.hits import HitKey
 from throttlewatch.limiter.policies.keys import LONGEST_KEY
 from throttlewatch.limiter.policies.matching import Plan, Rules
@@ -138,11 +139,21 @@ class Engine:
             self._override(admission, found)
         return admission
 
-    def _override(self, admission: Admission, found: Sequence[Directive]) -> None:
-        """Refuse a caller who is blocked, and else give it its own limits. A proxy's address names no caller."""
-        now, address = self.clock(), admission.address
+    def is_blocked(self, request: Request) -> bool:
+        address, now = self.rules.address(request), self.clock()
+        found = self._own_overrides(address, self.overrides.find(request, address))
+        blocked = any(each.action == "block" and each.expires_at > now for each in found)
+        return blocked and not self.rules.excludes(request, address)
+
+    def _own_overrides(self, address: Address, found: Sequence[Directive]) -> Sequence[Directive]:
+        """A proxy's address names no caller."""
         if address.number >= 0 and (not address.text or self.rules.proxies.trusts(address)):
-            found = [each for each in found if not each.ip]
+            return [each for each in found if not each.ip]
+        return found
+
+    def _override(self, admission: Admission, found: Sequence[Directive]) -> None:
+        """Refuse a caller who is blocked, and else give it its own limits."""
+        now, found = self.clock(), self._own_overrides(admission.address, found)
         blocked_until = max((each.expires_at for each in found if each.action == "block"), default=now)
         if blocked_until > now:
             admission.claims, admission.may_queue = [], False

@@ -182,7 +182,7 @@ class RateLimitMiddleware:
             if gate.identify is not None:
                 await gate.add_identity(scope, fields)
         request = gate.request(rules, scope, method, path, gate.peer(rules, scope, receive), fields)
-        if plan.shows_limits and kind == "http":
+        if plan.shows_limits and kind == "http" and (plan.excluded or not engine.is_blocked(request)):
             await engine.store.atake(claims := gate.claims_to_show(rules, request), False)
             return await _respond(gate.limits(rules, request, claims), scope, send)
         admission = engine.begin(rules, plan, request, None, header, scope)

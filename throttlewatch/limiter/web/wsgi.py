@@ -72,7 +72,7 @@ class WsgiGate(Gate):
         if rules.needs_caller:
             self._add_identity(environ, identify, fields)
         request = self.request(rules, environ, method, path, environ.get("REMOTE_ADDR"), fields)
-        if plan.shows_limits:
+        if plan.shows_limits and (plan.excluded or not self.engine.is_blocked(request)):
             self.engine.store.take(claims := self.claims_to_show(rules, request), False)
             return self.limits(rules, request, claims)
         if outer is None and not request.user and plan.matches:
