@@ -2,26 +2,14 @@
 
 import asyncio
 import gc
-import multiprocessing
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from time import time
 
+from tests.support.forks import in_child
 from tests.support.limiter import ANN, BOB, call, echo
 from tests.support.services import wait_for
 from throttlewatch.limiter import RateLimitMiddleware, Request
-
-fork = multiprocessing.get_context("fork")
-
-
-def in_child(work):
-    results = fork.SimpleQueue()
-    child = fork.Process(target=lambda: results.put(work()))
-    child.start()
-    child.join(20)
-    child.kill()
-    assert child.exitcode == 0
-    return results.get()
 
 
 def test_a_child_is_no_part_of_the_request_that_forked_it(build, sink):

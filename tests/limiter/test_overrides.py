@@ -8,6 +8,7 @@ import socket
 import pytest
 from fastapi import Depends, FastAPI
 
+from tests.support.forks import in_child
 from tests.support.limiter import ANN, BOB, admitted, call, echo
 from tests.support.overrides import TOKENS, FeedServer
 from tests.support.services import redis_server, wait_for
@@ -202,6 +203,16 @@ def test_a_sweep_frees_no_key_whose_changed_period_is_long(limited, server, cloc
     server.order("limit", ip=ANN, policy="p", limit="1/day")
     sync(limiter)
     assert admitted(lambda: limiter.hit("p", ANN), 2) == 1
+    clock.advance(5)
+    assert all(limiter.hit("p", f"198.51.{number}.1") for number in range(250))
+    assert not limiter.hit("p", ANN)
+
+
+def test_nor_does_the_sweep_of_a_worker_that_has_not_met_the_caller(build, server, clock, as_worker):
+    limiter = build({"p": {"limit": "9/second", "key": "ip"}}, overrides=server.url, max_keys=100)
+    server.order("limit", ip=ANN, policy="p", limit="1/day")
+    sync(limiter)
+    assert in_child(lambda: admitted(lambda: limiter.hit("p", ANN), 2)) == 1
     clock.advance(5)
     assert all(limiter.hit("p", f"198.51.{number}.1") for number in range(250))
     assert not limiter.hit("p", ANN)

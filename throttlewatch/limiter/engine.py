@@ -67,10 +67,14 @@ class Engine:
             self.rules = rules
 
     def overrides_changed(self) -> None:
+        longest = self.overrides.longest_limits()
         with self.lock:
             self.rules.follow_overrides()
             for policy in self.rules.variants():
                 policy.end_limits(self.overrides.by_id, floor(self.clock() * 1e6 + 0.5))
+                # A worker that has yet to meet the caller sweeps the shared counters too, and must know the period.
+                if (each := longest.get(policy.name)) is not None and policy.variant != PREFLIGHT:
+                    policy.with_limit(each.id, each.limit)
 
     def after_fork(self) -> None:
         """Forget the parent's requests in flight, the one whose handler forked among them."""

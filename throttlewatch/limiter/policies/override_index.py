@@ -4,10 +4,12 @@ import ipaddress
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from throttlewatch.config.durations import MONTH_SECONDS
 from throttlewatch.events import clip
 from throttlewatch.events.overrides import WIDEST_PREFIX, Directive
 from throttlewatch.limiter.policies.addresses import Address, Addresses
 from throttlewatch.limiter.policies.keys import LONGEST_KEY, fingerprint
+from throttlewatch.limiter.policies.values import parse_rate
 from throttlewatch.limiter.request import Request
 from throttlewatch.text import fold
 
@@ -26,6 +28,8 @@ class OverrideIndex:
 
     def __init__(self) -> None:
         self.by_id: dict[str, Directive] = {}
+        self._periods_seconds: dict[str, float] = {}
+        """Of the changed limits, by id."""
         self._clients: _Filed = {}
         self._users: _Filed = {}
         self._targets: _Filed = {}
@@ -45,8 +49,11 @@ class OverrideIndex:
         for filed, key in self._places(directive):
             filed[key] = (directive, *filed.get(key, ()))
         self.by_id[directive.id] = directive
+        if directive.action == "limit":
+            self._periods_seconds[directive.id] = parse_rate(directive.limit).period
 
     def remove(self, override_id: str) -> None:
+        self._periods_seconds.pop(override_id, None)
         if (directive := self.by_id.pop(override_id, None)) is not None:
             for filed, key in self._places(directive):
                 if rest := tuple(each for each in filed[key] if each is not directive):
@@ -94,6 +101,11 @@ class OverrideIndex:
             for host_bits in self._host_bits.get(_region(number), ()):
                 found += self._networks.get((number >> host_bits << 8) | host_bits, ())
         return found
+
+    def longest_limits(self) -> dict[str, Directive]:
+        """By policy, the changed limit with the longest period, other than a month, whose counters are apart."""
+        periods = {name: seconds for name, seconds in self._periods_seconds.items() if seconds != MONTH_SECONDS}
+        return {self.by_id[name].policy: self.by_id[name] for name in sorted(periods, key=periods.__getitem__)}
 
     def expired(self, now: float) -> Iterable[str]:
         return [directive.id for directive in self.by_id.values() if directive.expires_at <= now]
