@@ -127,7 +127,7 @@ def test_in_two_tabs_from_an_alerts_link_to_its_report_and_out_again(site, oidc)
         expect(older.get_by_role("link", name="Audit")).to_have_count(0)
         settled(older).get_by_label("Note").fill("on it")
         site.now += 60
-        older.evaluate("panels.load(document.querySelector('.headline').closest('[data-panel]'))")
+        older.evaluate("panels.reloadAll()")
         older.get_by_role("button", name="Acknowledge").click()
         expect(older.locator(".headline q")).to_have_text("on it")
         older.get_by_role("button", name="Undo acknowledgement").click()

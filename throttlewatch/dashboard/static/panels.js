@@ -98,7 +98,7 @@ const panels = (() => {
     if (status.textContent !== notice) status.textContent = notice;
   }
 
-  const reloadAll = () => all().forEach((panel) => load(panel));
+  const reloadAll = () => Promise.all(all().map((panel) => load(panel)));
   setInterval(refreshWhatIsDue, 500);
   reloadAll();
   return { abort, all, problemOf, reloadAll, send, withParameters };
