@@ -107,7 +107,7 @@ def test_four_workers_go_from_log_only_to_lockdown_with_exact_counts(serve, tmp_
             logged(server, "reloaded", 4 * number)
 
         logged(server, ready, 4)
-        edit(policies.read_text() + "trusted_proxies: [127.0.0.1]\n", 1)
+        edit(policies.read_text().replace("trusted_proxies: []", "trusted_proxies: [127.0.0.1]"), 1)
         replies = burst("192.0.2.1")
         assert {reply.status_code for reply in replies} == {200}
         edit(policies.read_text().replace("mode: log_only", "mode: enforce"), 2)
