@@ -1,13 +1,17 @@
+import asyncio
 import re
 import stat
 from urllib.parse import urlsplit
 
+import httpx
 import pytest
 from fastapi.openapi.utils import get_openapi
 from fastapi.testclient import TestClient
 
 from throttlewatch import ThrottlewatchError
+from throttlewatch.ingest import bodies
 from throttlewatch.server.app import create_app
+from throttlewatch.server.dashboard_app import MAX_PAGE_REQUESTS
 from throttlewatch.server.people.credentials import login_url
 from throttlewatch.server.people.login import FAILURES_A_MINUTE
 from throttlewatch.server.people.sessions import SESSION_LASTS
@@ -123,3 +127,19 @@ def test_pages_run_only_our_own_script_files(site):
     assert plotly.headers["Content-Encoding"] == "gzip"
     assert "immutable" in plotly.headers["Cache-Control"]
     assert "plotly.js" in plotly.text[:100]
+
+
+def test_uploads_that_stall_give_up_their_turns(site, monkeypatch):
+    monkeypatch.setattr(bodies, "_SECONDS_TO_SEND", 0.05)
+
+    async def stalled():
+        yield b"SELECT"
+        await asyncio.Event().wait()
+
+    async def ask():
+        transport, headers = httpx.ASGITransport(site.app), site.viewer.headers
+        async with httpx.AsyncClient(transport=transport, base_url="http://test", headers=headers) as client:
+            uploads = [client.post("/api/sql", content=stalled()) for _ in range(MAX_PAGE_REQUESTS)]
+            return await asyncio.wait_for(asyncio.gather(*uploads, client.get("/api/silences")), 30)
+
+    assert [answer.status_code for answer in asyncio.run(ask())] == [408] * MAX_PAGE_REQUESTS + [200]

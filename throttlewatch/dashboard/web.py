@@ -5,22 +5,21 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import msgspec
-from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from throttlewatch import ThrottlewatchError
 from throttlewatch.alerts.api import AlertApi
 from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.queries.pages import coverage
 from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS
 from throttlewatch.dashboard import assets, figures, formatting
 from throttlewatch.dashboard.view import CurrentView, View, around, between
+from throttlewatch.ingest.bodies import read_body
 from throttlewatch.overrides.api import OverrideApi
 from throttlewatch.state.database import StateDatabase
 from throttlewatch.state.people_records import Actor, Role
 
-Body = TypeVar("Body")
 Data = TypeVar("Data", bound=Callable[..., dict[str, Any]])
 _LONGEST_BODY_BYTES = 64 * 1024
 _LONGEST_JUMP_SECONDS = 31 * DAY_SECONDS
@@ -148,19 +147,3 @@ def download(content: str | bytes, filename: str, media_type: str) -> Response:
     return Response(
         content, media_type=media_type, headers={"Content-Disposition": f'attachment; filename="{filename}"'}
     )
-
-
-async def read_body(request: Request, most_bytes: int) -> bytes:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > most_bytes:
-            raise HTTPException(413, f"the body is larger than the limit of {most_bytes // 1024} KiB")
-    return bytes(body)
-
-
-def decode_body(body: bytes, kind: type[Body]) -> Body:
-    try:
-        return msgspec.json.decode(body or b"{}", type=kind)
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise ThrottlewatchError(f"the body: {error}") from None

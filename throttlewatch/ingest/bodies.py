@@ -1,17 +1,25 @@
-"""Unpacks a posted body, within limits that are checked as it grows."""
+"""Reads and unpacks a posted body, within limits that are checked as it grows."""
 
+import asyncio
 import zlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 import zstandard
-from fastapi import HTTPException
+from fastapi import HTTPException, Request
+from starlette.requests import ClientDisconnect
+
+from throttlewatch import ThrottlewatchError
+
+Body = TypeVar("Body")
 
 MAX_BODY_BYTES = 64 * 2**20
 """Both as sent and decompressed."""
 LARGE_BODY_BYTES = 8 * 2**20
 """More than the limiter ever posts."""
 MAX_LINES = 500_000
+_SECONDS_TO_SEND = 20
 _SLICE_BYTES = 512  # No more than about 17 MB comes of one slice, however it was compressed.
 
 _DECOMPRESSORS: dict[str, Callable[[], Callable[[], Any]]] = {
@@ -22,6 +30,31 @@ _DECOMPRESSORS: dict[str, Callable[[], Callable[[], Any]]] = {
 
 class Exceeds(Exception):
     """The body decompresses to more than was allowed."""
+
+
+async def read_body(request: Request, most_bytes: int) -> bytes:
+    """For anything but events. A sender that stalls must not keep its turn among the requests that are served."""
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_SECONDS_TO_SEND):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > most_bytes:
+                    raise HTTPException(413, f"the body is larger than the limit of {most_bytes // 1024:,} KiB")
+    except (ClientDisconnect, TimeoutError):
+        raise too_slow() from None
+    return bytes(body)
+
+
+def decode_body(body: bytes, kind: type[Body]) -> Body:
+    try:
+        return msgspec.json.decode(body or b"{}", type=kind)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise ThrottlewatchError(f"the body: {error}") from None
+
+
+def too_slow() -> HTTPException:
+    return HTTPException(408, "the body did not arrive in time", {"Connection": "close"})
 
 
 def too_large(what: str) -> HTTPException:

@@ -17,7 +17,7 @@ from starlette.requests import ClientDisconnect
 
 from throttlewatch.analytics.engine.store import StoreError
 from throttlewatch.analytics.writing.writer import Batch, EventWriter
-from throttlewatch.ingest.bodies import LARGE_BODY_BYTES, MAX_BODY_BYTES, Exceeds, too_large, unpack
+from throttlewatch.ingest.bodies import LARGE_BODY_BYTES, MAX_BODY_BYTES, Exceeds, too_large, too_slow, unpack
 from throttlewatch.ingest.intake_memory import IntakeMemory, Overloaded, Reservation
 
 log = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ class Intake:
                             break
                         self._memory.resize(reservation, size)
         except (ClientDisconnect, TimeoutError):
-            raise HTTPException(408, "the body did not arrive in time", {"Connection": "close"}) from None
+            raise too_slow() from None
         finally:
             reservation.upload = None
         if max(size, declared) > MAX_BODY_BYTES:

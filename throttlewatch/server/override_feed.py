@@ -12,8 +12,8 @@ import msgspec
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 
-from throttlewatch import ThrottlewatchError
 from throttlewatch.events.overrides import FEED_PATH, Feed, Report
+from throttlewatch.ingest.bodies import decode_body, read_body
 from throttlewatch.overrides import feed
 from throttlewatch.server.people.access import Access
 from throttlewatch.state import StateUnavailable
@@ -78,14 +78,7 @@ def router(state: StateDatabase, access: Access, clock: Callable[[], float]) -> 
 
     @routes.post(FEED_PATH, dependencies=[Depends(ingest)])
     async def report(request: Request) -> Response:
-        body = bytearray()
-        async for chunk in request.stream():
-            if len(body := body + chunk) > _LARGEST_REPORT_BYTES:
-                raise HTTPException(413, "the body is larger than the limit of 2 MiB")
-        try:
-            received = msgspec.json.decode(body, type=Report)
-        except (msgspec.DecodeError, UnicodeError) as error:
-            raise ThrottlewatchError(f"the body: {error}") from None
+        received = decode_body(await read_body(request, _LARGEST_REPORT_BYTES), Report)
         await source.offload(partial(feed.note_report, state, received, source.now()))
         return Response(status_code=204)
 

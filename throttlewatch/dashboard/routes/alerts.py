@@ -21,13 +21,13 @@ from throttlewatch.dashboard.web import (
     Page,
     RawBody,
     Responder,
-    decode_body,
     download,
     json_response,
     page,
     panel,
     render,
 )
+from throttlewatch.ingest.bodies import decode_body
 from throttlewatch.state.people_records import Actor
 
 State = Literal["firing", "resolved"]

@@ -12,7 +12,7 @@ from throttlewatch.analytics.engine import http_protocol as protocol
 from throttlewatch.analytics.user_sql.drivers import run_for_driver
 from throttlewatch.analytics.user_sql.guard import MAX_QUERY_BYTES, QueryBusy, QueryCancelled, QueryRefused, tables_for
 from throttlewatch.dashboard.leaving import until_caller_leaves
-from throttlewatch.dashboard.web import read_body
+from throttlewatch.ingest.bodies import read_body
 
 _MAX_BODY_BYTES = 4 * MAX_QUERY_BYTES  # A query and its parameters, as a form.
 _MAX_THREADS = 6

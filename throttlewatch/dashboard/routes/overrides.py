@@ -21,13 +21,12 @@ from throttlewatch.dashboard.web import (
     Limit,
     Page,
     Responder,
-    decode_body,
     json_response,
     panel,
-    read_body,
     render,
 )
 from throttlewatch.events.overrides import OverrideAction
+from throttlewatch.ingest.bodies import decode_body, read_body
 from throttlewatch.overrides.api import MOST_AT_ONCE, MOST_IN_FORCE, OverrideApi
 from throttlewatch.overrides.orders import Order
 from throttlewatch.overrides.suggestions import Suggestion, suggest

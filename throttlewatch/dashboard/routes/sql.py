@@ -23,7 +23,8 @@ from throttlewatch.analytics.user_sql.guard import (
 )
 from throttlewatch.dashboard.leaving import until_caller_leaves
 from throttlewatch.dashboard.view import CurrentView
-from throttlewatch.dashboard.web import CurrentStore, Viewer, download, json_response, page, panel, read_body, render
+from throttlewatch.dashboard.web import CurrentStore, Viewer, download, json_response, page, panel, render
+from throttlewatch.ingest.bodies import read_body
 
 ROWS_SHOWN, ROWS_ANSWERED, ROWS_DOWNLOADED = 1000, 10_000, 100_000
 

@@ -15,8 +15,9 @@ import msgspec
 from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.responses import RedirectResponse
 
-from throttlewatch.dashboard.web import read_body, render
+from throttlewatch.dashboard.web import render
 from throttlewatch.events import clip
+from throttlewatch.ingest.bodies import read_body
 from throttlewatch.limiter import Limiter
 from throttlewatch.limiter import Request as Attempt
 from throttlewatch.server.people.access import Access, address_of, cookie_name, cookie_of, set_cookie

@@ -6,7 +6,8 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 
 from throttlewatch.dashboard.view import CurrentView
-from throttlewatch.dashboard.web import ADMIN_ONLY, Admin, RawBody, decode_body, json_response, panel, render
+from throttlewatch.dashboard.web import ADMIN_ONLY, Admin, RawBody, json_response, panel, render
+from throttlewatch.ingest.bodies import decode_body
 from throttlewatch.server.people import credentials
 from throttlewatch.server.people.sessions import Sessions
 from throttlewatch.server.people.settings import Oidc
