@@ -157,6 +157,13 @@ def test_while_the_state_is_away_people_read_and_nothing_goes_unrecorded(site):
         browser.post("/logout"),
     ]
     assert [answer.status_code for answer in refused] == [503] * 6
+    for path, headers in (
+        ("/api/silences", {"Cookie": "throttlewatch=guess"}),
+        ("/api/silences", {"Authorization": "Bearer twt_guess"}),
+        ("/clickhouse", {"X-ClickHouse-Key": "twt_guess"}),
+    ):
+        answer = site.anonymous.get(path, headers=headers)
+        assert (answer.status_code, file.name in answer.text) == (503, False)
     assert browser.get("/api/panels/offenders").status_code == 401
     file.write_bytes(whole)
     assert named.get("/api/offenders.csv").status_code == 200

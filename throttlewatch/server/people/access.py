@@ -2,8 +2,10 @@
 
 import asyncio
 import hmac
-from collections.abc import Awaitable, Callable
+import logging
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
 from fastapi import HTTPException, Request, Response
@@ -11,8 +13,11 @@ from fastapi import HTTPException, Request, Response
 from throttlewatch.server.people.credentials import TOKEN_PREFIX
 from throttlewatch.server.people.sessions import REASON_KEPT, Grant, SessionEnded, Sessions
 from throttlewatch.server.people.tokens import same
+from throttlewatch.state import StateUnavailable
 from throttlewatch.state.people_records import Actor, AuditAction, AuditEntry, Role
 from throttlewatch.state.tables import audit
+
+log = logging.getLogger("throttlewatch")
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -44,6 +49,7 @@ class Access:
         self.sessions = sessions
         # Requests that wait for a state database which is away must take no thread from ingest.
         self._threads = ThreadPoolExecutor(8, "access")
+        self._logged_outage = ""
 
     async def offload(
         self, function: Callable[Arguments, Result], *arguments: Arguments.args, **options: Arguments.kwargs
@@ -69,7 +75,8 @@ class Access:
         """Whom a bare token stands for. Only a named one needs the state database."""
         if (actor := self.sessions.shared_actor(token, address)) or not token.startswith(TOKEN_PREFIX):
             return actor
-        named = await self.offload(self.sessions.named_token, token)
+        with self._hiding_outage():
+            named = await self.offload(self.sessions.named_token, token)
         if named and not named.works(self.sessions.now()):
             raise HTTPException(401, f"this token {'was revoked' if named.revoked_at else 'has expired'}", _CHALLENGE)
         return Actor(named.name, named.role, "token", address) if named else None
@@ -92,6 +99,20 @@ class Access:
         """What a page sends as `X-CSRF-Token` with anything but a GET."""
         return hmac.new(cookie_of(request).encode(errors="replace"), b"csrf", "sha256").hexdigest()
 
+    @contextmanager
+    def _hiding_outage(self) -> Iterator[None]:
+        """Its cause names hosts and paths, and anyone can send something that looks like a token or a cookie."""
+        try:
+            yield
+        except StateUnavailable as error:
+            if str(error) != self._logged_outage:
+                self._logged_outage = str(error)
+                log.warning("named tokens and sessions cannot be checked: %s", error)
+            raise StateUnavailable(
+                "the state database is away, so the server cannot tell who you are. Its log has the cause"
+            ) from None
+        self._logged_outage = ""
+
     async def _authenticate(self, request: Request) -> Actor | None:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer":
@@ -100,7 +121,8 @@ class Access:
             return None
         reads = request.method in ("GET", "HEAD")
         try:
-            session = await self.offload(self.sessions.find, cookie, or_as_last_seen=reads)
+            with self._hiding_outage():
+                session = await self.offload(self.sessions.find, cookie, or_as_last_seen=reads)
         except SessionEnded as reason:
             raise HTTPException(401, str(reason), _CHALLENGE) from None
         if not (reads or same(request.headers.get("x-csrf-token", ""), self.csrf_token(request))):
