@@ -1,6 +1,7 @@
 """`throttlewatch serve`"""
 
 import shlex
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 import click
@@ -12,6 +13,9 @@ if TYPE_CHECKING:
     from throttlewatch.server.people.tokens import Tokens
     from throttlewatch.server.settings import Settings
 
+_LONGEST_STOP_SECONDS = 50
+"""A statement to a ClickHouse that hangs would be awaited for minutes. Ending without it loses nothing."""
+
 
 @click.command()
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
@@ -22,7 +26,7 @@ def serve(settings: "Settings", host: str, port: int, only: tuple[str, ...]) -> 
     """Run ingest, alerts and the dashboard, until SIGINT or SIGTERM."""
     from throttlewatch.server.log_format import configure_logging, secrets_in
     from throttlewatch.server.people.tokens import load_tokens
-    from throttlewatch.server.signals import stop_on_signal
+    from throttlewatch.server.signals import exit_after, stop_on_signal
     from throttlewatch.server.wiring import listen, pipeline, url_of
     from throttlewatch.state.moving import require_moved
 
@@ -32,12 +36,13 @@ def serve(settings: "Settings", host: str, port: int, only: tuple[str, ...]) -> 
     parts = only or PARTS
     with settings.open_state() as state:
         require_moved(settings.data, state)
-    with listen(host, port) as listener, settings.open_store() as store:
+    with ExitStack() as stopped, listen(host, port) as listener, settings.open_store() as store:
         url = url_of(listener)
         with pipeline(store, settings, tokens, parts, listener):
             click.echo(_greeting(settings, url, tokens, parts), err=True)
             while not stop.wait(1):  # Python would never handle a signal that came just as an endless wait began.
                 pass
+            stopped.callback(exit_after(_LONGEST_STOP_SECONDS).cancel)
 
 
 def _greeting(settings: "Settings", url: str, tokens: "Tokens", parts: tuple[str, ...]) -> str:

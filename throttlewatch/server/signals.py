@@ -1,9 +1,13 @@
 """Stopping a command by a signal."""
 
+import logging
+import os
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+log = logging.getLogger("throttlewatch")
 
 
 def stop_on_signal(*, second_kills: bool = False) -> threading.Event:
@@ -18,6 +22,19 @@ def stop_on_signal(*, second_kills: bool = False) -> threading.Event:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, ask_to_stop)
     return stop
+
+
+def exit_after(seconds: float) -> threading.Timer:
+    """Unless it is cancelled, end the process, whatever its threads are waiting for."""
+
+    def give_up() -> None:
+        log.error("stopping took over %g s, so the work in hand is abandoned; does a database not answer?", seconds)
+        os._exit(1)
+
+    timer = threading.Timer(seconds, give_up)
+    timer.daemon = True
+    timer.start()
+    return timer
 
 
 @contextmanager
