@@ -5,7 +5,7 @@ x-throttlewatch: &throttlewatch
   build: .
   restart: unless-stopped
   init: true
-  stop_grace_period: 30s
+  stop_grace_period: 60s
   healthcheck:
     test: [CMD, python, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8429/healthz')"]
     interval: 10s
