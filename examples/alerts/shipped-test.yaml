@@ -158,3 +158,57 @@ tests:
       - {rule: password-spray}
       - {rule: login-after-attack, labels: {ip: 192.0.2.1, target: stuffed}}
       - {rule: login-after-attack, labels: {ip: "2001:db8::99", target: sprayed}}
+
+  an office stays quiet while most of its staff have yet to get in:
+    failures:
+      - {count: 20, fields: {ip: 198.51.100.1, target: "slow-{n}"}}
+    successes:
+      - {at: 10s, count: 7, fields: {ip: 198.51.100.1, target: "quick-{n}"}}
+      - {at: 3m, count: 20, fields: {ip: 198.51.100.1, target: "slow-{n}"}}
+    expect: []
+
+  during a spray, login-after-attack takes one failure on a stranger's account, but no slip with one's own name:
+    failures:
+      - {count: 100, fields: {ip: "203.0.113.{n}", target: "sprayed-{n}"}}
+      - {at: 5m, fields: {ip: 192.0.2.1, target: mraia@example.com}}
+      - {at: 5m10s, fields: {ip: 192.0.2.1, target: maria@example.com}}
+      - {at: 9m40s, fields: {ip: 192.0.2.2, target: old-name}}
+      - {at: 12m, fields: {ip: 192.0.2.3, target: stranger}}
+    successes:
+      - {at: 10m, fields: {ip: 192.0.2.1, target: maria@example.com}}
+      - {at: 10m, fields: {ip: 192.0.2.2, target: renamed}}
+      - {at: 10m, fields: {ip: 192.0.2.3, target: first-guess}}
+      - {at: 10m, fields: {ip: 203.0.113.7, target: second-guess}}
+    expect:
+      - {rule: password-spray}
+      - {rule: login-after-attack, labels: {ip: 203.0.113.7, target: second-guess}, fired_at: 10m30s}
+      - {rule: login-after-attack, labels: {ip: 192.0.2.3, target: first-guess}, fired_at: 15m30s}
+
+  at a carrier, login-after-attack spares a browser that is new there, and an account that is known there:
+    failures:
+      - {at: 3h, count: 40, fields: {ip: 192.0.2.1, target: "stuffed-{n}", user_agent: common}}
+    successes:
+      - {count: 5, fields: {ip: 192.0.2.1, target: "earlier-{n}", user_agent: common}}
+      - {fields: {ip: 192.0.2.1, target: regular, user_agent: common}}
+      - {at: 3h5m, fields: {ip: 192.0.2.1, target: regular, user_agent: common}}
+      - {at: 3h5m, fields: {ip: 192.0.2.1, target: subscriber, user_agent: rare}}
+      - {at: 3h5m, fields: {ip: 192.0.2.1, target: victim, user_agent: common}}
+    until: 4h
+    expect:
+      - {rule: credential-stuffing}
+      - {rule: login-after-attack, labels: {ip: 192.0.2.1, target: victim}}
+
+  a client that keeps being refused has its takeovers named, but only if it fails on many accounts:
+    refusals:
+      - {count: 101, every: 100ms, fields: {ip: "2001:db8::1", client: network}}
+      - {count: 101, every: 100ms, fields: {ip: 192.0.2.1, client: office}}
+    failures:
+      - {at: 1m, count: 40, fields: {ip: "2001:db8::{n}", client: network, target: "sprayed-{n}"}}
+      - {at: 1m, count: 10, fields: {ip: 192.0.2.1, client: office, target: "clerk-{n}"}}
+    successes:
+      - {at: 5m, fields: {ip: "2001:db8::99", client: network, target: victim}}
+      - {at: 5m, fields: {ip: 192.0.2.1, client: office, target: manager}}
+    expect:
+      - {rule: client-throttles, labels: {client: network}}
+      - {rule: client-throttles, labels: {client: office}}
+      - {rule: login-after-attack, labels: {ip: "2001:db8::99", target: victim}, fired_at: 5m30s}

@@ -37,6 +37,7 @@ def test_a_spray_and_its_success_are_paged_with_where_they_come_from(watch, tmp_
     assert "From: NO (299); AS64496 Example %3CHosting%3E (299)\n" in text
     assert taken["commonLabels"].items() >= {"target": "user7", "ip": "203.0.113.7", "severity": "critical"}.items()
     assert "Secure this account" in taken["commonAnnotations"]["text"]
+    assert "Refused" not in taken["commonAnnotations"]["text"]
     charts = {alert.rule: watch.alert_api.chart(alert) for alert in watch.alert_api.firing()}
     assert (max(charts["password-spray"].values), set(charts["password-spray"].thresholds)) == (299, {30})
     assert max(charts["login-after-attack"].values) == 2
@@ -136,7 +137,7 @@ def test_forgiving_agrees_with_a_naive_model_live_and_in_a_backtest(watch, disti
         failed = [target for time, target, success in own if not success and now - window < time + grace <= now]
         logins = [target for time, target, success in own if success and now - window - grace < time]
         size = len if distinct == "null" else lambda targets: len(set(targets))
-        return size([target for target in failed if target not in known]) > max(above, size(logins))
+        return size([target for target in failed if target not in known]) > max(above, 3 * size(logins))
 
     moments = [(ip, now) for ip in {row[1] for row in rows} for now in range(0, 900, 10)]
     expected = {moment for moment in moments if breached(*moment)}

@@ -55,8 +55,7 @@ class Scanner:
         if isinstance(rule, SurgeRule):
             return list(self._surge(rule, start, end))
         if isinstance(rule, TakeoverRule):
-            attacks = [episode for _, episodes in self.needed(rule) for episode in episodes]
-            raised = self.episodes.get(rule.name, ())
+            attacks, raised = self.needed(rule), self.episodes.get(rule.name, ())
             return list(takeovers(self.store, rule, self.selection(rule), attacks, raised, start, end + 1))
         return list(self._count(rule, start, end) if isinstance(rule, CountRule) else self._sql(rule, start, end))
 

@@ -6,14 +6,18 @@ An IPv6 network of size /64 is one address here, since whoever has one of its ad
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
+from throttlewatch.alerts.evaluation.address_attempts import Address
 from throttlewatch.alerts.evaluation.episodes import Breach
-from throttlewatch.alerts.rules.kinds import GRACE_MS, TakeoverRule
+from throttlewatch.alerts.rules.kinds import GRACE_MS, TakeoverRule, WindowRule
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.alerting.logins import (
     KNOWN_FOR_MS,
+    Attempt,
+    attempts_of,
+    good_hours,
     logins_amid_failures,
-    track_records,
     unfamiliar_logins,
 )
 from throttlewatch.analytics.queries.alerting.selection import Group, Selection, ip_prefix
@@ -21,7 +25,18 @@ from throttlewatch.analytics.queries.alerting.window_count import WindowCount
 from throttlewatch.state.records import Episode, Labels
 from throttlewatch.times import HOUR_MS
 
-_Login = dict[str, str]
+_LOOKS_PER_WINDOW = 12
+_ABOVE_AFTER_REFUSALS = 10  # An alert on refusals alone does not show guessing, so the address has to.
+
+_Attacks = Sequence[tuple[WindowRule, Sequence[Episode]]]
+
+
+class _Suspect(NamedTuple):
+    login: Attempt
+    ip: str
+    address: Group
+    attack_fired_at: int
+    above: int
 
 
 def attempts_by_address(origins: Sequence[str]) -> Selection:
@@ -43,75 +58,73 @@ def takeovers(
     store: EventStore,
     rule: TakeoverRule,
     logins: Selection,
-    attacks: Sequence[Episode],
+    attacks: _Attacks,
     raised: Sequence[Episode],
     start: int,
     end: int,
 ) -> Iterator[Breach]:
     """A breach for each of the `logins` that is known by some time in `[start, end)` to be an attacker's.
 
-    Where an attacker shares an address, as at a mobile carrier, the others are told apart by their user agents: theirs
-    logged in from there more often than they failed, until a window before. Logins that have `raised` an alert are
-    not looked into again.
+    The first guess can be the right one, so a login is looked at after the grace, and again and again for a window.
+    Logins that have `raised` an alert are not looked into again.
     """
     known = {one.labels for one in raised if one.breached_until_ms > start and one.fired_at_ms < end}
     if not (suspects := list(_suspects(store, rule, logins, attacks, known, start - rule.window - GRACE_MS, end))):
         return
-    callers, times = {(login["ip"], login["user_agent"]) for _, login, _ in suspects}, [one[0] for one in suspects]
-    records = track_records(store, logins.origins, callers, min(times) - KNOWN_FOR_MS - HOUR_MS, max(times))
-    for time, login, breach in suspects:
-        hours = records.get((login["ip"], login["user_agent"]), ())
-        if sum(balance for hour_end, balance in hours if time - KNOWN_FOR_MS < hour_end <= time - rule.window) <= 0:
-            yield breach
+    first, last = min(one.login.time for one in suspects), max(one.login.time for one in suspects)
+    everyone, groups = attempts_by_address(logins.origins), list({one.address for one in suspects})
+    attempts = attempts_of(store, everyone, groups, first - rule.window, min(last + rule.window + GRACE_MS + 1, end))
+    addresses = {group: Address(attempts.get(group, ()), rule.window) for group in groups}
+    waits = [GRACE_MS + rule.window * look // _LOOKS_PER_WINDOW for look in range(_LOOKS_PER_WINDOW + 1)]
+    suspicious = {}
+    for one in suspects:
+        looks = (one.login.time + wait for wait in waits if one.login.time + wait < end)
+        if moments := addresses[one.address].suspicious(one.login, looks, one.above):
+            suspicious[one] = moments
+    if not suspicious:
+        return
+    history = good_hours(store, logins.origins, {one.ip for one in suspicious}, first - KNOWN_FOR_MS - HOUR_MS, last)
+    for (login, ip, group, attack_fired_at, _), moments in suspicious.items():
+        address = addresses[group]
+        if (proven_at := address.proven_at(login, moments, history.get(ip, ()))) is not None:
+            fires_at = max(attack_fired_at, proven_at)
+            failed = max(address.everyone.failed.at(moment) for moment in (proven_at, fires_at))
+            yield Breach(_labels(ip, login.account), fires_at, login.time + waits[-1] + 1, fires_at, failed)
 
 
 def _suspects(
     store: EventStore,
     rule: TakeoverRule,
     logins: Selection,
-    attacks: Sequence[Episode],
+    attacks: _Attacks,
     known: Collection[Labels],
     start: int,
     end: int,
-) -> Iterator[tuple[int, _Login, Breach]]:
-    """The logins of `[start, end)` that fall under an attack, from an address that is failing on several accounts.
-
-    Either may begin up to a window after the login, since the first guess can be the right one. People who mistyped
-    together are given the grace to log in: after it, the address must still have as many failed accounts as logins.
-    """
-    by_labels: dict[Labels, list[tuple[int, int]]] = defaultdict(list)
-    for attack in attacks:
-        if attack.fired_at_ms < end and attack.resolves_at_ms > start:
-            by_labels[attack.labels].append((attack.fired_at_ms, attack.resolves_at_ms))
+) -> Iterator[_Suspect]:
+    """The unfamiliar logins of `[start, end)` that fall under an attack, or at most a window before one."""
+    by_labels: dict[Labels, list[tuple[int, int, int]]] = defaultdict(list)
+    for other, episodes in attacks:
+        above = max(rule.above, _ABOVE_AFTER_REFUSALS) if other.of == ["refusals"] else rule.above
+        for attack in episodes:
+            if attack.fired_at_ms < end and attack.resolves_at_ms > start:
+                by_labels[attack.labels].append((attack.fired_at_ms, attack.resolves_at_ms, above))
+    if not by_labels:
+        return
     everyone = attempts_by_address(logins.origins)
-    found = logins_amid_failures(store, everyone, rule.above, rule.window, start - 1, end) if by_labels else []
+    lowest = min(above for periods in by_labels.values() for *_, above in periods)
+    found = logins_amid_failures(store, everyone, lowest, rule.window, start - 1, end)
     if not (addresses := [address for address, pairs in found if any(_labels(*pair) not in known for pair in pairs)]):
         return
-    failing: dict[Group, list[tuple[int, int, int]]] = defaultdict(list)
-    count = failed_accounts(rule, logins.origins, addresses)
-    for address, first, last, peak in count.above(store, rule.above, start - 1, end):
-        failing[address].append((first, last, peak))
-    if not failing:
-        return
-    unforgiven: dict[Group, list[tuple[int, int]]] = defaultdict(list)
-    count = replace(count, groups=list(failing), may_equal_logins=True)
-    for address, first, last, _ in count.above(store, 0, start - 1, end):
-        unforgiven[address].append((first, last))
     label_names = {tuple(name for name, _ in labels) for labels in by_labels}
     fields = sorted({"ip", "ip_prefix", "target", "user_agent"}.union(*label_names))
     by_address = replace(logins, group_by=everyone.group_by)
-    for time, login in unfamiliar_logins(store, by_address, list(failing), fields, start, end):
+    for time, login in unfamiliar_logins(store, by_address, addresses, fields, start, end):
         latest = time + rule.window
         own = (by_labels.get(tuple((name, login[name]) for name in names), ()) for names in label_names)
-        fired = [first for periods in own for first, last in periods if first <= latest and last > time]
-        failed = [
-            (first, peak) for first, last, peak in failing[login["ip_prefix"],] if first <= latest and last >= time
-        ]
-        moments = (max(time, first) + GRACE_MS for first, _ in failed)
-        proven = [at for at in moments if any(first <= at < last for first, last in unforgiven[login["ip_prefix"],])]
-        if fired and proven and (labels := _labels(login["ip"], login["target"])) not in known:
-            fires_at, peak = max(min(fired), proven[0]), max(peak for _, peak in failed)
-            yield time, login, Breach(labels, fires_at, latest + GRACE_MS + 1, fires_at, peak)
+        fired = {(first, above) for periods in own for first, last, above in periods if first <= latest and last > time}
+        if _labels(login["ip"], login["target"]) not in known:
+            attempt = Attempt(time, True, False, login["target"], login["user_agent"])
+            yield from (_Suspect(attempt, login["ip"], (login["ip_prefix"],), *one) for one in sorted(fired))
 
 
 def _labels(ip: str, target: str) -> Labels:

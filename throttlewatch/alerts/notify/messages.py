@@ -19,7 +19,7 @@ from throttlewatch.times import iso, to_milliseconds
 LISTED_IN_TEXT = 10
 _TOP_NAMES = {"client": "clients", "ip": "addresses", "endpoint": "endpoints", "target": "accounts"}
 _CALLER_PAGES = {"client": "offender", "ip": "offender", "target": "events"}
-_REFUSERS = ("service", "policy")
+_COUNTERS = ("service", "policy")
 _TIME = "%Y-%m-%d %H:%M:%S UTC"
 _MARGIN = timedelta(minutes=15)
 _NOT_ENDED = "0001-01-01T00:00:00Z"
@@ -109,11 +109,11 @@ def _locations(alert: Alert) -> str:
     return "; ".join(", ".join(f"{escape_markup(value, 60)} ({count:,})" for value, count in top) for top in tops)
 
 
-def _refusers(alert: Alert) -> str:
+def _counters(alert: Alert) -> str:
     """The services and policies behind an alert whose labels do not say."""
     return "; ".join(
         f"{field} {', '.join(escape_markup(value, 60) for value, _ in alert.top[field])}"
-        for field in _REFUSERS
+        for field in _COUNTERS
         if alert.top.get(field) and field not in alert.labels
     )
 
@@ -136,7 +136,7 @@ def text(notice: Notice, public_url: str) -> str:
         f"Runbook: {worst.runbook}" if worst.runbook else "",
         *(f"Top {name}: {values}" for name, values in _tops(worst).items()),
         f"From: {locations}" if (locations := _locations(worst)) else "",
-        f"Refused by: {refusers}" if (refusers := _refusers(worst)) else "",
+        f"Counted by: {counters}" if (counters := _counters(worst)) else "",
         f"Dashboard: {moment_link(worst, public_url)}",
         *(f"Also {subject(alert)}: {alert.summary}. {_blocks(alert)}".rstrip() for alert in others),
     ]

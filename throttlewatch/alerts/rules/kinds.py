@@ -286,7 +286,7 @@ class SurgeRule(_WindowRule):
 
 
 class TakeoverRule(_Rule):
-    """During an alert of a rule in `after`, an address that fails on several accounts logs in to one."""
+    """During an alert of a rule in `after`, an address that fails on other accounts logs in to one."""
 
     group_by: ClassVar[list[str]] = ["ip", "target"]
     of: ClassVar[list[Literal["successes"]]] = ["successes"]
@@ -297,7 +297,7 @@ class TakeoverRule(_Rule):
     action: AddressAction = None
     where: EventFilter = {}
     exclude: EventFilter = {}
-    above: WholeNumber = 1
+    above: WholeNumber = 0
     window: Annotated[Duration, Field(ge=SECOND_MS)]
 
     @property
@@ -318,7 +318,7 @@ class TakeoverRule(_Rule):
 
     @property
     def condition(self) -> str:
-        login = f"an address logs in that fails on {self.above + 1:,} or more accounts"
+        login = f"an address logs in that fails on {self.above + 1:,} or more other accounts"
         return f"during {' or '.join(self.after)}, {login}{_and_then(self.action)}"
 
     def summarize(self, value: float) -> str:

@@ -63,7 +63,7 @@ rules:
   login-after-attack:
     kind: takeover
     description: An address that takes part in an attack has logged in, so it probably has this account's password.
-    after: [credential-stuffing, password-spray]
+    after: [credential-stuffing, password-spray, client-throttles]  # The last can stand in for a spray.
     window: 1h
     severity: critical
 

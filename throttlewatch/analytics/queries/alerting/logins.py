@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.alerting.selection import Group, Selection, during_ms, grouped, of_origin, text
@@ -12,7 +13,27 @@ KNOWN_FOR_MS = 7 * 86_400_000
 PAIR = "sipHash64(ip, target)"
 """An address and an account. `attempts` stores it as `pair_hash`, a week of which is quick to read."""
 
+FAILURES_PER_LOGIN = 3
+"""Guessing fails more often than this. People do not, even when a crowd mistypes and is slow to try again."""
+
 _HALVES = 5  # Enough for a live evaluation.
+
+
+class Attempt(NamedTuple):
+    """`is_known` says that the account had logged in from the address lately."""
+
+    time: int
+    succeeded: bool
+    is_known: bool
+    account: str
+    user_agent: str
+
+
+class GoodHour(NamedTuple):
+    """An hour in which an address logged in more often than it failed, with the logins of each user agent."""
+
+    end: int
+    logins: dict[str, int]
 
 
 def logins_of(rows: str, origins: Sequence[str], start: int, end: int) -> str:
@@ -23,24 +44,40 @@ def logins_of(rows: str, origins: Sequence[str], start: int, end: int) -> str:
             AND pair_hash IN (SELECT pair FROM {rows}))"""
 
 
+def _with_familiarity(selection: Selection, groups: Sequence[Group], columns: str, start: int, end: int) -> str:
+    """A subquery of these groups' rows, with whether each account `is_known` at its address."""
+    rows = selection.rows(f"{PAIR} AS pair, {columns}", start, end, selection.among(groups))
+    return f"""(
+        SELECT events.*, earlier.logged_in_at >= time - {KNOWN_FOR_MS} AS is_known FROM {rows} AS events
+        ASOF LEFT JOIN {logins_of(rows, selection.origins, start - KNOWN_FOR_MS, end)} AS earlier
+            ON events.pair = earlier.pair AND events.time > earlier.logged_in_at)"""
+
+
 def unfamiliar_logins(
     store: EventStore, selection: Selection, groups: Sequence[Group], fields: Sequence[str], start: int, end: int
 ) -> list[tuple[int, dict[str, str]]]:
     """The time and the `fields` of each login in these groups whose account was not known at its address."""
-    cells = f"{PAIR} AS pair, [{', '.join(map(text, fields))}] AS cells"
-    rows = replace(selection, of=["successes"]).rows(cells, start, end, selection.among(groups))
-    sql = f"""
-        SELECT DISTINCT events.owner, time, cells FROM {rows} AS events
-        ASOF LEFT JOIN {logins_of(rows, selection.origins, start - KNOWN_FOR_MS, end)} AS earlier
-            ON events.pair = earlier.pair AND events.time > earlier.logged_in_at
-        WHERE earlier.logged_in_at < time - {KNOWN_FOR_MS}"""
+    cells = f"[{', '.join(map(text, fields))}] AS cells"
+    rows = _with_familiarity(replace(selection, of=["successes"]), groups, cells, start, end)
+    sql = f"SELECT DISTINCT owner, time, cells FROM {rows} WHERE NOT is_known"
     return [(time, dict(zip(fields, values, strict=True))) for _, time, values in grouped(store, sql)]
+
+
+def attempts_of(
+    store: EventStore, selection: Selection, groups: Sequence[Group], start: int, end: int
+) -> dict[Group, list[Attempt]]:
+    """Each group's attempts, in order."""
+    rows = _with_familiarity(selection, groups, "refunded, target, user_agent", start, end)
+    sql = f"""
+        SELECT owner, arraySort(groupArray((time, refunded, is_known, target, user_agent))) FROM {rows}
+        GROUP BY owner"""
+    return {group: list(map(Attempt._make, own)) for group, own in grouped(store, sql)}
 
 
 def logins_amid_failures(
     store: EventStore, selection: Selection, above: int, window: int, start: int, end: int
 ) -> list[tuple[Group, list[tuple[str, str]]]]:
-    """The groups that may, in a `window` that ends in the range, fail on more accounts than `above` and than log in.
+    """The groups that may, in a `window` that ends in the range, be guessing at more accounts than `above`.
 
     Each comes with the `(ip, target)` of its logins in the range, and has at least one.
     """
@@ -52,20 +89,22 @@ def logins_amid_failures(
     rows = replace(selection, of=["failures", "successes"]).rows("ip, target, refunded", start - window, end)
     sql = f"""
         SELECT owner, groupUniqArrayIf((ip, target), refunded AND time >= {start}) AS pairs FROM {rows}
-        GROUP BY owner HAVING notEmpty(pairs) AND uniqExactIf(target, NOT refunded) > greatest({above}, {fewest})"""
+        GROUP BY owner HAVING notEmpty(pairs) AND min(target) != max(target)
+            AND uniqExactIf(target, NOT refunded) > greatest({above}, {FAILURES_PER_LOGIN} * ({fewest} - 1))"""
     return grouped(store, sql)
 
 
-def track_records(
-    store: EventStore, origins: Sequence[str], callers: Collection[Group], start: int, end: int
-) -> dict[Group, list[tuple[int, int]]]:
-    """For each `(ip, user_agent)`, the end of each hour in which it tried, and its logins less its failures then."""
-    addresses = list({ip for ip, _ in callers})
-    selection = Selection(origins, True, ["ip", "user_agent"], {"ip": addresses}, of=["failures", "successes"])
+def good_hours(
+    store: EventStore, origins: Sequence[str], addresses: Collection[str], start: int, end: int
+) -> dict[str, list[GoodHour]]:
+    """By `ip`. The first hour is cut off at `start`."""
+    selection = Selection(origins, True, ["ip"], {"ip": list(addresses)}, of=["failures", "successes"])
     sql = f"""
-        SELECT owner, groupArray((hour_end, balance))
+        SELECT owner, groupArray((hour_end, logins))
         FROM (
-            SELECT owner, (intDiv(time, 3600000) + 1) * 3600000 AS hour_end, sum(if(refunded, 1, -1)) AS balance
-            FROM {selection.rows("refunded", start, end, selection.among(callers))} GROUP BY owner, hour_end)
+            SELECT owner, (intDiv(time, 3600000) + 1) * 3600000 AS hour_end,
+                sumMapIf(map(user_agent, 1), refunded) AS logins
+            FROM {selection.rows("refunded, user_agent", start, end)}
+            GROUP BY owner, hour_end HAVING 2 * countIf(refunded) > count())
         GROUP BY owner"""
-    return dict(grouped(store, sql))
+    return {ip: list(map(GoodHour._make, hours)) for (ip,), hours in grouped(store, sql)}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.queries.alerting.logins import KNOWN_FOR_MS, PAIR, logins_of
+from throttlewatch.analytics.queries.alerting.logins import FAILURES_PER_LOGIN, KNOWN_FOR_MS, PAIR, logins_of
 from throttlewatch.analytics.queries.alerting.selection import Group, Selection, grouped, key_of, periods, text
 
 Series = dict[Group, list[int]]
@@ -39,15 +39,14 @@ class WindowCount:
     inhibitions: Sequence[Inhibition] = ()
     forgive: bool = False
     grace: int = 0
-    may_equal_logins: bool = False
     already_above: Sequence[Group] | None = None
     groups: Sequence[Group] | None = None  # The only ones to look at.
 
     def above(self, store: EventStore, threshold: int, start: int, end: int) -> list[tuple[Group, int, int, int]]:
         """`(group, since, until, peak)` for each period of `[start, end)` in which the count is above `threshold`.
 
-        With `forgive`, a count is taken as 0 unless it is also above the same count of the group's successes, or
-        with `may_equal_logins`, no lower.
+        With `forgive`, a count is taken as 0 unless it is also above `FAILURES_PER_LOGIN` times the same count of
+        the group's successes.
         """
         if not (count := self._narrowed(store, threshold, start, end)):
             return []
@@ -142,7 +141,7 @@ class WindowCount:
         of_logins = self._moments(logins._stays(start, end), end - start)
         return f"""
             SELECT owner, arrayMap(move -> intDiv(move, 2), moves) AS edges, arrayMap(
-                (own, logins) -> if(own {">=" if self.may_equal_logins else ">"} logins, own, 0),
+                (own, logins) -> if(own > {FAILURES_PER_LOGIN} * logins, own, 0),
                 arrayCumSum(arrayMap(move -> [-1, 0, 0, 1][move % 4 + 1], moves)),
                 arrayCumSum(arrayMap(move -> [0, 1, -1, 0][move % 4 + 1], moves))) AS levels
             FROM (
