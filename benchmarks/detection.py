@@ -73,7 +73,7 @@ def report(judged: list[tuple[Case, list[Episode]]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.detection", description=__doc__)
-    parser.add_argument("--seed", type=int, default=2)
+    parser.add_argument("--seed", type=int, default=3)
     parser.add_argument("--services", type=int, default=8, help="at most 32")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as data, EventStore(Path(data)) as store:
