@@ -119,5 +119,5 @@ def test_long_ranges_read_the_rollups(store, monkeypatch, filters):
     assert len(asked) > 10
     for sql, parameters, options in asked:
         plan = "\n".join(line for (line,) in store.query(f"EXPLAIN {sql}", parameters, options))
-        wanted = sql.count("WHERE (toStartOf") + sql.count("WHERE toYYYYMM")
+        wanted = sum(map(sql.count, ("WHERE (toStartOf", "WHERE toStartOf", "WHERE toYYYYMM")))
         assert plan.count("ReadFromMergeTree (by_") >= wanted > 0, sql
