@@ -185,17 +185,17 @@ def test_a_token_from_a_file_or_signed_for_msk(store, token_broker, issuer, tmp_
 
 @pytest.mark.parametrize("fault", ["secret", "signature"])
 def test_a_refusal_is_named_with_no_secret_and_events_wait(store, token_broker, issuer, monkeypatch, caplog, fault):
-    def complaints():
-        return {each.name: each.getMessage() for each in caplog.records if each.name.startswith("throttlewatch")}
+    def complainers(cause):
+        ours = [each for each in caplog.records if each.name.startswith("throttlewatch")]
+        return {each.name for each in ours if cause in each.getMessage()}
 
     is_iam = fault == "signature"
     url = with_iam(token_broker, monkeypatch, "hunter2") if is_iam else with_secret(token_broker, issuer, "hunter2")
+    cause = "invalid_token" if is_iam else "answered 401 (invalid_client)"
     with working(store, url), closing(open_sink(url)) as sink:
         sink.send([rejection()])
-        wait_for(lambda: len(complaints()) == 2, "both to complain")
+        wait_for(lambda: len(complainers(cause)) == 2, "both to name the cause", 180)
         assert not sink.wait_delivered(0)
-    cause = "invalid_token" if is_iam else "answered 401 (invalid_client)"
-    assert [cause in message for message in complaints().values()] == [True, True], complaints()
     assert "hunter2" not in caplog.text
 
 

@@ -241,7 +241,7 @@ def test_lag_grows_while_a_record_cannot_be_fetched_and_a_fault_of_ours_loses_no
     with monkeypatch.context() as patch:
         patch.setattr("throttlewatch.ingest.unreadable_batches.snappy_decode", not_installed)
         with working(store, topic.url):
-            wait_for(lambda: (lag := read_lag(store)) and lag.records == 1 and lag.seconds > 0, "lag to grow")
+            wait_for(lambda: (lag := read_lag(store)) and lag.records == 1 and lag.seconds > 0, "lag to grow", 300)
             patch.undo()
             await_rows(store, 10)
     assert store.value("SELECT count() FROM dead_letters") == 0

@@ -29,7 +29,11 @@ UWSGI = (
 def uwsgi():
     """It must be built for this Python, so it is looked for beside it."""
     path = Path(sys.executable).with_name("uwsgi")
-    return path if path.exists() else unavailable("needs uWSGI: pip install uwsgi")
+    try:
+        subprocess.run([path, "--version"], check=True, capture_output=True)
+    except FileNotFoundError:
+        unavailable("needs uWSGI: pip install uwsgi")
+    return path
 
 
 class Server(Process):
