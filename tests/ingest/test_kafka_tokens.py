@@ -5,6 +5,7 @@ import hashlib
 import hmac
 import json
 import os
+import re
 import secrets
 import threading
 import time
@@ -187,14 +188,15 @@ def test_a_token_from_a_file_or_signed_for_msk(store, token_broker, issuer, tmp_
 def test_a_refusal_is_named_with_no_secret_and_events_wait(store, token_broker, issuer, monkeypatch, caplog, fault):
     def complainers(cause):
         ours = [each for each in caplog.records if each.name.startswith("throttlewatch")]
-        return {each.name for each in ours if cause in each.getMessage()}
+        return {each.name for each in ours if re.search(cause, each.getMessage())}
 
     is_iam = fault == "signature"
     url = with_iam(token_broker, monkeypatch, "hunter2") if is_iam else with_secret(token_broker, issuer, "hunter2")
-    cause = "invalid_token" if is_iam else "answered 401 (invalid_client)"
+    # A broker that refuses a token often hangs up before its reason arrives.
+    cause = "invalid_token|check the TLS options and the token" if is_iam else r"answered 401 \(invalid_client\)"
     with working(store, url), closing(open_sink(url)) as sink:
         sink.send([rejection()])
-        wait_for(lambda: len(complainers(cause)) == 2, "both to name the cause", 180)
+        wait_for(lambda: len(complainers(cause)) == 2, "both to name the cause")
         assert not sink.wait_delivered(0)
     assert "hunter2" not in caplog.text
 

@@ -117,9 +117,8 @@ class KafkaUrl:
                 self.tokens.renew_soon()
             if isinstance(error, KafkaTimeoutError) and reasons:
                 text = "; ".join(reasons).replace("KafkaConnectionError: ", "")
-                text = text.replace(
-                    "socket disconnected", "the broker hung up: check the TLS options, user and password"
-                )
+                suspects = "options and the token" if self.tokens else "options, user and password"
+                text = text.replace("socket disconnected", f"the broker hung up: check the TLS {suspects}")
                 raise KafkaConnectionError(text) from None
             raise
         return client, networks[0].cluster
