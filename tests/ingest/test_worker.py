@@ -240,8 +240,9 @@ def test_lag_grows_while_a_record_cannot_be_fetched_and_a_fault_of_ours_loses_no
         producer.send(topic.name, records(1)[0]).get(30)
     with monkeypatch.context() as patch:
         patch.setattr("throttlewatch.ingest.unreadable_batches.snappy_decode", not_installed)
+        patch.setattr("throttlewatch.ingest.worker._POLL_SECONDS", 2)  # Long enough to join and to fetch in one.
         with working(store, topic.url):
-            wait_for(lambda: (lag := read_lag(store)) and lag.records == 1 and lag.seconds > 0, "lag to grow", 300)
+            wait_for(lambda: (lag := read_lag(store)) and lag.records == 1 and lag.seconds > 0, "lag to grow", 120)
             patch.undo()
             await_rows(store, 10)
     assert store.value("SELECT count() FROM dead_letters") == 0

@@ -99,7 +99,9 @@ class GroupMember(ConsumerRebalanceListener):  # type: ignore[misc]
         self.stored, self._assigned = {}, []
 
     def on_partitions_assigned(self, assigned: Iterable[TopicPartition]) -> None:
+        """Nothing is fetched before the offsets are checked, so that a fetch that fails still leaves lag to report."""
         self._assigned = list(assigned)
+        self._consumer.pause(*self._assigned)
 
     def poll(self, seconds: float) -> dict[TopicPartition, list[Any]]:
         """A few megabytes of records, whether each holds one event or thousands."""
@@ -180,6 +182,7 @@ class GroupMember(ConsumerRebalanceListener):  # type: ignore[misc]
             self.stored[partition] = offset if starts[partition] <= offset <= ends[partition] else starts[partition]
             self._consumer.seek(partition, self.stored[partition])
         self.commit()
+        self._consumer.resume(*assigned)
         log.info(
             "reading partitions", extra={"topic": self._topic, "partitions": sorted(p.partition for p in assigned)}
         )

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 BATCH_LINES = 100_000
 _BATCH_BYTES = 32 * 2**20
+_POLL_SECONDS = 0.1
 _LINGER_SECONDS = 0.4
 _LAG_EVERY_SECONDS = 10
 _RETRY_SECONDS = 1.0
@@ -97,7 +98,7 @@ class KafkaWorker:
     def _consume(self) -> None:
         try:
             while not self.stop.is_set():
-                for partition, records in self._member.poll(0.1).items():
+                for partition, records in self._member.poll(_POLL_SECONDS).items():
                     self._reading = self._reading or _Uncommitted(self._writer.batch())
                     self._reading.add(partition, records)
                 if self._writing and self._writing[1].done():
