@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from tests.support.events import rejection
-from tests.support.services import free_port
+from tests.support.services import free_port, wait_for
 from throttlewatch import ThrottlewatchError
 from throttlewatch.analytics.engine.migrate import MIGRATIONS
 from throttlewatch.analytics.engine.store import EventStore, StoreError, StoreUnavailable
@@ -137,3 +137,12 @@ def test_a_newer_schema_is_refused(server_store):
         pytest.raises(ThrottlewatchError, match=r"9999.*upgrade"),
     ):
         older.value("SELECT 1")
+
+
+def test_the_engine_gives_back_the_threads_of_a_burst_of_queries(store):
+    def engine_threads():
+        return store.value("SELECT value FROM system.metrics WHERE metric = 'GlobalThread'")
+
+    before = engine_threads()
+    store.query("SELECT sum(number) FROM numbers_mt(10000000)", settings={"max_threads": 64, "max_block_size": 1000})
+    wait_for(lambda: engine_threads() <= before + 16, "the idle threads to end")

@@ -19,7 +19,7 @@ class StandIn(Process):
         self.url = f"http://default:{PASSWORD}@127.0.0.1:{port}"
         command = [sys.executable, "-m", __name__, directory / "engine", port]
         if config:
-            command.append(f"?config-file={config}")
+            command.append(config)
         super().__init__(command, directory / "clickhouse.log", port=port, cwd=ROOT)
 
 

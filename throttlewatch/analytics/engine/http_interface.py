@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urlsplit
 
 from clickhouse_connect.driver.binding import quote_identifier
 
@@ -22,6 +22,15 @@ _GIVES_ROWS = re.compile(rb"\s*(?:/\*.*?\*/\s*)?(?:SELECT|WITH|SHOW|DESC|EXISTS|
 _FORMAT = re.compile(rb"\sFORMAT (\w+)(?: SETTINGS [^\n]*)?\s*$")
 _ERROR = re.compile(r"Code: (\d+)\. (?:DB::\w+: )?(.*)", re.DOTALL)
 _CANNOT_WRITE, _UNKNOWN_ERROR = 75, 1002
+# ClickHouse's defaults suit a machine of its own: it would keep a thousand idle threads, each with its allocator's
+# cache and three open files, and fill its caches for days with entries for parts and queries that never come again.
+_SERVER_SETTINGS = {
+    "max_thread_pool_free_size": 8,
+    "query_condition_cache_size": 2**20,
+    "compiled_expression_cache_elements_size": 256,
+    "mark_cache_size": 256 * 2**20,
+    "index_mark_cache_size": 64 * 2**20,
+}
 
 
 @contextmanager
@@ -45,10 +54,11 @@ class HttpInterface(ThreadingHTTPServer):
     daemon_threads = False
     request_queue_size = 128
 
-    def __init__(self, path: Path, port: int = 0, password: str | None = None, engine_options: str = "") -> None:
-        self._path, self._engine_options = path, engine_options
+    def __init__(self, path: Path, port: int = 0, password: str | None = None, config_file: str = "") -> None:
+        self._path = path
+        options = _SERVER_SETTINGS | ({"config-file": config_file} if config_file else {})
         with _in_utc():
-            self._keep_open = self._connect()
+            self._keep_open = self._connect(f"?{urlencode(options, safe='/')}")
         super().__init__(("127.0.0.1", port), _Handler)
         self.password = password or secrets.token_hex(32)
         self.url = f"http://default:{self.password}@127.0.0.1:{self.server_port}"
@@ -74,10 +84,10 @@ class HttpInterface(ThreadingHTTPServer):
         self.server_close()
         self._keep_open.close()
 
-    def _connect(self) -> Any:
+    def _connect(self, options: str = "") -> Any:
         import chdb
 
-        return chdb.connect(f"{self._path}{self._engine_options}")  # type: ignore[no-untyped-call]
+        return chdb.connect(f"{self._path}{options}")  # type: ignore[no-untyped-call]
 
 
 class _Handler(BaseHTTPRequestHandler):
