@@ -17,9 +17,10 @@ def test_senders_whose_clocks_are_ahead_or_whose_lines_or_token_are_bad_are_name
     server = deployment.serve()
     for name, ahead in {"minutes": 600, "hour": 3600, "day": 25 * 3600}.items():
         time = datetime.now(UTC) + timedelta(seconds=ahead)
-        heartbeat = Heartbeat(1, name, 10**9, time, f"{name}-shop", time, host=f"{name}-host")
+        heartbeat = Heartbeat(1, name, 10**9, time, f"{name}-shop", time, 3600, host=f"{name}-host")
         events = deployment.refusals(3, ts=time, source=name, service=f"{name}-shop")
-        deployment.post(server, [*events, heartbeat]).raise_for_status()
+        for post in ([heartbeat], events):  # As a limiter does. A sender is named by its host once that is known.
+            deployment.post(server, post).raise_for_status()
         alert = deployment.await_notice("clock-skew", f"{name}-host", "NTP")
         assert alert["labels"]["service"] == f"{name}-shop"
         assert {"minutes": "10 min ahead", "hour": "1 h ahead", "day": "24 hours ahead"}[name] in str(alert)
