@@ -118,3 +118,9 @@ def test_a_secret_that_a_library_quotes_is_hidden(capsys, monkeypatch):
     logged = capsys.readouterr().err
     assert '"message": "*** *** redis://***@host ***", "count": 3' in logged
     assert "header-value" not in logged
+
+
+def test_the_log_can_name_a_kafka_url_that_holds_no_secret():
+    plain, with_password = "kafka://a:9092,b:9092/events", "kafka://ann:password@a:9092/events"
+    assert list(secrets_in(SecretStr(plain))) == []
+    assert {with_password, "password"} == set(secrets_in(SecretStr(with_password)))

@@ -8,6 +8,7 @@ import pytest
 from throttlewatch.alerts.scheduler_health import SchedulerHealth
 from throttlewatch.analytics.writing.pipeline_health import Lag
 from throttlewatch.health import diagnosis
+from throttlewatch.health.checks import Check
 from throttlewatch.health.disks import Disk
 from throttlewatch.health.status import PipelineStatus, ProcessReport
 
@@ -87,3 +88,11 @@ def test_evaluations_that_keep_raising_count_as_none(monkeypatch):
     with health.evaluating():
         pass
     assert health.faults() == []
+
+
+def test_a_check_that_hangs_names_what_it_waits_for():
+    errors = []
+    check = Check("kafka://broker:9092/events", lambda: errors.append(check.error), 10, overdue_seconds=-1)
+    check.run_once()
+    assert (errors[0].startswith("no answer in"), errors[0].endswith("from kafka://broker:9092/events")) == (True, True)
+    assert check.error == ""

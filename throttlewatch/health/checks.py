@@ -13,24 +13,24 @@ _RETRY_SECONDS = 2
 
 
 class Check:
-    """An attempt that fails, or that returns False, is repeated sooner."""
+    """An attempt that fails, or that returns False, is repeated sooner. `asked` names what it may hang on."""
 
     def __init__(
-        self, name: str, attempt: Callable[[], bool | None], every_seconds: float, overdue_seconds: float
+        self, asked: str, attempt: Callable[[], bool | None], every_seconds: float, overdue_seconds: float
     ) -> None:
         self.has_run = False
         self._attempt, self._every_seconds, self._overdue_seconds = attempt, every_seconds, overdue_seconds
-        self._error = ""
+        self._asked, self._error = asked, ""
         self._began: float | None = None
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name=f"check-{name}", daemon=True)
+        self._thread = threading.Thread(target=self._run, name=f"check {asked}", daemon=True)
 
     @property
     def error(self) -> str:
         """Why the last attempt failed, or that the present one hangs. Empty if all is well."""
         began = self._began
         if began is not None and (waited := time.monotonic() - began) > self._overdue_seconds:
-            return self._error or f"no answer in {waited:.0f} s"
+            return self._error or f"no answer in {waited:.0f} s from {self._asked}"
         return self._error
 
     def start(self, *, once: bool = False) -> None:

@@ -27,6 +27,8 @@ _RETRIED_WITHIN_SECONDS = 5
 class Prober(Protocol):
     """Sends probes into one intake."""
 
+    address: str
+    """Where it sends them, with no credentials."""
     routes: list[str]
     """Those by which its probes should arrive."""
     refusal: str
@@ -66,12 +68,12 @@ class Monitor:
         self._overdue_routes: list[str] = []
         self._since: dict[tuple[object, ...], float] = {}
 
-        def check(name: str, attempt: Callable[[], bool | None]) -> Check:
-            return Check(name, attempt, probe_seconds, self.overdue_seconds)
+        def check(asked: str, attempt: Callable[[], bool | None]) -> Check:
+            return Check(asked, attempt, probe_seconds, self.overdue_seconds)
 
-        self._probing = {intake: check(intake, prober.send) for intake, prober in probers.items()}
-        self._measuring, self._reading = check("disks", self._measure_disks), check("read", self._read)
-        self._reporting = check("report", self._report)
+        self._probing = {intake: check(prober.address, prober.send) for intake, prober in probers.items()}
+        self._measuring, self._reading = check("the disks", self._measure_disks), check("ClickHouse", self._read)
+        self._reporting = check("ClickHouse", self._report)
         # A dashboard may be reading a replica that takes no writes.
         self._reports = set(parts) != {"dashboard"}
         self._checks = [self._measuring, *self._probing.values(), *[self._reporting] * self._reports, self._reading]
@@ -90,7 +92,7 @@ class Monitor:
         self._reading.wait_stopped(deadline)
         if self._reports and self._reporting.wait_stopped(deadline) and not self._reporting.error:
             self._identity.stopped = True
-            goodbye = Check("goodbye", self._report, _STOP_SECONDS, _STOP_SECONDS)
+            goodbye = Check("ClickHouse", self._report, _STOP_SECONDS, _STOP_SECONDS)
             goodbye.start(once=True)
             goodbye.wait_stopped(time.monotonic() + _STOP_SECONDS)
 

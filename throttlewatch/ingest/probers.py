@@ -18,10 +18,10 @@ class HttpProber:
     def __init__(self, own_url: str, token: str, refused_senders: Callable[[], list[str]]) -> None:
         self._refused_senders = refused_senders
         self.routes, self.refusal = ["http"], ""
-        self._address, self._headers = urlsplit(own_url).netloc, {"Authorization": f"Bearer {token}"}
+        self.address, self._headers = urlsplit(own_url).netloc, {"Authorization": f"Bearer {token}"}
 
     def send(self) -> None:
-        with closing(http.client.HTTPConnection(self._address, timeout=_HTTP_TIMEOUT_SECONDS)) as connection:
+        with closing(http.client.HTTPConnection(self.address, timeout=_HTTP_TIMEOUT_SECONDS)) as connection:
             connection.request("POST", "/api/events", probe_line("http"), self._headers)
             response = connection.getresponse()
             answer = response.read().decode(errors="replace")
@@ -41,7 +41,7 @@ class HttpProber:
 class KafkaProber:
     def __init__(self, url: KafkaUrl, worker_error: Callable[[], str]) -> None:
         self.routes: list[str] = []
-        self.refusal = ""
+        self.address, self.refusal = str(url), ""
         self._url, self._worker_error = url, worker_error
         self._producer: Any = None
 

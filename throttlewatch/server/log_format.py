@@ -19,13 +19,15 @@ _BUILT_IN = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_mess
 _QUIET = {"kafka": "CRITICAL", "clickhouse_connect": "ERROR", "urllib3": "ERROR", "apscheduler": "ERROR"}
 _SHORTEST_SECRET = 8  # Hiding a shorter one would garble ordinary words, and so give it away.
 _URL_PASSWORD = r"(?<=://)[^\s/:@]{0,256}:([^\s/]{1,1024})(?=@)"
+_KAFKA_ADDRESS = r"kafka://[^@?]*"  # Brokers and a topic alone, which messages must be able to name.
 _SECRET_SHAPES = rf"\btw[tl]_[0-9a-f]{{48}}|{_URL_PASSWORD}"
 
 
 def secrets_in(value: object) -> Iterator[str]:
     """Every secret in the settings, and the password within each that is a URL."""
     if isinstance(value, SecretStr):
-        yield (text := value.get_secret_value())
+        if not re.fullmatch(_KAFKA_ADDRESS, text := value.get_secret_value()):
+            yield text
         for password in re.findall(_URL_PASSWORD, text):
             yield from (password, unquote(password))
     elif isinstance(value, BaseModel | dict):
