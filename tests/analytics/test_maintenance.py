@@ -8,6 +8,7 @@ from benchmarks.faults import ROLLUPS
 from tests.support.events import NOON, attempt, rejection, snapshot
 from tests.support.services import wait_for
 from throttlewatch.analytics.admin.backup import backup, restore
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.maintenance import read_retention, repair, set_retention
 from throttlewatch.analytics.writing.pipeline_health import read_health
 from throttlewatch.analytics.writing.writer import EventWriter
@@ -81,6 +82,29 @@ def test_repair_keeps_one_copy_of_each_event_and_says_what_it_removed(store):
     assert rollups_agree(store)
     assert sum(note.count for note in read_health(store, NOON).repairs) == 66
     assert repair(store) == 0
+
+
+def test_repair_removes_more_copies_than_one_statement_can_name(store):
+    events = [rejection(source="busy", seq=2**62 + n) for n in range(15_000)]
+    insert_unchecked(store, events[::2])
+    insert_unchecked(store, events)
+    insert_unchecked(store, events[::2])
+    assert repair(store) == 15_000
+    assert store.query("SELECT count(), uniqExact(seq) FROM rejections") == [(15_000, 15_000)]
+
+
+def test_repair_ends_the_failing_mutation_that_the_first_release_could_leave(tmp_path):
+    with EventStore(tmp_path) as store:
+        event = rejection()
+        for _ in range(2):
+            insert_unchecked(store, [event])
+        store.command(
+            "ALTER TABLE rejections DELETE WHERE seq IN (SELECT throwIf(notEmpty(groupUniqArray(write_by))) "
+            "FROM throttlewatch.rejections) SETTINGS allow_nondeterministic_mutations = 1, mutations_sync = 0"
+        )
+        wait_for(lambda: store.value("SELECT max(latest_fail_reason) FROM system.mutations"), "it to fail")
+        assert repair(store) == 1
+        assert store.value("SELECT count() FROM system.mutations WHERE NOT is_done") == 0
 
 
 def test_an_attempt_is_repaired_and_restored_with_its_labels(store, tmp_path):

@@ -9,7 +9,7 @@ from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.demand import summaries
 from throttlewatch.analytics.user_sql.sandbox.snapshots import remaining_snapshots
 from throttlewatch.analytics.writing.identities import string_literal
-from throttlewatch.analytics.writing.maintenance import delete_rows, mutate
+from throttlewatch.analytics.writing.maintenance import delete_rows, kill_mutations, mutate
 from throttlewatch.events import clip
 from throttlewatch.state.people_records import ERASED
 
@@ -94,7 +94,7 @@ def forget_in_copies(store: EventStore, person: Person) -> tuple[set[str], set[s
 
 def purge(store: EventStore) -> bool:
     """Remove what erasing leaves on disk: the statements, and the replaced files. False if some files remain."""
-    store.command("KILL MUTATION WHERE database = currentDatabase() AND is_done")
+    kill_mutations(store, "is_done")
     replaced = f"""
         SELECT name, table FROM system.parts WHERE database = currentDatabase() AND NOT active AND table IN {_TABLES}
     """

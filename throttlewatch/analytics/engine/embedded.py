@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from filelock import FileLock, Timeout
 
 from throttlewatch import ThrottlewatchError
+from throttlewatch.analytics.engine.rows_file import remove_rows_files
 
 if TYPE_CHECKING:
     from throttlewatch.analytics.engine.http_interface import HttpInterface
@@ -66,11 +67,12 @@ class EmbeddedEngine:
             )
 
             try:
+                remove_rows_files(self.path)
                 interface = HttpInterface(self.path)
                 undo.callback(interface.close)
                 with open(self._address, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
                     file.write(interface.url)
-            except (RuntimeError, OSError) as error:
+            except (RuntimeError, ValueError, OSError) as error:  # Which of the first two depends on chdb's version.
                 cause = str(error).partition(", Stack trace")[0]
                 raise ThrottlewatchError(f"cannot open the store in {self.path}: {cause}") from None
             undo.pop_all()

@@ -14,7 +14,7 @@ def insert_from_file(
 ) -> Iterator[str]:
     """`insert`, which ends before its FORMAT, completed so that it reads these rows.
 
-    The file is in the engine's directory, so storing needs no other disk, and the engine removes what a crash leaves.
+    The file is in the engine's directory, so storing needs no other disk.
     """
     clause = f"SETTINGS {settings_list(settings)}" if settings else ""
     (engine / "tmp").mkdir(exist_ok=True)
@@ -25,6 +25,13 @@ def insert_from_file(
             yield f"{insert} {clause} SELECT * FROM file({format_str(file.name)}, {format_name})"
         else:
             yield f"{insert} FROM INFILE {format_str(file.name)} {clause} FORMAT {format_name}"
+
+
+def remove_rows_files(engine: Path) -> None:
+    """Those that a crash left. Only for the engine's owner, before it opens the engine."""
+    for file in engine.glob("tmp/tmp*"):
+        if file.is_file():
+            file.unlink()
 
 
 def settings_list(settings: Mapping[str, object]) -> str:

@@ -5,7 +5,8 @@ and one small query says so. Only where ranges overlap are stored rows read, and
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,7 +14,9 @@ import pyarrow.compute as pc
 from throttlewatch.analytics.engine.store import EventStore
 
 _LITERAL_BYTES = 100_000  # ClickHouse reads at most 256 KiB of a statement.
+_MOST_ITEMS = 2000  # And at most 50,000 elements of syntax.
 Range = tuple[str, int, int]
+Item = TypeVar("Item")
 
 _OVERLAPS = """
 WITH {ranges}
@@ -42,7 +45,7 @@ def new_rows(store: EventStore, table: str, rows: pa.Table) -> tuple[pa.Table, f
         rows = _without_repeats(rows)
     ranges = list(zip(*(summary[name].to_pylist() for name in ("source", "seq_min", "seq_max")), strict=True))
     engine_time = 0.0
-    for group in _groups(ranges):
+    for group in statement_sized(ranges, lambda each: len(string_literal(each[0])) + 44):
         microseconds, sources, first_ms, last_ms = store.query(_OVERLAPS.format(ranges=_define(group), table=table))[0]
         engine_time = microseconds / 1e6
         if overlapping := set(sources):
@@ -80,13 +83,14 @@ def _define(ranges: list[Range]) -> str:
     )
 
 
-def _groups(ranges: list[Range]) -> Iterator[list[Range]]:
-    group: list[Range] = []
+def statement_sized(items: Iterable[Item], size_bytes: Callable[[Item], int]) -> Iterator[list[Item]]:
+    """Groups of `items`, each of which one statement can spell out."""
+    group: list[Item] = []
     size = 0
-    for each in ranges:
-        group.append(each)
-        size += len(string_literal(each[0])) + 44
-        if size > _LITERAL_BYTES:
+    for item in items:
+        group.append(item)
+        size += size_bytes(item)
+        if size > _LITERAL_BYTES or len(group) == _MOST_ITEMS:
             yield group
             group, size = [], 0
     if group:

@@ -7,10 +7,8 @@ from msgspec import Struct
 
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.identities import string_literal
-from throttlewatch.analytics.writing.maintenance import delete_rows, mutate
+from throttlewatch.analytics.writing.maintenance import delete_events, delete_rows
 from throttlewatch.events import encode_lines
-
-_SEQS_IN_A_STATEMENT = 10_000
 
 
 class Piece(Struct, frozen=True):
@@ -160,9 +158,7 @@ class LogLedger:
 
     def retract(self, retraction: Retraction) -> None:
         table = "rejections" if retraction.rejections else "snapshots"
-        for start in range(0, len(retraction.seqs), _SEQS_IN_A_STATEMENT):
-            seqs = ",".join(map(str, retraction.seqs[start : start + _SEQS_IN_A_STATEMENT]))
-            mutate(self._store, table, f"DELETE WHERE source = {string_literal(retraction.source)} AND seq IN ({seqs})")
+        delete_events(self._store, table, retraction.source, retraction.seqs)
 
     def stems(self, log: str) -> list[str]:
         rows = self._store.query("SELECT DISTINCT stem FROM log_pieces WHERE log = {log:String}", {"log": log})

@@ -1,17 +1,20 @@
 """Everything that removes rows: retention, repair and erasure. ClickHouse rebuilds the rollups with the rows."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 
-from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.writing.batch import TABLES
-from throttlewatch.analytics.writing.identities import string_literal
+from throttlewatch.analytics.writing.identities import statement_sized, string_literal
 from throttlewatch.analytics.writing.pipeline_health import HealthRecord, write_health
 
 _RACE_SECONDS = 600
 """Two copies of an event are stored only by writers that overlap, so never further apart than this."""
-_SOURCES_AT_ONCE = 25  # The longest sources, each named twice, stay under ClickHouse's 256 KiB for a statement.
+_SEQS_AT_ONCE = 4000
+_NOTHING_TO_KILL = 785
+_STUCK_REPAIRS = "NOT is_done AND position(command, 'groupUniqArray(write_by)') > 0"
+"""Under chdb-core 26.12, release 0.1.0 left mutations that fail for ever, and hold up every later one."""
 
 
 def read_retention(store: EventStore) -> dict[str, int]:
@@ -28,7 +31,16 @@ def set_retention(store: EventStore, days_by_table: Mapping[str, int]) -> None:
 
 def mutate(store: EventStore, table: str, change: str) -> None:
     """Run `ALTER TABLE table change` to its end."""
-    store.command(f"ALTER TABLE {table} {change}", None, {"mutations_sync": 2, "allow_nondeterministic_mutations": 1})
+    store.command(f"ALTER TABLE {table} {change}", None, {"mutations_sync": 2})
+
+
+def kill_mutations(store: EventStore, condition: str) -> None:
+    """End those that meet `condition`, if any do, and remove their statements from the disk."""
+    try:
+        store.command(f"KILL MUTATION WHERE database = currentDatabase() AND {condition}")
+    except StoreError as error:
+        if error.code != _NOTHING_TO_KILL:
+            raise
 
 
 def delete_rows(store: EventStore, table: str, condition: str) -> int:
@@ -40,7 +52,12 @@ def delete_rows(store: EventStore, table: str, condition: str) -> int:
 
 def delete_sources(store: EventStore, sources: Iterable[str]) -> int:
     """Delete every event of these sources, so that they can be written afresh. Returns how many there were."""
-    return sum(delete_rows(store, table, among) for among in _among(list(sources)) for table in TABLES.values())
+    conditions = list(map(_of_source, sources))
+    return sum(_delete_any_of(store, table, conditions) for table in TABLES.values())
+
+
+def delete_events(store: EventStore, table: str, source: str, seqs: Sequence[int]) -> None:
+    _delete_any_of(store, table, _of_events(source, seqs))
 
 
 def repair(store: EventStore, unless_within_seconds: float = 0) -> int:
@@ -54,25 +71,41 @@ def repair(store: EventStore, unless_within_seconds: float = 0) -> int:
     if 0 <= started.timestamp() - checked < unless_within_seconds:
         return 0
     recent = f"stored_at >= toDateTime({max(0, checked - _RACE_SECONDS)})"
+    if not store.url:
+        kill_mutations(store, _STUCK_REPAIRS)
     total = 0
     for table in TABLES.values():
-        doubled = store.query(
-            f"SELECT source FROM {table} WHERE {recent} GROUP BY source HAVING count() > groupBitmap(seq)"
-        )
-        for among in _among([source for (source,) in doubled]):
-            later_copies = f"""
-                SELECT source, seq, arrayJoin(arraySlice(arraySort(groupUniqArray(write_by)), 2))
-                FROM `{store.database}`.{table} WHERE {recent} AND {among} GROUP BY source, seq HAVING count() > 1
-            """
-            if removed := delete_rows(store, table, f"{among} AND (source, seq, write_by) IN ({later_copies})"):
-                write_health(store, [HealthRecord(started, "repair", table, removed)])
-                total += removed
+        if removed := _delete_any_of(store, table, _later_copies(store, table, recent)):
+            write_health(store, [HealthRecord(started, "repair", table, removed)])
+            total += removed
     write_health(store, [HealthRecord(started, "checked")])
     return total
 
 
-def _among(sources: list[str]) -> list[str]:
-    return [
-        f"source IN ({','.join(map(string_literal, sources[start : start + _SOURCES_AT_ONCE]))})"
-        for start in range(0, len(sources), _SOURCES_AT_ONCE)
-    ]
+def _later_copies(store: EventStore, table: str, recent: str) -> Iterator[str]:
+    """Conditions that spell the copies out, since a mutation's subquery finds no database in chdb-core 26.12."""
+    doubled = f"SELECT source FROM {table} WHERE {recent} GROUP BY source HAVING count() > groupBitmap(seq)"
+    for (source,) in store.query(doubled):
+        inserts = store.query(
+            f"""SELECT toUnixTimestamp64Micro(later), groupArray(seq) FROM (
+                SELECT seq, arrayJoin(arraySlice(arraySort(groupUniqArray(write_by)), 2)) AS later
+                FROM {table} WHERE {recent} AND {_of_source(source)} GROUP BY seq HAVING count() > 1
+            ) GROUP BY later"""
+        )
+        for write_by, seqs in inserts:
+            for events in _of_events(source, seqs):
+                yield f"{events} AND toUnixTimestamp64Micro(write_by) = {write_by}"
+
+
+def _of_source(source: str) -> str:
+    return f"source = {string_literal(source)}"
+
+
+def _of_events(source: str, seqs: Sequence[int]) -> Iterator[str]:
+    for start in range(0, len(seqs), _SEQS_AT_ONCE):
+        yield f"{_of_source(source)} AND seq IN ({','.join(map(str, seqs[start : start + _SEQS_AT_ONCE]))})"
+
+
+def _delete_any_of(store: EventStore, table: str, conditions: Iterable[str]) -> int:
+    """In as few mutations as hold the conditions, since each rewrites the parts that it touches."""
+    return sum(delete_rows(store, table, " OR ".join(some)) for some in statement_sized(conditions, len))
