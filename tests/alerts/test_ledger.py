@@ -6,8 +6,10 @@ from tests.support.alerting import at, responder
 from tests.support.commands import command
 from tests.support.postgres import on_both_databases
 from tests.support.services import ROOT
+from throttlewatch.alerts.erasure import forget_everywhere
 from throttlewatch.alerts.rules.kinds import rule_from_json
 from throttlewatch.alerts.rules.loading import load_rules
+from throttlewatch.analytics.admin.person import Name
 
 CLIENT = "client-throttles"
 PAGERDUTY = {"pager": {"apprise": "pagerduty://integration@key"}}
@@ -157,6 +159,42 @@ def test_each_new_offender_opens_a_pagerduty_incident_that_closes_with_its_last_
     assert seen[0] == seen[1] == [("trigger", second)]
     assert seen[3] == [*seen[2], ("resolve", second)] == [("trigger", second), ("resolve", first), ("resolve", second)]
     assert [entry[:2] for entry in ledger(watch, "first")] == [("firing", "delivered"), ("resolved", "skipped")]
+
+
+@on_both_databases
+def test_an_incident_closes_once_its_last_alert_is_erased(watch, chat):
+    watch.start(receivers=PAGERDUTY)
+    watch.refuse(101, client="goes-first")
+    watch.refuse(101, client="goes-last")
+    watch.run(1, beat=True)
+    seen = []
+    for minute, name in ((2, "goes-first"), (3, "goes-last")):
+        forget_everywhere(watch.store, watch.alert_api.state, Name(name))
+        watch.run(minute, beat=True)
+        seen.append([call.json["event_action"] for call in chat.calls])
+    assert seen == [["trigger"], ["trigger", "resolve"]]
+    assert chat.calls[0].json["dedup_key"] == chat.calls[1].json["dedup_key"]
+    assert b"goes-" not in chat.calls[1].body
+
+
+@pytest.mark.parametrize(
+    ("send_resolved", "answers", "minutes", "ends"),
+    [(True, [], [1], 1), (False, [], [1], 0), (True, [], [1, 70], 0), (True, [(200, {}), (503, {})], [1, 70], 1)],
+    ids=["firing", "not wanted", "end was heard", "end was on its way"],
+)
+def test_a_receiver_hears_the_end_of_an_erased_alert_once(watch, hook, send_resolved, answers, minutes, ends):
+    watch.start(receivers={"soc": {"webhook": hook.url, "send_resolved": send_resolved}})
+    hook.answers = list(answers)
+    watch.refuse(101)
+    for minute in minutes:
+        watch.run(minute, beat=True)
+    fingerprint = hook.messages(CLIENT)[0]["alerts"][0]["fingerprint"]
+    hook.calls.clear()
+    forget_everywhere(watch.store, watch.alert_api.state, Name("acme"))
+    watch.run(minutes[-1] + 1, beat=True)
+    assert clients(hook) == [("resolved", ["(erased)"])] * ends
+    assert [one["alerts"][0]["fingerprint"] for one in hook.messages(CLIENT)] == [fingerprint] * ends
+    assert not any(b"acme" in call.body for call in hook.calls)
 
 
 def test_a_test_of_pagerduty_resolves_itself(chat, tmp_path):

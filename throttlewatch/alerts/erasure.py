@@ -1,6 +1,7 @@
 """Erases a person from the events, the state, and the state's copies in ClickHouse."""
 
-from collections import Counter
+import uuid
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -8,15 +9,18 @@ from datetime import UTC, datetime
 import msgspec
 
 from throttlewatch.alerts.evaluation.progress import load_progress, save_progress
-from throttlewatch.alerts.notify.outbox import decode_notice
+from throttlewatch.alerts.notify import outbox
+from throttlewatch.alerts.notify.messages import Notice
+from throttlewatch.alerts.records import Alert, as_alert
 from throttlewatch.analytics.admin.audit_copy import copy_audit, replace_copies
 from throttlewatch.analytics.admin.forget import forget, forget_in_copies
 from throttlewatch.analytics.admin.person import Address, Person, is_named_by
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.state.database import StateDatabase, Transaction
 from throttlewatch.state.people_records import ERASED, AuditEntry
-from throttlewatch.state.records import Block
+from throttlewatch.state.records import Block, Episode, LedgerEntry
 from throttlewatch.state.tables import alerts, audit, notices, overrides, sessions, silences, tokens
+from throttlewatch.times import to_milliseconds
 
 Top = dict[str, list[tuple[str, int]]]
 
@@ -59,6 +63,7 @@ def _erase_alerts(db: Transaction, person: Person) -> set[str]:
     stored = alerts.everything(db)
     episodes = [alert.episode for alert in stored]
     erased = {episode.id for episode in episodes if _is_in(person, dict(episode.labels))}
+    _tell_receivers(db, [episode for episode in episodes if episode.id in erased])
     alerts.delete(db, erased)
     cleaned = (
         msgspec.structs.replace(one, top=_without(person, one.top), blocks=_others(person, one.blocks))
@@ -74,6 +79,43 @@ def _erase_alerts(db: Transaction, person: Person) -> set[str]:
             rule.pending = others
             save_progress(db, progress)
     return erased
+
+
+def _tell_receivers(db: Transaction, erased: list[Episode]) -> None:
+    """Queue a nameless resolved notice for each receiver that would otherwise keep one of these alerts open."""
+    now_ms, unsettled = to_milliseconds(datetime.now(UTC)), {alert.episode.id for alert in alerts.unsettled(db)}
+    ledgers = notices.ledger(db, (episode.id for episode in erased))
+    ends: dict[tuple[str, str, str], list[Alert]] = defaultdict(list)
+    for episode in erased:
+        nameless = msgspec.structs.replace(
+            episode,
+            labels=tuple((name, ERASED) for name, _ in episode.labels),
+            summary="The alert was erased, with the person whom it named",
+            top={},
+            blocks=[],
+            resolved=True,
+            resolves_at_ms=episode.resolves_at_ms if episode.resolved else now_ms,
+        )
+        for receiver, incident in _open_at(ledgers[episode.id], episode.id in unsettled).items():
+            ends[receiver, episode.rule, incident].append(as_alert(nameless))
+    for (receiver, rule, incident), ended in ends.items():
+        notice = Notice(str(uuid.uuid4()), receiver, rule, "", "resolved", ended, len(ended), incident)
+        outbox.add(db, notice, now_ms)
+
+
+def _open_at(ledger: list[LedgerEntry], is_unsettled: bool) -> dict[str, str]:
+    """The receivers that have heard of an alert and have yet to hear of its end, each with its PagerDuty incident.
+
+    An incident counts even if its notice was not seen to arrive, since closing one that never opened does no harm.
+    """
+    sent = [entry.notice for entry in ledger if not entry.held]
+    told = {one.receiver for one in sent if one.kind != "resolved" and (one.outcome == "delivered" or one.incident)}
+    latest = {one.receiver: one for one in sent if one.receiver in told}
+    return {
+        name: one.incident
+        for name, one in latest.items()
+        if (not one.outcome if one.kind == "resolved" else is_unsettled)
+    }
 
 
 def _erase_silences(db: Transaction, person: Person) -> set[str]:
@@ -134,7 +176,7 @@ def _erased_entry(person: Person, entry: AuditEntry, subjects: Collection[str]) 
 
 def _erase_notices(db: Transaction, person: Person, subjects: Collection[str]) -> None:
     for queued in notices.pending(db):
-        notice = decode_notice(notices.body(db, queued.id))
+        notice = outbox.decode_notice(notices.body(db, queued.id))
         kept = [alert for alert in notice.alerts if not _is_in(person, alert.labels)]
         notice.total -= len(notice.alerts) - len(kept)
         notice.alerts = [

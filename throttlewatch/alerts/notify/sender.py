@@ -50,9 +50,8 @@ class Sender:
                 if not (queued := notices.next_due(db, self._name, self._clock_ms())):
                     return False
                 notice, to_hold = decode_notice(notices.body(db, queued.id)), self._to_hold(db, queued)
-                closes = self._receiver.is_pagerduty and queued.kind == "resolved"
-                left = notices.left_in_incident(db, queued) if closes else 0
-            if to_hold or left:
+                is_unwanted = queued.kind == "resolved" and self._skips_end(db, queued)
+            if to_hold or is_unwanted:
                 with term.writing() as db:
                     if to_hold:
                         self._hold(db, queued, notice, to_hold)
@@ -66,6 +65,12 @@ class Sender:
         _record(self._unrecorded)
         result, self._unrecorded = self._unrecorded, None
         return result.failure is None
+
+    def _skips_end(self, db: Transaction, queued: StoredNotice) -> bool:
+        """`forget` queues resolved notices without knowing which receivers take them."""
+        if not self._receiver.send_resolved:
+            return True
+        return self._receiver.is_pagerduty and notices.left_in_incident(db, queued) > 0
 
     def _to_hold(self, db: Transaction, queued: StoredNotice) -> list[str]:
         """The alerts that have been silenced since the notice was queued, and the ends of those held before."""
