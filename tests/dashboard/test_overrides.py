@@ -137,6 +137,29 @@ def test_a_limiter_that_fetches_nothing_is_shown_with_the_line_to_add(site):
     ]
 
 
+def test_a_list_counts_every_limiter_and_names_ten_and_one_override_names_all(site):
+    api = site.app.state.override_api
+
+    def report(pids, service="shop"):
+        for pid in pids:
+            seen = Report(f"s{pid}", service, "web", pid, feed.latest_cursor(api.state), [], {})
+            feed.note_report(api.state, seen, api.now())
+
+    first = site.admin.post("/api/overrides", json=BLOCK | {"client": "first"}).json()["id"]
+    report(range(12))
+    site.admin.post("/api/overrides", json=BLOCK | {"client": "second", "service": "shop"}).raise_for_status()
+    report(range(12, 27))
+    report([99], "blog")
+    figures = {
+        row["client"]: (row["applied"], len(row["applied_by"]), row["not_yet_applied"], len(row["not_yet_applied_by"]))
+        for row in site.viewer.get("/api/overrides").json()
+    }
+    assert figures == {"first": (28, 10, 0, 0), "second": (15, 10, 12, 10)}
+    assert all(text in site.html("overrides") for text in ("15 of 27 limiters", "and 18 more", "and 2 more"))
+    assert {each["pid"] for each in site.viewer.get(f"/api/overrides/{first}").json()["applied_by"]} == {*range(27), 99}
+    assert site.viewer.get("/api/overrides/none").status_code == 404
+
+
 @pytest.mark.parametrize("path", ["/api/overrides", "/api/overrides/preview", "/panels/preview"])
 def test_a_viewer_is_refused(site, path):
     assert site.viewer.post(path, json=BLOCK | {"client": "acme"}).status_code == 403

@@ -54,7 +54,7 @@ def _create(settings: "Settings", preview: bool, **fields: Any) -> None:
             return
         [override] = api.describe(api.create([order], local_actor()))
         click.echo(override["id"])
-        if not override["applied_by"] and not override["not_yet_applied_by"]:
+        if not override["applied"] and not override["not_yet_applied"]:
             click.echo("Warning: no limiter that it concerns is fetching overrides now.", err=True)
         with suppress(StoreError):  # It is in force, whatever has become of ClickHouse.
             services = {each["service"] for each in api.not_fetching() if override["service"] in ("", each["service"])}
@@ -130,7 +130,7 @@ def list_(settings: "Settings", past: bool, form: str) -> None:
             " ".join(f"{name}={value}" for name, value in each.subject.items()),
             each.service or "all",
             iso(each.expires_at.replace(microsecond=0)),
-            f"{len(more['applied_by'])} of {len(more['applied_by']) + len(more['not_yet_applied_by'])}",
+            f"{more['applied']} of {more['applied'] + more['not_yet_applied']}",
             each.created_by,
             each.reason,
         ]

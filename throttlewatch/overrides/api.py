@@ -1,9 +1,11 @@
 """What people and rules do with overrides: make, list and end them."""
 
 import ipaddress
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from functools import cache
 from typing import Any
 
 from msgspec import structs
@@ -25,10 +27,12 @@ from throttlewatch.times import to_time
 
 MOST_IN_FORCE = 250_000
 MOST_AT_ONCE = 1000
+NAMED_LIMITERS = 10
 PREVIEWED = timedelta(days=30)
 FOLLOWER_GONE_AFTER = timedelta(seconds=75)
 """A limiter reports every 30 seconds."""
 
+_PROCESS = ("source", "service", "host", "pid")
 _SUMMARIES = {"block": "blocked", "limit": "changed the limit of", "reset": "reset the counters of"}
 _ENDINGS = {"block": "ended the block of", "limit": "ended the changed limit of", "reset": "withdrew the reset of"}
 
@@ -69,7 +73,7 @@ class OverrideApi:
         # One that was killed seems to run for a while, but has sent no heartbeat since its report fell due.
         excused_until = {(each.service, each.host, each.pid): each.seen_at + FOLLOWER_GONE_AFTER for each in known}
         return [
-            {name: each[name] for name in ("source", "service", "host", "pid")}
+            {name: each[name] for name in _PROCESS}
             for each in sources
             if each["is_reporting"] and each["store"]
             if each["last_seen"] >= excused_until.get((each["service"], each["host"], each["pid"]), each["last_seen"])
@@ -116,26 +120,30 @@ class OverrideApi:
             audit.add(db, replace(_entry(override, actor, now, "end-override", _ENDINGS, ""), until=None))
             return overrides.end(db, override, actor.signature, now)
 
-    def describe(self, found: Sequence[Override]) -> list[dict[str, Any]]:
-        """As the API gives them: with the running limiters that have applied each, and those that have yet to."""
+    def describe(self, found: Sequence[Override], named: int | None = NAMED_LIMITERS) -> list[dict[str, Any]]:
+        """As the API gives them: with how many running limiters have applied each, and how many have yet to.
+
+        Up to `named` of either are listed, or all with None.
+        """
         now, followers = self.now(), self.followers()
-        names = [
-            (each, {name: getattr(each, name) for name in ("source", "service", "host", "pid")}) for each in followers
-        ]
-        described = []
-        for override in found:
-            concerned = [
-                pair for pair in names if override.service in ("", pair[0].service) and override.expires_at > now
-            ]
-            described.append(
-                {name: value for name, value in vars(override).items() if name not in ("keys", "change")}
-                | {
-                    "state": "active" if override.expires_at > now else "ended" if override.ended_by else "expired",
-                    "applied_by": [name for follower, name in concerned if follower.change >= override.change],
-                    "not_yet_applied_by": [name for follower, name in concerned if follower.change < override.change],
-                }
+        changes = sorted({follower.change for follower in followers})
+
+        @cache
+        def progress(service: str | None, changes_behind: int) -> dict[str, Any]:
+            behind = set(changes[:changes_behind])
+            concerned = [follower for follower in followers if service in ("", follower.service)]
+            done, waiting = (
+                [_name(one) for one in concerned if (one.change in behind) == late] for late in (False, True)
             )
-        return described
+            counts = {"applied": len(done), "not_yet_applied": len(waiting)}
+            return counts | {"applied_by": done[:named], "not_yet_applied_by": waiting[:named]}
+
+        return [
+            {name: value for name, value in vars(one).items() if name not in ("keys", "change")}
+            | {"state": "active" if one.expires_at > now else "ended" if one.ended_by else "expired"}
+            | progress(one.service if one.expires_at > now else None, bisect_left(changes, one.change))
+            for one in found
+        ]
 
     def listed(
         self, *, past: bool | None, limit: int, offset: int = 0, text: str = "", caller: str = "", **fields: str
@@ -156,6 +164,10 @@ class OverrideApi:
         if kinds and "/" not in reset.ip and not any("+" in kind for kind in kinds):
             return reset
         return replace(reset, keys=refused_keys(self._store, reset.subject, reset.service, reset.created_at))
+
+
+def _name(follower: Follower) -> dict[str, Any]:
+    return {name: getattr(follower, name) for name in _PROCESS}
 
 
 def _terms(override: Override) -> tuple[tuple[str, str], ...]:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 
+from throttlewatch import NotFound
 from throttlewatch.alerts.records import Alert
 from throttlewatch.analytics.engine.store import StoreError
 from throttlewatch.analytics.queries.impact import addresses_and_accounts
@@ -27,7 +28,7 @@ from throttlewatch.dashboard.web import (
 )
 from throttlewatch.events.overrides import OverrideAction
 from throttlewatch.ingest.bodies import decode_body, read_body
-from throttlewatch.overrides.api import MOST_AT_ONCE, MOST_IN_FORCE, OverrideApi
+from throttlewatch.overrides.api import MOST_AT_ONCE, MOST_IN_FORCE, NAMED_LIMITERS, OverrideApi
 from throttlewatch.overrides.orders import Order
 from throttlewatch.overrides.suggestions import Suggestion, suggest
 
@@ -131,8 +132,8 @@ def overrides_panel(
     rows = api.describe(found)
     deaf = (_not_fetching(api) or []) if any(row["state"] == "active" for row in rows) else []
     for row in rows:
-        concerned = deaf if row["state"] == "active" else []
-        row["not_fetching"] = [each for each in concerned if row["service"] in ("", each["service"])]
+        concerned = [each for each in deaf if row["state"] == "active" and row["service"] in ("", each["service"])]
+        row.update(not_fetching=concerned[:NAMED_LIMITERS], not_fetching_count=len(concerned))
     return {"count": count, "page": number, "limit": limit, "rows": rows}
 
 
@@ -158,6 +159,13 @@ def listed(
     response = json_response(api.describe(api.listed(past=_PAST[state], limit=limit)[0]))
     response.headers["X-Overrides-In-Force"] = str(api.listed(past=False, limit=0)[1])
     return response
+
+
+@router.get("/api/overrides/{override_id}")
+def one(api: CurrentOverrideApi, override_id: str) -> Response:
+    if not (found := api.listed(past=None, limit=1, id=override_id)[0]):
+        raise NotFound("there is no override with this id")
+    return json_response(api.describe(found, named=None)[0])
 
 
 @router.post("/api/overrides/preview")
