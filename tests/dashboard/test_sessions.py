@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 from fastapi.testclient import TestClient
 
+from tests.support.attack import attack
 from tests.support.people import audited, csrf, logged_in, new_token, script
 from tests.support.postgres import on_both_databases
 from throttlewatch.server.dashboard_app import create_dashboard_app
@@ -139,6 +140,20 @@ def test_a_link_works_once_and_briefly_and_is_no_token(site):
         refused = site.anonymous.post("/login", data={"token": secret})
         assert (refused.status_code, "throttlewatch login` prints a new one" in refused.text) == (401, True)
     assert audited(site, "actor", "via", action="login") == [("ann", "link")]
+
+
+def test_while_the_state_is_away_the_overview_counts_events_and_does_not_say_that_nothing_fires(site):
+    site.write(attack())
+    site.evaluate()
+    before = site.panel("summary")["current"], site.panel("timeline")
+    assert before[0]["alerts_still_firing"] > 0
+    (site.store.data / "alerts.sqlite").write_bytes(b"damaged" * 1000)
+    unknown = dict.fromkeys(["alerts", "alerts_still_firing", "alerts_in_history"])
+    assert site.panel("summary")["current"] == before[0] | unknown
+    assert site.panel("timeline") == before[1] | {"spans": None, "rate_spans": None}
+    assert "The state database is away" in site.html("summary")
+    assert "None firing" not in site.html("summary")
+    assert "Alerts cannot be read" in site.html("timeline")
 
 
 def test_while_the_state_is_away_people_read_and_nothing_goes_unrecorded(site):

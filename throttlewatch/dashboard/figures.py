@@ -41,7 +41,7 @@ def timeline(data: dict[str, Any], view: View, height: int, brief: bool = False)
     if data["total"]["counted"] > data["total"]["rejections"]:
         traces.append(_line(data, view, "Counted in snapshots", data["counted"], "var(--text)", "dot"))
 
-    lanes = list(data["spans"].items())[: 0 if brief else _MOST_LANES]
+    lanes = list((data["spans"] or {}).items())[: 0 if brief else _MOST_LANES]
     top = 1 - (len(lanes) * _LANE_PIXELS + 4) / (height - _MARGIN["t"] - _MARGIN["b"]) if lanes else 1
     layout = _layout(view, height, data["step"], barmode="overlay")
     layout["yaxis"] = _axis(domain=[0.32 if has_rate else 0, top], tickformat="~s", **_whole_ticks(traces))
@@ -63,7 +63,9 @@ def timeline(data: dict[str, Any], view: View, height: int, brief: bool = False)
         layout["shapes"] += [_band(view, start, end, lower, upper, "var(--alert-lane)") for start, end in spans]
         layout["annotations"].append(_lane_name(rule, (lower + upper) / 2))
     if not brief:
-        layout["shapes"] += [_band(view, start, end, 0, top, "var(--alert-wash)") for start, end in data["rate_spans"]]
+        layout["shapes"] += [
+            _band(view, start, end, 0, top, "var(--alert-wash)") for start, end in data["rate_spans"] or ()
+        ]
     return {"data": traces, "layout": layout}
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from fastapi import APIRouter
@@ -14,6 +15,7 @@ from throttlewatch.analytics.writing.pipeline_health import read_health
 from throttlewatch.dashboard.routes.alerts import alerts_in
 from throttlewatch.dashboard.view import CurrentView
 from throttlewatch.dashboard.web import CurrentAlertApi, CurrentStore, Limit, latest_range, page, panel
+from throttlewatch.state import StateUnavailable
 
 NOTICEABLE_LAG_SECONDS = 30
 NOTICEABLE_SHARE_MISSING = 0.1
@@ -25,33 +27,40 @@ page(router, "/", "overview.html")
 
 @panel(router, "summary")
 def summary(view: CurrentView, store: CurrentStore, alert_api: CurrentAlertApi) -> dict[str, Any]:
-    def period(scope: Scope) -> dict[str, Any]:
-        alerts = alerts_in(alert_api, scope)
-        return traffic.totals(store, scope) | {
-            "clients": ranking.throttled_clients(store, scope),
-            "alerts": len(alerts),
-            "alerts_still_firing": sum(alert.state == "firing" and not alert.history for alert in alerts),
-            "alerts_in_history": sum(alert.history for alert in alerts),
-        }
-
     previous, stored = view.scope.previous, coverage.extent(store, view.scope.only())
+    periods = {"current": view.scope, "previous": previous}
+    counts = dict.fromkeys(periods, dict.fromkeys(_alert_counts([])))
+    with suppress(StateUnavailable):  # The events can still be read.
+        counts = {name: _alert_counts(alerts_in(alert_api, scope)) for name, scope in periods.items()}
     missing = (stored[0] - previous.start) / (previous.end - previous.start) if stored else 0
+    totals = {
+        name: traffic.totals(store, scope) | {"clients": ranking.throttled_clients(store, scope)} | counts[name]
+        for name, scope in periods.items()
+    }
+    return {**totals, "previous_is_partial": missing > NOTICEABLE_SHARE_MISSING}
+
+
+def _alert_counts(alerts: list[Alert]) -> dict[str, int | None]:
     return {
-        "current": period(view.scope),
-        "previous": period(previous),
-        "previous_is_partial": missing > NOTICEABLE_SHARE_MISSING,
+        "alerts": len(alerts),
+        "alerts_still_firing": sum(alert.state == "firing" and not alert.history for alert in alerts),
+        "alerts_in_history": sum(alert.history for alert in alerts),
     }
 
 
 @panel(router, "timeline")
 def timeline(view: CurrentView, store: CurrentStore, alert_api: CurrentAlertApi) -> dict[str, Any]:
-    by_rule = defaultdict(list)
-    for alert in alerts_in(alert_api, view.scope):
+    series, by_rule = traffic.timeline(store, view.scope), defaultdict(list)
+    try:
+        found = alerts_in(alert_api, view.scope)
+    except StateUnavailable:
+        return series | {"spans": None, "rate_spans": None}
+    for alert in found:
         by_rule[alert.rule].append(alert)
     rate_rules = (
         {rule.name for rule in alert_api.rules() if isinstance(rule, RatioRule) and rule.enforced} if by_rule else ()
     )
-    return traffic.timeline(store, view.scope) | {
+    return series | {
         "spans": {rule: _spans(alerts, view.scope, view.now) for rule, alerts in by_rule.items()},
         "rate_spans": _spans((alert for rule in rate_rules for alert in by_rule.get(rule, [])), view.scope, view.now),
     }
