@@ -38,7 +38,6 @@ _PIECE_BYTES = MAX_LINE_BYTES // 2
 _EVENTS_AT_ONCE = 2048  # Few enough to stay in the processor's cache between decoding and transposing.
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
-_EMPTY = {empty.type: empty for empty in (pa.scalar(""), pa.scalar([], pa.map_(pa.string(), pa.string())))}
 _ts = attrgetter("ts")
 
 
@@ -217,6 +216,9 @@ def _transpose(events: Sequence[Event], kind: type[Event]) -> pa.RecordBatch:
 def _column(values: list[Any], kind: pa.DataType) -> pa.Array:
     if pa.types.is_timestamp(kind):  # Arrow reads durations five times as fast as times that have a zone.
         return pa.array(list(map(sub, values, repeat(_EPOCH))), pa.duration("ms")).view(kind)
-    if kind in _EMPTY and not any(values):
-        return pa.repeat(_EMPTY[kind], len(values))
+    if pa.types.is_string(kind) and not any(values):
+        return pa.repeat("", len(values))
+    if pa.types.is_map(kind) and not any(values):  # Arrow would repeat an empty map more slowly than it reads them.
+        offsets = pa.repeat(pa.scalar(0, pa.int32()), len(values) + 1)
+        return pa.MapArray.from_arrays(offsets, pa.array([], kind.key_type), pa.array([], kind.item_type))
     return pa.array(values, kind)
