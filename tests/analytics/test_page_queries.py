@@ -40,6 +40,8 @@ FILTERS = [
     {"network": "2001:db8::/48", "q": "ACME"},
     {"user": "bob"},
     {"target": "ann@acme.test"},
+    {"target": "eve", "service": "shop"},
+    {"target": "eve", "client": "ann@acme.test"},
     {"request_id": "request-7"},
     *({"q": text} for text in ("client-1", "ann@", "/orders/1", "CURL", "request-7", "nowhere")),
     *({"exact": text} for text in ("client-1", "ANN@acme.test", "192.0.2.4", "request-7", "eve")),
@@ -183,6 +185,14 @@ def test_a_caller_with_too_many_addresses_to_list_is_counted_whole(store, monkey
     monkeypatch.setattr(narrowing, "_MOST_ADDRESSES", 1)
     for filters in ({"client": "client-1"}, {"network": "192.0.2.0/24"}):
         check(store, stored(store), Scope(START + 60, START + 50 * DAY_SECONDS, filters))
+
+
+@pytest.mark.parametrize("keys", ["client, key_kind, enforced", "ip, enforced", "country, asn, as_name"])
+def test_the_callers_of_a_target_come_from_its_rollup(store, keys):
+    EventWriter(store).write_events(made_up(random.Random(6), 50), "live")
+    scope = narrowing.narrow(store, Scope(START + 60, START + 50 * DAY_SECONDS, {"target": "eve"}))
+    plan = scope.query(store, f"EXPLAIN SELECT * FROM {scope.rollup('rejections', keys, 'count()', grain=DAY_SECONDS)}")
+    assert "ReadFromMergeTree (by_target)" in str(plan)
 
 
 def test_an_older_store_answers_before_while_and_after_it_gains_the_rollups(tmp_path, monkeypatch):

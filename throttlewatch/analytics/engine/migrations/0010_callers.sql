@@ -1,3 +1,6 @@
+-- A batch's part keeps all its columns in one file. With a file for each, an insert would wait for 140 to be synced.
+ALTER TABLE rejections MODIFY SETTING min_bytes_for_wide_part = 67108864;
+
 -- The rejections once more, with each address's together. A client or a network is read by way of its addresses.
 ALTER TABLE rejections ADD PROJECTION IF NOT EXISTS in_address_order
 (
@@ -29,6 +32,18 @@ ALTER TABLE rejections ADD PROJECTION IF NOT EXISTS by_request
     GROUP BY toStartOfHour(ts), service, policy, endpoint, enforced, origin, user_agent, target, path
 );
 
+-- Who aimed at each target. Rows with no target leave their caller out, and so sum to almost nothing.
+-- A WHERE would not do: a part with no target would lack the projection, and never merge with those that have it.
+ALTER TABLE rejections ADD PROJECTION IF NOT EXISTS by_target
+(
+    SELECT target, if(empty(target), '', ip), if(empty(target), '', client), if(empty(target), '', country),
+        if(empty(target), 0, asn), if(empty(target), '', as_name), service, policy, endpoint, key_kind, enforced, origin,
+        toStartOfHour(ts), roundDown(ifNull(retry_after, -1), [-1, 0, 1, 2, 5, 10, 30, 60, 300, 900, 3600]), count()
+    GROUP BY target, if(empty(target), '', ip), if(empty(target), '', client), if(empty(target), '', country),
+        if(empty(target), 0, asn), if(empty(target), '', as_name), service, policy, endpoint, key_kind, enforced, origin,
+        toStartOfHour(ts), roundDown(ifNull(retry_after, -1), [-1, 0, 1, 2, 5, 10, 30, 60, 300, 900, 3600])
+);
+
 ALTER TABLE rejections
     ADD INDEX IF NOT EXISTS request_ids request_id TYPE bloom_filter(0.01),
     ADD INDEX IF NOT EXISTS trace_ids trace_id TYPE bloom_filter(0.01);
@@ -39,6 +54,7 @@ ALTER TABLE rejections
     MATERIALIZE PROJECTION by_address,
     MATERIALIZE PROJECTION by_month,
     MATERIALIZE PROJECTION by_request,
+    MATERIALIZE PROJECTION by_target,
     MATERIALIZE INDEX request_ids,
     MATERIALIZE INDEX trace_ids
     SETTINGS mutations_sync = 0;

@@ -64,11 +64,13 @@ def narrow(store: EventStore, scope: Scope) -> Scope:
     if not scope.filters or not can_narrow(store, scope):
         return scope
     rewritten = {name: _rewrite(store, scope.only(name), name) for name in scope.filters}
+    by_address = any(found.by_address for found in rewritten.values())
     return replace(
         scope,
         rewritten={name: found.sql for name, found in rewritten.items()},
-        by_address=any(found.by_address for found in rewritten.values()),
+        by_address=by_address,
         by_hour=all(found.by_hour for found in rewritten.values()),
+        by_target=bool(scope.filters.get("target")) and not by_address,
     )
 
 

@@ -114,7 +114,7 @@ def top_of_each(
 def among_callers(store: EventStore, scope: Scope, by: Caller, names: Sequence[str]) -> str:
     """The condition that a rejection is one of these callers'. Its query needs `names` as the parameter `BY_names`."""
     condition = _is_among(by)
-    if by == "ip" or not can_narrow(store, scope):
+    if by == "ip" or scope.by_target or not can_narrow(store, scope):
         return condition
     return by_addresses(store, scope.only(), by, condition, **{f"{by}_names": names}).sql
 

@@ -67,6 +67,11 @@ _SETTINGS = {
     "optimize_time_filter_with_preimage": 0,  # It would turn a condition on the month into one that no rollup has.
 }
 _ROLLUP_TIME = {HOUR_SECONDS: "toStartOfHour(ts)", DAY_SECONDS: "toStartOfDay(ts)"}
+_CALLER_OF_TARGET = ", ".join(
+    f"if(empty(target), {blank}, rejections.{column}) AS {column}"
+    for column, blank in {"ip": "''", "client": "''", "country": "''", "asn": "0", "as_name": "''"}.items()
+)
+"""These columns as `by_target` spells them. In a row that has a target, each is the column itself."""
 
 
 def utc_datetime(seconds: float) -> datetime:
@@ -94,6 +99,8 @@ class Scope:
     """Whether one of those lists the addresses."""
     by_hour: bool = False
     """Whether an hourly rollup can answer them all."""
+    by_target: bool = False
+    """Whether they name a target and list no addresses, so that the callers are best read from the targets' rollup."""
 
     @property
     def previous(self) -> "Scope":
@@ -164,13 +171,16 @@ class Scope:
         Whole hours or days are asked for as the projections spell them, and the two ragged edges come from the table.
         Where no projection has the keys and filters, ClickHouse reads the table, so the answer is the same.
         """
+        select = "SELECT"
+        if self.by_target:
+            select, grain = f"WITH {_CALLER_OF_TARGET} SELECT", HOUR_SECONDS
 
         def part(time: str, span: str) -> str:
             bucket = f"intDiv(toUInt32({time}), {step}) * {step} AS bucket, " if step else ""
             where = " AND ".join([f"({span})", also, *self.conditions])
             if sums is None:
-                return f"SELECT DISTINCT {bucket}{keys} FROM {table} WHERE {where}"
-            return f"SELECT {bucket}{keys}, {sums} FROM {table} WHERE {where} GROUP BY ALL"
+                return f"{select} DISTINCT {bucket}{keys} FROM {table} WHERE {where}"
+            return f"{select} {bucket}{keys}, {sums} FROM {table} WHERE {where} GROUP BY ALL"
 
         first, last = -(-self.start // grain) * grain, self.end // grain * grain
         if first >= last or (step or grain) % grain:
