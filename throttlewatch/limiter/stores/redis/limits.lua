@@ -1,4 +1,4 @@
--- All of one request's policies, atomically and on the server's clock. The arithmetic is that of algorithms.py.
+-- All of one request's policies, atomically and on the server's clock. The arithmetic is that of algorithms/.
 --
 -- KEYS     a counter for each claim; the set of counters that refunds have reopened; the request's receipt, if any
 -- ARGV[1]  'take', 'look', 'give', 'reset' or 'renew'
