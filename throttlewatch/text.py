@@ -19,5 +19,6 @@ def counted(number: int, noun: str) -> str:
 def fold(name: str) -> str:
     """One spelling for an account: `Ann`, ` ann` and the same in full-width letters are `ann`."""
     if name.isascii():
-        return name.strip().lower()
+        name = name.strip()
+        return name if name.islower() else name.lower()  # No copy, so that keys and events share one string.
     return unicodedata.normalize("NFKC", name.strip()[:_LONGEST_NAME]).casefold().strip()

@@ -198,13 +198,12 @@ class Engine:
             if type(asker) is HitKey:
                 policy = asker.policy
                 remaining = policy.table.take(key, now_us, 1)
+                tally.keys[shortcut].append(key)
                 if remaining >= 0:
-                    tally.keys[shortcut].append(key)
                     return Decision(True, remaining)
-                tally.refused_keys[shortcut].append(key)
+                tally.refused[shortcut] += 1
                 self.recorder.add_rejection(asker, -remaining, now_us)
-                return Decision(False, 0, policy.name, policy.status, remaining / -1e6, policy)
-            assert type(asker) is Admission
+                return Decision(False, 0, policy.name, policy.status, remaining / -1_000_000, policy)
             claims, least = asker.claims, None
             for policy, cost in shortcut.charges:
                 remaining = policy.table.take(key, now_us, cost)

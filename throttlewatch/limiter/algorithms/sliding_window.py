@@ -106,7 +106,7 @@ class SlidingWindow(Table[list[int]]):
         return state
 
     def pack(self, state: list[int]) -> object:
-        return array("q", state)
+        return array("q", state) if type(state) is list else state
 
     def unpack(self, packed: Any, now: int) -> Any:
         return array("q", packed)  # It serves as a list does, and a long one is read by one copy.

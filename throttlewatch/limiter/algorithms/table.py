@@ -28,8 +28,8 @@ class Table(ABC, Generic[State]):
         self.versions: dict[str, int] = {}
         """Where states copy those of another store: that store's time of each."""
         self.limit = self.period_us = self.capacity = self.max_keys = self._sweep_at = 0
-        self._sweeping: list[str] = []
-        self._batches = self._next_batch = 0
+        self._batches: list[list[str]] = []
+        """The keys that the sweep under way has yet to look at. Each batch has keys of every age."""
         self.views: dict[str, Table[State]] = {}
         """By name, the same counters under another limit."""
         self._base = self
@@ -117,11 +117,9 @@ class Table(ABC, Generic[State]):
 
     def _sweep(self, now: int) -> None:
         states = self.states
-        if not self._sweeping:
-            self._sweeping, self._batches, self._next_batch = list(states), len(states) // _SWEEP_BATCH + 1, 0
-        self.evict(self._sweeping[self._next_batch :: self._batches], now, len(states) - self.max_keys + 1)
-        self._next_batch += 1
-        sweep_at = len(states) + _SWEEP_BATCH // 4
-        if self._next_batch == self._batches:
-            self._sweeping, sweep_at = [], max(2 * len(states), FIRST_SWEEP_KEYS)
+        if not self._batches:
+            keys, count = list(states), len(states) // _SWEEP_BATCH + 1
+            self._batches = [keys[first::count] for first in range(count)]
+        self.evict(self._batches.pop(), now, len(states) - self.max_keys + 1)
+        sweep_at = len(states) + _SWEEP_BATCH // 4 if self._batches else max(2 * len(states), FIRST_SWEEP_KEYS)
         self._sweep_at = min(self.max_keys, sweep_at)

@@ -14,6 +14,8 @@ from throttlewatch.text import fold
 
 LONGEST_KEY = 256
 ADDRESS_IF_ANONYMOUS = {"ip", "auto", "api_key", "client"}
+NOBODY = Request("", "")
+"""The request of a `hit` whose key names no user, client, API key or target."""
 
 _HEXADECIMAL = re.compile(r"[0-9a-f]+")
 _NUMBER = re.compile(r"[+-]?(?:\d[\d_]*+(?:\.[\d_]*+)?|\.\d[\d_]*+)(?:e[+-]?0*\d{1,2})?")
@@ -97,25 +99,32 @@ def key_function(parts: Sequence[str], capture_names: Sequence[str]) -> KeyOf:
     return combined
 
 
-def read_key(text: str, parts: Sequence[str], capture_names: Sequence[str], addresses: Addresses) -> Caller | None:
-    """The caller whom a key given to `hit` stands for, so that `key_function` spells it as it does a request's.
+def key_reader(
+    parts: Sequence[str], capture_names: Sequence[str], addresses: Addresses
+) -> Callable[[str], Caller | None]:
+    """Gives the caller whom a key given to `hit` stands for, so that `key_function` spells it as it does a request's.
 
-    A combined key has its parts joined by `|`. None if it has another number of them.
+    A combined key has its parts joined by `|`. With another number of them, it stands for nobody.
     """
     names = _part_names(parts, capture_names)
-    values = text.split("|") if len(names) > 1 else [text]
-    if len(values) != len(names):
-        return None
-    fields: dict[str, Any] = {}
-    address, captures = NO_ADDRESS, [""] * len(capture_names)
-    for name, value in zip(names, values, strict=True):
-        if name in capture_names:
-            captures[capture_names.index(name)] = value
-        elif name == "ip" or (name in ADDRESS_IF_ANONYMOUS and _is_address(value, addresses)):
-            address = addresses[value]
-        elif name != "global":
-            fields["user" if name == "auto" else name] = value
-    return Request("", "", **fields), address, captures
+
+    def read(text: str) -> Caller | None:
+        values = text.split("|") if len(names) > 1 else [text]
+        if len(values) != len(names):
+            return None
+        fields: dict[str, Any] = {}
+        address, captures = NO_ADDRESS, [""] * len(capture_names)
+        for name in names:
+            value = values.pop(0)
+            if name in capture_names:
+                captures[capture_names.index(name)] = value
+            elif name == "ip" or (name in ADDRESS_IF_ANONYMOUS and _is_address(value, addresses)):
+                address = addresses[value]
+            elif name != "global":
+                fields["user" if name == "auto" else name] = value
+        return Request("", "", **fields) if fields else NOBODY, address, captures
+
+    return read
 
 
 def _is_address(text: str, addresses: Addresses) -> bool:

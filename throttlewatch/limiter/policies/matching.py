@@ -134,8 +134,10 @@ class Rules:
     def follow_overrides(self) -> None:
         """Work out again what depends on the overrides in force."""
         config, overrides = self.config, self._overrides
-        readers = {name: HitKeyReader(policy, self.addresses, overrides) for name, policy in self.policies.items()}
-        self._hit_readers = readers
+        self._hit_readers = readers = {
+            name: HitKeyReader(policy, self.addresses, overrides, config.max_keys)
+            for name, policy in self.policies.items()
+        }
         self.hit_keys = {name: reader.known for name, reader in readers.items()}
         """What `read_hit` has lately answered, by policy and key."""
         self.needs_caller = bool(
@@ -147,12 +149,9 @@ class Rules:
         return [variant for policy in self.policies.values() for variant in policy.variants()]
 
     def read_hit(self, policy: str, key: object) -> HitKey:
-        """Ids may be numbers or UUIDs."""
         if policy not in self.policies:
             raise UnknownPolicy(policy, self.policies) from None
-        if key is None:
-            raise TypeError("a key is text, a number or a UUID, not None") from None
-        return self._hit_readers[policy].read(str(key))
+        return self._hit_readers[policy].read(key)
 
     def plan(self, method: str, path: str, templates: Templates | None = None) -> Plan:
         """The middleware gives `templates`."""

@@ -23,12 +23,23 @@ Backlog = list[Any]
 """Three items for each refusal: a described `Rejection` or a `HitKey`, then the wait and the time in microseconds."""
 
 
-def _about(service: str, admission: Admission, key: str, key_kind: str) -> dict[str, Any]:
+def _add_caller(event: Rejection | Attempt, admission: Admission, key: str, key_kind: str) -> None:
     """The fields that rejections and attempts share."""
     request, address = admission.request, admission.address
-    client, client_kind = keys.client_of(request, address)
-    if client_kind == "ip" and address is NO_ADDRESS and not request.method:  # A `hit` whose key names no caller.
-        client, client_kind = key, "client"
+    event.client, event.client_kind = keys.client_of(request, address)
+    if request.method:
+        event.method = clip(request.method, 32)
+    elif event.client_kind == "ip" and address is NO_ADDRESS:  # A `hit` whose key names no caller.
+        event.client, event.client_kind = key, "client"
+    event.path, event.ip = clip(request.path), address.text
+    if request.user:
+        event.user = keys.user_of(request)
+    if key_kind == "target":
+        event.target = key
+    elif request.target:
+        event.target = clip(fold(request.target))
+    if request.labels:
+        event.labels = clip_labels(request.labels)
     if (header := admission.header) is None:
         forwarded_for, user_agent = request.forwarded_for, request.user_agent
         request_id, traceparent = request.request_id, request.traceparent
@@ -36,55 +47,64 @@ def _about(service: str, admission: Admission, key: str, key_kind: str) -> dict[
         raw = admission.raw
         forwarded_for, user_agent = request.forwarded_for or header(raw, "x-forwarded-for"), header(raw, "user-agent")
         request_id, traceparent = header(raw, "x-request-id"), header(raw, "traceparent")
-    trace = _TRACEPARENT.match(traceparent.strip().lower()) if traceparent else None
-    return {
-        "v": 1,
-        "source": "",
-        "seq": 0,
-        "service": service,
-        "endpoint": admission.endpoint,
-        "client": client,
-        "client_kind": client_kind,
-        "method": clip(request.method, 32),
-        "path": clip(request.path),
-        "ip": address.text,
-        "user": keys.user_of(request),
-        "target": key if key_kind == "target" else clip(fold(request.target)) if request.target else "",
-        "forwarded_for": clip(str(forwarded_for)) if forwarded_for else "",
-        "user_agent": clip(str(user_agent)) if user_agent else "",
-        "request_id": clip(str(request_id)) if request_id else "",
-        "trace_id": trace[1] if trace else "",
-        "labels": clip_labels(request.labels) if request.labels else {},
-    }
+    if forwarded_for:
+        event.forwarded_for = clip(str(forwarded_for))
+    if user_agent:
+        event.user_agent = clip(str(user_agent))
+    if request_id:
+        event.request_id = clip(str(request_id))
+    if traceparent and (trace := _TRACEPARENT.match(traceparent.strip().lower())):
+        event.trace_id = trace[1]
+
+
+def _rejection(service: str, admission: Admission, policy: str, status: int) -> Rejection:
+    return Rejection(
+        v=1,
+        source="",
+        seq=0,
+        ts=_EPOCH,
+        service=service,
+        policy=policy,
+        enforced=True,
+        endpoint=admission.endpoint,
+        client="",
+        status=status,
+    )
 
 
 def describe(service: str, admission: Admission, policy: Policy, key: str, status: int) -> Rejection:
     """A refusal, but for its source, number, time and wait."""
-    key = clip(key)
-    return Rejection(
-        ts=_EPOCH,
-        policy=policy.name,
-        enforced=policy.enforced,
-        status=status,
-        key=key,
-        key_kind=policy.key_kind,
-        algorithm=policy.algorithm,
-        limit=policy.limit,
-        **_about(service, admission, key, policy.key_kind),
-    )
+    event = _rejection(service, admission, policy.name, status)
+    event.enforced, event.algorithm, event.limit = policy.enforced, policy.algorithm, policy.limit
+    event.key, event.key_kind = clip(key), policy.key_kind
+    _add_caller(event, admission, event.key, policy.key_kind)
+    return event
 
 
 def describe_other(service: str, admission: Admission, policy: str, status: int) -> Rejection:
     """Likewise for a refusal by none of the file's policies."""
-    about = _about(service, admission, clip(fold(admission.request.target or "")), "")
-    return Rejection(ts=_EPOCH, policy=policy, enforced=True, status=status, **about)
+    event = _rejection(service, admission, policy, status)
+    _add_caller(event, admission, clip(fold(admission.request.target or "")), "")
+    return event
 
 
 def describe_attempt(service: str, admission: Admission, claim: Claim, now_us: int) -> Attempt:
     """An attempt, but for its source, number and outcome."""
-    policy, ts = claim.policy, _EPOCH + timedelta(milliseconds=now_us // 1000)
-    about = _about(service, admission, clip(claim.key), policy.key_kind)
-    return Attempt(ts=ts, policy=policy.name, enforced=policy.enforced, refunded=False, **about)
+    event = Attempt(
+        v=1,
+        source="",
+        seq=0,
+        ts=_EPOCH + timedelta(milliseconds=now_us // 1000),
+        service=service,
+        policy=claim.policy.name,
+        enforced=claim.policy.enforced,
+        endpoint=admission.endpoint,
+        client="",
+        target="",
+        refunded=False,
+    )
+    _add_caller(event, admission, clip(claim.key), claim.policy.key_kind)
+    return event
 
 
 def _describe_hit(service: str, hit: HitKey) -> Rejection:
@@ -98,11 +118,13 @@ def numbered(backlog: Backlog, service: str, source: str, seq: Iterator[int]) ->
     ts, from_us, until_us = _EPOCH, 0, 0
     for start in range(0, len(backlog), 3 * _BATCH):
         items, batch = iter(backlog[start : start + 3 * _BATCH]), []
-        for described, wait_us, at_us, number in zip(items, items, items, seq, strict=False):
+        for event, wait_us, at_us, number in zip(items, items, items, seq, strict=False):
             if at_us >= until_us or at_us < from_us:
                 from_us = at_us - at_us % 1000
                 ts, until_us = _EPOCH + timedelta(microseconds=from_us), from_us + 1000
-            if type(described) is HitKey:
-                described = described.rejection or _describe_hit(service, described)
-            batch.append(replace(described, source=source, seq=number, ts=ts, retry_after=wait_us / 1e6 or None))
+            if type(event) is HitKey:
+                event = replace(event.rejection or _describe_hit(service, event))
+            event.source, event.seq, event.ts = source, number, ts
+            event.retry_after = wait_us / 1_000_000 or None
+            batch.append(event)
         yield batch

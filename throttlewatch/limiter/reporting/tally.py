@@ -4,11 +4,10 @@ from collections import defaultdict
 from functools import partial
 
 from throttlewatch.events import ALL_POLICIES
+from throttlewatch.limiter.algorithms import SECOND_US
 from throttlewatch.limiter.policies.policy import Policy, Shortcut
 
 REQUESTS, REJECTED, WOULD_REJECT = range(3)
-
-_SECOND_US = 1_000_000
 
 
 def new_counts() -> list[int]:
@@ -18,41 +17,38 @@ def new_counts() -> list[int]:
 class Tally:
     """One clock second's requests. It is written under the limiter's lock, and read once it is closed."""
 
-    __slots__ = ("asked", "counts", "end_us", "keys", "refused_keys", "second", "start_us")
+    __slots__ = ("asked", "counts", "end_us", "keys", "refused", "second", "start_us")
 
     def __init__(self, now_us: int) -> None:
-        self.second = now_us // _SECOND_US
-        self.start_us, self.end_us = self.second * _SECOND_US, (self.second + 1) * _SECOND_US
+        self.second = now_us // SECOND_US
+        self.start_us, self.end_us = self.second * SECOND_US, (self.second + 1) * SECOND_US
         self.counts: defaultdict[tuple[str, str], list[int]] = defaultdict(new_counts)
         """By policy and endpoint."""
         self.asked: defaultdict[Policy, defaultdict[str, int]] = defaultdict(partial(defaultdict, int))
         """The cost by key; for concurrency, the peak."""
         self.keys: defaultdict[Shortcut, list[str]] = defaultdict(list)
-        """The key of each request that a shortcut admitted. Those requests are in neither `counts` nor `asked`."""
-        self.refused_keys: defaultdict[Shortcut, list[str]] = defaultdict(list)
-        """Likewise for those that it refused."""
+        """The key of each request that a shortcut decided. Those requests are in neither `counts` nor `asked`."""
+        self.refused: defaultdict[Shortcut, int] = defaultdict(int)
+        """How many of them it refused."""
 
     def size(self) -> int:
-        return sum(map(len, [*self.keys.values(), *self.refused_keys.values(), *self.asked.values()]))
+        return sum(map(len, [*self.keys.values(), *self.asked.values()]))
 
     def close(self) -> None:
         """Cover no time, so that the next request opens another."""
         self.end_us = self.start_us
 
     def count_shortcuts(self) -> None:
-        """Add them to `counts`, once. Afterwards `keys` has the refused ones too."""
-        for shortcut, keys in self.refused_keys.items():
-            self.keys[shortcut] += keys
+        """Add them to `counts`, once."""
         for shortcut, keys in self.keys.items():
             names = ALL_POLICIES, shortcut.observed_as, *[policy.name for policy, _ in shortcut.charges]
             for name in filter(None, names):
                 counts = self.counts[name, shortcut.endpoint]
                 counts[REQUESTS] += len(keys)
-                counts[REJECTED] += len(self.refused_keys.get(shortcut, ()))
+                counts[REJECTED] += self.refused[shortcut]
 
     def forget_keys(self) -> None:
         """Give up demand, to save memory. The counts stay exact."""
         self.count_shortcuts()
         self.keys.clear()
-        self.refused_keys.clear()
         self.asked.clear()
