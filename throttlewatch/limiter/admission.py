@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, AnyStr
 
 from msgspec import Struct
 
 from throttlewatch.limiter.decision import Decision, limit_headers
-from throttlewatch.limiter.headers import EXPOSED, RawHeaders
+from throttlewatch.limiter.headers import Headers, Spelling
 from throttlewatch.limiter.policies.addresses import Address
 from throttlewatch.limiter.policies.policy import Claim
 from throttlewatch.limiter.request import Request
 from throttlewatch.limiter.stores.protocol import GiveBack
-
-_EXPOSE = b"access-control-expose-headers", EXPOSED.encode()
 
 ReadHeader = Callable[[Any, str], str]
 """Reads a header, by its lower-case name, from an ASGI scope or a WSGI environ."""
@@ -52,11 +50,14 @@ class Admission(Struct):
         """Those that the response's headers tell of."""
         return self.claims + [claim for route in self.routes for claim in route.claims]
 
-    def headers(self) -> RawHeaders:
-        """Those to add to the application's response. A refusal has its own."""
-        if self.refused:
+    def headers(self, spelling: Spelling[AnyStr], names: Iterable[AnyStr]) -> Headers[AnyStr]:
+        """Those to add to the application's response, which has these lower-case `names` so far.
+
+        A refusal has its own, and a response with a limit header is another limiter's to describe.
+        """
+        if self.refused or not spelling.limit_names.isdisjoint(names):
             return []
-        added = limit_headers(self.all_claims() if self.routes else self.claims)
+        added = limit_headers(self.all_claims() if self.routes else self.claims, spelling)
         if added and self.header is not None and self.header(self.raw, "origin"):
-            added.append(_EXPOSE)  # A script on another origin can read only the headers that are named to it.
+            added.append(spelling.expose)  # A script on another origin can read only the headers that are named to it.
         return added

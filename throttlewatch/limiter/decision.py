@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import AnyStr, NamedTuple, Self
 
 import msgspec
 from msgspec import Struct
 
 from throttlewatch.events import BLOCKED
-from throttlewatch.limiter.headers import RawHeaders
+from throttlewatch.limiter.headers import TEXT, Headers, Spelling
 from throttlewatch.limiter.holds import Hold
 from throttlewatch.limiter.policies.policy import Claim, Policy
 
@@ -55,7 +55,7 @@ class Decision(Struct, gc=False):
             claims = [Claim(claims, "", 1, round(self.retry_after * 1e6))]
         violated = [claim.policy.name for claim in claims if claim.wait_us and claim.policy.enforced]
         headers = {"content-type": "application/problem+json", "cache-control": "no-store"}
-        headers.update(as_text(limit_headers(claims)))
+        headers.update(limit_headers(claims, TEXT))
         if self.policy == BLOCKED:
             problem = {"type": "about:blank", "title": "Forbidden", "detail": "This request is blocked."}
         elif self.retry_after:
@@ -82,14 +82,10 @@ class Decision(Struct, gc=False):
         return f"Decision(allowed=False, policy={self.policy!r}, status={self.status}, retry_after={self.retry_after})"
 
 
-def limit_headers(claims: Sequence[Claim]) -> RawHeaders:
+def limit_headers(claims: Sequence[Claim], spelling: Spelling[AnyStr]) -> Headers[AnyStr]:
     """Log-only policies stay unseen."""
-    headers: RawHeaders = []
+    headers: Headers[AnyStr] = []
     for claim in claims:
         if claim.policy.enforced:
-            claim.policy.headers.add_to(headers, claim.remaining, claim.wait_us or claim.reset_us)
+            claim.policy.headers[spelling].add_to(headers, claim.remaining, claim.wait_us or claim.reset_us)
     return headers
-
-
-def as_text(headers: RawHeaders) -> list[tuple[str, str]]:
-    return [(name.decode(), value.decode()) for name, value in headers]

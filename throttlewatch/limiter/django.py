@@ -53,22 +53,24 @@ class RateLimitMiddleware:
 
     def __call__(self, request: Any) -> Any:
         request.limiter, gate = self.limiter, self._gate
-        outcome = gate.admit_request(request)
+        outcome = gate.admit(request.META, request.path_info, request)
         if outcome is None:
             return self._get_response(request)
         if isinstance(outcome, Response):
             return gate.respond(request, outcome)
         admission, decision = outcome
-        return gate.finish(
-            request, admission, decision, gate.serve(admission, decision, self._serve, request, admission)
-        )
+        if AWAITS_THROTTLE in request.META:
+            response = gate.serve(admission, decision, self._serve_with_throttle, request, admission)
+        else:
+            response = gate.serve(admission, decision, self._get_response, request)
+        return gate.finish(request, admission, decision, response)
 
-    def _serve(self, request: Any, admission: Admission) -> Any:
+    def _serve_with_throttle(self, request: Any, admission: Admission) -> Any:
         response = self._get_response(request)
         if AWAITS_THROTTLE not in request.META or response.status_code < 400:
             return response
         # The view turned the request away before its throttle ran, as it does for a wrong token.
-        outcome = self._gate.admit_request(request, admission)
+        outcome = self._gate.admit(request.META, request.path_info, request, admission)
         if isinstance(outcome, Response):
             return self._gate.respond(request, outcome)
         return response if outcome is None else self._gate.finish(request, *outcome, response)

@@ -42,7 +42,7 @@ class RateLimitThrottle(BaseThrottle):  # type: ignore[misc]
         limiter: Limiter = request.limiter
         gate = _gate_of(limiter)
         request.META.pop(AWAITS_THROTTLE, None)
-        outcome = gate.admit_request(request, limiter.engine.serving.get())
+        outcome = gate.admit(request.META, request.path_info, request, limiter.engine.serving.get())
         if isinstance(outcome, Response):
             self._retry_after = outcome.headers.get("retry-after")
             _on_response(view, lambda _: gate.respond(request, outcome))

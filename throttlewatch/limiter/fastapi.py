@@ -11,8 +11,9 @@ from starlette.responses import Response
 from throttlewatch import workarounds
 from throttlewatch.limiter.admission import Admission
 from throttlewatch.limiter.core import Limiter
-from throttlewatch.limiter.decision import Decision, as_text
+from throttlewatch.limiter.decision import Decision
 from throttlewatch.limiter.decision import Response as Refusal
+from throttlewatch.limiter.headers import TEXT
 from throttlewatch.limiter.policies.hits import UnknownPolicy
 from throttlewatch.limiter.policies.matching import Templates
 from throttlewatch.limiter.policies.schema import ConfigError
@@ -63,7 +64,7 @@ class RateLimit:
         if admission.outer is None and not workarounds.wrap_starlette_send(
             connection, lambda send: partial(self._gate.send, admission, send)
         ):
-            response.headers.update(dict(as_text(admission.headers())))
+            response.headers.update(dict(admission.headers(TEXT, ())))
         token = engine.serving.set(admission.outer or admission if isinstance(connection, HTTPRequest) else None)
         try:
             with decision:

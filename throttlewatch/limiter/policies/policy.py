@@ -10,7 +10,7 @@ from msgspec import Struct
 from throttlewatch.config.durations import MONTH_SECONDS
 from throttlewatch.events import clip
 from throttlewatch.limiter.algorithms import SECOND_US, TABLES, CalendarMonth, Table
-from throttlewatch.limiter.headers import MonthHeaders, PolicyHeaders
+from throttlewatch.limiter.headers import BYTES, TEXT, MonthHeaders, PolicyHeaders, Spelling
 from throttlewatch.limiter.policies import keys
 from throttlewatch.limiter.policies.addresses import Address, Networks
 from throttlewatch.limiter.policies.schema import LimiterConfig
@@ -65,9 +65,10 @@ class Policy:
         self.table = tables.get(self.counter_name) or (CalendarMonth if monthly else TABLES[config.algorithm])()
         self.terms: tuple[object, ...] = (self.counter_name, self.limit, self.period, self.burst, self.enforced)
         """What a report of demand depends on."""
-        self.headers = PolicyHeaders(name, self.limit, self.burst, self.period, file.headers)
-        if monthly:
-            self.headers = MonthHeaders(name, self.limit, lambda: self.table.period_us // SECOND_US, file.headers)
+        kind = MonthHeaders if monthly else PolicyHeaders
+        seconds = (lambda: self.table.period_us / SECOND_US) if monthly else lambda: self.period
+        spellings: list[Spelling[Any]] = [TEXT, BYTES]
+        self.headers = {each: kind(each, name, self.limit, self.burst, seconds, file.headers) for each in spellings}
 
         self.counters = Counters(self) if Counters.needed(config.key) and self.period else None
         self.by_network: list[tuple[Networks, Policy]] = []

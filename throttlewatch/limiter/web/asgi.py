@@ -7,12 +7,12 @@ from typing import Any
 from throttlewatch.limiter.admission import Admission
 from throttlewatch.limiter.core import Limiter
 from throttlewatch.limiter.decision import Response
-from throttlewatch.limiter.headers import LIMIT_HEADERS
+from throttlewatch.limiter.headers import BYTES
 from throttlewatch.limiter.holds import Hold
 from throttlewatch.limiter.policies.matching import Plan, Rules, Templates
 from throttlewatch.limiter.policies.proxies import X_FORWARDED_FOR
 from throttlewatch.limiter.web import identity, routes
-from throttlewatch.limiter.web.gate import Absolute, Gate
+from throttlewatch.limiter.web.gate import HEADER_NAME, Absolute, Gate
 from throttlewatch.limiter.web.identity import Identified
 from throttlewatch.limiter.web.inbox import App, Inbox, Message, Receive, Scope, Send
 from throttlewatch.limiter.web.lifespan import Lifespan
@@ -20,7 +20,6 @@ from throttlewatch.workarounds import uvicorn_socket_peer
 
 Identify = Callable[[Scope], Identified | Awaitable[Identified]]
 
-_LIMIT_HEADERS = {name.encode() for name in LIMIT_HEADERS}
 _RESPONSE_STARTS = ("http.response.start", "websocket.http.response.start", "websocket.accept")
 _RESPONSE_BODIES = ("http.response.body", "http.response.pathsend", "http.response.zerocopysend")
 _REPLACED = (
@@ -75,16 +74,12 @@ class AsgiGate(Gate):
 
     def send(self, admission: Admission, send: Send, message: Message) -> Awaitable[None]:
         """Pass on a message of an admitted request's response."""
-        if (status := message.get("status")) is not None:
-            message["headers"] = headers = list(message.get("headers", ()))
-            if status == 429 and admission.observed_as and not admission.refused:
+        if "status" in message:
+            if message["status"] == 429 and admission.observed_as and not admission.refused:
                 return self._observe_and_send(admission, send, message)
             if admission.claims or admission.routes:
-                for name, _ in headers:
-                    if name in _LIMIT_HEADERS:
-                        break
-                else:
-                    headers += admission.headers()
+                message["headers"] = headers = [*message.get("headers", ())]
+                headers += admission.headers(BYTES, map(HEADER_NAME, headers))
         return send(message)
 
     async def _observe_and_send(self, admission: Admission, send: Send, message: Message) -> None:
@@ -92,7 +87,8 @@ class AsgiGate(Gate):
         if not admission.request.user:  # The application may have learnt who is calling.
             self.add_user(admission.raw, fields)
             await self.add_identity(admission.raw, fields)
-        retry_after = next((value for name, value in message["headers"] if name.lower() == b"retry-after"), b"")
+        message["headers"] = headers = [*message.get("headers", ())]
+        retry_after = next((value for name, value in headers if name.lower() == b"retry-after"), b"")
         self.observe(admission, 429, retry_after.decode("latin-1"), fields)
         await send(message)
 

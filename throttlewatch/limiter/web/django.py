@@ -14,11 +14,11 @@ from django.utils.module_loading import import_string
 
 from throttlewatch.limiter.admission import Admission
 from throttlewatch.limiter.core import Limiter
-from throttlewatch.limiter.decision import Decision, Response, as_text
-from throttlewatch.limiter.headers import LIMIT_HEADERS
+from throttlewatch.limiter.decision import Decision, Response
+from throttlewatch.limiter.headers import EXPOSE_HEADERS, TEXT
 from throttlewatch.limiter.web import routes
 from throttlewatch.limiter.web.identity import Identity
-from throttlewatch.limiter.web.wsgi import Outcome, WsgiGate
+from throttlewatch.limiter.web.wsgi import WsgiGate
 
 # Keys of `request.META`, which Django's request shares with the one that Django REST framework wraps around it.
 AWAITS_THROTTLE = "throttlewatch.awaits_throttle"
@@ -35,14 +35,10 @@ def as_limiter(setting: Limiter | str | Path) -> Limiter:
 
 class DjangoGate(WsgiGate):
     def __init__(self, limiter: Limiter) -> None:
-        super().__init__(limiter, routes.django_templates, _function("THROTTLEWATCH_ABSOLUTE"))
-        self._identify = _function("THROTTLEWATCH_IDENTIFY") or _signed_in_user
+        identify = _function("THROTTLEWATCH_IDENTIFY") or _signed_in_user
+        super().__init__(limiter, routes.django_templates, _body_start, identify, _function("THROTTLEWATCH_ABSOLUTE"))
         limiter.engine.misconfigurations.identifies |= not _runs_before_authentication()
         logging.getLogger("django.request").addFilter(_is_no_refusal)
-
-    def admit_request(self, request: Any, outer: Admission | None = None) -> Outcome:
-        identify = partial(self._identify, request)
-        return self.admit(request.META, request.path_info, partial(_body_start, request), identify, outer)
 
     def respond(self, request: Any, response: Response) -> Any:
         request.META[_REFUSED] = True
@@ -53,14 +49,11 @@ class DjangoGate(WsgiGate):
         status = response.status_code
         # django-ratelimit marks the request, and by default answers 403.
         if status == 429 or (status == 403 and getattr(request, "limited", None) is True):
-            self.observe_response(admission, status, response.items(), partial(self._identify, request))
+            self.observe_response(admission, status, response.items(), request)
         if admission.outer is None and (admission.claims or admission.routes):
             headers = response.headers
-            if LIMIT_HEADERS.isdisjoint(map(str.lower, headers)):
-                for name, value in as_text(admission.headers()):
-                    headers[name] = (
-                        value if name in LIMIT_HEADERS or name not in headers else f"{headers[name]}, {value}"
-                    )
+            for name, value in admission.headers(TEXT, map(str.lower, headers)):
+                headers[name] = f"{headers[name]}, {value}" if name == EXPOSE_HEADERS and name in headers else value
         if decision.hold is not None:
             decision.hold.refund(status)
             if response.streaming:

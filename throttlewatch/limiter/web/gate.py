@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import msgspec
@@ -26,6 +27,8 @@ log = logging.getLogger("throttlewatch.limiter")
 
 Absolute = Callable[[Request], Mapping[str, Any]]
 """Gives a caller's limits that are not rates, such as a number of servers, for the limits endpoint."""
+
+HEADER_NAME = itemgetter(0)
 
 _UNITS = {1: "SECOND", 60: "MINUTE", 3600: "HOUR", 86_400: "DAY", MONTH_SECONDS: "MONTH"}
 _MOST_COUNTERS_SHOWN = 20
@@ -94,9 +97,7 @@ class Gate:
         self.engine.recorder.record_observed(admission, status, _wait_us(retry_after, self.engine.clock()))
 
     def refusal(self, decision: Decision, raw: Any) -> Response:
-        return self._readable(decision.response(), raw)
-
-    def _readable(self, response: Response, raw: Any) -> Response:
+        response = decision.response()
         response.headers.update(cors_headers(self.header(raw, "origin"), self.engine.rules.config.cors_origins))
         response.headers["content-length"] = str(len(response.body))
         return response

@@ -1,5 +1,7 @@
 """Middleware for Flask, Django and any other WSGI application."""
 
+from __future__ import annotations  # Or those of the inner function would be worked out for each request.
+
 import io
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
@@ -9,11 +11,11 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from throttlewatch.limiter.admission import Admission
 from throttlewatch.limiter.core import Limiter
-from throttlewatch.limiter.decision import Decision, Response, as_text
-from throttlewatch.limiter.headers import LIMIT_HEADERS
+from throttlewatch.limiter.decision import Decision, Response
+from throttlewatch.limiter.headers import TEXT
 from throttlewatch.limiter.policies.matching import Plan, Rules, Templates
 from throttlewatch.limiter.web import identity, routes
-from throttlewatch.limiter.web.gate import Absolute, Gate
+from throttlewatch.limiter.web.gate import HEADER_NAME, Absolute, Gate
 from throttlewatch.limiter.web.identity import Identified
 
 Result = TypeVar("Result")
@@ -37,79 +39,67 @@ def header(environ: WSGIEnvironment, name: str) -> str:
     return value and _text(value)
 
 
-def headers_to_add(admission: Admission, headers: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
-    """For a response that has `headers` so far."""
-    if not (admission.claims or admission.routes):
-        return []
-    for name, _ in headers:
-        if name.lower() in LIMIT_HEADERS:
-            return []
-    return as_text(admission.headers())
-
-
 class WsgiGate(Gate):
-    def __init__(self, limiter: Limiter, read_routes: Callable[[], Templates], absolute: Absolute | None) -> None:
+    """A request's `subject` is what `read_body` and `identify` take: the environ, or a framework's own object."""
+
+    def __init__(
+        self,
+        limiter: Limiter,
+        read_routes: Callable[[], Templates],
+        read_body: Callable[[Any, int], bytes],
+        identify: Callable[[Any], Identified] | None,
+        absolute: Absolute | None,
+    ) -> None:
         super().__init__(limiter, header, absolute)
-        self._read_routes = read_routes
+        self._read_routes, self._read_body, self._identify = read_routes, read_body, identify
         self._templates: Templates | None = None
 
-    def admit(
-        self,
-        environ: WSGIEnvironment,
-        path: str,
-        read_body: Callable[[int], bytes],
-        identify: Callable[[], Identified] | None,
-        outer: Admission | None = None,
-    ) -> Outcome:
+    def admit(self, environ: WSGIEnvironment, path: str, subject: Any, outer: Admission | None = None) -> Outcome:
         """With `outer`, the policies that it was not put to are applied as part of the same request."""
-        rules, method, path = self.engine.rules, environ["REQUEST_METHOD"].upper(), path.replace("?", "%3F")
+        engine = self.engine
+        rules, method, path = engine.rules, environ["REQUEST_METHOD"].upper(), path.replace("?", "%3F")
         if self._templates is None:  # By the first request, the routes are all there.
             self._templates = self._read_routes()
         plan = rules.plan(method, path, self._templates)
         if plan.excluded and not plan.shows_limits:
             return None
-        fields = self._fields(rules, plan, environ, read_body) if plan.detailed else {}
+        fields = self._fields(rules, plan, environ, subject) if plan.detailed else {}
         if rules.needs_caller:
-            self._add_identity(environ, identify, fields)
+            self._add_identity(environ, subject, fields)
         request = self.request(rules, environ, method, path, environ.get("REMOTE_ADDR"), fields)
-        if plan.shows_limits and (plan.excluded or not self.engine.is_blocked(request)):
-            self.engine.store.take(claims := self.claims_to_show(rules, request), False)
+        if plan.shows_limits and (plan.excluded or not engine.is_blocked(request)):
+            engine.store.take(claims := self.claims_to_show(rules, request), False)
             return self.limits(rules, request, claims)
-        if outer is None and not request.user and plan.matches:
+        if outer is None and plan.matches and not request.user:
             plan = self.plan_for_anonymous(rules, plan, environ, path)
-        admission = self.engine.begin(rules, plan, request, outer, header, environ)
+        admission = engine.begin(rules, plan, request, outer, header, environ)
         if admission is None:
             return None
-        decision = self.engine.decide(admission)
+        if (decision := admission.decision) is None:
+            decision = engine.decide(admission)
         if decision.hold is not None:
             decision.hold.await_status()
         if outer is not None:
-            self.engine.add_route(admission)
+            engine.add_route(admission)
         return (admission, decision) if decision.allowed else self.refusal(decision, environ)
 
-    def _add_identity(
-        self, environ: WSGIEnvironment, identify: Callable[[], Identified] | None, fields: dict[str, Any]
-    ) -> None:
+    def _add_identity(self, environ: WSGIEnvironment, subject: Any, fields: dict[str, Any]) -> None:
         if user := environ.get("REMOTE_USER"):
             fields["user"] = _text(user)
-        if identify is not None:
+        if (identify := self._identify) is not None:
             try:
-                fields |= identity.identity_fields(identify())
+                fields |= identity.identity_fields(identify(subject))
             except Exception:
                 self.identify_failed()
 
     def observe_response(
-        self,
-        admission: Admission,
-        status: int,
-        headers: Iterable[tuple[str, str]],
-        identify: Callable[[], Identified] | None,
+        self, admission: Admission, status: int, headers: Iterable[tuple[str, str]], subject: Any
     ) -> None:
         """For a response that refuses. The application may have learnt who is calling."""
         if admission.observed_as and not admission.refused:
             fields: dict[str, Any] = {}
             if not admission.request.user:
-                self._add_identity(admission.raw, identify, fields)
+                self._add_identity(admission.raw, subject, fields)
             retry_after = next((value for name, value in headers if name.lower() == "retry-after"), "")
             self.observe(admission, status, retry_after, fields)
 
@@ -131,11 +121,9 @@ class WsgiGate(Gate):
             admission.finished = True
             self.engine.serving.reset(token)
 
-    def _fields(
-        self, rules: Rules, plan: Plan, environ: WSGIEnvironment, read_body: Callable[[int], bytes]
-    ) -> dict[str, Any]:
+    def _fields(self, rules: Rules, plan: Plan, environ: WSGIEnvironment, subject: Any) -> dict[str, Any]:
         needed, query = self.body_bytes_needed(rules, plan, environ), _text(environ.get("QUERY_STRING", ""))
-        body = read_body(needed) if needed else b""
+        body = self._read_body(subject, needed) if needed else b""
         # Werkzeug's ProxyFix replaces the peer, and keeps the real one here.
         peer = environ.get("werkzeug.proxy_fix.orig", environ).get("REMOTE_ADDR")
         return {"query": query, **self.stated_fields(rules, plan, environ, query, body, peer)}
@@ -197,14 +185,12 @@ class WSGIRateLimitMiddleware:
         identify: Callable[[WSGIEnvironment], Identified] | None = None,
         absolute: Absolute | None = None,
     ) -> None:
-        self.app, self.limiter, self._identify = app, limiter, identify
-        self._gate = WsgiGate(limiter, partial(routes.wsgi_templates, app), absolute)
+        self.app, self.limiter = app, limiter
+        self._gate = WsgiGate(limiter, partial(routes.wsgi_templates, app), _read_ahead, identify, absolute)
         limiter.engine.misconfigurations.identifies |= identify is not None
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        path = _text(environ.get("PATH_INFO") or "/")
-        identify = partial(self._identify, environ) if self._identify else None
-        outcome = self._gate.admit(environ, path, partial(_read_ahead, environ), identify)
+        outcome = self._gate.admit(environ, _text(environ.get("PATH_INFO") or "/"), environ)
         if outcome is None:
             return self.app(environ, start_response)
         if isinstance(outcome, Response):
@@ -216,8 +202,10 @@ class WSGIRateLimitMiddleware:
             if decision.hold is not None:
                 decision.hold.refund(int(status[:3]))
             if status.startswith("429"):
-                self._gate.observe_response(admission, 429, headers, identify)
-            return start_response(status, headers + headers_to_add(admission, headers), exc_info)
+                self._gate.observe_response(admission, 429, headers, environ)
+            if admission.claims or admission.routes:
+                headers = headers + admission.headers(TEXT, map(str.lower, map(HEADER_NAME, headers)))
+            return start_response(status, headers, exc_info)
 
         chunks = self._gate.serve(admission, decision, self.app, environ, start)
         return chunks if decision.hold is None else _Closing(chunks, decision.release)

@@ -53,6 +53,10 @@ class FileLender:
         self._now_us = 0
 
     def borrow(self, charges: Sequence[tuple[Policy, int]], key: str) -> None:
+        if not charges:  # A request that is only counted for the snapshots.
+            self._lock.acquire()
+            self._locked = ()
+            return
         digest = self._digests[key]
         shard = self._shards[digest[0] % SHARDS]
         self._lock.acquire()
