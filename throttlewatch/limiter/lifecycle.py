@@ -73,6 +73,8 @@ def begin_serving() -> bool:
         # multiprocessing ends its children without running `atexit`, but waits for their threads.
         threading.Thread(target=_close_after_main_thread, name="throttlewatch-exit", daemon=False).start()
         _exit_hook_pid = os.getpid()
+    if (signals := sys.modules.get("celery.signals")) is not None:  # Nor does Celery's pool run `atexit`.
+        signals.worker_process_shutdown.connect(_close_all)
     workarounds.after_uvicorn_shutdown(_close_all)
     under_gunicorn = os.environ.get("SERVER_SOFTWARE", "").startswith("gunicorn")
     return is_child or under_gunicorn or os.getpid() != _imported_by_pid
@@ -83,7 +85,7 @@ def _close_after_main_thread() -> None:
     _close_all()
 
 
-def _close_all() -> None:
+def _close_all(**_signal: object) -> None:
     for runtime in list(_enrolled):
         runtime.close()
 
