@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import flask
 import httpx
 import pytest
+from fastapi.testclient import TestClient
 
 from tests.support.manual import SLOWAPI_SHOP, blocks, page
 from tests.support.pipeline import api, rows, run, webhook
@@ -188,3 +189,16 @@ def test_the_flask_example_records_a_refusal(tmp_path, monkeypatch):
         assert app.test_client().get("/", buffered=True).status_code == 429
     events = map(json.loads, (tmp_path / "events.jsonl").read_text().splitlines())
     assert [event["policy"] for event in events if event["type"] == "rejection"] == ["application"]
+
+
+def test_the_example_that_names_customers_names_their_refusals(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    [policies] = examples("watch-your-limiter", "yaml")
+    (tmp_path / "limits.yaml").write_text(policies.replace("http://127.0.0.1:8429", "events.jsonl"))
+    names = {"user_for": {"Bearer secret": "ann"}.get}
+    exec(SLOWAPI_SHOP + examples("watch-your-limiter", "python")[2], names)
+    with TestClient(names["app"], client=(CUSTOMER, 1)) as client:
+        for headers in [{}] * 11 + [{"Authorization": "Bearer secret"}]:
+            client.post("/login", headers=headers)
+    events = map(json.loads, (tmp_path / "events.jsonl").read_text().splitlines())
+    assert [event["client"] for event in events if event["type"] == "rejection"] == [CUSTOMER, "ann"]

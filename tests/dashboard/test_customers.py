@@ -1,6 +1,7 @@
 """The search for a customer, and their page."""
 
 import html
+import json
 import re
 from types import SimpleNamespace
 from urllib.parse import parse_qsl
@@ -14,10 +15,12 @@ from tests.dashboard.test_panels import HOSTILE, every_panel, valid_figures
 from tests.support.attack import at
 from tests.support.browser import settled, visit
 from tests.support.events import rejection
+from throttlewatch.advice.explaining import rate_in_words
 from throttlewatch.events import Demand
 from throttlewatch.ingest.logs.entries import Entry
 from throttlewatch.limiter import LimiterConfig
 from throttlewatch.limiter.policies.keys import fingerprint
+from throttlewatch.limiter.policies.values import Rate
 from throttlewatch.replay.simulation import simulate
 from throttlewatch.server.people.credentials import login_url
 
@@ -98,6 +101,8 @@ def test_each_cause_has_its_own_words(site, fields, words):
     ("path", "link", "subject"),
     [
         ("/customer?client=acme", "Change a limit", "client=acme"),
+        ("/customer?client=ann", "Unlock", "client=ann"),
+        ("/customer?client=ann", "Unlock", "target=ann"),
         ("/customer?client=192.0.2.7", "Block", "ip=192.0.2.7"),
         ("/panels/customer-refusals?client=ann", "Unlock the account", "target=ann"),
     ],
@@ -106,6 +111,38 @@ def test_the_forms_open_with_the_customer_ticked(site, path, link, subject):
     site.write([rejection(client="192.0.2.9", target="ann", key_kind="target")])
     [query] = re.findall(rf'href="/overrides/new\?([^"]*)">{link}<', site.admin.get(path).text)
     assert offered(site, **dict(parse_qsl(html.unescape(query))))[subject]
+
+
+def test_their_overrides_include_those_of_their_account(site):
+    block = {"action": "block", "target": "ann", "duration": "1h", "reason": "stolen"}
+    site.admin.post("/api/overrides", json=block).raise_for_status()
+    assert [site.panel("overrides", caller_name=name)["count"] for name in ("Ann", "joann")] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("period", "words"),
+    [
+        (1, "second"),
+        (0.5, "0.5 seconds"),
+        (90, "90 seconds"),
+        (900, "15 minutes"),
+        (7200, "2 hours"),
+        (604_800, "7 days"),
+    ],
+)
+def test_a_period_is_given_in_its_largest_whole_unit(period, words):
+    assert rate_in_words(Rate(5, period)) == f"5 requests per {words}"
+
+
+def test_the_bar_that_has_just_begun_is_drawn_whole(shop):
+    figure = json.loads(
+        html.unescape(
+            re.search(r"data-figure=(['\"])(.*?)\1", shop.html("customer-limits", client="acme", range="7d"))[2]
+        )
+    )
+    assert figure["layout"]["meta"]["step"] == 3600
+    assert figure["data"][0]["x"][-1].endswith("12:00:00")
+    assert figure["layout"]["xaxis"]["range"][1].endswith("13:00:00")
 
 
 def test_demand_that_was_only_sampled_says_so(site):

@@ -52,6 +52,22 @@ def test_only_evidence_of_abuse_puts_an_address_on_the_list(site):
     assert rows["192.0.2.4"]["reason"] == "failed or was refused on 11 accounts"
 
 
+def test_addresses_that_guess_under_every_limit_are_proposed(site):
+    def tries(ip, count, **fields):
+        return (attempt(ip=ip.format(n=n), target=f"account-{n}", **fields) for n in range(count))
+
+    site.write([*hammering("192.0.2.1"), *hammering("192.0.2.2", 2), *hammering("192.0.2.9", 3)])
+    site.write([*tries("192.0.2.2", 12), *tries("2001:db8::{n}", 11), *tries("192.0.2.3", 10)])
+    site.write([*tries("192.0.2.4", 30), *tries("192.0.2.4", 30, refunded=True)])  # An office.
+    found = site.panel("deny-list", by="ip", limit=2)
+    rows = [(row["address"], row["rejections"]) for row in found["denied"]]
+    assert rows == [("192.0.2.1", 101), ("192.0.2.2", 2), ("2001:db8::/64", 0)]
+    assert [row["address"] for row in found["left_out"]] == ["192.0.2.9"]
+    assert deny_list(site, service="other") == (set(), {})
+    assert deny_list(site, q="account-", exact="2001:db8::1") == (set(), {})
+    assert deny_list(site, network="2001:db8::/48", by="network")[0] == {"2001:db8::/48"}
+
+
 def test_the_list_spares_and_names_the_innocent_whatever_the_range(site):
     guarded = ["10.1.2.3", "::1", "198.51.100.200", "173.245.48.1", JUNK]
     site.write(one for ip in [*guarded, "192.0.2.1", "192.0.2.2", "198.51.100.1"] for one in hammering(ip))

@@ -4,14 +4,16 @@ import json
 import random
 import re
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
+from msgspec import structs
 
 from tests.support.attack import at, attack
 from tests.support.events import NOON, attempt, rejection
 from throttlewatch.events import Heartbeat
-from throttlewatch.events.overrides import Report
-from throttlewatch.limiter import Request
+from throttlewatch.events.overrides import PolicySummary, Report
+from throttlewatch.limiter import Limiter, Request
 from throttlewatch.limiter.admission import Admission
 from throttlewatch.limiter.policies.addresses import Addresses
 from throttlewatch.limiter.policies.keys import fingerprint
@@ -99,6 +101,20 @@ def test_the_form_ticks_whom_an_alert_names_and_never_a_claimed_address(site):
     assert offered(site, network="203.0.113.0/24") == {"ip=203.0.113.0/24": True, "ip=203.0.113.7": False}
 
 
+def test_a_reset_that_could_unlock_nothing_is_refused(site):
+    api, kinds = site.app.state.override_api, {"api": "auto", "account": "target", "pair": "ip+target"}
+    policies = {name: PolicySummary("5/minute", "fixed_window", kind, "enforce") for name, kind in kinds.items()}
+    feed.note_report(api.state, Report("s", "shop", "web", 7, "", [], policies), api.now())
+    order = {"action": "reset", "reason": "locked out"}
+    refused = {
+        (field, policy)
+        for field in ("client", "target")
+        for policy in ["", *kinds]
+        if site.admin.post("/api/overrides", json=order | {field: "ann", "policy": policy}).status_code == 400
+    }
+    assert refused == {("client", "account"), ("target", "api")}
+
+
 def test_the_list_is_searched_and_paged(site):
     orders = [BLOCK | {"ip": f"203.0.113.{n}"} for n in range(120)]
     orders += [BLOCK | {"ip": "192.0.2.0/24", "reason": "100% bots"}, BLOCK | {"action": "reset", "client": "<b>"}]
@@ -135,6 +151,15 @@ def test_a_limiter_that_fetches_nothing_is_shown_with_the_line_to_add(site):
     assert site.panel("limiters")["rows"] == [
         {"service": "shop", "fetching": [], "not_fetching": [{"host": "web-1", "pid": 7}]}
     ]
+
+
+def test_a_limiter_that_only_watches_and_fetches_nothing_is_shown_too(site):
+    events = []
+    sink = SimpleNamespace(send=events.extend, close=lambda: None, dropped=lambda: (0, 0))
+    with Limiter({"service": "blog", "policies": {}}, clock=lambda: site.now, sink=sink) as limiter:
+        limiter.check(Request("GET", "/", "192.0.2.1"))
+    site.write(structs.replace(one, final=False) for one in events if isinstance(one, Heartbeat))
+    assert [(row["service"], len(row["not_fetching"])) for row in site.panel("limiters")["rows"]] == [("blog", 1)]
 
 
 def test_a_list_counts_every_limiter_and_names_ten_and_one_override_names_all(site):

@@ -15,7 +15,6 @@ from throttlewatch.analytics.queries.pages.scope import MINUTE_SECONDS, Scope, u
 from throttlewatch.limiter.policies.values import Rate
 from throttlewatch.overrides.api import OverrideApi
 from throttlewatch.state.override_records import Override
-from throttlewatch.text import fold
 
 _MOST_BUCKETS = 180
 _MOST_OVERRIDES = 1000
@@ -104,5 +103,4 @@ def _is_shown(scope: Scope, service: str, policy: str) -> bool:
 
 def _overrides(api: OverrideApi, name: str) -> list[Override]:
     """Past ones too."""
-    as_caller, _ = api.listed(past=None, limit=_MOST_OVERRIDES, caller=name)
-    return as_caller + api.listed(past=None, limit=_MOST_OVERRIDES, target=fold(name))[0]
+    return api.listed(past=None, limit=_MOST_OVERRIDES, caller=name)[0]

@@ -20,7 +20,7 @@ _COUNTED_BY = {
 
 
 def rate_in_words(rate: Rate) -> str:
-    period = f"per {str(rate).partition('/')[2]}" if rate.period else "at once"
+    period = f"per {rate.period_in_words}" if rate.period else "at once"
     return f"{counted(rate.amount, 'request')} {period}"
 
 

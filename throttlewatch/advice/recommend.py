@@ -258,10 +258,10 @@ def _notes(coverage: DemandCoverage) -> list[str]:
 
 
 def unit_of(terms: ReportedPolicy) -> str:
-    rate = str(Rate(terms.limit, terms.period))
+    rate = Rate(terms.limit, terms.period)
     if terms.algorithm == "token_bucket":
         return f"burst, refilled at {rate}"
-    return f"requests per {rate.partition('/')[2]}" if terms.period else "requests at once"
+    return f"requests per {rate.period_in_words}" if terms.period else "requests at once"
 
 
 def _between(low: int, high: int) -> str:

@@ -203,6 +203,8 @@ def _layout(view: View, height: int, step: int, **more: Any) -> Figure:
     zone_name, offset = view.last_moment.tzname(), view.last_moment.utcoffset() or timedelta()
     days = range(view.scope.start, view.scope.end, DAY_SECONDS)
     clocks_change = any(view.local(day).utcoffset() != offset for day in days)
+    whole = step or 1  # The newest bar would otherwise be cut to a sliver.
+    ends = [view.scope.start // whole * whole, -(-view.scope.end // whole) * whole]
     note = {"text": f"The clocks change in this range. All times here are {zone_name}.", "font": {"size": 11}}
     return {
         "height": height,
@@ -225,7 +227,7 @@ def _layout(view: View, height: int, step: int, **more: Any) -> Figure:
         "meta": {"step": step, "offset": offset.total_seconds()},
         "xaxis": {
             "type": "date",
-            "range": _axis_times(view, [view.scope.start, view.scope.end]),
+            "range": _axis_times(view, ends),
             "showgrid": False,
             "showline": True,
             "linecolor": "var(--line-strong)",

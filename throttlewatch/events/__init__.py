@@ -15,6 +15,8 @@ ALL_POLICIES = "*"
 APPLICATION = "application"
 """The `policy` of what the application, or another limiter in it, refused."""
 
+NO_STORE = "none"
+"""The `store` of a limiter that has no policy, and only watches."""
 BLOCKED = "blocked"
 """The `policy` of a request that an override has blocked."""
 
@@ -107,7 +109,7 @@ class Heartbeat(_Event, tag="heartbeat"):
     final: Annotated[bool, Meta(description="The source shut down cleanly and sends nothing more.")] = False
     host: str = ""
     pid: Count = 0
-    store: Annotated[str, Meta(description="Where the limiter counts, if it does: memory, host or redis.")] = ""
+    store: Annotated[str, Meta(description="Where a limiter counts: memory, host, redis or none.")] = ""
     degraded: Annotated[bool, Meta(description="The store was away, so limits were shared less widely.")] = False
     dropped_rejections: Count = 0
     dropped_snapshots: Count = 0

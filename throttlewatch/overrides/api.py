@@ -150,7 +150,7 @@ class OverrideApi:
     ) -> tuple[list[Override], int]:
         """The newest that have these fields, and how many such there are. With `past` None, those in force or not.
 
-        They mention `text`, and they hold for `caller`. An address also finds the networks that it is in.
+        They mention `text`, and they hold for `caller` or its account. An address also finds its networks.
         """
         search = overrides.Search(
             past, fields, text.strip(), _networks_around(text.strip()), caller, _networks_around(caller)
@@ -205,6 +205,15 @@ def _check(override: Override, guards: Guards, followers: Sequence[Follower]) ->
         raise OverrideRefused(
             f"no running limiter has the policy {override.policy}; there are: {', '.join(names) or 'none'}"
         )
+    kinds = {
+        follower.policies[override.policy].key_kind for follower in concerned if override.policy in follower.policies
+    }
+    if override.action != "reset" or not kinds:
+        return
+    if override.target and not any("target" in kind.split("+") for kind in kinds):
+        raise OverrideRefused(f"the policy {override.policy} does not count by account, so this would unlock nothing")
+    if not override.target and kinds == {"target"}:
+        raise OverrideRefused(f"the policy {override.policy} counts by account: name the account, as `target`")
 
 
 def _entry(

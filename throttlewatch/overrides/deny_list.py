@@ -64,9 +64,12 @@ def network_of(ip: str) -> str | None:
 
 
 def candidates(store: EventStore, scope: Scope, by: Caller, limit: int, guards: Guards, now: float) -> list[Candidate]:
-    """The addresses of the offenders in view, the most refused first."""
+    """The addresses of the offenders in view, the most refused first, and then those that guess under the limits."""
     names = [row["name"] for row in top(store, scope, by, limit, trends=False)["rows"]]
     found = [Candidate(**row) for row in abuse.addresses_of(store, scope, by, names)] if names else []
+    refused = {row.address for row in found}
+    guessing = abuse.guessing_addresses(store, scope, by == "network", MOST_INNOCENT_ACCOUNTS, limit)
+    found += [Candidate(**row) for row in guessing if row["address"] not in refused]
     for row in found:
         network = None if "%" in row.address else read_network(row.address)
         row.reason = _off_limits(network, guards) if network else "not an address"

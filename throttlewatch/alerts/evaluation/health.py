@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from throttlewatch.alerts.evaluation.sources import Source
 from throttlewatch.alerts.notify.messages import escape_markup
 from throttlewatch.alerts.settings import format_duration
+from throttlewatch.events import NO_STORE
 from throttlewatch.health import diagnosis
 from throttlewatch.health.faults import NEXT_STEP, Fault
 from throttlewatch.state.records import Labels
@@ -61,7 +62,10 @@ def of_sources(sources: Collection[Source], stalled: Collection[str], now_ms: in
     def is_late(source: Source) -> bool:
         return not source.overdue(now_ms) and _lag(source) > LONGEST_LAG_MS and now_ms >= source.held_up_until_ms
 
-    store_counts = by_service(lambda one: bool(one.store) and not (one.final or one.overdue(now_ms)), _multiplied)
+    def is_counting(source: Source) -> bool:
+        return source.store not in ("", NO_STORE) and not (source.final or source.overdue(now_ms))
+
+    store_counts = by_service(is_counting, _multiplied)
 
     def is_running(source: Source) -> bool:
         return not (source.final or source.silent(now_ms))

@@ -62,13 +62,39 @@ def _among(units: Collection[str]) -> str:
 def addresses_of(store: EventStore, scope: Scope, by: Caller, names: Sequence[str]) -> list[dict[str, Any]]:
     """Each `address` behind the named callers' enforced rejections, with how many and some of its `clients`."""
     names = [name.partition("/")[0] if by == "network" else name for name in names]
-    chosen = f"{_FRESH} AND ip != '' AND {NOT_BY_GLOBAL_LIMIT} AND {among_callers(store, scope, by, names)}"
+    theirs = among_callers(store, scope, by, names)
+    return _rejections_by_address(store, scope, by == "network", theirs, **{f"{by}_names": names})
+
+
+def guessing_addresses(
+    store: EventStore, scope: Scope, whole_networks: bool, above: int, limit: int
+) -> list[dict[str, Any]]:
+    """As `addresses_of`, for those that failed on more than `above` accounts, refused or not. The worst come first."""
+    sql = f"""
+        SELECT {_unit(whole_networks)} AS address FROM attempts
+        WHERE {scope.where} AND NOT refunded AND ip != '' AND {PAIR} NOT IN ({_logged_in(scope)})
+        GROUP BY address HAVING uniqExact(target) > {above} ORDER BY uniqExact(target) DESC, address LIMIT {limit}"""
+    units = [row["address"] for row in scope.query(store, sql)]
+    refused = _rejections_by_address(store, scope, whole_networks, _among(units)) if units else []
+    by_address = {row["address"]: row for row in refused}
+    return [by_address.get(unit, {"address": unit, "rejections": 0, "clients": []}) for unit in units]
+
+
+def _rejections_by_address(
+    store: EventStore, scope: Scope, whole_networks: bool, condition: str, **parameters: Any
+) -> list[dict[str, Any]]:
+    chosen = f"{_FRESH} AND ip != '' AND {NOT_BY_GLOBAL_LIMIT} AND {condition}"
     parts = narrow(store, scope).rollup("rejections", "ip, client", "count() AS events", grain=DAY_SECONDS, also=chosen)
     sql = f"""
-        SELECT {_unit(by == "network")} AS address, sum(events) AS rejections,
+        SELECT {_unit(whole_networks)} AS address, sum(events) AS rejections,
             arraySort(groupUniqArrayIf({NAMED_CLIENTS})(client, NOT has(['', ip, address], client))) AS clients
         FROM {parts} GROUP BY address ORDER BY rejections DESC, address"""
-    return scope.query(store, sql, **{f"{by}_names": names})
+    return scope.query(store, sql, **parameters)
+
+
+def _logged_in(scope: Scope) -> str:
+    """The query for each `PAIR` that logged in, in the range or the month before."""
+    return f"SELECT {PAIR} FROM attempts WHERE {during(max(scope.start - SHARING_SECONDS, 0), scope.end)} AND refunded"
 
 
 def evidence(
@@ -87,14 +113,13 @@ def _refused_among(store: EventStore, scope: Scope, units: Collection[str]) -> s
 
 def _accounts(store: EventStore, scope: Scope, units: Collection[str], unit: str) -> dict[str, int]:
     in_range, theirs, refused_there = scope.where, _among(units), _refused_among(store, scope, units)
-    lately = during(max(scope.start - SHARING_SECONDS, 0), scope.end)
     accounts = f"""
         SELECT unit, uniqExact(target) FROM (
             SELECT {unit} AS unit, target, {PAIR} AS pair FROM rejections
             WHERE target != '' AND {in_range} AND {refused_there} AND {_FRESH}
             UNION ALL SELECT {unit} AS unit, target, {PAIR} AS pair FROM attempts
             WHERE {in_range} AND {theirs} AND NOT refunded)
-        WHERE pair NOT IN (SELECT {PAIR} FROM attempts WHERE {lately} AND refunded AND {theirs}) GROUP BY unit"""
+        WHERE pair NOT IN ({_logged_in(scope)} AND {theirs}) GROUP BY unit"""
     return dict(store.query(accounts, settings=_SETTINGS))
 
 

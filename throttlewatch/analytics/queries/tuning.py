@@ -5,7 +5,7 @@ from typing import Any
 
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.demand.reports import IN_RANGE
-from throttlewatch.events import BLOCKED
+from throttlewatch.events import BLOCKED, NO_STORE
 
 DEFAULT_SPAN = timedelta(days=7)
 
@@ -36,7 +36,7 @@ class TuningQueries:
             SELECT service, quantileExactLow(0.5)(stores), quantileExactLow(0.5)(hosts) FROM (
                 SELECT service, toStartOfMinute(ts) AS minute, uniqExact(host) AS hosts,
                        uniqExact(store, multiIf(store = 'memory', source, store = 'host', host, '')) AS stores
-                FROM heartbeats WHERE {IN_RANGE} AND NOT final AND store != ''
+                FROM heartbeats WHERE {IN_RANGE} AND NOT final AND store NOT IN ('', '{NO_STORE}')
                 GROUP BY service, minute ORDER BY minute DESC LIMIT 10 BY service
             ) GROUP BY service ORDER BY service""")
 

@@ -91,7 +91,10 @@ def form(
         suggestions = [Suggestion("ip", row.address, True, row.reason) for row in denied[:MOST_AT_ONCE]]
         left_off = len(denied) - len(suggestions)
     else:
-        suggestions = suggest(action, named, top, for_accounts=alert is not None or "target" in named)
+        for_accounts = alert is not None or "target" in named
+        if action == "reset" and "customer" in view.query and "client" in named:
+            named["target"] = named["client"]  # A locked login counts under the account, not under the caller.
+        suggestions = suggest(action, named, top, for_accounts)
     followers = api.followers()
     policies = {name: policy for each in followers for name, policy in sorted(each.policies.items())}
     likely = [named.get("policy"), *(name for name, _ in top.get("policy", ())), *policies]

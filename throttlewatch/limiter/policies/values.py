@@ -33,6 +33,14 @@ class Rate(NamedTuple):
         units = {1.0: "second", 60.0: "minute", 3600.0: "hour", 86_400.0: "day", MONTH_SECONDS: "month"}
         return f"{self.amount}/{units.get(self.period, f'{self.period:.12g}s')}"
 
+    @property
+    def period_in_words(self) -> str:
+        """Such as `minute` or `15 minutes`."""
+        for seconds, unit in ((MONTH_SECONDS, "month"), (86_400, "day"), (3600, "hour"), (60, "minute"), (1, "second")):
+            if self.period % seconds == 0:
+                return unit if self.period == seconds else f"{self.period // seconds:,.0f} {unit}s"
+        return f"{self.period:.12g} seconds"
+
 
 def parse_rate(value: object) -> Rate:
     match = re.fullmatch(

@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 
-from throttlewatch.events import Attempt, Event, Heartbeat, Rejection, Sink, Snapshot
+from throttlewatch.events import NO_STORE, Attempt, Event, Heartbeat, Rejection, Sink, Snapshot
 from throttlewatch.limiter.policies.policy import Policy
 from throttlewatch.limiter.policies.schema import LimiterConfig
 from throttlewatch.limiter.reporting import describing
@@ -150,7 +150,7 @@ class Emitter:
             final=final,
             host=socket.gethostname(),
             pid=os.getpid(),
-            store=self._store.name if counts else "",
+            store=self._store.name if counts else NO_STORE,
             degraded=self._store.was_degraded(),
             dropped_rejections=dropped_rejections + self._lost[Rejection] + self._recorder.dropped,
             dropped_snapshots=dropped_snapshots + self._lost[Snapshot],

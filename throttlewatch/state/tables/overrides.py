@@ -99,7 +99,7 @@ def search(db: sa.Connection, now: datetime, asked: Search, limit: int, offset: 
         conditions.append(sa.or_(_c.ip.in_(asked.text_networks), *mentions))
     if asked.caller:
         is_named = (_c.ip == "") & ((_c.client == asked.caller) | (sa.func.lower(_c.client) == fold(asked.caller)))
-        conditions.append(_c.ip.in_(asked.caller_networks) | is_named)
+        conditions.append(_c.ip.in_(asked.caller_networks) | is_named | (_c.target == fold(asked.caller)))
     count = db.scalar(sa.select(sa.func.count()).select_from(table).where(*conditions)) or 0
     return _select(db, *conditions, limit=limit, offset=offset), count
 
