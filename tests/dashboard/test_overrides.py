@@ -181,8 +181,9 @@ def test_a_list_counts_every_limiter_and_names_ten_and_one_override_names_all(si
     }
     assert figures == {"first": (28, 10, 0, 0), "second": (15, 10, 12, 10)}
     assert all(text in site.html("overrides") for text in ("15 of 27 limiters", "and 18 more", "and 2 more"))
-    assert {each["pid"] for each in site.viewer.get(f"/api/overrides/{first}").json()["applied_by"]} == {*range(27), 99}
-    assert site.viewer.get("/api/overrides/none").status_code == 404
+    named = site.viewer.get(f"/api/overrides/{first}/limiters").json()
+    assert {each["pid"] for each in named["applied_by"]} == {*range(27), 99}
+    assert site.viewer.get("/api/overrides/none/limiters").status_code == 404
 
 
 @pytest.mark.parametrize("path", ["/api/overrides", "/api/overrides/preview", "/panels/preview"])

@@ -164,11 +164,12 @@ def listed(
     return response
 
 
-@router.get("/api/overrides/{override_id}")
-def one(api: CurrentOverrideApi, override_id: str) -> Response:
+@router.get("/api/overrides/{override_id}/limiters")
+def all_limiters(api: CurrentOverrideApi, override_id: str) -> Response:
     if not (found := api.listed(past=None, limit=1, id=override_id)[0]):
         raise NotFound("there is no override with this id")
-    return json_response(api.describe(found, named=None)[0])
+    [described] = api.describe(found, named=None)
+    return json_response({name: described[name] for name in ("applied_by", "not_yet_applied_by")})
 
 
 @router.post("/api/overrides/preview")
