@@ -17,6 +17,10 @@ def test_a_file_reads_the_same_however_it_was_saved(encoding, line_end):
     assert file.place(["numbers", 1, "absent"]) == "f:4: numbers.1.absent"
 
 
+def test_no_break_spaces_around_a_value_count_only_inside_quotes():
+    assert parse_yaml("a: shop\xa0\nb: [x,\xa0y, 'z\xa0']", "f").data == {"a": "shop", "b": ["x", "y", "z\xa0"]}
+
+
 def test_anchors_merge():
     assert parse_yaml("a: &a {x: 1, y: 1}\nb: {<<: *a, y: 2}", "f").data["b"] == {"x": 1, "y": 2}
 

@@ -114,7 +114,9 @@ def _index(node: yaml.Node, path: KeyPath, lines: dict[KeyPath, int], name: str)
         raise ConfigError(f"{name}:{node.start_mark.line + 1}: nested more than {MAX_DEPTH} deep")
     if len(lines) > MAX_VALUES:
         raise ConfigError(f"{name}: more than {MAX_VALUES:,} values")
-    if isinstance(node, yaml.SequenceNode):
+    if isinstance(node, yaml.ScalarNode) and not node.style:
+        node.value = node.value.strip("\xa0 ")  # A no-break space from a web page would be part of the name, unseen.
+    elif isinstance(node, yaml.SequenceNode):
         for position, item in enumerate(node.value):
             lines[(*path, str(position))] = item.start_mark.line + 1
             _index(item, (*path, str(position)), lines, name)
