@@ -52,6 +52,24 @@ def test_check_names_the_kind_of_file_or_its_fault(tmp_path, text, status, messa
     assert message in (result.stderr if status else result.stdout)
 
 
+@pytest.mark.parametrize(
+    ("match", "warning"),
+    [
+        ("severty: critical", "no alert has the label severty"),
+        ("rule: [client-throttles, pasword-spray]", "no rule is named 'pasword-spray'"),
+        ("rule: client-throttles, service: shop", "no alert of client-throttles has the label service"),
+        ("rule: [client-throttles, password-spray], service: shop", ""),
+        ("alertname: [state-unavailable, evaluation-stalled], host: web-1", ""),
+        ("severity: critical, client: acme", ""),
+    ],
+)
+def test_check_warns_of_a_route_that_no_alert_can_match(tmp_path, match, warning):
+    (tmp_path / "f.yaml").write_text(f"routes: [{{to: []}}, {{match: {{{match}}}, to: []}}]")
+    result = invoke("check", tmp_path / "f.yaml")
+    assert result.exit_code == 0
+    assert result.stderr.partition("routes.1.match: ")[2].partition(";")[0].strip() == warning
+
+
 def test_the_environment_wins_over_the_file_and_an_option_over_both(tmp_path, monkeypatch):
     (config := tmp_path / "f.yaml").write_text("data: here\nretention_days: 5")
     assert load_settings(config).data == tmp_path / "here"

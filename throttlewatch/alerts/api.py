@@ -7,26 +7,26 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from datetime import datetime, timedelta
+from datetime import datetime
 
 from throttlewatch import NotFound, ThrottlewatchError
 from throttlewatch.alerts.evaluation import charts
 from throttlewatch.alerts.evaluation.backtest import backtest
 from throttlewatch.alerts.evaluation.blocking import would_block
 from throttlewatch.alerts.evaluation.breaches import Scanner
-from throttlewatch.alerts.evaluation.health import HEALTH_LABELS
 from throttlewatch.alerts.evaluation.progress import load_progress
 from throttlewatch.alerts.notify import ledger
 from throttlewatch.alerts.records import Action, Alert, Chart, Pending, as_action, as_alert
 from throttlewatch.alerts.relevance import Relevance
-from throttlewatch.alerts.rules.kinds import GroupedRule, HealthRule, Rule, SqlRule, rule_from_json
+from throttlewatch.alerts.rules.kinds import GroupedRule, HealthRule, Rule, rule_from_json
+from throttlewatch.alerts.rules.matchers import RULE_LABELS, why_unmatchable
 from throttlewatch.alerts.rules.reloading import RulesInForce
 from throttlewatch.alerts.settings import SEVERITIES, AlertSettings
 from throttlewatch.analytics.engine.store import EventStore, StoreUnavailable
 from throttlewatch.analytics.queries.alerting import alert_history
 from throttlewatch.analytics.queries.alerting.arrivals import stored_hours
 from throttlewatch.analytics.queries.alerting.selection import EVERY_ORIGIN
-from throttlewatch.config.durations import parse_duration
+from throttlewatch.config.durations import parse_lifetime
 from throttlewatch.config.yaml_file import ConfigError
 from throttlewatch.overrides.guards import Guards
 from throttlewatch.state.database import Transaction
@@ -193,14 +193,11 @@ class AlertApi:
             self._check_can_match(matchers)
         _check_text("the reason", reason)
         _check_text("the name", actor.signature)
+        now = self._now()
         try:
-            length_ms = parse_duration(duration)
+            expires_at = now + parse_lifetime(duration)
         except ValueError as error:
             raise AlertApiError(f"the duration: {error}") from None
-        if not length_ms:
-            raise AlertApiError("the duration must be above 0")
-        now = self._now()
-        expires_at = now + timedelta(milliseconds=length_ms)
         silence = Silence(new_id(), dict(matchers), reason, actor.signature, now, expires_at)
         with self._writing() as db:
             silences.add(db, silence)
@@ -237,24 +234,11 @@ class AlertApi:
         return next((rule for rule in self.rules() if rule.name == name), None)
 
     def _check_can_match(self, matchers: Mapping[str, str]) -> None:
-        """A misspelt silence would seem to work until someone is paged."""
-        names = [matchers[label] for label in ("rule", "alertname") if label in matchers]
-        rules = [rule for rule in self.rules() if rule.name in names or not names]
-        if unknown := sorted(set(names) - {rule.name for rule in rules}):
-            raise AlertApiError(f"no rule is named {unknown[0]!r}")
-        known = {"rule", "alertname", "severity"}
-        for rule in rules:
-            if isinstance(rule, SqlRule):
-                known.update(name for name in matchers if name in rule.sql)
-            else:
-                known.update(HEALTH_LABELS if isinstance(rule, HealthRule) else rule.group_by)
-        if unknown := sorted(matchers.keys() - known):
-            known.update(name for alert in self.firing() if alert.rule in names or not names for name in alert.labels)
-        if unknown := [name for name in unknown if name not in known]:
-            whose = f"of {names[0]} " if names else ""
-            raise AlertApiError(
-                f"no alert {whose}has the label {unknown[0]}; the labels are {', '.join(sorted(known))}"
-            )
+        names = [matchers[label] for label in RULE_LABELS if label in matchers]
+        if why_unmatchable(self.rules(), names, matchers, ()):  # An alert keeps its labels when its rule is edited.
+            seen = {label for alert in self.firing() if alert.rule in names or not names for label in alert.labels}
+            if why := why_unmatchable(self.rules(), names, matchers, seen):
+                raise AlertApiError(why)
 
     def _writing(self) -> AbstractContextManager[Transaction]:
         if not (self._offline or self.writable):

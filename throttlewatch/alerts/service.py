@@ -15,6 +15,7 @@ from throttlewatch.alerts.evaluation.pacing import Pacer
 from throttlewatch.alerts.notify import receivers
 from throttlewatch.alerts.notify.direct import DirectNotifier
 from throttlewatch.alerts.notify.sender import Sender
+from throttlewatch.alerts.rules.matchers import route_warnings
 from throttlewatch.alerts.scheduler_health import SchedulerHealth
 from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.alerts.state_health import StateHealth
@@ -68,6 +69,8 @@ class AlertService:
     def start(self) -> None:
         """Raises `ThrottlewatchError` for a SQL rule whose query is wrong."""
         check_queries(self._store, self._evaluator.rules.rules, self._settings.rules)
+        for warning in route_warnings(self._settings.routes, self._evaluator.rules.rules):
+            log.warning("%s", warning)
         self._evaluator.sql_scans.wake = self.wake
         self.campaign()
         jobs = [

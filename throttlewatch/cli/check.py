@@ -2,10 +2,14 @@
 
 import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from throttlewatch.text import counted, printable
+
+if TYPE_CHECKING:
+    from throttlewatch.alerts.rules.kinds import Rule
 
 
 @click.command()
@@ -32,7 +36,7 @@ def _describe(path: Path) -> list[str]:
     if "tests" in data:
         return _rule_tests(path)
     if isinstance(data.get("rules"), dict | list) or data == {"rules": None}:
-        return ["a valid rules file", *_rules(path)]
+        return ["a valid rules file", *(f"{rule.name}: {rule.condition}" for rule in _rules(path))]
     as_settings, as_policies = (len(data.keys() & model.model_fields) for model in (Settings, LimiterConfig))
     if not as_settings and not as_policies:
         keys = "`policies`, `rules`, `tests`, or a setting such as `receivers`"
@@ -51,7 +55,7 @@ def _rule_tests(path: Path) -> list[str]:
     ]
 
 
-def _rules(path: Path | None) -> list[str]:
+def _rules(path: Path | None) -> "list[Rule]":
     from throttlewatch.alerts.rules.kinds import SqlRule
     from throttlewatch.alerts.rules.loading import load_rules
 
@@ -62,14 +66,16 @@ def _rules(path: Path | None) -> list[str]:
 
         with tempfile.TemporaryDirectory() as data, EventStore(Path(data)) as store:
             check_queries(store, rules, path)
-    return [f"{rule.name}: {rule.condition}" for rule in rules]
+    return rules
 
 
 def _settings(path: Path) -> list[str]:
+    from throttlewatch.alerts.rules.matchers import route_warnings
     from throttlewatch.server.settings import load_settings
 
     settings = load_settings(path)
-    _rules(settings.rules)
+    for warning in route_warnings(settings.routes, _rules(settings.rules)):
+        click.echo(printable(f"Warning: {path}: {warning}"), err=True)
     for name, receiver in settings.receivers.items():
         if receiver.apprise:
             from throttlewatch.alerts.notify.receivers import check_receiver

@@ -2,6 +2,7 @@
 
 import re
 from calendar import monthrange, timegm
+from datetime import timedelta
 from decimal import Decimal
 from time import gmtime
 
@@ -57,3 +58,10 @@ def parse_duration(value: object) -> int:
     if length > 400 * DAY_MS:
         raise ValueError("longer than the limit of 400 days")
     return length
+
+
+def parse_lifetime(value: object) -> timedelta:
+    """How long a silence, an override or a token lasts."""
+    if (length_ms := parse_duration(value)) < SECOND_MS:
+        raise ValueError("it must be above 0, and at least a second")
+    return timedelta(milliseconds=length_ms)

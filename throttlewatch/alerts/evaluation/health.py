@@ -16,8 +16,6 @@ from throttlewatch.times import MINUTE_MS, SECOND_MS, iso, to_time
 
 LONGEST_LAG_MS = 2 * MINUTE_MS
 _FOR_EVER_MS = 2**62
-HEALTH_LABELS = ("service", "topic", "receiver", "failing_rule", "intake", "disk")
-
 Faults = dict[Labels, tuple[float, str]]
 """For each set of labels, a value and a summary."""
 
