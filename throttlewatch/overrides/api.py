@@ -106,7 +106,7 @@ class OverrideApi:
         with self.state.writing() as db:
             now = self.now()
             for terms in drafts:
-                for earlier in overrides.in_force(db, now, None, **dict(terms)):
+                for earlier in overrides.in_force(db, now, **dict(terms)):
                     overrides.end(db, earlier, actor.signature, now)
             if overrides.count_in_force(db, now) + len(ready) > MOST_IN_FORCE:
                 raise OverrideRefused(f"at most {MOST_IN_FORCE:,} overrides can be in force")

@@ -7,7 +7,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.config.durations import parse_duration
+from throttlewatch.config.durations import parse_lifetime
 from throttlewatch.events import clip
 from throttlewatch.events.overrides import RESET_SECONDS, WIDEST_PREFIX, OverrideAction
 from throttlewatch.limiter.policies.addresses import NO_ADDRESS, Addresses
@@ -107,9 +107,6 @@ def _duration(text: str | int) -> timedelta:
     if text == "":
         raise OverrideRefused("give a `duration`, such as 4h or 3d")
     try:
-        milliseconds = parse_duration(text)
+        return parse_lifetime(text)
     except ValueError as error:
         raise OverrideRefused(f"`duration`: {error}") from None
-    if milliseconds < 1000:
-        raise OverrideRefused("`duration`: at least a second")
-    return timedelta(milliseconds=milliseconds)

@@ -17,7 +17,6 @@ from throttlewatch.alerts.settings import AlertSettings, SecretUrl, as_list
 from throttlewatch.config.yaml_file import ConfigError, YamlFile, read_yaml
 from throttlewatch.health.settings import HealthSettings
 from throttlewatch.ingest.settings import IngestSettings
-from throttlewatch.overrides.settings import OverrideSettings
 from throttlewatch.server.people.settings import PeopleSettings
 from throttlewatch.text import printable
 
@@ -28,7 +27,7 @@ if TYPE_CHECKING:
 DEFAULT_FILE = Path("throttlewatch.yaml")
 
 
-class Settings(IngestSettings, HealthSettings, AlertSettings, OverrideSettings, PeopleSettings, BaseSettings):
+class Settings(IngestSettings, HealthSettings, AlertSettings, PeopleSettings, BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix="THROTTLEWATCH_", env_nested_delimiter="__", env_ignore_empty=True, extra="forbid"
     )

@@ -10,9 +10,7 @@ from throttlewatch.alerts.evaluation.surge import HourlyPeaks
 from throttlewatch.alerts.notify import outbox
 from throttlewatch.alerts.records import as_alert
 from throttlewatch.alerts.retention import prune
-from throttlewatch.alerts.rules.kinds import (
-    Rule,
-)
+from throttlewatch.alerts.rules.kinds import Rule
 from throttlewatch.alerts.rules.reloading import RulesInForce
 from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.analytics.engine.store import EventStore, StoreError

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from urllib.parse import quote, urlencode
 
 from throttlewatch import NotFound, ThrottlewatchError
-from throttlewatch.config.durations import parse_duration
+from throttlewatch.config.durations import parse_lifetime
 from throttlewatch.server.people.tokens import SHARED_ROLES
 from throttlewatch.state.database import Transaction
 from throttlewatch.state.people_records import ROLES, Actor, AuditEntry, LoginLink, NamedToken, Role, new_id
@@ -41,12 +41,9 @@ def create_token(
     if _working(db, now, name):
         raise ThrottlewatchError(f"there is a token named {name} already; revoke it, or choose another name")
     try:
-        length_ms = None if duration is None else parse_duration(duration)
+        until = None if duration is None else now + parse_lifetime(duration)
     except ValueError as error:
         raise ThrottlewatchError(f"the duration: {error}") from None
-    if length_ms == 0:
-        raise ThrottlewatchError("the duration must be above 0")
-    until = now + timedelta(milliseconds=length_ms) if length_ms else None
     token, secret = NamedToken(new_id(), name, role, actor.name, now, until), new_secret(TOKEN_PREFIX)
     tokens.add(db, token, digest(secret))
     summary = f"gave the role {role} to the new token"

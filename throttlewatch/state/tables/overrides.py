@@ -76,16 +76,12 @@ def _having(fields: dict[str, Any]) -> list[sa.ColumnElement[bool]]:
     return [_c[name] == value if isinstance(value, str) else _c[name].in_(value) for name, value in fields.items()]
 
 
-def in_force(db: sa.Connection, now: datetime, limit: int | None = None, **fields: str | list[str]) -> list[Override]:
-    return _select(db, _c.expires_at > now, *_having(fields), limit=limit)
+def in_force(db: sa.Connection, now: datetime, **fields: str | list[str]) -> list[Override]:
+    return _select(db, _c.expires_at > now, *_having(fields))
 
 
-def count_in_force(db: sa.Connection, now: datetime, **fields: str | list[str]) -> int:
-    return db.scalar(sa.select(sa.func.count()).where(_c.expires_at > now, *_having(fields))) or 0
-
-
-def past(db: sa.Connection, now: datetime, limit: int | None = None, **fields: str | list[str]) -> list[Override]:
-    return _select(db, _c.expires_at <= now, *_having(fields), limit=limit)
+def count_in_force(db: sa.Connection, now: datetime) -> int:
+    return db.scalar(sa.select(sa.func.count()).where(_c.expires_at > now)) or 0
 
 
 def search(db: sa.Connection, now: datetime, asked: Search, limit: int, offset: int) -> tuple[list[Override], int]:
