@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.analytics.queries.alerting.selection import LABEL_PREFIX, during_ms, of_origin, text
 from throttlewatch.analytics.writing.identities import string_literal
 from throttlewatch.times import to_milliseconds
 
@@ -25,7 +26,7 @@ class Breakdown:
 
 
 class Evidence:
-    """The rows of `rejections` or `attempts`. `ignored` are the labels that name none of the table's columns."""
+    """The rows of `rejections` or `attempts`. `ignored` are the labels that the table cannot be narrowed by."""
 
     def __init__(
         self,
@@ -39,12 +40,13 @@ class Evidence:
         self._store, self._sums = store, _SUMS[table]
         described = "SELECT name FROM system.columns WHERE database = currentDatabase() AND table = {table:String}"
         columns = {name for (name,) in store.query(described, {"table": table})}
-        self.ignored = [name for name in labels if name not in columns]
-        first, last = (f"fromUnixTimestamp64Milli({to_milliseconds(time)}, 'UTC')" for time in (start, end))
+        values = {name: text(name) for name in labels if name == "ip_prefix" or name.startswith(LABEL_PREFIX)}
+        values |= {name: f"toString(`{name}`)" for name in labels if name in columns}
+        self.ignored = [name for name in labels if name not in values]
         conditions = [
-            f"ts BETWEEN {first} AND {last}",
-            f"origin IN ({', '.join(map(string_literal, origins))})",
-            *(f"toString(`{name}`) = {string_literal(value)}" for name, value in labels.items() if name in columns),
+            during_ms(to_milliseconds(start), to_milliseconds(end) + 1),
+            of_origin(origins),
+            *(f"{value} = {string_literal(labels[name])}" for name, value in values.items()),
         ]
         self._rows = f"FROM {table} WHERE {' AND '.join(conditions)}"
 
