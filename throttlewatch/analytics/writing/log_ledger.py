@@ -84,6 +84,10 @@ class LogLedger:
     def __init__(self, store: EventStore) -> None:
         self._store = store
 
+    def open(self) -> None:
+        """Start the engine and migrate now, and not at the first question."""
+        self._store.value("SELECT 1")
+
     def first_pieces(self, marks: Sequence[str]) -> list[Piece]:
         """The first pieces that may begin with one of these, with no `marks`. A lone line may have been unfinished."""
         return self._pieces("first_record = 0 AND (has({marks:Array(String)}, first_mark) OR records = 1)", marks=marks)

@@ -56,6 +56,7 @@ class LogImport:
         """Import a whole log, storing each piece while the next is being read."""
         with ThreadPoolExecutor(1) as executor:
             storing: Future[None] = executor.submit(self._store, False)
+            executor.submit(self.importer.ledger.open)  # If that fails, so does the first piece.
             for lines in blocks_of_lines(stream, self.reader.path):
                 if self.read(lines):
                     storing.result()
