@@ -5,12 +5,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import BinaryIO
 
 from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.analytics.writing.batch import FULL_LINES
 from throttlewatch.analytics.writing.writer import Batch, EventWriter, WriteReport
 from throttlewatch.events import MAX_LINE_BYTES
 
 _READ_BYTES = 2**20
-_BATCH_LINES = 100_000
-_BATCH_BYTES = 32 * 2**20
 
 
 def import_events(store: EventStore, stream: BinaryIO, name: str) -> WriteReport:
@@ -31,7 +30,7 @@ def import_events(store: EventStore, stream: BinaryIO, name: str) -> WriteReport
 
 
 def _batches(writer: EventWriter, stream: BinaryIO, name: str) -> Iterator[Batch]:
-    batch, size, number = writer.batch(), 0, 1
+    batch, number = writer.batch(), 1
     while lines := stream.read(_READ_BYTES) + (rest := stream.readline(MAX_LINE_BYTES + 1)):
         skipped = 0
         while len(rest) > MAX_LINE_BYTES and not rest.endswith(b"\n"):  # Too long to be an event: find its end.
@@ -39,9 +38,8 @@ def _batches(writer: EventWriter, stream: BinaryIO, name: str) -> Iterator[Batch
             skipped += len(rest)
         batch.add_lines(lines, name, number)
         number += lines.count(b"\n") + bool(skipped)
-        size += len(lines)
-        if size >= _BATCH_BYTES or len(batch) + len(batch.bad_lines) >= _BATCH_LINES:
+        if batch.is_full(FULL_LINES):
             batch.tables()
             yield batch
-            batch, size = writer.batch(), 0
+            batch = writer.batch()
     yield batch

@@ -16,6 +16,7 @@ from kafka import TopicPartition
 from kafka.errors import KafkaError
 
 from throttlewatch.analytics.engine.store import EventStore, StoreError
+from throttlewatch.analytics.writing.batch import FULL_LINES
 from throttlewatch.analytics.writing.pipeline_health import write_health
 from throttlewatch.analytics.writing.writer import BadLine, Batch, EventWriter, WriteReport
 from throttlewatch.events.delivery.kafka_url import KafkaUrl
@@ -26,8 +27,6 @@ from throttlewatch.text import counted
 
 log = logging.getLogger(__name__)
 
-BATCH_LINES = 100_000
-_BATCH_BYTES = 32 * 2**20
 _POLL_SECONDS = 0.1
 _LINGER_SECONDS = 0.4
 _LAG_EVERY_SECONDS = 10
@@ -40,7 +39,6 @@ class _Uncommitted:
 
     batch: Batch
     first_read: float = field(default_factory=time.monotonic)
-    size: int = 0
     next_offsets: dict[TopicPartition, int] = field(default_factory=dict)
     produced_at: dict[TopicPartition, float] = field(default_factory=dict)
 
@@ -53,18 +51,14 @@ class _Uncommitted:
                 self.batch.bad_lines.append(BadLine(f"{place}{first}", reason))
             elif each.value:
                 self.batch.add_lines(each.value, f"{place}{each.offset}")
-                self.size += len(each.value)
         self.next_offsets[partition] = records[-1].offset + 1
         self.produced_at.setdefault(partition, records[0].timestamp / 1000)
-
-    def is_full(self, lines: int) -> bool:
-        return self.size >= _BATCH_BYTES or len(self.batch) + len(self.batch.bad_lines) >= lines
 
 
 class KafkaWorker:
     """`run` blocks until `stop` is set, through any outage of Kafka or ClickHouse."""
 
-    def __init__(self, store: EventStore, settings: IngestSettings, batch_lines: int = BATCH_LINES) -> None:
+    def __init__(self, store: EventStore, settings: IngestSettings, batch_lines: int = FULL_LINES) -> None:
         assert settings.kafka
         self.stop = threading.Event()
         self.last_error = ""
@@ -104,7 +98,7 @@ class KafkaWorker:
                 if self._writing and self._writing[1].done():
                     self._finish_writing()
                 held = self._reading
-                if held and (held.is_full(self._batch_lines) or self._has_lingered(held)):
+                if held and (held.batch.is_full(self._batch_lines) or self._has_lingered(held)):
                     held.batch.tables()
                     self._finish_writing()
                     self._start_writing(held)

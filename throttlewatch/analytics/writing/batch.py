@@ -30,6 +30,7 @@ TABLES: dict[type[Event], str] = {
 }
 EARLIEST = datetime(2000, 1, 1, tzinfo=UTC)
 MAX_AHEAD = timedelta(hours=24)
+FULL_LINES, _FULL_BYTES = 100_000, 32 * 2**20
 KEPT_LINE_BYTES = 16 * 1024
 EXPLAINED_BAD_LINES = 1000
 """Of one post, record or part of a file. Those after them are kept several to a row, which is far quicker."""
@@ -85,6 +86,7 @@ class Batch:
     now: float
     bad_lines: list[BadLine] = field(default_factory=list)
     bad_bytes: int = 0
+    _line_bytes: int = 0
     _unconverted: list[Event] = field(default_factory=list)
     _columns: dict[str, list[pa.RecordBatch]] = field(default_factory=lambda: defaultdict(list))
 
@@ -103,6 +105,7 @@ class Batch:
             if not self._add_if_all_good(piece, count):
                 self._add_one_by_one(piece, place, first_line, most_explained)
             first_line += count
+            self._line_bytes += len(piece)
             if len(self._unconverted) >= _EVENTS_AT_ONCE:
                 self._convert()
             yield
@@ -169,6 +172,10 @@ class Batch:
         """The rows for each table, in the order in which they must be stored."""
         self._convert()
         return {name: pa.Table.from_batches(self._columns[name]) for name in TABLES.values() if name in self._columns}
+
+    def is_full(self, lines: int) -> bool:
+        """Whether the lines added so far are enough for one write."""
+        return self._line_bytes >= _FULL_BYTES or len(self) + len(self.bad_lines) >= lines
 
     def __len__(self) -> int:
         return len(self._unconverted) + sum(len(part) for parts in self._columns.values() for part in parts)
