@@ -44,8 +44,6 @@ def from_engine(text: str, code: int | None = None, *, unavailable: bool = False
     if code is None and (found := re.match(r"Code: (\d+)", text)):
         code = int(found[1])
     if code in _OUTCOME_UNKNOWN:
-        if found := re.search(r"host='(.*?)', port=(\d+)\).*?\[Errno -?\d+\] ([\w ]+)", text):
-            text = f"{found[3]} at {found[1]}:{found[2]}"
         return ConnectionLost(f"ClickHouse is unavailable: {_message(text)}", code)
     if unavailable or code in _UNAVAILABLE:
         return StoreUnavailable(f"ClickHouse is unavailable: {_message(text)}", code)

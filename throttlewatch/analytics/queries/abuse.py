@@ -10,7 +10,8 @@ from throttlewatch.analytics.queries.alerting.logins import PAIR
 from throttlewatch.analytics.queries.impact import within
 from throttlewatch.analytics.queries.pages.narrowing import by_addresses, can_narrow, narrow
 from throttlewatch.analytics.queries.pages.ranking import NOT_BY_GLOBAL_LIMIT, Caller, among_callers
-from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, LONGEST_QUERY_SECONDS, Scope, during
+from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, Scope, during
+from throttlewatch.analytics.queries.settings import WITH_LONG_LISTS
 from throttlewatch.events import BLOCKED
 
 SHARING_SECONDS = 30 * DAY_SECONDS
@@ -23,7 +24,6 @@ OWN_BUDGET = """(key_kind = '' OR hasAny(splitByChar('+', key_kind), ['ip', 'use
     OR (has(splitByChar('+', key_kind), 'client') AND client_kind != 'client'))"""
 """The refused caller spent the budget itself. Others can spend that of an account, a client id or a global limit."""
 
-_SETTINGS = {"max_query_size": 16 * 2**20, "max_execution_time": LONGEST_QUERY_SECONDS}
 _FRESH = f"enforced AND policy != '{BLOCKED}'"
 
 
@@ -120,7 +120,7 @@ def _accounts(store: EventStore, scope: Scope, units: Collection[str], unit: str
             UNION ALL SELECT {unit} AS unit, target, {PAIR} AS pair FROM attempts
             WHERE {in_range} AND {theirs} AND NOT refunded)
         WHERE pair NOT IN ({_logged_in(scope)} AND {theirs}) GROUP BY unit"""
-    return dict(store.query(accounts, settings=_SETTINGS))
+    return dict(store.query(accounts, settings=WITH_LONG_LISTS))
 
 
 def _hammering(store: EventStore, scope: Scope, units: Collection[str], unit: str) -> dict[str, int]:
@@ -134,7 +134,8 @@ def _hammering(store: EventStore, scope: Scope, units: Collection[str], unit: st
             SELECT {unit} AS unit, bucket FROM {days} GROUP BY ALL ORDER BY sum(events) DESC, bucket LIMIT 1 BY unit
         ) GROUP BY bucket"""
     on_busiest_day = " OR ".join(
-        f"({during(day, day + DAY_SECONDS)} AND {_among(some)})" for day, some in store.query(busiest, None, _SETTINGS)
+        f"({during(day, day + DAY_SECONDS)} AND {_among(some)})"
+        for day, some in store.query(busiest, settings=WITH_LONG_LISTS)
     )
     # As on an offender's page, a key's refusals within one second are one wait. A proxy's log tells of no waits.
     hammering = f"""
@@ -152,7 +153,7 @@ def _hammering(store: EventStore, scope: Scope, units: Collection[str], unit: st
             GROUP BY unit, hours
             HAVING 2 * countIf(back_ms > 0 AND back_ms + 1 < until_ms) >= countIf(told AND back_ms > 0))
         GROUP BY unit"""
-    return dict(store.query(hammering, settings=_SETTINGS))
+    return dict(store.query(hammering, settings=WITH_LONG_LISTS))
 
 
 def sharing(
@@ -170,4 +171,4 @@ def sharing(
                 WHERE person != '' AND {rows} GROUP BY ALL)
             GROUP BY unit, person)
         GROUP BY unit HAVING people >= {SHARED_FROM}"""
-    return {name: Sharing(*rest) for name, *rest in store.query(sql, settings=_SETTINGS)}
+    return {name: Sharing(*rest) for name, *rest in store.query(sql, settings=WITH_LONG_LISTS)}

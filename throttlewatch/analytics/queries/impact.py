@@ -10,7 +10,8 @@ from datetime import datetime
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.alerting.selection import during_ms, list_literal
 from throttlewatch.analytics.queries.pages.narrowing import narrow
-from throttlewatch.analytics.queries.pages.scope import LONGEST_QUERY_SECONDS, Scope
+from throttlewatch.analytics.queries.pages.scope import Scope
+from throttlewatch.analytics.queries.settings import WITH_LONG_LISTS
 from throttlewatch.analytics.queries.spellings import folded_sql
 from throttlewatch.state.override_records import Override
 from throttlewatch.text import fold
@@ -18,7 +19,6 @@ from throttlewatch.times import to_milliseconds
 
 LISTED = 10
 _FIELDS = ("outcome", "clients", "users", "addresses", "accounts")
-_SETTINGS = {"max_query_size": 16 * 2**20, "max_execution_time": LONGEST_QUERY_SECONDS}
 # A `hit` outside a request puts its key into `client`, also where that is an account and no caller.
 _CLIENT_IS_THE_CALLER = "NOT (ip = '' AND client = target)"
 _ALIKE = re.compile(r"^(\d+\.\d+\.|[1-9]\d*|).*")  # No network is wider than its first two bytes.
@@ -64,7 +64,7 @@ def impact(store: EventStore, overrides: Sequence[Override], start: datetime, en
         FROM ({rows}) ARRAY JOIN {list(_FIELDS)} AS field, [{", ".join(_FIELDS)}] AS value
         WHERE value != '' GROUP BY field, value ORDER BY total DESC, value LIMIT {LISTED} BY field"""
     found = {name: Values() for name in _FIELDS}
-    for name, value, total, count in store.query(sql, settings=_SETTINGS):
+    for name, value, total, count in store.query(sql, settings=WITH_LONG_LISTS):
         found[name].count = count
         found[name].top.append((value, total))
     totals = dict(found.pop("outcome").top)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from throttlewatch import ThrottlewatchError
 from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.analytics.queries.alerting.selection import time_literal
 from throttlewatch.analytics.queries.pages.narrowing import narrow
 from throttlewatch.analytics.queries.pages.scope import HOUR_SECONDS, Scope
 
@@ -25,7 +26,7 @@ def page(store: EventStore, scope: Scope, limit: int, before: str = "", table: T
     if before:
         if not (parts := re.fullmatch(r"([0-9]{1,13})\.([0-9]{1,19})\.(.+)", before, re.DOTALL)):
             raise ThrottlewatchError("`before` must be the `older` of an earlier answer")
-        time, newest_ms = _time(int(parts[1])), min(newest_ms, int(parts[1]))
+        time, newest_ms = time_literal(int(parts[1])), min(newest_ms, int(parts[1]))
         older = f"ts <= {time} AND (ts, source, seq) < ({time}, {{source:String}}, {parts[2]})"
         cursor = {"source": parts[3]}
     where = _where_newest(store, scope, limit + 1, newest_ms) if table == "rejections" else scope.where
@@ -52,12 +53,13 @@ def _where_newest(store: EventStore, scope: Scope, rows: int, newest_ms: int) ->
     """
     scope = narrow(store, scope)
     if scope.by_address:
+        earlier = f"{scope.where} AND ts < {time_literal(newest_ms)}"
         found = scope.query(
             store,
-            f"SELECT toUnixTimestamp64Milli(ts) AS ms FROM rejections WHERE {scope.where} AND ts < {_time(newest_ms)} "
+            f"SELECT toUnixTimestamp64Milli(ts) AS ms FROM rejections WHERE {earlier} "
             f"ORDER BY ts DESC LIMIT {rows:d} SETTINGS optimize_read_in_order = 0",  # Or the table would be preferred.
         )
-        return f"{scope.where} AND ts IN ({', '.join(map(_time, {newest_ms, *(row['ms'] for row in found)}))})"
+        return f"{scope.where} AND ts IN ({', '.join(map(time_literal, {newest_ms, *(row['ms'] for row in found)}))})"
     this_hour = newest_ms // 1000 // HOUR_SECONDS * HOUR_SECONDS
     if scope.by_hour and scope.start < this_hour:
         cells = replace(scope, end=this_hour).rollup("rejections", "enforced", "count()", step=HOUR_SECONDS)
@@ -65,10 +67,6 @@ def _where_newest(store: EventStore, scope: Scope, rows: int, newest_ms: int) ->
         hours = ", ".join(f"toDateTime({hour})" for hour in [this_hour, *(row["bucket"] for row in found)])
         return f"{scope.where} AND toStartOfHour(ts) IN ({hours})"
     return scope.where
-
-
-def _time(ms: int) -> str:
-    return f"fromUnixTimestamp64Milli(toInt64({ms}), 'UTC')"
 
 
 def whole_name(store: EventStore, scope: Scope, table: Table) -> str | None:
