@@ -3,13 +3,15 @@
 from datetime import UTC, datetime, timedelta
 
 import pyarrow as pa
+import pytest
+import urllib3
 
 from benchmarks.faults import ROLLUPS
 from tests.support.events import NOON, attempt, rejection, snapshot
 from tests.support.services import wait_for
 from throttlewatch.analytics.admin.backup import backup, restore
-from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.writing.maintenance import read_retention, repair, set_retention
+from throttlewatch.analytics.engine.store import EventStore, StoreUnavailable
+from throttlewatch.analytics.writing.maintenance import mutate, read_retention, repair, set_retention
 from throttlewatch.analytics.writing.pipeline_health import read_health
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.ingest.settings import IngestSettings
@@ -127,3 +129,13 @@ def test_one_worker_s_pass_spares_the_others_theirs(store):
         insert_unchecked(store, [event])
     assert repair(store, unless_within_seconds=3600) == 0
     assert repair(store) == 1
+
+
+def test_a_mutation_may_outlast_the_driver_s_timeout_and_a_query_may_not(server_store):
+    EventWriter(server_store).write_events([rejection()], "live")
+    with server_store.client() as client:  # The store has this one connection, and uses it again.
+        client.timeout = urllib3.Timeout(read=0.1)
+    mutate(server_store, "rejections", "DELETE WHERE sleepEachRow(0.3) = 0")
+    with pytest.raises(StoreUnavailable):
+        server_store.query("SELECT sleep(3)")
+    assert server_store.value("SELECT count() FROM rejections") == 0

@@ -1,12 +1,14 @@
 """Opens a client: of the engine in this process, of the one in another, or of a server."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 import clickhouse_connect
 from clickhouse_connect.driver import Client
+from clickhouse_connect.driver.httpclient import HttpClient
 from clickhouse_connect.driver.httputil import default_pool_manager
 
 from throttlewatch import ThrottlewatchError
@@ -30,6 +32,19 @@ def connect_server(url: str, settings: Mapping[str, Any]) -> Client:
         return _connect(url, settings, generic_args=options)
     except (TypeError, ValueError, OSError) as error:
         raise ThrottlewatchError(f"cannot use the `clickhouse` URL with {list(options)}: {error}") from None
+
+
+@contextmanager
+def without_read_timeout(client: Client) -> Iterator[None]:
+    if not isinstance(client, HttpClient):
+        yield
+        return
+    usual = client.timeout
+    client.timeout = type(usual)(connect=usual.connect_timeout, read=None)
+    try:
+        yield
+    finally:
+        client.timeout = usual
 
 
 def _connect(url: str, settings: Mapping[str, Any], **options: Any) -> Client:

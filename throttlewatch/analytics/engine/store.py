@@ -16,7 +16,12 @@ from clickhouse_connect.driver.exceptions import ClickHouseError, OperationalErr
 from clickhouse_connect.driver.httpclient import HttpClient
 from filelock import FileLock
 
-from throttlewatch.analytics.engine.connecting import connect_embedded, connect_owner, connect_server
+from throttlewatch.analytics.engine.connecting import (
+    connect_embedded,
+    connect_owner,
+    connect_server,
+    without_read_timeout,
+)
 from throttlewatch.analytics.engine.counters import WriteCounters
 from throttlewatch.analytics.engine.embedded import EmbeddedEngine
 from throttlewatch.analytics.engine.errors import (
@@ -94,6 +99,15 @@ class EventStore:
 
     def command(self, sql: str, parameters: Parameters = None, settings: Parameters = None) -> None:
         self.call(lambda client: client.command(sql, dict(parameters or {}), settings=dict(settings or {})))
+
+    def long_command(self, sql: str, settings: Parameters = None) -> None:
+        """Waits for it however long it takes, where the driver would give up on a silent connection."""
+
+        def run(client: Client) -> None:
+            with without_read_timeout(client):
+                client.command(sql, settings=dict(settings or {}))
+
+        self.call(run)
 
     def create_table(self, sql: str) -> None:
         """Run a CREATE TABLE that is written for one server, with the engine that this database needs."""

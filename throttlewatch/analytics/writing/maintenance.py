@@ -26,12 +26,12 @@ def read_retention(store: EventStore) -> dict[str, int]:
 def set_retention(store: EventStore, days_by_table: Mapping[str, int]) -> None:
     for table, present in read_retention(store).items():
         if (days := days_by_table.get(table, present)) != present:
-            store.command(f"ALTER TABLE {table} MODIFY TTL toDateTime(stored_at) + INTERVAL {days:d} DAY")
+            store.long_command(f"ALTER TABLE {table} MODIFY TTL toDateTime(stored_at) + INTERVAL {days:d} DAY")
 
 
 def mutate(store: EventStore, table: str, change: str) -> None:
-    """Run `ALTER TABLE table change` to its end."""
-    store.command(f"ALTER TABLE {table} {change}", None, {"mutations_sync": 2})
+    """Run `ALTER TABLE table change` to its end. It rewrites the table, which can take many minutes."""
+    store.long_command(f"ALTER TABLE {table} {change}", {"mutations_sync": 2})
 
 
 def kill_mutations(store: EventStore, condition: str) -> None:
