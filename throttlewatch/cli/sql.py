@@ -25,12 +25,15 @@ def sql(settings: "Settings", query: str, form: str) -> None:
     from throttlewatch.analytics.user_sql.errors import place_of
     from throttlewatch.analytics.user_sql.export import to_csv
     from throttlewatch.analytics.user_sql.guard import MAX_QUERY_BYTES, QueryRefused, run_query, tables_for
+    from throttlewatch.analytics.user_sql.sandbox.pool import start_sandbox
     from throttlewatch.cli.output import print_json, print_table
     from throttlewatch.state.people_records import local_actor
 
     if query == "-":
         query = sys.stdin.buffer.read(MAX_QUERY_BYTES + 1).decode(errors="surrogateescape")
     with settings.read_store() as store:
+        if not store.url:
+            start_sandbox()
         if settings.has_store:
             with settings.open_state() as state:
                 record_command(state, "query", "ran a query", query)

@@ -28,6 +28,11 @@ def run_in_sandbox(wanted: Contents, job: Job) -> bytes:
         _give_back(sandbox)
 
 
+def start_sandbox() -> None:
+    """For a query that will come soon. It loads its engine meanwhile."""
+    _give_back(Sandbox())
+
+
 def _serves(sandbox: Sandbox, wanted: Contents) -> bool:
     return sandbox.contents is not None and sandbox.contents.serves(wanted)
 
