@@ -113,6 +113,12 @@ def test_the_forms_open_with_the_customer_ticked(site, path, link, subject):
     assert offered(site, **dict(parse_qsl(html.unescape(query))))[subject]
 
 
+@pytest.mark.parametrize("span", ["1h", "7d"])
+def test_a_locked_account_is_found_though_no_demand_names_it(site, span):
+    site.write([rejection(client="192.0.2.9", target="cat@example.org", key_kind="target")])
+    assert site.panel("customers", q="Cat@", range=span)["names"] == ["cat@example.org"]
+
+
 def test_their_overrides_include_those_of_their_account(site):
     block = {"action": "block", "target": "ann", "duration": "1h", "reason": "stolen"}
     site.admin.post("/api/overrides", json=block).raise_for_status()

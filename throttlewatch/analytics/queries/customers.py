@@ -39,7 +39,7 @@ class Refusals:
 
 
 def find(store: EventStore, scope: Scope, text: str) -> set[str]:
-    """Names that hold `text`, among the keys that limiters reported and the callers whom they refused.
+    """Names that hold `text`, among the keys that limiters reported, and the callers and accounts that they refused.
 
     Of very many, the shortest, since those are the nearest to it.
     """
@@ -52,6 +52,7 @@ def find(store: EventStore, scope: Scope, text: str) -> set[str]:
         grain=DAY_SECONDS,
         also=f"arrayExists(name -> {holds}, [client, ip, user])",
     )
+    locked = scope.rollup("rejections", "target", "count()", also=holds.replace("name", "target"))
     rows = scope.query(
         store,
         f"""SELECT DISTINCT name FROM (
@@ -62,6 +63,7 @@ def find(store: EventStore, scope: Scope, text: str) -> set[str]:
                 FROM demand WHERE {scope.where} AND key_kind != 'global'
             )
             UNION ALL SELECT arrayJoin([client, ip, user]) AS name FROM {refused}
+            UNION ALL SELECT target AS name FROM {locked}
         ) WHERE {holds} ORDER BY length(name), name LIMIT {MOST_LISTED + 1}""",
         text=text,
     )
