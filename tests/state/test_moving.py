@@ -85,3 +85,17 @@ def test_the_first_release_goes_into_postgresql_and_comes_back_by_a_backup(way, 
     monkeypatch.delenv("THROTTLEWATCH_STATE")
     command("restore", "again.zip")
     assert everything() == expected
+
+
+def test_the_commands_work_on_postgresql_as_processes_of_their_own(postgres_url, tmp_path):
+    """The entry point changes what can be imported, which a command that runs inside the tests never meets."""
+
+    def typed(*arguments):
+        return run(*arguments, cwd=tmp_path, env=os.environ | {"THROTTLEWATCH_STATE": postgres_url}).stdout
+
+    typed("overrides", "block", "--client", "wishes-to-go", "--for", "1h", "--reason", "asked")
+    typed("forget", "--client", "wishes-to-go")
+    typed("backup", "after.zip")
+    entries = json.loads(typed("audit", "--format", "json"))
+    assert [entry["action"] for entry in entries] == ["export", "forget", "block"]
+    assert "wishes-to-go" not in json.dumps(entries)
