@@ -2,6 +2,7 @@
 
 import html
 import re
+from urllib.parse import parse_qsl
 
 import pytest
 
@@ -72,3 +73,8 @@ def test_the_row_of_no_endpoint_leads_to_its_own_events(callers):
     assert [row["name"] for row in callers.panel("breakdown", **query)["rows"]] == [""]
     assert "endpoint = ''" in callers.panel("events", **query)["sql"]
     assert "(none)" in callers.panel("choices")["endpoint"]
+
+
+def test_a_search_that_finds_no_rejection_leads_on_to_the_login_attempts(callers):
+    [link] = re.findall(r'href="/events\?([^"]*)">Look among the login attempts', callers.html("events", q="bob"))
+    assert [row["target"] for row in callers.panel("events", **dict(parse_qsl(html.unescape(link))))["rows"]] == ["bob"]
