@@ -81,6 +81,7 @@ def reader(tmp_path):
             token = (tmp_path / "throttlewatch-data/viewer.token").read_text().strip()
             with api(f"http://127.0.0.1:{reader.port}", token) as client:
                 reader.refusals = lambda where: rows(client, f"SELECT count() FROM rejections WHERE {where}")[0][0]
+                reader.newest_override = lambda: client.get("/api/overrides").json()[0]
                 yield reader
 
 
@@ -129,8 +130,8 @@ def answer_an_attack(reader, shop, ours):
     wait_for(lambda: log_in(shop, ATTACKER) == log_in(ours, ATTACKER) == 403, "the block")
     assert log_in(ours, CUSTOMER, "right") == 429
     reader.type(unlock, alert["fingerprint"])
-    addresses = (f"2001:db8:{n:x}::1" for n in range(10_000))  # Waiting must not spend one address's limit.
-    wait_for(lambda: log_in(ours, next(addresses), "right") == 200, "the unlock")
+    wait_for(lambda: reader.newest_override()["applied"] == 2, "the unlock")
+    assert log_in(ours, CUSTOMER, "right") == 200
     reader.type(report, alert["fingerprint"])
     story = (reader.directory / "incident.md").read_text()
     assert all(part in story for part in ("looking into it", "credential stuffing", "locked out by an attack"))
