@@ -231,3 +231,23 @@ def test_the_dependency_alone_puts_its_headers_on_every_response(build, app):
         (202, "8"), (401, "7"), (422, "6"), (200, "5"),
     ]  # fmt: skip
     assert "ratelimit" not in call(app).headers
+
+
+def always_starting_with(headers):
+    start = {"type": "http.response.start", "status": 200, "headers": headers}
+
+    async def app(scope, receive, send):
+        await send(start)
+        await send({"type": "http.response.body"})
+
+    return app
+
+
+def test_an_application_that_reuses_its_message_gets_fresh_headers_each_time(build):
+    app = RateLimitMiddleware(always_starting_with([]), build({"p": {"limit": "5/minute"}}))
+    assert [call(app, ip=ip).headers["x-ratelimit-remaining"] for ip in (ANN, ANN, BOB)] == ["4", "3", "4"]
+
+
+def test_another_limiter_s_headers_stand_alone_in_the_capitals_that_django_sends(build):
+    app = RateLimitMiddleware(always_starting_with([(b"X-RateLimit-Limit", b"7")]), build({"p": ONE}))
+    assert call(app).headers == {"X-RateLimit-Limit": "7"}

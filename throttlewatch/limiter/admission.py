@@ -51,12 +51,15 @@ class Admission(Struct):
         return self.claims + [claim for route in self.routes for claim in route.claims]
 
     def headers(self, spelling: Spelling[AnyStr], names: Iterable[AnyStr]) -> Headers[AnyStr]:
-        """Those to add to the application's response, which has these lower-case `names` so far.
+        """Those to add to the application's response, which has these `names` so far.
 
         A refusal has its own, and a response with a limit header is another limiter's to describe.
         """
-        if self.refused or not spelling.limit_names.isdisjoint(names):
+        if self.refused:
             return []
+        for name in names:
+            if name.lower() in spelling.limit_names:
+                return []
         added = limit_headers(self.all_claims() if self.routes else self.claims, spelling)
         if added and self.header is not None and self.header(self.raw, "origin"):
             added.append(spelling.expose)  # A script on another origin can read only the headers that are named to it.

@@ -78,8 +78,9 @@ class AsgiGate(Gate):
             if message["status"] == 429 and admission.observed_as and not admission.refused:
                 return self._observe_and_send(admission, send, message)
             if admission.claims or admission.routes:
-                message["headers"] = headers = [*message.get("headers", ())]
+                headers = [*message.get("headers", ())]
                 headers += admission.headers(BYTES, map(HEADER_NAME, headers))
+                message = {**message, "headers": headers}  # The application may send the same one again.
         return send(message)
 
     async def _observe_and_send(self, admission: Admission, send: Send, message: Message) -> None:

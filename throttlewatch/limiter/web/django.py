@@ -52,7 +52,7 @@ class DjangoGate(WsgiGate):
             self.observe_response(admission, status, response.items(), request)
         if admission.outer is None and (admission.claims or admission.routes):
             headers = response.headers
-            for name, value in admission.headers(TEXT, map(str.lower, headers)):
+            for name, value in admission.headers(TEXT, headers):
                 headers[name] = f"{headers[name]}, {value}" if name == EXPOSE_HEADERS and name in headers else value
         if decision.hold is not None:
             decision.hold.refund(status)

@@ -204,7 +204,7 @@ class WSGIRateLimitMiddleware:
             if status.startswith("429"):
                 self._gate.observe_response(admission, 429, headers, environ)
             if admission.claims or admission.routes:
-                headers = headers + admission.headers(TEXT, map(str.lower, map(HEADER_NAME, headers)))
+                headers = headers + admission.headers(TEXT, map(HEADER_NAME, headers))
             return start_response(status, headers, exc_info)
 
         chunks = self._gate.serve(admission, decision, self.app, environ, start)
