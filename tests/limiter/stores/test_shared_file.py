@@ -1,5 +1,6 @@
 """The hash map that workers share: against a dict, and with its writer killed at any point."""
 
+import mmap
 import multiprocessing
 import os
 import random
@@ -62,6 +63,22 @@ def test_two_views_of_a_growing_file_agree_with_a_dict(steps):
         for file, shared in views:
             assert contents(file, shared) == model
             file.close()
+
+
+def test_a_worker_that_opens_the_file_while_another_grows_it_sees_all_of_it(tmp_path, monkeypatch):
+    first = SharedFile(tmp_path / "file")
+
+    def map_then_let_the_other_write(*given):
+        monkeypatch.undo()
+        mapped = mmap.mmap(*given)
+        SharedMap(first, shared_file.ROOT, 1).put(DIGESTS[0], b"value")
+        return mapped
+
+    monkeypatch.setattr(mmap, "mmap", map_then_let_the_other_write)
+    second = SharedFile(tmp_path / "file")
+    second.lock()
+    assert SharedMap(second, shared_file.ROOT, 1).get(DIGESTS[0]) == b"value"
+    second.unlock()
 
 
 def test_freed_blocks_are_used_again(tmp_path):

@@ -63,7 +63,7 @@ class SharedFile:
     def lock(self) -> None:
         if outcome := self._lock.try_acquire():
             self._lock.wait(outcome)
-        if self.words[_SIZE] != self._mapped_size:
+        if self.words[_SIZE] > len(self.words):
             self._map()
 
     def close(self) -> None:
@@ -74,7 +74,6 @@ class SharedFile:
     def _map(self) -> None:
         self.bytes = mmap.mmap(self._descriptor, 0)
         self.words = memoryview(self.bytes).cast("I")
-        self._mapped_size = self.words[_SIZE]
 
     def allocate(self, size_bytes: int) -> int:
         """Raises `OSError` if there is no room. It may replace `words` and `bytes`."""
