@@ -7,8 +7,10 @@ taken in turns.
 - `hit`: 10,000 keys in rotation at 1,000 an hour (admitted), or at 1 an hour and already spent (refused). The peer is
   whichever library is faster. `limits` has no token bucket. For the sliding
   window both peers are tried in every form they have, though only `limits`' moving window is exact as ours is.
+  Ours remembers how it read the latest keys, so one row has more keys than that holds.
 - Redis: wall time on loopback, one request after another, fixed windows. `limits` stops at the first refusal.
 - Memory: bytes allocated for a million keys, their text included, as `tracemalloc` counts them after `close()`.
+  It rises and falls as caches fill and empty, so the figure is the most of 20 looks during the last fifth.
 """
 
 import gc
@@ -74,6 +76,13 @@ def limiter_with(policies: dict, **settings) -> Limiter:
     return Limiter({"events": os.environ["BENCH_INTAKE"], "policies": policies, **settings})
 
 
+def settle(limiter: Limiter) -> None:
+    """Do now what the emitter would do once this second is over, so that no deferred work escapes a timing."""
+    with limiter.engine.lock:
+        limiter.engine.recorder.tally.close()
+    limiter.flush()
+
+
 def timed(call, arguments, count, *, warm=(), end=lambda: None, clock=time.process_time) -> float:
     """`arguments` is a list of items to call with in rotation, or a first argument and such a list."""
     *first, items = arguments
@@ -92,7 +101,7 @@ def timed(call, arguments, count, *, warm=(), end=lambda: None, clock=time.proce
     return (clock() - start) / count * 1e6
 
 
-def hits(algorithm: str, admitted: bool, count: int, rounds: int) -> Row:
+def hits(algorithm: str, admitted: bool, count: int, rounds: int, keys: list[str] = KEYS) -> Row:
     amount = 1000 if admitted else 1
 
     def ours() -> float:
@@ -103,28 +112,29 @@ def hits(algorithm: str, admitted: bool, count: int, rounds: int) -> Row:
             limiter.close()
 
         # Ours runs longer, or its one-off work at `close` would pass for a cost of each call.
-        cost = timed(limiter.hit, ("p", KEYS), (12 if admitted else 8) * count, warm=KEYS, end=end)
-        assert limiter.hit("p", KEYS[0]).allowed == admitted
+        cost = timed(limiter.hit, ("p", keys), (12 if admitted else 8) * count, warm=keys, end=end)
+        assert limiter.hit("p", keys[0]).allowed == admitted
         limiter.close()
         return cost
 
     def with_limits(form: str) -> float:
         storage = limits.storage.MemoryStorage()
         strategy, item = limits.strategies.STRATEGIES[form](storage), limits.parse(f"{amount}/hour")
-        cost = timed(strategy.hit, (item, KEYS), count, warm=KEYS)
+        cost = timed(strategy.hit, (item, keys), count, warm=keys)
         storage.timer.join()
         return cost
 
     def with_throttled(form: str) -> float:
         store = throttled.MemoryStore(options={"MAX_SIZE": 100_000})
         peer = throttled.Throttled(using=form, quota=throttled.per_hour(amount), store=store)
-        return timed(peer.limit, (KEYS,), count, warm=KEYS)
+        return timed(peer.limit, (keys,), count, warm=keys)
 
     limits_forms, throttled_forms = PEER_FORMS[algorithm]
     trials = {"ours": ours}
     trials |= {f"limits {form}": partial(with_limits, form) for form in limits_forms}
     trials |= {f"throttled-py {form}": partial(with_throttled, form) for form in throttled_forms}
     what = f"`hit`, {algorithm}, {'admitted' if admitted else 'refused'}"
+    what += "" if keys is KEYS else f", {len(keys):,} keys"
     return against_best(what, least(trials, rounds), 4 if admitted else 2)
 
 
@@ -169,13 +179,15 @@ def many_policies(count: int, rounds: int) -> Row:
 def memory(keys: int, max_keys: int) -> float:
     limiter = limiter_with({"p": {"algorithm": "token_bucket", "limit": "100/day"}}, max_keys=max_keys)
     tracemalloc.start()
-    for number in range(keys):
+    most = 0
+    for number in range(1, keys + 1):
         limiter.hit("p", f"user-{number}")
-    limiter.close()
-    gc.collect()
-    size, _ = tracemalloc.get_traced_memory()
+        if number > keys * 0.8 and not number % (keys // 100):
+            limiter.close()
+            gc.collect()
+            most = max(most, tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    return size
+    return most
 
 
 def run(quick: bool) -> Iterator[Row]:
@@ -184,6 +196,7 @@ def run(quick: bool) -> Iterator[Row]:
     with surroundings() as redis_url:
         for admitted, algorithm in itertools.product((True, False), PEER_FORMS):
             yield hits(algorithm, admitted, count, rounds)
+        yield hits("fixed_window", True, count, rounds, [f"user-{number}" for number in range(30_000)])
         yield on_redis(redis_url, True, count // 30, rounds)
         yield on_redis(redis_url, False, count // 30, rounds)
         yield many_policies(count // 3, rounds)

@@ -4,6 +4,7 @@ Each application has 60 routes, and is called through ASGI or WSGI with a browse
 signed-in users, and the path has an id that never repeats. Every limiter has one limit for each user, in memory, and
 sends its headers if it has any. Ours has events on. A figure is the process's CPU time less that of the same
 application with no limiter. That is small beside the noise in a whole request, so the forms alternate in many turns.
+A turn is 1,000 requests, and ours includes all the work that it does once a second.
 """
 
 import asyncio
@@ -24,7 +25,7 @@ from django.core.handlers.wsgi import WSGIHandler
 from django.test import override_settings
 from django.urls import path as django_path
 
-from benchmarks.bench_limiter import ADDRESSES, against_best, least, limiter_with, surroundings
+from benchmarks.bench_limiter import ADDRESSES, against_best, least, limiter_with, settle, surroundings
 from benchmarks.table import Row
 from throttlewatch.limiter import RateLimitMiddleware, WSGIRateLimitMiddleware
 
@@ -172,7 +173,7 @@ def compare(framework: str, count: int, rounds: int) -> Iterator[Row]:
         start = time.process_time()
         apps[form](requests)
         if form in limiters:
-            limiters[form].flush()
+            settle(limiters[form])
         return (time.process_time() - start) / count * 1e6
 
     costs = least({form: partial(turn, form) for form in apps}, rounds)
