@@ -4,7 +4,7 @@ import threading
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
-from math import floor
+from math import floor, inf
 from typing import Any, cast
 
 from msgspec.structs import replace
@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from throttlewatch.events import BLOCKED, clip
 from throttlewatch.events.overrides import Directive
 from throttlewatch.limiter.admission import Admission, ReadHeader
+from throttlewatch.limiter.algorithms import microseconds
 from throttlewatch.limiter.decision import Decision
 from throttlewatch.limiter.holds import Hold
 from throttlewatch.limiter.policies.addresses import Address
@@ -58,7 +59,7 @@ class Engine:
         """Put policies in force. One whose name, algorithm and key are as before keeps its counters."""
         rules = Rules(config, self._tables, self.store.is_local, self._endpoint_names, self.overrides)
         with self.lock:
-            now_us = floor(self.clock() * 1e6 + 0.5) if self._tables else 0
+            now_us = microseconds(self.clock()) if self._tables else 0
             for policy in rules.variants():
                 policy.table.configure(policy.limit, policy.period_us, policy.burst, config.max_keys, now_us)
             self._tables = {policy.counter_name: policy.table for policy in rules.variants()}
@@ -71,7 +72,7 @@ class Engine:
         with self.lock:
             self.rules.follow_overrides()
             for policy in self.rules.variants():
-                policy.end_limits(self.overrides.by_id, floor(self.clock() * 1e6 + 0.5))
+                policy.end_limits(self.overrides.by_id, microseconds(self.clock()))
                 # A worker that has yet to meet the caller sweeps the shared counters too, and must know the period.
                 if (each := longest.get(policy.name)) is not None and policy.variant != PREFLIGHT:
                     policy.with_limit(each.id, each.limit)
@@ -144,10 +145,9 @@ class Engine:
         return admission
 
     def is_blocked(self, request: Request) -> bool:
-        address, now = self.rules.address(request), self.clock()
-        found = self._own_overrides(address, self.overrides.find(request, address))
-        blocked = any(each.action == "block" and each.expires_at > now for each in found)
-        return blocked and not self.rules.excludes(request, address)
+        address = self.rules.address(request)
+        blocked_until = _blocked_until(self._own_overrides(address, self.overrides.find(request, address)))
+        return blocked_until > self.clock() and not self.rules.excludes(request, address)
 
     def _own_overrides(self, address: Address, found: Sequence[Directive]) -> Sequence[Directive]:
         """A proxy's address names no caller."""
@@ -158,10 +158,9 @@ class Engine:
     def _override(self, admission: Admission, found: Sequence[Directive]) -> None:
         """Refuse a caller who is blocked, and else give it its own limits."""
         now, found = self.clock(), self._own_overrides(admission.address, found)
-        blocked_until = max((each.expires_at for each in found if each.action == "block"), default=now)
-        if blocked_until > now:
+        if (blocked_until := _blocked_until(found)) > now:
             admission.claims, admission.may_queue = [], False
-            self.recorder.record_blocked(admission, round((blocked_until - now) * 1e6))
+            self.recorder.record_blocked(admission, microseconds(blocked_until - now))
             admission.decision = Decision(False, 0, BLOCKED, 403, blocked_until - now)
         else:
             self.change_limits(admission.claims, found)
@@ -177,7 +176,7 @@ class Engine:
                         if each.expires_at > now and claim.policy is policy:
                             claim.policy = policy.with_limit(each.id, each.limit)
                         elif each.expires_at <= now:
-                            policy.end_limits(policy.table.views.keys() - {each.id}, floor(now * 1e6 + 0.5))
+                            policy.end_limits(policy.table.views.keys() - {each.id}, microseconds(now))
 
     def shortcut(self, shortcut: Shortcut, key: str, asker: Admission | HitKey) -> Decision | None:
         """`decide` for the commonest cases, in one pass. A property test holds the two equal.
@@ -191,7 +190,7 @@ class Engine:
         else:
             lender.borrow(shortcut.charges, key)
         try:
-            now_us = floor(self.clock() * 1e6 + 0.5)
+            now_us = floor(self.clock() * 1e6 + 0.5)  # `microseconds`, without the call.
             tally = self.recorder.tally
             if now_us >= tally.end_us or now_us < tally.start_us:
                 tally = self.recorder.open(now_us)
@@ -316,6 +315,10 @@ class Engine:
             decision.claims = [*outer.all_claims(), *admission.claims]
         outer.routes = [*outer.routes, admission]
         return [each for each in pending if each is not None]
+
+
+def _blocked_until(found: Sequence[Directive]) -> float:
+    return max((each.expires_at for each in found if each.action == "block"), default=-inf)
 
 
 def _refusing(claims: list[Claim]) -> tuple[Claim, int]:

@@ -100,5 +100,5 @@ class RateLimit:
                 for name in ("user", "client", "api_key", "groups", "target", "labels")
             }
             fields |= {name: value for name, value in known.items() if not fields.get(name)}
-        request = gate.request(rules, scope, method, path, gate.peer(rules, scope, receive), fields)
+        request = gate.read_request(rules, scope, method, path, receive, fields)
         return self._engine.begin(rules, plan, request, outer, gate.header, scope)

@@ -8,10 +8,19 @@ from typing import Any
 from throttlewatch.limiter.algorithms.concurrency import Concurrency
 from throttlewatch.limiter.algorithms.fixed_window import CalendarMonth, FixedWindow
 from throttlewatch.limiter.algorithms.sliding_window import SlidingWindow
-from throttlewatch.limiter.algorithms.table import FIRST_SWEEP_KEYS, SECOND_US, Table
+from throttlewatch.limiter.algorithms.table import FIRST_SWEEP_KEYS, SECOND_US, Table, microseconds
 from throttlewatch.limiter.algorithms.token_bucket import TokenBucket
 
-__all__ = ["FIRST_SWEEP_KEYS", "SECOND_US", "TABLES", "CalendarMonth", "SlidingWindow", "Table", "TokenBucket"]
+__all__ = [
+    "FIRST_SWEEP_KEYS",
+    "SECOND_US",
+    "TABLES",
+    "CalendarMonth",
+    "SlidingWindow",
+    "Table",
+    "TokenBucket",
+    "microseconds",
+]
 
 TABLES: dict[str, type[Table[Any]]] = {
     "fixed_window": FixedWindow,

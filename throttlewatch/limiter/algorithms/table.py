@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from math import floor
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
@@ -13,6 +14,10 @@ _SWEEP_BATCH = 256
 _period_of = attrgetter("period_us")
 
 State = TypeVar("State")
+
+
+def microseconds(seconds: float) -> int:
+    return floor(seconds * 1e6 + 0.5)
 
 
 class Table(ABC, Generic[State]):

@@ -3,11 +3,11 @@
 import threading
 import time
 from collections.abc import Callable
-from math import floor
 from typing import NamedTuple
 
 from throttlewatch.events import ALL_POLICIES, BLOCKED, Attempt, Rejection
 from throttlewatch.limiter.admission import Admission
+from throttlewatch.limiter.algorithms import microseconds
 from throttlewatch.limiter.holds import Asked, Hold
 from throttlewatch.limiter.policies.hits import HitKey
 from throttlewatch.limiter.policies.policy import Claim
@@ -166,7 +166,7 @@ class Recorder:
                     )
 
     def _present(self) -> tuple[int, Tally]:
-        now_us, tally = floor(self._clock() * 1e6 + 0.5), self.tally
+        now_us, tally = microseconds(self._clock()), self.tally
         return now_us, tally if tally.start_us <= now_us < tally.end_us else self.open(now_us)
 
     def _reject(self, admission: Admission, claim: Claim, status: int, now_us: int) -> None:
@@ -179,7 +179,7 @@ class Recorder:
             taken = Taken(now, self._backlog, self._tallies, self.attempts.take(now, final))
             self._tallies = []
             self._new_backlog()
-            if tally.start_us <= taken.now * 1e6 + 0.5 < tally.end_us and not final and tally.size() <= _MOST_OPEN_KEYS:
+            if tally.start_us <= microseconds(now) < tally.end_us and not final and tally.size() <= _MOST_OPEN_KEYS:
                 self._tallies.append(taken.tallies.pop())
             else:
                 tally.close()

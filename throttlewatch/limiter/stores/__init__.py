@@ -1,1 +1,1 @@
-"""Where counters live: in this process, or in Redis."""
+"""Where counters live: in this process, in files that a server's workers share, or in Redis."""

@@ -9,10 +9,9 @@ import logging
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from math import floor
 from secrets import token_hex
 
-from throttlewatch.limiter.algorithms import SECOND_US
+from throttlewatch.limiter.algorithms import SECOND_US, microseconds
 from throttlewatch.limiter.policies.policy import Claim
 from throttlewatch.limiter.stores import mirror
 from throttlewatch.limiter.stores.backlog import Backlog
@@ -67,7 +66,7 @@ class FallbackStore:
         return self._conclude(claims, answer, asked_at_us, receipt, on_loop=True)
 
     def _now_us(self) -> int:
-        return floor(self._clock() * 1e6 + 0.5)
+        return microseconds(self._clock())
 
     def _conclude(
         self, claims: Sequence[Claim], answer: Answer, asked_at_us: int, receipt: bytes, *, on_loop: bool

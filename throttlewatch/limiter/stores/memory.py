@@ -1,15 +1,16 @@
 """Counters in this process, and the steps that every store on this host takes with the policies' tables."""
 
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from math import floor
 
+from throttlewatch.limiter.algorithms import microseconds
 from throttlewatch.limiter.policies.policy import Claim
 from throttlewatch.limiter.stores.protocol import Action, Argument, GiveBack, Result
 
 
-def answer(claims: Sequence[Claim], now_us: int, charge: bool) -> int | None:
+def _answer(claims: Sequence[Claim], now_us: int, charge: bool) -> int | None:
     """Fill in every claim, and charge all of them or none. Returns the time if it charged."""
     for claim in claims:
         remaining = claim.policy.table.take(claim.key, now_us, claim.cost)
@@ -30,26 +31,34 @@ def undo(claims: Sequence[Claim], now_us: int, taken_at_us: int) -> None:
         claim.policy.table.give_back(claim.key, taken_at_us, claim.cost)
 
 
-class MemoryStore:
-    name = "memory"
-    poll_seconds = float("inf")
-    is_local = True
-    lender = None
+class TableStore(ABC):
+    """A `LocalStore`, but for where its tables' states are kept between decisions."""
 
-    def __init__(self, lock: threading.Lock, clock: Callable[[], float]) -> None:
-        self._lock, self._clock = lock, clock
+    is_local = True
+
+    @abstractmethod
+    def update(self, action: Action[Argument, Result], argument: Argument, claims: Sequence[Claim]) -> Result: ...
 
     def take(self, claims: Sequence[Claim], charge: bool) -> GiveBack | None:
-        taken_at_us = self.update(answer, charge, claims)
+        taken_at_us = self.update(_answer, charge, claims)
         return None if taken_at_us is None else partial(self.update, undo, taken_at_us)
 
     async def atake(self, claims: Sequence[Claim], charge: bool) -> GiveBack | None:
         return self.take(claims, charge)
 
+
+class MemoryStore(TableStore):
+    name = "memory"
+    poll_seconds = float("inf")
+    lender = None
+
+    def __init__(self, lock: threading.Lock, clock: Callable[[], float]) -> None:
+        self._lock, self._clock = lock, clock
+
     def update(self, action: Action[Argument, Result], argument: Argument, claims: Sequence[Claim]) -> Result:
         self._lock.acquire()
         try:
-            return action(claims, floor(self._clock() * 1e6 + 0.5), argument)
+            return action(claims, microseconds(self._clock()), argument)
         finally:
             self._lock.release()
 

@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from throttlewatch.limiter.admission import Admission
 from throttlewatch.limiter.core import Limiter
 from throttlewatch.limiter.decision import Response
@@ -11,6 +13,7 @@ from throttlewatch.limiter.headers import BYTES
 from throttlewatch.limiter.holds import Hold
 from throttlewatch.limiter.policies.matching import Plan, Rules, Templates
 from throttlewatch.limiter.policies.proxies import X_FORWARDED_FOR
+from throttlewatch.limiter.request import Request
 from throttlewatch.limiter.web import identity, routes
 from throttlewatch.limiter.web.gate import HEADER_NAME, Absolute, Gate
 from throttlewatch.limiter.web.identity import Identified
@@ -93,29 +96,31 @@ class AsgiGate(Gate):
         self.observe(admission, 429, retry_after.decode("latin-1"), fields)
         await send(message)
 
-    def peer(self, rules: Rules, scope: Scope, receive: Receive | None) -> str | None:
+    def read_request(
+        self, rules: Rules, scope: Scope, method: str, path: str, receive: Receive | None, fields: dict[str, Any]
+    ) -> Request:
         """Where uvicorn has put an entry of X-Forwarded-For in place of a listed proxy, take the proxy back.
 
         The caller wrote that entry if the proxy sets another header, or under `--forwarded-allow-ips='*'`.
         """
-        if not (client := scope.get("client")):
-            return None
-        peer: str = client[0]
-        if not rules.behind_proxies or peer not in (forwarded_for := header(scope, X_FORWARDED_FOR)):
-            return peer
+        peer = client[0] if (client := scope.get("client")) else None
+        request = self.request(rules, scope, method, path, peer, fields)
+        if not rules.behind_proxies or peer is None:
+            return request
         reads_another = rules.proxies.header != X_FORWARDED_FOR
-        if reads_another or "," in forwarded_for:
+        forwarded_for = header(scope, X_FORWARDED_FOR) if reads_another else request.forwarded_for
+        if peer in forwarded_for and (reads_another or "," in forwarded_for):
             direct = uvicorn_socket_peer(receive)
             if direct is not None and rules.proxies.trusts(rules.addresses[direct]):
-                return direct
+                return replace(request, ip=direct)
             if direct is None and reads_another:
                 self.say_once(f"`client_address_header` is not read, {_REPLACED}")
-        return peer
+        return request
 
     def _direct_peer(self, scope: Scope, receive: Receive | None) -> str | None:
         """uvicorn may have replaced the peer by an entry of X-Forwarded-For, which vouches for no header."""
         client = scope.get("client")
-        if not client or client[0] not in header(scope, "x-forwarded-for"):
+        if not client or client[0] not in header(scope, X_FORWARDED_FOR):
             return client[0] if client else None
         if (peer := uvicorn_socket_peer(receive)) is not None:
             return peer
@@ -178,20 +183,20 @@ class RateLimitMiddleware:
                 gate.add_user(scope, fields)
             if gate.identify is not None:
                 await gate.add_identity(scope, fields)
-        request = gate.request(rules, scope, method, path, gate.peer(rules, scope, receive), fields)
+        request = gate.read_request(rules, scope, method, path, receive, fields)
         if plan.shows_limits and kind == "http" and (plan.excluded or not engine.is_blocked(request)):
             await engine.store.atake(claims := gate.claims_to_show(rules, request), False)
             return await _respond(gate.limits(rules, request, claims), scope, send)
         admission = engine.begin(rules, plan, request, None, header, scope)
         if admission is None:
             return await self.app(scope, inbox or receive, send)
-        if admission.may_queue:
-            inbox = inbox or Inbox(receive)
-            await inbox.unless_disconnected(partial(engine.adecide, admission))
-        elif admission.decision is None:
-            await engine.adecide(admission)
-        if (decision := admission.decision) is None:  # The client has left the queue.
-            return None
+        if (decision := admission.decision) is None:
+            if not admission.may_queue:
+                decision = await engine.adecide(admission)
+            else:
+                inbox = inbox or Inbox(receive)
+                if (decision := await inbox.unless_disconnected(partial(engine.adecide, admission))) is None:
+                    return None
         if not decision.allowed:
             return await _respond(gate.refusal(decision, scope), scope, send)
         hold, send = decision.hold, partial(gate.send, admission, send)

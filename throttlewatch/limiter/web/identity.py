@@ -1,7 +1,6 @@
 """Who is calling, as far as the application, a trusted proxy or the request itself says."""
 
 import base64
-import logging
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 from urllib.parse import parse_qsl, unquote_plus
@@ -10,8 +9,6 @@ from msgspec import Struct
 
 from throttlewatch.limiter.policies.schema import IdentityConfig
 from throttlewatch.limiter.request import read_cost
-
-log = logging.getLogger("throttlewatch.limiter")
 
 MAX_FORM_BYTES = 16_384
 

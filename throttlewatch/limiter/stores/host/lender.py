@@ -3,11 +3,10 @@
 import threading
 from collections.abc import Callable, Sequence
 from hashlib import blake2s
-from math import floor
 from pathlib import Path
 from typing import Any
 
-from throttlewatch.limiter.algorithms import Table
+from throttlewatch.limiter.algorithms import Table, microseconds
 from throttlewatch.limiter.policies.policy import Claim, Policy
 from throttlewatch.limiter.stores.host.counters import SHARDS, SharedCounters, SharedSlots
 from throttlewatch.limiter.stores.host.shared_file import DIGEST_BYTES, SharedFile
@@ -63,7 +62,7 @@ class FileLender:
         try:
             self._locked = (shard,)
             shard.lock()
-            self._now_us = floor(self._clock() * 1e6 + 0.5)
+            self._now_us = microseconds(self._clock())
             for policy, _ in charges:
                 self._lend(shard, policy, key, digest)
         except BaseException:
@@ -79,7 +78,7 @@ class FileLender:
             self._locked = shards
             for shard in shards:
                 shard.lock()
-            self._now_us = floor(self._clock() * 1e6 + 0.5)
+            self._now_us = microseconds(self._clock())
             for claim, digest in zip(claims, digests):  # noqa: B905
                 self._lend(self._shards[digest[0] % SHARDS], claim.policy, claim.key, digest)
             return action(claims, self._now_us, argument)

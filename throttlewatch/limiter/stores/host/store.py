@@ -4,7 +4,6 @@ import logging
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import partial
 from hashlib import blake2s
 
 from throttlewatch.limiter.policies.policy import Claim, Policy
@@ -12,8 +11,8 @@ from throttlewatch.limiter.policies.schema import LimiterConfig
 from throttlewatch.limiter.stores.host import server
 from throttlewatch.limiter.stores.host.directory import open_directory
 from throttlewatch.limiter.stores.host.lender import FileLender
-from throttlewatch.limiter.stores.memory import MemoryStore, answer, undo
-from throttlewatch.limiter.stores.protocol import Action, Argument, GiveBack, Lender, Result
+from throttlewatch.limiter.stores.memory import MemoryStore, TableStore
+from throttlewatch.limiter.stores.protocol import Action, Argument, Lender, Result
 
 log = logging.getLogger("throttlewatch.limiter")
 
@@ -23,11 +22,10 @@ FORMAT = 2
 _limiters_made: Counter[tuple[str, str]] = Counter()
 
 
-class HostStore:
+class HostStore(TableStore):
     """A process learns at its first request whose worker it is. Until then this store stands in as its own lender."""
 
     poll_seconds = 0.02
-    is_local = True
 
     def __init__(self, config: LimiterConfig, lock: threading.Lock, clock: Callable[[], float]) -> None:
         self._lock, self._clock = lock, clock
@@ -43,13 +41,6 @@ class HostStore:
     @property
     def name(self) -> str:
         return "memory" if self.lender is None else "host"
-
-    def take(self, claims: Sequence[Claim], charge: bool) -> GiveBack | None:
-        taken_at_us = self.update(answer, charge, claims)
-        return None if taken_at_us is None else partial(self.update, undo, taken_at_us)
-
-    async def atake(self, claims: Sequence[Claim], charge: bool) -> GiveBack | None:
-        return self.take(claims, charge)
 
     def update(self, action: Action[Argument, Result], argument: Argument, claims: Sequence[Claim]) -> Result:
         if self.lender is self:
