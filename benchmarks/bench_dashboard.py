@@ -105,11 +105,13 @@ def _cases(store: EventStore, chance: random.Random) -> list[Case]:
     (client, _), (_, address), (_, neighbour), (sought, _) = chance.sample(seen, 4)
     service, policy, endpoint = (chance.choice(ROUTES)[place] for place in range(3))
     name, value = chance.choice([("service", service), ("policy", policy)])
+    target = f"account-{chance.randrange(500)}"
     return [
         Case("Overview", "/", {}, 4),
         Case("Offenders", "/offenders", {}, 4),
         Case(f"Overview of the {name} `{value}`", "/", {name: value}, 10),
         Case(f"Overview of the endpoint `{endpoint}`", "/", {"endpoint": endpoint}, 10),
+        Case(f"Overview of the target `{target}`", "/", {"target": target}, 10),
         Case(f"The client `{client}`", "/offender", {"client": client}, 20),
         Case(f"The address `{address}`", "/offender", {"ip": address}, 20),
         Case(f"The network of `{neighbour}`", "/offender", {"network": f"{neighbour}/24"}, 20),

@@ -187,10 +187,12 @@ def test_a_caller_with_too_many_addresses_to_list_is_counted_whole(store, monkey
         check(store, stored(store), Scope(START + 60, START + 50 * DAY_SECONDS, filters))
 
 
-@pytest.mark.parametrize("keys", ["client, key_kind, enforced", "ip, enforced", "country, asn, as_name"])
-def test_the_callers_of_a_target_come_from_its_rollup(store, keys):
+@pytest.mark.parametrize(
+    ("name", "keys"), [("target", "client, key_kind"), ("exact", "ip, enforced"), ("q", "country, asn, as_name")]
+)
+def test_the_callers_of_a_target_come_from_its_rollup(store, name, keys):
     EventWriter(store).write_events(made_up(random.Random(6), 50), "live")
-    scope = narrowing.narrow(store, Scope(START + 60, START + 50 * DAY_SECONDS, {"target": "eve"}))
+    scope = narrowing.narrow(store, Scope(START + 60, START + 50 * DAY_SECONDS, {name: "eve"}))
     plan = scope.query(store, f"EXPLAIN SELECT * FROM {scope.rollup('rejections', keys, 'count()', grain=DAY_SECONDS)}")
     assert "ReadFromMergeTree (by_target)" in str(plan)
 

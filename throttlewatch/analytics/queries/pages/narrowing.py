@@ -40,6 +40,8 @@ class Narrowed(NamedTuple):
     """Whether it lists the addresses."""
     by_hour: bool = False
     """Whether an hourly rollup has its columns."""
+    by_target: bool = False
+    """Whether it tests the target alone."""
 
 
 _NOBODY = Narrowed("false")
@@ -70,7 +72,7 @@ def narrow(store: EventStore, scope: Scope) -> Scope:
         rewritten={name: found.sql for name, found in rewritten.items()},
         by_address=by_address,
         by_hour=all(found.by_hour for found in rewritten.values()),
-        by_target=bool(scope.filters.get("target")) and not by_address,
+        by_target=not by_address and any(found.by_target and scope.filters[name] for name, found in rewritten.items()),
     )
 
 
@@ -79,7 +81,8 @@ def _rewrite(store: EventStore, scope: Scope, name: str) -> Narrowed:
         return _search(store, scope, SEARCHES[name])
     if name in ("client", "user", "network"):
         return by_addresses(store, scope, name, CONDITIONS[name])
-    return Narrowed(CONDITIONS[name], by_address=name == "ip", by_hour=name in (*TRAFFIC_FILTERS, "mode", "target"))
+    by_hour = name in (*TRAFFIC_FILTERS, "mode", "target")
+    return Narrowed(CONDITIONS[name], by_address=name == "ip", by_hour=by_hour, by_target=name == "target")
 
 
 def by_addresses(store: EventStore, scope: Scope, column: str, condition: str, **parameters: Any) -> Narrowed:
@@ -129,7 +132,7 @@ def _search(store: EventStore, scope: Scope, tests: dict[str, str]) -> Narrowed:
     if not requests and not ids:
         return callers
     if callers is _NOBODY:
-        return Narrowed(any_of([*requests, *ids]), by_hour=not ids)
+        return Narrowed(any_of([*requests, *ids]), by_hour=not ids, by_target=[*requests, *ids] == [tests["target"]])
     return Narrowed(any_of([callers.sql, *requests, *ids]))
 
 

@@ -101,7 +101,7 @@ class Scope:
     by_hour: bool = False
     """Whether an hourly rollup can answer them all."""
     by_target: bool = False
-    """Whether they name a target and list no addresses, so that the callers are best read from the targets' rollup."""
+    """Whether only rows with a target pass and no addresses are listed, so that the targets' rollup is the best."""
 
     @property
     def previous(self) -> "Scope":
