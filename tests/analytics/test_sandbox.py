@@ -13,7 +13,7 @@ from tests.support.services import wait_for
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.user_sql import guard
 from throttlewatch.analytics.user_sql.guard import QueryCancelled, QueryRefused, run_query
-from throttlewatch.analytics.user_sql.jobs import cancelled_by
+from throttlewatch.analytics.user_sql.jobs import cancelled_by, while_wanted
 from throttlewatch.analytics.user_sql.sandbox.snapshots import remaining_snapshots
 from throttlewatch.analytics.writing.maintenance import delete_rows
 from throttlewatch.analytics.writing.writer import EventWriter
@@ -54,9 +54,15 @@ def test_queries_share_a_snapshot_until_rows_change_and_none_outlives_its_use(em
     assert not first.exists()
 
 
-def test_a_query_that_the_engine_cannot_interrupt_is_over_at_its_limit(embedded):
-    with pytest.raises(QueryRefused, match=r"limit of 0\.3 s"):
-        run_query(embedded, UNINTERRUPTIBLE, seconds=0.3)
+def ending_queries_early(store, seconds):
+    return while_wanted(store, 0.3 if seconds == 29 else seconds)
+
+
+def test_a_query_that_the_engine_cannot_interrupt_is_over_at_its_limit(embedded, monkeypatch):
+    # On a busy machine the engine would meet a short limit before the query began, and stop it after all.
+    monkeypatch.setattr("throttlewatch.analytics.user_sql.sandbox.process.while_wanted", ending_queries_early)
+    with pytest.raises(QueryRefused, match="limit of 29 s"):
+        run_query(embedded, UNINTERRUPTIBLE, seconds=29)
     assert not remaining_snapshots(embedded)
     assert run_query(embedded, COUNT).rows == [[0]]
 
