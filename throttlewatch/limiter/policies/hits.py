@@ -16,6 +16,7 @@ from throttlewatch.limiter.request import Request
 
 _MOST_REMEMBERED = 16_384
 _KEYS_PER_REMEMBERED = 16  # So that `max_keys` bounds this memory too.
+_MISSES_PER_REMEMBERED = 16
 
 
 class UnknownPolicy(ThrottlewatchError, LookupError):
@@ -36,13 +37,18 @@ class HitKey(Struct, gc=False, eq=False):
     """What its refusals outside a request have in common, once there has been one."""
 
 
-class HitKeyReader:
-    """Reads the keys of one policy, and keeps the latest in `known`. API keys are not kept."""
+class HitKeys(dict[object, HitKey]):
+    """`keys[given]` reads a key of one policy, and remembers some. Ids may be numbers or UUIDs. API keys are not kept.
+
+    Once full, it stays as it is for a while, so that more keys than it holds do not push each other out.
+    """
+
+    __slots__ = ("_missed", "_most_known", "_overrides", "_policy", "_read_caller", "_shortcuts")
 
     def __init__(self, policy: Policy, addresses: Addresses, overrides: OverrideIndex, max_keys: int) -> None:
         self._policy, self._overrides = policy, overrides
         self._read_caller = key_reader(policy.config.key, policy.config.match.capture_names, addresses)
-        self.known: dict[object, HitKey] = {}
+        self._missed = 0
         self._most_known = (
             0 if "api_key" in policy.config.key else min(_MOST_REMEMBERED, max_keys // _KEYS_PER_REMEMBERED)
         )
@@ -52,12 +58,9 @@ class HitKeyReader:
             if policy.immediate and policy.enforced
         }
 
-    def read(self, given: object) -> HitKey:
-        """Ids may be numbers or UUIDs."""
-        if (found := self.known.get(given)) is not None:
-            return found
+    def __missing__(self, given: object) -> HitKey:
         if given is None:
-            raise TypeError("a key is text, a number or a UUID, not None") from None
+            raise TypeError("a key is text, a number or a UUID, not None")
         text, policy = str(given), self._policy
         request, address, captures = (caller := self._read_caller(text)) or (NOBODY, NO_ADDRESS, ())
         if caller is None or (key := policy.key_of(request, address, captures)) is None:
@@ -67,8 +70,12 @@ class HitKeyReader:
         is_overridden = self._overrides.by_id and self._overrides.find(request, address)
         shortcut = None if is_overridden else self._shortcuts.get(policy)
         found = HitKey(policy, key if len(key) <= LONGEST_KEY else clip(key), request, address, shortcut)
-        if self._most_known and len(text) <= LONGEST_KEY:
-            if len(self.known) >= self._most_known:
-                self.known.clear()
-            self.known[given if type(given) in (int, UUID) else text] = found
+        if len(self) < self._most_known:
+            if len(text) <= LONGEST_KEY:
+                self[given if type(given) in (int, UUID) else text] = found
+        elif self._missed < _MISSES_PER_REMEMBERED * self._most_known:
+            self._missed += 1
+        else:
+            self._missed = 0
+            self.clear()
         return found

@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from functools import partial
-from typing import Any
+
+from msgspec.structs import replace
 
 from throttlewatch.events import clip
 from throttlewatch.limiter.policies.addresses import NO_ADDRESS, Address, Addresses
@@ -106,29 +107,38 @@ def key_reader(
 
     A combined key has its parts joined by `|`. With another number of them, it stands for nobody.
     """
-    names = _part_names(parts, capture_names)
+    readers = [_part_reader(name, capture_names, addresses) for name in _part_names(parts, capture_names)]
+    nobody: Caller = NOBODY, NO_ADDRESS, [""] * len(capture_names)
 
     def read(text: str) -> Caller | None:
-        values = text.split("|") if len(names) > 1 else [text]
-        if len(values) != len(names):
+        if len(values := text.split("|")) != len(readers):
             return None
-        fields: dict[str, Any] = {}
-        address, captures = NO_ADDRESS, [""] * len(capture_names)
-        for name in names:
-            value = values.pop(0)
-            if name in capture_names:
-                captures[capture_names.index(name)] = value
-            elif name == "ip" or (name in ADDRESS_IF_ANONYMOUS and _is_address(value, addresses)):
-                address = addresses[value]
-            elif name != "global":
-                fields["user" if name == "auto" else name] = value
-        return Request("", "", **fields) if fields else NOBODY, address, captures
+        caller = nobody
+        for with_part, value in zip(readers, values, strict=True):
+            caller = with_part(caller, value)
+        return caller
 
-    return read
+    return partial(readers[0], nobody) if len(readers) == 1 else read
 
 
-def _is_address(text: str, addresses: Addresses) -> bool:
-    return (":" in text or text.count(".") == 3) and addresses[text].number >= 0
+def _part_reader(name: str, capture_names: Sequence[str], addresses: Addresses) -> Callable[[Caller, str], Caller]:
+    """Adds what one part of a key says to what is known of the caller."""
+    if name == "global":
+        return lambda caller, value: caller
+    if name in capture_names:
+        at = capture_names.index(name)
+        return lambda caller, value: (caller[0], caller[1], (*caller[2][:at], value, *caller[2][at + 1 :]))
+    if name == "ip":
+        return lambda caller, value: (caller[0], addresses[value], caller[2])
+    field, may_be_address = "user" if name == "auto" else name, name in ADDRESS_IF_ANONYMOUS
+
+    def with_name(caller: Caller, value: str) -> Caller:
+        request, address, captures = caller
+        if may_be_address and (":" in value or value.count(".") == 3) and (found := addresses[value]).number >= 0:
+            return request, found, captures
+        return replace(request, **{field: value}), address, captures
+
+    return with_name
 
 
 def user_of(request: Request) -> str:

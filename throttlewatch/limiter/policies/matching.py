@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from throttlewatch.events import APPLICATION, clip
 from throttlewatch.limiter.policies import paths
 from throttlewatch.limiter.policies.addresses import Address, Addresses, Networks
-from throttlewatch.limiter.policies.hits import HitKey, HitKeyReader, UnknownPolicy
+from throttlewatch.limiter.policies.hits import HitKey, HitKeys, UnknownPolicy
 from throttlewatch.limiter.policies.keys import ADDRESS_IF_ANONYMOUS, LONGEST_KEY, key_function
 from throttlewatch.limiter.policies.override_index import OverrideIndex
 from throttlewatch.limiter.policies.paths import EndpointNames, PathTree
@@ -134,12 +134,9 @@ class Rules:
     def follow_overrides(self) -> None:
         """Work out again what depends on the overrides in force."""
         config, overrides = self.config, self._overrides
-        self._hit_readers = readers = {
-            name: HitKeyReader(policy, self.addresses, overrides, config.max_keys)
-            for name, policy in self.policies.items()
+        self.hit_keys = {
+            name: HitKeys(policy, self.addresses, overrides, config.max_keys) for name, policy in self.policies.items()
         }
-        self.hit_keys = {name: reader.known for name, reader in readers.items()}
-        """What `read_hit` has lately answered, by policy and key."""
         self.needs_caller = bool(
             config.policies or config.exclude.users or config.limits_endpoint or overrides.names_callers
         )
@@ -151,7 +148,7 @@ class Rules:
     def read_hit(self, policy: str, key: object) -> HitKey:
         if policy not in self.policies:
             raise UnknownPolicy(policy, self.policies) from None
-        return self._hit_readers[policy].read(key)
+        return self.hit_keys[policy][key]
 
     def plan(self, method: str, path: str, templates: Templates | None = None) -> Plan:
         """The middleware gives `templates`."""
