@@ -102,8 +102,8 @@ def served(directory: Path, days: int, blocks: int) -> Generator[Timing, None, d
         api(url, ADMIN_TOKEN) as admin,
         api(url, INGEST_TOKEN) as sender,
     ):
-        wait_for(lambda: "is running" in server.output())
-        yield "`serve`, until it is running", time.perf_counter() - started
+        wait_for(lambda: admin.get("/readyz").is_success)
+        yield "`serve`, until it is ready", time.perf_counter() - started
         wait_for(lambda: _has_caught_up(directory), "the rules to be evaluated", 1800)
         yield "`serve`, until it has judged all that is stored", time.perf_counter() - started
         ids = _make_work(admin, sender, blocks)
