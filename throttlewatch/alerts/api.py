@@ -78,7 +78,9 @@ class AlertApi:
         self._rules.refresh()
         return self._rules
 
-    def alerts(self, start: datetime, end: datetime, labels: Mapping[str, str] | None = None) -> list[Alert]:
+    def alerts(
+        self, start: datetime, end: datetime, labels: Mapping[str, str] | None = None, *, with_deliveries: bool = True
+    ) -> list[Alert]:
         """The alerts that were firing at some time in the range, newest first, with those of imported history."""
         first, last = to_milliseconds(start), to_milliseconds(end)
         past = [
@@ -86,8 +88,8 @@ class AlertApi:
             for one in self._history()
             if one.fired_at_ms < last and one.resolves_at_ms > first
         ]
-        wanted = (labels or {}).items()
-        return _newest_first([alert for alert in self._live(first, last) + past if wanted <= alert.all_labels.items()])
+        found = self._live(first, last, with_deliveries=with_deliveries) + past
+        return _newest_first([alert for alert in found if not labels or labels.items() <= alert.all_labels.items()])
 
     def relevance(self) -> Relevance:
         """Of the alerts that were raised, and those of imported history."""
@@ -259,14 +261,17 @@ class AlertApi:
         labels = {"rule": stored.episode.rule, **dict(stored.episode.labels)}
         return AuditEntry(self._now(), actor, action, summary, alert_id, alert_id, labels, detail=note)
 
-    def _live(self, start_ms: int, end_ms: int, alert_id: str | None = None) -> list[Alert]:
+    def _live(
+        self, start_ms: int, end_ms: int, alert_id: str | None = None, *, with_deliveries: bool = True
+    ) -> list[Alert]:
         with self.state.reading() as db:
             stored = (
                 list(filter(None, [alerts.get(db, alert_id)])) if alert_id else alerts.active(db, start_ms + 1, end_ms)
             )
             in_force = silences.in_force(db, self._now())
             silenced = {one.id for one, *_ in stored if any(silence.covers(one.all_labels) for silence in in_force)}
-            deliveries = ledger.deliveries(db, (one.id for one, *_ in stored), silenced, with_attempts=bool(alert_id))
+            ids = [one.id for one, *_ in stored] if with_deliveries else []
+            deliveries = ledger.deliveries(db, ids, silenced, with_attempts=bool(alert_id))
             notes = _notes(audit.of_subjects(db, (one.episode.id for one in stored if one.acknowledged_at)))
         found = {alert.id: alert for alert in self._copies(start_ms, end_ms, alert_id)}
         for alert in stored:

@@ -56,9 +56,9 @@ class NewSilence(WithAuthor, kw_only=True):
     reason: str
 
 
-def alerts_in(alert_api: AlertApi, scope: Scope) -> list[Alert]:
+def alerts_in(alert_api: AlertApi, scope: Scope, *, with_deliveries: bool = True) -> list[Alert]:
     """The alerts that fired during the range and bear on its filters: those still firing first, then the gravest."""
-    alerts = alert_api.alerts(utc_datetime(scope.start), utc_datetime(scope.end))
+    alerts = alert_api.alerts(utc_datetime(scope.start), utc_datetime(scope.end), with_deliveries=with_deliveries)
     return sorted(alert_api.relevance().select(alerts, scope.filters), key=_urgency)
 
 

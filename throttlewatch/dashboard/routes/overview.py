@@ -7,10 +7,12 @@ from typing import Any
 
 from fastapi import APIRouter
 
+from throttlewatch.alerts.api import AlertApi
 from throttlewatch.alerts.records import Alert
 from throttlewatch.alerts.rules.kinds import RatioRule
 from throttlewatch.analytics.queries.pages import coverage, ranking, traffic
 from throttlewatch.analytics.queries.pages.scope import TRAFFIC_FILTERS, Scope, utc_datetime
+from throttlewatch.analytics.queries.pages.sharing import shared
 from throttlewatch.analytics.writing.pipeline_health import read_health
 from throttlewatch.dashboard.routes.alerts import alerts_in
 from throttlewatch.dashboard.view import CurrentView
@@ -31,13 +33,19 @@ def summary(view: CurrentView, store: CurrentStore, alert_api: CurrentAlertApi) 
     periods = {"current": view.scope, "previous": previous}
     counts = dict.fromkeys(periods, dict.fromkeys(_alert_counts([])))
     with suppress(StateUnavailable):  # The events can still be read.
-        counts = {name: _alert_counts(alerts_in(alert_api, scope)) for name, scope in periods.items()}
+        counts = {name: _alert_counts(_alerts(alert_api, scope)) for name, scope in periods.items()}
     missing = (stored[0] - previous.start) / (previous.end - previous.start) if stored else 0
     totals = {
         name: traffic.totals(store, scope) | {"clients": ranking.throttled_clients(store, scope)} | counts[name]
         for name, scope in periods.items()
     }
     return {**totals, "previous_is_partial": missing > NOTICEABLE_SHARE_MISSING}
+
+
+def _alerts(alert_api: AlertApi, scope: Scope) -> list[Alert]:
+    """The tiles and the chart ask at the same moment."""
+    question = alert_api, scope.start, scope.end, *scope.filters.items()
+    return shared(question, lambda: alerts_in(alert_api, scope, with_deliveries=False))
 
 
 def _alert_counts(alerts: list[Alert]) -> dict[str, int | None]:
@@ -50,17 +58,16 @@ def _alert_counts(alerts: list[Alert]) -> dict[str, int | None]:
 
 @panel(router, "timeline")
 def timeline(view: CurrentView, store: CurrentStore, alert_api: CurrentAlertApi) -> dict[str, Any]:
-    series, by_rule = traffic.timeline(store, view.scope), defaultdict(list)
     try:
-        found = alerts_in(alert_api, view.scope)
+        found, by_rule = _alerts(alert_api, view.scope), defaultdict(list)
     except StateUnavailable:
-        return series | {"spans": None, "rate_spans": None}
+        return traffic.timeline(store, view.scope) | {"spans": None, "rate_spans": None}
     for alert in found:
         by_rule[alert.rule].append(alert)
     rate_rules = (
         {rule.name for rule in alert_api.rules() if isinstance(rule, RatioRule) and rule.enforced} if by_rule else ()
     )
-    return series | {
+    return traffic.timeline(store, view.scope) | {
         "spans": {rule: _spans(alerts, view.scope, view.now) for rule, alerts in by_rule.items()},
         "rate_spans": _spans((alert for rule in rate_rules for alert in by_rule.get(rule, [])), view.scope, view.now),
     }

@@ -155,7 +155,8 @@ class Scope:
         settings = dict(_SETTINGS)
         if self.end - self.start <= HOUR_SECONDS and self.start % HOUR_SECONDS:
             settings["optimize_use_projections"] = 0  # None has a part of an hour, and weighing them takes time.
-        return shared((store, sql, repr(parameters)), lambda: store.records(sql, parameters, settings))
+        rows = shared((store, sql, repr(parameters)), lambda: store.records(sql, parameters, settings))
+        return [dict(row) for row in rows]
 
     def rollup(
         self,

@@ -1,29 +1,29 @@
-"""A page's panels load together and ask some of the same questions. Each of those is put to ClickHouse once."""
+"""A page's panels load together and ask some of the same questions. Each of those is asked once."""
 
 import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
 
-Rows = list[dict[str, Any]]
+Answer = TypeVar("Answer")
 
-_running: dict[Hashable, Future[Rows]] = {}
+_running: dict[Hashable, Future[Any]] = {}
 _lock = threading.Lock()
 
 
-def shared(question: Hashable, ask: Callable[[], Rows]) -> Rows:
-    """The rows of `ask`, or of the call that is already running for `question`. No answer outlives its query."""
-    own: Future[Rows] = Future()
+def shared(question: Hashable, ask: Callable[[], Answer]) -> Answer:
+    """The answer of `ask`, or of the call that is already running for `question`. It is not kept, nor to be changed."""
+    own: Future[Answer] = Future()
     with _lock:
-        answer = _running.setdefault(question, own)
+        answer: Future[Answer] = _running.setdefault(question, own)
     if answer is own:
         try:
             try:
-                rows = ask()
+                found = ask()
             finally:
                 del _running[question]
         except BaseException as error:
             own.set_exception(error)
             raise
-        own.set_result(rows)
-    return [dict(row) for row in answer.result()]
+        own.set_result(found)
+    return answer.result()
