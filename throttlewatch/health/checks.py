@@ -9,7 +9,7 @@ from throttlewatch import ThrottlewatchError
 
 log = logging.getLogger(__name__)
 
-_RETRY_SECONDS = 2
+_RETRY_SECONDS, _UNSETTLED_SECONDS = 2, 0.5
 
 
 class Check:
@@ -56,7 +56,9 @@ class Check:
             error = str(cause) if isinstance(cause, ThrottlewatchError) else f"{type(cause).__name__}: {cause}"
             log.debug("%s failed", self._thread.name, exc_info=True)
         self._error, self._began, self.has_run = error, None, True
-        return self._every_seconds if is_settled else min(self._every_seconds, _RETRY_SECONDS)
+        if is_settled:
+            return self._every_seconds
+        return min(self._every_seconds, _RETRY_SECONDS if error else _UNSETTLED_SECONDS)
 
     def _run(self) -> None:
         while not self._stopping.wait(self.run_once()):
