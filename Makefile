@@ -7,13 +7,16 @@ SMOKE := tests/analytics tests/state tests/dashboard/test_panels.py tests/alerts
 # Installing does not compile the thousands of modules that are never used, so the others must be cached as they load.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick smoke-highest smoke-lowest-direct lint bench bench-quick
+.PHONY: demo test test-long test-quick smoke-highest smoke-lowest-direct lint bench bench-quick
 
 demo: .venv/.server
 	@$(BIN)/throttlewatch demo
 
 test: .venv/.dev
 	$(BIN)/pytest $(PARALLEL)
+
+test-long: .venv/.dev
+	$(BIN)/pytest $(PARALLEL) --long
 
 test-quick: .venv/.dev
 	$(BIN)/pytest $(PARALLEL) --quick -rfE
