@@ -1,8 +1,8 @@
 """The failover test: `python -m benchmarks.failover` kills, pauses and cuts off the leading scheduler 50 times.
 
 Two `throttlewatch serve --only alerts` processes share nothing but real PostgreSQL and ClickHouse in a process of its
-own, while a new client breaches a rule every second. Every other fault strikes while a notice is on its way to the
-webhook, and the rest while the leader is in a transaction. The seed fixes the order of faults, but not their timing.
+own, while a new client breaches a rule every second. Every other fault strikes while a notification is on its way to
+the webhook, and the rest while the leader is in a transaction. The seed fixes the order of faults, not their timing.
 """
 
 import argparse
@@ -41,7 +41,7 @@ from throttlewatch.state.database import PostgresState
 from throttlewatch.state.tables import leases
 
 FAULTS = ("kill", "pause", "cut off")
-RULES = [f"breach-{number}" for number in range(8)]  # Notices are paced by rule, so several keep them coming.
+RULES = [f"breach-{number}" for number in range(8)]  # Notifications are paced by rule, so several keep them coming.
 ANSWER_SECONDS = 0.1
 
 
@@ -50,13 +50,13 @@ class Audit:
     faults: Counter[str] = field(default_factory=Counter)
     takeover_seconds: list[float] = field(default_factory=list)  # From a fault to the next leader's first evaluation.
     breaches: int = 0
-    notices: int = 0
+    notifications: int = 0
     repeated: int = 0
     problems: list[str] = field(default_factory=list)
 
 
 class Webhook(ThreadingHTTPServer):
-    """Takes a notice and only then, slowly, answers: a leader that is struck in between does not know that it came."""
+    """Takes a notification and only then, slowly, answers: a leader struck in between does not know that it came."""
 
     def __init__(self) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -218,7 +218,7 @@ def run(directory: Path, faults: int, seed: int) -> Audit:
 
 def _judge(audit: Audit, clients: list[str], hook: Webhook) -> Audit:
     keys, arrivals = hook.keys(), list(dict.fromkeys(key for key, _ in hook.calls))
-    audit.breaches, audit.notices = len(clients), len(arrivals)
+    audit.breaches, audit.notifications = len(clients), len(arrivals)
     audit.repeated = len(hook.calls) - len(arrivals)
     for client in clients:
         firing, resolved = (set(keys[client, status]) for status in ("firing", "resolved"))
@@ -240,7 +240,9 @@ def main() -> None:
     print(
         f"takeover: median {statistics.median(audit.takeover_seconds):.1f} s, most {max(audit.takeover_seconds):.1f} s"
     )
-    print(f"{audit.breaches} breaches, {audit.notices} notices, {audit.repeated} sent again under their key")
+    print(
+        f"{audit.breaches} breaches, {audit.notifications} notifications, {audit.repeated} sent again under their key"
+    )
     print("\n".join(audit.problems) or "Every alert fired and resolved, each under one idempotency key.")
     sys.exit(bool(audit.problems))
 

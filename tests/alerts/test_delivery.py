@@ -43,7 +43,7 @@ def test_a_failure_is_retried_with_back_off_under_the_same_key(watch, hook):
     assert (delivery.status, delivery.delivered_at, delivery.error) == ("delivered", at(1, 36), "")
 
 
-def test_a_resolved_notice_never_overtakes_its_alert(watch, hook):
+def test_a_resolved_notification_never_overtakes_its_alert(watch, hook):
     hook.answers = [(503, {"Retry-After": "60"})]
     watch.refuse(101)
     for seconds in (5, 10, 65):
@@ -161,7 +161,7 @@ def test_rules_routes_and_silences_that_name_a_user_with_capitals_match_the_limi
 
 
 @on_both_databases
-def test_a_silence_holds_back_notices_until_it_ends(watch, hook):
+def test_a_silence_holds_back_notifications_until_it_ends(watch, hook):
     watch.alert_api.silence({"client": "acme"}, "10m", "load test", responder())
     watch.alert_api.silence({"rule": "sustained-429-rate"}, "15m", "load test", responder())
     watch.traffic([50] * 5)
@@ -182,7 +182,7 @@ def test_a_trickle_of_alerts_is_gathered_after_a_burst(watch, hook, monkeypatch)
     assert [len(message["alerts"]) for message in hook.messages()] == [1, 1, 3]
 
 
-def test_resolved_notices_can_be_turned_off(watch, hook):
+def test_resolved_notifications_can_be_turned_off(watch, hook):
     watch.start(receivers={"soc": {"webhook": hook.url, "send_resolved": False}})
     watch.refuse(101)
     watch.run(70, beat=True)
@@ -271,9 +271,9 @@ service.deliver("soc")
         ("evaluation.evaluator.Evaluation.evaluate_rules", 1),
         ("notify.outbox.enqueue", 1),
         ("evaluation.evaluator.write_alerts", 1),
-        ("notify.sender.decode_notice", 1),
+        ("notify.sender.decode_notification", 1),
         ("notify.receivers.send", 2),
-        ("notify.sender.notices.finish", 2),
+        ("notify.sender.notifications.finish", 2),
         ("notify.sender.Sender.send_next", 1),
     ],
 )

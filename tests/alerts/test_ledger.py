@@ -1,4 +1,4 @@
-"""What became of each notice, and why an alert has none."""
+"""What became of each notification, and why an alert has none."""
 
 import pytest
 
@@ -25,7 +25,7 @@ def clients(hook):
 
 
 @on_both_databases
-def test_a_later_success_does_not_hide_a_notice_that_never_came(watch, hook):
+def test_a_later_success_does_not_hide_a_notification_that_never_came(watch, hook):
     hook.answers = [(400, {})] * 3
     watch.refuse(101)
     for minute, seconds in ((1, 0), (1, 10), (1, 20), (70, 5)):
@@ -40,20 +40,20 @@ def test_a_later_success_does_not_hide_a_notice_that_never_came(watch, hook):
     assert watch.alert_api.get(alert.id).deliveries[0].attempt_log == alert.deliveries[0].attempt_log
 
 
-def test_a_notice_behind_one_that_is_being_retried_gives_the_cause(watch, hook):
+def test_a_notification_behind_one_that_is_being_retried_gives_the_cause(watch, hook):
     hook.answers = [(503, {})] * 2
     watch.refuse(101)
     watch.run(1, beat=True)
     watch.run(70, beat=True)
     assert ledger(watch) == [
         ("firing", "retrying", 2, "answered 503"),
-        ("resolved", "retrying", 0, "waiting behind an earlier notice: answered 503"),
+        ("resolved", "retrying", 0, "waiting behind an earlier notification: answered 503"),
     ]
     assert watch.alert_api.delivery_counts() == {"soc": (2, 1, 0)}
 
 
 @on_both_databases
-def test_a_silence_holds_a_notice_that_is_being_retried_and_no_other(watch, hook):
+def test_a_silence_holds_a_notification_that_is_being_retried_and_no_other(watch, hook):
     hook.answers = [(503, {})]
     watch.refuse(101)
     watch.run(1, beat=True)
@@ -84,7 +84,7 @@ def test_a_silence_takes_its_alert_out_of_a_group_with_its_end(watch, hook):
     assert [entry[:2] for entry in ledger(watch)] == [("firing", "held"), ("resolved", "held")]
 
 
-def test_an_alert_with_no_notice_says_why_even_when_it_is_over(watch, hook):
+def test_an_alert_with_no_notification_says_why_even_when_it_is_over(watch, hook):
     watch.start(routes=[{"match": {"client": "monitor"}, "to": []}])
     watch.alert_api.silence({"client": "acme"}, "2h", "load test", responder())
     for client in ("acme", "monitor", "other"):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from throttlewatch.alerts.notify import planning
 from throttlewatch.alerts.settings import AlertSettings
-from throttlewatch.state.records import Episode, StoredAlert, StoredNotice
+from throttlewatch.state.records import Episode, StoredAlert, StoredNotification
 
 WEBHOOK = AlertSettings(receivers={"soc": {"webhook": "http://127.0.0.1/never-called"}})
 PAGERDUTY = AlertSettings(receivers={"pager": {"apprise": "pagerduty://integration@key"}})
@@ -23,23 +23,34 @@ def alert(number, seconds, late=False):
 
 
 def play(config, alerts, seconds):
-    """`(second, notice)` of each notice, with a plan at each of these times and every notice delivered at once."""
+    """`(second, notification)` of each, with a plan at each of these times and every notification delivered at once."""
     latest, queued, planned = {}, [], []
     for second in seconds:
         now_ms = second * 1000
         raised = [one for one in alerts if one.episode.fired_at_ms <= now_ms]
         recent = [one for one in queued if one.created_at_ms >= now_ms - planning.BURST_PERIOD_MS]
-        for notice in planning.plan(raised, latest, recent, [], config, now_ms).notices:
-            facts = (notice.receiver, notice.rule, notice.kind, now_ms, notice.key, notice.incident)
-            queued.append(StoredNotice(len(queued) + 1, *facts, len(notice.alerts), notice.late, finished_at_ms=now_ms))
-            latest |= {one.episode.id: {notice.receiver: queued[-1]} for one in notice.alerts}
-            planned.append((second, notice))
+        for notification in planning.plan(raised, latest, recent, [], config, now_ms).notifications:
+            facts = (
+                notification.receiver,
+                notification.rule,
+                notification.kind,
+                now_ms,
+                notification.key,
+                notification.incident,
+            )
+            queued.append(
+                StoredNotification(
+                    len(queued) + 1, *facts, len(notification.alerts), notification.late, finished_at_ms=now_ms
+                )
+            )
+            latest |= {one.episode.id: {notification.receiver: queued[-1]} for one in notification.alerts}
+            planned.append((second, notification))
     return planned
 
 
 def test_an_attack_from_a_thousand_addresses_is_one_message_with_the_worst_first():
-    [(second, notice)] = play(WEBHOOK, [alert(n, 0.5 + n * 0.008) for n in range(1000)], range(30))
-    assert (second, len(notice.alerts), notice.alerts[0].episode.value) == (11, 1000, 999)
+    [(second, notification)] = play(WEBHOOK, [alert(n, 0.5 + n * 0.008) for n in range(1000)], range(30))
+    assert (second, len(notification.alerts), notification.alerts[0].episode.value) == (11, 1000, 999)
 
 
 def test_a_storm_that_goes_on_is_one_message_a_minute():
@@ -50,13 +61,15 @@ def test_a_storm_that_goes_on_is_one_message_a_minute():
 def test_a_lone_offender_is_sent_at_once_even_while_late_events_are_caught_up_on():
     alerts = [alert(n, n // 100 - 0.5, late=True) for n in range(2000)] + [alert(5000, 15)]
     for config in (WEBHOOK, PAGERDUTY):
-        assert [second for second, notice in play(config, alerts, range(20)) if not notice.late] == [15]
+        assert [second for second, notification in play(config, alerts, range(20)) if not notification.late] == [15]
 
 
 @settings(max_examples=30)
 @given(st.lists(st.integers(0, 1800), min_size=1, max_size=60))
 def test_every_offender_opens_an_incident_and_half_an_hour_has_a_handful(seconds):
     sent = play(PAGERDUTY, [alert(*one) for one in enumerate(seconds)], range(0, 2800, 20))
-    assert sorted(one.episode.value for _, notice in sent for one in notice.alerts) == list(range(len(seconds)))
-    assert len({notice.incident for _, notice in sent}) == len(sent) <= 7
+    assert sorted(one.episode.value for _, notification in sent for one in notification.alerts) == list(
+        range(len(seconds))
+    )
+    assert len({notification.incident for _, notification in sent}) == len(sent) <= 7
     assert all(later - earlier >= 900 for (earlier, _), (later, _) in pairwise(sent[3:]))

@@ -21,7 +21,7 @@ from tests.support.manual import RECEIVERS_PAGE
 from tests.support.services import Process, free_port, require, wait_for
 from throttlewatch import ThrottlewatchError
 from throttlewatch.alerts.notify import messages
-from throttlewatch.alerts.notify.messages import Notice, escape_markup
+from throttlewatch.alerts.notify.messages import Notification, escape_markup
 from throttlewatch.alerts.notify.receivers import DeliveryError, check_receiver, send
 from throttlewatch.alerts.records import Alert
 from throttlewatch.alerts.settings import Receiver
@@ -50,21 +50,23 @@ ALERT = Alert(
 )
 
 
-def notice(kind="firing", incident="", **fields):
+def notification(kind="firing", incident="", **fields):
     if kind == "resolved":
         fields = {"state": "resolved", "resolved_at": at(65), **fields}
     alert = replace(ALERT, **fields)
-    return Notice("key-1", "soc", alert.rule, "One client keeps being refused.", kind, [alert], 1, incident)
+    return Notification("key-1", "soc", alert.rule, "One client keeps being refused.", kind, [alert], 1, incident)
 
 
 def deliver(message, **receiver):
     send(Receiver(**receiver), message, DASHBOARD, round(time.time() * 1000))
 
 
-def test_a_notice_reads_as_the_manual_shows():
-    assert f"```text\n{messages.title(notice())}\n{messages.text(notice(), DASHBOARD)}\n```" in RECEIVERS_PAGE
-    assert "Since 2026-06-01 12:00:00 UTC (reported late)." in messages.text(notice(late=True), DASHBOARD)
-    over = messages.text(notice("resolved"), DASHBOARD)
+def test_a_notification_reads_as_the_manual_shows():
+    assert (
+        f"```text\n{messages.title(notification())}\n{messages.text(notification(), DASHBOARD)}\n```" in RECEIVERS_PAGE
+    )
+    assert "Since 2026-06-01 12:00:00 UTC (reported late)." in messages.text(notification(late=True), DASHBOARD)
+    over = messages.text(notification("resolved"), DASHBOARD)
     assert over.startswith("This is over")
     assert "From 2026-06-01 12:00:00 UTC until 2026-06-01 13:05:00 UTC." in over
     assert "acknowledge" not in over
@@ -90,7 +92,7 @@ def test_ordinary_names_are_left_alone(text):
 
 def test_a_webhook_is_signed_and_has_its_headers(hook):
     url = hook.url.replace("//", "//ann:pass@")
-    deliver(notice(labels={"client": UNRULY}), webhook=url, secret="shared", headers={"X-Team": "soc"})
+    deliver(notification(labels={"client": UNRULY}), webhook=url, secret="shared", headers={"X-Team": "soc"})
     [call] = hook.calls
     stamp, digest = re.fullmatch(r"t=(\d+),v1=(\w+)", call.headers["X-Throttlewatch-Signature"]).groups()
     assert digest == hmac.new(b"shared", f"{stamp}.".encode() + call.body, "sha256").hexdigest()
@@ -111,7 +113,7 @@ def test_a_failure_gives_away_no_secret(hook, caplog, kind, failure):
     port = free_port() if failure == "refused" else hook.server_port
     url = f"{'json' if kind == 'apprise' else 'http'}://user:s3cret@127.0.0.1:{port}/s3cret?token=s3cret"
     with pytest.raises(DeliveryError) as caught:
-        deliver(notice(), timeout="0.3s", **{kind: url})
+        deliver(notification(), timeout="0.3s", **{kind: url})
     assert "s3cret" not in f"{caught.value!r} {caplog.text} {Receiver(**{kind: url})}"
     if kind != "apprise":
         causes = {"refused": "Connection refused", "error": "answered 500", "hang": "no answer in time"}
@@ -127,7 +129,7 @@ def test_a_bad_apprise_url_is_refused_without_being_shown(caplog):
 
 @pytest.mark.parametrize("client", [UNRULY, "=?utf-8?q?=0D=0ABcc:x?="])
 def test_email(inbox, client):
-    deliver(notice(labels={"client": client}), apprise=inbox.url)
+    deliver(notification(labels={"client": client}), apprise=inbox.url)
     [(recipients, mail)] = inbox
     assert (recipients, mail["Bcc"]) == (["soc@example.com"], None)
     assert mail["Subject"] == f"FIRING (warning) client-throttles: client={escape_markup(client)}"
@@ -138,7 +140,7 @@ def test_email(inbox, client):
     "url", ["slack://T1JJ3T3L2/A1BRTD4JD/made0up0token", "workflow://127.0.0.1:9/abcdef/signature"]
 )
 def test_a_client_id_mentions_nobody_in_slack_or_teams(chat, url):
-    deliver(notice(labels={"client": UNRULY}), apprise=url)
+    deliver(notification(labels={"client": UNRULY}), apprise=url)
     assert b"150 refusals in 1h" in chat.calls[0].body
     assert not re.search(rb'<!|@everyone|<at>|"mention"|https://x.example', chat.calls[0].body)
 
@@ -153,7 +155,7 @@ def test_a_client_id_mentions_nobody_in_slack_or_teams(chat, url):
 )
 def test_a_pagerduty_incident_is_opened_and_closed_under_one_key(chat, query, incident, key):
     for kind in ("firing", "resolved"):
-        deliver(notice(kind, incident), apprise=f"pagerduty://integration@key{query}")
+        deliver(notification(kind, incident), apprise=f"pagerduty://integration@key{query}")
     assert [(call.json["event_action"], call.json["dedup_key"]) for call in chat.calls] == [
         ("trigger", key),
         ("resolve", key),
@@ -165,7 +167,7 @@ def test_an_apprise_service_is_retried_when_it_says_and_given_up_when_it_objects
     for answer, expected in [((429, {"Retry-After": "90"}), (False, 90_000)), ((400, {}), (True, 0))]:
         chat.answers = [answer]
         with pytest.raises(DeliveryError, match=f"^answered {answer[0]}$") as caught:
-            deliver(notice(), apprise=url)
+            deliver(notification(), apprise=url)
         assert (caught.value.permanent, caught.value.retry_after_ms) == expected
 
 
@@ -187,7 +189,7 @@ def test_a_health_alert_links_to_the_health_page():
 
 
 def test_a_long_message_is_cut_to_fit_and_keeps_its_link(chat):
-    many = notice(labels={"client": "x" * 250})
+    many = notification(labels={"client": "x" * 250})
     many.alerts, many.total = many.alerts * 50, 50
     deliver(many, apprise="pagerduty://integration@key")
     [call] = chat.calls
@@ -221,7 +223,7 @@ def test_alertmanager_keeps_an_alert_and_forwards_it_in_the_format_of_our_webhoo
         [first] = held()
         assert first["labels"] == {"alertname": "client-throttles", "client": UNRULY, "severity": "warning"}
         theirs = wait_for(hook.messages)[0]
-        ours = messages.webhook(notice(), DASHBOARD)
+        ours = messages.webhook(notification(), DASHBOARD)
         assert (ours.keys(), ours["alerts"][0].keys()) == (theirs.keys(), theirs["alerts"][0].keys())
         assert (ours["version"], ours["groupKey"]) == (theirs["version"], theirs["groupKey"])
 
@@ -263,7 +265,7 @@ def test_cef_over_syslog(scheme, certificate):
         with ThreadPoolExecutor() as pool:
             received = pool.submit(receive)
             labels = {"client": UNRULY, "ip": "203.0.113.7"}
-            deliver(notice(labels=labels), syslog=f"{scheme}://127.0.0.1:{server.getsockname()[1]}")
+            deliver(notification(labels=labels), syslog=f"{scheme}://127.0.0.1:{server.getsockname()[1]}")
     [line] = received.result().decode().splitlines()
     if scheme == "tls":
         length, line = line.split(" ", 1)

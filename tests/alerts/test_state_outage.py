@@ -7,7 +7,7 @@ from tests.support.alerting import Hook, Watch, at
 from tests.support.postgres import Postgres
 from throttlewatch.alerts.evaluation import evaluator
 from throttlewatch.alerts.notify.direct import DirectRule
-from throttlewatch.state.tables import notices
+from throttlewatch.state.tables import notifications
 
 CLIENT, OUTAGE = "client-throttles", "state-unavailable"
 
@@ -27,7 +27,7 @@ def unwritable(monkeypatch):
         yield
 
 
-def test_a_state_that_cannot_be_written_is_reported_and_repeats_no_notice(watch, hook, monkeypatch):
+def test_a_state_that_cannot_be_written_is_reported_and_repeats_no_notification(watch, hook, monkeypatch):
     with Hook() as watchdog:
         watch.start(watchdog=watchdog.url)
         hook.answers = [(503, {})]
@@ -56,7 +56,7 @@ def test_outages_that_are_over_leave_no_growing_ledger_in_memory(watch, hook):
         direct.archive(watch.service.state)
     assert hook.heard("test") == [("firing", "test"), ("resolved", "test")] * 3
     with direct._term.state.reading() as memory, watch.service.state.reading() as db:
-        assert [len(notices.created_between(each, 0, 2**42)) for each in (memory, db)] == [2, 6]
+        assert [len(notifications.created_between(each, 0, 2**42)) for each in (memory, db)] == [2, 6]
 
 
 def test_postgresql_away_is_reported_and_caught_up_on(store, hook):

@@ -51,7 +51,7 @@ def section(report, heading):
     return re.search(rf"^#+ {heading}\n(.*?)(?=^#|\Z)", report, re.DOTALL | re.MULTILINE)[1]
 
 
-def test_it_tells_the_timeline_callers_accounts_notices_and_who_did_what(site, hook):
+def test_it_tells_the_timeline_callers_accounts_notifications_and_who_did_what(site, hook):
     logins = [attempt(ts=at(9), client="guesser", ip="203.0.113.7", target="zoe", refunded=True)]
     logins += [attempt(ts=at(n), client="guesser", ip="203.0.113.7", target="account-0") for n in range(3)]
     alert = fired(site, [*attack(), *logins, attempt(ts=at(5), ip="192.0.2.1", target="bystander")])
@@ -80,7 +80,7 @@ def test_it_tells_the_timeline_callers_accounts_notices_and_who_did_what(site, h
         ("account-0", "3", "0"),
     ]
     assert section(report, "Refusals by targeted account").count("| 100 | 0 |") == 3
-    assert f"| `soc` | firing | delivered {day} 12:10:05 | 2 | `answered 503` |" in section(report, "Notices")
+    assert f"| `soc` | firing | delivered {day} 12:10:05 | 2 | `answered 503` |" in section(report, "Notifications")
     assert re.findall(r":\d\d \| (.*?) \| responder", section(report, "Who did what")) == [
         "`ann` acknowledged the alert: `on it`",
         f"`ann` silenced `client=guesser` until {day} 13:10:10: `known`",
@@ -89,14 +89,16 @@ def test_it_tells_the_timeline_callers_accounts_notices_and_who_did_what(site, h
         "`cat` ended the block",
     ]
     timeline = section(report, "Timeline")
-    assert timeline.index("First refusal") < timeline.index("alert fired") < timeline.index("got the firing notice")
+    assert (
+        timeline.index("First refusal") < timeline.index("alert fired") < timeline.index("got the firing notification")
+    )
     assert audited(site, "actor", "summary", "alert", action="export") == [
         ("ann", "exported the incident report", alert.id)
     ]
     assert site.viewer.get(f"/api/alerts/{alert.id}/report.md").status_code == 403
     environment = {"THROTTLEWATCH_CLICKHOUSE": site.store.url}
     printed = command("alerts", "report", alert.id, "--data", site.store.data, env=environment).stdout
-    assert section(printed, "Notices") == section(report, "Notices")
+    assert section(printed, "Notifications") == section(report, "Notifications")
 
 
 def test_callers_text_stays_text(site):

@@ -12,7 +12,7 @@ def test_a_full_data_disk_is_warned_of_and_then_reported_with_no_state_database(
     deployment.assert_exact_counts(server)
 
     with filled(disk, leaving_bytes=4 * 2**20):
-        warning = deployment.await_notice("disk-filling", "data directory is nearly full", "retention_days")
+        warning = deployment.await_notification("disk-filling", "data directory is nearly full", "retention_days")
         assert warning["labels"]["severity"] == "warning"
         assert server.readiness().status_code == 200
 
@@ -23,7 +23,7 @@ def test_a_full_data_disk_is_warned_of_and_then_reported_with_no_state_database(
             deployment.assert_blind(server, "state-unavailable", "data directory is full", "retention_days")
             assert "ingest-stalled" in [fault["rule"] for fault in server.faults()]
 
-    deployment.await_notice("disk-filling", status="resolved")
+    deployment.await_notification("disk-filling", status="resolved")
     deployment.assert_recovers(server, "state-unavailable")
     wait_for(lambda: not server.faults(), "Health to be green")
 
@@ -35,8 +35,8 @@ def test_a_full_tmpdir_stops_nothing_and_is_named_by_a_scheduler_in_another_proc
 
     with filled(disk):
         assert deployment.post(ingest, deployment.refusals(101, client="mallory")).status_code == 200
-        deployment.await_notice("disk-filling", "(TMPDIR) is full", str(disk), "set `TMPDIR`")
-        deployment.await_notice("client-throttles")
+        deployment.await_notification("disk-filling", "(TMPDIR) is full", str(disk), "set `TMPDIR`")
+        deployment.await_notification("client-throttles")
         deployment.assert_recovers(scheduler)
 
     deployment.assert_recovers(scheduler, "disk-filling")

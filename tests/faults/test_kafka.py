@@ -43,7 +43,7 @@ def test_a_broker_that_is_killed_and_then_takes_no_probes(deployment):
         topic = ResourcePattern(ResourceType.TOPIC, "events")
         rules = {ACLOperation.ALL: ACLPermissionType.ALLOW, ACLOperation.WRITE: ACLPermissionType.DENY}
         admin.create_acls([ACL("User:*", "*", *rule, topic) for rule in rules.items()])
-    assert deployment.await_notice("intake-unprobed", "Write on its topic")["labels"]["severity"] == "info"
+    assert deployment.await_notification("intake-unprobed", "Write on its topic")["labels"]["severity"] == "info"
     wait_for(lambda: "kafka" not in server.health()["probe_ages_seconds"], "no probe to be expected")
     deployment.assert_recovers(server)
     assert deployment.alerts("ingest-stalled") == []

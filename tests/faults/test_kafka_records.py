@@ -50,7 +50,7 @@ def test_a_batch_that_cannot_be_read_is_set_aside_and_its_partition_goes_on(depl
 
     deployment.settings["kafka"] = kafka_url
     server = deployment.serve()
-    deployment.await_notice("dead-letters")
+    deployment.await_notification("dead-letters")
     deployment.send(kafka_url)
     deployment.assert_recovers(server, "dead-letters")
     unreadable = rows(

@@ -20,7 +20,7 @@ def test_a_live_breach_is_paged_on_arrival_and_before_an_event_of_each_past_day_
     [live] = wait_for(lambda: deployment.alerts("client-throttles"), "the page", timeout=40)
     assert (live["labels"]["client"], "late" in live["annotations"]) == ("live", False)
     wait_for(lambda: rows(alerts.viewer, "SELECT count() FROM alerts WHERE rule = 'archive'") == [[101]], "the rest")
-    wait_for(lambda: deployment.alerts("archive"), "a late notice")
+    wait_for(lambda: deployment.alerts("archive"), "a late notification")
     heard = [rule for _, rule in deployment.receiver.heard()]
     assert heard.index("client-throttles") < heard.index("archive")  # Found together, they would come in name order.
     deployment.assert_exact_counts(alerts)

@@ -59,7 +59,7 @@ def test_bad_lines_and_stalled_uploads_hold_up_nobody_else(deployment):
     answers = [flood.result().json() for flood in floods]
     assert {(answer["accepted"], answer["dead_letters"]) for answer in answers} == {(1, 499_000)}
     assert rows(server.viewer, "SELECT sum(1 + countSubstrings(line, '\\n')) FROM dead_letters") == [[12 * 499_000]]
-    deployment.await_notice("dead-letters")
+    deployment.await_notification("dead-letters")
 
     refused = post_compressed((b"x" * 130 + b"\n") * 499_000)
     assert (refused.status_code, "more than 8 MiB of the lines" in refused.text) == (400, True)

@@ -44,6 +44,6 @@ def test_a_receiver_that_is_down_stops_the_watchdog_and_hears_everything_later(d
 
     deployment.receiver.answers = []
     deployment.receiver.calls.clear()
-    deployment.await_notice("client-throttles")
+    deployment.await_notification("client-throttles")
     deployment.assert_recovers(server)
     assert server.metrics()["alerts_firing", "client-throttles", "warning"] == 1

@@ -56,7 +56,7 @@ def test_two_queries_and_a_rule_that_cannot_be_interrupted_hold_up_nothing(deplo
     with asking(server, UNINTERRUPTIBLE):
         leaving = busy_sandbox(process, other_than=[of_rule, staying])
         deployment.post(server, deployment.refusals(1, client="guesser")).raise_for_status()
-        deployment.await_notice("client-throttles", "101 refusals")
+        deployment.await_notification("client-throttles", "101 refusals")
     wait_for(lambda: ended(leaving), "the query of the caller who left to end")
     deployment.assert_recovers(server)
     assert (ended(of_rule), ended(staying)) == (False, False)

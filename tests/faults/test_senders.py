@@ -21,14 +21,17 @@ def test_senders_whose_clocks_are_ahead_or_whose_lines_or_token_are_bad_are_name
         events = deployment.refusals(3, ts=time, source=name, service=f"{name}-shop")
         for post in ([heartbeat], events):  # As a limiter does. A sender is named by its host once that is known.
             deployment.post(server, post).raise_for_status()
-        alert = deployment.await_notice("clock-skew", f"{name}-host", "NTP")
+        alert = deployment.await_notification("clock-skew", f"{name}-host", "NTP")
         assert alert["labels"]["service"] == f"{name}-shop"
         assert {"minutes": "10 min ahead", "hour": "1 h ahead", "day": "24 hours ahead"}[name] in str(alert)
     deployment.sent -= 3
     assert states(server) == ["clock ahead", "clock ahead"]
 
     server.sender.post("/api/events", content=b'{"service": "billing", "host": "cron-1", "type": "rejection"}\n')
-    assert deployment.await_notice("dead-letters", "cron-1", "missing required field")["labels"]["service"] == "billing"
+    assert (
+        deployment.await_notification("dead-letters", "cron-1", "missing required field")["labels"]["service"]
+        == "billing"
+    )
 
     with api(server.url, "last year's token") as outdated:
 
@@ -36,12 +39,14 @@ def test_senders_whose_clocks_are_ahead_or_whose_lines_or_token_are_bad_are_name
             assert outdated.post("/api/events", content=b"").status_code == 401
             return deployment.alerts("posts-refused")
 
-        wait_for(is_reported, "a notice of the wrong token", 180)
-    deployment.await_notice("posts-refused", "127.0.0.1 sends a wrong or missing token", "THROTTLEWATCH_INGEST_TOKEN")
+        wait_for(is_reported, "a notification of the wrong token", 180)
+    deployment.await_notification(
+        "posts-refused", "127.0.0.1 sends a wrong or missing token", "THROTTLEWATCH_INGEST_TOKEN"
+    )
 
     assert server.readiness().status_code == 200
-    deployment.await_notice("posts-refused", status="resolved")
-    deployment.await_notice("dead-letters", status="resolved")
+    deployment.await_notification("posts-refused", status="resolved")
+    deployment.await_notification("dead-letters", status="resolved")
     deployment.assert_recovers(server, "clock-skew")
 
 
@@ -75,7 +80,7 @@ def test_a_killed_replica_pages_nobody_and_nor_does_our_own_stall_but_a_whole_se
 
     deployment.receiver.calls.clear()
     with paused(ingest):
-        deployment.await_notice("ingest-stalled")
+        deployment.await_notification("ingest-stalled")
         pass_time(175, heard=0)
         assert "silent" not in states(scheduler)
     pass_time(105, heard=1)
@@ -83,9 +88,9 @@ def test_a_killed_replica_pages_nobody_and_nor_does_our_own_stall_but_a_whole_se
 
     second.kill()
     pass_time(140, heard=0)
-    deployment.await_notice("source-silent", "Nothing from 1 source", "Next step: ")
+    deployment.await_notification("source-silent", "Nothing from 1 source", "Next step: ")
     shifted.application(deployment, ingest.url, clock)
-    deployment.await_notice("source-silent", status="resolved")
+    deployment.await_notification("source-silent", status="resolved")
     deployment.assert_exact_counts(scheduler)
     wait_for(lambda: states(scheduler) == ["ended", "ended", "reporting"], "Health to be green")
     assert [fault["rule"] for fault in scheduler.faults() if fault["rule"] != "clock-skew"] == []

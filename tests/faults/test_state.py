@@ -21,7 +21,7 @@ def test_postgresql_that_is_shut_down_and_then_one_that_is_cut_off(deployment, c
         assert deployment.post(server, deployment.refusals(101, client=client)).status_code == 200
         deployment.assert_blind(server, "state-unavailable", "`state` setting")
         recover()
-        assert deployment.await_notice("client-throttles")["labels"]["client"] == client
+        assert deployment.await_notification("client-throttles")["labels"]["client"] == client
         deployment.assert_recovers(server, "state-unavailable")
         deployment.receiver.calls.clear()
     with api(server.url, ADMIN) as admin:

@@ -17,10 +17,10 @@ from throttlewatch import ThrottlewatchError
 from throttlewatch.state import StateUnavailable, migrations, transfer
 from throttlewatch.state.database import PostgresState, SqliteState
 from throttlewatch.state.people_records import Actor, AuditEntry
-from throttlewatch.state.records import Attempt, Episode, Silence, StoredNotice
+from throttlewatch.state.records import Attempt, Episode, Silence, StoredNotification
 from throttlewatch.state.schema import all_tables, metadata
 from throttlewatch.state.settings import StateSettings
-from throttlewatch.state.tables import alerts, audit, checkpoints, notices, silences
+from throttlewatch.state.tables import alerts, audit, checkpoints, notifications, silences
 
 
 class Count(msgspec.Struct):
@@ -37,8 +37,8 @@ def fill(state):
     with state.writing() as db:
         alerts.add(db, map(episode, range(3)), "{}")
         alerts.acknowledge(db, episode(1).id, NOON, "ann")
-        added = notices.add(db, StoredNotice(0, "soc", "rule", "firing", 2**41), b"body", [episode(1).id])
-        notices.add_attempts(db, added, [Attempt(NOON, "answered 503")])
+        added = notifications.add(db, StoredNotification(0, "soc", "rule", "firing", 2**41), b"body", [episode(1).id])
+        notifications.add_attempts(db, added, [Attempt(NOON, "answered 503")])
         silences.add(db, Silence("a", {"client": "c"}, "why\0", "ann", NOON, NOON))
         audit.add(db, AuditEntry(NOON, Actor("ann", "admin", "sso"), "silence", "silenced", "a", detail="detail"))
         checkpoints.save(db, "count", Count(7))
@@ -123,10 +123,10 @@ def test_more_alerts_than_a_statement_has_parameters(state):
     with state.writing() as db:
         alerts.add(db, many, "{}")
         alerts.add(db, many[:2], "{}")
-        notices.add(db, StoredNotice(0, "soc", "rule", "firing", 1), b"", [one.id for one in many])
-        assert len(notices.latest(db, [f"{number:016x}" for number in range(70_000)])) == len(many)
+        notifications.add(db, StoredNotification(0, "soc", "rule", "firing", 1), b"", [one.id for one in many])
+        assert len(notifications.latest(db, [f"{number:016x}" for number in range(70_000)])) == len(many)
         alerts.delete(db, (one.id for one in many[1:]))
-        assert notices.latest(db, (one.id for one in many)).keys() == {many[0].id}
+        assert notifications.latest(db, (one.id for one in many)).keys() == {many[0].id}
 
 
 def test_a_copy_there_and_back_keeps_every_row_and_the_numbering(state, tmp_path):
@@ -137,8 +137,8 @@ def test_a_copy_there_and_back_keeps_every_row_and_the_numbering(state, tmp_path
     assert contents(back) == contents(state) == contents(source)
     assert transfer.copy(source, state) is None
     with state.writing() as db:
-        notices.add(db, StoredNotice(0, "soc", "rule", "resolved", 1), b"")
-        assert [notice.kind for notice in notices.pending(db)] == ["firing", "resolved"]
+        notifications.add(db, StoredNotification(0, "soc", "rule", "resolved", 1), b"")
+        assert [notification.kind for notification in notifications.pending(db)] == ["firing", "resolved"]
 
 
 def test_an_absent_server_is_named_without_its_password():

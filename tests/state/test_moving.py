@@ -14,7 +14,7 @@ from tests.upgrade.release import DATA, EXPECTED, unpack
 from throttlewatch.analytics.engine.store import EventStore
 
 
-def test_a_move_keeps_silences_and_unsent_notices_and_pages_nobody_again(server_store, postgres_url, tmp_path):
+def test_a_move_keeps_silences_and_unsent_notifications_and_pages_nobody_again(server_store, postgres_url, tmp_path):
     def move(status=0, data=server_store.data, state=postgres_url):
         return command("move-state", "--data", data, status=status, env={"THROTTLEWATCH_STATE": state}).output
 

@@ -1,7 +1,7 @@
 """A real `serve`, its senders, a receiver and a watchdog, for the fault matrix in tests/faults/.
 
 Probes and health rules run ten times as fast as by default. With THROTTLEWATCH_TEST_REAL_TIME=1 they do not, and each
-wait for a notice then fails after the promised three minutes.
+wait for a notification then fails after the promised three minutes.
 """
 
 import itertools
@@ -130,7 +130,7 @@ class Deployment:
         heard = [alert for message in self.receiver.messages(rule) for alert in message["alerts"]]
         return [alert for alert in heard if alert["status"] == status]
 
-    def await_notice(self, rule, *words, status="firing"):
+    def await_notification(self, rule, *words, status="firing"):
         """The first alert of this rule whose summary has all these words."""
 
         def matching():
@@ -148,8 +148,8 @@ class Deployment:
         return alert
 
     def assert_blind(self, server, rule, *words):
-        """The whole promise: a notice with the cause and a next step, `/readyz`, the metric and the watchdog."""
-        alert = self.await_notice(rule, "Next step: ", *words)
+        """The whole promise: a notification with the cause and a next step, `/readyz`, the metric and the watchdog."""
+        alert = self.await_notification(rule, "Next step: ", *words)
         answer = server.readiness()
         assert answer.status_code == 503
         assert rule in [fault["rule"] for fault in answer.json()["faults"]]
@@ -166,7 +166,7 @@ class Deployment:
     def assert_recovers(self, server, rule=None):
         """The alert resolves, the watchdog is pinged again, nobody else was blamed, and no event is lost or doubled."""
         if rule:
-            self.await_notice(rule, status="resolved")
+            self.await_notification(rule, status="resolved")
         server.await_ready()
         pings = len(self.watchdog.calls)
         wait_for(lambda: len(self.watchdog.calls) > pings, "the watchdog's next ping")

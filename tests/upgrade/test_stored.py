@@ -104,9 +104,11 @@ def test_a_server_carries_on_where_the_release_stopped(monkeypatch):
             # Events that the release had not evaluated are; alerts that it had announced are not raised again.
             lines = breach("silenced", "203.0.113.4") + breach("new", "203.0.113.7")
             ingest.post("/api/events", content=lines).raise_for_status()
-            wait_for(lambda: {"unsent", "unevaluated", "new"} <= dict(heard("firing")).keys(), "the firing notices")
+            wait_for(
+                lambda: {"unsent", "unevaluated", "new"} <= dict(heard("firing")).keys(), "the firing notifications"
+            )
             over = {(client, ids[client]) for client in ("firing", "acknowledged", "unsent")}
-            wait_for(lambda: over <= set(heard("resolved")), "the resolved notices")
+            wait_for(lambda: over <= set(heard("resolved")), "the resolved notifications")
             assert sorted(client for client, _ in heard("firing")) == ["new", "unevaluated", "unsent"]
             assert ("unsent", ids["unsent"]) in heard("firing")
             assert not {"resolved", "silenced"} & dict(heard("resolved")).keys()

@@ -10,7 +10,7 @@ import msgspec
 
 from throttlewatch.alerts.evaluation.progress import load_progress, save_progress
 from throttlewatch.alerts.notify import outbox
-from throttlewatch.alerts.notify.messages import Notice
+from throttlewatch.alerts.notify.messages import Notification
 from throttlewatch.alerts.records import Alert, as_alert
 from throttlewatch.analytics.admin.audit_copy import copy_audit, replace_copies
 from throttlewatch.analytics.admin.forget import forget, forget_in_copies
@@ -19,7 +19,7 @@ from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.state.database import StateDatabase, Transaction
 from throttlewatch.state.people_records import ERASED, AuditEntry
 from throttlewatch.state.records import Block, Episode, LedgerEntry
-from throttlewatch.state.tables import alerts, audit, notices, overrides, sessions, silences, tokens
+from throttlewatch.state.tables import alerts, audit, notifications, overrides, sessions, silences, tokens
 from throttlewatch.times import to_milliseconds
 
 Top = dict[str, list[tuple[str, int]]]
@@ -32,7 +32,7 @@ def forget_everywhere(store: EventStore, state: StateDatabase, person: Person) -
         alert_ids, silence_ids = _erase_alerts(db, person), _erase_silences(db, person)
         override_ids = _erase_overrides(db, person)
         entry_ids = _erase_audit(db, person, alert_ids | silence_ids | override_ids)
-        _erase_notices(db, person, alert_ids | silence_ids | override_ids)
+        _erase_notifications(db, person, alert_ids | silence_ids | override_ids)
         _erase_logins(db, person)
     copied_alerts, copied_entries = forget_in_copies(store, person)
     replace_copies(state, store, entry_ids | copied_entries)
@@ -82,9 +82,9 @@ def _erase_alerts(db: Transaction, person: Person) -> set[str]:
 
 
 def _tell_receivers(db: Transaction, erased: list[Episode]) -> None:
-    """Queue a nameless resolved notice for each receiver that would otherwise keep one of these alerts open."""
+    """Queue a nameless resolved notification for each receiver that would otherwise keep one of these alerts open."""
     now_ms, unsettled = to_milliseconds(datetime.now(UTC)), {alert.episode.id for alert in alerts.unsettled(db)}
-    ledgers = notices.ledger(db, (episode.id for episode in erased))
+    ledgers = notifications.ledger(db, (episode.id for episode in erased))
     ends: dict[tuple[str, str, str], list[Alert]] = defaultdict(list)
     for episode in erased:
         nameless = msgspec.structs.replace(
@@ -99,16 +99,16 @@ def _tell_receivers(db: Transaction, erased: list[Episode]) -> None:
         for receiver, incident in _open_at(ledgers[episode.id], episode.id in unsettled).items():
             ends[receiver, episode.rule, incident].append(as_alert(nameless))
     for (receiver, rule, incident), ended in ends.items():
-        notice = Notice(str(uuid.uuid4()), receiver, rule, "", "resolved", ended, len(ended), incident)
-        outbox.add(db, notice, now_ms)
+        notification = Notification(str(uuid.uuid4()), receiver, rule, "", "resolved", ended, len(ended), incident)
+        outbox.add(db, notification, now_ms)
 
 
 def _open_at(ledger: list[LedgerEntry], is_unsettled: bool) -> dict[str, str]:
     """The receivers that have heard of an alert and have yet to hear of its end, each with its PagerDuty incident.
 
-    An incident counts even if its notice was not seen to arrive, since closing one that never opened does no harm.
+    An incident counts even if its notification was not seen to arrive: closing one that never opened does no harm.
     """
-    sent = [entry.notice for entry in ledger if not entry.held]
+    sent = [entry.notification for entry in ledger if not entry.held]
     told = {one.receiver for one in sent if one.kind != "resolved" and (one.outcome == "delivered" or one.incident)}
     latest = {one.receiver: one for one in sent if one.receiver in told}
     return {
@@ -174,12 +174,12 @@ def _erased_entry(person: Person, entry: AuditEntry, subjects: Collection[str]) 
     )
 
 
-def _erase_notices(db: Transaction, person: Person, subjects: Collection[str]) -> None:
-    for queued in notices.pending(db):
-        notice = outbox.decode_notice(notices.body(db, queued.id))
-        kept = [alert for alert in notice.alerts if not _is_in(person, alert.labels)]
-        notice.total -= len(notice.alerts) - len(kept)
-        notice.alerts = [
+def _erase_notifications(db: Transaction, person: Person, subjects: Collection[str]) -> None:
+    for queued in notifications.pending(db):
+        notification = outbox.decode_notification(notifications.body(db, queued.id))
+        kept = [alert for alert in notification.alerts if not _is_in(person, alert.labels)]
+        notification.total -= len(notification.alerts) - len(kept)
+        notification.alerts = [
             replace(
                 alert,
                 top=_without(person, alert.top),
@@ -188,11 +188,11 @@ def _erase_notices(db: Transaction, person: Person, subjects: Collection[str]) -
             )
             for alert in kept
         ]
-        notice.audit = [_erased_entry(person, entry, subjects) for entry in notice.audit]
-        if notice.alerts or notice.audit:
-            notices.rewrite(db, queued.id, msgspec.json.encode(notice))
+        notification.audit = [_erased_entry(person, entry, subjects) for entry in notification.audit]
+        if notification.alerts or notification.audit:
+            notifications.rewrite(db, queued.id, msgspec.json.encode(notification))
         else:
-            notices.delete(db, queued.id)
+            notifications.delete(db, queued.id)
 
 
 def _erase_logins(db: Transaction, person: Person) -> None:

@@ -6,7 +6,16 @@ from datetime import datetime
 from typing import Any, Literal
 
 from throttlewatch.state.people_records import AuditEntry
-from throttlewatch.state.records import Attempt, Block, Episode, NoticeKind, NotSent, Outcome, StoredAlert, matchable
+from throttlewatch.state.records import (
+    Attempt,
+    Block,
+    Episode,
+    NotificationKind,
+    NotSent,
+    Outcome,
+    StoredAlert,
+    matchable,
+)
 from throttlewatch.times import to_time
 
 DeliveryStatus = Literal["queued", "retrying", Outcome]
@@ -18,18 +27,18 @@ NOT_SENT: dict[NotSent, str] = {
     "grouping": "Not sent yet. It will go out together with other alerts of its rule.",
 }
 _EXPLANATIONS = {
-    "failed": "The receiver never got this notice.",
-    "held": "A silence held this notice back.",
+    "failed": "The receiver never got this notification.",
+    "held": "A silence held this notification back.",
     "skipped": "Its PagerDuty incident stays open for other alerts.",
 }
 
 
 @dataclass(frozen=True)
 class Delivery:
-    """One notice about an alert to one receiver."""
+    """One notification about an alert to one receiver."""
 
     receiver: str
-    notice: NoticeKind
+    notice: NotificationKind
     status: DeliveryStatus
     attempts: int
     delivered_at: datetime | None
@@ -64,7 +73,7 @@ class Alert:
     acknowledged_by: str = ""
     acknowledged_note: str = ""
     silenced: bool = False
-    deliveries: list[Delivery] = field(default_factory=list)  # Every notice, by receiver and then oldest first.
+    deliveries: list[Delivery] = field(default_factory=list)  # Every notification, by receiver and then oldest first.
     not_sent: NotSent = ""
     blocks: list[Block] = field(default_factory=list)  # Those of a rule with an `action`.
 
@@ -78,7 +87,7 @@ class Alert:
 
     @property
     def delivery_statuses(self) -> dict[str, DeliveryStatus]:
-        """One word for each receiver. A later success does not hide a notice that never came."""
+        """One word for each receiver. A later success does not hide a notification that never came."""
         made = [one for one in self.deliveries if one.status != "skipped"]
         made.sort(key=lambda one: (one.receiver, one.status == "retrying", one.status == "failed"))
         return {one.receiver: one.status for one in made}
@@ -99,10 +108,10 @@ class Alert:
 
     @property
     def why_not_sent(self) -> str:
-        """Empty if it has a notice."""
+        """Empty if it has a notification."""
         if self.history:
             return "Not sent, because imported and replayed history pages nobody."
-        return NOT_SENT.get(self.not_sent, "" if self.deliveries else "This state database has no notice of it.")
+        return NOT_SENT.get(self.not_sent, "" if self.deliveries else "This state database has no notification of it.")
 
 
 @dataclass(frozen=True)

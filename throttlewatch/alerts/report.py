@@ -78,8 +78,8 @@ def incident_report(alert_api: AlertApi, store: EventStore, alert: Alert, public
         "## Timeline",
         _table(["Time", "What"], ([_time(at), what] for at, what in moments)),
         *found.blocks,
-        "## Notices",
-        _notices(alert),
+        "## Notifications",
+        _notifications(alert),
         "## Who did what",
         _table(["Time", "What", "Role", "Known by"], map(_action_row, actions)) if actions else "Nothing is on record.",
     ]
@@ -161,10 +161,10 @@ def _moments(alert: Alert) -> Iterator[Moment]:
         yield alert.resolved_at, "The alert resolved"
     for sent in alert.deliveries:
         if sent.delivered_at and sent.notice != "reminder":
-            yield sent.delivered_at, f"{_code(sent.receiver)} got the {sent.notice} notice"
+            yield sent.delivered_at, f"{_code(sent.receiver)} got the {sent.notice} notification"
 
 
-def _notices(alert: Alert) -> str:
+def _notifications(alert: Alert) -> str:
     rows = [
         [
             _time(sent.queued_at),
@@ -180,7 +180,7 @@ def _notices(alert: Alert) -> str:
     ]
     if not rows:
         return alert.why_not_sent or "None was sent."
-    return _table(["Queued", "Receiver", "Notice", "Outcome", "Attempts", "Last error"], rows)
+    return _table(["Queued", "Receiver", "Notification", "Outcome", "Attempts", "Last error"], rows)
 
 
 def _action_row(entry: AuditEntry) -> list[str]:

@@ -96,7 +96,7 @@ class AlertService:
         self._scheduler.start()
 
     def stop(self) -> None:
-        """Waits for the work in hand. Undelivered notices stay in the outbox."""
+        """Waits for the work in hand. Undelivered notifications stay in the outbox."""
         self._stopping.set()
         if self._scheduler:
             self._scheduler.shutdown()
@@ -145,7 +145,7 @@ class AlertService:
                 self.wake()
 
     def deliver(self, name: str) -> None:
-        """Send a receiver its due notices, up to the first failure."""
+        """Send a receiver its due notifications, up to the first failure."""
         with self._state_health.watching(f"a delivery to {name}"):
             while (term := self._election.term) and not self._stopping.is_set() and self._senders[name].send_next(term):
                 pass

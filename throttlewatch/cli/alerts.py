@@ -95,7 +95,7 @@ def list_(settings: "Settings", start: datetime | None, form: str) -> None:
 @with_format
 @with_settings
 def show(settings: "Settings", alert_id: str, form: str) -> None:
-    """Show one alert, with who was refused most and each of its notices."""
+    """Show one alert, with who was refused most and each of its notifications."""
     with _alert_api(settings) as alert_api:
         alert = _found(alert_api, alert_id)
     if form == "json":
@@ -110,7 +110,7 @@ def show(settings: "Settings", alert_id: str, form: str) -> None:
     if alert.deliveries:
         click.echo()
         rows = (row for delivery in alert.deliveries for row in _ledger_rows(delivery))
-        print_table(["receiver", "notice", "status", "at", "detail"], rows)
+        print_table(["receiver", "notification", "status", "at", "detail"], rows)
 
 
 @alerts.command()
@@ -147,18 +147,20 @@ def test(settings: "Settings", file: Path) -> None:
 def send_test(settings: "Settings", receiver: str) -> None:
     """Send a made-up alert to RECEIVER."""
     from throttlewatch.alerts.notify import receivers
-    from throttlewatch.alerts.notify.messages import Notice
+    from throttlewatch.alerts.notify.messages import Notification
 
     if receiver not in settings.receivers:
         known = ", ".join(settings.receivers) or "none"
         raise click.ClickException(f"no receiver is named {printable(receiver)}; the settings have: {known}")
     key, now = uuid.uuid4(), datetime.now(UTC).replace(microsecond=0)
     alert = Alert(key.hex[:16], "throttlewatch-test", {}, "info", "firing", now, None, "This is a test", 1, 0)
-    notice = Notice(str(key), receiver, alert.rule, "Nothing is wrong.", "firing", [alert], 1, key.hex[:12])
-    over = msgspec.structs.replace(notice, kind="resolved", alerts=[replace(alert, state="resolved", resolved_at=now)])
+    notification = Notification(str(key), receiver, alert.rule, "Nothing is wrong.", "firing", [alert], 1, key.hex[:12])
+    over = msgspec.structs.replace(
+        notification, kind="resolved", alerts=[replace(alert, state="resolved", resolved_at=now)]
+    )
     opens_an_incident = settings.receivers[receiver].is_pagerduty
     try:
-        for one in [notice, over] if opens_an_incident else [notice]:
+        for one in [notification, over] if opens_an_incident else [notification]:
             receivers.send(settings.receivers[receiver], one, settings.public_url, round(time.time() * 1000))
     except receivers.DeliveryError as error:
         raise click.ClickException(f"{receiver} did not take the test: {error}") from None
@@ -300,7 +302,7 @@ def _notes(alert: Alert) -> str:
 
 
 def _ledger_rows(delivery: Delivery) -> Iterator[list[str]]:
-    """The notice, and below it each attempt."""
+    """The notification, and below it each attempt."""
     detail = [delivery.explanation, delivery.error if delivery.status != "failed" or not delivery.attempt_log else ""]
     detail += [f"(next attempt at {iso(delivery.next_attempt_at)})" if delivery.next_attempt_at else ""]
     yield [delivery.receiver, delivery.notice, delivery.status, iso(delivery.queued_at), " ".join(filter(None, detail))]

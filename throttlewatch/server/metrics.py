@@ -36,9 +36,9 @@ _COUNTERS = {
     "failures": ("write_failures", (), "Batches that ClickHouse did not take."),
 }
 _DELIVERIES = {
-    "deliveries_pending": "Notices that wait to be delivered.",
-    "deliveries_retrying": "Notices whose last attempt failed, and that will be tried again.",
-    "deliveries_failed": "Notices that were given up, in the last day.",
+    "deliveries_pending": "Notifications that wait to be delivered.",
+    "deliveries_retrying": "Notifications whose last attempt failed, and that will be tried again.",
+    "deliveries_failed": "Notifications that were given up, in the last day.",
 }
 
 

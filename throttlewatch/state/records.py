@@ -10,7 +10,7 @@ import msgspec
 from throttlewatch.text import fold
 
 Labels = tuple[tuple[str, str], ...]
-NoticeKind = Literal["firing", "reminder", "resolved"]
+NotificationKind = Literal["firing", "reminder", "resolved"]
 Outcome = Literal["delivered", "failed", "held", "skipped"]
 NotSent = Literal["", "silenced", "unrouted", "no_receivers", "grouping"]
 
@@ -74,16 +74,16 @@ class StoredAlert(NamedTuple):
     acknowledged_at: datetime | None = None
     acknowledged_by: str = ""
     uncopied_changes: int = 0  # That ClickHouse has not had.
-    not_sent: NotSent = ""  # Why it has no notice.
+    not_sent: NotSent = ""  # Why it has no notification.
 
 
-class StoredNotice(NamedTuple):
-    """A notice, without its body. It is pending until it has an `outcome`."""
+class StoredNotification(NamedTuple):
+    """A notification, without its body. It is pending until it has an `outcome`."""
 
     id: int
     receiver: str
     rule: str
-    kind: NoticeKind
+    kind: NotificationKind
     created_at_ms: int
     idempotency_key: str = ""
     incident: str = ""  # For PagerDuty: the one that it opens or belongs to.
@@ -97,16 +97,16 @@ class StoredNotice(NamedTuple):
 
 
 class LedgerEntry(NamedTuple):
-    """One notice about one alert."""
+    """One notification about one alert."""
 
-    notice: StoredNotice
+    notification: StoredNotification
     held: bool
 
 
 @dataclass(frozen=True)
 class Attempt:
     at: datetime
-    error: str  # Empty if the receiver took the notice.
+    error: str  # Empty if the receiver took the notification.
 
 
 @dataclass(frozen=True)

@@ -210,7 +210,7 @@ def actor(rule: str) -> Actor:
 
 
 def block(db: Transaction, found: Sequence[Culprit], never_block: Iterable[Network], now_ms: int) -> None:
-    """In the transaction that stores the alerts and queues their notices, so that each block is made exactly once."""
+    """In the transaction that stores the alerts and queues their notifications, so each block is made exactly once."""
     if not found:
         return
     now = to_time(now_ms)

@@ -115,7 +115,7 @@ def with_next_step(rule: str, summary: str) -> str:
 def obstacles(faults: Mapping[str, Faults], unheard: bool) -> list[Fault]:
     """Those of an evaluation's faults that let a breach go untold. `unheard` says that every receiver is failing."""
     causes = {"clickhouse-unreachable": "ClickHouse cannot be read", "rule-failing": "A rule cannot be evaluated"}
-    causes |= {"receiver-failing": "No receiver takes notices"} if unheard else {}
+    causes |= {"receiver-failing": "No receiver takes notifications"} if unheard else {}
     return [
         Fault(rule, cause, _NEXT_STEPS[rule], summary.partition(NEXT_STEP)[0], labels)
         for rule, cause in causes.items()

@@ -1,4 +1,4 @@
-"""Where evaluation stands. It is saved with the alerts and notices that it led to, or not at all.
+"""Where evaluation stands. It is saved with the alerts and notifications that it led to, or not at all.
 
 It is stored as JSON: a new field needs a default, and a renamed one keeps its stored name.
 """

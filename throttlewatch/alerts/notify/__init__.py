@@ -1,1 +1,1 @@
-"""From alerts to notices, and their delivery."""
+"""From alerts to notifications, and their delivery."""

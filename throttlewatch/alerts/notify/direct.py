@@ -1,4 +1,4 @@
-"""Notices of faults in the scheduler itself, which must go out when the state database cannot be used."""
+"""Notifications of faults in the scheduler itself, which must go out when the state database cannot be used."""
 
 import secrets
 import socket
@@ -15,7 +15,7 @@ from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.state.database import MemoryState, StateDatabase
 from throttlewatch.state.leadership import Term
 from throttlewatch.state.records import Episode
-from throttlewatch.state.tables import alerts, notices
+from throttlewatch.state.tables import alerts, notifications
 
 
 class DirectRule(NamedTuple):
@@ -57,7 +57,7 @@ class DirectNotifier:
                 outbox.enqueue(db, self._settings, list(self._rules), now_ms)
 
     def deliver(self, receiver: str) -> None:
-        """Send a receiver its due notices, up to the first failure. Each receiver is for one thread at a time."""
+        """Send a receiver its due notifications, up to the first failure. Each receiver is for one thread at a time."""
         while self._rules and self._senders[receiver].send_next(self._term):
             pass
 
@@ -66,11 +66,11 @@ class DirectNotifier:
         if not self._rules:
             return
         with self._term.state.reading() as db:
-            ledger = notices.ledger(db, (one.id for one, *_ in alerts.everything(db)))
+            ledger = notifications.ledger(db, (one.id for one, *_ in alerts.everything(db)))
             busy = {one.id for one, *_ in alerts.unsettled(db)}
-            busy |= {alert_id for alert_id, own in ledger.items() if not all(one.notice.outcome for one in own)}
+            busy |= {alert_id for alert_id, own in ledger.items() if not all(one.notification.outcome for one in own)}
             over = [alert for alert in alerts.everything(db) if alert.episode.id not in busy]
-            attempts = notices.attempts(db, (one.notice.id for own in ledger.values() for one in own))
+            attempts = notifications.attempts(db, (one.notification.id for own in ledger.values() for one in own))
         for alert in over:
             alert_id = alert.episode.id
             with state.writing() as db:
@@ -78,11 +78,13 @@ class DirectNotifier:
                     alerts.add(db, [alert.episode], None)
                     alerts.mark_settled(db, [alert_id])
                     alerts.mark_not_sent(db, {alert_id: alert.not_sent})
-                    for notice, _ in ledger[alert_id]:
-                        notices.add_attempts(db, notices.add(db, notice, None, [alert_id]), attempts[notice.id])
+                    for notification, _ in ledger[alert_id]:
+                        notifications.add_attempts(
+                            db, notifications.add(db, notification, None, [alert_id]), attempts[notification.id]
+                        )
             with self._term.writing() as db:
                 alerts.delete(db, [alert_id])
-                notices.prune(db, self._clock_ms() - BURST_PERIOD_MS)
+                notifications.prune(db, self._clock_ms() - BURST_PERIOD_MS)
 
 
 def _start(rule: DirectRule, summary: str, now_ms: int) -> Episode:

@@ -1,4 +1,4 @@
-"""A notice, and the forms in which receivers take it. No I/O."""
+"""A notification, and the forms in which receivers take it. No I/O."""
 
 import re
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ import msgspec
 from throttlewatch.alerts.records import Alert
 from throttlewatch.health.faults import NEXT_STEP
 from throttlewatch.state.people_records import AuditEntry
-from throttlewatch.state.records import NoticeKind
+from throttlewatch.state.records import NotificationKind
 from throttlewatch.times import iso, to_milliseconds
 
 LISTED_IN_TEXT = 10
@@ -33,18 +33,18 @@ _ACTIVE = re.compile(
 )
 
 
-class Notice(msgspec.Struct):
+class Notification(msgspec.Struct):
     """One message to one receiver about one rule. `alerts` are the worst of `total`."""
 
     key: str
     receiver: str
     rule: str
     description: str
-    kind: NoticeKind
+    kind: NotificationKind
     alerts: list[Alert]
     total: int
-    incident: str = ""  # For PagerDuty. The notices of 0.1.0 have none: theirs is the rule's one incident.
-    audit: list[AuditEntry] = []  # A notice of the audit has these, and no alerts.
+    incident: str = ""  # For PagerDuty. The notifications of 0.1.0 have none: theirs is the rule's one incident.
+    audit: list[AuditEntry] = []  # A notification of the audit has these, and no alerts.
 
     @property
     def status(self) -> str:
@@ -66,10 +66,10 @@ def subject(alert: Alert) -> str:
     return ", ".join(f"{name}={escape_markup(value)}" for name, value in alert.labels.items())
 
 
-def title(notice: Notice) -> str:
-    what = subject(notice.alerts[0]) if notice.total == 1 else f"{notice.total:,} alerts"
-    state = "STILL FIRING" if notice.kind == "reminder" else notice.kind.upper()
-    return f"{state} ({notice.severity}) {notice.rule}" + (f": {what}" if what else "")
+def title(notification: Notification) -> str:
+    what = subject(notification.alerts[0]) if notification.total == 1 else f"{notification.total:,} alerts"
+    state = "STILL FIRING" if notification.kind == "reminder" else notification.kind.upper()
+    return f"{state} ({notification.severity}) {notification.rule}" + (f": {what}" if what else "")
 
 
 def alert_link(alert: Alert, public_url: str) -> str:
@@ -89,9 +89,9 @@ def moment_link(alert: Alert, public_url: str) -> str:
     return f"{public_url.rstrip('/')}/{_CALLER_PAGES[next(iter(caller))] if caller else ''}?{query}"
 
 
-def _since(notice: Notice, alert: Alert) -> str:
+def _since(notification: Notification, alert: Alert) -> str:
     ended = f" until {alert.resolved_at:{_TIME}}" if alert.resolved_at else ""
-    late = " (reported late)" if alert.late and notice.kind == "firing" else ""
+    late = " (reported late)" if alert.late and notification.kind == "firing" else ""
     return f"{'From' if ended else 'Since'} {alert.fired_at:{_TIME}}{ended}{late}"
 
 
@@ -122,15 +122,15 @@ def _blocks(alert: Alert) -> str:
     return " ".join(alert.blocks_in_words(escape_markup, 3))
 
 
-def text(notice: Notice, public_url: str) -> str:
+def text(notification: Notification, public_url: str) -> str:
     """For people. The links come early, because some services cut a long message short."""
-    worst, *others = notice.alerts[:LISTED_IN_TEXT]
+    worst, *others = notification.alerts[:LISTED_IN_TEXT]
     lines = [
-        f"Worst: {subject(worst)}" if notice.total > 1 else "",
-        "This is over. It was:" if notice.kind == "resolved" else "",
-        notice.description,
+        f"Worst: {subject(worst)}" if notification.total > 1 else "",
+        "This is over. It was:" if notification.kind == "resolved" else "",
+        notification.description,
         f"{worst.summary}.",
-        f"{_since(notice, worst)}.",
+        f"{_since(notification, worst)}.",
         _blocks(worst),
         f"Alert: {alert_link(worst, public_url)}",
         f"Runbook: {worst.runbook}" if worst.runbook else "",
@@ -140,17 +140,17 @@ def text(notice: Notice, public_url: str) -> str:
         f"Dashboard: {moment_link(worst, public_url)}",
         *(f"Also {subject(alert)}: {alert.summary}. {_blocks(alert)}".rstrip() for alert in others),
     ]
-    if notice.total > 1:
-        lines.append(f"All {notice.total:,}: {public_url.rstrip('/')}/alerts")
+    if notification.total > 1:
+        lines.append(f"All {notification.total:,}: {public_url.rstrip('/')}/alerts")
     if not worst.resolved_at:
         lines.append(f"Acknowledge or silence it on its page, or run: throttlewatch alerts acknowledge {worst.id}")
     return "\n".join(filter(None, lines))
 
 
-def _entry(notice: Notice, alert: Alert, public_url: str, ends_at: str) -> dict[str, Any]:
+def _entry(notification: Notification, alert: Alert, public_url: str, ends_at: str) -> dict[str, Any]:
     annotations = {
         "summary": alert.summary,
-        "description": notice.description,
+        "description": notification.description,
         "value": f"{alert.value:.12g}",
         "threshold": f"{alert.threshold:.12g}",
         "late": "true" if alert.late else "",
@@ -164,48 +164,52 @@ def _entry(notice: Notice, alert: Alert, public_url: str, ends_at: str) -> dict[
         "labels": alert.labels | {"alertname": alert.rule, "severity": alert.severity},
         "annotations": {name: value for name, value in annotations.items() if value},
         "startsAt": iso(alert.fired_at),
-        "endsAt": iso(alert.resolved_at) if notice.kind == "resolved" and alert.resolved_at else ends_at,
+        "endsAt": iso(alert.resolved_at) if notification.kind == "resolved" and alert.resolved_at else ends_at,
         "generatorURL": alert_link(alert, public_url),
     }
 
 
-def webhook(notice: Notice, public_url: str) -> dict[str, Any]:
+def webhook(notification: Notification, public_url: str) -> dict[str, Any]:
     """Version 4 of Alertmanager's webhook payload."""
     entries = [
-        {"status": notice.status, **_entry(notice, alert, public_url, _NOT_ENDED), "fingerprint": alert.id}
-        for alert in notice.alerts
+        {"status": notification.status, **_entry(notification, alert, public_url, _NOT_ENDED), "fingerprint": alert.id}
+        for alert in notification.alerts
     ]
     labels = [entry["labels"] for entry in entries]
     common = {name: value for name, value in labels[0].items() if all(one.get(name) == value for one in labels)}
     return {
         "version": "4",
-        "groupKey": f'{{}}:{{alertname="{notice.rule}"}}',
-        "truncatedAlerts": notice.total - len(entries),
-        "status": notice.status,
-        "receiver": notice.receiver,
-        "groupLabels": {"alertname": notice.rule},
+        "groupKey": f'{{}}:{{alertname="{notification.rule}"}}',
+        "truncatedAlerts": notification.total - len(entries),
+        "status": notification.status,
+        "receiver": notification.receiver,
+        "groupLabels": {"alertname": notification.rule},
         "commonLabels": common,
-        "commonAnnotations": {"title": title(notice), "text": text(notice, public_url), "total": str(notice.total)},
+        "commonAnnotations": {
+            "title": title(notification),
+            "text": text(notification, public_url),
+            "total": str(notification.total),
+        },
         "externalURL": public_url,
         "alerts": entries,
     }
 
 
-def alertmanager(notice: Notice, public_url: str, expires_at: datetime) -> list[dict[str, Any]]:
+def alertmanager(notification: Notification, public_url: str, expires_at: datetime) -> list[dict[str, Any]]:
     """The body of `POST /api/v2/alerts`."""
-    return [_entry(notice, alert, public_url, iso(expires_at)) for alert in notice.alerts]
+    return [_entry(notification, alert, public_url, iso(expires_at)) for alert in notification.alerts]
 
 
-def cef(notice: Notice, public_url: str, host: str, now: datetime) -> list[str]:
+def cef(notification: Notification, public_url: str, host: str, now: datetime) -> list[str]:
     """An RFC 5424 syslog message for each alert, holding an event in ArcSight's Common Event Format."""
     lines = []
-    for alert in notice.alerts:
+    for alert in notification.alerts:
         address = alert.labels.get("ip", "")
-        custom = {"client": alert.labels.get("client"), "labels": subject(alert), "key": notice.key}
+        custom = {"client": alert.labels.get("client"), "labels": subject(alert), "key": notification.key}
         custom |= {f"top {name}": values for name, values in _tops(alert).items()}
         fields = {
             "externalId": alert.id,
-            "act": notice.kind,
+            "act": notification.kind,
             "start": to_milliseconds(alert.fired_at),
             "end": alert.resolved_at and to_milliseconds(alert.resolved_at),
             "c6a2" if ":" in address else "src": address,
@@ -216,11 +220,20 @@ def cef(notice: Notice, public_url: str, host: str, now: datetime) -> list[str]:
             "cfp2Label": "threshold",
             "cfp2": f"{alert.threshold:.12g}",
             "request": alert_link(alert, public_url),
-            "msg": f"{alert.summary}. {_since(notice, alert)}. {_blocks(alert)}".rstrip(),
+            "msg": f"{alert.summary}. {_since(notification, alert)}. {_blocks(alert)}".rstrip(),
         }
         for number, (name, value) in zip(range(1, 7), custom.items(), strict=False):  # CEF has six.
             fields |= {f"cs{number}Label": name, f"cs{number}": value} if value else {}
-        lines.append(cef_line(notice.rule, f"{notice.rule} {notice.status}", notice.severity, fields, host, now))
+        lines.append(
+            cef_line(
+                notification.rule,
+                f"{notification.rule} {notification.status}",
+                notification.severity,
+                fields,
+                host,
+                now,
+            )
+        )
     return lines
 
 

@@ -1,4 +1,4 @@
-"""Hands one notice to one receiver. Retries are the sender's job.
+"""Hands one notification to one receiver. Retries are the sender's job.
 
 Receivers' URLs are secrets, and libraries quote them freely. So errors here are worded from a status or a kind of
 exception alone, and the libraries' own logging is muted while they work for us.
@@ -24,7 +24,7 @@ from urllib3.util import Retry
 
 from throttlewatch import ThrottlewatchError
 from throttlewatch.alerts.notify import audit_messages, messages
-from throttlewatch.alerts.notify.messages import Notice
+from throttlewatch.alerts.notify.messages import Notification
 from throttlewatch.alerts.settings import Receiver
 from throttlewatch.times import SECOND_MS, to_time
 from throttlewatch.workarounds import http_responses
@@ -61,13 +61,17 @@ def check_receiver(name: str, receiver: Receiver) -> None:
         raise ThrottlewatchError(f"receivers.{name}.apprise: {error}") from None
 
 
-def send(receiver: Receiver, notice: Notice, public_url: str, now_ms: int) -> None:
-    """Returns once the receiver has taken the notice, and raises `DeliveryError` otherwise."""
+def send(receiver: Receiver, notification: Notification, public_url: str, now_ms: int) -> None:
+    """Returns once the receiver has taken the notification, and raises `DeliveryError` otherwise."""
     with _discreetly():
         if receiver.webhook:
-            payload = audit_messages.webhook(notice.audit) if notice.audit else messages.webhook(notice, public_url)
+            payload = (
+                audit_messages.webhook(notification.audit)
+                if notification.audit
+                else messages.webhook(notification, public_url)
+            )
             body = msgspec.json.encode(payload)
-            headers = {"Idempotency-Key": notice.key}
+            headers = {"Idempotency-Key": notification.key}
             if receiver.secret:
                 signed = b"%d.%b" % (now_ms // SECOND_MS, body)
                 digest = hmac.digest(receiver.secret.get_secret_value().encode(), signed, "sha256").hex()
@@ -76,16 +80,18 @@ def send(receiver: Receiver, notice: Notice, public_url: str, now_ms: int) -> No
         elif receiver.alertmanager:
             base = urlsplit(receiver.alertmanager.get_secret_value())
             url = base._replace(path=base.path.rstrip("/").removesuffix("/api/v2/alerts") + "/api/v2/alerts").geturl()
-            alerts = messages.alertmanager(notice, public_url, to_time(now_ms) + ALERTMANAGER_EXPIRY)
+            alerts = messages.alertmanager(notification, public_url, to_time(now_ms) + ALERTMANAGER_EXPIRY)
             _post(receiver, url, msgspec.json.encode(alerts), {})
         elif receiver.syslog:
             sender = socket.gethostname(), to_time(now_ms)
             lines = (
-                audit_messages.cef(notice.audit, *sender) if notice.audit else messages.cef(notice, public_url, *sender)
+                audit_messages.cef(notification.audit, *sender)
+                if notification.audit
+                else messages.cef(notification, public_url, *sender)
             )
             _syslog(receiver.syslog, [line.encode() for line in lines], receiver.timeout / SECOND_MS)
         else:
-            _notify(receiver, notice, public_url)
+            _notify(receiver, notification, public_url)
 
 
 def ping(url: str) -> None:
@@ -173,16 +179,20 @@ def _apprise_service(receiver: Receiver) -> apprise.NotifyBase:
     return service
 
 
-def _notify(receiver: Receiver, notice: Notice, public_url: str) -> None:
+def _notify(receiver: Receiver, notification: Notification, public_url: str) -> None:
     service = _apprise_service(receiver)
     if isinstance(service, NotifyPagerDuty):
-        parts = [notice.incident and service.dedup, "throttlewatch", notice.rule, notice.incident]
+        parts = [notification.incident and service.dedup, "throttlewatch", notification.rule, notification.incident]
         service.action, service.dedup = "map", "/".join(filter(None, parts))
-    if notice.audit:
-        title, body, tone = audit_messages.title(notice.audit), audit_messages.text(notice.audit, public_url), "info"
+    if notification.audit:
+        title, body, tone = (
+            audit_messages.title(notification.audit),
+            audit_messages.text(notification.audit, public_url),
+            "info",
+        )
     else:
-        title, body = messages.title(notice), messages.text(notice, public_url)
-        tone = "resolved" if notice.kind == "resolved" else notice.severity
+        title, body = messages.title(notification), messages.text(notification, public_url)
+        tone = "resolved" if notification.kind == "resolved" else notification.severity
     with http_responses() as responses:
         taken = apprise.Apprise(service).notify(
             title=title, body=body, notify_type=_NOTIFY_TYPES[tone], body_format=apprise.NotifyFormat.TEXT

@@ -1,4 +1,4 @@
-"""Takes one receiver's notices from the outbox, sends them, and records how that went."""
+"""Takes one receiver's notifications from the outbox, sends them, and records how that went."""
 
 import logging
 from collections.abc import Callable
@@ -7,15 +7,15 @@ from typing import NamedTuple
 import msgspec
 
 from throttlewatch.alerts.notify import receivers
-from throttlewatch.alerts.notify.messages import Notice
-from throttlewatch.alerts.notify.outbox import decode_notice, listed
+from throttlewatch.alerts.notify.messages import Notification
+from throttlewatch.alerts.notify.outbox import decode_notification, listed
 from throttlewatch.alerts.notify.planning import worst_first
 from throttlewatch.alerts.notify.receivers import DeliveryError
 from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.state.database import Transaction
 from throttlewatch.state.leadership import Term
-from throttlewatch.state.records import Attempt, LedgerEntry, StoredNotice
-from throttlewatch.state.tables import alerts, notices, silences
+from throttlewatch.state.records import Attempt, LedgerEntry, StoredNotification
+from throttlewatch.state.tables import alerts, notifications, silences
 from throttlewatch.times import HOUR_MS, MINUTE_MS, SECOND_MS, to_time
 
 LONGEST_BACK_OFF_MS = 5 * MINUTE_MS
@@ -26,15 +26,15 @@ log = logging.getLogger(__name__)
 
 class _Result(NamedTuple):
     term: Term
-    notice: StoredNotice
+    notification: StoredNotification
     at_ms: int
     failure: DeliveryError | None
 
 
 class Sender:
-    """For one thread at a time. Each rule's notices go in order.
+    """For one thread at a time. Each rule's notifications go in order.
 
-    Success is recorded only afterwards, so a crash in between sends the same notice, with the same key, again.
+    Success is recorded only afterwards, so a crash in between sends the same notification, with the same key, again.
     """
 
     def __init__(self, name: str, settings: AlertSettings, clock_ms: Callable[[], int]) -> None:
@@ -43,81 +43,86 @@ class Sender:
         self._unrecorded: _Result | None = None
 
     def send_next(self, term: Term) -> bool:
-        """Deal with the next due notice, and return whether to go on. Raises `StateUnavailable`, `LeadershipLost`."""
-        # While the state can be read but not written, a notice that was sent would be due again and again.
+        """Deal with the next due one, and return whether to go on. Raises `StateUnavailable`, `LeadershipLost`."""
+        # While the state can be read but not written, a notification that was sent would be due again and again.
         if not (self._unrecorded and self._unrecorded.term is term):
             with term.state.reading() as db:
-                if not (queued := notices.next_due(db, self._name, self._clock_ms())):
+                if not (queued := notifications.next_due(db, self._name, self._clock_ms())):
                     return False
-                notice, to_hold = decode_notice(notices.body(db, queued.id)), self._to_hold(db, queued)
+                notification, to_hold = (
+                    decode_notification(notifications.body(db, queued.id)),
+                    self._to_hold(db, queued),
+                )
                 is_unwanted = queued.kind == "resolved" and self._skips_end(db, queued)
             if to_hold or is_unwanted:
                 with term.writing() as db:
                     if to_hold:
-                        self._hold(db, queued, notice, to_hold)
+                        self._hold(db, queued, notification, to_hold)
                     else:
-                        notices.finish(db, queued.id, "skipped", queued.attempts, self._clock_ms())
+                        notifications.finish(db, queued.id, "skipped", queued.attempts, self._clock_ms())
                 return True
             if not term.is_current:
                 return False
-            failure = self._send(queued, notice)
+            failure = self._send(queued, notification)
             self._unrecorded = _Result(term, queued, self._clock_ms(), failure)
         _record(self._unrecorded)
         result, self._unrecorded = self._unrecorded, None
         return result.failure is None
 
-    def _skips_end(self, db: Transaction, queued: StoredNotice) -> bool:
-        """`forget` queues resolved notices without knowing which receivers take them."""
+    def _skips_end(self, db: Transaction, queued: StoredNotification) -> bool:
+        """`forget` queues resolved notifications without knowing which receivers take them."""
         if not self._receiver.send_resolved:
             return True
-        return self._receiver.is_pagerduty and notices.left_in_incident(db, queued) > 0
+        return self._receiver.is_pagerduty and notifications.left_in_incident(db, queued) > 0
 
-    def _to_hold(self, db: Transaction, queued: StoredNotice) -> list[str]:
-        """The alerts that have been silenced since the notice was queued, and the ends of those held before."""
+    def _to_hold(self, db: Transaction, queued: StoredNotification) -> list[str]:
+        """The alerts that have been silenced since the notification was queued, and the ends of those held before."""
         if queued.kind == "resolved":
-            carried = notices.ledger(db, notices.alert_ids(db, queued.id))
+            carried = notifications.ledger(db, notifications.alert_ids(db, queued.id))
             return [alert_id for alert_id, entries in carried.items() if _start_was_held(entries, queued)]
         in_force = silences.in_force(db, to_time(self._clock_ms()))
         if not in_force or (self._receiver.alertmanager and queued.kind == "reminder"):
             return []
-        episodes = (alert.episode for alert in alerts.with_ids(db, notices.alert_ids(db, queued.id)))
+        episodes = (alert.episode for alert in alerts.with_ids(db, notifications.alert_ids(db, queued.id)))
         return [one.id for one in episodes if any(silence.covers(one.all_labels) for silence in in_force)]
 
-    def _hold(self, db: Transaction, queued: StoredNotice, notice: Notice, alert_ids: list[str]) -> None:
+    def _hold(
+        self, db: Transaction, queued: StoredNotification, notification: Notification, alert_ids: list[str]
+    ) -> None:
         """Planning takes these alerts for unsent, and queues them again if they outlast the silence."""
-        notices.hold(db, queued.id, alert_ids)
-        if rest := worst_first(alerts.with_ids(db, notices.alert_ids(db, queued.id))):
-            notice.alerts, notice.total = listed(rest, self._receiver), len(rest)
-            notices.rewrite(db, queued.id, msgspec.json.encode(notice))
+        notifications.hold(db, queued.id, alert_ids)
+        if rest := worst_first(alerts.with_ids(db, notifications.alert_ids(db, queued.id))):
+            notification.alerts, notification.total = listed(rest, self._receiver), len(rest)
+            notifications.rewrite(db, queued.id, msgspec.json.encode(notification))
         else:
-            notices.finish(db, queued.id, "held", queued.attempts, self._clock_ms())
+            notifications.finish(db, queued.id, "held", queued.attempts, self._clock_ms())
 
-    def _send(self, queued: StoredNotice, notice: Notice) -> DeliveryError | None:
+    def _send(self, queued: StoredNotification, notification: Notification) -> DeliveryError | None:
         try:
-            receivers.send(self._receiver, notice, self._public_url, self._clock_ms())
+            receivers.send(self._receiver, notification, self._public_url, self._clock_ms())
         except DeliveryError as error:
-            message = "the receiver %s did not take a notice of %s (attempt %d): %s"
+            message = "the receiver %s did not take a notification of %s (attempt %d): %s"
             log.warning(message, self._name, queued.rule, queued.attempts + 1, error)
             return error
         return None
 
 
-def _start_was_held(entries: list[LedgerEntry], end: StoredNotice) -> bool:
-    earlier = [one for one in entries if one.notice.receiver == end.receiver and one.notice.id < end.id]
-    starts = [one for one in earlier if one.notice.kind == "firing"]
+def _start_was_held(entries: list[LedgerEntry], end: StoredNotification) -> bool:
+    earlier = [one for one in entries if one.notification.receiver == end.receiver and one.notification.id < end.id]
+    starts = [one for one in earlier if one.notification.kind == "firing"]
     return bool(starts) and starts[-1].held
 
 
 def _record(result: _Result) -> None:
-    term, notice, at_ms, failure = result
-    attempts = notice.attempts + 1
+    term, notification, at_ms, failure = result
+    attempts = notification.attempts + 1
     with term.writing() as db:
-        notices.add_attempts(db, notice.id, [Attempt(to_time(at_ms), str(failure or ""))])
+        notifications.add_attempts(db, notification.id, [Attempt(to_time(at_ms), str(failure or ""))])
         if failure is None:
-            notices.finish(db, notice.id, "delivered", attempts, at_ms)
+            notifications.finish(db, notification.id, "delivered", attempts, at_ms)
         elif failure.permanent and attempts >= ATTEMPTS_IF_REFUSED:
-            notices.finish(db, notice.id, "failed", attempts, at_ms, str(failure))
+            notifications.finish(db, notification.id, "failed", attempts, at_ms, str(failure))
         else:
             back_off_ms = min(SECOND_MS * 2 ** min(attempts, 20), LONGEST_BACK_OFF_MS)
             wait_ms = max(back_off_ms, min(failure.retry_after_ms, HOUR_MS))
-            notices.retry_at(db, notice.id, attempts, at_ms + wait_ms, str(failure))
+            notifications.retry_at(db, notification.id, attempts, at_ms + wait_ms, str(failure))

@@ -62,7 +62,7 @@ def active(
 
 
 def unsettled(db: sa.Connection) -> list[StoredAlert]:
-    """The alerts that are firing, or about which a notice may still be due."""
+    """The alerts that are firing, or about which a notification may still be due."""
     return _select(db, _c.settled == sa.false())
 
 

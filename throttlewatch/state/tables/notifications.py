@@ -1,0 +1,208 @@
+"""The outbox, which is also the ledger: each notification, the alerts that it is about, and each attempt."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import sqlalchemy as sa
+
+from throttlewatch.state.records import Attempt, LedgerEntry, Outcome, StoredNotification
+from throttlewatch.state.schema import SERIAL, Moment, Text, in_batches, metadata
+from throttlewatch.state.tables import alerts
+
+table = sa.Table(
+    "notices",
+    metadata,
+    sa.Column("id", SERIAL, primary_key=True),
+    sa.Column("receiver", Text, nullable=False),
+    sa.Column("rule", Text, nullable=False),
+    sa.Column("kind", Text, nullable=False),
+    sa.Column("idempotency_key", Text, nullable=False),
+    sa.Column("incident", Text, nullable=False),
+    sa.Column("body", sa.LargeBinary),  # Dropped once the notification is finished.
+    sa.Column("alert_count", sa.Integer, nullable=False),
+    sa.Column("late", sa.Boolean, nullable=False),
+    sa.Column("created_at_ms", sa.BigInteger, nullable=False),
+    sa.Column("next_attempt_at_ms", sa.BigInteger, nullable=False),
+    sa.Column("attempts", sa.Integer, nullable=False),
+    sa.Column("finished_at_ms", sa.BigInteger),
+    sa.Column("outcome", Text),
+    sa.Column("error", Text, nullable=False),
+    sa.Index("notices_by_end", "finished_at_ms"),
+    sa.Index("notices_by_start", "created_at_ms"),
+    sqlite_autoincrement=True,
+)
+_about = sa.Table(
+    "notice_alerts",
+    metadata,
+    sa.Column("alert", Text, sa.ForeignKey(alerts.table.c.id, ondelete="CASCADE"), primary_key=True),
+    sa.Column("notice", sa.BigInteger, sa.ForeignKey(table.c.id, ondelete="CASCADE"), primary_key=True),
+    sa.Column("held", sa.Boolean, nullable=False, default=False),  # A silence took the alert out of the notification.
+    sa.Index("notice_alerts_by_notice", "notice"),
+)
+_attempts = sa.Table(
+    "notice_attempts",
+    metadata,
+    sa.Column("id", SERIAL, primary_key=True),
+    sa.Column("notice", sa.BigInteger, sa.ForeignKey(table.c.id, ondelete="CASCADE"), nullable=False),
+    sa.Column("at_ms", Moment, nullable=False),
+    sa.Column("error", Text, nullable=False),
+    sa.Index("notice_attempts_by_notice", "notice"),
+)
+_c = table.c
+_is_pending = _c.finished_at_ms.is_(None)
+_linked = _about.join(table)
+_counts = _about.c.held == sa.false()
+
+
+def _select(db: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[StoredNotification]:
+    query = sa.select(*(_c[name] for name in StoredNotification._fields)).where(*conditions).order_by(_c.id)
+    return [StoredNotification(*row) for row in db.execute(query)]
+
+
+def _by_id(db: sa.Connection, notification_ids: Iterable[int]) -> dict[int, StoredNotification]:
+    return {
+        notification.id: notification
+        for batch in in_batches(set(notification_ids))
+        for notification in _select(db, _c.id.in_(batch))
+    }
+
+
+def pending(db: sa.Connection) -> list[StoredNotification]:
+    return _select(db, _is_pending)
+
+
+def created_between(db: sa.Connection, start_ms: int, end_ms: int) -> list[StoredNotification]:
+    return _select(db, _c.created_at_ms.between(start_ms, end_ms))
+
+
+def failed_since(db: sa.Connection, since_ms: int) -> list[StoredNotification]:
+    return _select(db, _c.finished_at_ms > since_ms, _c.outcome == "failed")
+
+
+def delivered_after(db: sa.Connection, earlier: StoredNotification) -> bool:
+    """Whether its receiver has taken another notification since this one was finished."""
+    later = (_c.finished_at_ms >= earlier.finished_at_ms) & (
+        (_c.finished_at_ms > earlier.finished_at_ms) | (_c.id > earlier.id)
+    )
+    taken = sa.exists().where(later, _c.receiver == earlier.receiver, _c.outcome == "delivered")
+    return bool(db.scalar(sa.select(taken)))
+
+
+def latest(db: sa.Connection, alert_ids: Iterable[str]) -> defaultdict[str, dict[str, StoredNotification]]:
+    """The last notification that carries each alert, by alert and then by receiver."""
+    query = sa.select(_about.c.alert, sa.func.max(_c.id)).select_from(_linked).group_by(_about.c.alert, _c.receiver)
+    query = query.where(_counts)
+    links = [row for batch in in_batches(alert_ids) for row in db.execute(query.where(_about.c.alert.in_(batch)))]
+    stored = _by_id(db, (notification_id for _, notification_id in links))
+    found: defaultdict[str, dict[str, StoredNotification]] = defaultdict(dict)
+    for alert_id, notification_id in links:
+        found[alert_id][stored[notification_id].receiver] = stored[notification_id]
+    return found
+
+
+def ledger(db: sa.Connection, alert_ids: Iterable[str]) -> defaultdict[str, list[LedgerEntry]]:
+    """Every notification about each alert, oldest first."""
+    query = _about.select().order_by(_about.c.notice)
+    links = [row for batch in in_batches(alert_ids) for row in db.execute(query.where(_about.c.alert.in_(batch)))]
+    stored = _by_id(db, (link.notice for link in links))
+    found: defaultdict[str, list[LedgerEntry]] = defaultdict(list)
+    for alert_id, notification_id, held in links:
+        found[alert_id].append(LedgerEntry(stored[notification_id], held))
+    return found
+
+
+def attempts(db: sa.Connection, notification_ids: Iterable[int]) -> defaultdict[int, list[Attempt]]:
+    """By notification, oldest first."""
+    found: defaultdict[int, list[Attempt]] = defaultdict(list)
+    for batch in in_batches(notification_ids):
+        rows = db.execute(_attempts.select().where(_attempts.c.notice.in_(batch)).order_by(_attempts.c.id))
+        for _, notification_id, at, error in rows:
+            found[notification_id].append(Attempt(at, error))
+    return found
+
+
+def next_due(db: sa.Connection, receiver: str, now_ms: int) -> StoredNotification | None:
+    """Of the oldest pending notification of each rule, the one that is due and has been tried least."""
+    heads = sa.select(sa.func.min(_c.id)).where(_is_pending, _c.receiver == receiver).group_by(_c.rule)
+    due = _select(db, _c.next_attempt_at_ms <= now_ms, _c.id.in_(heads.correlate(None)))
+    return min(due, key=lambda notification: notification.attempts, default=None)
+
+
+def body(db: sa.Connection, notification_id: int) -> bytes:
+    """Of a pending notification."""
+    found: bytes = db.execute(sa.select(_c.body).where(_c.id == notification_id)).scalar_one()
+    return found
+
+
+def alert_ids(db: sa.Connection, notification_id: int) -> list[str]:
+    """Those that the notification carries."""
+    return list(db.scalars(sa.select(_about.c.alert).where(_about.c.notice == notification_id, _counts)))
+
+
+def left_in_incident(db: sa.Connection, notification: StoredNotification) -> int:
+    """How many alerts of a notification's incident have not been resolved by it or by an earlier one."""
+    carried = sa.select(_about.c.alert).select_from(_linked).where(_counts, _c.id <= notification.id)
+    carried = carried.where(
+        _c.receiver == notification.receiver, _c.rule == notification.rule, _c.incident == notification.incident
+    )
+    unresolved = carried.where(_c.kind != "resolved").except_(carried.where(_c.kind == "resolved"))
+    return db.execute(sa.select(sa.func.count()).select_from(unresolved.subquery())).scalar_one()
+
+
+def add(db: sa.Connection, notification: StoredNotification, body: bytes | None, alert_ids: Iterable[str] = ()) -> int:
+    """Returns the id that it is given, whatever its own was."""
+    fields = {name: value for name, value in notification._asdict().items() if name != "id"}
+    notification_id: int = db.execute(table.insert().values(body=body, **fields).returning(_c.id)).scalar_one()
+    for batch in in_batches(alert_ids):
+        db.execute(_about.insert(), [{"alert": alert_id, "notice": notification_id} for alert_id in batch])
+    return notification_id
+
+
+def add_attempts(db: sa.Connection, notification_id: int, made: Sequence[Attempt]) -> None:
+    """A notification that was erased meanwhile stays erased."""
+    if made and _select(db, _c.id == notification_id):
+        db.execute(
+            _attempts.insert(), [{"notice": notification_id, "at_ms": one.at, "error": one.error} for one in made]
+        )
+
+
+def _update(db: sa.Connection, notification_id: int, **values: object) -> None:
+    db.execute(table.update().where(_c.id == notification_id).values(values))
+
+
+def rewrite(db: sa.Connection, notification_id: int, body: bytes) -> None:
+    _update(db, notification_id, body=body)
+
+
+def hold(db: sa.Connection, notification_id: int, alert_ids: Iterable[str]) -> None:
+    for batch in in_batches(alert_ids):
+        db.execute(
+            _about.update().where(_about.c.notice == notification_id, _about.c.alert.in_(batch)).values(held=True)
+        )
+
+
+def retry_at(db: sa.Connection, notification_id: int, attempts: int, at_ms: int, error: str) -> None:
+    _update(db, notification_id, attempts=attempts, next_attempt_at_ms=at_ms, error=error)
+
+
+def finish(
+    db: sa.Connection, notification_id: int, outcome: Outcome, attempts: int, at_ms: int, error: str = ""
+) -> None:
+    _update(db, notification_id, outcome=outcome, attempts=attempts, finished_at_ms=at_ms, error=error, body=None)
+
+
+def forget_reminders(db: sa.Connection, receiver: str, alert_ids: Iterable[str]) -> None:
+    """Take those that were delivered at the first attempt out of these alerts' ledgers."""
+    routine = sa.exists().where(_c.id == _about.c.notice, _c.receiver == receiver, _c.kind == "reminder")
+    routine = routine.where(_c.outcome == "delivered", _c.attempts == 1)
+    for batch in in_batches(alert_ids):
+        db.execute(_about.delete().where(_about.c.alert.in_(batch), routine))
+
+
+def delete(db: sa.Connection, notification_id: int) -> None:
+    db.execute(table.delete().where(_c.id == notification_id))
+
+
+def prune(db: sa.Connection, before_ms: int) -> None:
+    """A notification stays for as long as one of its alerts does."""
+    db.execute(table.delete().where(_c.finished_at_ms < before_ms, ~sa.exists().where(_about.c.notice == _c.id)))
