@@ -1,6 +1,7 @@
 """Dependencies' insides are used in one module, and each use has a test that fails without it."""
 
 import ast
+import os
 import re
 import subprocess
 import sys
@@ -8,8 +9,10 @@ from contextlib import closing
 
 from kafka import KafkaConsumer
 
+from tests.support.events import rejection
+from tests.support.pipeline import run
 from tests.support.services import ROOT
-from throttlewatch.events import decoder
+from throttlewatch.events import decoder, encode_lines
 from throttlewatch.events.delivery.kafka_url import KafkaUrl
 from throttlewatch.ingest.partitions import create_topic
 
@@ -33,6 +36,13 @@ def test_each_workaround_names_a_test_that_exists():
             named = re.findall(r"\btest_\w+\b(?!\.py)", ast.get_docstring(function))
             assert named, function.name
             assert [name for name in named if f"def {name}(" not in tests] == []
+
+
+def test_a_command_that_stores_events_loads_neither_numpy_nor_pandas(tmp_path):
+    (tmp_path / "events.jsonl").write_bytes(encode_lines([rejection()]))
+    done = run("import", "events.jsonl", cwd=tmp_path, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = set(re.findall(r"^import time:.*\| +(\w+)\.", done.stderr, re.MULTILINE))
+    assert imported & {"pyarrow", "numpy", "pandas"} == {"pyarrow"}
 
 
 def test_a_process_that_exits_delivers_its_last_events_to_kafka(kafka_url):

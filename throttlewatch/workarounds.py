@@ -13,6 +13,23 @@ from typing import Any
 _responses: ContextVar[list[Any]] = ContextVar("responses")
 
 
+def hide_numpy() -> None:
+    """chDB installs NumPy and pandas, and Arrow has no switch against loading them, which takes half a second.
+
+    They must seem not to be installed: psycopg takes a None in `sys.modules` for the module.
+    See `test_a_command_that_stores_events_loads_neither_numpy_nor_pandas`.
+    """
+    import sys
+    from importlib.machinery import ModuleSpec, PathFinder
+
+    class Finder(PathFinder):
+        @classmethod
+        def find_spec(cls, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+            return None if fullname in ("numpy", "pandas") else super().find_spec(fullname, path, target)
+
+    sys.meta_path[:] = [Finder if finder is PathFinder else finder for finder in sys.meta_path]
+
+
 def watch_kafka_bootstrap(config: dict[str, Any], on_failure: Callable[[Exception], None]) -> Any:
     """A network client for kafka-python's `kafka_client` option, which reports each failed attempt to bootstrap.
 

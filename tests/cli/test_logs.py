@@ -3,9 +3,9 @@ import io
 import json
 import os
 import re
-import resource
 import shlex
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -84,7 +84,8 @@ def test_import_takes_logs_and_event_files_together_and_goes_on_past_a_bad_one()
 
 def test_more_files_than_can_be_open_at_once_are_all_read():
     files = [write(Path(f"{number}.log"), [error(what="delaying request")]) for number in range(300)]
-    done = run("import", *files, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256)))
+    limited = ["sh", "-c", 'ulimit -n 256; exec "$@"', "sh", *THROTTLEWATCH, "import", *files]
+    done = subprocess.run(limited, capture_output=True, text=True, check=True)
     assert done.stdout.count("0 new refusals") == 300
 
 

@@ -3,11 +3,17 @@
 import os
 import shutil
 import signal
+import socket
+import subprocess
+import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
+
+from tests.support import forking
+from tests.support.services import ROOT
 
 _RUN_DIRECTORY = pytest.StashKey[Path]()
 
@@ -18,6 +24,19 @@ def pytest_configure(config):
     else:
         directory = config.stash[_RUN_DIRECTORY] = Path(tempfile.mkdtemp(prefix="pytest-shared-"))
         config.add_cleanup(lambda: _clean_up(directory))
+        if not config.getoption("quick"):
+            config.add_cleanup(_start_fork_server(directory / "fork"))
+
+
+def _start_fork_server(address):
+    """Returns the function that stops it."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(address))
+        listener.listen()
+        command = [sys.executable, "-m", forking.__name__, str(listener.fileno())]
+        server = subprocess.Popen(command, pass_fds=[listener.fileno()], cwd=ROOT)
+    os.environ[forking.SOCKET_VARIABLE] = str(address)
+    return lambda: (server.kill(), server.wait())
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -1,21 +1,34 @@
 """A running `throttlewatch serve`, its commands, and a webhook for it to call."""
 
 import json
+import os
 import subprocess
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from tempfile import TemporaryFile
 
 import httpx
 
+from tests.support import forking
 from tests.support.services import THROTTLEWATCH
 
 TOKENS = {f"THROTTLEWATCH_{role.upper()}_TOKEN": f"{role}-token-for-tests" for role in ("ingest", "viewer", "admin")}
 
 
-def run(*arguments, status=0, **options):
+def run(*arguments, status=0, input="", env=None, cwd=None, timeout=None):
     """Run a command as a user would, and check its exit status."""
-    done = subprocess.run([*THROTTLEWATCH, *map(str, arguments)], capture_output=True, text=True, **options)
+    with TemporaryFile("w+") as stdin, TemporaryFile("w+") as stdout, TemporaryFile("w+") as stderr:
+        stdin.write(input)
+        stdin.seek(0)
+        child = forking.start([*THROTTLEWATCH, *map(str, arguments)], [stdin, stdout, stderr], env or os.environ, cwd)
+        try:
+            child.wait(timeout)
+        finally:
+            child.kill()
+        stdout.seek(0)
+        stderr.seek(0)
+        done = subprocess.CompletedProcess(arguments, child.returncode, stdout.read(), stderr.read())
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
     return done

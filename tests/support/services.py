@@ -3,10 +3,10 @@
 import fcntl
 import functools
 import os
+import shlex
 import shutil
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import time
@@ -15,8 +15,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import forking
+
 ROOT = Path(__file__).parents[2]
 THROTTLEWATCH = [sys.executable, "-m", "throttlewatch"]
+THROTTLEWATCH_IN_A_SHELL = shlex.join([sys.executable, "-I", "-S", forking.__file__, "--", *THROTTLEWATCH])
 _ports = iter(range(20_000, 32_000))
 
 
@@ -73,10 +76,8 @@ class Process:
         self.popen = None
 
     def start(self):
-        with self.log.open("ab") as log:
-            self.popen = subprocess.Popen(
-                self.command, stdout=log, stderr=log, env=self.env, cwd=self.cwd, start_new_session=True
-            )
+        with Path(os.devnull).open("rb") as nothing, self.log.open("ab") as log:
+            self.popen = forking.start(self.command, [nothing, log, log], self.env, self.cwd)
         if self.port:
             wait_for(self._ready, f"{self.command[0]} to listen", timeout=120)
         return self

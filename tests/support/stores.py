@@ -6,7 +6,6 @@ When THROTTLEWATCH_TEST_CLICKHOUSE holds a server's URL, `store` and `clickhouse
 import json
 import os
 import secrets
-import shutil
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,9 +16,11 @@ from filelock import FileLock
 
 from tests.support.clickhouse import StandIn
 from tests.support.kafka import Broker
+from tests.support.kept_engine import KeptEngine
 from tests.support.parallel import kill_after_run
 
 SERVER = os.environ.get("THROTTLEWATCH_TEST_CLICKHOUSE")
+_kept = KeptEngine()
 
 
 @pytest.fixture(scope="session")
@@ -38,12 +39,32 @@ def migrated_engine(run_directory):
 
 @pytest.fixture
 def store(tmp_path, request, migrated_engine):
+    """Empty, with `tmp_path / "data"` as its data directory. This process has its engine."""
     from throttlewatch.analytics.engine.store import EventStore
 
-    with EventStore(tmp_path / "data", request.getfixturevalue("clickhouse_url") if SERVER else None) as store:
-        if not SERVER:
-            shutil.copytree(migrated_engine, store.data / "clickhouse", symlinks=True)
-        yield store
+    if SERVER:
+        with EventStore(tmp_path / "data", request.getfixturevalue("clickhouse_url")) as store:
+            yield store
+    else:
+        with _kept.store(tmp_path / "data", migrated_engine) as store:
+            yield store
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup(fixturedef):
+    if fixturedef.scope != "function":  # It may open a store of its own.
+        _kept.close()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    definitions = item._fixtureinfo.name2fixturedefs.get("store")
+    if not definitions or definitions[-1].func.__module__ != __name__:
+        _kept.close()
+
+
+def pytest_unconfigure():
+    _kept.close()
 
 
 @pytest.fixture(scope="session")
