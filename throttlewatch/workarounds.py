@@ -3,14 +3,9 @@
 This module imports no dependency at its top, so that any install can load it.
 """
 
-import functools
 import signal
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import Any
-
-_responses: ContextVar[list[Any]] = ContextVar("responses")
 
 
 def hide_numpy() -> None:
@@ -123,34 +118,6 @@ def wrap_starlette_send(request: Any, wrap: Callable[[Any], Any]) -> bool:
     cell = send.__closure__[names.index("send")]
     cell.cell_contents = wrap(cell.cell_contents)
     return True
-
-
-@contextmanager
-def http_responses() -> Iterator[list[Any]]:
-    """The responses that `requests` gets during the block. Apprise says only that a service failed, and not how.
-
-    See `test_an_apprise_service_is_retried_when_it_says_and_given_up_when_it_objects`.
-    """
-    _listen_to_requests()
-    listening = _responses.set([])
-    try:
-        yield _responses.get()
-    finally:
-        _responses.reset(listening)
-
-
-@functools.cache
-def _listen_to_requests() -> None:
-    from requests import Session
-
-    send = Session.send
-
-    def send_and_keep(*arguments: Any, **options: Any) -> Any:
-        response = send(*arguments, **options)
-        _responses.get([]).append(response)
-        return response
-
-    Session.send = send_and_keep  # type: ignore[method-assign]
 
 
 def guard_kafka_fetches(consumer: Any, guard: Callable[[Any, int], Any]) -> None:

@@ -13,13 +13,14 @@ from tests.support.manual import ALERTS_PAGE, RECEIVERS_PAGE, RULES_PAGE, blocks
 from tests.support.pipeline import run
 from tests.support.services import ROOT
 from throttlewatch.alerts import settings
-from throttlewatch.alerts.notify.receivers import check_receiver
 from throttlewatch.alerts.rules import kinds
 from throttlewatch.alerts.rules.loading import load_rules
 from throttlewatch.alerts.testing import timeline_file
 from throttlewatch.analytics.user_sql.guard import run_query
 from throttlewatch.cli.alerts import alerts
 from throttlewatch.cli.main import main
+from throttlewatch.notify import settings as notify_settings
+from throttlewatch.notify.receivers import check_receiver
 from throttlewatch.server.settings import load_settings
 
 EXAMPLES = ROOT / "examples" / "alerts"
@@ -190,6 +191,8 @@ def test_the_manual_names_every_key_rule_and_command():
     names = keys(kinds) - {"name"} | keys(timeline_file) | {*kinds.EVENT_FIELDS}
     names |= {rule.name for rule in load_rules()}
     assert {name for name in names if f"`{name}`" not in ALERTS_PAGE + RULES_PAGE} == set()
-    assert {name for name in keys(settings) if f"`{name}`" not in RECEIVERS_PAGE + RULES_PAGE} == set()
+    assert {
+        name for name in keys(settings) | keys(notify_settings) if f"`{name}`" not in RECEIVERS_PAGE + RULES_PAGE
+    } == set()
     pages = ALERTS_PAGE + RULES_PAGE + RECEIVERS_PAGE
     assert {name for name in alerts.commands if f"throttlewatch alerts {name}" not in pages} == set()

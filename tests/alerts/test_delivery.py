@@ -175,7 +175,7 @@ def test_a_silence_holds_back_notifications_until_it_ends(watch, hook):
 
 
 def test_a_trickle_of_alerts_is_gathered_after_a_burst(watch, hook, monkeypatch):
-    monkeypatch.setattr("throttlewatch.alerts.notify.planning.BURST", 2)
+    monkeypatch.setattr("throttlewatch.alerts.paging.planning.BURST", 2)
     for number, seconds in enumerate((5, 10, 15, 20, 70)):
         watch.refuse(101, minutes=seconds / 60, every=0, client=f"client-{number}")
         watch.run(0, seconds + 1)
@@ -249,7 +249,7 @@ from throttlewatch.analytics.engine.store import EventStore
 
 data, url, hook, now, step = sys.argv[1:]
 place, name = step.rsplit(".", 1)
-owner = pkgutil.resolve_name(f"throttlewatch.alerts.{place}")
+owner = pkgutil.resolve_name(f"throttlewatch.{place}")
 original = getattr(owner, name)
 
 def then_die(*arguments, **options):
@@ -267,10 +267,10 @@ service.deliver("soc")
 @pytest.mark.parametrize(
     ("step", "calls"),
     [
-        ("evaluation.evaluator.Evaluation.read_arrivals", 1),
-        ("evaluation.evaluator.Evaluation.evaluate_rules", 1),
-        ("notify.outbox.enqueue", 1),
-        ("evaluation.evaluator.write_alerts", 1),
+        ("alerts.evaluation.evaluator.Evaluation.read_arrivals", 1),
+        ("alerts.evaluation.evaluator.Evaluation.evaluate_rules", 1),
+        ("alerts.evaluation.evaluator.enqueue_alerts", 1),
+        ("alerts.evaluation.evaluator.write_alerts", 1),
         ("notify.sender.decode_notification", 1),
         ("notify.receivers.send", 2),
         ("notify.sender.notifications.finish", 2),

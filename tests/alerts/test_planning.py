@@ -5,7 +5,7 @@ from itertools import pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from throttlewatch.alerts.notify import planning
+from throttlewatch.alerts.paging import planning
 from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.state.records import Episode, StoredAlert, StoredNotification
 

@@ -20,11 +20,12 @@ from tests.support.alerting import at, responder
 from tests.support.manual import RECEIVERS_PAGE
 from tests.support.services import Process, free_port, require, wait_for
 from throttlewatch import ThrottlewatchError
-from throttlewatch.alerts.notify import messages
-from throttlewatch.alerts.notify.messages import Notification, escape_markup
-from throttlewatch.alerts.notify.receivers import DeliveryError, check_receiver, send
+from throttlewatch.alerts.paging import messages
+from throttlewatch.alerts.paging.messages import AlertNotification
 from throttlewatch.alerts.records import Alert
-from throttlewatch.alerts.settings import Receiver
+from throttlewatch.notify.markup import escape_markup
+from throttlewatch.notify.receivers import DeliveryError, check_receiver, send
+from throttlewatch.notify.settings import Receiver
 
 DASHBOARD = "https://throttlewatch.example"
 UNRULY = "<!channel> @everyone <at>x</at> *a* [b](https://x.example)\r\nBcc: x@x.example|a=b\\"
@@ -54,7 +55,7 @@ def notification(kind="firing", incident="", **fields):
     if kind == "resolved":
         fields = {"state": "resolved", "resolved_at": at(65), **fields}
     alert = replace(ALERT, **fields)
-    return Notification("key-1", "soc", alert.rule, "One client keeps being refused.", kind, [alert], 1, incident)
+    return AlertNotification("key-1", "soc", alert.rule, "One client keeps being refused.", kind, [alert], 1, incident)
 
 
 def deliver(message, **receiver):
@@ -62,11 +63,10 @@ def deliver(message, **receiver):
 
 
 def test_a_notification_reads_as_the_manual_shows():
-    assert (
-        f"```text\n{messages.title(notification())}\n{messages.text(notification(), DASHBOARD)}\n```" in RECEIVERS_PAGE
-    )
-    assert "Since 2026-06-01 12:00:00 UTC (reported late)." in messages.text(notification(late=True), DASHBOARD)
-    over = messages.text(notification("resolved"), DASHBOARD)
+    title, text, _ = notification().message(DASHBOARD)
+    assert f"```text\n{title}\n{text}\n```" in RECEIVERS_PAGE
+    assert "Since 2026-06-01 12:00:00 UTC (reported late)." in notification(late=True).message(DASHBOARD).text
+    over = notification("resolved").message(DASHBOARD).text
     assert over.startswith("This is over")
     assert "From 2026-06-01 12:00:00 UTC until 2026-06-01 13:05:00 UTC." in over
     assert "acknowledge" not in over
@@ -223,7 +223,7 @@ def test_alertmanager_keeps_an_alert_and_forwards_it_in_the_format_of_our_webhoo
         [first] = held()
         assert first["labels"] == {"alertname": "client-throttles", "client": UNRULY, "severity": "warning"}
         theirs = wait_for(hook.messages)[0]
-        ours = messages.webhook(notification(), DASHBOARD)
+        ours = notification().webhook(DASHBOARD)
         assert (ours.keys(), ours["alerts"][0].keys()) == (theirs.keys(), theirs["alerts"][0].keys())
         assert (ours["version"], ours["groupKey"]) == (theirs["version"], theirs["groupKey"])
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from throttlewatch.alerts.rules.kinds import rule_from_json
 from throttlewatch.alerts.rules.loading import load_rules
-from throttlewatch.alerts.settings import format_duration, parse_duration
+from throttlewatch.config.durations import format_duration, parse_duration
 from throttlewatch.config.yaml_file import ConfigError
 from throttlewatch.limiter.policies.values import parse_seconds
 from throttlewatch.server.settings import load_settings

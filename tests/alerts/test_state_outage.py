@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from tests.support.alerting import Hook, Watch, at
 from tests.support.postgres import Postgres
 from throttlewatch.alerts.evaluation import evaluator
-from throttlewatch.alerts.notify.direct import DirectRule
+from throttlewatch.alerts.paging.direct import DirectRule
 from throttlewatch.state.tables import notifications
 
 CLIENT, OUTAGE = "client-throttles", "state-unavailable"

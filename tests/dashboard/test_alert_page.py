@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 
 from tests.support.events import NOON, rejection
-from throttlewatch.alerts.notify.messages import moment_link
+from throttlewatch.alerts.paging.messages import moment_link
 
 
 @pytest.fixture

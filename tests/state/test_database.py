@@ -17,7 +17,7 @@ from throttlewatch import ThrottlewatchError
 from throttlewatch.state import StateUnavailable, migrations, transfer
 from throttlewatch.state.database import PostgresState, SqliteState
 from throttlewatch.state.people_records import Actor, AuditEntry
-from throttlewatch.state.records import Attempt, Episode, Silence, StoredNotification
+from throttlewatch.state.records import DeliveryAttempt, Episode, Silence, StoredNotification
 from throttlewatch.state.schema import all_tables, metadata
 from throttlewatch.state.settings import StateSettings
 from throttlewatch.state.tables import alerts, audit, checkpoints, notifications, silences
@@ -38,7 +38,7 @@ def fill(state):
         alerts.add(db, map(episode, range(3)), "{}")
         alerts.acknowledge(db, episode(1).id, NOON, "ann")
         added = notifications.add(db, StoredNotification(0, "soc", "rule", "firing", 2**41), b"body", [episode(1).id])
-        notifications.add_attempts(db, added, [Attempt(NOON, "answered 503")])
+        notifications.add_attempts(db, added, [DeliveryAttempt(NOON, "answered 503")])
         silences.add(db, Silence("a", {"client": "c"}, "why\0", "ann", NOON, NOON))
         audit.add(db, AuditEntry(NOON, Actor("ann", "admin", "sso"), "silence", "silenced", "a", detail="detail"))
         checkpoints.save(db, "count", Count(7))

@@ -15,7 +15,7 @@ from throttlewatch.alerts.evaluation.backtest import backtest
 from throttlewatch.alerts.evaluation.blocking import would_block
 from throttlewatch.alerts.evaluation.breaches import Scanner
 from throttlewatch.alerts.evaluation.progress import load_progress
-from throttlewatch.alerts.notify import ledger
+from throttlewatch.alerts.paging import ledger
 from throttlewatch.alerts.records import Action, Alert, Chart, Pending, as_action, as_alert
 from throttlewatch.alerts.relevance import Relevance
 from throttlewatch.alerts.rules.kinds import GroupedRule, HealthRule, Rule, rule_from_json

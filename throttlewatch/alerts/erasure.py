@@ -9,13 +9,15 @@ from datetime import UTC, datetime
 import msgspec
 
 from throttlewatch.alerts.evaluation.progress import load_progress, save_progress
-from throttlewatch.alerts.notify import outbox
-from throttlewatch.alerts.notify.messages import Notification
+from throttlewatch.alerts.paging.messages import AlertNotification
 from throttlewatch.alerts.records import Alert, as_alert
 from throttlewatch.analytics.admin.audit_copy import copy_audit, replace_copies
 from throttlewatch.analytics.admin.forget import forget, forget_in_copies
 from throttlewatch.analytics.admin.person import Address, Person, is_named_by
 from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.notify import outbox
+from throttlewatch.notify.audit import AuditNotification
+from throttlewatch.notify.notification import decode_notification
 from throttlewatch.state.database import StateDatabase, Transaction
 from throttlewatch.state.people_records import ERASED, AuditEntry
 from throttlewatch.state.records import Block, Episode, LedgerEntry
@@ -99,7 +101,7 @@ def _tell_receivers(db: Transaction, erased: list[Episode]) -> None:
         for receiver, incident in _open_at(ledgers[episode.id], episode.id in unsettled).items():
             ends[receiver, episode.rule, incident].append(as_alert(nameless))
     for (receiver, rule, incident), ended in ends.items():
-        notification = Notification(str(uuid.uuid4()), receiver, rule, "", "resolved", ended, len(ended), incident)
+        notification = AlertNotification(str(uuid.uuid4()), receiver, rule, "", "resolved", ended, len(ended), incident)
         outbox.add(db, notification, now_ms)
 
 
@@ -176,23 +178,23 @@ def _erased_entry(person: Person, entry: AuditEntry, subjects: Collection[str]) 
 
 def _erase_notifications(db: Transaction, person: Person, subjects: Collection[str]) -> None:
     for queued in notifications.pending(db):
-        notification = outbox.decode_notification(notifications.body(db, queued.id))
-        kept = [alert for alert in notification.alerts if not _is_in(person, alert.labels)]
-        notification.total -= len(notification.alerts) - len(kept)
-        notification.alerts = [
-            replace(
-                alert,
-                top=_without(person, alert.top),
-                blocks=_others(person, alert.blocks),
-                acknowledged_by=_as_author(person, alert.acknowledged_by),
-            )
-            for alert in kept
-        ]
-        notification.audit = [_erased_entry(person, entry, subjects) for entry in notification.audit]
-        if notification.alerts or notification.audit:
-            notifications.rewrite(db, queued.id, msgspec.json.encode(notification))
-        else:
-            notifications.delete(db, queued.id)
+        match notification := decode_notification(notifications.body(db, queued.id)):
+            case AuditNotification():
+                notification.entries = [_erased_entry(person, entry, subjects) for entry in notification.entries]
+            case AlertNotification():
+                kept = [_cleaned(person, alert) for alert in notification.alerts if not _is_in(person, alert.labels)]
+                if not kept:
+                    notifications.delete(db, queued.id)
+                notification.alerts, notification.total = (
+                    kept,
+                    notification.total - len(notification.alerts) + len(kept),
+                )
+        notifications.rewrite(db, queued.id, msgspec.json.encode(notification))
+
+
+def _cleaned(person: Person, alert: Alert) -> Alert:
+    top, blocks = _without(person, alert.top), _others(person, alert.blocks)
+    return replace(alert, top=top, blocks=blocks, acknowledged_by=_as_author(person, alert.acknowledged_by))
 
 
 def _erase_logins(db: Transaction, person: Person) -> None:

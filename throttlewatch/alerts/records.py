@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from throttlewatch.state.people_records import AuditEntry
 from throttlewatch.state.records import (
-    Attempt,
     Block,
+    DeliveryAttempt,
     Episode,
     NotificationKind,
     NotSent,
@@ -46,7 +46,7 @@ class Delivery:
     queued_at: datetime
     next_attempt_at: datetime | None
     idempotency_key: str
-    attempt_log: list[Attempt] = field(compare=False)  # Only when one alert is asked for.
+    attempt_log: list[DeliveryAttempt] = field(compare=False)  # Only when one alert is asked for.
 
     @property
     def explanation(self) -> str:

@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from throttlewatch.alerts.api import HISTORY_ORIGINS, AlertApi
-from throttlewatch.alerts.notify.messages import alert_link
+from throttlewatch.alerts.paging.messages import alert_link
 from throttlewatch.alerts.records import Alert
 from throttlewatch.alerts.rules.kinds import HealthRule
 from throttlewatch.analytics.engine.store import EventStore, StoreError

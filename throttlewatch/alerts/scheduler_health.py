@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from throttlewatch.alerts.evaluation.health import summary_of
-from throttlewatch.alerts.notify.direct import DirectNotifier, DirectRule
+from throttlewatch.alerts.paging.direct import DirectNotifier, DirectRule
 from throttlewatch.alerts.state_health import STATE_UNAVAILABLE, StateHealth
 from throttlewatch.health import diagnosis
 from throttlewatch.health.faults import Fault

@@ -12,9 +12,7 @@ from apscheduler.schedulers.background import BackgroundScheduler
 from throttlewatch.alerts.evaluation.breaches import check_queries
 from throttlewatch.alerts.evaluation.evaluator import Evaluator
 from throttlewatch.alerts.evaluation.pacing import Pacer
-from throttlewatch.alerts.notify import receivers
-from throttlewatch.alerts.notify.direct import DirectNotifier
-from throttlewatch.alerts.notify.sender import Sender
+from throttlewatch.alerts.paging.direct import DirectNotifier
 from throttlewatch.alerts.rules.matchers import route_warnings
 from throttlewatch.alerts.scheduler_health import SchedulerHealth
 from throttlewatch.alerts.settings import AlertSettings
@@ -22,6 +20,8 @@ from throttlewatch.alerts.state_health import StateHealth
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.health.faults import Fault
 from throttlewatch.health.monitor import Monitor
+from throttlewatch.notify import receivers
+from throttlewatch.notify.sender import Sender
 from throttlewatch.state.leadership import Term, election
 from throttlewatch.times import SECOND_MS
 

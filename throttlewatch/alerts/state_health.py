@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from throttlewatch.alerts.notify.direct import DirectRule
+from throttlewatch.alerts.paging.direct import DirectRule
 from throttlewatch.state import StateUnavailable
 from throttlewatch.state.database import StateDatabase
 from throttlewatch.state.leadership import LEASE_MS, LeadershipLost

@@ -146,15 +146,17 @@ def test(settings: "Settings", file: Path) -> None:
 @with_settings
 def send_test(settings: "Settings", receiver: str) -> None:
     """Send a made-up alert to RECEIVER."""
-    from throttlewatch.alerts.notify import receivers
-    from throttlewatch.alerts.notify.messages import Notification
+    from throttlewatch.alerts.paging.messages import AlertNotification
+    from throttlewatch.notify import receivers
 
     if receiver not in settings.receivers:
         known = ", ".join(settings.receivers) or "none"
         raise click.ClickException(f"no receiver is named {printable(receiver)}; the settings have: {known}")
     key, now = uuid.uuid4(), datetime.now(UTC).replace(microsecond=0)
     alert = Alert(key.hex[:16], "throttlewatch-test", {}, "info", "firing", now, None, "This is a test", 1, 0)
-    notification = Notification(str(key), receiver, alert.rule, "Nothing is wrong.", "firing", [alert], 1, key.hex[:12])
+    notification = AlertNotification(
+        str(key), receiver, alert.rule, "Nothing is wrong.", "firing", [alert], 1, key.hex[:12]
+    )
     over = msgspec.structs.replace(
         notification, kind="resolved", alerts=[replace(alert, state="resolved", resolved_at=now)]
     )

@@ -78,7 +78,7 @@ def _settings(path: Path) -> list[str]:
         click.echo(printable(f"Warning: {path}: {warning}"), err=True)
     for name, receiver in settings.receivers.items():
         if receiver.apprise:
-            from throttlewatch.alerts.notify.receivers import check_receiver
+            from throttlewatch.notify.receivers import check_receiver
 
             check_receiver(name, receiver)
     return ["a valid settings file", *(f"receiver {name}" for name in settings.receivers)]

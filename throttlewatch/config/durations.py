@@ -6,7 +6,7 @@ from datetime import timedelta
 from decimal import Decimal
 from time import gmtime
 
-from throttlewatch.times import DAY_MS, SECOND_MS
+from throttlewatch.times import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS
 
 MONTH_SECONDS = 2_629_746.0
 """The mean length of a month. As the period of a limit, it stands for the calendar month."""
@@ -65,3 +65,12 @@ def parse_lifetime(value: object) -> timedelta:
     if (length_ms := parse_duration(value)) < SECOND_MS:
         raise ValueError("it must be above 0, and at least a second")
     return timedelta(milliseconds=length_ms)
+
+
+def format_duration(length: int) -> str:
+    """A number of milliseconds, as `parse_duration` reads it."""
+    parts = []
+    for unit, size in (("d", DAY_MS), ("h", HOUR_MS), ("m", MINUTE_MS)):
+        count, length = divmod(length, size)
+        parts += [f"{count}{unit}"] if count else []
+    return "".join(parts) + (f"{length / SECOND_MS:g}s" if length or not parts else "")

@@ -13,7 +13,8 @@ from pydantic import AfterValidator, ValidationError
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.alerts.settings import AlertSettings, SecretUrl, as_list
+from throttlewatch.alerts.settings import AlertSettings
+from throttlewatch.config.fields import SecretUrl, as_list
 from throttlewatch.config.yaml_file import ConfigError, YamlFile, read_yaml
 from throttlewatch.health.settings import HealthSettings
 from throttlewatch.ingest.settings import IngestSettings

@@ -82,7 +82,7 @@ class StoredNotification(NamedTuple):
 
     id: int
     receiver: str
-    rule: str
+    queue: str  # A receiver gets those of one queue in order. Each rule has its own.
     kind: NotificationKind
     created_at_ms: int
     idempotency_key: str = ""
@@ -104,7 +104,7 @@ class LedgerEntry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Attempt:
+class DeliveryAttempt:
     at: datetime
     error: str  # Empty if the receiver took the notification.
 

@@ -15,10 +15,10 @@ import msgspec
 
 from throttlewatch.alerts.evaluation.breaches import Scanner
 from throttlewatch.alerts.rules.kinds import BlockAction, BlockingRule, CountRule
-from throttlewatch.alerts.settings import format_duration
 from throttlewatch.analytics.queries import abuse
 from throttlewatch.analytics.queries.alerting.selection import ip_prefix
 from throttlewatch.analytics.queries.alerting.window_count import WindowCount
+from throttlewatch.config.durations import format_duration
 from throttlewatch.overrides.api import MOST_IN_FORCE, save
 from throttlewatch.overrides.guards import Guards
 from throttlewatch.overrides.orders import Network, Order, OverrideRefused, read_network, to_override

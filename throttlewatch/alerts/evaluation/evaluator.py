@@ -7,7 +7,7 @@ from throttlewatch.alerts.evaluation.one_pass import Evaluation, Inserts
 from throttlewatch.alerts.evaluation.progress import load_progress
 from throttlewatch.alerts.evaluation.sql_scans import SqlScans
 from throttlewatch.alerts.evaluation.surge import HourlyPeaks
-from throttlewatch.alerts.notify import outbox
+from throttlewatch.alerts.paging.queueing import enqueue_alerts
 from throttlewatch.alerts.records import as_alert
 from throttlewatch.alerts.retention import prune
 from throttlewatch.alerts.rules.kinds import Rule
@@ -17,6 +17,8 @@ from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.queries.alerting.alert_history import write_alerts
 from throttlewatch.health.faults import Fault
 from throttlewatch.health.monitor import Monitor
+from throttlewatch.notify import outbox
+from throttlewatch.notify.audit import enqueue_audit
 from throttlewatch.state.leadership import LeadershipLost, Term
 from throttlewatch.state.tables import alerts
 from throttlewatch.times import HOUR_MS
@@ -84,7 +86,9 @@ class Evaluator:
         with term.writing() as db:
             evaluation.save(db)
             blocking.block(db, culprits, self._settings.never_block, now_ms)
-            outbox.enqueue(db, self._settings, self.rules.rules, now_ms)
+            enqueue_alerts(db, self._settings, self.rules.rules, now_ms)
+            enqueue_audit(db, self._settings, now_ms)
+            outbox.give_up_on_removed(db, self._settings.receivers, now_ms)
             if now_ms - self._pruned_at_ms > HOUR_MS:
                 prune(db, now_ms)
                 self._pruned_at_ms = now_ms

@@ -5,11 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from throttlewatch.alerts.evaluation.sources import Source
-from throttlewatch.alerts.notify.messages import escape_markup
-from throttlewatch.alerts.settings import format_duration
+from throttlewatch.config.durations import format_duration
 from throttlewatch.events import NO_STORE
 from throttlewatch.health import diagnosis
 from throttlewatch.health.faults import NEXT_STEP, Fault
+from throttlewatch.notify.markup import escape_markup
 from throttlewatch.state.records import Labels
 from throttlewatch.text import counted
 from throttlewatch.times import MINUTE_MS, SECOND_MS, iso, to_time

@@ -17,7 +17,8 @@ from pydantic import (
     model_validator,
 )
 
-from throttlewatch.alerts.settings import Duration, HttpUrl, Words, as_list, format_duration
+from throttlewatch.config.durations import format_duration
+from throttlewatch.config.fields import Duration, HttpUrl, Words, as_list
 from throttlewatch.state.records import spellings
 from throttlewatch.text import counted
 from throttlewatch.times import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS

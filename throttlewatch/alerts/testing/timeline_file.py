@@ -11,8 +11,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 
 from throttlewatch.alerts.rules.kinds import EventField, HealthRule, Rule
 from throttlewatch.alerts.rules.loading import load_rules
-from throttlewatch.alerts.settings import Duration, as_list, format_duration
-from throttlewatch.config.durations import parse_duration
+from throttlewatch.config.durations import format_duration, parse_duration
+from throttlewatch.config.fields import Duration, as_list
 from throttlewatch.config.yaml_file import ConfigError, read_yaml
 from throttlewatch.events import ALL_POLICIES, Attempt, Event, Rejection, Snapshot
 from throttlewatch.times import DAY_MS, MINUTE_MS, SECOND_MS, to_milliseconds, to_time

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator
 
-from throttlewatch.alerts.settings import Duration, HttpUrl, Words
+from throttlewatch.config.fields import Duration, HttpUrl, Words
 from throttlewatch.times import MINUTE_MS
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import sqlalchemy as sa
 
-from throttlewatch.state.records import Attempt, LedgerEntry, Outcome, StoredNotification
+from throttlewatch.state.records import DeliveryAttempt, LedgerEntry, Outcome, StoredNotification
 from throttlewatch.state.schema import SERIAL, Moment, Text, in_batches, metadata
 from throttlewatch.state.tables import alerts
 
@@ -14,7 +14,7 @@ table = sa.Table(
     metadata,
     sa.Column("id", SERIAL, primary_key=True),
     sa.Column("receiver", Text, nullable=False),
-    sa.Column("rule", Text, nullable=False),
+    sa.Column("rule", Text, key="queue", nullable=False),
     sa.Column("kind", Text, nullable=False),
     sa.Column("idempotency_key", Text, nullable=False),
     sa.Column("incident", Text, nullable=False),
@@ -111,19 +111,19 @@ def ledger(db: sa.Connection, alert_ids: Iterable[str]) -> defaultdict[str, list
     return found
 
 
-def attempts(db: sa.Connection, notification_ids: Iterable[int]) -> defaultdict[int, list[Attempt]]:
+def attempts(db: sa.Connection, notification_ids: Iterable[int]) -> defaultdict[int, list[DeliveryAttempt]]:
     """By notification, oldest first."""
-    found: defaultdict[int, list[Attempt]] = defaultdict(list)
+    found: defaultdict[int, list[DeliveryAttempt]] = defaultdict(list)
     for batch in in_batches(notification_ids):
         rows = db.execute(_attempts.select().where(_attempts.c.notice.in_(batch)).order_by(_attempts.c.id))
         for _, notification_id, at, error in rows:
-            found[notification_id].append(Attempt(at, error))
+            found[notification_id].append(DeliveryAttempt(at, error))
     return found
 
 
 def next_due(db: sa.Connection, receiver: str, now_ms: int) -> StoredNotification | None:
-    """Of the oldest pending notification of each rule, the one that is due and has been tried least."""
-    heads = sa.select(sa.func.min(_c.id)).where(_is_pending, _c.receiver == receiver).group_by(_c.rule)
+    """Of the oldest pending notification of each queue, the one that is due and has been tried least."""
+    heads = sa.select(sa.func.min(_c.id)).where(_is_pending, _c.receiver == receiver).group_by(_c.queue)
     due = _select(db, _c.next_attempt_at_ms <= now_ms, _c.id.in_(heads.correlate(None)))
     return min(due, key=lambda notification: notification.attempts, default=None)
 
@@ -143,7 +143,7 @@ def left_in_incident(db: sa.Connection, notification: StoredNotification) -> int
     """How many alerts of a notification's incident have not been resolved by it or by an earlier one."""
     carried = sa.select(_about.c.alert).select_from(_linked).where(_counts, _c.id <= notification.id)
     carried = carried.where(
-        _c.receiver == notification.receiver, _c.rule == notification.rule, _c.incident == notification.incident
+        _c.receiver == notification.receiver, _c.queue == notification.queue, _c.incident == notification.incident
     )
     unresolved = carried.where(_c.kind != "resolved").except_(carried.where(_c.kind == "resolved"))
     return db.execute(sa.select(sa.func.count()).select_from(unresolved.subquery())).scalar_one()
@@ -158,7 +158,7 @@ def add(db: sa.Connection, notification: StoredNotification, body: bytes | None,
     return notification_id
 
 
-def add_attempts(db: sa.Connection, notification_id: int, made: Sequence[Attempt]) -> None:
+def add_attempts(db: sa.Connection, notification_id: int, made: Sequence[DeliveryAttempt]) -> None:
     """A notification that was erased meanwhile stays erased."""
     if made and _select(db, _c.id == notification_id):
         db.execute(

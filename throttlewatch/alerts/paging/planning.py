@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from throttlewatch.alerts.settings import AlertSettings, Receiver
+from throttlewatch.alerts.settings import AlertSettings
+from throttlewatch.notify.settings import Receiver
 from throttlewatch.state.records import Labels, NotificationKind, NotSent, Silence, StoredAlert, StoredNotification
 from throttlewatch.times import MINUTE_MS, SECOND_MS
 
@@ -154,7 +155,7 @@ class _ReceiverPlanner:
         alike = [
             one
             for one in self.recent
-            if one.receiver == self.name and _Group(one.rule, one.kind, group.incident, one.late) == group
+            if one.receiver == self.name and _Group(one.queue, one.kind, group.incident, one.late) == group
         ]
         in_burst = group.kind != "reminder" and sum(notification.alert_count for notification in alike) >= BURST
         return in_burst and self.now_ms - max(notification.created_at_ms for notification in alike) < GROUP_INTERVAL_MS

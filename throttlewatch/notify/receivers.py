@@ -6,12 +6,11 @@ exception alone, and the libraries' own logging is muted while they work for us.
 
 import hmac
 import logging
-import socket
 import ssl
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from datetime import timedelta
 from http import HTTPStatus
 from urllib.parse import urlsplit
 
@@ -23,13 +22,11 @@ from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.alerts.notify import audit_messages, messages
-from throttlewatch.alerts.notify.messages import Notification
-from throttlewatch.alerts.settings import Receiver
+from throttlewatch.notify import syslog
+from throttlewatch.notify.notification import Notification
+from throttlewatch.notify.settings import Receiver
 from throttlewatch.times import SECOND_MS, to_time
-from throttlewatch.workarounds import http_responses
 
-ALERTMANAGER_EXPIRY = timedelta(minutes=10)
 _MESSAGE_REFUSED = {HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY}
 _NOTIFY_TYPES = {
     "info": apprise.NotifyType.INFO,
@@ -65,12 +62,7 @@ def send(receiver: Receiver, notification: Notification, public_url: str, now_ms
     """Returns once the receiver has taken the notification, and raises `DeliveryError` otherwise."""
     with _discreetly():
         if receiver.webhook:
-            payload = (
-                audit_messages.webhook(notification.audit)
-                if notification.audit
-                else messages.webhook(notification, public_url)
-            )
-            body = msgspec.json.encode(payload)
+            body = msgspec.json.encode(notification.webhook(public_url))
             headers = {"Idempotency-Key": notification.key}
             if receiver.secret:
                 signed = b"%d.%b" % (now_ms // SECOND_MS, body)
@@ -80,18 +72,12 @@ def send(receiver: Receiver, notification: Notification, public_url: str, now_ms
         elif receiver.alertmanager:
             base = urlsplit(receiver.alertmanager.get_secret_value())
             url = base._replace(path=base.path.rstrip("/").removesuffix("/api/v2/alerts") + "/api/v2/alerts").geturl()
-            alerts = messages.alertmanager(notification, public_url, to_time(now_ms) + ALERTMANAGER_EXPIRY)
+            alerts = notification.alertmanager(public_url, to_time(now_ms))
             _post(receiver, url, msgspec.json.encode(alerts), {})
         elif receiver.syslog:
-            sender = socket.gethostname(), to_time(now_ms)
-            lines = (
-                audit_messages.cef(notification.audit, *sender)
-                if notification.audit
-                else messages.cef(notification, public_url, *sender)
-            )
-            _syslog(receiver.syslog, [line.encode() for line in lines], receiver.timeout / SECOND_MS)
+            syslog.send(receiver.syslog, notification.cef(public_url), to_time(now_ms), receiver.timeout / SECOND_MS)
         else:
-            _notify(receiver, notification, public_url)
+            _notify(receiver, notification, public_url, now_ms)
 
 
 def ping(url: str) -> None:
@@ -147,29 +133,10 @@ def _check(response: requests.Response) -> None:
     )
 
 
-def _syslog(url: str, lines: list[bytes], seconds: float) -> None:
-    parts = urlsplit(url)
-    address = (parts.hostname, parts.port or (6514 if parts.scheme == "tls" else 514))
-    if parts.scheme == "udp":
-        family, kind, _, _, destination = socket.getaddrinfo(*address, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, kind) as datagrams:
-            datagrams.connect(destination)
-            for line in lines:
-                datagrams.send(line)
-        return
-    with socket.create_connection(address, seconds) as connection:
-        if parts.scheme == "tcp":
-            connection.sendall(b"".join(line + b"\n" for line in lines))
-            return
-        with ssl.create_default_context().wrap_socket(connection, server_hostname=parts.hostname) as secured:
-            secured.sendall(b"".join(b"%d %b" % (len(line), line) for line in lines))
-            with suppress(OSError):  # Closing with the server's session tickets unread would reset the connection.
-                secured.unwrap()
-
-
 def _apprise_service(receiver: Receiver) -> apprise.NotifyBase:
     assert receiver.apprise
-    asset = apprise.AppriseAsset(app_id="Throttlewatch", app_desc="Throttlewatch", async_mode=False)
+    # With a timeout of its own, Apprise would send on another thread.
+    asset = apprise.AppriseAsset(app_id="Throttlewatch", app_desc="Throttlewatch", async_mode=False, service_timeout=0)
     service = apprise.Apprise.instantiate(receiver.apprise.get_secret_value(), asset=asset)
     if service is None:
         raise DeliveryError("Apprise does not accept this URL")
@@ -179,21 +146,14 @@ def _apprise_service(receiver: Receiver) -> apprise.NotifyBase:
     return service
 
 
-def _notify(receiver: Receiver, notification: Notification, public_url: str) -> None:
+def _notify(receiver: Receiver, notification: Notification, public_url: str, now_ms: int) -> None:
     service = _apprise_service(receiver)
     if isinstance(service, NotifyPagerDuty):
-        parts = [notification.incident and service.dedup, "throttlewatch", notification.rule, notification.incident]
+        stored = notification.stored(now_ms)
+        parts = [stored.incident and service.dedup, "throttlewatch", stored.queue, stored.incident]
         service.action, service.dedup = "map", "/".join(filter(None, parts))
-    if notification.audit:
-        title, body, tone = (
-            audit_messages.title(notification.audit),
-            audit_messages.text(notification.audit, public_url),
-            "info",
-        )
-    else:
-        title, body = messages.title(notification), messages.text(notification, public_url)
-        tone = "resolved" if notification.kind == "resolved" else notification.severity
-    with http_responses() as responses:
+    title, body, tone = notification.message(public_url)
+    with _responses() as responses:
         taken = apprise.Apprise(service).notify(
             title=title, body=body, notify_type=_NOTIFY_TYPES[tone], body_format=apprise.NotifyFormat.TEXT
         )
@@ -202,3 +162,19 @@ def _notify(receiver: Receiver, notification: Notification, public_url: str) -> 
             if not response.ok:
                 _check(response)
         raise DeliveryError(f"the {service.service_name} service could not be reached, or refused the message")
+
+
+@contextmanager
+def _responses() -> Iterator[list[requests.Response]]:
+    """The responses that functions return on this thread. Apprise says only that a service failed, and not how."""
+    responses, profiler = [], sys.getprofile()
+
+    def observe(_frame: object, event: str, value: object) -> None:
+        if event == "return" and type(value) is requests.Response:
+            responses.append(value)
+
+    sys.setprofile(observe)
+    try:
+        yield responses
+    finally:
+        sys.setprofile(profiler)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from throttlewatch.alerts.records import Delivery, DeliveryStatus
 from throttlewatch.state.database import Transaction
-from throttlewatch.state.records import Attempt, LedgerEntry, StoredNotification
+from throttlewatch.state.records import DeliveryAttempt, LedgerEntry, StoredNotification
 from throttlewatch.state.tables import notifications
 from throttlewatch.times import DAY_MS, to_time
 
@@ -26,20 +26,20 @@ def deliveries(
         db, (one.notification.id for own in entries.values() for one in own if with_attempts)
     )
     obstacles = {
-        (notification.receiver, notification.rule): notification
+        (notification.receiver, notification.queue): notification
         for notification in notifications.pending(db)
         if notification.error
     }
     found = defaultdict(list)
     for alert_id, own in entries.items():
         for entry in sorted(own, key=lambda entry: entry.notification.receiver):
-            obstacle = obstacles.get((entry.notification.receiver, entry.notification.rule))
+            obstacle = obstacles.get((entry.notification.receiver, entry.notification.queue))
             found[alert_id].append(_delivery(entry, alert_id in silenced, obstacle, attempts[entry.notification.id]))
     return found
 
 
 def _delivery(
-    entry: LedgerEntry, silenced: bool, obstacle: StoredNotification | None, attempts: list[Attempt]
+    entry: LedgerEntry, silenced: bool, obstacle: StoredNotification | None, attempts: list[DeliveryAttempt]
 ) -> Delivery:
     notification, error = entry.notification, entry.notification.error
     status: DeliveryStatus

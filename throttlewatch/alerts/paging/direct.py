@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from throttlewatch.alerts.notify import outbox
-from throttlewatch.alerts.notify.planning import BURST_PERIOD_MS
-from throttlewatch.alerts.notify.sender import Sender
+from throttlewatch.alerts.paging.planning import BURST_PERIOD_MS
+from throttlewatch.alerts.paging.queueing import enqueue_alerts
 from throttlewatch.alerts.settings import AlertSettings
+from throttlewatch.notify.sender import Sender
 from throttlewatch.state.database import MemoryState, StateDatabase
 from throttlewatch.state.leadership import Term
 from throttlewatch.state.records import Episode
@@ -54,7 +54,7 @@ class DirectNotifier:
                 elif summary is not None:
                     self._firing[rule] = _start(rule, summary, now_ms)
                     alerts.add(db, [self._firing[rule]], None)
-                outbox.enqueue(db, self._settings, list(self._rules), now_ms)
+                enqueue_alerts(db, self._settings, list(self._rules), now_ms)
 
     def deliver(self, receiver: str) -> None:
         """Send a receiver its due notifications, up to the first failure. Each receiver is for one thread at a time."""

@@ -1,1 +1,0 @@
-"""From alerts to notifications, and their delivery."""

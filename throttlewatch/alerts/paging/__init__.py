@@ -1,0 +1,1 @@
+"""Which receiver hears of which alert and when, in what words, and what became of it."""

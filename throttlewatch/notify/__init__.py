@@ -1,0 +1,1 @@
+"""Sends notifications of any kind to receivers, at least once, through an outbox in the state database."""
