@@ -21,7 +21,7 @@ from tests.support.workers import GUNICORN, Server
 from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.events.overrides import Directive
 from throttlewatch.limiter import Limiter, Request
-from throttlewatch.overrides.orders import Order, to_override
+from throttlewatch.overrides.requests import OverrideRequest, to_override
 from throttlewatch.state.tables import overrides
 
 BLOCKS = 100_000
@@ -102,7 +102,7 @@ def _delays_seconds(samples: int) -> tuple[float, float, float]:
 
 def _store_blocks(data: Path) -> None:
     now, state = datetime.now(UTC), AlertSettings().open_state_in(data)
-    block = to_override(Order("block", "a benchmark", ip=_address(0), duration="1h"), "admin", now)
+    block = to_override(OverrideRequest("block", "a benchmark", ip=_address(0), duration="1h"), "admin", now)
     with state.writing() as db:
         overrides.add(db, [replace(block, id=f"{n:016x}", ip=_address(n)) for n in range(BLOCKS)], now)
     state.close()

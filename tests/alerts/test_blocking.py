@@ -14,7 +14,7 @@ from throttlewatch.analytics.admin.person import Address
 from throttlewatch.analytics.queries.tuning import TuningQueries
 from throttlewatch.config.yaml_file import ConfigError, parse_yaml
 from throttlewatch.overrides.api import OverrideApi
-from throttlewatch.overrides.orders import Order
+from throttlewatch.overrides.requests import OverrideRequest
 
 BLOCKING = "rules: {client-throttles: {above: 5, window: 2m, action: {block: 10m%s}}}"
 THIEF, VICTIM = "203.0.113.7", "192.0.2.50"
@@ -92,8 +92,8 @@ def test_no_choice_of_client_id_gets_a_victim_blocked(watch, option, by_name):
 def test_guards_the_cap_and_people_come_before_a_rule(watch):
     watch.start(BLOCKING % ", at_most: 2", never_block=["192.0.2.1"])
     api = overrides(watch)
-    longer = Order("block", "by hand", ip="192.0.2.2", duration="1d")
-    raised = Order("limit", "a migration", ip="192.0.2.3", policy="login", limit=99, duration="1d")
+    longer = OverrideRequest("block", "by hand", ip="192.0.2.2", duration="1d")
+    raised = OverrideRequest("limit", "a migration", ip="192.0.2.3", policy="login", limit=99, duration="1d")
     theirs = api.create([longer, raised], responder())
     watch.write([attempt(ts=at(-9000), ip="192.0.2.4", target=f"user-{n}", refunded=True) for n in range(5)])
     for n in range(1, 8):
@@ -159,7 +159,7 @@ def test_forget_takes_an_address_out_of_an_alerts_blocks(watch):
 
 def test_forget_leaves_the_block_of_a_wider_network(watch):
     networks = ["2001:db8::/48", "2001:db8::/64", "2001:db8::"]
-    overrides(watch).create([Order("block", "bots", ip=ip, duration="1h") for ip in networks], responder())
+    overrides(watch).create([OverrideRequest("block", "bots", ip=ip, duration="1h") for ip in networks], responder())
     forget_everywhere(watch.store, watch.alert_api.state, Address(ip_network("2001:db8::")))
     assert blocked(watch) == networks[:1]
 

@@ -42,7 +42,7 @@ def site_settings(hook, syslog):
     }
 
 
-def test_each_deed_is_recorded_under_the_authenticated_name(site):
+def test_each_action_is_recorded_under_the_authenticated_name(site):
     site.write(attack())
     site.evaluate()
     [alert] = [alert for alert in site.alert_api.firing() if alert.rule == "client-throttles"]

@@ -34,7 +34,7 @@ def test_from_a_firing_alert_to_a_silence(site, url, browser):
 
         page.locator(".headline").get_by_role("link", name="See the offender").click()
         expect(page.get_by_role("heading", level=1)).to_contain_text("onerror=alert(1)>\\r")
-        expect(tile(page, "Retry-After")).to_have_text("Hammers on")
+        expect(tile(page, "Retry-After")).to_have_text("Ignored")
         expect(tile(page, "Rejections")).to_have_text("300")
 
         page.get_by_role("link", name="Deny list").click()

@@ -67,14 +67,14 @@ def test_a_customer_who_was_never_refused_is_found_and_has_a_page(shop):
 @pytest.mark.parametrize("span", ["1h", "7d"])
 def test_a_refusal_is_explained_in_the_pages_zone(shop, span):
     assert sentences(shop, "acme", range=span, tz="Europe/Paris") == [
-        "At 14:01 CEST on 1 June 2026, 3 requests from you to /orders were refused because the limit of 5 requests "
+        "At 14:01 CEST on 1 June 2026, 3 requests from you to /requests were refused because the limit of 5 requests "
         "per minute had been reached. The last one could be tried again after 53 seconds."
     ]
 
 
 def test_an_override_is_their_limit_from_when_it_was_made(shop):
-    order = {"action": "limit", "client": "acme", "policy": "api", "limit": "50/minute", "duration": "1h"}
-    shop.admin.post("/api/overrides", json=order | {"reason": "migration"}).raise_for_status()
+    request = {"action": "limit", "client": "acme", "policy": "api", "limit": "50/minute", "duration": "1h"}
+    shop.admin.post("/api/overrides", json=request | {"reason": "migration"}).raise_for_status()
     [row] = shop.panel("customer-limits", client="acme")["rows"]
     assert (row["their_limit"], row["demand"]["peak"], row["demand"]["limits"][-2:]) == ("50/minute", 8, [5, 50])
     assert "the limit of 5 requests per minute" in sentences(shop, "acme")[0]

@@ -16,7 +16,7 @@ def deny_list(site, **query):
     return {row["address"] for row in found["denied"]}, {row["address"]: row["reason"] for row in found["left_out"]}
 
 
-def hammering(ip, count=101, every=1, **fields):
+def retrying(ip, count=101, every=1, **fields):
     """`{n}` in a value is the refusal's number."""
     fields = {"ip": ip, "client": ip, "key_kind": "ip", "retry_after": 30.0} | fields
     for n in range(count):
@@ -27,18 +27,18 @@ def hammering(ip, count=101, every=1, **fields):
 def test_only_evidence_of_abuse_puts_an_address_on_the_list(site):
     site.write(
         [
-            *hammering("192.0.2.1"),
-            *hammering("192.0.2.2", retry_after=None),  # From a proxy's log.
-            *hammering("192.0.2.3", user_agent="browser-{n}", forwarded_for="198.18.0.{n}", client="made-up-{n}"),
-            *hammering("192.0.2.4", 1),
+            *retrying("192.0.2.1"),
+            *retrying("192.0.2.2", retry_after=None),  # From a proxy's log.
+            *retrying("192.0.2.3", user_agent="browser-{n}", forwarded_for="198.18.0.{n}", client="made-up-{n}"),
+            *retrying("192.0.2.4", 1),
             *(attempt(ip="192.0.2.4", target=f"account-{n}") for n in range(11)),
-            *hammering("2001:db8::{n}", 400, client="2001:db8::/64"),
-            *hammering("203.0.113.1", 3, client="paying", key_kind="client"),
-            *hammering("203.0.113.2", key_kind="target", target="ann"),  # She is locked out by somebody else.
-            *hammering("203.0.113.3", every=31),
-            *hammering("203.0.113.4", 100),
-            *hammering("203.0.113.4", policy="blocked", status=403, key_kind="", target="account-{n}"),
-            *hammering("203.0.113.5", enforced=False),
+            *retrying("2001:db8::{n}", 400, client="2001:db8::/64"),
+            *retrying("203.0.113.1", 3, client="paying", key_kind="client"),
+            *retrying("203.0.113.2", key_kind="target", target="ann"),  # She is locked out by somebody else.
+            *retrying("203.0.113.3", every=31),
+            *retrying("203.0.113.4", 100),
+            *retrying("203.0.113.4", policy="blocked", status=403, key_kind="", target="account-{n}"),
+            *retrying("203.0.113.5", enforced=False),
         ]
     )
     denied, left_out = deny_list(site)
@@ -56,7 +56,7 @@ def test_addresses_that_guess_under_every_limit_are_proposed(site):
     def tries(ip, count, **fields):
         return (attempt(ip=ip.format(n=n), target=f"account-{n}", **fields) for n in range(count))
 
-    site.write([*hammering("192.0.2.1"), *hammering("192.0.2.2", 2), *hammering("192.0.2.9", 3)])
+    site.write([*retrying("192.0.2.1"), *retrying("192.0.2.2", 2), *retrying("192.0.2.9", 3)])
     site.write([*tries("192.0.2.2", 12), *tries("2001:db8::{n}", 11), *tries("192.0.2.3", 10)])
     site.write([*tries("192.0.2.4", 30), *tries("192.0.2.4", 30, refunded=True)])  # An office.
     found = site.panel("deny-list", by="ip", limit=2)
@@ -70,7 +70,7 @@ def test_addresses_that_guess_under_every_limit_are_proposed(site):
 
 def test_the_list_spares_and_names_the_innocent_whatever_the_range(site):
     guarded = ["10.1.2.3", "::1", "198.51.100.200", "173.245.48.1", JUNK]
-    site.write(one for ip in [*guarded, "192.0.2.1", "192.0.2.2", "198.51.100.1"] for one in hammering(ip))
+    site.write(one for ip in [*guarded, "192.0.2.1", "192.0.2.2", "198.51.100.1"] for one in retrying(ip))
     weeks_ago = at(-20 * 86_400)
     site.write(rejection(ts=weeks_ago, ip="192.0.2.1", user=f"user-{n}", policy="other") for n in range(5))
     site.write(attempt(ts=weeks_ago, ip="192.0.2.2", target=f"user-{n}", refunded=True) for n in range(5))
@@ -95,7 +95,7 @@ def test_the_list_spares_and_names_the_innocent_whatever_the_range(site):
 def test_nginx_denies_through_a_proxy_with_the_lines_that_the_file_gives(site, tmp_path):
     api = site.app.state.override_api
     feed.note_report(api.state, Report("s", "shop", "web-1", 7, "", ["127.0.0.1", "unix"], {}), api.now())
-    site.write([*hammering("203.0.113.7", client=JUNK), *hammering(JUNK)])
+    site.write([*retrying("203.0.113.7", client=JUNK), *retrying(JUNK)])
     text = site.viewer.get("/api/deny-list.conf?by=ip").text
     assert [line.split(";")[0] for line in text.splitlines() if not line.startswith("#")] == ["deny 203.0.113.7"]
     (tmp_path / "deny.conf").write_text(text.replace("#   ", ""))

@@ -9,7 +9,7 @@ def test_a_global_limit_makes_no_offender(site):
     assert site.panel("summary")["current"]["clients"] == 2
 
 
-def test_an_offenders_page_leads_to_other_spellings_of_the_name(site):
+def test_an_offenders_page_leads_to_other_forms_of_the_name(site):
     names = ["ann@example.org", "Ann@Example.org", "Ann@Example.org", "\uff21NN@example.org", "joann@example.org"]
     site.write(rejection(client=name, client_kind="user") for name in names)
     for length in ("1h", "30d"):
@@ -20,7 +20,7 @@ def test_an_offenders_page_leads_to_other_spellings_of_the_name(site):
     assert "Also stored as" not in site.html("profile", client=names[4])
 
 
-def test_hammering_is_told_from_waiting(site):
+def test_a_caller_ignores_or_respects_retry_after(site):
     site.write(attack())
     site.write(
         rejection(ts=at(10 * n + k / 100), client="parallel", retry_after=8.5) for n in range(9) for k in range(8)

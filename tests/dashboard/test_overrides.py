@@ -20,14 +20,14 @@ from throttlewatch.limiter.policies.keys import fingerprint
 from throttlewatch.limiter.policies.override_index import OverrideIndex
 from throttlewatch.limiter.reporting.describing import describe_other
 from throttlewatch.overrides import feed
-from throttlewatch.overrides.orders import Order, to_override
+from throttlewatch.overrides.requests import OverrideRequest, to_override
 
 BLOCK = {"action": "block", "duration": "4h", "reason": "stuffing"}
 
 
 def preview(site, *subjects):
-    orders = [{"action": "block", **subject} for subject in subjects]
-    return site.admin.post("/api/overrides/preview", json=orders).raise_for_status().json()
+    requests = [{"action": "block", **subject} for subject in subjects]
+    return site.admin.post("/api/overrides/preview", json=requests).raise_for_status().json()
 
 
 def offered(site, **query):
@@ -82,7 +82,7 @@ def test_the_preview_matches_the_requests_that_the_limiter_would(site):
     for chosen in [*([subject] for subject in subjects), subjects[3::2]]:
         index = OverrideIndex()
         for subject in chosen:
-            index.add(to_override(Order(**BLOCK, **subject), "", NOON).directive())
+            index.add(to_override(OverrideRequest(**BLOCK, **subject), "", NOON).directive())
         expected = sum(bool(index.find(one, addresses[one.ip])) for one in requests)
         assert preview(site, *chosen)["refusals"] == expected > 0, chosen
 
@@ -105,20 +105,20 @@ def test_a_reset_that_could_unlock_nothing_is_refused(site):
     api, kinds = site.app.state.override_api, {"api": "auto", "account": "target", "pair": "ip+target"}
     policies = {name: PolicySummary("5/minute", "fixed_window", kind, "enforce") for name, kind in kinds.items()}
     feed.note_report(api.state, Report("s", "shop", "web", 7, "", [], policies), api.now())
-    order = {"action": "reset", "reason": "locked out"}
+    request = {"action": "reset", "reason": "locked out"}
     refused = {
         (field, policy)
         for field in ("client", "target")
         for policy in ["", *kinds]
-        if site.admin.post("/api/overrides", json=order | {field: "ann", "policy": policy}).status_code == 400
+        if site.admin.post("/api/overrides", json=request | {field: "ann", "policy": policy}).status_code == 400
     }
     assert refused == {("client", "account"), ("target", "api")}
 
 
 def test_the_list_is_searched_and_paged(site):
-    orders = [BLOCK | {"ip": f"203.0.113.{n}"} for n in range(120)]
-    orders += [BLOCK | {"ip": "192.0.2.0/24", "reason": "100% bots"}, BLOCK | {"action": "reset", "client": "<b>"}]
-    made = site.admin.post("/api/overrides", json=orders).raise_for_status().json()
+    requests = [BLOCK | {"ip": f"203.0.113.{n}"} for n in range(120)]
+    requests += [BLOCK | {"ip": "192.0.2.0/24", "reason": "100% bots"}, BLOCK | {"action": "reset", "client": "<b>"}]
+    made = site.admin.post("/api/overrides", json=requests).raise_for_status().json()
     site.admin.delete(f"/api/overrides/{made[0]['id']}").raise_for_status()
 
     def found(**query):
@@ -133,7 +133,7 @@ def test_the_list_is_searched_and_paged(site):
     ]
     assert found(q="192.0.2.77") == found(q="%") == found(action="reset") == found(caller_name="192.0.2.1") == (1, 1)
     assert "&lt;b&gt;" in site.html("overrides", caller_name="<b>", brief=1)
-    assert site.admin.post("/api/overrides", json=orders * 9).status_code == 400
+    assert site.admin.post("/api/overrides", json=requests * 9).status_code == 400
 
 
 def test_a_limiter_that_fetches_nothing_is_shown_with_the_line_to_add(site):

@@ -142,7 +142,7 @@ def test_a_link_works_once_and_briefly_and_is_no_token(site):
     assert audited(site, "actor", "via", action="login") == [("ann", "link")]
 
 
-def test_while_the_state_is_away_the_overview_counts_events_and_does_not_say_that_nothing_fires(site):
+def test_while_the_state_is_unavailable_the_overview_counts_events_and_does_not_say_that_nothing_fires(site):
     site.write(attack())
     site.evaluate()
     before = site.panel("summary")["current"], site.panel("timeline")
@@ -151,12 +151,12 @@ def test_while_the_state_is_away_the_overview_counts_events_and_does_not_say_tha
     unknown = dict.fromkeys(["alerts", "alerts_still_firing", "alerts_in_history"])
     assert site.panel("summary")["current"] == before[0] | unknown
     assert site.panel("timeline") == before[1] | {"spans": None, "rate_spans": None}
-    assert "The state database is away" in site.html("summary")
+    assert "The state database is unavailable" in site.html("summary")
     assert "None firing" not in site.html("summary")
     assert "Alerts cannot be read" in site.html("timeline")
 
 
-def test_while_the_state_is_away_people_read_and_nothing_goes_unrecorded(site):
+def test_while_the_state_is_unavailable_people_read_and_nothing_goes_unrecorded(site):
     browser, named = logged_in(site, "admin-token"), script(site, "ann", "viewer")
     token, file = csrf(browser), site.store.data / "alerts.sqlite"
     whole = file.read_bytes()

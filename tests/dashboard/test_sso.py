@@ -84,7 +84,7 @@ def test_a_session_ends_with_its_time_or_its_groups_role(site, oidc):
     assert "expired" in browser.get("/api/silences").text
 
 
-def test_tokens_work_while_the_provider_is_away_or_misnamed(site, oidc):
+def test_tokens_work_while_the_provider_is_unavailable_or_misnamed(site, oidc):
     for issuer, cause in (
         (f"http://127.0.0.1:{free_port()}", "does not answer"),
         (oidc["issuer"] + "/x", "answered 404"),

@@ -103,7 +103,7 @@ def test_every_metric_has_its_exact_value_and_is_in_the_manual(server_store):
     }
 
 
-def test_metrics_answer_while_clickhouse_is_away(tmp_path):
+def test_metrics_answer_while_clickhouse_is_unavailable(tmp_path):
     with EventStore(tmp_path, f"http://127.0.0.1:{free_port()}") as store:
         found = scrape(store)
     assert (found["store_up",], found["ready",], found["faults", "clickhouse-unreachable"]) == (0, 0, 1)

@@ -58,7 +58,7 @@ def sync(*limiters):
 )
 def test_a_block_names_its_caller_in_any_spelling(build, server, subject, blocked, spared):
     limiter = build(LOOSE, overrides=server.url)
-    block = server.order("block", **subject)
+    block = server.create("block", **subject)
     sync(limiter)
     refused = limiter.check(Request(**blocked))
     assert (refused.allowed, refused.policy, refused.status, refused.retry_after) == (False, "blocked", 403, 3600)
@@ -72,7 +72,7 @@ def test_a_block_names_its_caller_in_any_spelling(build, server, subject, blocke
 def test_blocked_requests_get_403_are_stored_and_spend_nothing(build, server, sink, policies):
     with build(policies, sink=sink, overrides=server.url, exclude={"paths": "/healthz"}) as limiter:
         app = RateLimitMiddleware(echo, limiter, identify=lambda _: {"user": "ann"})
-        server.order("block", client="ann")
+        server.create("block", client="ann")
         sync(limiter)
         replies = [call(app, path) for path in ("/a", "/a", "/healthz")]
     assert [reply.status for reply in replies] == [403, 403, 200]
@@ -85,7 +85,7 @@ def test_blocked_requests_get_403_are_stored_and_spend_nothing(build, server, si
 
 def test_a_block_covers_the_limits_endpoint(build, server):
     limiter, statuses = build(LOOSE, overrides=server.url, limits_endpoint="/limits"), []
-    server.order("block", ip=ANN)
+    server.create("block", ip=ANN)
     sync(limiter)
     for ip in (ANN, BOB):
         statuses.append(call(RateLimitMiddleware(echo, limiter), "/limits", ip=ip).status)
@@ -98,8 +98,8 @@ def test_hit_and_the_dependency_obey_a_block_until_it_ends_by_itself(limited, se
     limiter, app = limited(LOOSE, overrides=server.url), FastAPI()
     app.get("/", dependencies=[Depends(RateLimit(limiter, "p"))])(lambda: "hello")
     assert limiter.hit("p", ANN)
-    server.order("block", ip=ANN)
-    server.order("block", ip=BOB, service="another")
+    server.create("block", ip=ANN)
+    server.create("block", ip=BOB, service="another")
     sync(limiter)
     server.close()
     sync(limiter)
@@ -112,7 +112,7 @@ def test_hit_and_the_dependency_obey_a_block_until_it_ends_by_itself(limited, se
 def test_overrides_outlast_an_outage_and_a_restart(build, server, caplog):
     settings = {"service": "shop", "overrides": server.url}
     with build(LOOSE, **settings) as first:
-        gone, _ = server.order("block", ip=BOB), server.order("block", ip=ANN)
+        gone, _ = server.create("block", ip=BOB), server.create("block", ip=ANN)
         sync(first)
         server.end(gone)
         sync(first)
@@ -123,14 +123,14 @@ def test_overrides_outlast_an_outage_and_a_restart(build, server, caplog):
     assert caplog.text.count("cannot fetch overrides") == 1
     server.state = server.api.state = MemoryState()  # Its numbers begin again.
     for last in range(3):
-        server.order("block", ip=f"192.0.2.{last}")
+        server.create("block", ip=f"192.0.2.{last}")
     server.start()
     sync(second)
     assert [second.hit("p", ip).status for ip in (ANN, "192.0.2.0")] == [200, 403]
 
 
 def test_a_limiter_never_blocks_its_own_proxy(build, server):
-    server.order("block", ip="10.0.0.0/24")
+    server.create("block", ip="10.0.0.0/24")
     limiter = build(LOOSE, overrides=server.url, trusted_proxies="10.0.0.1")
     sync(limiter)
     assert [limiter.check(Request(ip=ip)).status for ip in ("10.0.0.1", "10.0.0.2")] == [200, 403]
@@ -141,10 +141,10 @@ def test_under_a_changed_limit_what_was_used_stays_used(limited, server, algorit
     limiter = limited({"p": {"algorithm": algorithm, "limit": "5/day"}}, overrides=server.url)
     acme, other = Request(user="acme"), Request(user="other")
     assert admitted(lambda: limiter.check(acme), 3) == 3
-    server.order("limit", client="acme", policy="p", limit="8/day")
+    server.create("limit", client="acme", policy="p", limit="8/day")
     sync(limiter)
     assert [limiter.hit("p", "acme").remaining, limiter.check(acme).remaining] == [4, 3]
-    raised = server.order("limit", client="acme", policy="p", limit=10)
+    raised = server.create("limit", client="acme", policy="p", limit=10)
     sync(limiter)
     assert admitted(lambda: limiter.check(acme), 9) == 5
     assert limiter.check(acme).response().headers["ratelimit-policy"] == '"p";q=10;w=86400'
@@ -158,7 +158,7 @@ def test_under_a_changed_limit_what_was_used_stays_used(limited, server, algorit
 def test_a_changed_limit_expires_by_itself_and_survives_a_reload(limited, server, clock, algorithm):
     policies = {"p": {"algorithm": algorithm, "limit": "5/400h"}}
     limiter = limited(policies, overrides=server.url)
-    server.order("limit", client="acme", policy="p", limit="3/400h")
+    server.create("limit", client="acme", policy="p", limit="3/400h")
     sync(limiter)
     assert admitted(lambda: limiter.hit("p", "acme"), 2) == 2
     limiter.engine.apply(LimiterConfig(service=limiter.config.service, policies=policies))
@@ -174,8 +174,8 @@ def test_slots_and_monthly_quotas_can_be_raised_and_are_shown(limited, server):
     }
     limiter = limited(policies, overrides=server.url, limits_endpoint="/limits")
     first = limiter.check(Request(ip=ANN))
-    server.order("limit", ip=ANN, policy="slots", limit=2)
-    server.order("limit", ip="203.0.113.0/24", policy="quota", limit="4/month")
+    server.create("limit", ip=ANN, policy="slots", limit=2)
+    server.create("limit", ip="203.0.113.0/24", policy="quota", limit="4/month")
     sync(limiter)
     assert admitted(lambda: limiter.check(Request(ip=ANN)), 3) == 1
     first.release()
@@ -187,7 +187,7 @@ def test_a_short_changed_period_frees_no_other_key(build, server, clock):
     limiter = build(
         {"p": {"algorithm": "fixed_window", "limit": "1/day", "key": "ip"}}, overrides=server.url, max_keys=100
     )
-    server.order("limit", ip="198.51.0.0/16", policy="p", limit="9/second")
+    server.create("limit", ip="198.51.0.0/16", policy="p", limit="9/second")
     sync(limiter)
     assert admitted(lambda: limiter.hit("p", ANN), 2) == 1
     clock.advance(5)
@@ -200,7 +200,7 @@ def test_a_sweep_frees_no_key_whose_changed_period_is_long(limited, server, cloc
     limiter = limited(
         {"p": {"algorithm": algorithm, "limit": "9/second", "key": "ip"}}, overrides=server.url, max_keys=100
     )
-    server.order("limit", ip=ANN, policy="p", limit="1/day")
+    server.create("limit", ip=ANN, policy="p", limit="1/day")
     sync(limiter)
     assert admitted(lambda: limiter.hit("p", ANN), 2) == 1
     clock.advance(5)
@@ -210,7 +210,7 @@ def test_a_sweep_frees_no_key_whose_changed_period_is_long(limited, server, cloc
 
 def test_nor_does_the_sweep_of_a_worker_that_has_not_met_the_caller(build, server, clock, as_worker):
     limiter = build({"p": {"limit": "9/second", "key": "ip"}}, overrides=server.url, max_keys=100)
-    server.order("limit", ip=ANN, policy="p", limit="1/day")
+    server.create("limit", ip=ANN, policy="p", limit="1/day")
     sync(limiter)
     assert in_child(lambda: admitted(lambda: limiter.hit("p", ANN), 2)) == 1
     clock.advance(5)
@@ -223,7 +223,7 @@ def test_a_reset_unlocks_once(limited, server, algorithm):
     limiter = limited({"account": ACCOUNT["account"] | {"algorithm": algorithm}, **LOOSE}, overrides=server.url)
     sync(limiter)
     assert [admitted(lambda name=name: limiter.hit("account", name), 3) for name in ("ann", "bob")] == [2, 2]
-    server.order("reset", target="ANN", policy="account")
+    server.create("reset", target="ANN", policy="account")
     sync(limiter)
     assert [admitted(lambda name=name: limiter.hit("account", name), 3) for name in ("ann", "bob")] == [2, 0]
     limiter.runtime.follower._kept_resets.clear()  # As in a worker that has just started.
@@ -247,7 +247,7 @@ def test_a_reset_empties_the_subject_s_own_counters(build, server, key, fields, 
     limiter = build(policies, overrides=server.url)
     sync(limiter)
     assert admitted(lambda: limiter.check(Request(**fields)), 2) == 1
-    server.order("reset", **subject)
+    server.create("reset", **subject)
     sync(limiter)
     assert [limiter.check(Request(**fields)).allowed, limiter.hit("all", "").allowed] == [True, False]
 
@@ -259,7 +259,7 @@ def test_a_reset_reaches_every_host_once_even_through_an_outage_of_redis(build, 
         )
         sync(one, other)
         assert [admitted(lambda host=host: host.hit("account", "ann"), 3) for host in (one, other)] == [2, 0]
-        server.order("reset", target="ann")
+        server.create("reset", target="ann")
         sync(one)
         assert admitted(lambda: other.hit("account", "ann"), 3) == 2
         sync(other)
@@ -267,7 +267,7 @@ def test_a_reset_reaches_every_host_once_even_through_an_outage_of_redis(build, 
         assert not other.hit("account", "ann")
 
         redis.kill()
-        reset = server.order("reset", target="ann")
+        reset = server.create("reset", target="ann")
         sync(one)
         assert one.hit("account", "ann")
         assert len(server.api.describe([reset])[0]["applied_by"]) == 0
@@ -283,7 +283,7 @@ def test_the_server_knows_which_limiters_have_applied_an_override(build, server,
         return [[each["service"] for each in described[name]] for name in ("applied_by", "not_yet_applied_by")]
 
     sync(shop, blog)
-    everywhere, shop_only = server.order("block", ip=ANN), server.order("block", ip=BOB, service="shop")
+    everywhere, shop_only = server.create("block", ip=ANN), server.create("block", ip=BOB, service="shop")
     sync(shop)
     assert (services(everywhere), services(shop_only)) == ([["shop"], ["blog"]], [["shop"], []])
     blog.close()

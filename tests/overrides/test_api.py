@@ -16,7 +16,7 @@ from throttlewatch.analytics.admin.person import Address, Name
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events.overrides import PolicySummary, Report
 from throttlewatch.overrides import feed
-from throttlewatch.overrides.orders import Order, OverrideRefused
+from throttlewatch.overrides.requests import OverrideRefused, OverrideRequest
 from throttlewatch.state import transfer
 from throttlewatch.state.database import MemoryState
 from throttlewatch.state.tables import audit, overrides
@@ -65,21 +65,21 @@ def running(server, proxies=(), **key_kinds):
         ({"ip": "151.101.1.0/24"}, "an edge of Fastly"),
     ],
 )
-def test_a_bad_or_harmful_order_is_refused_with_its_cause(clock, fields, cause):
+def test_a_bad_or_harmful_request_is_refused_with_its_cause(clock, fields, cause):
     server = FeedServer(MemoryState(), clock, never_block=["198.51.100.0/24"])
     running(server, ["private", "unix"], api="auto")
     with pytest.raises(OverrideRefused, match=cause):
-        server.api.create([Order(**BLOCK, ip="192.0.2.1"), Order(**BLOCK | fields)], RESPONDER)
+        server.api.create([OverrideRequest(**BLOCK, ip="192.0.2.1"), OverrideRequest(**BLOCK | fields)], RESPONDER)
     assert server.api.listed(past=False, limit=9) == ([], 0)
 
 
 def test_a_newer_override_replaces_its_like_and_all_is_on_record(state, clock, tmp_path):
     server = FeedServer(state, clock)
     first, other = (
-        server.order("block", ip=ANN),
-        server.order("limit", client="a\0", policy="api", limit="5000 per minute"),
+        server.create("block", ip=ANN),
+        server.create("limit", client="a\0", policy="api", limit="5000 per minute"),
     )
-    second = server.order("block", "2h", client=ANN)
+    second = server.create("block", "2h", client=ANN)
     assert server.api.listed(past=False, limit=9) == ([second, other], 2)
     with pytest.raises(NotFound):
         server.end(first)
@@ -101,12 +101,12 @@ def test_a_newer_override_replaces_its_like_and_all_is_on_record(state, clock, t
 
 def test_the_feed_gives_changes_and_starts_again_for_a_cursor_that_it_no_longer_knows(state, clock):
     server = FeedServer(state, clock)
-    kept, ended = server.order("block", "30d", ip=ANN), server.order("block", client="acme")
+    kept, ended = server.create("block", "30d", ip=ANN), server.create("block", client="acme")
     start = feed.changes(state, "shop", "", server.api.now())
     server.end(ended)
     added, elsewhere = (
-        server.order("block", "30d", client="b", service="shop"),
-        server.order("block", client="c", service="x"),
+        server.create("block", "30d", client="b", service="shop"),
+        server.create("block", client="c", service="x"),
     )
     news = feed.changes(state, "shop", start.cursor, server.api.now())
     assert (start.whole, start.added) == (True, [kept.directive(), ended.directive()])
@@ -125,15 +125,15 @@ def test_a_reset_finds_combined_keys_and_a_network_s_in_stored_refusals(store, c
     refusals = [rejection(policy=kind, key_kind=kind, key=key, **caller) for kind, key in keys.items()]
     EventWriter(store).write_events(refusals, "live")
     subjects = [{"client": "acme"}, {"ip": "203.0.113.0/24"}, {"target": "ann"}, {"client": "acme", "service": "other"}]
-    assert [{policy for policy, _ in server.order("reset", **subject).keys} for subject in subjects] == [
+    assert [{policy for policy, _ in server.create("reset", **subject).keys} for subject in subjects] == [
         {"client+ip"}, {"client+ip", "ip"}, {"target"}, set(),
     ]  # fmt: skip
 
 
 def test_forget_erases_a_person_s_overrides_and_limiters_drop_them(state, store, clock):
     server = FeedServer(state, clock, store)
-    theirs = [server.order("block", client="Ann@example.org"), server.order("block", ip=ANN)]
-    server.api.create([Order(**BLOCK | {"reason": "attacks ann@example.org"}, ip="192.0.2.1")], RESPONDER)
+    theirs = [server.create("block", client="Ann@example.org"), server.create("block", ip=ANN)]
+    server.api.create([OverrideRequest(**BLOCK | {"reason": "attacks ann@example.org"}, ip="192.0.2.1")], RESPONDER)
     cursor = feed.latest_cursor(state)
     for person in (Name("ann@example.org"), Address(ipaddress.ip_network(ANN))):
         assert forget_everywhere(store, state, person)["overrides"] == 1
@@ -151,8 +151,8 @@ def test_firewalls_and_nginx_fetch_the_blocked_addresses(clock, tmp_path):
             {"client": "a;b"},
             {"ip": "192.0.2.0/24", "service": "shop"},
         ):
-            server.order("block", **fields)
-        server.order("limit", ip="192.0.3.1", policy="api", limit=9)
+            server.create("block", **fields)
+        server.create("limit", ip="192.0.3.1", policy="api", limit=9)
 
         def get(path, token):
             return httpx.get(server.url + path, headers={"Authorization": f"Bearer {token}"}, trust_env=False)

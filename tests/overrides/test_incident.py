@@ -92,8 +92,10 @@ def test_a_responder_blocks_unlocks_and_reports_and_a_viewer_cannot(tmp_path):
                 assert [response.status_code for response in refused] == [403] * 4
 
             # A shorter block takes the place of the first.
-            order = {"action": "block", "ip": ATTACKER, "duration": "8s", "reason": "again"}
-            ends_at = datetime.fromisoformat(admin.post("/api/overrides", json=order).json()["expires_at"]).timestamp()
+            shorter = {"action": "block", "ip": ATTACKER, "duration": "8s", "reason": "again"}
+            ends_at = datetime.fromisoformat(
+                admin.post("/api/overrides", json=shorter).json()["expires_at"]
+            ).timestamp()
             wait_for(lambda: len(admin.get("/api/overrides").json()[0]["applied_by"]) == 4, "four workers")
             serve.popen.kill()
             while (asked_at := time.time()) < ends_at + 0.5:

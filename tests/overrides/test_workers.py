@@ -24,9 +24,9 @@ def test_a_block_and_a_reset_reach_every_worker_and_outlast_the_server(tmp_path,
             return len(listed[override_id]["applied_by"]) == 4
 
         assert [shop.get("/login/ann/wrong")[0] for _ in range(5)] == [401, 401, 401, 429, 429]
-        order = {"action": "block", "client": "mallory", "duration": "1h", "reason": "stuffing"}
-        assert viewer.post("/api/overrides", json=order).status_code == 403
-        block = admin.post("/api/overrides", json=order).raise_for_status().json()["id"]
+        request = {"action": "block", "client": "mallory", "duration": "1h", "reason": "stuffing"}
+        assert viewer.post("/api/overrides", json=request).status_code == 403
+        block = admin.post("/api/overrides", json=request).raise_for_status().json()["id"]
         reset = run("overrides", "reset", "--target", "Ann", "--reason", "locked out", cwd=tmp_path).stdout.strip()
         wait_for(lambda: applied_by_all(block) and applied_by_all(reset), "four workers")
         assert {shop.get("/hit/p/mallory")[0] for _ in range(20)} == {403}

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 from tests.support.services import free_port
 from throttlewatch.overrides.api import OverrideApi
-from throttlewatch.overrides.orders import Order
+from throttlewatch.overrides.requests import OverrideRequest
 from throttlewatch.overrides.settings import OverrideSettings
 from throttlewatch.server import override_feed
 from throttlewatch.server.app import create_app
@@ -32,8 +32,8 @@ class FeedServer(ExitStack):
         self.enter_context(serving(app, self.enter_context(listen("127.0.0.1", self._port))))
         return self
 
-    def order(self, action, duration="1h", **fields):
-        [override] = self.api.create([Order(action, "a test", duration=duration, **fields)], RESPONDER)
+    def create(self, action, duration="1h", **fields):
+        [override] = self.api.create([OverrideRequest(action, "a test", duration=duration, **fields)], RESPONDER)
         return override
 
     def end(self, override):

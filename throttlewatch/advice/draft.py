@@ -13,7 +13,7 @@ import yaml
 
 from throttlewatch import ThrottlewatchError
 from throttlewatch.advice.recommend import LEAST_REQUESTS, Advice
-from throttlewatch.advice.report import Report, advise
+from throttlewatch.advice.report import AdviceReport, advise
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.batch import EARLIEST
 from throttlewatch.ingest.logs.entries import Entry
@@ -30,12 +30,12 @@ _PLAIN_PATH = re.compile(r"(?:/(?:[\w.~-]{1,64}|\{id\}))+", re.ASCII)
 
 
 @dataclass(frozen=True)
-class Draft:
+class PolicyDraft:
     policy_file: str
-    report: Report
+    report: AdviceReport
 
 
-def draft(in_time_order: Iterable[list[Entry]], endpoints: dict[str, dict[str, Any]], service: str) -> Draft:
+def draft(in_time_order: Iterable[list[Entry]], endpoints: dict[str, dict[str, Any]], service: str) -> PolicyDraft:
     """One policy for everyone, and the `endpoints` that `busy_writes` has found in the same requests."""
     policies = {"everyone": {}, **endpoints}
     measuring = {name: {**policy, "key": "ip", "limit": f"{MAX_LIMIT}/minute"} for name, policy in policies.items()}
@@ -55,7 +55,7 @@ def draft(in_time_order: Iterable[list[Entry]], endpoints: dict[str, dict[str, A
     ]
     for name, policy in policies.items():
         lines += [f"  {line}" for line in _section(name, policy, measured[name])]
-    return Draft("".join(f"{printable(line)}\n" for line in lines), report)
+    return PolicyDraft("".join(f"{printable(line)}\n" for line in lines), report)
 
 
 def busy_writes(batches: Iterable[list[Entry]]) -> dict[str, dict[str, Any]]:

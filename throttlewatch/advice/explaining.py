@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from datetime import datetime, tzinfo
 
-from throttlewatch.analytics.queries.customers import Refusals
+from throttlewatch.analytics.queries.customers import RefusalGroup
 from throttlewatch.analytics.queries.demand.reports import ReportedPolicy
 from throttlewatch.events import APPLICATION, BLOCKED
 from throttlewatch.limiter.policies.values import Rate, parse_rate
@@ -42,7 +42,7 @@ def limit_override(overrides: Iterable[Override], service: str, policy: str, at:
     return max(held, key=lambda override: override.created_at, default=None)
 
 
-def explain(refusals: Refusals, terms: ReportedPolicy | None, overrides: Sequence[Override], zone: tzinfo) -> str:
+def explain(refusals: RefusalGroup, terms: ReportedPolicy | None, overrides: Sequence[Override], zone: tzinfo) -> str:
     """It tells nothing that is for staff alone, such as the reason for a block."""
     requests = counted(refusals.requests, "request")
     whose = f"{requests} for your account" if refusals.of_account else f"{requests} from you"
@@ -61,7 +61,7 @@ def explain(refusals: Refusals, terms: ReportedPolicy | None, overrides: Sequenc
     return sentence
 
 
-def _cause(refusals: Refusals, terms: ReportedPolicy | None, overrides: Sequence[Override]) -> str:
+def _cause(refusals: RefusalGroup, terms: ReportedPolicy | None, overrides: Sequence[Override]) -> str:
     if refusals.policy == BLOCKED:
         return "your access was blocked"
     if refusals.policy == APPLICATION:

@@ -29,7 +29,7 @@ MONTHLY_SPAN = timedelta(days=70)
 
 
 @dataclass(frozen=True)
-class Report:
+class AdviceReport:
     start: datetime
     end: datetime
     policies: list[Advice]
@@ -44,7 +44,7 @@ def advise(
     service: str | None = None,
     policy: str | None = None,
     alerts: "Callable[[datetime, datetime], Sequence[Alert]] | None" = None,
-) -> Report:
+) -> AdviceReport:
     """The store has the live alerts. If some demand was replayed, `alerts` is asked for those of imported history."""
     queries = TuningQueries(store, start, end)
     refusals = queries.refusals()
@@ -69,4 +69,4 @@ def advise(
     once: dict[tuple[str, str], Finding] = {}
     for finding in filter(None, found):
         once.setdefault((finding.service, finding.subject), finding)
-    return Report(queries.start, queries.end, advice, list(once.values()))
+    return AdviceReport(queries.start, queries.end, advice, list(once.values()))

@@ -28,7 +28,7 @@ from throttlewatch.analytics.queries.alerting.arrivals import stored_hours
 from throttlewatch.analytics.queries.alerting.selection import EVERY_ORIGIN
 from throttlewatch.config.durations import parse_lifetime
 from throttlewatch.config.yaml_file import ConfigError
-from throttlewatch.overrides.guards import Guards
+from throttlewatch.overrides.allowlist import Allowlist
 from throttlewatch.state.database import Transaction
 from throttlewatch.state.leadership import election
 from throttlewatch.state.people_records import Actor, AuditAction, AuditEntry, new_id
@@ -167,7 +167,7 @@ class AlertApi:
         episodes = backtest(self._store, tested, self._now_ms(), first, last, EVERY_ORIGIN)
         if any(getattr(rule, "action", None) for rule in tested):
             with self.state.reading() as db:
-                guards = Guards(db, self._settings.never_block, self._now())
+                guards = Allowlist(db, self._settings.never_block, self._now())
             would_block(Scanner(self._store, EVERY_ORIGIN, tested, {}), episodes, guards)
         return [as_alert(episode, history=True) for episode in episodes]
 

@@ -17,7 +17,7 @@ from throttlewatch.text import printable
 
 if TYPE_CHECKING:
     from throttlewatch.advice.recommend import Advice
-    from throttlewatch.advice.report import Report
+    from throttlewatch.advice.report import AdviceReport
     from throttlewatch.alerts.records import Alert
     from throttlewatch.server.settings import Settings
 
@@ -102,7 +102,7 @@ def _readable_twice(log: str) -> Iterator[str]:
         yield copy.name
 
 
-def _lines(report: "Report", asked_about: str) -> Iterator[str]:
+def _lines(report: "AdviceReport", asked_about: str) -> Iterator[str]:
     span = f"from {report.start:%F %R} to {report.end:%F %R} UTC"
     if report.policies:
         yield f"Demand {span}"

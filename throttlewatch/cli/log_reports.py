@@ -166,7 +166,7 @@ class FollowReport:
         elif job.reader.format:
             report_import(job, self._importer, show_lines=False)
 
-    def held_up(self, error: ThrottlewatchError) -> None:
+    def stalled(self, error: ThrottlewatchError) -> None:
         if str(error) != self._complaint:
             self._complaint = str(error)
             warn(f"Waiting: {error}")

@@ -214,10 +214,10 @@ def _import_file(
 
 
 def _follow(importer: "Importer", paths: Sequence[Path]) -> None:
-    from throttlewatch.ingest.logs.follow import Follower
+    from throttlewatch.ingest.logs.follow import LogFollower
 
     stop = stop_on_signal(second_kills=True)  # Which loses nothing either.
-    Follower(importer, paths, reports.FollowReport(importer)).run(stop)
+    LogFollower(importer, paths, reports.FollowReport(importer)).run(stop)
 
 
 @click.command()

@@ -45,9 +45,9 @@ def _api(settings: "Settings") -> Iterator["OverrideApi"]:
 
 def _create(settings: "Settings", preview: bool, **fields: Any) -> None:
     from throttlewatch.analytics.engine.store import StoreError
-    from throttlewatch.overrides.orders import Order
+    from throttlewatch.overrides.requests import OverrideRequest
 
-    order = Order(**fields)
+    order = OverrideRequest(**fields)
     with _api(settings) as api:
         if preview:
             _show(api.preview([order]))
@@ -63,7 +63,7 @@ def _create(settings: "Settings", preview: bool, **fields: Any) -> None:
 
 
 def _show(preview: "Preview") -> None:
-    from throttlewatch.overrides.orders import OverrideRefused
+    from throttlewatch.overrides.requests import OverrideRefused
 
     found = preview.impact
     events = [(found.refusals, "refusal"), (found.failed_logins, "failed login"), (found.logins, "successful login")]

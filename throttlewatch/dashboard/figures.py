@@ -87,7 +87,7 @@ def waits(data: dict[str, Any], view: View, height: int) -> Figure:
         "xgap": 1,
         "ygap": 1,
         "hoverongaps": False,
-        "hovertemplate": "%{customdata:,} told to wait %{y}<br>%{x}<extra></extra>",
+        "hovertemplate": "%{customdata:,} asked to wait %{y}<br>%{x}<extra></extra>",
         "colorscale": [[0, "var(--heat-low)"], [0.55, "var(--heat-mid)"], [1, "var(--heat-high)"]],
         "colorbar": {
             "thickness": 8,

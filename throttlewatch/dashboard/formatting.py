@@ -36,7 +36,7 @@ def size(count: int) -> str:
 
 
 def visible(text: object) -> str:
-    """With controls and direction marks spelled out, or one client id could pass for another."""
+    """With controls and direction marks escaped, or one client id could pass for another."""
     return printable(str(text))
 
 

@@ -1,7 +1,7 @@
 """Moves events from Kafka to ClickHouse. One batch is read and parsed while the one before it is inserted.
 
 Offsets are committed only after their insert. Whenever something goes wrong with Kafka, the worker forgets what it
-holds and joins the group afresh: the writer skips whatever it then reads twice.
+holds and joins the group again: the writer skips whatever it then reads twice.
 """
 
 import logging
@@ -71,7 +71,7 @@ class KafkaWorker:
         self._writing: tuple[_Uncommitted, Future[WriteReport]] | None = None
         self._next_lag = 0.0
         self._behind: dict[TopicPartition, tuple[int, float]] = {}
-        self._complaint = ""
+        self._last_warning = ""
         self._member: GroupMember
 
     def run(self) -> None:
@@ -83,7 +83,7 @@ class KafkaWorker:
                     with closing(self._member):
                         self._consume()
                 except (KafkaError, StoreError, TopicRecreated, OSError) as error:
-                    self._complain(f"cannot read {self._url}", error)
+                    self._warn_once(f"cannot read {self._url}", error)
                 except Exception as error:
                     self.last_error = f"the worker fails with {type(error).__name__}: {error}"
                     log.exception("the Kafka worker failed, and starts again")
@@ -125,7 +125,7 @@ class KafkaWorker:
             try:
                 report = insert.result()
             except StoreError as error:
-                self._complain("paused until ClickHouse takes events", error)
+                self._warn_once("paused until ClickHouse takes events", error)
                 self._report_lag()
                 self._writing = None
                 self.stop.wait(_RETRY_SECONDS)
@@ -143,9 +143,9 @@ class KafkaWorker:
                 }
                 log.warning("set bad lines aside in dead_letters", extra=details)
             self.last_error = ""
-            if self._complaint:
+            if self._last_warning:
                 log.info("storing events again")
-                self._complaint = ""
+                self._last_warning = ""
 
     def _discard_uncommitted(self) -> None:
         if self._writing:
@@ -165,7 +165,7 @@ class KafkaWorker:
             with suppress(StoreError):
                 write_health(self._store, lag)
 
-    def _complain(self, what: str, error: Exception) -> None:
-        if what != self._complaint:
+    def _warn_once(self, what: str, error: Exception) -> None:
+        if what != self._last_warning:
             log.warning("%s: %s", what, error)
-        self._complaint, self.last_error = what, f"{what}: {error}"
+        self._last_warning, self.last_error = what, f"{what}: {error}"

@@ -1,1 +1,1 @@
-"""Acting on callers: whom to block, and whom never to."""
+"""Acting on callers: blocks, changed limits, resets and the allowlist."""

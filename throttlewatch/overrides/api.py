@@ -16,8 +16,8 @@ from throttlewatch.analytics.queries.impact import Impact, impact
 from throttlewatch.analytics.queries.refused_keys import refused_keys
 from throttlewatch.events.overrides import WIDEST_PREFIX
 from throttlewatch.health.sources import present_sources
-from throttlewatch.overrides.guards import Guards
-from throttlewatch.overrides.orders import Order, OverrideRefused, read_network, to_override
+from throttlewatch.overrides.allowlist import Allowlist
+from throttlewatch.overrides.requests import OverrideRefused, OverrideRequest, read_network, to_override
 from throttlewatch.overrides.settings import OverrideSettings
 from throttlewatch.state.database import StateDatabase, Transaction
 from throttlewatch.state.override_records import Follower, Override
@@ -39,7 +39,7 @@ _ENDINGS = {"block": "ended the block of", "limit": "ended the changed limit of"
 
 @dataclass(frozen=True)
 class Preview:
-    """Whom some orders would have hit from `start` to `end`, and why any of them would be `refused`."""
+    """The callers that some requests would have affected from `start` to `end`, and why any is `refused`."""
 
     start: datetime
     end: datetime
@@ -56,9 +56,9 @@ class OverrideApi:
     def now(self) -> datetime:
         return to_time(round(self._clock() * 1000))
 
-    def guards(self) -> Guards:
+    def allowlist(self) -> Allowlist:
         with self.state.reading() as db:
-            return Guards(db, self._settings.never_block, self.now())
+            return Allowlist(db, self._settings.never_block, self.now())
 
     def followers(self) -> list[Follower]:
         """The running limiters that fetch overrides."""
@@ -71,37 +71,39 @@ class OverrideApi:
         with self.state.reading() as db:
             known = overrides.followers_since(db, self.now() - 3 * FOLLOWER_GONE_AFTER)
         # One that was killed seems to run for a while, but has sent no heartbeat since its report fell due.
-        excused_until = {(each.service, each.host, each.pid): each.seen_at + FOLLOWER_GONE_AFTER for each in known}
+        exempt_until = {(each.service, each.host, each.pid): each.seen_at + FOLLOWER_GONE_AFTER for each in known}
         return [
             {name: each[name] for name in _PROCESS}
             for each in sources
             if each["is_reporting"] and each["store"]
-            if each["last_seen"] >= excused_until.get((each["service"], each["host"], each["pid"]), each["last_seen"])
+            if each["last_seen"] >= exempt_until.get((each["service"], each["host"], each["pid"]), each["last_seen"])
         ]
 
-    def preview(self, orders: Sequence[Order]) -> Preview:
+    def preview(self, requests: Sequence[OverrideRequest]) -> Preview:
         """It needs no reason, duration or limit yet. Raises `StoreError`."""
-        _check_count(orders)
-        now, guards, followers = self.now(), self.guards(), self.followers()
+        _check_count(requests)
+        now, allowlist, followers = self.now(), self.allowlist(), self.followers()
         drafts, refused = [], []
-        for order in orders:
-            limit = order.limit or (1 if order.action == "limit" else "")
-            whole = structs.replace(order, reason="preview", duration=order.duration or "1h", limit=limit)
+        for request in requests:
+            limit = request.limit or (1 if request.action == "limit" else "")
+            whole = structs.replace(request, reason="preview", duration=request.duration or "1h", limit=limit)
             try:
                 drafts.append(to_override(whole, "", now))
-                _check(drafts[-1], guards, followers)
+                _check(drafts[-1], allowlist, followers)
             except OverrideRefused as error:
                 refused.append(str(error))
         start = now - PREVIEWED
         return Preview(start, now, list(dict.fromkeys(refused)), impact(self._store, drafts, start, now))
 
-    def create(self, orders: Sequence[Order], actor: Actor) -> list[Override]:
+    def create(self, requests: Sequence[OverrideRequest], actor: Actor) -> list[Override]:
         """All of them or none. Each takes the place of any with the same action, subject, service and policy."""
-        _check_count(orders)
-        now, guards, followers = self.now(), self.guards(), self.followers()
-        drafts = {_terms(draft): draft for draft in (to_override(order, actor.signature, now) for order in orders)}
+        _check_count(requests)
+        now, allowlist, followers = self.now(), self.allowlist(), self.followers()
+        drafts = {
+            _terms(draft): draft for draft in (to_override(request, actor.signature, now) for request in requests)
+        }
         for draft in drafts.values():
-            _check(draft, guards, followers)
+            _check(draft, allowlist, followers)
         ready = [self._with_keys(draft, followers) if draft.action == "reset" else draft for draft in drafts.values()]
         with self.state.writing() as db:
             now = self.now()
@@ -159,7 +161,7 @@ class OverrideApi:
             return overrides.search(db, self.now(), search, limit, offset)
 
     def _with_keys(self, reset: Override, followers: Sequence[Follower]) -> Override:
-        """A limiter can spell a key of one part. Other keys, and those of a network, are found in stored refusals."""
+        """A limiter can build a key of one part. Other keys, and those of a network, are found in stored refusals."""
         kinds = [policy.key_kind for follower in followers for policy in follower.policies.values()]
         if kinds and "/" not in reset.ip and not any("+" in kind for kind in kinds):
             return reset
@@ -190,14 +192,14 @@ def _networks_around(text: str) -> list[str]:
     return [str(each.network_address if each.num_addresses == 1 else each) for each in wider]
 
 
-def _check_count(orders: Sequence[Order]) -> None:
-    if not 1 <= len(orders) <= MOST_AT_ONCE:
+def _check_count(requests: Sequence[OverrideRequest]) -> None:
+    if not 1 <= len(requests) <= MOST_AT_ONCE:
         raise OverrideRefused(f"name from 1 to {MOST_AT_ONCE:,} callers or accounts at once")
 
 
-def _check(override: Override, guards: Guards, followers: Sequence[Follower]) -> None:
+def _check(override: Override, allowlist: Allowlist, followers: Sequence[Follower]) -> None:
     """A mistyped policy would change nothing, in silence. It is known only while some limiter is running."""
-    if override.action == "block" and override.ip and (why := guards.reason(ipaddress.ip_network(override.ip))):
+    if override.action == "block" and override.ip and (why := allowlist.reason(ipaddress.ip_network(override.ip))):
         raise OverrideRefused(f"{override.ip} cannot be blocked: {why}")
     concerned = [follower for follower in followers if override.service in ("", follower.service)]
     names = sorted({name for follower in concerned for name in follower.policies})

@@ -5,8 +5,8 @@ from datetime import datetime
 
 from throttlewatch.events.overrides import Feed, Report
 from throttlewatch.overrides import nginx
+from throttlewatch.overrides.allowlist import Allowlist
 from throttlewatch.overrides.api import FOLLOWER_GONE_AFTER
-from throttlewatch.overrides.guards import Guards
 from throttlewatch.state.database import StateDatabase
 from throttlewatch.state.override_records import Follower
 from throttlewatch.state.tables import overrides
@@ -55,6 +55,6 @@ def blocked_networks(state: StateDatabase, service: str, now: datetime) -> list[
 
 def blocks_for_nginx(state: StateDatabase, service: str, now: datetime) -> str:
     with state.reading() as db:
-        proxies = Guards(db, [], now).proxies
+        proxies = Allowlist(db, [], now).proxies
     denied = (f"deny {network};" for network in blocked_networks(state, service, now))
     return "\n".join([nginx.comment("The blocks in force."), *nginx.real_ip_note(proxies), *denied, ""])

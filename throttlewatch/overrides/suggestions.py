@@ -1,11 +1,11 @@
-"""Whom the form offers to act on, for an alert or an offender."""
+"""The callers that the form offers to act on, for an alert or an offender."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from throttlewatch.events.overrides import OverrideAction
 from throttlewatch.limiter.policies.addresses import NO_ADDRESS, Addresses
-from throttlewatch.overrides.orders import read_network
+from throttlewatch.overrides.requests import read_network
 
 Top = Mapping[str, Sequence[tuple[str, int]]]
 

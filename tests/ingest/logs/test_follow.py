@@ -16,7 +16,7 @@ from throttlewatch.cli.log_reports import FollowReport
 from throttlewatch.events import decoder
 from throttlewatch.ingest.logs.destinations import RemoteDestination, StoreDestination
 from throttlewatch.ingest.logs.entries import LogError
-from throttlewatch.ingest.logs.follow import Follower
+from throttlewatch.ingest.logs.follow import LogFollower
 from throttlewatch.ingest.logs.importer import Importer
 from throttlewatch.ingest.logs.rejections import ImportOptions
 from throttlewatch.ingest.logs.tail import LINGER_SECONDS
@@ -30,7 +30,7 @@ class Following:
     def __init__(self, store, *paths, destination=None, zone=UTC, **options):
         self.now = time.time()
         importer = Importer(store, ImportOptions(zone=zone, **options), destination)
-        self.follower = Follower(importer, paths, FollowReport(importer), lambda: self.now)
+        self.follower = LogFollower(importer, paths, FollowReport(importer), lambda: self.now)
 
     def poll(self, after=1):
         self.now += after
@@ -71,7 +71,7 @@ def test_what_a_log_held_is_history_and_what_it_gains_is_live(store, tmp_path):
     assert totals(store) == (4, 4)
 
 
-def test_heartbeats_vouch_for_a_quiet_log_and_end_with_a_final_one(store, tmp_path):
+def test_a_quiet_log_gets_heartbeats_that_end_with_a_final_one(store, tmp_path):
     store.command("TRUNCATE TABLE heartbeats")
     with Following(store, write(tmp_path / "access.log", [])) as following:
         following.poll(after=10)
@@ -155,7 +155,7 @@ def test_an_import_beside_a_follower_counts_nothing_twice(store, tmp_path):
     assert totals(store) == (5, 5)
 
 
-def test_lines_wait_in_the_log_while_the_store_is_away(store, tmp_path, monkeypatch):
+def test_lines_wait_in_the_log_while_the_store_is_unavailable(store, tmp_path, monkeypatch):
     def fail(*_):
         raise StoreUnavailable("away")
 

@@ -21,7 +21,7 @@ from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import decoder
 from throttlewatch.ingest.logs.destinations import RemoteDestination
 from throttlewatch.ingest.logs.entries import MAX_REPEATS, LogError
-from throttlewatch.ingest.logs.follow import BLIND_AFTER_LINES
+from throttlewatch.ingest.logs.follow import FORMAT_CHANGED_AFTER_LINES
 from throttlewatch.ingest.logs.pairing import MAX_LAG_SECONDS
 from throttlewatch.ingest.logs.reader import LogReader
 
@@ -202,7 +202,7 @@ def test_a_servers_own_messages_are_not_held_against_its_log(store, tmp_path):
     assert import_log(store, write(tmp_path / "log", map(cri, [*messages, access()]))).reader.unreadable.count == 0
 
 
-def test_no_heartbeat_vouches_for_a_log_that_has_become_unreadable(store, tmp_path, capsys):
+def test_no_heartbeat_is_sent_for_a_log_that_has_become_unreadable(store, tmp_path, capsys):
     def beats_after(lines):
         store.command("TRUNCATE TABLE heartbeats")
         append(log, lines)
@@ -210,7 +210,7 @@ def test_no_heartbeat_vouches_for_a_log_that_has_become_unreadable(store, tmp_pa
         return store.value("SELECT count() FROM heartbeats")
 
     with Following(store, log := write(tmp_path / "log", [access()])) as following:
-        assert [beats_after(["another format"] * BLIND_AFTER_LINES), beats_after([access(1)])] == [0, 1]
+        assert [beats_after(["another format"] * FORMAT_CHANGED_AFTER_LINES), beats_after([access(1)])] == [0, 1]
     assert "cannot be read, so no heartbeats are sent" in capsys.readouterr().err
 
 

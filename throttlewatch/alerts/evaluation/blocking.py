@@ -19,9 +19,9 @@ from throttlewatch.analytics.queries import abuse
 from throttlewatch.analytics.queries.alerting.selection import ip_prefix
 from throttlewatch.analytics.queries.alerting.window_count import WindowCount
 from throttlewatch.config.durations import format_duration
+from throttlewatch.overrides.allowlist import Allowlist
 from throttlewatch.overrides.api import MOST_IN_FORCE, save
-from throttlewatch.overrides.guards import Guards
-from throttlewatch.overrides.orders import Network, Order, OverrideRefused, read_network, to_override
+from throttlewatch.overrides.requests import Network, OverrideRefused, OverrideRequest, read_network, to_override
 from throttlewatch.state.database import Transaction
 from throttlewatch.state.override_records import Override
 from throttlewatch.state.people_records import Actor
@@ -115,7 +115,7 @@ def _believed_name(action: BlockAction, episode: Episode) -> str:
 class _Judge:
     """Decides on one culprit after another, and remembers its blocks. No I/O and no clock."""
 
-    def __init__(self, guards: Guards, known: Iterable[Override], room: int = MOST_IN_FORCE) -> None:
+    def __init__(self, guards: Allowlist, known: Iterable[Override], room: int = MOST_IN_FORCE) -> None:
         self._guards, self._room = guards, room
         self._blocks: dict[tuple[str, str], list[Override]] = defaultdict(list)
         self._ends: dict[str, list[int]] = defaultdict(list)
@@ -152,7 +152,7 @@ class _Judge:
 
     def _draft(self, culprit: Culprit, at_ms: int) -> Override:
         episode = culprit.episode
-        order = Order(
+        order = OverrideRequest(
             "block",
             episode.summary,
             client=culprit.value if culprit.field == "client" else "",
@@ -219,7 +219,7 @@ def block(db: Transaction, found: Sequence[Culprit], never_block: Iterable[Netwo
     for field in ("ip", "client"):
         for values in in_batches({culprit.value for culprit in found if culprit.field == field}):
             known += overrides.of_subjects(db, field, values)
-    judge = _Judge(Guards(db, never_block, now), known, MOST_IN_FORCE - overrides.count_in_force(db, now))
+    judge = _Judge(Allowlist(db, never_block, now), known, MOST_IN_FORCE - overrides.count_in_force(db, now))
     stored = {one.id: one for one, *_ in alerts.with_ids(db, {culprit.episode.id for culprit in found})}
     changed = {alert_id: msgspec.structs.replace(episode) for alert_id, episode in stored.items()}
     for culprit in sorted(found, key=lambda one: (-one.episode.value, one.value)):
@@ -230,7 +230,7 @@ def block(db: Transaction, found: Sequence[Culprit], never_block: Iterable[Netwo
         save(db, [override], actor(override.rule), now)
 
 
-def would_block(scanner: Scanner, episodes: Sequence[Episode], guards: Guards) -> None:
+def would_block(scanner: Scanner, episodes: Sequence[Episode], guards: Allowlist) -> None:
     """Give a backtest's alerts their blocks, under today's guards, and as if no person had stepped in."""
     if not episodes:
         return

@@ -13,7 +13,7 @@ from functools import cached_property
 from ipaddress import IPv4Network, IPv6Network, ip_address
 from urllib.parse import quote
 
-from throttlewatch.analytics.queries.spellings import folded_sql
+from throttlewatch.analytics.queries.name_forms import folded_sql
 from throttlewatch.analytics.writing.identities import string_literal
 from throttlewatch.events import clip
 from throttlewatch.state.people_records import ERASED

@@ -27,11 +27,11 @@ OWN_BUDGET = """(key_kind = '' OR hasAny(splitByChar('+', key_kind), ['ip', 'use
 _FRESH = f"enforced AND policy != '{BLOCKED}'"
 
 
-class Evidence(NamedTuple):
+class AbuseEvidence(NamedTuple):
     accounts: int = 0
     """Those that it failed or was refused on, and did not log in to."""
-    hammering: int = 0
-    """Its most refusals in two adjacent clock hours of its busiest day, in which it did not wait as it was told."""
+    early_retries: int = 0
+    """Its most refusals in two adjacent clock hours of its busiest day, in which it ignored `Retry-After`."""
 
 
 class Sharing(NamedTuple):
@@ -99,12 +99,12 @@ def _logged_in(scope: Scope) -> str:
 
 def evidence(
     store: EventStore, scope: Scope, units: Collection[str], whole_networks: bool, enough_accounts: int
-) -> dict[str, Evidence]:
-    """From all of their events in the range, whatever its filters. Past `enough_accounts`, no hammering is counted."""
+) -> dict[str, AbuseEvidence]:
+    """From all of their events in the range, whatever its filters. Past `enough_accounts`, retries are not counted."""
     tried = _accounts(store, scope.only(), units, _unit(whole_networks))
     others = [each for each in units if tried.get(each, 0) <= enough_accounts]
-    refused = _hammering(store, scope.only(), others, _unit(whole_networks)) if others else {}
-    return {each: Evidence(tried.get(each, 0), refused.get(each, 0)) for each in units}
+    refused = _early_retries(store, scope.only(), others, _unit(whole_networks)) if others else {}
+    return {each: AbuseEvidence(tried.get(each, 0), refused.get(each, 0)) for each in units}
 
 
 def _refused_among(store: EventStore, scope: Scope, units: Collection[str]) -> str:
@@ -123,7 +123,7 @@ def _accounts(store: EventStore, scope: Scope, units: Collection[str], unit: str
     return dict(store.query(accounts, settings=WITH_LONG_LISTS))
 
 
-def _hammering(store: EventStore, scope: Scope, units: Collection[str], unit: str) -> dict[str, int]:
+def _early_retries(store: EventStore, scope: Scope, units: Collection[str], unit: str) -> dict[str, int]:
     in_range, refused_there = scope.where, _refused_among(store, scope, units)
     own = f"{_FRESH} AND key_kind NOT IN ('global', 'target')"
     days = scope.rollup(
@@ -138,22 +138,22 @@ def _hammering(store: EventStore, scope: Scope, units: Collection[str], unit: st
         for day, some in store.query(busiest, settings=WITH_LONG_LISTS)
     )
     # As on an offender's page, a key's refusals within one second are one wait. A proxy's log tells of no waits.
-    hammering = f"""
+    early_retries = f"""
         SELECT unit, max(refusals) FROM (
             SELECT unit, intDiv(second, 3600) + arrayJoin([0, 1]) AS hours, sum(events) AS refusals FROM (
-                SELECT unit, second, events, told, until_ms, leadInFrame(first_ms) OVER (
+                SELECT unit, second, events, has_wait, until_ms, leadInFrame(first_ms) OVER (
                     PARTITION BY unit, service, policy, key ORDER BY second ROWS BETWEEN CURRENT ROW AND 1 FOLLOWING
                 ) AS back_ms
                 FROM (
                     SELECT {unit} AS unit, service, policy, key, toUInt32(ts) AS second, count() AS events,
-                        max(ifNull(retry_after, 0) > 0) AS told, min(toUnixTimestamp64Milli(ts)) AS first_ms,
+                        max(ifNull(retry_after, 0) > 0) AS has_wait, min(toUnixTimestamp64Milli(ts)) AS first_ms,
                         max(toUnixTimestamp64Milli(ts) + toInt64(ceil(ifNull(retry_after, 0))) * 1000) AS until_ms
                     FROM rejections WHERE {in_range} AND {refused_there} AND {own} AND ({on_busiest_day or "false"})
                     GROUP BY unit, service, policy, key, second))
             GROUP BY unit, hours
-            HAVING 2 * countIf(back_ms > 0 AND back_ms + 1 < until_ms) >= countIf(told AND back_ms > 0))
+            HAVING 2 * countIf(back_ms > 0 AND back_ms + 1 < until_ms) >= countIf(has_wait AND back_ms > 0))
         GROUP BY unit"""
-    return dict(store.query(hammering, settings=WITH_LONG_LISTS))
+    return dict(store.query(early_retries, settings=WITH_LONG_LISTS))
 
 
 def sharing(

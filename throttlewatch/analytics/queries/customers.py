@@ -20,7 +20,7 @@ _IS_THEIR_KEY = """(has({keys:Array(String)}, key)
 
 
 @dataclass(frozen=True)
-class Refusals:
+class RefusalGroup:
     """Those of one policy for one cause. With `of_account`, they were aimed at the customer's account, by anyone."""
 
     service: str
@@ -80,7 +80,7 @@ class CustomerQueries:
         if can_narrow(store, scope):
             self._theirs = by_addresses(store, self._scope, "any", self._theirs, **self._names).sql
 
-    def refusals(self) -> list[Refusals]:
+    def refusals(self) -> list[RefusalGroup]:
         """The latest first."""
         causes = [("false", self._theirs)]
         aimed = self._scope.rollup("rejections", "policy", "count()", also="target = {folded:String}")
@@ -99,7 +99,7 @@ class CustomerQueries:
                    min(earliest) AS first, max(latest) AS last, argMax(wait, latest).1 AS last_wait_seconds,
                    argMax(its_endpoint, refused) AS endpoint, count() AS endpoints
             FROM ({" UNION ALL ".join(parts)}) GROUP BY ALL ORDER BY last DESC LIMIT {MOST_LISTED}""")
-        return [Refusals(**row) for row in rows]
+        return [RefusalGroup(**row) for row in rows]
 
     def api_keys(self) -> list[dict[str, Any]]:
         """The `fingerprint` of each key that an event ties to them, with when it was `last_seen` and its `refusals`."""
@@ -117,13 +117,13 @@ class CustomerQueries:
         )
 
     def keys(self) -> list[str]:
-        """Each way in which a report may spell them."""
+        """Each form in which a report may name them."""
         name, folded = self._name, fold(self._name)
-        spellings = [name, folded, f"client:{name}", f"user:{folded}"]
+        forms = [name, folded, f"client:{name}", f"user:{folded}"]
         with suppress(ValueError):  # An IPv6 address is counted under its prefix.
             address = ipaddress.IPv6Address(name)
-            spellings += [str(ipaddress.ip_network((address, bits), strict=False)) for bits in range(16, 129)]
-        return [clip(spelling, KEY_LENGTH) for spelling in spellings]
+            forms += [str(ipaddress.ip_network((address, bits), strict=False)) for bits in range(16, 129)]
+        return [clip(form, KEY_LENGTH) for form in forms]
 
     def listings(self, keys: list[str], step_seconds: int) -> list[dict[str, Any]]:
         """By `service`, `policy` and `bucket`: whether a report `lists` one of `keys`, and how far others hid them.

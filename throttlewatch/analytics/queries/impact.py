@@ -9,10 +9,10 @@ from datetime import datetime
 
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.alerting.selection import during_ms, list_literal
+from throttlewatch.analytics.queries.name_forms import folded_sql
 from throttlewatch.analytics.queries.pages.narrowing import narrow
 from throttlewatch.analytics.queries.pages.scope import Scope
 from throttlewatch.analytics.queries.settings import WITH_LONG_LISTS
-from throttlewatch.analytics.queries.spellings import folded_sql
 from throttlewatch.state.override_records import Override
 from throttlewatch.text import fold
 from throttlewatch.times import to_milliseconds

@@ -57,7 +57,7 @@ class NewSilence(WithAuthor, kw_only=True):
 
 
 def alerts_in(alert_api: AlertApi, scope: Scope, *, with_deliveries: bool = True) -> list[Alert]:
-    """The alerts that fired during the range and bear on its filters: those still firing first, then the gravest."""
+    """The alerts that fired during the range and bear on its filters: the firing first, then by severity."""
     alerts = alert_api.alerts(utc_datetime(scope.start), utc_datetime(scope.end), with_deliveries=with_deliveries)
     return sorted(alert_api.relevance().select(alerts, scope.filters), key=_urgency)
 

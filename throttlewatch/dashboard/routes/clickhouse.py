@@ -11,7 +11,7 @@ from throttlewatch import ThrottlewatchError
 from throttlewatch.analytics.engine import http_protocol as protocol
 from throttlewatch.analytics.user_sql.drivers import run_for_driver
 from throttlewatch.analytics.user_sql.guard import MAX_QUERY_BYTES, QueryBusy, QueryCancelled, QueryRefused, tables_for
-from throttlewatch.dashboard.leaving import until_caller_leaves
+from throttlewatch.dashboard.disconnects import until_disconnect
 from throttlewatch.ingest.bodies import read_body
 
 _MAX_BODY_BYTES = 4 * MAX_QUERY_BYTES  # A query and its parameters, as a form.
@@ -52,7 +52,7 @@ def router() -> APIRouter:
                 cancel.set()
             return Response(headers=protocol.answer_headers(query, None))
         await access.record_query(actor, query.statement.decode(errors="backslashreplace"))
-        async with until_caller_leaves(request) as running[caller, query.query_id]:
+        async with until_disconnect(request) as running[caller, query.query_id]:
             try:
                 async with threads:
                     body, format_name = await run_in_threadpool(

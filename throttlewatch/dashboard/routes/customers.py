@@ -10,7 +10,7 @@ from throttlewatch.analytics.queries.customers import MOST_LISTED, CustomerQueri
 from throttlewatch.dashboard.routes.tuning import to_latest_week
 from throttlewatch.dashboard.view import CurrentView
 from throttlewatch.dashboard.web import CurrentOverrideApi, CurrentStore, panel, render
-from throttlewatch.overrides.orders import read_network
+from throttlewatch.overrides.requests import read_network
 from throttlewatch.text import fold
 
 _MOST_OVERRIDES = 1000

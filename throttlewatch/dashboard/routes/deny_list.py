@@ -22,9 +22,9 @@ def chosen(
     limit: Limit = DEFAULT_LIMIT,
 ) -> DenyList:
     """`tick` and `untick` in the URL are addresses with commas between them."""
-    guards = api.guards()
+    allowlist = api.allowlist()
     ticked, unticked = (set(view.query.get(name, "").split(",")) for name in ("tick", "untick"))
-    return choose(candidates(store, view.scope, by, limit, guards, view.now), ticked, unticked, guards)
+    return choose(candidates(store, view.scope, by, limit, allowlist, view.now), ticked, unticked, allowlist)
 
 
 Chosen = Annotated[DenyList, Depends(chosen)]

@@ -5,9 +5,9 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
+from throttlewatch.analytics.queries.name_forms import other_forms
 from throttlewatch.analytics.queries.pages import offenders, ranking
 from throttlewatch.analytics.queries.pages.ranking import Caller
-from throttlewatch.analytics.queries.spellings import other_spellings
 from throttlewatch.analytics.user_sql.export import to_csv
 from throttlewatch.dashboard.view import CurrentView
 from throttlewatch.dashboard.web import CurrentStore, Limit, download, page, panel, render
@@ -37,7 +37,7 @@ def addresses(view: CurrentView, store: CurrentStore, limit: Limit = DEFAULT_LIM
 
 @panel(router, "profile")
 def profile(view: CurrentView, store: CurrentStore) -> dict[str, Any]:
-    return offenders.profile(store, view.scope) | {"other_spellings": other_spellings(store, view.scope)}
+    return offenders.profile(store, view.scope) | {"other_spellings": other_forms(store, view.scope)}
 
 
 @panel(router, "facet")

@@ -29,10 +29,10 @@ from throttlewatch.dashboard.web import (
 from throttlewatch.events.overrides import OverrideAction
 from throttlewatch.ingest.bodies import decode_body, read_body
 from throttlewatch.overrides.api import MOST_AT_ONCE, MOST_IN_FORCE, NAMED_LIMITERS, OverrideApi
-from throttlewatch.overrides.orders import Order
+from throttlewatch.overrides.requests import OverrideRequest
 from throttlewatch.overrides.suggestions import Suggestion, suggest
 
-_LARGEST_ORDERS_BYTES = 4 * 2**20
+_LARGEST_BODY_BYTES = 4 * 2**20
 _PAST = {"active": False, "past": True, "all": None}
 
 State = Literal["active", "past", "all"]
@@ -41,20 +41,24 @@ Text = Annotated[str, Query(max_length=4096)]
 router = APIRouter()
 
 
-async def _asked(_: Responder, request: Request) -> Order | list[Order]:
-    body = await read_body(request, _LARGEST_ORDERS_BYTES)
-    return decode_body(body, list[Order]) if body.lstrip().startswith(b"[") else decode_body(body, Order)
+async def _asked(_: Responder, request: Request) -> OverrideRequest | list[OverrideRequest]:
+    body = await read_body(request, _LARGEST_BODY_BYTES)
+    return (
+        decode_body(body, list[OverrideRequest])
+        if body.lstrip().startswith(b"[")
+        else decode_body(body, OverrideRequest)
+    )
 
 
-Asked = Annotated[Order | list[Order], Depends(_asked)]
+Asked = Annotated[OverrideRequest | list[OverrideRequest], Depends(_asked)]
 
 
-def _as_list(asked: Order | list[Order]) -> list[Order]:
+def _as_list(asked: OverrideRequest | list[OverrideRequest]) -> list[OverrideRequest]:
     return asked if isinstance(asked, list) else [asked]
 
 
 def _not_fetching(api: OverrideApi) -> list[dict[str, Any]] | None:
-    """None while ClickHouse is away, which must not keep anyone from seeing and ending overrides."""
+    """None while ClickHouse is unavailable, when overrides must still be listed and ended."""
     with suppress(StoreError):
         return api.not_fetching()
     return None
@@ -133,24 +137,26 @@ def overrides_panel(
         past=_PAST[state], limit=limit, offset=(number - 1) * limit, text=q, caller=caller_name, **fields
     )
     rows = api.describe(found)
-    deaf = (_not_fetching(api) or []) if any(row["state"] == "active" for row in rows) else []
+    not_fetching = (_not_fetching(api) or []) if any(row["state"] == "active" for row in rows) else []
     for row in rows:
-        concerned = [each for each in deaf if row["state"] == "active" and row["service"] in ("", each["service"])]
+        concerned = [
+            each for each in not_fetching if row["state"] == "active" and row["service"] in ("", each["service"])
+        ]
         row.update(not_fetching=concerned[:NAMED_LIMITERS], not_fetching_count=len(concerned))
     return {"count": count, "page": number, "limit": limit, "rows": rows}
 
 
 @panel(router, "limiters")
 def limiters(request: Request, api: CurrentOverrideApi) -> dict[str, Any]:
-    deaf = _not_fetching(api)
+    not_fetching = _not_fetching(api)
     services: dict[str, dict[str, list[dict[str, Any]]]] = defaultdict(lambda: {"fetching": [], "not_fetching": []})
     for follower in api.followers():
         services[follower.service]["fetching"].append({"host": follower.host, "pid": follower.pid})
-    for source in deaf or ():
+    for source in not_fetching or ():
         services[source["service"]]["not_fetching"].append({"host": source["host"], "pid": source["pid"]})
     return {
         "rows": [{"service": name, **processes} for name, processes in sorted(services.items())],
-        "heartbeats_known": deaf is not None,
+        "heartbeats_known": not_fetching is not None,
         "line": f"overrides: {request.app.state.settings.public_url.rstrip('/')}",
     }
 

@@ -10,7 +10,7 @@ from throttlewatch.alerts.rules.kinds import HealthRule
 from throttlewatch.analytics.queries.alerting.selection import EVERY_ORIGIN
 from throttlewatch.analytics.queries.pages.scope import utc_datetime
 from throttlewatch.config.yaml_file import ConfigError
-from throttlewatch.dashboard.leaving import cancels_queries
+from throttlewatch.dashboard.disconnects import cancels_queries
 from throttlewatch.dashboard.routes.alerts import paged
 from throttlewatch.dashboard.view import CurrentView
 from throttlewatch.dashboard.web import CurrentAlertApi, CurrentStore, Limit, Page, Viewer, page, panel

@@ -21,7 +21,7 @@ from throttlewatch.analytics.user_sql.guard import (
     run_query,
     tables_for,
 )
-from throttlewatch.dashboard.leaving import until_caller_leaves
+from throttlewatch.dashboard.disconnects import until_disconnect
 from throttlewatch.dashboard.view import CurrentView
 from throttlewatch.dashboard.web import CurrentStore, Viewer, download, json_response, page, panel, render
 from throttlewatch.ingest.bodies import read_body
@@ -58,7 +58,7 @@ async def _query(request: Request, store: CurrentStore, actor: Viewer, sql: str 
     if request.method == "POST":
         sql = (await read_body(request, MAX_QUERY_BYTES)).decode(errors="surrogateescape")
     await request.app.state.access.record_query(actor, sql)
-    async with until_caller_leaves(request):
+    async with until_disconnect(request):
         yield Query(store, sql, tables_for(actor))
 
 

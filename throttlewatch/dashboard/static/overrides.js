@@ -23,7 +23,7 @@
     const { signal } = (previewing = new AbortController());
     const asked = orders();
     box.ariaBusy = String(asked.length > 0);
-    if (!asked.length) return say(box, "nothing", "Tick or type whom it is for.");
+    if (!asked.length) return say(box, "nothing", "Tick or type a caller.");
     if (!box.children.length) say(box, "nothing", "Looking through the last 30 days…");
     try {
       const response = await panels.send("POST", box.dataset.preview, asked, signal);
@@ -44,7 +44,7 @@
     button.disabled = false;
     if (response?.ok) return location.assign(form().dataset.then);
     if (response) problem.textContent = await panels.problemOf(response);
-    else problem.textContent = asked.length ? "The server does not answer." : "Tick or type whom it is for.";
+    else problem.textContent = asked.length ? "The server does not answer." : "Tick or type a caller.";
     problem.hidden = false;
   }
 

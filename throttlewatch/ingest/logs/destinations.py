@@ -11,7 +11,7 @@ from throttlewatch.events import Event, Origin
 from throttlewatch.events.delivery import open_sink
 from throttlewatch.events.delivery.transports import transport_for
 
-PATIENCE_SECONDS = 5
+TIMEOUT_SECONDS = 5
 
 
 class DestinationUnavailable(ThrottlewatchError):
@@ -48,7 +48,7 @@ class StoreDestination:
 
 
 class RemoteDestination:
-    """The spool holds at most one write, so it drops nothing: while the server is away, the log is the queue."""
+    """The spool holds at most one write, so it drops nothing: during an outage, the log is the queue."""
 
     def __init__(self, url: str) -> None:
         try:
@@ -67,7 +67,7 @@ class RemoteDestination:
             self.settle()
 
     def settle(self) -> None:
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while not self._sink.wait_delivered(60):
             if time.monotonic() >= deadline:
                 raise DestinationUnavailable(f"{self.name} is not taking events; nothing is lost")

@@ -30,7 +30,7 @@ from throttlewatch.ingest.logs.tail import Tail
 
 POLL_SECONDS = 1
 HEARTBEAT_SECONDS = 10
-BLIND_AFTER_LINES = 100
+FORMAT_CHANGED_AFTER_LINES = 100
 """So many unreadable lines since the last request mean that the log's format has changed."""
 
 
@@ -41,10 +41,10 @@ class FollowListener(Protocol):
 
     def ended(self, job: LogImport, error: ThrottlewatchError | None) -> None: ...
 
-    def held_up(self, error: ThrottlewatchError) -> None: ...
+    def stalled(self, error: ThrottlewatchError) -> None: ...
 
 
-class Follower:
+class LogFollower:
     """What a log holds when it is first followed is history, and what it gains from then on is live."""
 
     def __init__(
@@ -66,13 +66,13 @@ class Follower:
         self._deferred: deque[tuple[float, list[Piece]]] = deque()
 
     def run(self, stop: threading.Event) -> None:
-        """Until `stop` is set. While the store or the destination is away, lines wait in the log."""
+        """Until `stop` is set. While the store or the destination is unavailable, lines wait in the log."""
         while not stop.is_set():
             try:
                 if not self.poll():
                     continue
             except (StoreUnavailable, DestinationUnavailable) as error:
-                self._listener.held_up(error)
+                self._listener.stalled(error)
             stop.wait(POLL_SECONDS)
         self.poll()
         self.close()
@@ -101,8 +101,8 @@ class Follower:
         jobs = [file.job for file in files]
         if caught_up:
             self._write_deferred(now, due=now - MAX_LAG_SECONDS - POLL_SECONDS)
-            if blindness := self._blindness(jobs):
-                self._listener.held_up(blindness)
+            if format_error := self._format_error(jobs):
+                self._listener.stalled(format_error)
                 return True
             self._complete_until = now - POLL_SECONDS
             if now // HEARTBEAT_SECONDS != self._beat_at // HEARTBEAT_SECONDS:
@@ -111,13 +111,13 @@ class Follower:
         self._listener.polled(jobs, caught_up)
         return caught_up
 
-    def _blindness(self, jobs: Sequence[LogImport]) -> LogError | None:
-        """Why no heartbeat may vouch for the logs. At the start, that is an error."""
+    def _format_error(self, jobs: Sequence[LogImport]) -> LogError | None:
+        """Why the logs get no heartbeat. At the start, that is an error."""
         strict = not self._importer.options.ignore_unreadable
         for reader in (job.reader for job in jobs):
             if reader.unreadable.count and not self._complete_until:
                 reader.require_readable(mostly=strict)
-            if strict and reader.unreadable.since_request >= BLIND_AFTER_LINES:
+            if strict and reader.unreadable.since_request >= FORMAT_CHANGED_AFTER_LINES:
                 return LogError(f"the latest lines of {reader.name} cannot be read, so no heartbeats are sent")
         return None
 

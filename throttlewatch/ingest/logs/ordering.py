@@ -27,7 +27,7 @@ class OutOfOrder(Exception):
     """A request stands more than `SLACK_ENTRIES` after its place in time."""
 
 
-class _Frame(NamedTuple):
+class _SortedFrame(NamedTuple):
     first_time: float
     offset: int
     size: int
@@ -63,14 +63,14 @@ def in_time_order_as_read(blocks: Iterable[list[Entry]]) -> Iterator[list[Entry]
         yield held[start : start + FRAME_ENTRIES]
 
 
-def _write_runs(blocks: Iterable[list[Entry]], file: IO[bytes]) -> list[_Frame]:
+def _write_runs(blocks: Iterable[list[Entry]], file: IO[bytes]) -> list[_SortedFrame]:
     frames = []
     compress = zstandard.ZstdCompressor(level=-5).compress
     for run in _runs(blocks):
         run.sort(key=_time)
         for start in range(0, len(run), FRAME_ENTRIES):
             data = compress(encode_entries(run[start : start + FRAME_ENTRIES]))
-            frames.append(_Frame(run[start].epoch_seconds, file.tell(), file.write(data)))
+            frames.append(_SortedFrame(run[start].epoch_seconds, file.tell(), file.write(data)))
     file.flush()
     return frames
 
@@ -85,11 +85,11 @@ def _runs(blocks: Iterable[list[Entry]]) -> Iterator[list[Entry]]:
     yield run
 
 
-def _merge(file: IO[bytes], frames: list[_Frame]) -> Iterator[list[Entry]]:
+def _merge(file: IO[bytes], frames: list[_SortedFrame]) -> Iterator[list[Entry]]:
     decompress = zstandard.ZstdDecompressor().decompress
     held: dict[int, list[Entry]] = {}
     with file:
-        for frame, following in pairwise([*frames, _Frame(float("inf"), 0, 0)]):
+        for frame, following in pairwise([*frames, _SortedFrame(float("inf"), 0, 0)]):
             file.seek(frame.offset)
             held[frame.offset] = decode_entries(decompress(file.read(frame.size)))
             batch: list[Entry] = []

@@ -24,7 +24,7 @@ def can_read_ahead(reader: LogReader) -> bool:
 
 @contextmanager
 def reading_ahead(reader: LogReader, progress: Progress) -> Iterator[Iterator[list[Entry]]]:
-    """Gives `reader.requests()` with no wait. They may end in `OutOfOrder`, after which `reader` can start afresh.
+    """Gives `reader.requests()` with no wait. They may end in `OutOfOrder`, after which `reader` can start again.
 
     `reader.opening` is known at once, and the rest of `reader` after the last request.
     """

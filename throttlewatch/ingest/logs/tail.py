@@ -143,7 +143,7 @@ class Tail:
                 self._current = OpenFile(self._path, self._new_job(self._path, "live"), now)
 
     def catch_up(self, now: float) -> None:
-        """Read what went into rotated copies unseen: while the follower was down or held up, or before a truncation."""
+        """Read what went into rotated copies unseen: while the follower was down or stalled, or before a truncation."""
         if not self._lost_track and self._renamed_at_ns is None:
             return
         copies = self._copies()

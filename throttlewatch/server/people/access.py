@@ -47,7 +47,7 @@ def set_cookie(request: Request, response: Response, name: str, value: str, seco
 class Access:
     def __init__(self, sessions: Sessions) -> None:
         self.sessions = sessions
-        # Requests that wait for a state database which is away must take no thread from ingest.
+        # Requests that wait for an unavailable state database must take no thread from ingest.
         self._threads = ThreadPoolExecutor(8, "access")
         self._logged_outage = ""
 
@@ -72,7 +72,7 @@ class Access:
         return check
 
     async def identify(self, token: str, address: str = "") -> Actor | None:
-        """Whom a bare token stands for. Only a named one needs the state database."""
+        """The actor of a bare token. Only a named one needs the state database."""
         if (actor := self.sessions.shared_actor(token, address)) or not token.startswith(TOKEN_PREFIX):
             return actor
         with self._hiding_outage():
@@ -109,7 +109,7 @@ class Access:
                 self._logged_outage = str(error)
                 log.warning("named tokens and sessions cannot be checked: %s", error)
             raise StateUnavailable(
-                "the state database is away, so the server cannot tell who you are. Its log has the cause"
+                "the state database is unavailable, so you cannot be authenticated. The server's log has the cause"
             ) from None
         self._logged_outage = ""
 

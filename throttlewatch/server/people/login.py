@@ -19,7 +19,7 @@ from throttlewatch.dashboard.web import render
 from throttlewatch.events import clip
 from throttlewatch.ingest.bodies import read_body
 from throttlewatch.limiter import Limiter
-from throttlewatch.limiter import Request as Attempt
+from throttlewatch.limiter import Request as LimitedRequest
 from throttlewatch.server.people.access import Access, address_of, cookie_name, cookie_of, set_cookie
 from throttlewatch.server.people.credentials import LINK_MINUTES, LINK_PREFIX
 from throttlewatch.server.people.oidc import Challenge, Provider, SignInFailed
@@ -78,7 +78,7 @@ def router(access: Access, oidc: Oidc | None, public_url: str, clock: Callable[[
         page, secret, address = _own_page(fields.get("next", "/")), fields.get("token", "").strip(), address_of(request)
         if _is_from_elsewhere(request):
             return login_page(request, page, 403, "Another site sent this form. Log in from here.")
-        if not (attempt := limiter.check(Attempt(method="POST", path="/login", ip=address))):
+        if not (attempt := limiter.check(LimitedRequest(method="POST", path="/login", ip=address))):
             wait = math.ceil(attempt.retry_after)
             refusal = login_page(request, page, 429, f"Too many wrong tokens. Try again in {wait} s.")
             refusal.headers["Retry-After"] = str(wait)
@@ -168,7 +168,7 @@ def _sso_router(access: Access, provider: Provider, login_page: LoginPage) -> AP
             groups = clip(", ".join(identity.groups), 1000)
             cause = f"none of the groups {groups} has a role" if groups else "the provider sent no groups"
             actor = Actor(identity.name, None, "sso", address_of(request))
-            await access.offload(access.record, actor, "login-refused", "signed in, and was turned away", detail=cause)
+            await access.offload(access.record, actor, "login-refused", "signed in, and was refused", detail=cause)
             problem = f"You are {identity.name}, but {cause}. An admin can set `oidc.roles` or `oidc.groups_claim`."
             return login_page(request, page, 403, problem)
         role, group = granted
@@ -184,7 +184,7 @@ def _sso_router(access: Access, provider: Provider, login_page: LoginPage) -> AP
 def _cannot_log_in(login_page: LoginPage, request: Request, page: str, error: StateUnavailable) -> Response:
     """The cause names hosts and paths, which are not for people who have yet to log in."""
     log.warning("a login failed: %s", error)
-    problem = "Nobody can log in while the state database is away or full. The server's log has the cause."
+    problem = "Nobody can log in while the state database is unavailable or full. The server's log has the cause."
     return login_page(request, page, 503, problem)
 
 

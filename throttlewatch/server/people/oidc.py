@@ -21,7 +21,7 @@ _NAME_CLAIMS = ("email", "preferred_username", "sub")
 
 
 class SignInFailed(ThrottlewatchError):
-    """The provider is away, or its answer cannot be trusted."""
+    """The provider is unavailable, or its answer cannot be trusted."""
 
 
 class Challenge(msgspec.Struct):
@@ -34,7 +34,7 @@ class Challenge(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Identity:
+class OidcUser:
     name: str
     subject: str
     groups: list[str]
@@ -45,7 +45,7 @@ class _Client(OAuth2Mixin[requests.Response], OpenIDMixin, BaseApp[requests.Resp
 
 
 class Provider:
-    """It is first asked when someone signs in, so that the server starts, and tokens work, while it is away."""
+    """It is first asked when someone signs in, so the server starts, and tokens work, during its outage."""
 
     def __init__(self, settings: Oidc, redirect_uri: str) -> None:
         self.settings, self._redirect_uri = settings, redirect_uri
@@ -66,7 +66,7 @@ class Provider:
             made = self._client.create_authorization_url(self._redirect_uri, scope=" ".join(scopes))
         return made["url"], Challenge(made["state"], made["nonce"], made["code_verifier"], page)
 
-    def finish(self, code: str, challenge: Challenge) -> Identity:
+    def finish(self, code: str, challenge: Challenge) -> OidcUser:
         with self._asking():
             token = self._client.fetch_access_token(
                 self._redirect_uri, code=code, code_verifier=challenge.code_verifier
@@ -84,7 +84,7 @@ class Provider:
         given = ((role, group) for role in reversed(ROLES) for group in self.settings.groups_of(role))
         return next(((role, group) for role, group in given if group in groups), None)
 
-    def _identity(self, claims: Mapping[str, Any]) -> Identity:
+    def _identity(self, claims: Mapping[str, Any]) -> OidcUser:
         if claims.get("email_verified") in (False, "false"):  # Anyone could have typed it.
             claims = {name: value for name, value in claims.items() if name != "email"}
         candidates = [self.settings.name_claim] if self.settings.name_claim else _NAME_CLAIMS
@@ -93,7 +93,7 @@ class Provider:
             raise SignInFailed(f"the provider sent no `{self.settings.name_claim}` claim; check oidc.name_claim")
         groups = _claim(claims, self.settings.groups_claim) or []
         listed = groups if isinstance(groups, list | dict) else [groups]
-        return Identity(clip(str(name)), clip(str(claims["sub"])), [str(group) for group in listed])
+        return OidcUser(clip(str(name)), clip(str(claims["sub"])), [str(group) for group in listed])
 
     @contextmanager
     def _asking(self) -> Iterator[None]:

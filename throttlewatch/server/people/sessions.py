@@ -1,4 +1,4 @@
-"""Whom a token or a cookie stands for, and how sessions start and end. Knows nothing of HTTP."""
+"""The actor of a token or a cookie, and how sessions start and end. Knows nothing of HTTP."""
 
 import hmac
 from collections.abc import Callable
@@ -98,7 +98,7 @@ class Sessions:
         return cookie
 
     def find(self, cookie: str, *, or_as_last_seen: bool = False) -> Session:
-        """Raises `SessionEnded`. With `or_as_last_seen`, people can still read pages while the state is away."""
+        """Raises `SessionEnded`. With `or_as_last_seen`, people can still read pages during an outage of the state."""
         key = digest(cookie)
         try:
             with self.state.reading() as db:

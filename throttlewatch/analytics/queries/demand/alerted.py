@@ -30,7 +30,7 @@ def comparable(key: str) -> str:
 
 
 def alerted_keys_sql(reports: PolicyReports, past: Iterable[PastAlert]) -> str | None:
-    """Rows of `alerted_key` and `rule`: keys that spell such a name, and those of its bearer's refusals and failures.
+    """Rows of `alerted_key` and `rule`: keys made of such a name, and those of its bearer's refusals and failures.
 
     None if there can be none. Of very many `past` alerts, the first are taken.
     """
@@ -43,7 +43,7 @@ def alerted_keys_sql(reports: PolicyReports, past: Iterable[PastAlert]) -> str |
         named += f" UNION ALL SELECT alert.1, alert.2, alert.3 FROM (SELECT arrayJoin([{literals}]) AS alert)"
     # An attack on an account inflates that account's counter, and says nothing against its owner's other requests.
     fields = _FIELDS if "target" in parts else tuple(field for field in _FIELDS if field != "target")
-    spelt = "field IN ('target', 'key')" if parts == {"target"} else f"field IN {fields}"
+    is_named = "field IN ('target', 'key')" if parts == {"target"} else f"field IN {fields}"
     sightings = [_sightings("rejections", "key", fields, "policy = {policy:String}")]
     if parts <= _KEY_PARTS.keys():  # A request is demand on every policy that it meets, whichever of them refuses it.
         key = " || '|' || ".join(_KEY_PARTS[part] for part in reports.terms.key_kind.split("+"))
@@ -52,7 +52,7 @@ def alerted_keys_sql(reports: PolicyReports, past: Iterable[PastAlert]) -> str |
     return f"""
         WITH named AS ({named})
         SELECT {comparable("its_key")} AS alerted_key, min(rule) AS rule FROM (
-            SELECT arrayJoin([name, 'user:' || name, 'client:' || name]) AS its_key, rule FROM named WHERE {spelt}
+            SELECT arrayJoin([name, 'user:' || name, 'client:' || name]) AS its_key, rule FROM named WHERE {is_named}
             UNION ALL
             SELECT its_key, rule FROM ({" UNION ALL ".join(sightings)}) AS seen JOIN named USING (field, name)
         ) GROUP BY alerted_key"""

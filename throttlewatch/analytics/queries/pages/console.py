@@ -52,7 +52,7 @@ _EXAMPLES = {
         GROUP BY target
         ORDER BY addresses DESC
         LIMIT 20""",
-    "Whom log-only policies would refuse": """
+    "Callers that log-only policies would refuse": """
         SELECT service, policy, uniqExact(client) AS clients, count() AS would_refuse
         FROM rejections
         WHERE {range} AND NOT enforced
@@ -88,7 +88,7 @@ def examples(scope: Scope) -> dict[str, str]:
     """Queries by title, over the scope's range and under its filters."""
     first_in_range = during(scope.start, scope.end, "first_refused")
     return {
-        title: scope.spelled_out(
+        title: scope.with_literals(
             dedent(sql).strip().format(range=scope.where, own_doing=NOT_BY_GLOBAL_LIMIT, first_in_range=first_in_range)
         )
         for title, sql in _EXAMPLES.items()

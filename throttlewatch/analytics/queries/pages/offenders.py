@@ -29,7 +29,7 @@ def facet(store: EventStore, scope: Scope, column: Facet, limit: int) -> dict[st
 
 
 def profile(store: EventStore, scope: Scope) -> dict[str, Any]:
-    """Totals, and of the `waits` that a caller was told to make, how many it cut short (`early`), with a `verdict`."""
+    """Totals, and of the `waits` that `Retry-After` asked for, how many it cut short (`early`), with a `verdict`."""
     scope = narrow(store, scope)
     sums = "count() AS events, min(ts) AS first, max(ts) AS last"
     [totals] = scope.query(

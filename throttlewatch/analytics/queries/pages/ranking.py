@@ -25,13 +25,17 @@ _SHORTEST_BY_MONTH_SECONDS = 5 * DAY_SECONDS
 _MONTHLY_FILTERS = {*TRAFFIC_FILTERS, "mode", "country", "asn"}
 
 
-class _Key(NamedTuple):
+class _CallerColumn(NamedTuple):
     sql: str
     type: str = "String"
     nobody: str = "''"
 
 
-_KEYS = {"client": _Key("client"), "ip": _Key("ip"), "network": _Key(NETWORK, "IPv6", "toIPv6('::')")}
+_KEYS = {
+    "client": _CallerColumn("client"),
+    "ip": _CallerColumn("ip"),
+    "network": _CallerColumn(NETWORK, "IPv6", "toIPv6('::')"),
+}
 
 
 class _Entry(NamedTuple):

@@ -72,7 +72,7 @@ _CALLER_OF_TARGET = ", ".join(
     f"if(empty(target), {blank}, rejections.{column}) AS {column}"
     for column, blank in {"ip": "''", "client": "''", "country": "''", "asn": "0", "as_name": "''"}.items()
 )
-"""These columns as `by_target` spells them. In a row that has a target, each is the column itself."""
+"""These columns as `by_target` defines them. In a row that has a target, each is the column itself."""
 
 
 def utc_datetime(seconds: float) -> datetime:
@@ -132,7 +132,7 @@ class Scope:
 
     @property
     def months(self) -> str:
-        """The condition for the whole months that the range touches, as the monthly rollup spells it."""
+        """The condition for the whole months that the range touches, as the monthly rollup defines it."""
         return f"toYYYYMM(ts) BETWEEN {utc_datetime(self.start):%Y%m} AND {utc_datetime(self.end - 1):%Y%m}"
 
     @property
@@ -144,7 +144,7 @@ class Scope:
         """The condition on snapshots under which no request is counted twice."""
         return "true" if "policy" in self.filters else f"policy = '{ALL_POLICIES}'"
 
-    def spelled_out(self, sql: str) -> str:
+    def with_literals(self, sql: str) -> str:
         """`sql` with the filters' values written in, for people to read and change."""
         text = re.sub(r"\{(\w+):String\}", lambda found: format_str(self.filters[found[1]]), sql)
         return text.replace("\r", "\\r")  # An editor would make it a line feed.
@@ -170,7 +170,7 @@ class Scope:
     ) -> str:
         """A subquery of `sums` by `keys`, and by `bucket` if there is a `step`. Add its rows up: a group may have two.
 
-        Whole hours or days are asked for as the projections spell them, and the two ragged edges come from the table.
+        Whole hours or days are asked for as the projections define them, and the two ragged edges come from the table.
         Where no projection has the keys and filters, ClickHouse reads the table, so the answer is the same.
         """
         select = "SELECT"

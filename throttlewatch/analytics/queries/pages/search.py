@@ -40,7 +40,7 @@ def page(store: EventStore, scope: Scope, limit: int, before: str = "", table: T
         "table": table,
         "rows": rows[:limit],
         "older": last and f"{round(last['ts'].timestamp() * 1000)}.{last['seq']}.{last['source']}",
-        "sql": scope.spelled_out(
+        "sql": scope.with_literals(
             f"SELECT {_COLUMNS_FOR_SQL[table]}\nFROM {table}\nWHERE {scope.where}\nORDER BY ts DESC"
         ),
     }

@@ -18,7 +18,7 @@ Part = Literal["endpoint", "policy"]
 
 # The bins of the `by_hour` projection. -1 holds rejections that gave no wait.
 _WAIT_BINS = [-1, 0, 1, 2, 5, 10, 30, 60, 300, 900, 3600]
-_SNAPSHOT_SUMS = "sum(requests) AS asked, sum(rejected) AS refused, sum(would_reject) AS spared"
+_SNAPSHOT_SUMS = "sum(requests) AS asked, sum(rejected) AS refused, sum(would_reject) AS would_refuse"
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Counts:
     log_only: int = 0
     counted: int = 0
     _refused_of_known: int = 0
-    _spared_of_known: int = 0
+    _would_refuse_of_known: int = 0
 
     def add(self, row: dict[str, Any]) -> None:
         if "enforced" in row:
@@ -47,13 +47,13 @@ class Counts:
         else:
             self.requests = (self.requests or 0) + row["asked"]
             self._refused_of_known += row["refused"]
-            self._spared_of_known += row["spared"]
+            self._would_refuse_of_known += row["would_refuse"]
 
     def report(self) -> dict[str, Any]:
         return {
             **{name: value for name, value in vars(self).items() if not name.startswith("_")},
             "rate": self._refused_of_known / self.requests if self.requests else None,
-            "log_only_rate": self._spared_of_known / self.requests if self.requests else None,
+            "log_only_rate": self._would_refuse_of_known / self.requests if self.requests else None,
         }
 
 

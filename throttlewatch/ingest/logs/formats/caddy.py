@@ -22,7 +22,7 @@ class _Request(Struct):
     headers: _Headers | None = None
 
 
-class _Line(Struct):
+class _CaddyLine(Struct):
     ts: float | str
     logger: str = ""
     msg: str = ""
@@ -31,7 +31,7 @@ class _Line(Struct):
     user_id: str = ""
 
 
-_decode = json_reader(_Line)
+_decode = json_reader(_CaddyLine)
 
 
 def read(text: str, times: TimeParser) -> Entry | None:

@@ -111,9 +111,9 @@ class FieldMap:
 
     def _getter(self, keys: Sequence[str]) -> Callable[[dict[str, Any]], Any]:
         """Takes the fields from any line with these keys."""
-        spellings = {_plain(key): key for key in keys}
+        by_plain_name = {_plain(key): key for key in keys}
         found = {
-            field: next((spellings[name] for name in map(_plain, names.split()) if name in spellings), _ABSENT)
+            field: next((by_plain_name[name] for name in map(_plain, names.split()) if name in by_plain_name), _ABSENT)
             for field, names in self._preset.items()
         }
         if "request" not in self._chosen and (

@@ -14,7 +14,7 @@ _REFUSALS = {"RateLimitRejected": True, "RateLimitWouldHaveRejected": False}
 _MODES = {"On": True, "LogOnly": False}
 
 
-class _Event(Struct, rename="pascal"):
+class _PleasanterEvent(Struct, rename="pascal"):
     event_type: str
     policy_name: str | None = None
     algorithm: str | None = None
@@ -28,12 +28,12 @@ class _Event(Struct, rename="pascal"):
     counts: dict[str, Count] | None = None
 
 
-class _Line(Struct):
+class _PleasanterLine(Struct):
     timestamp: str
-    ratelimitlog: _Event
+    ratelimitlog: _PleasanterEvent
 
 
-_decode = json_reader(_Line)
+_decode = json_reader(_PleasanterLine)
 
 
 def read(text: str, times: TimeParser) -> Record | None:
@@ -63,7 +63,7 @@ def read(text: str, times: TimeParser) -> Record | None:
     )
 
 
-def _totals(event: _Event, times: TimeParser) -> Totals:
+def _totals(event: _PleasanterEvent, times: TimeParser) -> Totals:
     start, end = times[event.window_started_at], times[event.window_ended_at]
     counts = []
     for name, count in (event.counts or {}).items():

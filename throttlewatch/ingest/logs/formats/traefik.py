@@ -9,7 +9,7 @@ from throttlewatch.ingest.logs.formats.json_lines import Status, json_reader
 from throttlewatch.ingest.logs.times import TimeParser
 
 
-class _Line(Struct, rename="pascal"):
+class _TraefikLine(Struct, rename="pascal"):
     downstream_status: Status | None = None
     origin_status: Status | None = None
     start_utc: str = field(default="", name="StartUTC")
@@ -23,7 +23,7 @@ class _Line(Struct, rename="pascal"):
     time: str = field(default="", name="time")
 
 
-_decode = json_reader(_Line)
+_decode = json_reader(_TraefikLine)
 
 
 def read(text: str, times: TimeParser) -> Entry | None:

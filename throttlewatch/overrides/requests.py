@@ -23,10 +23,10 @@ _Text = Annotated[str, Meta(max_length=4096)]
 
 
 class OverrideRefused(ThrottlewatchError):
-    """An order is malformed, or would do harm."""
+    """A request is malformed, or would do harm."""
 
 
-class Order(Struct, forbid_unknown_fields=True):
+class OverrideRequest(Struct, forbid_unknown_fields=True):
     action: OverrideAction
     reason: _Text = ""
     client: _Text = ""
@@ -39,39 +39,45 @@ class Order(Struct, forbid_unknown_fields=True):
     alert: _Text = ""
 
 
-def to_override(order: Order, author: str, now: datetime, rule: str = "") -> Override:
-    """With its subject spelt as events spell it. A client that is an address is taken as that `ip`."""
-    client, ip, target, policy = order.client.strip(), order.ip.strip(), fold(order.target), order.policy.strip()
+def to_override(request: OverrideRequest, author: str, now: datetime, rule: str = "") -> Override:
+    """With its subject normalized as in events. A client that is an address is taken as that `ip`."""
+    client, ip, target, policy = (
+        request.client.strip(),
+        request.ip.strip(),
+        fold(request.target),
+        request.policy.strip(),
+    )
     if sum(map(bool, (client, ip, target))) != 1:
         raise OverrideRefused("name exactly one of `client`, `ip` and `target`")
     if client == NO_ADDRESS.key:
         raise OverrideRefused("`unknown` stands for every caller whose address is not known, and names nobody")
     if network := read_network(client or ip):
-        client, ip = "", _spelt(network)
+        client, ip = "", _canonical(network)
     elif ip:
         raise OverrideRefused("`ip`: write an address or a network, like 203.0.113.7 or 203.0.113.0/24")
-    if not 1 <= len(reason := order.reason.strip()) <= _LONGEST_REASON:
+    if not 1 <= len(reason := request.reason.strip()) <= _LONGEST_REASON:
         raise OverrideRefused(f"give a `reason`, of at most {_LONGEST_REASON:,} characters")
-    if order.action == "block" and policy:
+    if request.action == "block" and policy:
         raise OverrideRefused("a block refuses every request, and takes no `policy`")
-    if order.action == "limit" and not (policy and order.limit != ""):
+    if request.action == "limit" and not (policy and request.limit != ""):
         raise OverrideRefused("a changed limit needs a `policy` and a `limit`")
-    if order.action != "limit" and order.limit != "":
-        raise OverrideRefused(f"a {order.action} takes no `limit`")
+    if request.action != "limit" and request.limit != "":
+        raise OverrideRefused(f"a {request.action} takes no `limit`")
     return Override(
         id=new_id(),
-        action=order.action,
+        action=request.action,
         client=clip(client),
         ip=ip,
         target=clip(target),
-        service=clip(order.service.strip()),
+        service=clip(request.service.strip()),
         policy=clip(policy),
-        limit=_limit(order.limit) if order.action == "limit" else "",
+        limit=_limit(request.limit) if request.action == "limit" else "",
         reason=clip(reason, 8 * _LONGEST_REASON),
         created_by=author,
         created_at=now,
-        expires_at=now + (timedelta(seconds=RESET_SECONDS) if order.action == "reset" else _duration(order.duration)),
-        alert=clip(order.alert),
+        expires_at=now
+        + (timedelta(seconds=RESET_SECONDS) if request.action == "reset" else _duration(request.duration)),
+        alert=clip(request.alert),
         rule=rule,
     )
 
@@ -90,7 +96,7 @@ def read_network(text: str) -> Network | None:
     return ipaddress.ip_network((first, first.max_prefixlen - host_bits), strict=False)
 
 
-def _spelt(network: Network) -> str:
+def _canonical(network: Network) -> str:
     if network.prefixlen < (widest := WIDEST_PREFIX[network.version]):
         raise OverrideRefused(f"{network} is too wide: the widest IPv{network.version} network is a /{widest}")
     return str(network.network_address if network.num_addresses == 1 else network)

@@ -1,4 +1,4 @@
-"""One user under several spellings, as limiters of 0.1.0 and other senders may have stored them."""
+"""One user's name in several forms, as limiters of 0.1.0 and other senders may have stored them."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ def folded_sql(text: str) -> str:
     return rf"if(isValidASCII({text}), lower(trimBoth({text}, ' \t\n\r\v\f')), {unicode})"
 
 
-def other_spellings(store: EventStore, scope: Scope) -> list[dict[str, Any]]:
+def other_forms(store: EventStore, scope: Scope) -> list[dict[str, Any]]:
     """Of the scope's client, each with its `name` and its `events` in the range."""
     if "client" not in scope.filters:
         return []

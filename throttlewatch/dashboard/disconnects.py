@@ -1,4 +1,4 @@
-"""Ends a request's SQL queries when its caller leaves."""
+"""Ends a request's SQL queries when its caller disconnects."""
 
 import asyncio
 import threading
@@ -11,7 +11,7 @@ from throttlewatch.analytics.user_sql.jobs import cancelled_by
 
 
 @asynccontextmanager
-async def until_caller_leaves(request: Request) -> AsyncIterator[threading.Event]:
+async def until_disconnect(request: Request) -> AsyncIterator[threading.Event]:
     """Read the body first. Setting the event cancels too."""
     left = threading.Event()
 
@@ -30,5 +30,5 @@ async def until_caller_leaves(request: Request) -> AsyncIterator[threading.Event
 
 async def cancels_queries(request: Request) -> AsyncIterator[None]:
     """A dependency for a route that takes no body."""
-    async with until_caller_leaves(request):
+    async with until_disconnect(request):
         yield

@@ -1,11 +1,11 @@
-"""The networks that must never be blocked."""
+"""The allowlist: networks that must never be blocked."""
 
 import ipaddress
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 
 from throttlewatch.limiter.policies.ranges import NAMED_RANGES, expand
-from throttlewatch.overrides.orders import Network, read_network
+from throttlewatch.overrides.requests import Network, read_network
 from throttlewatch.state.database import Transaction
 from throttlewatch.state.tables import overrides
 
@@ -13,27 +13,27 @@ _CDNS = {"cloudflare": "Cloudflare", "fastly": "Fastly"}
 _PROXY_KNOWN_FOR = timedelta(days=7)
 
 
-class Guards:
+class Allowlist:
     """`proxies` are those that the limiters of the past week trusted."""
 
     def __init__(self, db: Transaction, never_block: Iterable[Network], now: datetime) -> None:
-        self._guarded = dict.fromkeys(never_block, "is in `never_block`")
+        self._reasons = dict.fromkeys(never_block, "is in `never_block`")
         for name, title in _CDNS.items():
             for text in NAMED_RANGES[name]:
-                self._guarded.setdefault(
+                self._reasons.setdefault(
                     ipaddress.ip_network(text), f"is an edge of {title}, with many callers behind it"
                 )
         followers = overrides.followers_since(db, now - _PROXY_KNOWN_FOR)
         trusted = []
         for service, proxies in dict.fromkeys((each.service, tuple(each.trusted_proxies)) for each in followers):
             for network in filter(None, map(read_network, expand(proxies))):
-                self._guarded.setdefault(network, f"is a trusted proxy of {service}, with many callers behind it")
+                self._reasons.setdefault(network, f"is a trusted proxy of {service}, with many callers behind it")
                 trusted.append(str(network))
         self.proxies = list(dict.fromkeys(trusted))
 
     def reason(self, network: Network) -> str:
         """Why this network must not be blocked. Empty if it may."""
-        for guarded, why in self._guarded.items():
-            if guarded.version == network.version and guarded.overlaps(network):
-                return f"{guarded} {why}"
+        for listed, why in self._reasons.items():
+            if listed.version == network.version and listed.overlaps(network):
+                return f"{listed} {why}"
         return ""
