@@ -19,7 +19,7 @@ from tests.support.pipeline import TOKENS, api
 from tests.support.services import THROTTLEWATCH, Process, free_port, wait_for
 from tests.support.workers import GUNICORN, Server
 from throttlewatch.alerts.settings import AlertSettings
-from throttlewatch.events.overrides import Directive
+from throttlewatch.events.overrides import OverrideEntry
 from throttlewatch.limiter import Limiter, Request
 from throttlewatch.overrides.requests import OverrideRequest, to_override
 from throttlewatch.state.tables import overrides
@@ -58,7 +58,7 @@ def _added_cost_us(subject: Callable[[int], dict[str, str]]) -> float:
     with Limiter(config) as plain, Limiter(config) as blocking:
         engine = blocking.runtime.engine
         for n in range(BLOCKS):
-            engine.overrides.add(Directive(str(n), "block", time.time() + 3600, **subject(n)))
+            engine.overrides.add(OverrideEntry(str(n), "block", time.time() + 3600, **subject(n)))
         engine.overrides_changed()
         assert all(map(blocking.check, requests))
         best = dict.fromkeys([plain, blocking], float("inf"))

@@ -29,7 +29,7 @@ def main() -> None:
         print(
             f"{name}: {sum(counts.total() for counts in victims):,} guesses at {len(victims)} accounts, {extra} extra; "
             f"{sum(counts.total() for counts in customers):,} right passwords, {locked_out} refused; "
-            f"workers fell back {log.count('Redis is away')} times",
+            f"workers fell back {log.count('Redis is unavailable')} times",
             flush=True,
         )
         failed |= bool(extra or locked_out)

@@ -12,7 +12,7 @@ from msgspec import structs
 from tests.support.attack import at, attack
 from tests.support.events import NOON, attempt, rejection
 from throttlewatch.events import Heartbeat
-from throttlewatch.events.overrides import PolicySummary, Report
+from throttlewatch.events.overrides import FeedReport, PolicySummary
 from throttlewatch.limiter import Limiter, Request
 from throttlewatch.limiter.admission import Admission
 from throttlewatch.limiter.policies.addresses import Addresses
@@ -104,7 +104,7 @@ def test_the_form_ticks_whom_an_alert_names_and_never_a_claimed_address(site):
 def test_a_reset_that_could_unlock_nothing_is_refused(site):
     api, kinds = site.app.state.override_api, {"api": "auto", "account": "target", "pair": "ip+target"}
     policies = {name: PolicySummary("5/minute", "fixed_window", kind, "enforce") for name, kind in kinds.items()}
-    feed.note_report(api.state, Report("s", "shop", "web", 7, "", [], policies), api.now())
+    feed.note_report(api.state, FeedReport("s", "shop", "web", 7, "", [], policies), api.now())
     request = {"action": "reset", "reason": "locked out"}
     refused = {
         (field, policy)
@@ -141,7 +141,7 @@ def test_a_limiter_that_fetches_nothing_is_shown_with_the_line_to_add(site):
     site.write(Heartbeat(1, host, 0, now, "shop", now, host=host, pid=7, store="host") for host in ("web-1", "web-2"))
     site.write([Heartbeat(1, "nginx-log", 0, now, "edge", now)])
     site.admin.post("/api/overrides", json=BLOCK | {"client": "acme"}).raise_for_status()
-    feed.note_report(api.state, Report("web-1", "shop", "web-1", 7, feed.latest_cursor(api.state), [], {}), now)
+    feed.note_report(api.state, FeedReport("web-1", "shop", "web-1", 7, feed.latest_cursor(api.state), [], {}), now)
     [row] = site.panel("overrides")["rows"]
     assert [[each["host"] for each in row[name]] for name in ("applied_by", "not_fetching")] == [["web-1"], ["web-2"]]
     assert "1 of 2 limiters" in site.html("overrides")
@@ -167,7 +167,7 @@ def test_a_list_counts_every_limiter_and_names_ten_and_one_override_names_all(si
 
     def report(pids, service="shop"):
         for pid in pids:
-            seen = Report(f"s{pid}", service, "web", pid, feed.latest_cursor(api.state), [], {})
+            seen = FeedReport(f"s{pid}", service, "web", pid, feed.latest_cursor(api.state), [], {})
             feed.note_report(api.state, seen, api.now())
 
     first = site.admin.post("/api/overrides", json=BLOCK | {"client": "first"}).json()["id"]

@@ -95,7 +95,7 @@ def test_concurrency_matches_a_count_of_unreleased_decisions(limited, actions):
 
 
 def states(limiter):
-    return limiter.engine.rules.policies["p"].table.states
+    return limiter.engine.policies.by_name["p"].table.states
 
 
 def test_a_large_sliding_window_keeps_about_a_hundred_entries(build, clock):

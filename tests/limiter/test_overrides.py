@@ -12,7 +12,7 @@ from tests.support.forks import in_child
 from tests.support.limiter import ANN, BOB, admitted, call, echo
 from tests.support.overrides import TOKENS, FeedServer
 from tests.support.services import redis_server, wait_for
-from throttlewatch.events.overrides import Directive
+from throttlewatch.events.overrides import OverrideEntry
 from throttlewatch.limiter import ConfigError, LimiterConfig, RateLimitMiddleware, Request, WSGIRateLimitMiddleware
 from throttlewatch.limiter.fastapi import RateLimit
 from throttlewatch.limiter.overrides import follower
@@ -32,7 +32,7 @@ def server(clock, monkeypatch):
     """Limiters fetch when the test says so."""
     monkeypatch.setenv("THROTTLEWATCH_INGEST_TOKEN", TOKENS.ingest)
     monkeypatch.setattr(override_feed, "_FRESH_SECONDS", 0)
-    monkeypatch.setattr(follower.Follower, "start", lambda _: None)
+    monkeypatch.setattr(follower.OverrideFollower, "start", lambda _: None)
     with FeedServer(MemoryState(), clock).start() as server:
         yield server
 
@@ -322,7 +322,7 @@ def test_the_index_finds_exactly_the_networks_that_hold_an_address():
             (address, chance.randint(16 if address.version == 4 else 32, address.max_prefixlen)), False
         )
         networks[str(number)] = network
-        index.add(Directive(str(number), "block", 1, ip=str(network).removesuffix(f"/{address.max_prefixlen}")))
+        index.add(OverrideEntry(str(number), "block", 1, ip=str(network).removesuffix(f"/{address.max_prefixlen}")))
         if chance.random() < 0.3:
             index.remove(gone := chance.choice(list(networks)))
             del networks[gone]

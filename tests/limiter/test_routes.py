@@ -79,16 +79,16 @@ PATTERNS = st.lists(st.sampled_from(["a", "me", "{id}"]), max_size=2, unique=Tru
 
 
 @given(st.lists(st.tuples(PATTERNS, PATTERNS, st.booleans()), max_size=3), PATTERNS, PATTERNS)
-def test_a_plan_that_is_remembered_by_route_is_that_of_the_path(policies, excluded, limits_endpoint):
+def test_a_match_that_is_remembered_by_route_is_that_of_the_path(policies, excluded, limits_endpoint):
     settings = {"exclude": {"paths": excluded + "/7"}, "limits_endpoint": limits_endpoint, "policies": {}}
     for number, (path, costly, by_capture) in enumerate(policies):
         key = "id" if by_capture and "{id}" in path else "ip"
         settings["policies"][f"p{number}"] = {"limit": "9/s", "key": key, "match": {"path": path}, "costs": {costly: 2}}
     with Limiter(settings) as limiter:
-        rules = limiter.engine.rules
+        matching = limiter.engine.policies
 
     def templates(_path):
         return "/{rest}"
 
     for path in PATHS[:120]:
-        assert rules.plan("GET", path, templates) is rules.make_plan("GET", path, templates), path
+        assert matching.route("GET", path, templates) is matching.match_route("GET", path, templates), path

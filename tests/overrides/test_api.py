@@ -14,7 +14,7 @@ from throttlewatch import NotFound
 from throttlewatch.alerts.erasure import forget_everywhere
 from throttlewatch.analytics.admin.person import Address, Name
 from throttlewatch.analytics.writing.writer import EventWriter
-from throttlewatch.events.overrides import PolicySummary, Report
+from throttlewatch.events.overrides import FeedReport, PolicySummary
 from throttlewatch.overrides import feed
 from throttlewatch.overrides.requests import OverrideRefused, OverrideRequest
 from throttlewatch.state import transfer
@@ -33,7 +33,7 @@ def clock():
 
 def running(server, proxies=(), **key_kinds):
     policies = {name: PolicySummary("9/minute", "fixed_window", kind, "enforce") for name, kind in key_kinds.items()}
-    feed.note_report(server.state, Report("s", "shop", "web-1", 7, "", list(proxies), policies), server.api.now())
+    feed.note_report(server.state, FeedReport("s", "shop", "web-1", 7, "", list(proxies), policies), server.api.now())
 
 
 @pytest.mark.parametrize(

@@ -150,7 +150,7 @@ def login_soak(directory, group, command, *, rounds=1, fault_seconds=1.0, servic
             return node.client.keys(f"*probe-{number}")
 
         wait_for(is_used, "Redis to be used again")
-        wait_for(lambda: server.output().count("Redis is back") >= server.output().count("Redis is away"))
+        wait_for(lambda: server.output().count("Redis is back") >= server.output().count("Redis is unavailable"))
 
     @contextmanager
     def killed():

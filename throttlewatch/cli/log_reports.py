@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from throttlewatch.ingest.logs.importer import Importer
     from throttlewatch.ingest.logs.log_import import LogImport
     from throttlewatch.limiter.policies.schema import LimiterConfig
-    from throttlewatch.replay.simulation import Difference, Outcome
+    from throttlewatch.replay.simulation import Difference, ReplayResult
 
 _BAR_DELAY_SECONDS = 1
 
@@ -184,13 +184,13 @@ def report_blind_spots(path: Path, config: "LimiterConfig") -> None:
         warn(f"{path}: the policy {name} will not behave as it would live: {reason}")
 
 
-def _refusals(outcome: "Outcome") -> str:
+def _refusals(outcome: "ReplayResult") -> str:
     refused = outcome.refused.total()
     text = f"{refused:,} refused ({refused / outcome.requests:.1%})"
     return f"{text}, {outcome.would_refuse.total():,} log-only refusals" if outcome.would_refuse else text
 
 
-def report_replay(reader: LogReader, outcome: "Outcome", replaced: bool) -> None:
+def report_replay(reader: LogReader, outcome: "ReplayResult", replaced: bool) -> None:
     first, last = (f"{datetime.fromtimestamp(time, UTC):%F %T}" for time in (outcome.first_time, outcome.last_time))
     _say(f"{reader.name} ({reader.format_names}): {counted(outcome.requests, 'request')}, {_refusals(outcome)}")
     notes = [f"From {first} to {last} UTC.", *_reading_notes(reader)]
@@ -203,7 +203,11 @@ def report_replay(reader: LogReader, outcome: "Outcome", replaced: bool) -> None
 
 
 def report_comparison(
-    names: tuple[str, str], first: "Outcome", second: "Outcome", differences: Sequence["Difference"], output: str
+    names: tuple[str, str],
+    first: "ReplayResult",
+    second: "ReplayResult",
+    differences: Sequence["Difference"],
+    output: str,
 ) -> None:
     if output == "json":
         print_json([asdict(difference) for difference in differences])

@@ -35,7 +35,7 @@ Labels = Annotated[
 ]
 
 
-class _Event(Struct, tag_field="type", omit_defaults=True, gc=False):
+class _BaseEvent(Struct, tag_field="type", omit_defaults=True, gc=False):
     v: Literal[1]
     source: Name
     seq: Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -43,7 +43,7 @@ class _Event(Struct, tag_field="type", omit_defaults=True, gc=False):
     service: Name
 
 
-class Rejection(_Event, tag="rejection"):
+class Rejection(_BaseEvent, tag="rejection"):
     """One refused request, or with `enforced` false, one that a log-only policy would have refused."""
 
     policy: Name
@@ -69,7 +69,7 @@ class Rejection(_Event, tag="rejection"):
     labels: Labels = {}
 
 
-class Attempt(_Event, tag="attempt"):
+class Attempt(_BaseEvent, tag="attempt"):
     """One charge, at `ts`, of a policy that counts failures by target: a login that was let through to be checked."""
 
     policy: Name
@@ -90,7 +90,7 @@ class Attempt(_Event, tag="attempt"):
     labels: Labels = {}
 
 
-class Snapshot(_Event, tag="snapshot"):
+class Snapshot(_BaseEvent, tag="snapshot"):
     """The counts of one policy and endpoint in the clock-aligned interval that starts at `ts`."""
 
     seconds: Annotated[int, Meta(ge=1, le=86_400)]
@@ -101,7 +101,7 @@ class Snapshot(_Event, tag="snapshot"):
     would_reject: Count
 
 
-class Heartbeat(_Event, tag="heartbeat"):
+class Heartbeat(_BaseEvent, tag="heartbeat"):
     """A sign of life, sent after the snapshots that it vouches for. Drop counts are totals for the source."""
 
     complete_until: Annotated[Time, Meta(description="Every snapshot that ends by this time has been sent.")]
@@ -110,7 +110,7 @@ class Heartbeat(_Event, tag="heartbeat"):
     host: str = ""
     pid: Count = 0
     store: Annotated[str, Meta(description="Where a limiter counts: memory, host, redis or none.")] = ""
-    degraded: Annotated[bool, Meta(description="The store was away, so limits were shared less widely.")] = False
+    degraded: Annotated[bool, Meta(description="The store was unavailable, so limits were shared less widely.")] = False
     dropped_rejections: Count = 0
     dropped_snapshots: Count = 0
     dropped_attempts: Count = 0
@@ -120,7 +120,7 @@ class Heartbeat(_Event, tag="heartbeat"):
     ] = []
 
 
-class Demand(_Event, tag="demand"):
+class Demand(_BaseEvent, tag="demand"):
     """What keys asked of one policy, admitted or not, in the interval that starts at `ts`.
 
     A key's peak is in the policy's own terms: requests in a period, the burst that it needed, or requests at once.

@@ -15,7 +15,7 @@ RESET_SECONDS = 3600
 _Name = Annotated[str, Meta(max_length=256)]
 
 
-class Directive(Struct, omit_defaults=True, gc=False):
+class OverrideEntry(Struct, omit_defaults=True, gc=False):
     """An override as a limiter gets it, without its author and reason. It has one of `client`, `ip` and `target`."""
 
     id: str
@@ -36,7 +36,7 @@ class Feed(Struct, omit_defaults=True):
 
     cursor: str
     whole: bool = False
-    added: list[Directive] = []
+    added: list[OverrideEntry] = []
     ended: list[str] = []
 
 
@@ -47,7 +47,7 @@ class PolicySummary(Struct):
     mode: _Name
 
 
-class Report(Struct):
+class FeedReport(Struct):
     """A limiter's word on how far it has applied the feed, and on what the server's guards must know of it."""
 
     source: Annotated[str, Meta(min_length=1, max_length=256)]

@@ -33,7 +33,7 @@ class _Calls:
     @property
     def config(self) -> LimiterConfig:
         """The configuration in force."""
-        return self.engine.rules.config
+        return self.engine.policies.config
 
     def check(self, request: Request) -> Decision:
         """Put a request to every matching policy. Blocks while it waits for Redis or in a queue.
@@ -52,16 +52,16 @@ class _Calls:
         """Charge one key under one policy, whatever its `match`. Blocks like `check`."""
         engine = self.engine
         try:
-            hit = engine.rules.hit_keys[policy][key]
+            hit = engine.policies.hit_keys[policy][key]
         except KeyError:
-            hit = engine.rules.read_hit(policy, key)
+            hit = engine.policies.read_hit(policy, key)
         if cost == 1 and hit.shortcut is not None and engine.serving.get() is None:
             return engine.shortcut(hit.shortcut, hit.key, hit)  # type: ignore[return-value]
         return engine.decide(engine.begin_hit(hit, cost))
 
     async def ahit(self, policy: str, key: str | int | UUID, cost: int = 1) -> Decision:
         """`hit` without blocking the event loop."""
-        hit = self.engine.rules.read_hit(policy, key)
+        hit = self.engine.policies.read_hit(policy, key)
         if hit.shortcut is not None:  # Nothing can make it wait.
             return self.hit(policy, key, cost)
         return await self.engine.adecide(self.engine.begin_hit(hit, cost))
@@ -76,8 +76,8 @@ class _Calls:
             path, _, query = request.path.partition("?")
             request = replace(request, path=path, query=request.query or query)
         engine = self.engine
-        rules = engine.rules
-        return engine.begin(rules, rules.plan(request.method, request.path), request, engine.serving.get())
+        policies = engine.policies
+        return engine.begin(policies, policies.route(request.method, request.path), request, engine.serving.get())
 
     def close(self) -> None:
         raise NotImplementedError
@@ -141,10 +141,10 @@ class SimulatedLimiter(_Calls):
         self._emitter = Emitter(config, recorder, store, lambda: sink, simulated_source=source)
 
     def flush(self) -> None:
-        self._emitter.flush(self.engine.rules.policies.values())
+        self._emitter.flush(self.engine.policies.by_name.values())
 
     def close(self) -> None:
-        self._emitter.flush(self.engine.rules.policies.values(), final=True)
+        self._emitter.flush(self.engine.policies.by_name.values(), final=True)
 
 
 def _validated(config: LimiterConfig | Mapping[str, Any]) -> LimiterConfig:

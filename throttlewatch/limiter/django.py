@@ -10,7 +10,7 @@ from django import urls
 from throttlewatch.limiter.admission import Admission
 from throttlewatch.limiter.core import Limiter
 from throttlewatch.limiter.decision import Response
-from throttlewatch.limiter.policies.matching import Plan, Rules
+from throttlewatch.limiter.policies.matching import MatchedRoute, Policies
 from throttlewatch.limiter.web.django import AWAITS_THROTTLE, DjangoGate, as_limiter, limiter_setting
 
 
@@ -21,14 +21,16 @@ class _MiddlewareGate(DjangoGate):
         super().__init__(limiter)
         self._has_throttle: dict[str, bool] = {}
 
-    def plan_for_anonymous(self, rules: Rules, plan: Plan, environ: WSGIEnvironment, path: str) -> Plan:
-        if plan.endpoint not in self._has_throttle:
+    def plan_for_anonymous(
+        self, policies: Policies, route: MatchedRoute, environ: WSGIEnvironment, path: str
+    ) -> MatchedRoute:
+        if route.endpoint not in self._has_throttle:
             with suppress(Exception):  # No route, or a converter of the application's that cannot run here.
-                self._has_throttle[plan.endpoint] = _has_throttle(urls.resolve(path).func)
-        if not self._has_throttle.get(plan.endpoint):
-            return plan
+                self._has_throttle[route.endpoint] = _has_throttle(urls.resolve(path).func)
+        if not self._has_throttle.get(route.endpoint):
+            return route
         environ[AWAITS_THROTTLE] = True
-        return rules.before_authentication(plan)
+        return policies.before_authentication(route)
 
 
 def _has_throttle(view: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, cast
 from msgspec.structs import replace
 
 from throttlewatch.events import BLOCKED, clip
-from throttlewatch.events.overrides import Directive
+from throttlewatch.events.overrides import OverrideEntry
 from throttlewatch.limiter.admission import Admission, ReadHeader
 from throttlewatch.limiter.algorithms import microseconds
 from throttlewatch.limiter.decision import Decision
@@ -18,7 +18,7 @@ from throttlewatch.limiter.holds import Hold
 from throttlewatch.limiter.policies.addresses import Address
 from throttlewatch.limiter.policies.hits import HitKey
 from throttlewatch.limiter.policies.keys import LONGEST_KEY
-from throttlewatch.limiter.policies.matching import Plan, Rules
+from throttlewatch.limiter.policies.matching import MatchedRoute, Policies
 from throttlewatch.limiter.policies.override_index import OverrideIndex
 from throttlewatch.limiter.policies.paths import EndpointNames
 from throttlewatch.limiter.policies.policy import PREFLIGHT, Claim, Shortcut, Tables
@@ -57,21 +57,21 @@ class Engine:
 
     def apply(self, config: LimiterConfig) -> None:
         """Put policies in force. One whose name, algorithm and key are as before keeps its counters."""
-        rules = Rules(config, self._tables, self.store.is_local, self._endpoint_names, self.overrides)
+        policies = Policies(config, self._tables, self.store.is_local, self._endpoint_names, self.overrides)
         with self.lock:
             now_us = microseconds(self.clock()) if self._tables else 0
-            for policy in rules.variants():
+            for policy in policies.variants():
                 policy.table.configure(policy.limit, policy.period_us, policy.burst, config.max_keys, now_us)
-            self._tables = {policy.counter_name: policy.table for policy in rules.variants()}
-            self.misconfigurations.apply(rules)
-            rules.follow_overrides()
-            self.rules = rules
+            self._tables = {policy.counter_name: policy.table for policy in policies.variants()}
+            self.misconfigurations.apply(policies)
+            policies.follow_overrides()
+            self.policies = policies
 
     def overrides_changed(self) -> None:
         longest = self.overrides.longest_limits()
         with self.lock:
-            self.rules.follow_overrides()
-            for policy in self.rules.variants():
+            self.policies.follow_overrides()
+            for policy in self.policies.variants():
                 policy.end_limits(self.overrides.by_id, microseconds(self.clock()))
                 # A worker that has yet to meet the caller sweeps the shared counters too, and must know the period.
                 if (each := longest.get(policy.name)) is not None and policy.variant != PREFLIGHT:
@@ -81,14 +81,14 @@ class Engine:
         """Forget the parent's requests in flight, the one whose handler forked among them."""
         self._queues = Queues()
         self.serving.set(None)
-        for policy in self.rules.variants():
+        for policy in self.policies.variants():
             if policy.concurrent:
                 policy.table.states.clear()
 
     def begin(
         self,
-        rules: Rules,
-        plan: Plan,
+        policies: Policies,
+        route: MatchedRoute,
         request: Request,
         outer: Admission | None = None,
         header: ReadHeader | None = None,
@@ -98,24 +98,24 @@ class Engine:
 
         With `outer` it is part of that request, and leaves out the policies that the request has already been put to.
         """
-        address = rules.address(request) if request.forwarded_for else rules.addresses[request.ip]
+        address = policies.address(request) if request.forwarded_for else policies.addresses[request.ip]
         inspector = self.misconfigurations
         if inspector.samples_due > 0 or (inspector.awaits_user and request.user):
-            address = inspector.inspect(rules, plan, request, address, header, raw)
-        if plan.excluded or (rules.excludes_callers and rules.excludes(request, address)):
+            address = inspector.inspect(policies, route, request, address, header, raw)
+        if route.excluded or (policies.excludes_callers and policies.excludes(request, address)):
             return None
-        admission = Admission(request, address, plan.endpoint, [], header, raw, plan.observed_as)
+        admission = Admission(request, address, route.endpoint, [], header, raw, route.observed_as)
         overrides = self.overrides.find(request, address) if self.overrides.by_id else ()
         if request.endpoint:
             admission.endpoint = clip(request.endpoint)
         elif not overrides and outer is None and request.cost == 1 and not request.preflight:
-            shortcut = plan.shortcut if request.user or request.client or request.api_key else plan.anonymous_shortcut
+            shortcut = route.shortcut if request.user or request.client or request.api_key else route.anonymous_shortcut
             key = None if shortcut is None else shortcut.key_of(request, address, ())
             if shortcut is not None and key is not None and len(key) <= LONGEST_KEY:
                 admission.decision = self.shortcut(shortcut, key, admission)
                 if admission.decision is not None:
                     return admission
-        admission.claims, admission.may_queue = rules.claims(plan, request, address), plan.queues and self._waits
+        admission.claims, admission.may_queue = policies.claims(route, request, address), route.queues and self._waits
         if outer is not None and not outer.finished:
             admission.join(outer)
             applied = {claim.policy.name for claim in outer.all_claims()}
@@ -145,17 +145,17 @@ class Engine:
         return admission
 
     def is_blocked(self, request: Request) -> bool:
-        address = self.rules.address(request)
+        address = self.policies.address(request)
         blocked_until = _blocked_until(self._own_overrides(address, self.overrides.find(request, address)))
-        return blocked_until > self.clock() and not self.rules.excludes(request, address)
+        return blocked_until > self.clock() and not self.policies.excludes(request, address)
 
-    def _own_overrides(self, address: Address, found: Sequence[Directive]) -> Sequence[Directive]:
+    def _own_overrides(self, address: Address, found: Sequence[OverrideEntry]) -> Sequence[OverrideEntry]:
         """A proxy's address names no caller."""
-        if address.number >= 0 and (not address.text or self.rules.proxies.trusts(address)):
+        if address.number >= 0 and (not address.text or self.policies.proxies.trusts(address)):
             return [each for each in found if not each.ip]
         return found
 
-    def _override(self, admission: Admission, found: Sequence[Directive]) -> None:
+    def _override(self, admission: Admission, found: Sequence[OverrideEntry]) -> None:
         """Refuse a caller who is blocked, and else give it its own limits."""
         now, found = self.clock(), self._own_overrides(admission.address, found)
         if (blocked_until := _blocked_until(found)) > now:
@@ -165,7 +165,7 @@ class Engine:
         else:
             self.change_limits(admission.claims, found)
 
-    def change_limits(self, claims: Sequence[Claim], found: Sequence[Directive]) -> None:
+    def change_limits(self, claims: Sequence[Claim], found: Sequence[OverrideEntry]) -> None:
         """Put each claim under the first of these overrides that changes its policy's limit."""
         now = self.clock()
         with self.lock:
@@ -317,7 +317,7 @@ class Engine:
         return [each for each in pending if each is not None]
 
 
-def _blocked_until(found: Sequence[Directive]) -> float:
+def _blocked_until(found: Sequence[OverrideEntry]) -> float:
     return max((each.expires_at for each in found if each.action == "block"), default=-inf)
 
 

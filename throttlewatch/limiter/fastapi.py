@@ -21,14 +21,14 @@ from throttlewatch.limiter.web import routes
 from throttlewatch.limiter.web.asgi import AsgiGate, Identify, route_path
 
 
-class _Refused(HTTPException):
+class _RateLimited(HTTPException):
     def __init__(self, response: Refusal) -> None:
         retry_after = response.headers.get("retry-after")
         super().__init__(response.status, "Quota exceeded", {"retry-after": retry_after} if retry_after else None)
         self.response = response
 
 
-async def _answer(_connection: HTTPConnection, refused: _Refused) -> Response:
+async def _answer(_connection: HTTPConnection, refused: _RateLimited) -> Response:
     return Response(*refused.response)
 
 
@@ -58,8 +58,8 @@ class RateLimit:
         for giving_back in engine.add_route(admission):
             await giving_back
         if not decision.allowed:
-            workarounds.add_starlette_exception_handler(connection.scope, _Refused, _answer)
-            raise _Refused(self._gate.refusal(decision, connection.scope))
+            workarounds.add_starlette_exception_handler(connection.scope, _RateLimited, _answer)
+            raise _RateLimited(self._gate.refusal(decision, connection.scope))
         # With no middleware, this admission is the outermost: it sends the headers, and later ones join it.
         if admission.outer is None and not workarounds.wrap_starlette_send(
             connection, lambda send: partial(self._gate.send, admission, send)
@@ -75,24 +75,24 @@ class RateLimit:
 
     async def _begin(self, connection: HTTPConnection) -> Admission | None:
         """None for a request that is excluded."""
-        scope, gate, rules = connection.scope, self._gate, self._engine.rules
-        if self._policy not in rules.policies:
-            raise UnknownPolicy(self._policy, rules.policies)
+        scope, gate, policies = connection.scope, self._gate, self._engine.policies
+        if self._policy not in policies.by_name:
+            raise UnknownPolicy(self._policy, policies.by_name)
         outer = self._engine.serving.get()
         if outer is not None and outer.finished:  # A task or a connection has kept an earlier request's context.
             outer = None
         if outer is None and self._templates is None:
             self._templates = routes.asgi_templates(scope.get("router"))
         method, path = scope.get("method", "GET"), route_path(scope, "app_root_path")
-        plan = rules.make_plan(method, path, self._templates, only=self._policy)
-        if plan.excluded:
+        route = policies.match_route(method, path, self._templates, only=self._policy)
+        if route.excluded:
             return None
         receive = connection.receive if isinstance(connection, HTTPRequest) else None
-        fields = gate.stated(rules, plan, scope, receive, b"")
+        fields = gate.stated(policies, route, scope, receive, b"")
         gate.add_user(scope, fields)
         await gate.add_identity(scope, fields)
-        if isinstance(connection, HTTPRequest) and not fields.get("client") and gate.wants_form(rules, plan, scope):
-            client = (await connection.form()).get(rules.config.identity.client_parameter)
+        if isinstance(connection, HTTPRequest) and not fields.get("client") and gate.wants_form(policies, route, scope):
+            client = (await connection.form()).get(policies.config.identity.client_parameter)
             fields["client"] = str(client or "").strip() or None
         if outer is not None:
             known = {
@@ -100,5 +100,5 @@ class RateLimit:
                 for name in ("user", "client", "api_key", "groups", "target", "labels")
             }
             fields |= {name: value for name, value in known.items() if not fields.get(name)}
-        request = gate.read_request(rules, scope, method, path, receive, fields)
-        return self._engine.begin(rules, plan, request, outer, gate.header, scope)
+        request = gate.read_request(policies, scope, method, path, receive, fields)
+        return self._engine.begin(policies, route, request, outer, gate.header, scope)

@@ -11,7 +11,7 @@ Asked = Mapping[Policy, dict[str, int]]
 """The demand that was recorded with a request, by policy and key."""
 
 
-class Outcome:
+class AttemptOutcome:
     """What has become of a login attempt."""
 
     refunded = cancelled = False
@@ -28,7 +28,7 @@ class Hold:
         """A log-only policy that had no room charged nothing, but its attempt still has an outcome."""
         self._claims = [claim for claim in claims if not claim.wait_us and not claim.oversize]
         self._give_back, self._asked, self._queues, self._lock = give_back, asked, queues, lock
-        self.outcomes = {claim: Outcome() for claim in claims if claim.policy.counts_attempts}
+        self.outcomes = {claim: AttemptOutcome() for claim in claims if claim.policy.counts_attempts}
 
     def await_status(self) -> None:
         """Keep the attempts open until `refund` or `release`."""

@@ -11,7 +11,7 @@ from throttlewatch.config.file_watch import FileWatch
 from throttlewatch.events import Sink, delivery
 from throttlewatch.limiter import lifecycle
 from throttlewatch.limiter.engine import Engine
-from throttlewatch.limiter.overrides.follower import Follower
+from throttlewatch.limiter.overrides.follower import OverrideFollower
 from throttlewatch.limiter.policies.schema import FIXED_AT_START, ConfigError, LimiterConfig, load_config
 from throttlewatch.limiter.reporting.emitter import Emitter
 from throttlewatch.limiter.reporting.recorder import Recorder
@@ -40,7 +40,7 @@ class Runtime:
         self._emitter = Emitter(config, recorder, store, open_sink, found) if sends else None
         self._own_source = secrets.token_hex(12)
         url = config.overrides_url
-        self.follower = Follower(self.engine, url, self._source) if url else None
+        self.follower = OverrideFollower(self.engine, url, self._source) if url else None
         self._watch: FileWatch | None = None
         self._serving = False
         self._run_is_open = True
@@ -57,7 +57,7 @@ class Runtime:
     def reload(self) -> None:
         if self._watch is None:
             raise ConfigError("this limiter was not made from a file")
-        config, old = load_config(self._watch.path), self.engine.rules.config
+        config, old = load_config(self._watch.path), self.engine.policies.config
         if fixed := [key for key in FIXED_AT_START if getattr(config, key) != getattr(old, key)]:
             log.warning("%s: a change to %s takes effect at the next restart", self._watch.path, ", ".join(fixed))
         self.engine.apply(config.model_copy(update={key: getattr(old, key) for key in fixed}))
@@ -99,7 +99,7 @@ class Runtime:
 
     def flush(self) -> None:
         if self._emitter is not None and self._run_is_open:
-            self._emitter.flush(self.engine.rules.policies.values(), serving=self._serving)
+            self._emitter.flush(self.engine.policies.by_name.values(), serving=self._serving)
 
     def close(self) -> None:
         self._ticker.stop()
@@ -109,7 +109,7 @@ class Runtime:
             was_open = self._run_is_open
             self._rest()
         if self._emitter is not None and was_open:
-            self._emitter.flush(self.engine.rules.policies.values(), final=True)
+            self._emitter.flush(self.engine.policies.by_name.values(), final=True)
         self.engine.store.close()
 
     def _rest(self) -> None:

@@ -3,7 +3,7 @@
 import ipaddress
 from datetime import datetime
 
-from throttlewatch.events.overrides import Feed, Report
+from throttlewatch.events.overrides import Feed, FeedReport
 from throttlewatch.overrides import nginx
 from throttlewatch.overrides.allowlist import Allowlist
 from throttlewatch.overrides.api import FOLLOWER_GONE_AFTER
@@ -29,7 +29,7 @@ def changes(state: StateDatabase, service: str, after: str, now: datetime) -> Fe
     return Feed(cursor, number is None, added, sorted(set(ids) - {directive.id for directive in added}))
 
 
-def note_report(state: StateDatabase, report: Report, now: datetime) -> None:
+def note_report(state: StateDatabase, report: FeedReport, now: datetime) -> None:
     """A limiter that has shut down is not running, but its proxies are still known."""
     with state.writing() as db:
         follower = Follower(

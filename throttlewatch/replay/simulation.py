@@ -14,7 +14,7 @@ from throttlewatch.limiter.policies.schema import LimiterConfig
 
 
 @dataclass
-class Outcome:
+class ReplayResult:
     requests: int = 0
     refused: Counter[str] = field(default_factory=Counter)
     """By policy."""
@@ -28,7 +28,7 @@ class Simulation:
     """A limiter whose clock is the time of the request in hand. It is that limiter's sink, and passes events on."""
 
     def __init__(self, config: LimiterConfig, sink: Sink | None = None, source: str = "replay") -> None:
-        self.outcome = Outcome()
+        self.outcome = ReplayResult()
         self._sink = sink
         self._now = [0.0]
         self._limiter = SimulatedLimiter(config, clock=partial(self._now.__getitem__, 0), sink=self, source=source)
@@ -56,9 +56,9 @@ class Simulation:
 
     def client(self, entry: Entry) -> str:
         request = _request(entry)
-        return client_of(request, self._limiter.engine.rules.address(request))[0]
+        return client_of(request, self._limiter.engine.policies.address(request))[0]
 
-    def finish(self) -> Outcome:
+    def finish(self) -> ReplayResult:
         """Hand over the last events, and close the sink."""
         self._limiter.close()
         if self._sink is not None:
@@ -89,7 +89,7 @@ def _request(entry: Entry) -> Request:
 
 def simulate(
     batches: Iterable[Sequence[Entry]], config: LimiterConfig, sink: Sink | None = None, source: str = "replay"
-) -> Outcome:
+) -> ReplayResult:
     """Every event goes to `sink`, which is closed at the end. The policy file's `events` and `store` are not used."""
     simulation = Simulation(config, sink, source)
     for entries in batches:
@@ -109,7 +109,7 @@ class Difference:
 
 def compare(
     batches: Iterable[Sequence[Entry]], first: LimiterConfig, second: LimiterConfig
-) -> tuple[Outcome, Outcome, list[Difference]]:
+) -> tuple[ReplayResult, ReplayResult, list[Difference]]:
     """Each outcome, and every client with a request that only one of the two refuses, the most affected first."""
     one, other = Simulation(first), Simulation(second)
     only_first: Counter[str] = Counter()

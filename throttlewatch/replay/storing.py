@@ -14,7 +14,7 @@ from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import Event, Sink
 from throttlewatch.ingest.logs.entries import Entry
 from throttlewatch.limiter.policies.schema import LimiterConfig
-from throttlewatch.replay.simulation import Outcome, simulate
+from throttlewatch.replay.simulation import ReplayResult, simulate
 
 EVENTS_IN_A_WRITE = 25_000
 _TELLING_COUNTS = 10
@@ -29,7 +29,7 @@ def require_no_real_events(store: EventStore) -> None:
 
 def store_replay(
     store: EventStore, batches: Iterable[Sequence[Entry]], opening: Sequence[str], config: LimiterConfig
-) -> tuple[Outcome, bool]:
+) -> tuple[ReplayResult, bool]:
     """Returns the outcome, and whether it replaced another. One that fails leaves the store as it was.
 
     A log is known by its `opening` lines, so it is the same after it has grown or been compressed.

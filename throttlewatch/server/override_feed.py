@@ -12,7 +12,7 @@ import msgspec
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 
-from throttlewatch.events.overrides import FEED_PATH, Feed, Report
+from throttlewatch.events.overrides import FEED_PATH, Feed, FeedReport
 from throttlewatch.ingest.bodies import decode_body, read_body
 from throttlewatch.overrides import feed
 from throttlewatch.server.people.access import Access
@@ -78,7 +78,7 @@ def router(state: StateDatabase, access: Access, clock: Callable[[], float]) -> 
 
     @routes.post(FEED_PATH, dependencies=[Depends(ingest)])
     async def report(request: Request) -> Response:
-        received = decode_body(await read_body(request, _LARGEST_REPORT_BYTES), Report)
+        received = decode_body(await read_body(request, _LARGEST_REPORT_BYTES), FeedReport)
         await source.offload(partial(feed.note_report, state, received, source.now()))
         return Response(status_code=204)
 

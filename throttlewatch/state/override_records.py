@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from throttlewatch.events.overrides import Directive, OverrideAction, PolicySummary
+from throttlewatch.events.overrides import OverrideAction, OverrideEntry, PolicySummary
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class Override:
     def subject(self) -> dict[str, str]:
         return {name: value for name in ("client", "ip", "target") if (value := getattr(self, name))}
 
-    def directive(self) -> Directive:
-        return Directive(
+    def directive(self) -> OverrideEntry:
+        return OverrideEntry(
             id=self.id,
             action=self.action,
             expires_at=self.expires_at.timestamp(),

@@ -32,7 +32,7 @@ def assert_soak_is_exact(statuses, log):
     victims = {name: counts[401] for name, counts in statuses.items() if name.startswith("victim")}
     assert list(victims.values()) == [5] * 4, victims
     assert [set(statuses[f"customer-{number}"]) for number in range(4)] == [{200}] * 4
-    assert log.count("Redis is away") >= 3
+    assert log.count("Redis is unavailable") >= 3
     assert "Traceback" not in log
 
 

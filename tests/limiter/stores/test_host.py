@@ -68,7 +68,7 @@ def test_a_lone_process_counts_in_its_memory_and_heartbeats_name_the_store(build
 
     assert (store_in_heartbeat(), list(tmp_path.iterdir())) == ("memory", [])
     assert in_children(1, store_in_heartbeat) == ["host"]
-    assert limiter.engine.rules.policies["p"].immediate
+    assert limiter.engine.policies.by_name["p"].immediate
 
 
 def test_the_memory_store_stays_per_process(build):
@@ -139,7 +139,7 @@ def test_a_flood_of_keys_is_capped_and_frees_nobody(build, clock, as_worker, own
         assert limiter.hit("p", f"once-{number}")
     assert not any(limiter.hit("p", f"refused-{number}") for number in range(150))
     assert 500 < sum(count_keys(file) for file in own_directory().iterdir()) <= 1000
-    assert not limiter.engine.rules.policies["p"].table.states
+    assert not limiter.engine.policies.by_name["p"].table.states
 
 
 def test_the_files_are_private_and_hold_no_caller_s_name(build, as_worker, own_directory):

@@ -13,7 +13,7 @@ from tests.support.limiter import ANN, admitted
 from tests.support.redis_servers import Node
 from tests.support.services import wait_for
 from throttlewatch.limiter import Request
-from throttlewatch.limiter.stores.protocol import StoreUnavailable
+from throttlewatch.limiter.stores.protocol import RedisUnavailable
 from throttlewatch.limiter.stores.redis.store import RedisStore
 
 fork = multiprocessing.get_context("fork")
@@ -139,7 +139,7 @@ def test_a_call_whose_answer_is_lost_is_settled_once(host, monkeypatch, policy, 
     def run_and_fail(*arguments):
         monkeypatch.undo()
         getattr(RedisStore, lost)(*arguments)
-        raise StoreUnavailable("no answer")
+        raise RedisUnavailable("no answer")
 
     limiter = host({"p": policy}, store_timeout=30)
     limiter.hit("p", "ann")
@@ -232,7 +232,7 @@ def test_the_fallback_never_has_more_room_than_redis_had_for_it(build, store, cl
     """After an answer the two agree. From then on the copy frees nothing sooner, whatever the other host did."""
     policies = {"p": {"algorithm": algorithm, "limit": "6/5s", "count": "failures"}}
     with build(policies, **store) as one, build(policies, **store, service=one.config.service) as other:
-        table = one.engine.rules.policies["p"].table
+        table = one.engine.policies.by_name["p"].table
         with build(policies, store="memory") as model:
             for gap_us, which, cost, succeeds in [*steps, (0, 0, 1, False)]:
                 clock.advance(gap_us / 1e6)
@@ -240,7 +240,7 @@ def test_the_fallback_never_has_more_room_than_redis_had_for_it(build, store, cl
                 assert len({(each.allowed, each.retry_after) for each in decisions}) == 1
                 for each in decisions if succeeds else ():
                     each.refund()
-            truth, now_us = model.engine.rules.policies["p"].table, clock.microseconds
+            truth, now_us = model.engine.policies.by_name["p"].table, clock.microseconds
             assert table.peek("k", now_us) == truth.peek("k", now_us)
             for later_us in range(now_us, now_us + 5_000_001, 250_000):
                 assert table.peek("k", later_us)[0] <= truth.peek("k", later_us + 1)[0]

@@ -36,7 +36,7 @@ class _Granted(msgspec.Struct):
     expires_in: float = 60
 
 
-class _Refused(msgspec.Struct):
+class _OAuthError(msgspec.Struct):
     error: str
 
 
@@ -71,7 +71,7 @@ class ClientCredentials:
         except urllib.error.HTTPError as error:
             cause = ""
             with error, suppress(msgspec.DecodeError, OSError):
-                cause = f" ({msgspec.json.decode(error.read(_MAX_ANSWER_BYTES), type=_Refused).error[:60]})"
+                cause = f" ({msgspec.json.decode(error.read(_MAX_ANSWER_BYTES), type=_OAuthError).error[:60]})"
             raise TokenError(
                 f"oauth_token_url answered {error.code}{cause}: check it, the client's id and secret, and the scope"
             ) from None
@@ -154,11 +154,11 @@ def token_provider(cache: TokenCache, extensions: dict[str, str]) -> object:
     """For kafka-python, which is imported only once something connects."""
     from kafka.net.sasl.oauth import AbstractTokenProvider
 
-    class Provider(AbstractTokenProvider):  # type: ignore[misc]
+    class CachedTokenProvider(AbstractTokenProvider):  # type: ignore[misc]
         def token(self) -> str:
             return cache.token()
 
         def extensions(self) -> dict[str, str]:
             return extensions
 
-    return Provider()
+    return CachedTokenProvider()

@@ -62,7 +62,7 @@ class SpooledBatch:
 
 
 @dataclass(frozen=True, eq=False)
-class _Frame:
+class _SpoolFrame:
     suffix: str
     source: str
     compressed: bytes
@@ -80,7 +80,7 @@ class Spool:
         self._writer = secrets.token_hex(8)
         self._compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
         self._lock = threading.Lock()
-        self._in_memory: deque[_Frame] = deque()
+        self._in_memory: deque[_SpoolFrame] = deque()
         self._memory_bytes = 0
         self._waiting_in = ""
         self._segment, self._segment_source, self._segment_plain_bytes = 0, "", 0
@@ -89,7 +89,7 @@ class Spool:
     def add(self, suffix: str, source: str, lines: bytes, *, past_bound: bool = False) -> None:
         """Queue lines, or count them as dropped. Never raises for want of a disk."""
         with self._lock:
-            frame = _Frame(suffix, source, self._compressor.compress(lines), len(lines))
+            frame = _SpoolFrame(suffix, source, self._compressor.compress(lines), len(lines))
             fits = self._room > -_OVERDRAFT_BYTES if past_bound else self._make_room(suffix, len(frame.compressed))
             if fits:
                 self._in_memory.append(frame)
@@ -143,7 +143,7 @@ class Spool:
         with self._lock:
             return SpooledBatch(b"".join(frame.compressed for frame in self._in_memory)).lines
 
-    def _deliver_from_memory(self, frame: _Frame, deliver: Callable[[SpooledBatch], None]) -> bool:
+    def _deliver_from_memory(self, frame: _SpoolFrame, deliver: Callable[[SpooledBatch], None]) -> bool:
         deliver(SpooledBatch(frame.compressed))
         with self._lock:
             if frame in self._in_memory:  # Otherwise the disk has taken it meanwhile, and it is sent twice.
@@ -190,7 +190,7 @@ class Spool:
             )
         self._waiting_in = place
 
-    def _append(self, frame: _Frame, directory: Path) -> None:
+    def _append(self, frame: _SpoolFrame, directory: Path) -> None:
         if directory in self._fallbacks:
             directory.mkdir(mode=0o700, exist_ok=True)
             if not _is_private(directory):
@@ -261,7 +261,7 @@ class Spool:
             self._forget(frame)
             self._count_dropped(SpooledBatch(frame.compressed).lines)
 
-    def _forget(self, frame: _Frame) -> None:
+    def _forget(self, frame: _SpoolFrame) -> None:
         self._in_memory.remove(frame)
         self._memory_bytes -= len(frame.compressed)
 

@@ -12,7 +12,7 @@ import msgspec
 
 from throttlewatch.events.delivery.sink import spool_root
 from throttlewatch.events.delivery.transports import ServerConnection
-from throttlewatch.events.overrides import FEED_PATH, Directive, Feed, Report
+from throttlewatch.events.overrides import FEED_PATH, Feed, FeedReport, OverrideEntry
 from throttlewatch.limiter import lifecycle
 
 _TIMEOUT_SECONDS, _LAST_TIMEOUT_SECONDS = 10, 1
@@ -33,7 +33,7 @@ class FeedClient:
     def fetch(self, cursor: str) -> Feed:
         return _decode(self._server.ask("GET", f"{FEED_PATH}?{urlencode({'service': self._service, 'after': cursor})}"))
 
-    def report(self, report: Report) -> None:
+    def report(self, report: FeedReport) -> None:
         self._server.ask("POST", FEED_PATH, msgspec.json.encode(report), {"Content-Type": "application/json"})
 
     def load(self, unless_at: str) -> Feed | None:
@@ -43,7 +43,7 @@ class FeedClient:
                 return _decode(file.read())
         return None
 
-    def save(self, cursor: str, directives: Iterable[Directive]) -> None:
+    def save(self, cursor: str, entries: Iterable[OverrideEntry]) -> None:
         """A host's workers share the copy, and the first to hear of a change writes it."""
         with suppress(OSError), self._copy.open("rb") as file:
             if file.readline().strip() == cursor.encode():
@@ -52,7 +52,7 @@ class FeedClient:
         with tempfile.TemporaryDirectory(dir=self._copy.parent) as scratch:
             new = Path(scratch, "copy")
             with open(new, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-                file.write(b"%b\n%b" % (cursor.encode(), msgspec.json.encode(Feed(cursor, True, list(directives)))))
+                file.write(b"%b\n%b" % (cursor.encode(), msgspec.json.encode(Feed(cursor, True, list(entries)))))
                 file.flush()
                 os.fsync(file.fileno())
             new.replace(self._copy)

@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from throttlewatch.events.overrides import Directive, Feed, PolicySummary, Report
+from throttlewatch.events.overrides import Feed, FeedReport, OverrideEntry, PolicySummary
 from throttlewatch.limiter.engine import Engine
 from throttlewatch.limiter.overrides.client import FeedClient
 from throttlewatch.limiter.overrides.reset_keys import claims_to_reset
 from throttlewatch.limiter.policies.schema import LimiterConfig
-from throttlewatch.limiter.stores.protocol import StoreUnavailable
+from throttlewatch.limiter.stores.protocol import RedisUnavailable
 from throttlewatch.limiter.stores.resets import Resets
 from throttlewatch.limiter.ticker import Ticker
 
@@ -23,16 +23,16 @@ REPORT_SECONDS = 30
 _SWEEP_SECONDS = 5
 
 
-class Follower:
+class OverrideFollower:
     """Whatever becomes of the server, the last overrides stay in force until their own time is up."""
 
     def __init__(self, engine: Engine, url: str, source: Callable[[], str]) -> None:
         self._engine, self._source = engine, source
-        self._client = FeedClient(url, engine.rules.config.service)
+        self._client = FeedClient(url, engine.policies.config.service)
         self._ticker = Ticker("throttlewatch-overrides", POLL_SECONDS, self.sync)
         self._resets = Resets(engine.store)
-        self._due_resets: dict[str, Directive] = {}
-        self._kept_resets: dict[str, Directive] = {}
+        self._due_resets: dict[str, OverrideEntry] = {}
+        self._kept_resets: dict[str, OverrideEntry] = {}
         self._cursor = self._saved_cursor = self._applied_cursor = ""
         self._reported: tuple[str, str, LimiterConfig] | None = None
         self._report_at = self._sweep_at = 0.0
@@ -79,7 +79,7 @@ class Follower:
         self._sweep()
         if fetched and self._saved_cursor != self._cursor:
             self._attempt("save", self._save, "cannot keep overrides on disk, so a restart needs the server")
-        state = self._source(), self._applied_cursor, self._engine.rules.config
+        state = self._source(), self._applied_cursor, self._engine.policies.config
         if fetched and (state != self._reported or time.monotonic() >= self._report_at):
             self._report_at = time.monotonic() + REPORT_SECONDS
             if self._attempt("report", lambda: self._report(state[0]), "cannot report which overrides are applied"):
@@ -102,14 +102,14 @@ class Follower:
 
     def _take(self, feed: Feed) -> None:
         index, now = self._engine.overrides, self._engine.clock()
-        added = {directive.id: directive for directive in feed.added if directive.expires_at > now}
+        added = {entry.id: entry for entry in feed.added if entry.expires_at > now}
         ended = (index.by_id.keys() | self._kept_resets.keys()) - added.keys() if feed.whole else feed.ended
-        for directive in added.values():
-            if directive.action != "reset":
-                if index.by_id.get(directive.id) != directive:
-                    index.add(directive)
-            elif directive.id not in self._kept_resets:
-                self._kept_resets[directive.id] = self._due_resets[directive.id] = directive
+        for entry in added.values():
+            if entry.action != "reset":
+                if index.by_id.get(entry.id) != entry:
+                    index.add(entry)
+            elif entry.id not in self._kept_resets:
+                self._kept_resets[entry.id] = self._due_resets[entry.id] = entry
         for override_id in ended:
             index.remove(override_id)
             self._kept_resets.pop(override_id, None)
@@ -121,9 +121,9 @@ class Follower:
     def _apply_resets(self) -> None:
         try:
             for reset in list(self._due_resets.values()):
-                self._resets.apply(reset.id, claims_to_reset(self._engine.rules, reset))
+                self._resets.apply(reset.id, claims_to_reset(self._engine.policies, reset))
                 del self._due_resets[reset.id]
-        except StoreUnavailable:  # The store has said so itself.
+        except RedisUnavailable:  # The store has said so itself.
             return
         self._applied_cursor = self._cursor
 
@@ -140,12 +140,12 @@ class Follower:
         self._saved_cursor = self._cursor
 
     def _report(self, source: str, final: bool = False) -> None:
-        config = self._engine.rules.config
+        config = self._engine.policies.config
         policies = {
             name: PolicySummary(str(policy.limit), policy.algorithm, "+".join(policy.key), policy.mode or config.mode)
             for name, policy in config.policies.items()
         }
-        report = Report(
+        report = FeedReport(
             source=source,
             service=config.service,
             host=socket.gethostname(),

@@ -75,7 +75,7 @@ class Matcher:
         return (self._costs.find(segments) or [1])[-1] if self.policy.config.costs else 1
 
 
-class Plan(Struct, eq=False):
+class MatchedRoute(Struct, eq=False):
     """All that follows from a method and a path."""
 
     endpoint: str
@@ -96,7 +96,7 @@ class Plan(Struct, eq=False):
     """For a caller with no user, client id or API key, to whom fewer policies and kinds of key may apply."""
 
 
-class Rules:
+class Policies:
     def __init__(
         self,
         config: LimiterConfig,
@@ -106,8 +106,8 @@ class Rules:
         overrides: OverrideIndex,
     ) -> None:
         self.config, self._overrides = config, overrides
-        self.policies = {name: Policy(name, config, tables, in_memory) for name in config.policies}
-        self.matchers = {name: Matcher(policy, n) for n, (name, policy) in enumerate(self.policies.items())}
+        self.by_name = {name: Policy(name, config, tables, in_memory) for name in config.policies}
+        self.matchers = {name: Matcher(policy, n) for n, (name, policy) in enumerate(self.by_name.items())}
         self.addresses = Addresses(config.ipv6_prefix, config.nat64_prefixes)
         self.proxies = Proxies(config.trusted_proxies or (), self.addresses, config.client_address_header)
         self.follow_overrides()
@@ -118,10 +118,10 @@ class Rules:
         self._excluded_users, self._excluded_networks = set(config.exclude.users), Networks(config.exclude.networks)
         self._named_groups = {group for policy in config.policies.values() for group in policy.match.groups}
         self._endpoint_names = endpoint_names
-        self._plans: dict[tuple[str, str, Templates | None], Plan] = {}
-        self._plans_by_route: dict[tuple[str, str, object], Plan] = {}
+        self._plans: dict[tuple[str, str, Templates | None], MatchedRoute] = {}
+        self._plans_by_route: dict[tuple[str, str, object], MatchedRoute] = {}
         self._limits_path_end = config.limits_endpoint and config.limits_endpoint.rpartition("/")[2]
-        self._shapes: dict[tuple[object, ...], Plan] = {}
+        self._shapes: dict[tuple[object, ...], MatchedRoute] = {}
         self._tree: PathTree[Matcher | None] = PathTree()
         for matcher in self.matchers.values():
             self._tree.add(matcher.prefix, matcher)
@@ -135,7 +135,7 @@ class Rules:
         """Work out again what depends on the overrides in force."""
         config, overrides = self.config, self._overrides
         self.hit_keys = {
-            name: HitKeys(policy, self.addresses, overrides, config.max_keys) for name, policy in self.policies.items()
+            name: HitKeys(policy, self.addresses, overrides, config.max_keys) for name, policy in self.by_name.items()
         }
         self.needs_caller = bool(
             config.policies or config.exclude.users or config.limits_endpoint or overrides.names_callers
@@ -143,30 +143,30 @@ class Rules:
         """Otherwise nobody asks who is calling until the application refuses, as that may cost it a query."""
 
     def variants(self) -> list[Policy]:
-        return [variant for policy in self.policies.values() for variant in policy.variants()]
+        return [variant for policy in self.by_name.values() for variant in policy.variants()]
 
     def read_hit(self, policy: str, key: object) -> HitKey:
-        if policy not in self.policies:
-            raise UnknownPolicy(policy, self.policies) from None
+        if policy not in self.by_name:
+            raise UnknownPolicy(policy, self.by_name) from None
         return self.hit_keys[policy][key]
 
-    def plan(self, method: str, path: str, templates: Templates | None = None) -> Plan:
+    def route(self, method: str, path: str, templates: Templates | None = None) -> MatchedRoute:
         """The middleware gives `templates`."""
-        if (plan := self._plans.get((method, path, templates))) is not None:
-            return plan
+        if (route := self._plans.get((method, path, templates))) is not None:
+            return route
         template = templates(path) if templates and "/." not in path else None
         if template and template != path and (self._limits_path_end is None or self._limits_path_end not in path):
             # An id may never come again, so these are remembered by route.
             place = self._tree.place(path.split("/")) if self._tree.below else None
-            if (plan := self._plans_by_route.get(route := (method, template, place))) is not None:
-                return plan
+            if (route := self._plans_by_route.get(key := (method, template, place))) is not None:
+                return route
             if not any(matcher and matcher.reads_path for matcher in self._tree.find(path.split("/"))):
-                return _remember(self._plans_by_route, route, self.make_plan(method, path, templates), len(method))
-        plan = self.make_plan(method, path, templates)
-        return _remember(self._plans, (method, path, templates), plan, len(method) + len(path))
+                return _remember(self._plans_by_route, key, self.match_route(method, path, templates), len(method))
+        route = self.match_route(method, path, templates)
+        return _remember(self._plans, (method, path, templates), route, len(method) + len(path))
 
-    def make_plan(self, method: str, path: str, templates: Templates | None, only: str | None = None) -> Plan:
-        """With `only`, the plan has that policy alone, whatever its path and methods."""
+    def match_route(self, method: str, path: str, templates: Templates | None, only: str | None = None) -> MatchedRoute:
+        """With `only`, the route has that policy alone, whatever its path and methods."""
         written = paths.segments_of(path)
         segments = paths.without_dots(written) if "/." in path else written
         found: dict[Matcher, Match] = {}
@@ -188,13 +188,13 @@ class Rules:
             matcher = self.matchers[only]
             found = {matcher: found.get(matcher) or (matcher, (), matcher.cost(segments))}
         observed_as = self._observed_as if templates and not only else ""
-        # Paths that differ only in an id have the same plan.
+        # Paths that differ only in an id have the same route.
         shape = (method, endpoint, excluded, clean == self.config.limits_endpoint, bool(only), observed_as)
-        plan = self._shapes.get(key := (*shape, *found.values()))
-        if plan is None:
-            plan = self._plan_for(*shape, found.values())
-            _remember(self._shapes, key, plan, len(method) + len(path))
-        return plan
+        route = self._shapes.get(key := (*shape, *found.values()))
+        if route is None:
+            route = self._plan_for(*shape, found.values())
+            _remember(self._shapes, key, route, len(method) + len(path))
+        return route
 
     def _plan_for(
         self,
@@ -205,9 +205,9 @@ class Rules:
         by_name: bool,
         observed_as: str,
         found: Iterable[Match],
-    ) -> Plan:
+    ) -> MatchedRoute:
         method = method.upper()
-        plan = Plan(
+        route = MatchedRoute(
             clip(endpoint),
             [],
             excluded,
@@ -222,20 +222,20 @@ class Rules:
                 not by_name and (config.manual or (matcher.methods and method not in matcher.methods))
             ):
                 continue
-            plan.matches.append(match)
-            plan.wants_client |= "client" in config.key
-            plan.queues |= policy.queue > 0
+            route.matches.append(match)
+            route.wants_client |= "client" in config.key
+            route.queues |= policy.queue > 0
             if config.max_body is not None:
-                plan.max_body = max(plan.max_body or 0, config.max_body)
-            plan.detailed |= bool(config.match.query) or config.max_body is not None
-        plan.shortcut = _shortcut(plan)
-        plan.anonymous_shortcut = _anonymous_shortcut(plan) or plan.shortcut
-        return plan
+                route.max_body = max(route.max_body or 0, config.max_body)
+            route.detailed |= bool(config.match.query) or config.max_body is not None
+        route.shortcut = _shortcut(route)
+        route.anonymous_shortcut = _anonymous_shortcut(route) or route.shortcut
+        return route
 
-    def before_authentication(self, plan: Plan) -> Plan:
-        """`plan` without the policies that might treat the request otherwise once its user is known."""
-        matches = [] if self._excluded_users else [match for match in plan.matches if not match[0].asks_who]
-        return replace(plan, matches=matches, shortcut=None, anonymous_shortcut=None)
+    def before_authentication(self, route: MatchedRoute) -> MatchedRoute:
+        """`route` without the policies that might treat the request otherwise once its user is known."""
+        matches = [] if self._excluded_users else [match for match in route.matches if not match[0].asks_who]
+        return replace(route, matches=matches, shortcut=None, anonymous_shortcut=None)
 
     def address(self, request: Request) -> Address:
         peer = self.addresses[request.ip]
@@ -244,9 +244,9 @@ class Rules:
     def excludes(self, request: Request, address: Address) -> bool:
         return request.user in self._excluded_users or address in self._excluded_networks
 
-    def claims(self, plan: Plan, request: Request, address: Address) -> list[Claim]:
+    def claims(self, route: MatchedRoute, request: Request, address: Address) -> list[Claim]:
         claims = []
-        for matcher, captures, cost in plan.matches:
+        for matcher, captures, cost in route.matches:
             policy = matcher.policy
             if matcher.conditional and not (self.covers_caller(policy, request) and _has_query(policy, request)):
                 continue
@@ -278,31 +278,31 @@ class Rules:
         return {next((name for name, listed in self.config.groups.items() if own.intersection(listed)), DEFAULT_GROUP)}
 
 
-def _shortcut(plan: Plan) -> Shortcut | None:
-    matches = plan.matches
+def _shortcut(route: MatchedRoute) -> Shortcut | None:
+    matches = route.matches
     policies = [matcher.policy for matcher, _, _ in matches]
     if len({policy.key_kind for policy in policies}) > 1 or not all(matcher.uniform for matcher, _, _ in matches):
         return None
-    return Shortcut(plan.endpoint, _charges(matches), policies[0].key_of if policies else _ADDRESS, plan.observed_as)
+    return Shortcut(route.endpoint, _charges(matches), policies[0].key_of if policies else _ADDRESS, route.observed_as)
 
 
-def _anonymous_shortcut(plan: Plan) -> Shortcut | None:
-    matches = [match for match in plan.matches if not match[0].skips_anonymous]
+def _anonymous_shortcut(route: MatchedRoute) -> Shortcut | None:
+    matches = [match for match in route.matches if not match[0].skips_anonymous]
     by_address = all(matcher.by_address for matcher, _, _ in matches)
-    return Shortcut(plan.endpoint, _charges(matches), _ADDRESS, plan.observed_as) if by_address else None
+    return Shortcut(route.endpoint, _charges(matches), _ADDRESS, route.observed_as) if by_address else None
 
 
 def _charges(matches: list[Match]) -> list[tuple[Policy, int]]:
     return [(matcher.policy, cost) for matcher, _, cost in matches]
 
 
-def _remember(cache: dict[Any, Plan], key: object, plan: Plan, characters: int) -> Plan:
+def _remember(cache: dict[Any, MatchedRoute], key: object, route: MatchedRoute, characters: int) -> MatchedRoute:
     """Callers choose methods and paths, so both the number and the size of entries are bounded."""
     if characters <= _LONGEST_CACHED_PATH:
         if len(cache) >= _MOST_PLANS:
             cache.clear()
-        cache[key] = plan
-    return plan
+        cache[key] = route
+    return route
 
 
 def _has_query(policy: Policy, request: Request) -> bool:

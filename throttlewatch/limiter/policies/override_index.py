@@ -6,7 +6,7 @@ from typing import Any
 
 from throttlewatch.config.durations import MONTH_SECONDS
 from throttlewatch.events import clip
-from throttlewatch.events.overrides import WIDEST_PREFIX, Directive
+from throttlewatch.events.overrides import WIDEST_PREFIX, OverrideEntry
 from throttlewatch.limiter.policies.addresses import Address, Addresses
 from throttlewatch.limiter.policies.keys import LONGEST_KEY, fingerprint
 from throttlewatch.limiter.policies.values import parse_rate
@@ -17,7 +17,7 @@ _IPV4_END = 2**48
 """IPv4 addresses are numbered as IPv4-mapped ones, which lie below this."""
 _IPV4_REGION_BITS, _IPV6_REGION_BITS = 32 - WIDEST_PREFIX[4], 128 - WIDEST_PREFIX[6]
 
-_Filed = dict[Any, tuple[Directive, ...]]
+_Filed = dict[Any, tuple[OverrideEntry, ...]]
 
 
 class OverrideIndex:
@@ -27,7 +27,7 @@ class OverrideIndex:
     """
 
     def __init__(self) -> None:
-        self.by_id: dict[str, Directive] = {}
+        self.by_id: dict[str, OverrideEntry] = {}
         self._periods_seconds: dict[str, float] = {}
         """Of the changed limits, by id."""
         self._clients: _Filed = {}
@@ -42,36 +42,36 @@ class OverrideIndex:
     def names_callers(self) -> bool:
         return bool(self._clients or self._targets)
 
-    def add(self, directive: Directive) -> None:
-        self.remove(directive.id)
-        if len(directive.client) >= LONGEST_KEY or "\\" in directive.client:  # What `clip` may leave of a name.
+    def add(self, entry: OverrideEntry) -> None:
+        self.remove(entry.id)
+        if len(entry.client) >= LONGEST_KEY or "\\" in entry.client:  # What `clip` may leave of a name.
             self._has_clipped_names = True
-        for filed, key in self._places(directive):
-            filed[key] = (directive, *filed.get(key, ()))
-        self.by_id[directive.id] = directive
-        if directive.action == "limit":
-            self._periods_seconds[directive.id] = parse_rate(directive.limit).period
+        for filed, key in self._places(entry):
+            filed[key] = (entry, *filed.get(key, ()))
+        self.by_id[entry.id] = entry
+        if entry.action == "limit":
+            self._periods_seconds[entry.id] = parse_rate(entry.limit).period
 
     def remove(self, override_id: str) -> None:
         self._periods_seconds.pop(override_id, None)
-        if (directive := self.by_id.pop(override_id, None)) is not None:
-            for filed, key in self._places(directive):
-                if rest := tuple(each for each in filed[key] if each is not directive):
+        if (entry := self.by_id.pop(override_id, None)) is not None:
+            for filed, key in self._places(entry):
+                if rest := tuple(each for each in filed[key] if each is not entry):
                     filed[key] = rest
                 else:
                     del filed[key]
 
-    def _places(self, directive: Directive) -> Iterator[tuple[_Filed, object]]:
-        if directive.client:
-            yield self._clients, directive.client
-            for spelling in {directive.client, fold(directive.client)}:  # Folding would change a cut name's mark.
+    def _places(self, entry: OverrideEntry) -> Iterator[tuple[_Filed, object]]:
+        if entry.client:
+            yield self._clients, entry.client
+            for spelling in {entry.client, fold(entry.client)}:  # Folding would change a cut name's mark.
                 yield self._users, spelling
-        elif directive.target:
-            yield self._targets, directive.target
-        elif "/" not in directive.ip:
-            yield self._place_of(self._addresses[directive.ip].number, 0)
+        elif entry.target:
+            yield self._targets, entry.target
+        elif "/" not in entry.ip:
+            yield self._place_of(self._addresses[entry.ip].number, 0)
         else:
-            network = ipaddress.ip_network(directive.ip)
+            network = ipaddress.ip_network(entry.ip)
             first = self._addresses[str(network.network_address)].number
             yield self._place_of(first, network.max_prefixlen - network.prefixlen)
 
@@ -81,12 +81,12 @@ class OverrideIndex:
             self._host_bits[region] = tuple(sorted([*known, host_bits]))
         return self._networks, (first >> host_bits << 8) | host_bits
 
-    def find(self, request: Request, address: Address) -> Sequence[Directive]:
+    def find(self, request: Request, address: Address) -> Sequence[OverrideEntry]:
         """Those that name this caller, expired ones too. A caller is found under each of its names.
 
         Names come before networks, and narrow networks before wide ones.
         """
-        found: tuple[Directive, ...] = ()
+        found: tuple[OverrideEntry, ...] = ()
         if self._clients:
             if client := request.client:
                 found = self._clients.get(clip(client) if self._has_clipped_names else client, ())
@@ -102,13 +102,13 @@ class OverrideIndex:
                 found += self._networks.get((number >> host_bits << 8) | host_bits, ())
         return found
 
-    def longest_limits(self) -> dict[str, Directive]:
+    def longest_limits(self) -> dict[str, OverrideEntry]:
         """By policy, the changed limit with the longest period, other than a month, whose counters are apart."""
         periods = {name: seconds for name, seconds in self._periods_seconds.items() if seconds != MONTH_SECONDS}
         return {self.by_id[name].policy: self.by_id[name] for name in sorted(periods, key=periods.__getitem__)}
 
     def expired(self, now: float) -> Iterable[str]:
-        return [directive.id for directive in self.by_id.values() if directive.expires_at <= now]
+        return [entry.id for entry in self.by_id.values() if entry.expires_at <= now]
 
 
 def _region(number: int) -> int:

@@ -46,7 +46,7 @@ class PathTree(Generic[Value]):
     def __init__(self) -> None:
         self.values: list[Value] = []
         self.below: dict[str, PathTree[Value]] = {}
-        self._start: Place[Value] | None = None
+        self._start: PathPosition[Value] | None = None
 
     def add(self, pattern: str, *values: Value) -> None:
         """A pattern with no value only makes `place` tell the paths under it from others."""
@@ -60,9 +60,9 @@ class PathTree(Generic[Value]):
         """The values of every prefix that matches, the most specific last."""
         return self.place(segments).values
 
-    def place(self, segments: Sequence[str]) -> "Place[Value]":
+    def place(self, segments: Sequence[str]) -> "PathPosition[Value]":
         """The same object for all paths that the patterns cannot tell apart. Empty segments are passed over."""
-        place = self._start = self._start or Place([self], [])
+        place = self._start = self._start or PathPosition([self], [])
         for segment in segments:
             if segment:
                 if not place.steps:
@@ -71,19 +71,21 @@ class PathTree(Generic[Value]):
         return place
 
 
-class Place(Generic[Value]):
+class PathPosition(Generic[Value]):
     """Where a path's first segments lead in a `PathTree`. Each step from here is worked out when first taken."""
 
     def __init__(self, nodes: list[PathTree[Value]], values: list[Value]) -> None:
         self._nodes = nodes
         self.values = values + [value for node in nodes for value in node.values]
-        self.steps: dict[str, Place[Value] | None] = {segment: None for node in nodes for segment in node.below}
-        self.other: Place[Value] | None = None
+        self.steps: dict[str, PathPosition[Value] | None] = {segment: None for node in nodes for segment in node.below}
+        self.other: PathPosition[Value] | None = None
         """After a segment that no pattern spells out."""
 
-    def step(self, segment: str) -> "Place[Value]":
+    def step(self, segment: str) -> "PathPosition[Value]":
         names = (_ANY_SEGMENT, segment)
-        place = Place([node.below[name] for node in self._nodes for name in names if name in node.below], self.values)
+        place = PathPosition(
+            [node.below[name] for node in self._nodes for name in names if name in node.below], self.values
+        )
         if segment in self.steps:
             self.steps[segment] = place
         else:

@@ -142,7 +142,7 @@ class PolicyConfig(_Section):
     max_body: Annotated[int, Field(ge=0, le=2**24)] | None = None
     """Larger bodies, in bytes, are refused with 413."""
     on_store_error: Annotated[Literal["local", "refuse"], _Word] = "local"
-    """While Redis is away: count on this host, or refuse every request."""
+    """While Redis is unavailable: count on this host, or refuse every request."""
 
     @model_validator(mode="before")
     @classmethod

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from throttlewatch.events import Attempt
 from throttlewatch.limiter.admission import Admission
-from throttlewatch.limiter.holds import Hold, Outcome
+from throttlewatch.limiter.holds import AttemptOutcome, Hold
 
 LONGEST_WAIT_SECONDS = 60
 MOST_WAITING = 100_000
@@ -13,7 +13,7 @@ MOST_WAITING = 100_000
 
 class _Waiting(NamedTuple):
     event: Attempt
-    outcome: Outcome
+    outcome: AttemptOutcome
     hold: weakref.ref[Hold]
     request: Admission | None
 
@@ -28,7 +28,7 @@ class Attempts:
         self._waiting: list[_Waiting] = []
         self.dropped = 0
 
-    def add(self, event: Attempt, outcome: Outcome, hold: Hold, admission: Admission) -> None:
+    def add(self, event: Attempt, outcome: AttemptOutcome, hold: Hold, admission: Admission) -> None:
         if len(self._waiting) >= MOST_WAITING:
             self.dropped += 1
         else:

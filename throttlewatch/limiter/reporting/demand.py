@@ -26,7 +26,7 @@ _SPARE_KEYS = 20_000  # Idle keys tend to come back, so some are kept.
 _peak, _asked = attrgetter("peak"), attrgetter("asked")
 
 
-class _Key:
+class _KeyDemand:
     __slots__ = ("asked", "in_slice", "level", "name", "peak", "since")
 
     def __init__(self, name: str) -> None:
@@ -66,13 +66,13 @@ class DemandMeter:
         self._period = period
         self._refill_per_second = limit / period if period else 0
         self._slice_seconds = max(1, math.ceil(period / _SLICES))
-        self._slices: deque[tuple[int, list[_Key], list[int]]] = deque()
+        self._slices: deque[tuple[int, list[_KeyDemand], list[int]]] = deque()
         self._slice_start = 0
-        self._in_slice: list[_Key] = []
-        self._keys: dict[str, _Key] = {}
+        self._in_slice: list[_KeyDemand] = []
+        self._keys: dict[str, _KeyDemand] = {}
         self._sweep_at = min(MAX_KEYS, _SPARE_KEYS)
         self._start = 0
-        self._active: list[_Key] = []
+        self._active: list[_KeyDemand] = []
         self._forgotten_requests = 0
         self._forgotten_level = 0
         self._forgotten_until = -math.inf
@@ -96,7 +96,7 @@ class DemandMeter:
             if key is None:
                 if len(keys) >= self._sweep_at:
                     self._sweep(second)
-                key = keys[name] = _Key(name)
+                key = keys[name] = _KeyDemand(name)
             if algorithm == "fixed_window":
                 if opens - key.since >= period:
                     key.level, key.since = 0, opens
@@ -137,7 +137,7 @@ class DemandMeter:
             for key, count in zip(keys, counts, strict=True):
                 key.level -= count
 
-    def _level(self, key: _Key, second: int) -> float:
+    def _level(self, key: _KeyDemand, second: int) -> float:
         if self._algorithm == "token_bucket":
             return max(0, key.level - (second - key.since) * self._refill_per_second)
         if self._period == MONTH_SECONDS:
@@ -197,18 +197,18 @@ class DemandMeter:
         self._active, self._forgotten_requests = [], 0
 
 
-def _whole_peak(key: _Key) -> int:
+def _whole_peak(key: _KeyDemand) -> int:
     return min(math.ceil(key.peak - 1e-6), MAX_COUNT)  # A refill's floating-point dust must add no request.
 
 
-def _names(keys: list[_Key]) -> list[str]:
+def _names(keys: list[_KeyDemand]) -> list[str]:
     names = [key.name for key in keys]
     if "".join(names).isascii() and max(map(len, names)) <= KEY_LENGTH:
         return names
     return [clip(name, KEY_LENGTH) for name in names]
 
 
-def _sample(keys: list[_Key]) -> tuple[list[_Key], int]:
+def _sample(keys: list[_KeyDemand]) -> tuple[list[_KeyDemand], int]:
     """Those whose hash ends in enough zero bits to leave few of them, and the number of those bits."""
     hashes, bits = list(map(crc32, map(str.encode, _names(keys)))), 0
     places: Sequence[int] = range(len(keys))

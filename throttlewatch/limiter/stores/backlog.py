@@ -32,7 +32,7 @@ class Backlog:
             self._calls.append(partial(self._remote.give_back, sent, 0, receipt))
 
     def send(self) -> None:
-        """Refunds go first, so that they leave room for the charges. Raises `StoreUnavailable`, and keeps the rest."""
+        """Refunds go first, so that they leave room for the charges. Raises `RedisUnavailable`, and keeps the rest."""
         for _ in range(len(self._charges) + 1):
             while self._calls:
                 self._calls[0]()

@@ -15,7 +15,7 @@ from throttlewatch.limiter.algorithms import SECOND_US, microseconds
 from throttlewatch.limiter.policies.policy import Claim
 from throttlewatch.limiter.stores import mirror
 from throttlewatch.limiter.stores.backlog import Backlog
-from throttlewatch.limiter.stores.protocol import Answer, GiveBack, LocalStore, RemoteStore, StoreUnavailable
+from throttlewatch.limiter.stores.protocol import Answer, GiveBack, LocalStore, RedisUnavailable, RemoteStore
 from throttlewatch.limiter.stores.recent_refusals import RecentRefusals, fill
 from throttlewatch.limiter.ticker import Ticker
 
@@ -43,7 +43,7 @@ class FallbackStore:
         asked_at_us, receipt = self.local.update(mirror.find_refusals, None, claims), _new_receipt(claims)
         try:
             answer = self._remote.take(claims, charge, receipt)
-        except StoreUnavailable as error:
+        except RedisUnavailable as error:
             self._fall_back(error, claims, receipt)
             return self._take_locally(claims, charge)
         return self._conclude(claims, answer, asked_at_us, receipt, on_loop=False)
@@ -56,7 +56,7 @@ class FallbackStore:
         asked_at_us, receipt = self.local.update(mirror.find_refusals, None, claims), _new_receipt(claims)
         try:
             answer = await self._remote.atake(claims, charge, receipt)
-        except StoreUnavailable as error:
+        except RedisUnavailable as error:
             self._fall_back(error, claims, receipt)
             return self._take_locally(claims, charge)
         except asyncio.CancelledError:
@@ -94,7 +94,7 @@ class FallbackStore:
         asked_at_us = self._now_us()
         try:
             answer = self._remote.give_back(claims, taken_at_us, receipt)
-        except StoreUnavailable as error:
+        except RedisUnavailable as error:
             self._fall_back(error)
             self._give_back_later(claims, receipt, counted)
         else:
@@ -144,19 +144,19 @@ class FallbackStore:
     def _fall_back(self, error: BaseException | None, claims: Sequence[Claim] = (), receipt: bytes = b"") -> None:
         """`claims` got no answer. Redis may have charged them all the same."""
         if not self._away:
-            log.warning("Redis is away (%s). Until it is back, this host applies the limits by itself.", error)
+            log.warning("Redis is unavailable (%s). Until it is back, this host applies the limits by itself.", error)
         self._away = self._was_away = True
         # Copies, since the local store is about to charge these very claims.
         self._backlog.add_refunds([Claim(claim.policy, claim.key, claim.cost) for claim in claims], receipt)
         self._recovery.start()
 
     def reset_remote(self, claims: Sequence[Claim], reset_id: str) -> None:
-        """Raises `StoreUnavailable`."""
+        """Raises `RedisUnavailable`."""
         if self._away:
-            raise StoreUnavailable
+            raise RedisUnavailable
         try:
             self._remote.reset(claims, f"reset-{reset_id}".encode())
-        except StoreUnavailable as error:
+        except RedisUnavailable as error:
             self._fall_back(error)
             raise
         self._refusals.clear()
@@ -166,7 +166,7 @@ class FallbackStore:
             if was_away := self._away:
                 self._remote.reconnect()
             self._backlog.send()
-        except StoreUnavailable as error:
+        except RedisUnavailable as error:
             self._fall_back(error)
             return
         if was_away:
@@ -186,7 +186,7 @@ class FallbackStore:
 
     def close(self) -> None:
         self._recovery.stop()
-        with suppress(StoreUnavailable):
+        with suppress(RedisUnavailable):
             self._backlog.send()
         self._remote.close()
         self.local.close()

@@ -17,7 +17,7 @@ Action = Callable[[Sequence[Claim], int, Argument], Result]
 """Works on the claims' keys in their policies' tables. Its second argument is the time in microseconds."""
 
 
-class StoreUnavailable(Exception):
+class RedisUnavailable(Exception):
     """A store cannot answer. A fallback catches this, so the engine never sees it."""
 
 
@@ -85,7 +85,7 @@ class Answer(Struct, gc=False):
 
 
 class RemoteStore(Protocol):
-    """A store across the network. It leaves claims as they are, and raises `StoreUnavailable` when it cannot answer.
+    """A store across the network. It leaves claims as they are, and raises `RedisUnavailable` when it cannot answer.
 
     A call that failed may yet have run. A `receipt` is a request's random name, under which each of its claims that
     `holds` is charged once and given back once at most, however often and in whichever order the calls arrive.

@@ -20,7 +20,7 @@ class Resets:
         self._done.table.configure(1, self._done.period_us, 1, config.max_keys, 0)
 
     def apply(self, reset_id: str, claims: Sequence[Claim]) -> None:
-        """Raises `StoreUnavailable` if it is done on this host alone, and must be applied again."""
+        """Raises `RedisUnavailable` if it is done on this host alone, and must be applied again."""
         store = self._store
         local = store.local if isinstance(store, FallbackStore) else cast(LocalStore, store)
         local.update(_forget_once, None, [Claim(self._done, reset_id, 1), *claims])

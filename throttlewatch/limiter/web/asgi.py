@@ -11,7 +11,7 @@ from throttlewatch.limiter.core import Limiter
 from throttlewatch.limiter.decision import Response
 from throttlewatch.limiter.headers import BYTES
 from throttlewatch.limiter.holds import Hold
-from throttlewatch.limiter.policies.matching import Plan, Rules, Templates
+from throttlewatch.limiter.policies.matching import MatchedRoute, Policies, Templates
 from throttlewatch.limiter.policies.proxies import X_FORWARDED_FOR
 from throttlewatch.limiter.request import Request
 from throttlewatch.limiter.web import identity, routes
@@ -53,11 +53,13 @@ class AsgiGate(Gate):
         self.identify = identify
         self.engine.misconfigurations.identifies |= identify is not None
 
-    def stated(self, rules: Rules, plan: Plan, scope: Scope, receive: Receive | None, body: bytes) -> dict[str, Any]:
+    def stated(
+        self, policies: Policies, route: MatchedRoute, scope: Scope, receive: Receive | None, body: bytes
+    ) -> dict[str, Any]:
         """What the request's query, headers and body say."""
         query = scope.get("query_string", b"").decode(errors="replace")
-        peer = self._direct_peer(scope, receive) if rules.config.identity.proxy_headers else None
-        return {"query": query, **self.stated_fields(rules, plan, scope, query, body, peer)}
+        peer = self._direct_peer(scope, receive) if policies.config.identity.proxy_headers else None
+        return {"query": query, **self.stated_fields(policies, route, scope, query, body, peer)}
 
     def add_user(self, scope: Scope, fields: dict[str, Any]) -> None:
         """The framework wins over headers."""
@@ -97,21 +99,21 @@ class AsgiGate(Gate):
         await send(message)
 
     def read_request(
-        self, rules: Rules, scope: Scope, method: str, path: str, receive: Receive | None, fields: dict[str, Any]
+        self, policies: Policies, scope: Scope, method: str, path: str, receive: Receive | None, fields: dict[str, Any]
     ) -> Request:
         """Where uvicorn has put an entry of X-Forwarded-For in place of a listed proxy, take the proxy back.
 
         The caller wrote that entry if the proxy sets another header, or under `--forwarded-allow-ips='*'`.
         """
         peer = client[0] if (client := scope.get("client")) else None
-        request = self.request(rules, scope, method, path, peer, fields)
-        if not rules.behind_proxies or peer is None:
+        request = self.request(policies, scope, method, path, peer, fields)
+        if not policies.behind_proxies or peer is None:
             return request
-        reads_another = rules.proxies.header != X_FORWARDED_FOR
+        reads_another = policies.proxies.header != X_FORWARDED_FOR
         forwarded_for = header(scope, X_FORWARDED_FOR) if reads_another else request.forwarded_for
         if peer in forwarded_for and (reads_another or "," in forwarded_for):
             direct = uvicorn_socket_peer(receive)
-            if direct is not None and rules.proxies.trusts(rules.addresses[direct]):
+            if direct is not None and policies.proxies.trusts(policies.addresses[direct]):
                 return replace(request, ip=direct)
             if direct is None and reads_another:
                 self.say_once(f"`client_address_header` is not read, {_REPLACED}")
@@ -166,28 +168,28 @@ class RateLimitMiddleware:
             path = route_path(scope)
         if self._templates is None:  # By the first request, the routes are all there.
             self._templates = routes.asgi_templates(self.app, scope.get("app"))
-        rules = engine.rules
-        plan = rules.plan(method, path, self._templates)
-        if plan.excluded and not plan.shows_limits:
+        policies = engine.policies
+        route = policies.route(method, path, self._templates)
+        if route.excluded and not route.shows_limits:
             return await self.app(scope, receive, send)
         fields: dict[str, Any] = {}
         inbox = None
-        if plan.detailed:
+        if route.detailed:
             body = b""
-            if kind == "http" and (needed := gate.body_bytes_needed(rules, plan, scope)):
+            if kind == "http" and (needed := gate.body_bytes_needed(policies, route, scope)):
                 inbox = Inbox(receive)
                 body = await inbox.body(needed)
-            fields = gate.stated(rules, plan, scope, receive, body)
-        if rules.needs_caller:
+            fields = gate.stated(policies, route, scope, receive, body)
+        if policies.needs_caller:
             if "user" in scope:
                 gate.add_user(scope, fields)
             if gate.identify is not None:
                 await gate.add_identity(scope, fields)
-        request = gate.read_request(rules, scope, method, path, receive, fields)
-        if plan.shows_limits and kind == "http" and (plan.excluded or not engine.is_blocked(request)):
-            await engine.store.atake(claims := gate.claims_to_show(rules, request), False)
-            return await _respond(gate.limits(rules, request, claims), scope, send)
-        admission = engine.begin(rules, plan, request, None, header, scope)
+        request = gate.read_request(policies, scope, method, path, receive, fields)
+        if route.shows_limits and kind == "http" and (route.excluded or not engine.is_blocked(request)):
+            await engine.store.atake(claims := gate.claims_to_show(policies, request), False)
+            return await _respond(gate.limits(policies, request, claims), scope, send)
+        admission = engine.begin(policies, route, request, None, header, scope)
         if admission is None:
             return await self.app(scope, inbox or receive, send)
         if (decision := admission.decision) is None:

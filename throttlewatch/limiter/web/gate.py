@@ -18,7 +18,7 @@ from throttlewatch.limiter.admission import Admission, ReadHeader
 from throttlewatch.limiter.core import Limiter
 from throttlewatch.limiter.decision import Decision, Response
 from throttlewatch.limiter.headers import cors_headers
-from throttlewatch.limiter.policies.matching import Plan, Rules
+from throttlewatch.limiter.policies.matching import MatchedRoute, Policies
 from throttlewatch.limiter.policies.policy import Claim
 from throttlewatch.limiter.request import Request
 from throttlewatch.limiter.web import identity
@@ -50,15 +50,15 @@ class Gate:
     def identify_failed(self) -> None:
         self.say_once("`identify` failed. Requests for which it fails are limited as anonymous ones.", True)
 
-    def wants_form(self, rules: Rules, plan: Plan, raw: Any) -> bool:
-        asked = plan.wants_client and "form" in rules.config.identity.client_from
+    def wants_form(self, policies: Policies, route: MatchedRoute, raw: Any) -> bool:
+        asked = route.wants_client and "form" in policies.config.identity.client_from
         return asked and identity.has_small_form(partial(self.header, raw))
 
-    def body_bytes_needed(self, rules: Rules, plan: Plan, raw: Any) -> int:
+    def body_bytes_needed(self, policies: Policies, route: MatchedRoute, raw: Any) -> int:
         """How much of the body must be read before deciding. One byte past a cap shows that it is over."""
-        needed = identity.MAX_FORM_BYTES + 1 if self.wants_form(rules, plan, raw) else 0
-        if plan.max_body is not None and self.declared_length(raw) is None:
-            needed = max(needed, plan.max_body + 1)
+        needed = identity.MAX_FORM_BYTES + 1 if self.wants_form(policies, route, raw) else 0
+        if route.max_body is not None and self.declared_length(raw) is None:
+            needed = max(needed, route.max_body + 1)
         return needed
 
     def declared_length(self, raw: Any) -> int | None:
@@ -67,26 +67,26 @@ class Gate:
         )
 
     def stated_fields(
-        self, rules: Rules, plan: Plan, raw: Any, query: str, body: bytes, direct_peer: str | None
+        self, policies: Policies, route: MatchedRoute, raw: Any, query: str, body: bytes, direct_peer: str | None
     ) -> dict[str, Any]:
         """The fields of a request that come from its headers and body. `direct_peer` is at the socket's other end."""
-        config, header = rules.config.identity, partial(self.header, raw)
+        config, header = policies.config.identity, partial(self.header, raw)
         fields: dict[str, Any] = {"api_key": identity.api_key(config, header)}
-        if plan.max_body is not None:
+        if route.max_body is not None:
             fields["body_size"] = self.declared_length(raw) or len(body)
-        if config.client_from and (plan.wants_client or plan.shows_limits):
-            form = body if len(body) <= identity.MAX_FORM_BYTES and self.wants_form(rules, plan, raw) else b""
+        if config.client_from and (route.wants_client or route.shows_limits):
+            form = body if len(body) <= identity.MAX_FORM_BYTES and self.wants_form(policies, route, raw) else b""
             fields["client"] = identity.stated_client(config, header, query, form)
-        if config.proxy_headers and rules.proxies.trusts(rules.addresses[direct_peer]):
+        if config.proxy_headers and policies.proxies.trusts(policies.addresses[direct_peer]):
             fields |= identity.from_proxy(config, header)
         return fields
 
     def request(
-        self, rules: Rules, raw: Any, method: str, path: str, peer: str | None, fields: dict[str, Any]
+        self, policies: Policies, raw: Any, method: str, path: str, peer: str | None, fields: dict[str, Any]
     ) -> Request:
         header = self.header
-        if rules.behind_proxies:
-            fields["forwarded_for"] = header(raw, rules.proxies.header)
+        if policies.behind_proxies:
+            fields["forwarded_for"] = header(raw, policies.proxies.header)
         if method == "OPTIONS" and header(raw, "access-control-request-method") and header(raw, "origin"):
             fields["preflight"] = not header(raw, "transfer-encoding") and not self.declared_length(raw)
         return Request(method, path, peer, **fields) if fields else Request(method, path, peer)
@@ -98,17 +98,17 @@ class Gate:
 
     def refusal(self, decision: Decision, raw: Any) -> Response:
         response = decision.response()
-        response.headers.update(cors_headers(self.header(raw, "origin"), self.engine.rules.config.cors_origins))
+        response.headers.update(cors_headers(self.header(raw, "origin"), self.engine.policies.config.cors_origins))
         response.headers["content-length"] = str(len(response.body))
         return response
 
-    def claims_to_show(self, rules: Rules, request: Request) -> list[Claim]:
+    def claims_to_show(self, policies: Policies, request: Request) -> list[Claim]:
         """A claim on each counter that the caller has, or would get, under the enforced policies."""
-        address, claims = rules.address(request), []
-        if rules.excludes(request, address):
+        address, claims = policies.address(request), []
+        if policies.excludes(request, address):
             return []
-        for policy in rules.policies.values():
-            if policy.enforced and rules.covers_caller(policy, request):
+        for policy in policies.by_name.values():
+            if policy.enforced and policies.covers_caller(policy, request):
                 key = policy.key_of(request, address, ())
                 keys = policy.counters.recent(request, address, _MOST_COUNTERS_SHOWN) if policy.counters else []
                 if key is not None:
@@ -116,7 +116,7 @@ class Gate:
         self.engine.change_limits(claims, self.engine.overrides.find(request, address))
         return claims
 
-    def limits(self, rules: Rules, request: Request, claims: list[Claim]) -> Response:
+    def limits(self, policies: Policies, request: Request, claims: list[Claim]) -> Response:
         """The limits endpoint's answer. Where a caller has several counters under a policy, it shows the lowest."""
         lowest: dict[str, Claim] = {}
         for claim in claims:
@@ -142,7 +142,7 @@ class Gate:
             "rate": [{"uri": uri, "regex": regex, "limit": rows} for (uri, regex), rows in resources.items()]
         }
         if self._absolute is not None:
-            limits["absolute"] = dict(self._absolute(replace(request, ip=rules.address(request).text)))
+            limits["absolute"] = dict(self._absolute(replace(request, ip=policies.address(request).text)))
         body = msgspec.json.encode({"limits": limits})
         headers = {"content-type": "application/json", "cache-control": "no-store", "content-length": str(len(body))}
         return Response(body, 200, headers)

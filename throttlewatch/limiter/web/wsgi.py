@@ -13,7 +13,7 @@ from throttlewatch.limiter.admission import Admission
 from throttlewatch.limiter.core import Limiter
 from throttlewatch.limiter.decision import Decision, Response
 from throttlewatch.limiter.headers import TEXT
-from throttlewatch.limiter.policies.matching import Plan, Rules, Templates
+from throttlewatch.limiter.policies.matching import MatchedRoute, Policies, Templates
 from throttlewatch.limiter.web import identity, routes
 from throttlewatch.limiter.web.gate import HEADER_NAME, Absolute, Gate
 from throttlewatch.limiter.web.identity import Identified
@@ -57,22 +57,22 @@ class WsgiGate(Gate):
     def admit(self, environ: WSGIEnvironment, path: str, subject: Any, outer: Admission | None = None) -> Outcome:
         """With `outer`, the policies that it was not put to are applied as part of the same request."""
         engine = self.engine
-        rules, method, path = engine.rules, environ["REQUEST_METHOD"].upper(), path.replace("?", "%3F")
+        policies, method, path = engine.policies, environ["REQUEST_METHOD"].upper(), path.replace("?", "%3F")
         if self._templates is None:  # By the first request, the routes are all there.
             self._templates = self._read_routes()
-        plan = rules.plan(method, path, self._templates)
-        if plan.excluded and not plan.shows_limits:
+        route = policies.route(method, path, self._templates)
+        if route.excluded and not route.shows_limits:
             return None
-        fields = self._fields(rules, plan, environ, subject) if plan.detailed else {}
-        if rules.needs_caller:
+        fields = self._fields(policies, route, environ, subject) if route.detailed else {}
+        if policies.needs_caller:
             self._add_identity(environ, subject, fields)
-        request = self.request(rules, environ, method, path, environ.get("REMOTE_ADDR"), fields)
-        if plan.shows_limits and (plan.excluded or not engine.is_blocked(request)):
-            engine.store.take(claims := self.claims_to_show(rules, request), False)
-            return self.limits(rules, request, claims)
-        if outer is None and plan.matches and not request.user:
-            plan = self.plan_for_anonymous(rules, plan, environ, path)
-        admission = engine.begin(rules, plan, request, outer, header, environ)
+        request = self.request(policies, environ, method, path, environ.get("REMOTE_ADDR"), fields)
+        if route.shows_limits and (route.excluded or not engine.is_blocked(request)):
+            engine.store.take(claims := self.claims_to_show(policies, request), False)
+            return self.limits(policies, request, claims)
+        if outer is None and route.matches and not request.user:
+            route = self.plan_for_anonymous(policies, route, environ, path)
+        admission = engine.begin(policies, route, request, outer, header, environ)
         if admission is None:
             return None
         if (decision := admission.decision) is None:
@@ -103,9 +103,11 @@ class WsgiGate(Gate):
             retry_after = next((value for name, value in headers if name.lower() == "retry-after"), "")
             self.observe(admission, status, retry_after, fields)
 
-    def plan_for_anonymous(self, rules: Rules, plan: Plan, environ: WSGIEnvironment, path: str) -> Plan:
+    def plan_for_anonymous(
+        self, policies: Policies, route: MatchedRoute, environ: WSGIEnvironment, path: str
+    ) -> MatchedRoute:
         """A framework that has yet to learn who is calling can leave some policies for later."""
-        return plan
+        return route
 
     def serve(
         self, admission: Admission, decision: Decision, application: Callable[..., Result], *given: Any
@@ -121,12 +123,14 @@ class WsgiGate(Gate):
             admission.finished = True
             self.engine.serving.reset(token)
 
-    def _fields(self, rules: Rules, plan: Plan, environ: WSGIEnvironment, subject: Any) -> dict[str, Any]:
-        needed, query = self.body_bytes_needed(rules, plan, environ), _text(environ.get("QUERY_STRING", ""))
+    def _fields(
+        self, policies: Policies, route: MatchedRoute, environ: WSGIEnvironment, subject: Any
+    ) -> dict[str, Any]:
+        needed, query = self.body_bytes_needed(policies, route, environ), _text(environ.get("QUERY_STRING", ""))
         body = self._read_body(subject, needed) if needed else b""
         # Werkzeug's ProxyFix replaces the peer, and keeps the real one here.
         peer = environ.get("werkzeug.proxy_fix.orig", environ).get("REMOTE_ADDR")
-        return {"query": query, **self.stated_fields(rules, plan, environ, query, body, peer)}
+        return {"query": query, **self.stated_fields(policies, route, environ, query, body, peer)}
 
 
 class _Rejoined(io.RawIOBase):

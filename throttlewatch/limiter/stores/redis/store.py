@@ -14,7 +14,7 @@ from throttlewatch.limiter.algorithms import SECOND_US, TABLES, CalendarMonth, S
 from throttlewatch.limiter.policies.policy import Claim, Policy
 from throttlewatch.limiter.policies.schema import ConfigError, LimiterConfig
 from throttlewatch.limiter.policies.store_url import parse_store_url
-from throttlewatch.limiter.stores.protocol import Answer, StoreUnavailable
+from throttlewatch.limiter.stores.protocol import Answer, RedisUnavailable
 from throttlewatch.limiter.stores.redis.link import FAILURES, Call, Link
 from throttlewatch.limiter.stores.redis.topology import Topology
 from throttlewatch.limiter.ticker import Ticker
@@ -131,8 +131,8 @@ class RedisStore:
                 except _REDIRECTIONS as error:
                     self._follow(error)
         except FAILURES as error:
-            raise StoreUnavailable(error) from error
-        raise StoreUnavailable("the Cluster's nodes each send us to another")
+            raise RedisUnavailable(error) from error
+        raise RedisUnavailable("the Cluster's nodes each send us to another")
 
     async def _arun(self, make_call: _MakeCall) -> bytes:
         try:
@@ -146,8 +146,8 @@ class RedisStore:
                 except _REDIRECTIONS as error:
                     self._follow(error)
         except FAILURES as error:
-            raise StoreUnavailable(error) from error
-        raise StoreUnavailable("the Cluster's nodes each send us to another")
+            raise RedisUnavailable(error) from error
+        raise RedisUnavailable("the Cluster's nodes each send us to another")
 
     def _deadline_us(self) -> int:
         """A paused Redis runs what it was sent when it wakes, long after the request was decided without it."""
@@ -211,4 +211,4 @@ async def _await_answer(reply: "asyncio.Future[bytes]") -> Answer:
     try:
         return _answer(await reply)
     except FAILURES as error:
-        raise StoreUnavailable(error) from error
+        raise RedisUnavailable(error) from error
