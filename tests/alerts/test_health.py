@@ -10,9 +10,12 @@ from tests.support.clickhouse import StandIn
 from throttlewatch.alerts.service import AlertService
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.pipeline_health import HealthRecord, write_health
-from throttlewatch.health.faults import Fault
+from throttlewatch.health.status import PipelineStatus
 
-ANSWERED_503 = "answered 503. Next step: check it under `receivers`, and try it with `throttlewatch alerts send-test`"
+ANSWERED_503 = (
+    "Its last delivery failed: answered 503. "
+    "Next step: check it under `receivers`, and try it with `throttlewatch alerts send-test`"
+)
 
 
 def stages(watch, rule):
@@ -45,21 +48,20 @@ def test_one_replica_that_is_killed_pages_nobody(watch, hook, other):
 
 
 def test_a_stall_of_ours_is_blamed_on_no_source_and_a_restart_does_not_resolve_it(watch, hook):
-    stall = Fault("ingest-stalled", "Kafka fails", "check it", labels=(("intake", "kafka"),))
-    monitor = SimpleNamespace(faults=list, is_proven=True, probe_seconds=10)
+    monitor = SimpleNamespace(evidence=PipelineStatus, own_status=PipelineStatus, probe_seconds=10)
     watch.service.stop()
     watch.service = AlertService(watch.store, watch.settings, watch.clock, monitor)
     watch.beat(0, source="killed earlier")
     for minute in range(3):
         watch.run(minute, beat=True)
-    monitor.faults, monitor.is_proven = lambda: [stall], False
+    monitor.evidence = lambda: PipelineStatus(overdue_routes=["kafka/0"], is_proven=False)
     for minute in range(3, 7):
         watch.run(minute)
-    monitor.faults = list  # A new process has yet to find out.
+    monitor.evidence = lambda: PipelineStatus(is_proven=False)  # A new process has yet to find out.
     for minute in range(7, 10):
         watch.run(minute)
     assert hook.heard() == [("firing", "ingest-stalled")]
-    monitor.is_proven = True
+    monitor.evidence = PipelineStatus
     watch.beat(4)
     watch.run(10)
     for minute in range(11, 14):

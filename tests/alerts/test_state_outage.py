@@ -37,7 +37,7 @@ def test_a_state_that_cannot_be_written_is_reported_and_repeats_no_notification(
             for seconds in (10, 20, 45, 50):
                 assert not watch.run(1, seconds)
                 watch.service.ping_watchdog()
-            [(fault, _)] = watch.service.faults()
+            [fault] = watch.service.faults()
             assert ("readonly database" in fault.detail, fault.next_step) == (True, "check the disk that holds `data`")
         assert watchdog.calls == []
     assert watch.run(2, beat=True)

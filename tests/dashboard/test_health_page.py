@@ -40,8 +40,8 @@ def test_every_source_has_its_present_state_and_each_loss_is_stated_once(trouble
         assert [(loss["at"], loss["what"][:26]) for loss in found["losses"]] == [
             ("2026-06-01T12:06:00Z", "40 rejections dropped"),
             ("2026-06-01T11:30:00Z", "1 snapshot dropped"),
-            ("2026-06-01T11:00:00Z", "It said no goodbye. If it "),
-            ("2026-06-01T11:00:00Z", "It said no goodbye. If it "),
+            ("2026-06-01T11:00:00Z", "It stopped without a final"),
+            ("2026-06-01T11:00:00Z", "It stopped without a final"),
             ("2026-06-01T08:40:00Z", "3 records removed unread"),
         ]
     assert "/panels/notices" not in troubled.viewer.get("/health").text

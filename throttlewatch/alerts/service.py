@@ -4,40 +4,35 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from datetime import UTC, datetime
-
-from apscheduler.executors.pool import ThreadPoolExecutor
-from apscheduler.schedulers.background import BackgroundScheduler
+from functools import partial
 
 from throttlewatch.alerts.evaluation.breaches import check_queries
 from throttlewatch.alerts.evaluation.evaluator import Evaluator
 from throttlewatch.alerts.evaluation.pacing import Pacer
-from throttlewatch.alerts.paging.direct import DirectNotifier
+from throttlewatch.alerts.paging.direct import DirectNotifier, DirectRule
 from throttlewatch.alerts.rules.matchers import route_warnings
-from throttlewatch.alerts.scheduler_health import SchedulerHealth
 from throttlewatch.alerts.settings import AlertSettings
-from throttlewatch.alerts.state_health import StateHealth
 from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.health.checks import CHECKS
 from throttlewatch.health.faults import Fault
 from throttlewatch.health.monitor import Monitor
+from throttlewatch.health.scheduler_watch import SchedulerWatch
+from throttlewatch.jobs import Job, Jobs
 from throttlewatch.notify import receivers
 from throttlewatch.notify.sender import Sender
 from throttlewatch.state.leadership import Term, election
 from throttlewatch.times import SECOND_MS
 
-DELIVERY_TICK_SECONDS = 0.25
-EVALUATION_TICK_SECONDS = 0.1
-CAMPAIGN_SECONDS = 1
+TICK_SECONDS = 1
+"""How often the lease is renewed, and what other processes have stored is looked for. Our own work wakes the next."""
 
 log = logging.getLogger(__name__)
-_scheduler_log = logging.getLogger(f"{__name__}.scheduler")
-_scheduler_log.setLevel(logging.ERROR)  # A tick is skipped, by design, while the one before it is still at work.
 
 
 class AlertService:
     """Of the services that share a state database, one works and the others stand by until it is gone.
 
-    Each receiver has its own job and thread, so one that hangs holds up nothing else.
+    Each receiver has its own job, so one that hangs holds up nothing else.
     """
 
     def __init__(
@@ -46,25 +41,45 @@ class AlertService:
         settings: AlertSettings,
         clock: Callable[[], float] = time.time,
         monitor: Monitor | None = None,
+        jobs: Jobs | None = None,
     ) -> None:
         """Raises `ThrottlewatchError` for a rules file or a receiver that cannot be used."""
         for name, receiver in settings.receivers.items():
             receivers.check_receiver(name, receiver)
         self._store, self._settings, self._clock = store, settings, clock
         self._evaluator = Evaluator(store, settings, monitor)
-        self._monitor = monitor
+        self._monitor, self._jobs = monitor, jobs or Jobs()
         self.state = settings.open_state_in(store.data)
         self._election = election(self.state)
-        self._state_health = StateHealth(self.state, self._now_ms)
-        self._health = SchedulerHealth(self._state_health, monitor, settings.evaluate_every / SECOND_MS, clock)
+        self._every_seconds = settings.evaluate_every / SECOND_MS
+        self._watch = SchedulerWatch(self.state, monitor, self._every_seconds, self._now_ms, self._jobs.clock)
         self._senders = {name: Sender(name, settings, self._now_ms) for name in settings.receivers}
         self.direct = DirectNotifier(settings, self._now_ms)
         self._standing_by = False
-        self._pacer = Pacer(store, settings.evaluate_every / SECOND_MS)
+        self._pacer = Pacer(store, self._every_seconds, self._jobs.clock)
         self._pinged_at_ms = 0
         self._went_well = threading.Event()
-        self._stopping = threading.Event()
-        self._scheduler: BackgroundScheduler | None = None
+        self._next_evaluation = 0.0
+        tick = min(TICK_SECONDS, self._every_seconds)
+        self._jobs.add("the election", self.campaign, TICK_SECONDS)
+        self._evaluating = self._jobs.add("an evaluation", self._evaluate_if_due, tick)
+        self._deliveries = [
+            self.add_leader_job(f"a delivery to {name}", partial(self._send_due, name), tick) for name in self._senders
+        ]
+        self._jobs.add("watching the scheduler", self.report_own_faults, TICK_SECONDS)
+        for name in settings.receivers:
+            self._jobs.add(f"a direct delivery to {name}", partial(self.direct.deliver, name), TICK_SECONDS)
+        if settings.watchdog:
+            self._jobs.add("the watchdog's ping", self.ping_watchdog, tick)
+
+    def add_leader_job(self, name: str, work: Callable[[Term], object], every_seconds: float) -> Job:
+        """Before `start`. It runs only while this scheduler leads, and must write through the term that it gets."""
+        return self._jobs.add(name, partial(self._as_leader, name, work), every_seconds)
+
+    def _as_leader(self, name: str, work: Callable[[Term], object]) -> None:
+        with self._watch.using_state(name):
+            if term := self._election.term:
+                work(term)
 
     def start(self) -> None:
         """Raises `ThrottlewatchError` for a SQL rule whose query is wrong."""
@@ -73,50 +88,29 @@ class AlertService:
             log.warning("%s", warning)
         self._evaluator.sql_scans.wake = self.wake
         self.campaign()
-        jobs = [
-            (self.campaign, [], CAMPAIGN_SECONDS),
-            (self._evaluate_if_due, [], EVALUATION_TICK_SECONDS),
-            (self.report_own_faults, [], CAMPAIGN_SECONDS),
-            *((self.direct.deliver, [name], CAMPAIGN_SECONDS) for name in self._settings.receivers),
-            *((self.deliver, [name], DELIVERY_TICK_SECONDS) for name in self._settings.receivers),
-            *([(self.ping_watchdog, [], DELIVERY_TICK_SECONDS)] if self._settings.watchdog else []),
-        ]
-        logging.getLogger("apscheduler.executors.alerts").setLevel(logging.ERROR)
-        self._stopping.clear()
-        self._scheduler = BackgroundScheduler(
-            executors={"alerts": ThreadPoolExecutor(len(jobs))},
-            job_defaults={"coalesce": True, "max_instances": 1, "misfire_grace_time": None},
-            timezone=UTC,
-            logger=_scheduler_log,
-        )
-        for job, arguments, seconds in jobs:
-            self._scheduler.add_job(
-                job, "interval", arguments, seconds=seconds, next_run_time=datetime.now(UTC), executor="alerts"
-            )
-        self._scheduler.start()
+        self._store.counters.on_stored = self._evaluating.wake
+        self._jobs.start()
 
     def stop(self) -> None:
         """Waits for the work in hand. Undelivered notifications stay in the outbox."""
-        self._stopping.set()
-        if self._scheduler:
-            self._scheduler.shutdown()
-            self._scheduler = None
+        self._jobs.stop()
         self._evaluator.sql_scans.close()
         self._election.resign()
         self.state.close()
 
-    def faults(self) -> list[tuple[Fault, float]]:
-        """What keeps this scheduler from telling of a breach at the moment, each with the time at which it began."""
+    def faults(self) -> list[Fault]:
+        """What keeps this scheduler from alerting on a breach at the moment."""
         obstacles = self._evaluator.obstacles if self._election.term else []
-        return self._health.faults() or [(fault, self._clock()) for fault in obstacles]
+        return self._watch.faults() or [fault.since(self._now_ms()) for fault in obstacles]
 
     def wake(self) -> None:
         """Have the next evaluation start now, or as soon as the one under way is over. From any thread."""
         self._pacer.wake()
+        self._evaluating.wake()
 
     def campaign(self) -> Term | None:
         """Lead if no other scheduler does, or go on leading."""
-        with self._state_health.watching("the election", quick=True):
+        with self._watch.using_state("the election", quick=True):
             before, term = self._election.term, self._election.campaign()
             if term and term is not before:
                 log.info("this scheduler leads")
@@ -128,7 +122,7 @@ class AlertService:
 
     def evaluate(self) -> bool:
         """Evaluate once, unless standing by. Returns whether all went well."""
-        with self._health.evaluating(), self._state_health.watching("an evaluation"):
+        with self._watch.evaluating():
             self.direct.archive(self.state)
             if not (term := self._election.term or self.campaign()):
                 self._evaluator.rules.refresh()  # Taking over with older rules would resolve the alerts of newer ones.
@@ -140,21 +134,30 @@ class AlertService:
     def _evaluate_if_due(self) -> None:
         if self._pacer.is_due(early=self._election.term is not None):
             with self._pacer.evaluating():
+                self._next_evaluation = self._jobs.clock() + self._every_seconds
                 self.evaluate()
+            for delivery in self._deliveries:
+                delivery.wake()
             if self._evaluator.is_behind and self._election.term:
                 self.wake()
+        self._evaluating.run_within(self._next_evaluation - self._jobs.clock())
 
     def deliver(self, name: str) -> None:
         """Send a receiver its due notifications, up to the first failure."""
-        with self._state_health.watching(f"a delivery to {name}"):
-            while (term := self._election.term) and not self._stopping.is_set() and self._senders[name].send_next(term):
-                pass
+        self._as_leader(f"a delivery to {name}", partial(self._send_due, name))
+
+    def _send_due(self, name: str, term: Term) -> None:
+        while term.is_current and not self._jobs.stopping.is_set() and self._senders[name].send_next(term):
+            pass
 
     def report_own_faults(self) -> None:
-        self._health.report(self.direct)
+        found = {fault.rule: fault.summary for fault in self._watch.faults(lasting=True)}
+        for name, check in CHECKS.items():
+            if check.is_direct:
+                self.direct.report(DirectRule(name, check.description), found.get(name))
 
     def ping_watchdog(self) -> None:
-        """Ping, if an evaluation has gone well since the last time, and a breach would be seen and told."""
+        """Ping, if an evaluation has gone well since the last time, and a breach would be seen and alerted on."""
         has_waited = abs(self._now_ms() - self._pinged_at_ms) >= self._settings.evaluate_every
         if self._settings.watchdog and self._went_well.is_set() and has_waited:
             self._went_well.clear()

@@ -120,6 +120,11 @@ class Heartbeat(_BaseEvent, tag="heartbeat"):
     ] = []
 
 
+HEARTBEAT_WAIT_SECONDS = 60
+"""How long past its due time a heartbeat is waited for."""
+DROP_COUNTS = tuple(name for name in Heartbeat.__struct_fields__ if name.startswith("dropped_"))
+
+
 class Demand(_BaseEvent, tag="demand"):
     """What keys asked of one policy, admitted or not, in the interval that starts at `ts`.
 

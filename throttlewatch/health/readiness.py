@@ -2,32 +2,29 @@
 
 from collections.abc import Callable
 
+from throttlewatch.health.checks import blinding, faults_in
 from throttlewatch.health.faults import Fault
 from throttlewatch.health.monitor import Monitor
 
-_STARTING = Fault("starting", "The first checks have not ended", "wait a few seconds")
+_STARTING = Fault("The first checks have not ended", "wait a few seconds", rule="starting")
 
 
 class Readiness:
-    """`scheduler_faults` gives those of this process's scheduler, each with the time at which it began."""
+    """`scheduler_faults` gives those that keep this process's scheduler from alerting."""
 
-    def __init__(self, monitor: Monitor, scheduler_faults: Callable[[], list[tuple[Fault, float]]] = list) -> None:
+    def __init__(self, monitor: Monitor, scheduler_faults: Callable[[], list[Fault]] = list) -> None:
         self.monitor, self._scheduler_faults = monitor, scheduler_faults
 
     def obstacles(self, part: str | None = None) -> list[Fault]:
         """What keeps one part of this process, or any, from its job. Alerts need every intake, and pages none."""
-        parts = [part] if part else self.monitor.parts
+        parts, monitor = [part] if part else self.monitor.parts, self.monitor
         if "alerts" in parts:
-            found = [fault for fault, _ in self._scheduler_faults()]
-            found += [fault for fault in self.monitor.faults() if fault.is_blinding]
-        elif "ingest" in parts:
-            found = self.monitor.own_faults()
+            found, has_started = self._scheduler_faults() + blinding(monitor.faults()), monitor.status().is_proven
         else:
-            found = [fault for fault in self.monitor.own_faults() if fault.rule == "clickhouse-unreachable"]
-        distinct = list({(fault.rule, fault.labels): fault for fault in found}.values())
-        has_started = self.monitor.is_proven if "alerts" in parts else self.monitor.has_checked
-        return distinct or ([] if has_started else [_STARTING])
+            found = blinding(faults_in(monitor.own_status())) if "ingest" in parts or monitor.store_error else []
+            has_started = monitor.has_checked
+        return list({fault.key: fault for fault in found}.values()) or ([] if has_started else [_STARTING])
 
-    def known_faults(self) -> list[tuple[Fault, float]]:
-        """All that this process knows of without the state database, each with the time at which it began."""
-        return [*self._scheduler_faults(), *((fault, self.monitor.since(fault)) for fault in self.monitor.faults())]
+    def known_faults(self) -> list[Fault]:
+        """All that this process knows of without the state database."""
+        return self._scheduler_faults() + self.monitor.faults()

@@ -1,95 +1,200 @@
-"""The present state of every source, from its last heartbeat."""
+"""What is known of each source of live events: whether it is alive, and how far its data can be trusted. No I/O."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Literal
 
-from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.queries import health
-from throttlewatch.analytics.writing.pipeline_health import HealthRecord
-from throttlewatch.health.status import CLOCK_TOLERANCE_SECONDS
-from throttlewatch.text import counted
+import msgspec
 
-REMEMBERED_SECONDS = 7 * 86_400
-DROPPING_SECONDS = 15 * 60
-_STOPPED_SHOWN_SECONDS = 3600
+from throttlewatch.events import DROP_COUNTS, HEARTBEAT_WAIT_SECONDS, Heartbeat
+from throttlewatch.times import DAY_MS, MINUTE_MS, SECOND_MS, to_milliseconds
 
-STATES = ("silent", "dropping", "misconfigured", "degraded", "clock ahead", "held up", "reporting", "ended", "stopped")
-"""The worst first. A source that `ended` said no goodbye, and others of its service have carried on.
-
-One that is `held up` is not heard because the pipeline itself is stalled.
-"""
-
-
-def present_sources(
-    store: EventStore, now: float, *, since: float | None = None, stalled_since: float | None = None
-) -> list[dict[str, Any]]:
-    """Those heard in the last week, or `since` if that is earlier. Drop counts are each source's totals."""
-    start = int(min(now - REMEMBERED_SECONDS, now if since is None else since))
-    sources = [_source(row, now) for row in health.last_heartbeats(store, start)]
-    totals = {each["source"]: total for each in sources if (total := sum(each[name] for name in health.DROP_COLUMNS))}
-    dropped_at = health.last_drops(store, totals, start)
-    carried_on_until: dict[str, float] = defaultdict(float)
-    for each in sources:
-        until = each["last_seen"].timestamp() if each["final"] or each["overdue"] else now
-        carried_on_until[each["service"]] = max(carried_on_until[each["service"]], until)
-    for each in sources:
-        each["dropped_at"] = dropped_at.get(each["source"])
-        each["state"] = _state(each, now, carried_on_until[each["service"]], stalled_since)
-        each["is_reporting"] = not (each["final"] or each["overdue"])
-    shown = [
-        each
-        for each in sources
-        if not each["final"] or each["dropped_at"] or now - each["last_seen"].timestamp() < _STOPPED_SHOWN_SECONDS
-    ]
-    return sorted(shown, key=lambda each: (STATES.index(each["state"]), each["service"], each["host"], each["source"]))
+SETTLE_MS = 3 * SECOND_MS
+"""A minute is never judged sooner than this after its end, since a new source cannot be waited for."""
+HEARTBEAT_WAIT_MS = HEARTBEAT_WAIT_SECONDS * SECOND_MS
+"""How long past its due time a heartbeat is waited for. After that its source is silent."""
+SNAPSHOT_WAIT_MS = 10 * SECOND_MS
+"""The same for the next snapshot of a source with no heartbeats, which may simply have had no requests."""
+OUTAGE_MS = 2 * MINUTE_MS
+"""After this long without a look at the store, sources get time to deliver what they kept meanwhile."""
+REPLACED_AFTER_MS = 15 * MINUTE_MS
+FORGOTTEN_AFTER_MS = 7 * DAY_MS
+LONGEST_LAG_MS = 2 * MINUTE_MS
+_FOR_EVER_MS = 2**62
 
 
-def _source(row: dict[str, Any], now: float) -> dict[str, Any]:
-    lag_seconds = (row["stored_at"] - row["ts"]).total_seconds()
-    # The store's stamp says when a sender with a wrong clock was heard, unless the store's clock is ahead of ours.
-    last_seen = row["stored_at"] if row["stored_at"].timestamp() <= now + CLOCK_TOLERANCE_SECONDS else row["ts"]
-    kept = ("source", "service", "host", "pid", "store", "seconds", "final", "degraded", *health.DROP_COLUMNS)
-    return {name: row[name] for name in kept} | {
-        "misconfigurations": row["misconfigurations"],
-        "last_seen": last_seen,
-        "overdue": now - last_seen.timestamp() > row["seconds"] + health.HEARTBEAT_WAIT_SECONDS,
-        "lag_seconds": max(lag_seconds, 0),
-        "clock_ahead_seconds": -lag_seconds if -lag_seconds > CLOCK_TOLERANCE_SECONDS else 0,
-    }
+class Source(msgspec.Struct):
+    """A field that a heartbeat has too is taken from the last one.
+
+    It is stored as JSON: a new field needs a default, and a renamed one keeps its stored name.
+    """
+
+    service: str
+    last_seq: int = msgspec.field(default=-1, name="seq")
+    watermark_ms: int = msgspec.field(default=0, name="reach")  # Its data is complete up to here.
+    # Between its heartbeats, or else its snapshots; 0 if it sends neither.
+    period_ms: int = msgspec.field(default=0, name="period")
+    sends_heartbeats: bool = msgspec.field(default=False, name="beats")
+    last_seen_ms: int = msgspec.field(default=0, name="heard_at")
+    catching_up: bool = False
+    grace_until_ms: int = msgspec.field(default=0, name="excused_until")
+    held_up_until_ms: int = 0  # Until then, silence or lateness may come of a stall of ours.
+    host: str = ""
+    final: bool = False
+    degraded: bool = False
+    store: str = ""
+    misconfigurations: list[str] = []
+    dropped: int = 0
+    dropped_at_ms: int | None = msgspec.field(default=None, name="dropped_at")
+
+    @property
+    def lag_ms(self) -> int:
+        return self.last_seen_ms - self.watermark_ms - self.period_ms
+
+    def take_heartbeat(self, row: Mapping[str, Any], seen_ms: int) -> None:
+        self.sends_heartbeats, self.last_seq, self.last_seen_ms = True, row["seq"], seen_ms
+        self.watermark_ms, self.period_ms = to_milliseconds(row["complete_until"]), row["seconds"] * SECOND_MS
+        for name in _FROM_HEARTBEAT:
+            setattr(self, name, row[name])
+        if (dropped := sum(row[name] for name in DROP_COUNTS)) > self.dropped:
+            self.dropped, self.dropped_at_ms = dropped, seen_ms
+
+    def awaited(self, now_ms: int) -> bool:
+        wait = HEARTBEAT_WAIT_MS if self.sends_heartbeats else SNAPSHOT_WAIT_MS
+        due = max(self.watermark_ms + self.period_ms + wait, self.grace_until_ms)
+        return bool(self.period_ms) and not self.final and (self.catching_up or now_ms < due)
+
+    def keeps_up_with(self, newest_ms: int, now_ms: int) -> bool:
+        """Whether it is still sending, and no further behind the others than a heartbeat may be."""
+        return (
+            self.sends_heartbeats
+            and not (self.final or self.overdue(now_ms))
+            and newest_ms < self.watermark_ms + self.period_ms + HEARTBEAT_WAIT_MS
+        )
+
+    def overdue(self, now_ms: int) -> bool:
+        return now_ms >= max(self.last_seen_ms + self.period_ms + HEARTBEAT_WAIT_MS, self.grace_until_ms)
 
 
-def _state(source: dict[str, Any], now: float, carried_on_until: float, stalled_since: float | None) -> str:
-    if source["final"]:
-        return "stopped"
-    if source["overdue"]:
-        due = source["last_seen"].timestamp() + source["seconds"]
-        if stalled_since is not None and due + health.HEARTBEAT_WAIT_SECONDS > stalled_since:
+_FROM_HEARTBEAT = set(Source.__struct_fields__) & set(Heartbeat.__struct_fields__)
+
+
+class Liveness:
+    """At one moment, which sources are alive."""
+
+    def __init__(self, sources: Iterable[Source], now_ms: int) -> None:
+        self._now_ms = now_ms
+        self._carried_on_until_ms: dict[str, int] = defaultdict(int)
+        for source in sources:
+            if source.sends_heartbeats:
+                until_ms = source.watermark_ms if source.final or source.overdue(now_ms) else _FOR_EVER_MS
+                self._carried_on_until_ms[source.service] = max(self._carried_on_until_ms[source.service], until_ms)
+
+    def of(self, source: Source) -> Literal["reporting", "stopped", "held up", "ended", "silent"]:
+        """One that is `held up` is not heard because the pipeline itself is stalled.
+
+        One that `ended` sent no final heartbeat, but another of its service carried on, so it pages nobody.
+        """
+        if source.final:
+            return "stopped"
+        if not source.overdue(self._now_ms):
+            return "reporting"
+        if self._now_ms < source.held_up_until_ms:
             return "held up"
-        return "ended" if carried_on_until > due else "silent"
-    if source["dropped_at"] and now - source["dropped_at"].timestamp() < DROPPING_SECONDS:
-        return "dropping"
-    if source["misconfigurations"]:
-        return "misconfigured"
-    return "degraded" if source["degraded"] else "clock ahead" if source["clock_ahead_seconds"] else "reporting"
+        is_outlived = self._carried_on_until_ms[source.service] > source.watermark_ms + source.period_ms
+        return "ended" if is_outlived else "silent"
 
 
-def dropped_by_type(source: dict[str, Any]) -> dict[str, int]:
-    return {name.removeprefix("dropped_").removesuffix("s"): source[name] for name in health.DROP_COLUMNS}
+def key_of(row: Mapping[str, Any]) -> str:
+    return f"{row['source']} {row['service']}"
 
 
-def losses(sources: Iterable[dict[str, Any]], gaps: Iterable[HealthRecord]) -> list[dict[str, Any]]:
-    """Each thing that is or may be missing, once, newest first."""
-    found = [(gap.ts, f"Kafka, {gap.place}", f"{counted(gap.count, 'record')} removed unread") for gap in gaps]
-    for each in sources:
-        where = f"{each['service']} on {each['host']}, pid {each['pid']}" if each["host"] else each["service"]
-        if each["dropped_at"]:
-            dropped = " and ".join(counted(count, kind) for kind, count in dropped_by_type(each).items() if count)
-            found.append((each["dropped_at"], where, f"{dropped} dropped"))
-        if each["state"] in ("ended", "silent"):
-            what = (
-                f"It said no goodbye. If it was killed, up to {each['seconds']} s of request counts and 1 s of "
-                "rejections may be missing. If it still runs, its events are waiting in its spool."
+def update(
+    sources: dict[str, Source],
+    heartbeats: Iterable[Mapping[str, Any]],
+    arrivals: Iterable[Mapping[str, Any]],
+    now_ms: int,
+    elapsed_ms: int,
+) -> None:
+    """Take in what was stored in the `elapsed_ms` since the last call. Old heartbeats change nothing."""
+    reached = {key: source.watermark_ms for key, source in sources.items()}
+    if elapsed_ms > OUTAGE_MS:
+        for source in sources.values():
+            if source.sends_heartbeats and (source.final or not source.overdue(now_ms - elapsed_ms)):
+                source.grace_until_ms = now_ms + HEARTBEAT_WAIT_MS
+
+    def source_of(row: Mapping[str, Any]) -> Source:
+        return sources.setdefault(key_of(row), Source(row["service"]))
+
+    for row in heartbeats:
+        if row["seq"] > (source := source_of(row)).last_seq:
+            source.take_heartbeat(row, now_ms)
+    for row in arrivals:
+        source = source_of(row)
+        if not source.sends_heartbeats:
+            source.last_seen_ms = now_ms
+            source.period_ms = row["period"] or source.period_ms
+            if row["period"] or not source.period_ms:
+                source.watermark_ms = max(source.watermark_ms, row["reach"])
+    for key, source in sources.items():
+        source.catching_up = key in reached and source.watermark_ms - reached[key] > elapsed_ms + source.period_ms
+    _forget(sources, now_ms)
+
+
+def hold_up(sources: Iterable[Source], now_ms: int) -> None:
+    """The pipeline is stalled, so no source is at fault for what fails to arrive, unless it was silent before."""
+    lately_ms = now_ms - HEARTBEAT_WAIT_MS // 2
+    for source in sources:
+        if lately_ms < source.held_up_until_ms or not source.overdue(lately_ms):
+            source.held_up_until_ms = now_ms + HEARTBEAT_WAIT_MS
+
+
+def _forget(sources: dict[str, Source], now_ms: int) -> None:
+    """A source that others have outlived is dropped soon. A service's last one is remembered for a week."""
+    newest: dict[str, int] = defaultdict(int)
+    for source in sources.values():
+        outlives = 0 if source.final or not source.sends_heartbeats else HEARTBEAT_WAIT_MS
+        newest[source.service] = max(newest[source.service], source.watermark_ms - outlives)
+    for key, source in list(sources.items()):
+        replaced = source.final or source.watermark_ms < newest[source.service]
+        if now_ms - source.last_seen_ms > (REPLACED_AFTER_MS if replaced else FORGOTTEN_AFTER_MS):
+            del sources[key]
+
+
+class Watermarks:
+    """At one moment, how far the data of each service reaches."""
+
+    def __init__(self, sources: Collection[Source], now_ms: int) -> None:
+        self._settled = now_ms - SETTLE_MS
+        groups: dict[str | None, list[Source]] = {None: list(sources)}
+        for source in sources:
+            groups.setdefault(source.service, []).append(source)
+        self._complete: dict[str | None, int] = {}
+        self._seen: dict[str, int] = {}
+        for service, own in groups.items():
+            # When all of them lag, the present is no guide to which minute is only partly here.
+            newest_ms = max((source.watermark_ms for source in own), default=now_ms)
+            awaited = (
+                source.watermark_ms
+                for source in own
+                if source.awaited(now_ms) or source.keeps_up_with(newest_ms, now_ms)
             )
-            found.append((each["last_seen"], where, what))
-    return [{"at": at, "where": where, "what": what} for at, where, what in sorted(found, reverse=True)]
+            self._complete[service] = min([self._settled, *awaited])
+            if service is not None and not all(source.final for source in own):
+                self._seen[service] = max(
+                    min(source.watermark_ms, source.last_seen_ms) for source in own
+                )  # A clock may be ahead.
+
+    def complete_until(self, service: str | None = None) -> int:
+        """Nothing more is waited for, up to this time, from the service or from all of them taken as one."""
+        return self._complete.get(service, self._settled)
+
+    def earliest(self) -> int:
+        """The lowest `complete_until` of any service."""
+        return min(self._complete.values())
+
+    def seen_until(self, services: Collection[str]) -> int:
+        """Up to this time, having no breach means that there was none, and not that the data stopped."""
+        if not services:
+            return min(self.complete_until(), max(self._seen.values(), default=self._settled))
+        return min(min(self.complete_until(service), self._seen.get(service, self._settled)) for service in services)

@@ -1,15 +1,12 @@
 """What processes report of themselves, and one reading of all that the store knows of the pipeline."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
-from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.queries import health
-from throttlewatch.analytics.writing.pipeline_health import Lag, read_lag
 from throttlewatch.health.disks import Disk
+from throttlewatch.health.faults import Evidence
 
 OVERDUE_PROBES = 4.5
 """A probe or a report is overdue after so many times `probe_every`."""
@@ -44,14 +41,31 @@ class ProcessReport(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class PipelineStatus:
+class PipelineStatus(Evidence):
     processes: list[ProcessReport] = field(default_factory=list)
     probe_ages_seconds: dict[str, float] = field(default_factory=dict)
-    kafka_lag: Lag | None = None
+    kafka_lag: int | None = None
+    """Records not yet stored."""
     server_disks: list[Disk] = field(default_factory=list)
-    senders_ahead: list[tuple[str, list[str], int]] = field(default_factory=list)
+    senders_ahead: list[dict[str, Any]] = field(default_factory=list)
     dead_letters: list[dict[str, Any]] = field(default_factory=list)
     own_clock_ahead_seconds: float = 0
+    overdue_routes: list[str] = field(default_factory=list)
+    is_proven: bool = True
+    """Whether a probe has lately come by every route. Just after a start, this is false with no fault."""
+    store_error: str = ""
+    """Why the store cannot be read. Then little else can be known."""
+    write_error: str = ""
+    """Why this process cannot store its own report, which is then why others' are missing too."""
+
+    def rules_out(self, rule: str) -> bool:
+        return not self.store_error and (self.is_proven or rule != "ingest-stalled")
+
+    @property
+    def disks(self) -> list[tuple[str, Disk]]:
+        """Each after the words that say where it is."""
+        own = [(f"on {process.name}, ", disk) for process in self.running for disk in process.disks]
+        return own + [("", disk) for disk in self.server_disks]
 
     @property
     def running(self) -> list[ProcessReport]:
@@ -80,20 +94,3 @@ class PipelineStatus:
 
 def intake_of(route: str) -> str:
     return route.partition("/")[0]
-
-
-def read_status(store: EventStore, probe_seconds: float, clock: Callable[[], float]) -> PipelineStatus:
-    before, store_now, after = clock(), health.clock_seconds(store), clock()
-    recent_seconds = probe_seconds * RECENT_PROBES
-    return PipelineStatus(
-        [
-            msgspec.structs.replace(msgspec.json.decode(report, type=ProcessReport), age_seconds=age)
-            for report, age in health.process_reports(store)
-        ],
-        health.probe_ages_seconds(store),
-        read_lag(store),
-        [Disk("clickhouse", *row) for row in health.server_disks(store)] if store.url else [],
-        health.senders_ahead(store, recent_seconds, CLOCK_TOLERANCE_SECONDS),
-        health.recent_dead_letters(store, recent_seconds),
-        max(0, before - store_now) + min(0, after - store_now),
-    )

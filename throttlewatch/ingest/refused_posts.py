@@ -1,7 +1,7 @@
 """Senders whose posts are refused for a fault of their own, such as a wrong token. No probe would meet that."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from fastapi import Request
 from starlette.exceptions import HTTPException
@@ -19,7 +19,8 @@ _MOST_SENDERS = 5
 
 
 class RefusedPosts:
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
         self._refused_at: dict[str, float] = {}
 
     async def watch(self, request: Request) -> AsyncIterator[None]:
@@ -30,9 +31,9 @@ class RefusedPosts:
             if reason := _REASONS.get(error.status_code):
                 sender = f"{request.client.host[:64] if request.client else 'a socket'} sends {reason}"
                 others = [(each, at) for each, at in self._refused_at.items() if each != sender]
-                self._refused_at = dict([*others, (sender, time.monotonic())][-_MOST_SENDERS:])
+                self._refused_at = dict([*others, (sender, self._clock())][-_MOST_SENDERS:])
             raise
 
     def recent(self) -> list[str]:
         """Each sender's address, and what it does wrong."""
-        return sorted(sender for sender, at in self._refused_at.items() if time.monotonic() - at < _RECENT_SECONDS)
+        return sorted(sender for sender, at in self._refused_at.items() if self._clock() - at < _RECENT_SECONDS)

@@ -18,6 +18,7 @@ from throttlewatch.ingest.intake import Intake
 from throttlewatch.ingest.probers import HttpProber, KafkaProber
 from throttlewatch.ingest.refused_posts import RefusedPosts
 from throttlewatch.ingest.settings import IngestSettings
+from throttlewatch.jobs import Jobs
 
 if TYPE_CHECKING:
     from throttlewatch.ingest.worker import KafkaWorker
@@ -31,25 +32,23 @@ _STOP_SECONDS = 20
 
 
 class IngestService:
-    """Starts at once even if ClickHouse or Kafka is away, and catches up when they are back."""
+    """Starts at once even if ClickHouse or Kafka is unavailable, and catches up when they are back."""
 
-    def __init__(self, store: EventStore, settings: IngestSettings) -> None:
-        self._store, self._settings = store, settings
+    def __init__(self, store: EventStore, settings: IngestSettings, jobs: Jobs | None = None) -> None:
+        self._store, self._settings, self._jobs = store, settings, jobs or Jobs()
         self._intake = Intake(EventWriter(store))
         self.router = self._intake.router
-        self.refused_posts = RefusedPosts()
-        self._stopping = threading.Event()
-        self._threads = [
-            threading.Thread(target=self._maintain, name="maintenance", daemon=True),
-            threading.Thread(target=self._summarise_demand, name="demand-summaries", daemon=True),
-        ]
+        self.refused_posts = RefusedPosts(self._jobs.clock)
+        self._duplicates_recorded, self._is_retention_set = 0, False
+        self._jobs.add("maintenance", self._maintain, _MAINTENANCE_SECONDS)
+        self._jobs.add("the repair of duplicates", self._repair, _REPAIR_SECONDS, is_delayed=True)
+        self._jobs.add("summing up demand", self._summarise_demand, _SUMMARY_SECONDS, is_delayed=True)
         self._worker: KafkaWorker | None = None
-        self._duplicates_recorded = 0
+        self._consuming: threading.Thread | None = None
         if settings.kafka:
             from throttlewatch.ingest import worker
 
             self._worker = worker.KafkaWorker(store, settings)
-            self._threads.append(threading.Thread(target=self._worker.run, name="kafka-worker", daemon=True))
 
     def probers(self, own_url: str, token: str) -> dict[str, Prober]:
         """One for each intake."""
@@ -60,46 +59,34 @@ class IngestService:
         return probers
 
     def start(self) -> None:
-        for thread in self._threads:
-            thread.start()
+        self._jobs.start()
+        if self._worker:
+            self._consuming = threading.Thread(target=self._worker.run, name="kafka-worker", daemon=True)
+            self._consuming.start()
 
     def stop(self) -> None:
         """Finishes the inserts under way, commits their offsets and leaves the consumer group."""
-        self._stopping.set()
         if self._worker:
             self._worker.stop.set()
         self._intake.close()
-        for thread in self._threads:
-            if thread.is_alive():
-                thread.join(_STOP_SECONDS)
+        self._jobs.stop(_STOP_SECONDS)
+        if self._consuming:
+            self._consuming.join(_STOP_SECONDS)
+        with suppress(StoreError):
+            self._record_duplicates()
 
     def _maintain(self) -> None:
-        retention_applied, next_repair = False, 0.0
-        while True:
-            try:
-                if not retention_applied:
-                    set_retention(self._store, self._settings.retention())
-                    retention_applied = True
-                self._record_duplicates()
-                if time.monotonic() >= next_repair:
-                    next_repair = time.monotonic() + _REPAIR_SECONDS
-                    if removed := repair(self._store, unless_within_seconds=_REPAIR_SECONDS - _MAINTENANCE_SECONDS):
-                        log.warning("removed events that two writers had both stored", extra={"rows": removed})
-            except StoreError as error:
-                log.warning("maintenance is put off: %s", error)
-            if self._stopping.wait(_MAINTENANCE_SECONDS):
-                with suppress(StoreError):
-                    self._record_duplicates()
-                return
+        if not self._is_retention_set:
+            set_retention(self._store, self._settings.retention())
+            self._is_retention_set = True
+        self._record_duplicates()
+
+    def _repair(self) -> None:
+        if removed := repair(self._store, unless_within_seconds=_REPAIR_SECONDS - _MAINTENANCE_SECONDS):
+            log.warning("removed events that two writers had both stored", extra={"rows": removed})
 
     def _summarise_demand(self) -> None:
-        wait_seconds = _MAINTENANCE_SECONDS
-        while not self._stopping.wait(wait_seconds):
-            wait_seconds = _SUMMARY_SECONDS
-            try:
-                summarise(self._store, time.time(), self._stopping)
-            except StoreError as error:
-                log.warning("summing up demand is put off: %s", error)
+        summarise(self._store, time.time(), self._jobs.stopping)
 
     def _record_duplicates(self) -> None:
         total = self._store.counters.read("duplicates").get((), 0)

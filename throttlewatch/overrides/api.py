@@ -15,7 +15,7 @@ from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.impact import Impact, impact
 from throttlewatch.analytics.queries.refused_keys import refused_keys
 from throttlewatch.events.overrides import WIDEST_PREFIX
-from throttlewatch.health.sources import present_sources
+from throttlewatch.health.source_listing import present_sources
 from throttlewatch.overrides.allowlist import Allowlist
 from throttlewatch.overrides.requests import OverrideRefused, OverrideRequest, read_network, to_override
 from throttlewatch.overrides.settings import OverrideSettings

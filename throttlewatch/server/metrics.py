@@ -19,7 +19,7 @@ from prometheus_client.registry import Collector
 from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.writing.pipeline_health import read_health
 from throttlewatch.health.readiness import Readiness
-from throttlewatch.health.sources import dropped_by_type, present_sources
+from throttlewatch.health.source_listing import dropped_by_type, present_sources
 from throttlewatch.state import StateUnavailable
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class _Pipeline(Collector):
 
     def _own_health(self) -> Iterator[Metric]:
         yield _gauge("ready", "Whether /readyz answers 200.", not self._readiness.obstacles())
-        faults = Counter((fault.rule,) for fault, _ in self._readiness.known_faults())
+        faults = Counter((fault.rule,) for fault in self._readiness.known_faults())
         yield _family(GaugeMetricFamily, "faults", "Faults that this process sees by itself.", ["rule"], faults)
         status = self._readiness.monitor.status()
         ages = {(intake,): age for intake, age in status.intake_ages_seconds.items() if age is not None}

@@ -6,22 +6,26 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Protocol
 
 import uvicorn
 from fastapi import Depends, FastAPI
 
 from throttlewatch import ThrottlewatchError
+from throttlewatch.analytics.admin.audit_copy import copy_audit
 from throttlewatch.analytics.engine.grants import missing_grants
 from throttlewatch.analytics.engine.store import EventStore, StoreUnavailable
 from throttlewatch.health.monitor import Monitor, Prober
 from throttlewatch.health.readiness import Readiness
+from throttlewatch.jobs import Jobs
 from throttlewatch.server import metrics, override_feed, readyz
 from throttlewatch.server.app import create_app
-from throttlewatch.server.people.audit_copier import AuditCopier
 from throttlewatch.server.people.sessions import Sessions
 from throttlewatch.server.people.tokens import Tokens
 from throttlewatch.server.settings import Settings
+
+_AUDIT_COPY_SECONDS = 2
 
 log = logging.getLogger("throttlewatch")
 
@@ -77,6 +81,7 @@ def pipeline(
     parts: Collection[str],
     listener: socket.socket,
     clock: Callable[[], float] = time.time,
+    new_jobs: Callable[[], Jobs] = Jobs,
 ) -> Iterator[None]:
     """Run the named parts. They stop in reverse order, so no request meets a part that has stopped."""
     url = url_of(listener)
@@ -107,23 +112,26 @@ def pipeline(
             Sessions(alert_api.state if alert_api else settings.open_state_in(store.data), tokens, None, clock), clock
         )
     require = app.state.access.require
-    services: list[Service] = [AuditCopier(alert_api.state, store)] if alert_api else []
+    services: list[Service] = []
+    if alert_api:
+        services.append(jobs := new_jobs())
+        jobs.add("copying the audit to ClickHouse", partial(copy_audit, alert_api.state, store), _AUDIT_COPY_SECONDS)
     probers: dict[str, Prober] = {}
     if "ingest" in parts:
         from throttlewatch.ingest.service import IngestService
 
-        services.append(ingest := IngestService(store, settings))
+        services.append(ingest := IngestService(store, settings, new_jobs()))
         app.include_router(
             ingest.router, dependencies=[Depends(ingest.refused_posts.watch), Depends(require("ingest"))]
         )
         probers = ingest.probers(url, tokens.ingest)
     name = f"{socket.gethostname()}:{listener.getsockname()[1]}"
-    monitor = Monitor(store, name, parts, probers, settings.probe_every, clock)
+    monitor = Monitor(store, name, parts, probers, settings.probe_every, clock, new_jobs())
     app.state.readiness = Readiness(monitor)
     if "alerts" in parts:
         from throttlewatch.alerts.service import AlertService
 
-        services.append(scheduler := AlertService(store, settings, clock, monitor))
+        services.append(scheduler := AlertService(store, settings, clock, monitor, new_jobs()))
         app.state.readiness = Readiness(monitor, scheduler.faults)
     app.include_router(override_feed.router(app.state.access.sessions.state, app.state.access, clock))
     app.include_router(readyz.router(app.state.readiness))

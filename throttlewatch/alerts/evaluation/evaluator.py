@@ -1,6 +1,7 @@
 """Runs live evaluations, and stores the outcome of each in one transaction."""
 
 import logging
+from itertools import chain
 
 from throttlewatch.alerts.evaluation import blocking, health
 from throttlewatch.alerts.evaluation.one_pass import Evaluation, Inserts
@@ -15,8 +16,11 @@ from throttlewatch.alerts.rules.reloading import RulesInForce
 from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.queries.alerting.alert_history import write_alerts
+from throttlewatch.health.checks import blinding, diagnose
+from throttlewatch.health.checks.scheduler import ReceiverErrors, RuleErrors
 from throttlewatch.health.faults import Fault
 from throttlewatch.health.monitor import Monitor
+from throttlewatch.health.status import PipelineStatus
 from throttlewatch.notify import outbox
 from throttlewatch.notify.audit import enqueue_audit
 from throttlewatch.state.leadership import LeadershipLost, Term
@@ -61,9 +65,8 @@ class Evaluator:
                 self._store, term.state, self.rules.rules, progress, self._hourly_peaks, self.sql_scans, now_ms
             )
             failing_receivers = outbox.failing_receivers(db, now_ms)
-        found, is_proven = (self._monitor.faults(), self._monitor.is_proven) if self._monitor else ([], True)
-        faults = health.of_pipeline(found, is_proven)
-        faults["receiver-failing"] = health.of_errors("receiver", failing_receivers)
+        pipeline = self._monitor.evidence() if self._monitor else PipelineStatus()
+        pipeline_faults, faults = diagnose(pipeline), diagnose(ReceiverErrors(failing_receivers))
         seen = self._seen
         culprits: list[blocking.Culprit] = []
         try:
@@ -75,12 +78,13 @@ class Evaluator:
         except StoreError as error:
             log.warning("alerts cannot be evaluated: %s", error)
             went_well = answered = False
-            faults["clickhouse-unreachable"] = {(): (1, health.as_summary(str(error)))}
+            faults |= diagnose(PipelineStatus(store_error=str(error)))
         else:
             went_well, answered = not errors, True
-            faults["rule-failing"] = health.of_errors("failing_rule", errors)
-        evaluation.excuse_sources(stalled=not (answered and is_proven) or any(fault.is_blinding for fault in found))
-        evaluation.evaluate_health_rules(faults | (evaluation.source_faults() if answered else {}))
+            faults |= diagnose(RuleErrors(errors))
+        is_stalled = not (answered and pipeline.is_proven) or blinding(chain(*pipeline_faults.values()))
+        evaluation.suppress_silence_alerts(stalled=bool(is_stalled))
+        evaluation.evaluate_health_rules(pipeline_faults | faults | (evaluation.source_faults() if answered else {}))
         unheard = evaluation.firing_count("receiver-failing") >= len(self._settings.receivers)
         self.obstacles = health.obstacles(faults, unheard)
         with term.writing() as db:

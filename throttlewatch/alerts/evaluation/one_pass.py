@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.alerts.evaluation import backlog, blocking, health, sources
+from throttlewatch.alerts.evaluation import backlog, blocking, health
 from throttlewatch.alerts.evaluation.backlog import Ranges
 from throttlewatch.alerts.evaluation.breaches import Scanner, floor
 from throttlewatch.alerts.evaluation.episodes import Breach, fold, merge_ranges
@@ -27,6 +27,11 @@ from throttlewatch.alerts.rules.kinds import (
 )
 from throttlewatch.analytics.engine.store import EventStore, StoreError, StoreUnavailable
 from throttlewatch.analytics.queries.alerting import arrivals
+from throttlewatch.analytics.queries.health import recent_heartbeats
+from throttlewatch.health import sources
+from throttlewatch.health.checks import diagnose
+from throttlewatch.health.checks.senders import Senders
+from throttlewatch.health.faults import Fault
 from throttlewatch.state.database import StateDatabase, Transaction
 from throttlewatch.state.records import Episode, Labels
 from throttlewatch.state.tables import alerts
@@ -68,7 +73,7 @@ class Evaluation:
         self._episodes: dict[str, list[Episode]] = {rule.name: [] for rule in rules}
         self._before: dict[str, Episode] = {}
         self._stalled: set[str] = set()
-        self._kafka_faults: dict[str, health.Faults] = {}
+        self._topics: list[tuple[str, int, int]] = []
         self._load(now_ms)
         for name in self._episodes.keys() - progress.rules.keys():  # Its rule is gone.
             for episode in self._episodes[name]:
@@ -99,12 +104,12 @@ class Evaluation:
         progress, now_ms = self._progress, self._now_ms
         store_now_ms = arrivals.store_time_ms(self._store)
         since = min(progress.stored_until_ms or store_now_ms - FIRST_LOOKBACK_MS, store_now_ms) - VISIBLE_WITHIN_MS
-        heartbeats = arrivals.last_heartbeats(self._store, since)  # First, since they vouch for what came before.
+        heartbeats = recent_heartbeats(self._store, since)  # First, since they vouch for what came before.
         found = arrivals.inserts(self._store, since)
         new = {(table, stored) for table, stored, _ in found - seen}
         rows = arrivals.arrivals(self._store, min(stored for _, stored in new)) if new else []
         fresh = [row for row in rows if (row["kind"], row["stored"]) in new]
-        self._kafka_faults = health.of_kafka(arrivals.kafka_health(self._store, since))
+        self._topics = arrivals.kafka_health(self._store, since)
         sources.update(progress.sources, heartbeats, fresh, now_ms, now_ms - (progress.evaluated_at_ms or now_ms))
         self._forget_peaks({row["hour"] * HOUR_MS for row in fresh})
         for rule in self._data_rules:
@@ -270,8 +275,8 @@ class Evaluation:
             if not episode.resolved and episode.resolves_at_ms <= self._now_ms:
                 self._stalled.update(services or {source.service for source in self._progress.sources.values()})
 
-    def excuse_sources(self, *, stalled: bool) -> None:
-        if stalled or self._kafka_faults.get("ingest-lag"):
+    def suppress_silence_alerts(self, *, stalled: bool) -> None:
+        if stalled or any(lag_ms > sources.LONGEST_LAG_MS for _, lag_ms, _ in self._topics):
             sources.hold_up(self._progress.sources.values(), self._now_ms)
 
     def culprits(self) -> tuple[list[blocking.Culprit], dict[str, str]]:
@@ -290,34 +295,12 @@ class Evaluation:
     def firing_count(self, rule: str) -> int:
         return sum(not episode.resolved for episode in self._episodes.get(rule, ()))
 
-    def source_faults(self) -> dict[str, health.Faults]:
-        faults = health.of_sources(self._progress.sources.values(), self._stalled, self._now_ms)
-        return {rule: own | self._kafka_faults.get(rule, {}) for rule, own in faults.items()}
+    def source_faults(self) -> dict[str, list[Fault]]:
+        return diagnose(Senders(self._progress.sources.values(), self._topics, self._stalled, self._now_ms))
 
-    def evaluate_health_rules(self, faults: dict[str, health.Faults]) -> None:
-        """Move each health rule on. One that is not in `faults` could not be checked, and stays as it is."""
-        now_ms = self._now_ms
-        for rule in self._rules:
-            if not isinstance(rule, HealthRule) or rule.name not in faults:
-                continue
-            progress, episodes = self._progress.rules[rule.name], self._episodes[rule.name]
-            firing = {episode.labels: episode for episode in episodes if not episode.resolved}
-            began = dict(progress.pending) | {labels: since_ms for labels, since_ms, _ in progress.faults}
-            progress.pending, progress.faults, breaches = [], [], []
-            for labels, (value, summary) in faults[rule.name].items():
-                if any(dict(labels).get(name) in values for name, values in rule.exclude.items()):
-                    continue
-                summary = health.with_next_step(rule.name, summary)
-                progress.faults.append((labels, began.get(labels, now_ms), summary))
-                if labels in firing:
-                    breaches.append(Breach(labels, firing[labels].breached_until_ms, now_ms + 1, None, value, summary))
-                elif now_ms - began.get(labels, now_ms) >= rule.window:
-                    breaches.append(Breach(labels, now_ms, now_ms + 1, now_ms, value, summary))
-                else:
-                    progress.pending.append((labels, began.get(labels, now_ms)))
-            episodes += fold(rule, firing.values(), breaches)
-            for episode in firing.values():
-                episode.resolved = episode.resolves_at_ms <= now_ms
+    def evaluate_health_rules(self, faults: Mapping[str, list[Fault]]) -> None:
+        rules = (rule for rule in self._rules if isinstance(rule, HealthRule))
+        health.advance(rules, faults, self._progress, self._episodes, self._now_ms)
 
     def save(self, db: Transaction) -> None:
         loaded = (one for episodes in self._episodes.values() for one in episodes if one.id in self._before)

@@ -5,7 +5,8 @@ It is stored as JSON: a new field needs a default, and a renamed one keeps its s
 
 import msgspec
 
-from throttlewatch.alerts.evaluation.sources import Source
+from throttlewatch.health.faults import Fault
+from throttlewatch.health.sources import Source
 from throttlewatch.state.database import Transaction
 from throttlewatch.state.records import Labels
 from throttlewatch.state.tables import checkpoints
@@ -18,7 +19,6 @@ class RuleProgress(msgspec.Struct):
     added_at_ms: int = msgspec.field(default=0, name="added_at")  # Late rows reopen no time before this.
     backlog: list[tuple[int, int]] = []  # Earlier times that have had rows since they were evaluated.
     pending: list[tuple[Labels, int]] = []
-    faults: list[tuple[Labels, int, str]] = []  # Of a health rule: each present fault, since when, and its summary.
 
 
 class Progress(msgspec.Struct):
@@ -26,6 +26,7 @@ class Progress(msgspec.Struct):
     evaluated_at_ms: int | None = msgspec.field(default=None, name="looked_at")
     rules: dict[str, RuleProgress] = {}
     sources: dict[str, Source] = {}
+    faults: list[Fault] = []  # Those that are present, and those whose alerts still fire.
 
 
 def load_progress(db: Transaction) -> Progress:

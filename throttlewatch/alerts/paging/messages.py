@@ -10,7 +10,7 @@ import msgspec
 from throttlewatch.alerts.paging import holding
 from throttlewatch.alerts.paging.planning import worst_first
 from throttlewatch.alerts.records import Alert, as_alert
-from throttlewatch.health.faults import NEXT_STEP
+from throttlewatch.health.checks import CHECKS
 from throttlewatch.notify.markup import escape_markup
 from throttlewatch.notify.notification import CefEvent, Message, Notification, Revision
 from throttlewatch.notify.settings import Receiver
@@ -173,7 +173,7 @@ def alert_link(alert: Alert, public_url: str) -> str:
 
 def moment_link(alert: Alert, public_url: str) -> str:
     """The dashboard around the time of an alert, showing its offender, its account or its policy; or Health."""
-    if NEXT_STEP in alert.summary:
+    if alert.rule in CHECKS:
         return f"{public_url.rstrip('/')}/health"
     start, end = (time.replace(microsecond=0) for time in (alert.fired_at, alert.resolved_at or alert.fired_at))
     period = {"from": iso(start - 4 * _MARGIN), "to": iso(end + _MARGIN)}

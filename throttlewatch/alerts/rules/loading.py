@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from throttlewatch.alerts.rules.kinds import KINDS, CountRule, HealthRule, Rule, SurgeRule, TakeoverRule, WindowRule
 from throttlewatch.config.yaml_file import ConfigError, YamlFile, parse_yaml, read_yaml
+from throttlewatch.health import checks
 
 MAX_RULES = 500
 _STAGES = {"surge": 2, "takeover": 3, "health": 4}  # The other kinds are 0, or 1 with `unless`.
@@ -27,7 +28,7 @@ def load_rules(path: Path | None = None) -> list[Rule]:
 
 def rules_from(file: YamlFile) -> list[Rule]:
     """Like `load_rules`. A rule comes after those whose alerts it `needs`."""
-    shipped = _shipped().data["rules"]
+    shipped = _shipped().data["rules"] | checks.shipped_rules()
     own = entries_of(file)
     if len(own) > MAX_RULES:
         raise ConfigError(f"{file.place(['rules'])}: more than the limit of {MAX_RULES} rules")

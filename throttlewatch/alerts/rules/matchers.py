@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator, Sequence
 
 from throttlewatch.alerts.rules.kinds import HealthRule, Rule, SqlRule
 from throttlewatch.alerts.settings import Route
+from throttlewatch.health.checks import CHECKS
 
 RULE_LABELS = ("rule", "alertname")
-_HEALTH_LABELS = ("service", "topic", "receiver", "failing_rule", "intake", "disk")
-_SCHEDULER_ALERTS, _SCHEDULER_LABEL = {"state-unavailable", "evaluation-stalled"}, "host"
+_SCHEDULER_ALERTS, _SCHEDULER_LABEL = {name for name, check in CHECKS.items() if check.is_direct}, "host"
 
 
 def why_unmatchable(
@@ -26,7 +26,7 @@ def why_unmatchable(
         if isinstance(rule, SqlRule):
             known.update(label for label in labels if label in rule.sql)
         else:
-            known.update(_HEALTH_LABELS if isinstance(rule, HealthRule) else rule.group_by)
+            known.update(CHECKS[rule.name].labels if isinstance(rule, HealthRule) else rule.group_by)
     if unknown := sorted(set(labels) - known):
         whose = f"of {' or '.join(names)} " if names else ""
         return f"no alert {whose}has the label {unknown[0]}; the labels are {', '.join(sorted(known))}"

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -19,12 +20,16 @@ class WriteCounters:
         self._totals: Counter[tuple[str, ...]] = Counter()
         self.kafka_lag: dict[tuple[str], int] = {}
         """Records behind, by partition. Unlike the copy in the store, it moves while ClickHouse is away."""
+        self.on_stored: Callable[[], None] = lambda: None
+        """Called when rejections or attempts have been written."""
         self._write_errors: dict[str, tuple[float, str]] = {}
 
     def wrote(self, table: str, error: Exception | None = None) -> None:
         """Remember how the last write to a table ended."""
         with self._lock:
             self._write_errors[table] = time.monotonic(), f"{table}: {error}" if error else ""
+        if table in ("rejections", "attempts") and not error:
+            self.on_stored()
 
     def write_error(self, within_seconds: float) -> str:
         """Of a table whose last write was that recent, and failed."""

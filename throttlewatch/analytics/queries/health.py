@@ -1,4 +1,4 @@
-"""The present state of the pipeline and its senders. Ages are measured on ClickHouse's clock, which stamps the rows."""
+"""The present state of the pipeline and its senders. A `stamp` is when a row was stored, on ClickHouse's clock."""
 
 from collections.abc import Mapping
 from datetime import datetime
@@ -6,30 +6,25 @@ from typing import Any
 
 from throttlewatch.analytics.engine.store import EventStore, StoreError, StoreUnavailable
 from throttlewatch.analytics.writing.identities import string_literal
-from throttlewatch.events import Heartbeat
+from throttlewatch.events import DROP_COUNTS, Heartbeat
 
-HEARTBEAT_WAIT_SECONDS = 60
-"""How long past its due time a heartbeat is waited for."""
-DROP_COLUMNS = tuple(name for name in Heartbeat.__struct_fields__ if name.startswith("dropped_"))
-_AGE_SECONDS = "dateDiff('millisecond', max(stored_at), now64(3)) / 1000"
+_STAMP = "toUnixTimestamp64Milli(max(stored_at)) / 1000"
 _MOST_SERVICES = 20
 _CLOCK_REASON = "reason LIKE '%check the sender''s clock'"
 
 
-def clock_seconds(store: EventStore) -> float:
-    return float(store.value("SELECT toUnixTimestamp64Milli(now64(3)) / 1000"))
-
-
-def probe_ages_seconds(store: EventStore) -> dict[str, float]:
-    """By route, how long ago its last probe was stored."""
-    return dict(store.query(f"SELECT route, {_AGE_SECONDS} FROM probes GROUP BY route"))
-
-
-def process_reports(store: EventStore) -> list[tuple[str, float]]:
-    """The last report of each process that made one in the last day, with its age in seconds."""
-    return store.query(
-        f"""SELECT argMax(report, stored_at), {_AGE_SECONDS} FROM process_reports
-            WHERE stored_at > now() - INTERVAL 1 DAY GROUP BY process ORDER BY process"""
+def signs_of_life(store: EventStore) -> tuple[float, dict[str, float], list[tuple[str, float]]]:
+    """The store's time, each route's last probe, and the last day's last report of each process, with their stamps."""
+    rows = store.query(
+        f"""SELECT 'time', '', '', toUnixTimestamp64Milli(now64(3)) / 1000
+            UNION ALL SELECT 'probe', route, '', {_STAMP} FROM probes GROUP BY route
+            UNION ALL SELECT 'report', process, argMax(report, stored_at), {_STAMP} FROM process_reports
+                WHERE stored_at > now() - INTERVAL 1 DAY GROUP BY process"""
+    )
+    return (
+        next(stamp for kind, _, _, stamp in rows if kind == "time"),
+        {route: stamp for kind, route, _, stamp in rows if kind == "probe"},
+        [(report, stamp) for kind, _, report, stamp in sorted(rows) if kind == "report"],
     )
 
 
@@ -43,21 +38,23 @@ def server_disks(store: EventStore) -> list[tuple[str, int, int]]:
         return []
 
 
-def senders_ahead(store: EventStore, within_seconds: float, by_seconds: int) -> list[tuple[str, list[str], int]]:
-    """The services whose lately stored events are dated in the future: name, some senders, and seconds ahead.
+def senders_ahead(store: EventStore, within_seconds: float, by_seconds: int) -> list[dict[str, Any]]:
+    """Each `service` whose lately stored events are dated in the future, some `senders`, and by how many `seconds`.
 
     A sender is named by its host if it sends heartbeats, and otherwise by its source.
     """
     recent = f"stored_at > {_ago(within_seconds)} AND origin = 'live'"
     ahead = f"ts > {_ago(within_seconds - by_seconds)} AND ts > stored_at + INTERVAL {by_seconds:d} SECOND"
     parts = " UNION ALL ".join(
-        f"SELECT service, source, {host} AS host, dateDiff('second', stored_at, ts) AS seconds_ahead "
+        f"SELECT service, source, stored_at, {host} AS host, dateDiff('second', stored_at, ts) AS seconds_ahead "
         f"FROM {table} WHERE {recent} AND {ahead}"
         for table, host in (("heartbeats", "host"), ("rejections", "''"), ("snapshots", "''"))
     )
-    return store.query(
-        f"""SELECT service, arraySort(groupUniqArray(5)(sender)), max(most) FROM (
-                SELECT service, if(max(host) = '', source, max(host)) AS sender, max(seconds_ahead) AS most
+    return store.records(
+        f"""SELECT service, arraySort(groupUniqArray(5)(sender)) AS senders, max(most) AS seconds, max(last) AS stamp
+            FROM (
+                SELECT service, if(max(host) = '', source, max(host)) AS sender, max(seconds_ahead) AS most,
+                    {_STAMP} AS last
                 FROM ({parts}) GROUP BY service, source)
             GROUP BY service ORDER BY service LIMIT {_MOST_SERVICES}"""
     )
@@ -68,13 +65,14 @@ def recent_dead_letters(store: EventStore, within_seconds: float) -> list[dict[s
     field = "left(toValidUTF8(simpleJSONExtractString(replaceAll(start, '\": \"', '\":\"'), '{}')), 256)".format
     return store.records(
         f"""SELECT service, wrong_clock, sum(lines) AS count, arraySort(groupUniqArray(5)(sender)) AS senders,
-                any(a_reason) AS reason
+                any(a_reason) AS reason, max(last) AS stamp
             FROM (
                 SELECT {field("service")} AS service, {field("source")} AS source, {_CLOCK_REASON} AS wrong_clock,
-                    sum(lines_in_row) AS lines, any(reason) AS a_reason,
+                    sum(lines_in_row) AS lines, any(reason) AS a_reason, {_STAMP} AS last,
                     coalesce(nullIf(max({field("host")}), ''), nullIf(source, ''), any(place)) AS sender
                 FROM (
-                    SELECT place, reason, left(line, 2048) AS start, 1 + countSubstrings(line, '\\n') AS lines_in_row
+                    SELECT place, reason, stored_at, left(line, 2048) AS start,
+                        1 + countSubstrings(line, '\\n') AS lines_in_row
                     FROM dead_letters WHERE stored_at > {_ago(within_seconds)} AND origin = 'live' LIMIT 2000)
                 GROUP BY service, source, wrong_clock)
             GROUP BY service, wrong_clock ORDER BY count DESC LIMIT {_MOST_SERVICES}"""
@@ -83,6 +81,18 @@ def recent_dead_letters(store: EventStore, within_seconds: float) -> list[dict[s
 
 def _ago(seconds: float) -> str:
     return f"now64(3) - toIntervalMillisecond({round(seconds * 1000)})"
+
+
+def recent_heartbeats(store: EventStore, stored_since_ms: int) -> list[dict[str, Any]]:
+    """The last heartbeat of each live source that has stored one since then."""
+    fields = [name for name in Heartbeat.__struct_fields__ if name not in ("v", "source", "service")]
+    return store.records(
+        f"""SELECT source, service, {", ".join(f"argMax(beat.{name}, beat.seq) AS {name}" for name in fields)}
+            FROM heartbeats AS beat
+            WHERE stored_at >= fromUnixTimestamp64Milli({stored_since_ms:d}) AND origin = 'live'
+            GROUP BY source, service""",
+        settings={"max_execution_time": 120},
+    )
 
 
 def last_heartbeats(store: EventStore, since_seconds: int) -> list[dict[str, Any]]:
@@ -111,7 +121,7 @@ def last_drops(store: EventStore, totals: Mapping[str, int], since_seconds: int)
         store.query(
             f"""SELECT source, min(ts) FROM heartbeats
                 WHERE ts >= toDateTime({max(0, since_seconds - 3600):d}) AND source IN {sources}
-                    AND {" + ".join(DROP_COLUMNS)} = transform(source, {sources}, {list(totals.values())}, 0)
+                    AND {" + ".join(DROP_COUNTS)} = transform(source, {sources}, {list(totals.values())}, 0)
                 GROUP BY source""",
             settings={"max_query_size": 64 * 2**20},
         )

@@ -5,17 +5,20 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Request, Response
 
+from throttlewatch.alerts.evaluation.progress import Progress, load_progress
 from throttlewatch.alerts.faults import present_faults
 from throttlewatch.analytics.queries.pages import coverage
 from throttlewatch.analytics.queries.pages.scope import utc_datetime
 from throttlewatch.analytics.writing.pipeline_health import read_health
 from throttlewatch.dashboard.view import CurrentView
 from throttlewatch.dashboard.web import CurrentAlertApi, CurrentStore, panel, render
+from throttlewatch.health.checks import blinding
 from throttlewatch.health.readiness import Readiness
-from throttlewatch.health.sources import REMEMBERED_SECONDS, losses, present_sources
+from throttlewatch.health.source_listing import losses, present_sources
+from throttlewatch.health.sources import FORGOTTEN_AFTER_MS
 from throttlewatch.health.status import ProcessReport
 from throttlewatch.state import StateUnavailable
-from throttlewatch.times import SECOND_MS
+from throttlewatch.times import SECOND_MS, to_time
 
 router = APIRouter()
 _GONE_SHOWN_SECONDS = 3600
@@ -35,22 +38,20 @@ def frame(request: Request, view: CurrentView) -> Response:
 
 @panel(router, "faults")
 def faults(view: CurrentView, alert_api: CurrentAlertApi, readiness: CurrentReadiness) -> dict[str, Any]:
-    own = [(fault, round(since * SECOND_MS)) for fault, since in readiness.known_faults()]
-    return {"rows": present_faults(alert_api, own, round(view.now * SECOND_MS))}
+    return {"rows": present_faults(alert_api, readiness.known_faults(), round(view.now * SECOND_MS))}
 
 
 @panel(router, "pipeline")
 def pipeline(
     view: CurrentView, store: CurrentStore, alert_api: CurrentAlertApi, readiness: CurrentReadiness
 ) -> dict[str, Any]:
-    since = min(view.scope.start, view.now - REMEMBERED_SECONDS)
-    stalled_since = min((since for fault, since in readiness.known_faults() if fault.is_blinding), default=None)
-    sources = present_sources(store, view.now, since=since, stalled_since=stalled_since)
+    since, progress = min(view.scope.start, view.now - FORGOTTEN_AFTER_MS / SECOND_MS), Progress()
+    with suppress(StateUnavailable), alert_api.state.reading() as db:  # It is among the faults.
+        progress = load_progress(db)
+    stalled_ms = min((fault.since_ms for fault in blinding(readiness.known_faults())), default=None)
+    sources = present_sources(store, view.now, since=since, stalled_since_ms=stalled_ms, known=progress.sources)
     in_range = read_health(store, utc_datetime(view.scope.start), utc_datetime(view.scope.end))
-    gaps = read_health(store, utc_datetime(since)).gaps
-    status, evaluated_at = readiness.monitor.status(), None
-    with suppress(StateUnavailable):  # It is among the faults.
-        evaluated_at = alert_api.evaluated_at()
+    gaps, status = read_health(store, utc_datetime(since)).gaps, readiness.monitor.status()
     return {
         "sources": sources,
         "losses": losses(sources, gaps),
@@ -63,7 +64,7 @@ def pipeline(
         "gaps": gaps,
         "repairs": in_range.repairs,
         "duplicates": in_range.duplicates,
-        "evaluated_at": evaluated_at,
+        "evaluated_at": to_time(progress.evaluated_at_ms) if progress.evaluated_at_ms else None,
     }
 
 

@@ -26,19 +26,6 @@ def _live_since(stored_at: int) -> str:
     return f"stored_at >= {time_literal(stored_at)} AND origin = 'live'"
 
 
-def last_heartbeats(store: EventStore, stored_since: int) -> list[dict[str, Any]]:
-    """The latest heartbeat of each live source that has stored one since then."""
-    return store.records(
-        f"""SELECT source, service, max(seq) AS last_seq, max({_ENDS["heartbeats"]}) AS reach,
-                argMax(seconds, seq) * 1000 AS period, argMax(final, seq) AS is_final,
-                argMax(degraded, seq) AS is_degraded, argMax(host, seq) AS last_host, argMax(store, seq) AS last_store,
-                argMax(misconfigurations, seq) AS last_misconfigurations,
-                max(dropped_rejections + dropped_attempts + dropped_snapshots) AS dropped
-            FROM heartbeats WHERE {_live_since(stored_since)} GROUP BY source, service""",
-        settings=_SETTINGS,
-    )
-
-
 def inserts(store: EventStore, stored_since: int) -> set[tuple[str, int, int]]:
     """The table, the time and the live rows so far of each insert since then. It reads far less than `arrivals`."""
     parts = (

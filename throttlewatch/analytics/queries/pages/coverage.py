@@ -3,10 +3,10 @@
 from typing import Any
 
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.queries.health import DROP_COLUMNS, HEARTBEAT_WAIT_SECONDS
 from throttlewatch.analytics.queries.pages.narrowing import narrow
 from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, HOUR_SECONDS, MINUTE_SECONDS, Scope, during
 from throttlewatch.analytics.writing.probes import TRANSIENT_TABLES
+from throttlewatch.events import DROP_COUNTS, HEARTBEAT_WAIT_SECONDS
 
 _LAG_MS = "dateDiff('millisecond', ts, stored_at)"
 _END_OF_TIME_SECONDS = 2**32 - 1
@@ -47,13 +47,13 @@ def source_trouble(store: EventStore, scope: Scope, now: float) -> dict[str, int
     service = scope.only("service")
     # Drop counts are running totals, and the first heartbeat after the range reports the last drops in it.
     dropped = ", ".join(
-        f"max({name}) - least(max({name}), maxIf({name}, NOT since_start)) AS new_{name}" for name in DROP_COLUMNS
+        f"max({name}) - least(max({name}), maxIf({name}, NOT since_start)) AS new_{name}" for name in DROP_COUNTS
     )
     overdue = f"toUnixTimestamp(ts) + seconds + {HEARTBEAT_WAIT_SECONDS} < {int(min(now, scope.end))}"
     return service.query(
         store,
         f"""
-        SELECT {", ".join(f"sum(new_{name}) AS {name}" for name in DROP_COLUMNS)},
+        SELECT {", ".join(f"sum(new_{name}) AS {name}" for name in DROP_COUNTS)},
             countIf(is_silent) AS silent_sources, countIf(was_degraded) AS degraded_sources
         FROM (
             WITH ts >= toDateTime({scope.start:d}) AS since_start

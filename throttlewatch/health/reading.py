@@ -1,0 +1,54 @@
+"""Reads what the store knows of the pipeline."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.analytics.queries import health
+from throttlewatch.analytics.writing.pipeline_health import read_lag
+from throttlewatch.health.disks import Disk
+from throttlewatch.health.status import CLOCK_TOLERANCE_SECONDS, RECENT_PROBES, PipelineStatus, ProcessReport
+
+
+class StatusReader:
+    """The store's clock says how old a row is when it is first read. From then on it ages on `monotonic`.
+
+    So no step of either wall clock makes a probe overdue.
+    """
+
+    def __init__(
+        self, store: EventStore, probe_seconds: float, clock: Callable[[], float], monotonic: Callable[[], float]
+    ) -> None:
+        self._store, self._clock, self._monotonic = store, clock, monotonic
+        self._recent_seconds = probe_seconds * RECENT_PROBES
+        self._stored_at: dict[float, float] = {}  # By its stamp, when a row was stored, on `monotonic`.
+
+    def read(self) -> PipelineStatus:
+        store, earlier, stored_at = self._store, self._stored_at, {}
+        before, (store_now, probes, reports), after = self._clock(), health.signs_of_life(store), self._clock()
+        now = self._monotonic()
+
+        def age(stamp: float) -> float:
+            stored_at[stamp] = earlier.get(stamp, now - max(0, store_now - stamp))
+            return now - stored_at[stamp]
+
+        def recent(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+            return [row for row in rows if age(row["stamp"]) < self._recent_seconds]
+
+        lag = read_lag(store) if any(route != "http" for route in probes) else None
+        status = PipelineStatus(
+            [
+                msgspec.structs.replace(msgspec.json.decode(report, type=ProcessReport), age_seconds=age(stamp))
+                for report, stamp in reports
+            ],
+            {route: age(stamp) for route, stamp in probes.items()},
+            lag.records if lag else None,
+            [Disk("clickhouse", *row) for row in health.server_disks(store)] if store.url else [],
+            recent(health.senders_ahead(store, self._recent_seconds, CLOCK_TOLERANCE_SECONDS)),
+            recent(health.recent_dead_letters(store, self._recent_seconds)),
+            max(0, before - store_now) + min(0, after - store_now),
+        )
+        self._stored_at = stored_at
+        return status
