@@ -1,9 +1,13 @@
 import pytest
 
-from tests.upgrade.release import unpack
+from tests.upgrade.release import RELEASES
 
 
 @pytest.fixture(autouse=True)
-def _where_the_release_ran(tmp_path, monkeypatch):
+def _in_a_directory_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    unpack()
+
+
+@pytest.fixture(params=RELEASES)
+def release(request):
+    return RELEASES[request.param]

@@ -38,4 +38,4 @@ if __name__ == "__main__":
             for table in ("log_pieces", "log_refusals"):
                 rows = store.query(f"SELECT formatRowNoNewline('JSONEachRow', *) FROM {table}")
                 frozen[name][table] = [json.loads(row) for (row,) in rows]
-    Path(__file__).with_name("frozen").joinpath("log_ledger.json").write_text(json.dumps(frozen))
+    Path(__file__).with_name("frozen").joinpath("0.1.0/log_ledger.json").write_text(json.dumps(frozen))

@@ -1,7 +1,8 @@
-"""The examples of the first release's manual work as they were written. Only ports and placeholders are filled in."""
+"""The examples of each release's manual work as they were written. Only ports and placeholders are filled in."""
 
 import asyncio
 import gzip
+import json
 import os
 import re
 import runpy
@@ -16,8 +17,9 @@ import pytest
 from starlette.testclient import TestClient
 
 from tests.support.commands import command
+from tests.support.manual import SLOWAPI_SHOP
 from tests.support.services import require
-from tests.upgrade.release import EXPECTED, FROZEN, examples, read, serve, token
+from tests.upgrade.release import FIRST, SECOND, read, serve, token
 from throttlewatch.limiter import Limiter, Request
 
 DJANGO_PROJECT = """
@@ -40,9 +42,9 @@ print(replies[0].content.decode(), *(reply.status_code for reply in replies))
 
 
 @pytest.fixture
-def integration_page(monkeypatch):
+def integration_page(release, monkeypatch):
     """Saves each of the page's files under the name in its first line, to be run in lockdown and with no servers."""
-    for example in examples("integration", "python", "yaml"):
+    for example in release.examples("integration", "python", "yaml"):
         if name := re.match(r"# (\w+\.\w+)", example):
             with Path(name[1]).open("a") as file:
                 file.write(example)
@@ -50,30 +52,48 @@ def integration_page(monkeypatch):
         monkeypatch.setenv(f"THROTTLEWATCH_LIMITS__{key}", value)
 
 
-def test_every_yaml_example_is_valid():
-    for number, example in enumerate(examples("*", "yaml")):
-        is_fragment = example.startswith("trusted_proxies")
-        Path(f"{number}.yaml").write_text(example + "policies: {all: {limit: 1/second}}\n" * is_fragment)
+def test_every_yaml_example_is_valid(release):
+    for number, example in enumerate(release.examples("*", "yaml")):
+        if example.startswith("trusted_proxies"):
+            example += "policies: {all: {limit: 1/second}}\n"
+        Path(f"{number}.yaml").write_text("policies:\n  " * example.lstrip().startswith("account:") + example.lstrip())
         command("check", f"{number}.yaml")
-    command("check", *FROZEN.glob("examples/*.yaml"))
-    command("alerts", "test", FROZEN / "examples/alerts/rules-test.yaml")
+    command("check", *release.frozen.glob("examples/*.yaml"))
 
 
-def test_the_environment_overrides(monkeypatch):
-    for line in examples("policies", "sh")[0].splitlines():
+@pytest.mark.long
+def test_the_example_of_rule_tests_passes():
+    assert len({(each.frozen / "examples/alerts/rules-test.yaml").read_text() for each in (FIRST, SECOND)}) == 1
+    command("alerts", "test", SECOND.frozen / "examples/alerts/rules-test.yaml")
+
+
+def test_the_environment_overrides(release, monkeypatch):
+    for line in release.examples("policies", "sh")[0].splitlines():
         monkeypatch.setenv(*line.split("="))
-    assert "login: 60/minute" in command("check", FROZEN / "examples/login.yaml").stdout
+    assert "login: 60/minute" in command("check", release.frozen / "examples/login.yaml").stdout
 
 
-def test_the_readme_s_application(monkeypatch):
+def test_the_first_readme_s_application(monkeypatch):
     monkeypatch.setenv("THROTTLEWATCH_LIMITS__EVENTS", "")
-    Path("limits.yaml").write_text(*examples("README", "yaml"))
-    Path("shop.py").write_text(*examples("README", "python"))
+    Path("limits.yaml").write_text(*FIRST.examples("README", "yaml"))
+    Path("shop.py").write_text(*FIRST.examples("README", "python"))
     with TestClient(runpy.run_path("shop.py")["app"]) as client:
         replies = [client.post("/login") for _ in range(11)]
     assert [reply.status_code for reply in replies] == [404] * 10 + [429]
     assert replies[-1].json()["violated-policies"] == ["login"]
     assert {"retry-after", "ratelimit", "ratelimit-policy", "x-ratelimit-reset"} <= replies[-1].headers.keys()
+
+
+@pytest.mark.parametrize(("page", "number"), [("README", 0), ("watch-your-limiter", 2)])
+def test_watching_another_limiter(page, number, monkeypatch):
+    monkeypatch.setenv("THROTTLEWATCH_LIMITS__EVENTS", "events.jsonl")
+    Path("limits.yaml").write_text(*SECOND.examples(page, "yaml"))
+    names = {"user_for": lambda _: "ann"}
+    exec(SLOWAPI_SHOP + SECOND.examples(page, "python")[number], names)
+    with TestClient(names["app"], client=("192.0.2.1", 1)) as client:
+        assert [client.post("/login").status_code for _ in range(11)] == [200] * 10 + [429]
+    events = map(json.loads, Path("events.jsonl").read_text().splitlines())
+    assert [event["client"] for event in events if event["type"] == "rejection"] == ["ann" if number else "192.0.2.1"]
 
 
 @pytest.mark.usefixtures("integration_page")
@@ -128,8 +148,8 @@ def test_the_limiter_s_calls():
     limiter.close()
 
 
-def test_a_test_alert_passes_the_signature_check():
-    Path("check.py").write_text(*examples("receivers", "python"))
+def test_a_test_alert_passes_the_signature_check(release):
+    Path("check.py").write_text(*release.examples("receivers", "python"))
     is_genuine, verdicts = runpy.run_path("check.py")["is_genuine"], []
 
     class Handler(BaseHTTPRequestHandler):
@@ -146,12 +166,12 @@ def test_a_test_alert_passes_the_signature_check():
         threading.Thread(target=server.handle_request, daemon=True).start()
         receiver = f"{{webhook: 'http://127.0.0.1:{server.server_port}', secret: right}}"
         Path("throttlewatch.yaml").write_text(f"receivers: {{mail: {receiver}}}")
-        command(*examples("alerts", "sh")[0].split()[1:])
+        command(*FIRST.examples("alerts", "sh")[0].split()[1:])
     assert verdicts == [True, False]
 
 
-def shell_lines(page):
-    text = "".join(examples(page, "sh", "console")).replace("\\\n", "")
+def shell_lines(release):
+    text = "".join(release.examples("*", "sh", "console")).replace("\\\n", "")
     return [line.removeprefix("$ ") for line in text.splitlines()]
 
 
@@ -164,37 +184,52 @@ def write_access_log(name, day):
     Path(name).write_bytes(gzip.compress(text) if name.endswith(".gz") else text)
 
 
-def test_the_commands_queries_and_api_calls():
+def test_every_command_keeps_its_options(release):
+    lines = [line.partition(" > ")[0] for line in shell_lines(release) if line.startswith("throttlewatch ")]
+    assert len(lines) > 10
+    for line in lines:
+        command(*shlex.split(line, comments=True)[1:], "--help")
+
+
+@pytest.mark.long
+def test_the_commands_queries_and_api_calls(release):
     require("curl")
-    Path("events.jsonl").write_text(*examples("events-and-sql", "json"))
-    Path("candidate.yaml").write_text(examples("alerts", "yaml")[1])
-    Path("limits.yaml").write_text(*examples("README", "yaml"))
+    release.unpack()
+    Path("events.jsonl").write_text(*release.examples("events-and-sql", "json"))
+    rules = FIRST.examples("alerts", "yaml")[1] if release is FIRST else SECOND.examples("rules", "yaml")[0]
+    Path("candidate.yaml").write_text(rules)
+    Path("rules.yaml").write_text(SECOND.examples("get-paged", "yaml")[1])
+    Path("throttlewatch.yaml").write_text("retention_days: 7300")
+    Path("limits.yaml").write_text(*FIRST.examples("README", "yaml"))
     for name in ("strict.yaml", "stricter.yaml"):
         Path(name).write_text("policies: {all: {limit: 1/hour, key: ip}}")
     write_access_log("access.log", 1)
     write_access_log("access.log.2.gz", 2)
-    alert = next(alert["id"] for alert in EXPECTED["alerts"] if alert["labels"] == {"client": "unsent"})
+    Path("app.json").write_text('{"at": 1751364000, "peer": {"ip": "192.0.2.1"}, "http": {"url": "/", "code": 200}}\n')
+    alert = next(alert["id"] for alert in release.expected["alerts"] if alert["labels"] == {"client": "unsent"})
     tokens = {f"THROTTLEWATCH_{role.upper()}_TOKEN": token(role) for role in ("ingest", "viewer")}
 
     with serve() as url:
-        calls = "\n".join(line for line in shell_lines("*") if line.startswith(("AUTH=", "curl ")))
+        calls = "\n".join(line for line in shell_lines(release) if line.startswith(("AUTH=", "curl ")))
         calls = re.sub(r"(http://127.0.0.1|localhost):8429", url, calls).replace("/ID/", f"/{alert}/")
         script = f'curl() {{ command curl --silent --show-error --fail-with-body --noproxy "*" "$@"; }}\n{calls}'
-        done = subprocess.run(["sh", "-ec", script], capture_output=True, text=True, env=os.environ | tokens)
+        environment = os.environ | tokens | {"TOKEN": token("viewer")}
+        done = subprocess.run(["sh", "-ec", script], capture_output=True, text=True, env=environment)
         assert done.returncode == 0, done.stdout + done.stderr
         assert read("alerts", "show", alert)["acknowledged_by"] == "soc"
         assert {"client": "acme"} in [silence["matchers"] for silence in read("alerts", "silences")]
         assert read("sql", "SELECT key FROM rejections WHERE source = '7f3a9c'") == [{"key": "acme|203.0.113.7"}]
 
-        answers = [read("sql", f"\n{query}") for query in examples("*", "sql") if "CREATE USER" not in query]
-        assert answers[-1] == [{"policy": "api", "client": "trial", "n": 1}]
+        queries = [query for query in release.examples("*", "sql") if not query.startswith("CREATE ")]
+        assert [{"policy": "api", "client": "trial", "n": 1}] in [read("sql", f"\n{query}") for query in queries]
 
-        for line in shell_lines("*"):
+        for line in dict.fromkeys(shell_lines(release)):
             if line.startswith("throttlewatch "):
                 line, _, output = line.partition(" > ")
-                arguments = shlex.split(line, comments=True)[1:]
-                if {"serve", "--follow", "send-test"} & {*arguments}:  # These would not end, or need a receiver.
-                    arguments.append("--help")
+                an_id = read("overrides", "list")[0]["id"] if "overrides end" in line else alert
+                arguments = shlex.split(re.sub(r"\bID\b", an_id, line), comments=True)[1:]
+                if {"serve", "--follow", "send-test", "move-state"} & {*arguments}:
+                    arguments.append("--help")  # These would not end, or need a receiver or PostgreSQL.
                 result = command(*arguments)
                 if output:
                     Path(output).write_text(result.stdout)

@@ -1,18 +1,21 @@
-"""All that the first release stored is found again, through commands, HTTP and SQL alone."""
+"""All that each release stored is found again, through commands, HTTP and SQL alone."""
 
 import hashlib
 import json
 import shutil
 from collections import Counter
+from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
 
+import psycopg
 import pytest
 
 from tests.support.commands import command
 from tests.support.pipeline import api, rows, webhook
-from tests.support.services import wait_for
-from tests.upgrade.release import DATA, EXPECTED, read, serve, token
+from tests.support.services import free_port, wait_for
+from tests.upgrade.release import DATA, SECOND, read, serve, token
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.limiter import Limiter, Request
 
 
@@ -34,23 +37,50 @@ def as_multiset(table):
     return Counter(json.dumps(row, sort_keys=True) for row in table)
 
 
-@pytest.mark.parametrize("way", ["in place", "from a backup"])
-def test_every_row_alert_silence_and_imported_line_is_kept(way):
+@pytest.fixture
+def hold_engine():
+    """So that each command need not start it."""
+    with ExitStack() as stack:
+        yield lambda: stack.enter_context(EventStore(DATA)).value("SELECT 1")
+
+
+def assert_state_is_kept(expected):
+    assert_same(read("alerts", "list", "--from", "2025-01-01"), expected["alerts"], ["id"])
+    assert_same(read("alerts", "silences", "--expired"), expected["silences"], ["id"])
+    assert_same(read("alerts", "actions"), expected["actions"], ["subject", "action"])
+    assert "2025-06-02T12:03:00Z" in command("alerts", "list").stderr, "the time of the last evaluation"
+    if "overrides" in expected:
+        assert_same(read("overrides", "list"), expected["overrides"], ["id"])
+        assert_same(read("overrides", "list", "--past"), expected["past_overrides"], ["id"])
+        assert_same(read("tokens", "list", "--all"), expected["tokens"], ["id"])
+        assert_same([entry for entry in read("audit") if entry["at"] < "2026"], expected["audit"], ["id"])
+
+
+@pytest.mark.parametrize(
+    ("release", "way"),
+    [
+        ("0.1.0", "in place"),
+        ("0.2.0", "in place"),
+        pytest.param("0.1.0", "from a backup", marks=pytest.mark.long),
+        ("0.2.0", "from a backup"),
+    ],
+    indirect=["release"],
+)
+def test_every_row_alert_silence_and_imported_line_is_kept(release, way, hold_engine):
+    release.unpack()
     tables = json.loads(Path("rows.json").read_text())
     if way == "from a backup":
         del tables["pipeline_health"]  # A new store keeps these notes for 400 days from their own time.
         shutil.rmtree(DATA)
         command("restore", "backup.zip")
+    hold_engine()
 
     for table, expected in tables.items():
         columns = ", ".join(f"`{name}`" for name in expected[0])
         only = "WHERE ts < '2026-01-01'" if table == "pipeline_health" else ""
         assert as_multiset(read("sql", f"SELECT {columns} FROM {table} {only}")) == as_multiset(expected), table
 
-    assert_same(read("alerts", "list", "--from", "2025-01-01"), EXPECTED["alerts"], ["id"])
-    assert_same(read("alerts", "silences", "--expired"), EXPECTED["silences"], ["id"])
-    assert_same(read("alerts", "actions"), EXPECTED["actions"], ["subject", "action"])
-    assert "2025-06-02T12:03:00Z" in command("alerts", "list").stderr, "the time of the last evaluation"
+    assert_state_is_kept(release.expected)
 
     def imported():
         [counts] = read(
@@ -71,15 +101,46 @@ def test_every_row_alert_silence_and_imported_line_is_kept(way):
     assert imported() == (13, 6, 2)
 
 
+def test_the_state_in_postgresql_is_kept(postgres_url, monkeypatch, hold_engine):
+    SECOND.unpack()
+    (DATA / "alerts.sqlite").unlink()
+    with psycopg.connect(postgres_url) as connection:
+        connection.execute(Path("state.sql").read_bytes())
+    monkeypatch.setenv("THROTTLEWATCH_STATE", postgres_url)
+    hold_engine()
+    assert_state_is_kept(SECOND.expected)
+    command("overrides", "block", "--client", "new", "--for", "1h", "--reason", "numbering carries on")
+    assert len(read("overrides", "list")) == len(SECOND.expected["overrides"]) + 1
+
+
+def test_a_limiter_obeys_its_copy_of_the_overrides_while_the_server_is_unavailable(monkeypatch):
+    SECOND.unpack()
+    url = f"http://127.0.0.1:{free_port()}"
+    Path("spools").mkdir()  # The release named the copy for its server and its service.
+    Path("overrides-copy").rename(f"spools/overrides-{hashlib.sha256(f'{url} spooled'.encode()).hexdigest()[:16]}")
+    monkeypatch.setenv("THROTTLEWATCH_SPOOL_DIR", "spools")
+    monkeypatch.setenv("THROTTLEWATCH_INGEST_TOKEN", "unused")
+    policies = {"pages": {"limit": "2/minute"}}
+    with Limiter({"service": "spooled", "overrides": url, "policies": policies}, clock=lambda: 1.8e9) as limiter:
+        assert limiter.check(Request(method="GET", path="/", ip="192.0.2.200")).status == 403
+        for client, limit in ("acme", 4), ("forgiven", 2):
+            request = Request(method="GET", path="/", ip=f"192.0.2.{limit}", client=client)
+            assert sum(bool(limiter.check(request)) for _ in range(9)) == limit
+
+
 def breach(client, ip):
     fields = {"v": 1, "type": "rejection", "source": client, "ts": datetime.now(UTC).isoformat(), "service": "other"}
     fields |= {"policy": "api", "enforced": True, "endpoint": "/", "client": client, "ip": ip, "status": 429}
     return "".join(json.dumps({**fields, "seq": seq}) + "\n" for seq in range(101))
 
 
-def test_a_server_carries_on_where_the_release_stopped(monkeypatch):
+@pytest.mark.parametrize("release", [pytest.param("0.1.0", marks=pytest.mark.long), "0.2.0"], indirect=True)
+def test_a_server_carries_on_where_the_release_stopped(release, monkeypatch):
+    release.unpack()
     tokens = {role: token(role) for role in ("ingest", "viewer", "admin")}
-    ids = {alert["labels"]["client"]: alert["id"] for alert in EXPECTED["alerts"]}
+    ids = {
+        alert["labels"]["client"]: alert["id"] for alert in release.expected["alerts"] if "client" in alert["labels"]
+    }
     with webhook() as (hook, notified):
         Path("throttlewatch.yaml").write_text(f"evaluate_every: 1s\nreceivers: {{soc: {{webhook: '{hook}'}}}}")
 
@@ -93,10 +154,14 @@ def test_a_server_carries_on_where_the_release_stopped(monkeypatch):
             api(url, tokens["viewer"]) as viewer,
             api(url, tokens["admin"]) as admin,
         ):
-            for name, expected in EXPECTED["panels"].items():  # Ranges this long are read from the rollups.
+            for name, expected in release.expected["panels"].items():  # Ranges this long are read from the rollups.
                 panel = viewer.get(f"/api/panels/{name}").raise_for_status().json()
                 found = panel.get("rows") or [panel["current"]]
                 assert_same(found, expected, expected[0].keys() & {"name"})
+
+            for name, secret in release.expected.get("token_secrets", {}).items():
+                with api(url, secret) as named:
+                    assert named.get("/api/silences").status_code == {"ci": 200, "gone": 401}[name]
 
             silence = {"matchers": {"client": "acme"}, "duration": "2h", "reason": "a load test"}
             assert [each.post("/api/silences", json=silence).status_code for each in (viewer, admin)] == [403, 201]

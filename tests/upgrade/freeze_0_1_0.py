@@ -1,7 +1,7 @@
-"""Made `frozen/` with the code of the first release. It runs on that code alone, and the tests do not run it.
+"""Made `frozen/0.1.0` with the code of the first release. It runs on that code alone, and the tests do not run it.
 
     git worktree add ../release 0a05aba
-    PYTHONPATH=../release python tests/upgrade/freeze.py
+    PYTHONPATH=../release python tests/upgrade/freeze_0_1_0.py
 
 Everything is dated June 2025, longer ago than any of the scheduler's time limits, so the tests meet the same state
 whenever they run. ClickHouse counts retention from the real time of storing, so each table keeps its rows for 20 years.
@@ -42,7 +42,7 @@ from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.analytics import health, maintenance
 from throttlewatch.limiter import Limiter, Request
 
-FROZEN = Path(__file__).resolve().parent / "frozen"
+FROZEN = Path(__file__).resolve().parent / "frozen/0.1.0"
 RELEASE = Path(throttlewatch.__file__).resolve().parents[1]
 START = datetime(2025, 6, 2, 10, tzinfo=UTC)
 RETENTION_DAYS = 7300
