@@ -30,14 +30,14 @@ from benchmarks import corpus
 from benchmarks.table import Row, print_table
 from tests.support.alerting import Hook
 from tests.support.services import wait_for
-from throttlewatch.alerts.evaluation import evaluator, one_pass
+from throttlewatch.alerts.evaluation import arrivals, evaluator
 from throttlewatch.alerts.evaluation.backtest import backtest
 from throttlewatch.alerts.evaluation.progress import Progress, save_progress
 from throttlewatch.alerts.rules.loading import load_rules
 from throttlewatch.alerts.service import AlertService
 from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.queries.alerting.arrivals import store_time_ms
+from throttlewatch.analytics.queries.alerting.arrivals import table_sizes
 from throttlewatch.limiter import Limiter, Request
 from throttlewatch.server.people.tokens import Tokens
 from throttlewatch.server.settings import Settings
@@ -89,8 +89,8 @@ def _store(rejections: int) -> Iterator[EventStore]:
             store.command(_ATTEMPTS, sizes, {"insert_allow_materialized_columns": 1})
             store.command("OPTIMIZE TABLE attempts FINAL")
             # A corpus that was generated a moment ago must not be taken for events that have just arrived.
-            age = store_time_ms(store) - store.value("SELECT toUnixTimestamp64Milli(max(stored_at)) FROM snapshots")
-            with mock.patch.object(one_pass, "VISIBLE_WITHIN_MS", min(one_pass.VISIBLE_WITHIN_MS, age - SECOND_MS)):
+            age = table_sizes(store)[0] - store.value("SELECT toUnixTimestamp64Milli(max(stored_at)) FROM snapshots")
+            with mock.patch.object(arrivals, "VISIBLE_WITHIN_MS", min(arrivals.VISIBLE_WITHIN_MS, age - SECOND_MS)):
                 yield store
 
 
@@ -113,7 +113,7 @@ def _running_at(store: EventStore, now: int) -> Callable[[int], bool]:
     live = evaluator.Evaluator(store, AlertSettings(receivers={"soc": {"webhook": "http://127.0.0.1/never-called"}}))
     term = Term(SqliteState(store.data / SQLITE_FILE))
     with term.writing() as db:
-        save_progress(db, Progress(stored_until_ms=store_time_ms(store)))
+        save_progress(db, Progress(stored_until_ms=table_sizes(store)[0]))
     live.evaluate(term, now)
     return functools.partial(live.evaluate, term)
 

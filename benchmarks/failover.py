@@ -32,7 +32,6 @@ from tests.support.postgres import Postgres
 from tests.support.relay import Relay
 from tests.support.services import THROTTLEWATCH, Process, free_port, wait_for
 from throttlewatch.alerts.evaluation.progress import load_progress
-from throttlewatch.alerts.rules.kinds import HealthRule
 from throttlewatch.alerts.rules.loading import load_rules
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.writer import EventWriter
@@ -162,7 +161,7 @@ def _await_takeover(state: PostgresState, token: int, struck_at: float) -> float
 
 
 def _write_rules(path: Path) -> None:
-    shipped = {rule.name: {"enabled": False} for rule in load_rules() if not isinstance(rule, HealthRule)}
+    shipped = {rule.name: {"enabled": False} for rule in load_rules() if rule.reads_events}
     each = {"kind": "count", "group_by": "client", "above": 0, "window": "2s", "resolve_after": 0}
     path.write_text(json.dumps({"rules": shipped | {name: each | {"where": {"policy": name}} for name in RULES}}))
 

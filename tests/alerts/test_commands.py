@@ -13,8 +13,8 @@ from tests.support.manual import ALERTS_PAGE, RECEIVERS_PAGE, RULES_PAGE, blocks
 from tests.support.pipeline import run
 from tests.support.services import ROOT
 from throttlewatch.alerts import settings
-from throttlewatch.alerts.rules import kinds
-from throttlewatch.alerts.rules.loading import load_rules
+from throttlewatch.alerts.rules import fields
+from throttlewatch.alerts.rules.loading import KINDS, load_rules
 from throttlewatch.alerts.testing import timeline_file
 from throttlewatch.analytics.user_sql.guard import run_query
 from throttlewatch.cli.alerts import alerts
@@ -188,7 +188,8 @@ def test_the_manual_names_every_key_rule_and_command():
         models = [one for one in vars(module).values() if isinstance(one, type) and issubclass(one, BaseModel)]
         return {key for model in models if model.__module__ == module.__name__ for key in model.model_fields}
 
-    names = keys(kinds) - {"name"} | keys(timeline_file) | {*kinds.EVENT_FIELDS}
+    names = {key for kind in KINDS.values() for key in kind.model_fields} - {"name"}
+    names |= keys(fields) | keys(timeline_file) | {*fields.EVENT_FIELDS}
     names |= {rule.name for rule in load_rules()}
     assert {name for name in names if f"`{name}`" not in ALERTS_PAGE + RULES_PAGE} == set()
     assert {

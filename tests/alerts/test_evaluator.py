@@ -6,7 +6,7 @@ from tests.alerts.test_sql_rules import BUSY_PATHS
 from tests.ingest.logs.test_follow import Following
 from tests.support.alerting import at, responder
 from tests.support.events import rejection, snapshot
-from throttlewatch.alerts.evaluation.breaches import Scanner
+from throttlewatch.alerts.rules.kinds.count import CountRule
 from throttlewatch.analytics.user_sql.guard import run_query
 
 RATE, CLIENT = "sustained-429-rate", "client-throttles"
@@ -344,15 +344,16 @@ def test_a_source_whose_clock_is_far_ahead_resolves_nothing_once_it_stops(watch,
 
 def test_refusals_stored_during_an_evaluation_raise_the_client_alert_alone(watch, hook, monkeypatch):
     watch.refuse(90, ip="203.0.113.7")
-    scan = Scanner.breaches
+    watch.refuse(20, ip="192.0.2.1", client="other")
+    scan = CountRule.scan
 
-    def store_more_after_the_client_rule(scanner, rule, *arguments):
-        found = scan(scanner, rule, *arguments)
-        if rule.name == CLIENT and watch.store.value("SELECT count() FROM rejections") == 90:
+    def store_more_after_the_client_rule(rule, *arguments):
+        found = list(scan(rule, *arguments))
+        if rule.name == CLIENT and watch.store.value("SELECT count() FROM rejections") == 110:
             watch.refuse(20, minutes=0.5, ip="203.0.113.7")
         return found
 
-    monkeypatch.setattr(Scanner, "breaches", store_more_after_the_client_rule)
+    monkeypatch.setattr(CountRule, "scan", store_more_after_the_client_rule)
     watch.run(0, 35)
     watch.run(0, 40)
     assert hook.heard() == [("firing", CLIENT)]

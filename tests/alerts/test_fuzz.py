@@ -7,7 +7,9 @@ import random
 import pytest
 
 from tests.support.services import ROOT
-from throttlewatch.alerts.rules.kinds import CountRule, RatioRule, SqlRule
+from throttlewatch.alerts.rules.kinds.count import CountRule
+from throttlewatch.alerts.rules.kinds.ratio import RatioRule
+from throttlewatch.alerts.rules.kinds.sql import SqlRule
 from throttlewatch.alerts.rules.loading import load_rules
 from throttlewatch.alerts.testing.timeline_file import load_timelines
 from throttlewatch.config.yaml_file import ConfigError, read_yaml

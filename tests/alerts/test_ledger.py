@@ -7,8 +7,7 @@ from tests.support.commands import command
 from tests.support.postgres import on_both_databases
 from tests.support.services import ROOT
 from throttlewatch.alerts.erasure import forget_everywhere
-from throttlewatch.alerts.rules.kinds import rule_from_json
-from throttlewatch.alerts.rules.loading import load_rules
+from throttlewatch.alerts.rules.loading import load_rules, rule_from_json
 from throttlewatch.analytics.admin.person import Name
 
 CLIENT = "client-throttles"

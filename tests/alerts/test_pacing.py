@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from tests.support.alerting import at
 from tests.support.events import attempt, rejection
 from throttlewatch.alerts.evaluation import backlog
-from throttlewatch.alerts.evaluation.episodes import merge_ranges
 from throttlewatch.alerts.evaluation.pacing import Pacer
+from throttlewatch.alerts.ranges import merge_ranges
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.times import HOUR_MS
 

@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from throttlewatch.alerts.rules.kinds import rule_from_json
-from throttlewatch.alerts.rules.loading import load_rules
+from throttlewatch.alerts.rules.loading import load_rules, rule_from_json
 from throttlewatch.config.durations import format_duration, parse_duration
 from throttlewatch.config.yaml_file import ConfigError
 from throttlewatch.limiter.policies.values import parse_seconds
@@ -46,7 +45,7 @@ def test_a_file_changes_shipped_rules_and_extends_them(file):
     [
         (
             "client-throtles:\n    above: 5",
-            "2: rules.client-throtles.kind: expected ratio, count, surge, takeover or sql",
+            "2: rules.client-throtles.kind: expected count, ratio, sql, surge or takeover",
         ),
         ("client-throttles:\n    abov: 5", "3: rules.client-throttles.abov: unknown key"),
         ("client-throttles:\n    window: 60", "3: rules.client-throttles.window: expected a length of time with its"),

@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.alerting import at
 from throttlewatch import ThrottlewatchError
-from throttlewatch.alerts.evaluation import breaches
 from throttlewatch.analytics.engine.store import StoreUnavailable
+from throttlewatch.analytics.queries.alerting import sql_rules
 
 CLIENT = "client-throttles"
 BUSY_PATHS = """
@@ -36,7 +36,7 @@ def test_a_sql_rule_fires_resolves_and_catches_up(watch, hook):
 
 
 def test_a_long_backlog_of_a_sql_rule_is_worked_off_in_parts(watch, monkeypatch):
-    monkeypatch.setattr("throttlewatch.alerts.evaluation.backlog.SQL_RUNS_AT_ONCE", 4)
+    monkeypatch.setattr("throttlewatch.alerts.rules.kinds.sql.RUNS_AT_ONCE", 4)
     watch.start(BUSY_PATHS)
     watch.run(0, beat=True)
     watch.refuse(60, every=10, path="/a")
@@ -50,7 +50,7 @@ def test_a_long_backlog_of_a_sql_rule_is_worked_off_in_parts(watch, monkeypatch)
 def test_a_slow_query_holds_up_no_other_rule_and_misses_no_row_that_came_meanwhile(watch, monkeypatch):
     watch.start(BUSY_PATHS)
     watch.run(0, beat=True)
-    ran, released, woken, sql_values = threading.Event(), threading.Event(), threading.Event(), breaches.sql_values
+    ran, released, woken, sql_values = threading.Event(), threading.Event(), threading.Event(), sql_rules.sql_values
 
     def slow(*arguments):
         if values := sql_values(*arguments):
@@ -58,8 +58,8 @@ def test_a_slow_query_holds_up_no_other_rule_and_misses_no_row_that_came_meanwhi
             assert released.wait(120)
         return values
 
-    monkeypatch.setattr(breaches, "sql_values", slow)
-    scans = watch.service._evaluator.sql_scans
+    monkeypatch.setattr(sql_rules, "sql_values", slow)
+    scans = watch.service._evaluator.scans
     scans.wake = woken.set
     watch.refuse(6, path="/a", client="other")
     assert watch.run(1, beat=True)
@@ -81,7 +81,7 @@ def test_a_query_that_cannot_be_prepared_stops_no_other_rule(watch, monkeypatch)
 
     watch.start(BUSY_PATHS)
     watch.run(0, beat=True)
-    monkeypatch.setattr(breaches, "sql_values", full_disk)
+    monkeypatch.setattr(sql_rules, "sql_values", full_disk)
     watch.refuse(101)
     for minute in (1, 2):
         assert not watch.run(minute, beat=True)

@@ -19,9 +19,9 @@ LONG_CONDITION = f"path NOT IN ('{'x' * 65_000}')"
 # No time limit comes to the help of these tests.
 PATIENT = """
 from throttlewatch.__main__ import run
-from throttlewatch.analytics.queries.alerting import measures
+from throttlewatch.analytics.queries.alerting import sql_rules
 from throttlewatch.analytics.user_sql import guard
-guard.MAX_SECONDS = measures.MAX_SQL_SECONDS = 600
+guard.MAX_SECONDS = sql_rules.MAX_SQL_SECONDS = 600
 run()
 """
 

@@ -10,17 +10,16 @@ from contextlib import AbstractContextManager, suppress
 from datetime import datetime
 
 from throttlewatch import NotFound, ThrottlewatchError
-from throttlewatch.alerts.evaluation import charts
 from throttlewatch.alerts.evaluation.backtest import backtest
 from throttlewatch.alerts.evaluation.blocking import would_block
-from throttlewatch.alerts.evaluation.breaches import Scanner
 from throttlewatch.alerts.evaluation.progress import load_progress
 from throttlewatch.alerts.paging import ledger
 from throttlewatch.alerts.records import Action, Alert, Chart, Pending, as_action, as_alert
 from throttlewatch.alerts.relevance import Relevance
-from throttlewatch.alerts.rules.kinds import GroupedRule, HealthRule, Rule, rule_from_json
+from throttlewatch.alerts.rules.loading import rule_from_json
 from throttlewatch.alerts.rules.matchers import RULE_LABELS, why_unmatchable
 from throttlewatch.alerts.rules.reloading import RulesInForce
+from throttlewatch.alerts.rules.rule import Rule, ScanContext
 from throttlewatch.alerts.settings import SEVERITIES, AlertSettings
 from throttlewatch.analytics.engine.store import EventStore, StoreUnavailable
 from throttlewatch.analytics.queries.alerting import alert_history
@@ -128,9 +127,9 @@ class AlertApi:
         if live := self._live(0, _END_OF_TIME_MS, alert_id):
             return live[0]
         episode = copy.copy(next((episode for episode in self._history() if episode.id == alert_id), None))
-        if episode and isinstance(rule := self._rule(episode.rule), GroupedRule):
+        if episode and (rule := self._rule(episode.rule)):
             needed = {name: [one for one in self._history() if one.rule == name] for name in rule.needs}
-            Scanner(self._store, HISTORY_ORIGINS, self.rules(), needed).describe(rule, [episode])
+            rule.describe(ScanContext(self._store, HISTORY_ORIGINS, self.rules(), needed), [episode])
         return as_alert(episode, history=True) if episode else None
 
     def rule_of(self, alert: Alert) -> Rule | None:
@@ -141,18 +140,11 @@ class AlertApi:
 
     def chart(self, alert: Alert) -> Chart | None:
         """By the rule as it was when the alert fired. None for a health alert."""
-        rule = self.rule_of(alert)
-        if (
-            rule is None
-            or isinstance(rule, HealthRule)
-            or set(getattr(rule, "group_by", alert.labels)) != {*alert.labels}
-        ):
+        if not (rule := self.rule_of(alert)):
             return None
         covering = {name: self._episodes_of(name, alert, 2 * rule.window + HOUR_MS) for name in rule.needs}
-        scanner = Scanner(self._store, HISTORY_ORIGINS if alert.history else ["live"], self.rules(), covering)
-        return charts.chart(
-            scanner, rule, alert, _END_OF_TIME_MS if alert.history and alert.resolved_at else self._now_ms()
-        )
+        context = ScanContext(self._store, HISTORY_ORIGINS if alert.history else ["live"], self.rules(), covering)
+        return rule.chart(context, alert, _END_OF_TIME_MS if alert.history and alert.resolved_at else self._now_ms())
 
     def backtest(
         self, start: datetime | None = None, end: datetime | None = None, rules: Sequence[Rule] | None = None
@@ -165,10 +157,10 @@ class AlertApi:
         )
         tested = self.rules() if rules is None else rules
         episodes = backtest(self._store, tested, self._now_ms(), first, last, EVERY_ORIGIN)
-        if any(getattr(rule, "action", None) for rule in tested):
+        if any(rule.block_action for rule in tested):
             with self.state.reading() as db:
-                guards = Allowlist(db, self._settings.never_block, self._now())
-            would_block(Scanner(self._store, EVERY_ORIGIN, tested, {}), episodes, guards)
+                allowlist = Allowlist(db, self._settings.never_block, self._now())
+            would_block(ScanContext(self._store, EVERY_ORIGIN, tested), episodes, allowlist)
         return [as_alert(episode, history=True) for episode in episodes]
 
     def acknowledge(self, alert_id: str, actor: Actor, note: str = "") -> Alert:
@@ -303,7 +295,7 @@ class AlertApi:
         """What the rules other than SQL ones raise on imported and replayed rows. Kept until either changes."""
         # A broken rules file or an absent store must not hide the live alerts that report it.
         with self._history_lock, suppress(ConfigError, StoreUnavailable):
-            rules = [rule for rule in self.rules() if isinstance(rule, GroupedRule)]
+            rules = [rule for rule in self.rules() if rule.reads_events and not rule.runs_user_sql]
             hours = stored_hours(self._store, HISTORY_ORIGINS)
             if self._history_cache[0] != (rules, hours):
                 over = HOUR_MS + max((rule.reach + rule.resolve_after for rule in rules), default=0)

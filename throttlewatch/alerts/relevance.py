@@ -5,13 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from throttlewatch.alerts.records import Alert
-from throttlewatch.alerts.rules.kinds import GroupedRule, RatioRule, Rule
+from throttlewatch.alerts.rules.rule import Rule, ScanContext
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.queries.alerting.involvement import with_events, with_refusals_in_snapshots
-from throttlewatch.analytics.queries.alerting.selection import LABEL_PREFIX, Selection
-from throttlewatch.events import ALL_POLICIES
+from throttlewatch.analytics.queries.alerting.selection import LABEL_PREFIX
 from throttlewatch.overrides.deny_list import network_of
-from throttlewatch.times import to_milliseconds
 
 _SNAPSHOT_FIELDS = {"service", "policy", "endpoint"}
 _EVENT_FIELDS = {*_SNAPSHOT_FIELDS, "user", "country", "asn"}
@@ -31,7 +28,7 @@ class Relevance:
 
     def select(self, alerts: Sequence[Alert], filters: Mapping[str, str]) -> list[Alert]:
         wanted = event_fields(filters)
-        rules = {rule.name: rule for rule in self.rules if isinstance(rule, GroupedRule)}
+        rules = {rule.name: rule for rule in self.rules if rule.group_fields is not None}
         possible = [alert for alert in alerts if allows(alert.labels, wanted) and _names_callers(alert, filters)]
         doubtful: dict[tuple[str, bool], list[Alert]] = defaultdict(list)
         unrelated = set()
@@ -40,7 +37,7 @@ class Relevance:
             in_top = [value in dict(alert.top.get(name, ())) for name, value in unlabelled.items()]
             if in_top in ([], [True]):
                 continue
-            if alert.rule in rules and {*rules[alert.rule].group_by} == alert.labels.keys():
+            if alert.rule in rules and {*(rules[alert.rule].group_fields or ())} == alert.labels.keys():
                 doubtful[alert.rule, alert.history].append(alert)
             elif any(
                 name in alert.top and not found
@@ -49,32 +46,9 @@ class Relevance:
             ):
                 unrelated.add(alert.id)  # Its rule has changed or gone, so its own record is all that is known.
         for (name, is_history), group in doubtful.items():
-            unrelated |= self._unrelated(rules[name], group, wanted, self.history_origins if is_history else ["live"])
+            context = ScanContext(self.store, self.history_origins if is_history else ["live"])
+            unrelated |= {alert.id for alert in group} - rules[name].involving(context, group, wanted, self.end_ms)
         return [alert for alert in possible if alert.id not in unrelated]
-
-    def _unrelated(
-        self, rule: GroupedRule, alerts: Sequence[Alert], wanted: Mapping[str, str], origins: Sequence[str]
-    ) -> set[str]:
-        where: dict[str, Sequence[str]] = {name: values for name, values in rule.where.items()}  # noqa: C416
-        if ALL_POLICIES in where.get("policy", ()):
-            del where["policy"]
-        if any(value not in where.get(name, [value]) for name, value in wanted.items()):
-            return {alert.id for alert in alerts}
-        where |= {name: [value] for name, value in wanted.items()}
-        periods = {
-            alert.id: (
-                tuple(alert.labels[name] for name in rule.group_by),
-                to_milliseconds(alert.fired_at) - rule.reach,
-                to_milliseconds(alert.resolved_at) if alert.resolved_at else self.end_ms,
-            )
-            for alert in alerts
-        }
-        selection = Selection(origins, rule.enforced, rule.group_by, where, rule.exclude, rule.of)
-        in_snapshots = isinstance(rule, RatioRule) and wanted.keys() <= _SNAPSHOT_FIELDS
-        found = (with_refusals_in_snapshots if in_snapshots else with_events)(
-            self.store, selection, [*periods.values()]
-        )
-        return {alert_id for alert_id, period in periods.items() if period not in found}
 
 
 def event_fields(filters: Mapping[str, str]) -> dict[str, str]:

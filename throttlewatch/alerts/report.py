@@ -11,7 +11,6 @@ from typing import Any
 from throttlewatch.alerts.api import HISTORY_ORIGINS, AlertApi
 from throttlewatch.alerts.paging.messages import alert_link
 from throttlewatch.alerts.records import Alert
-from throttlewatch.alerts.rules.kinds import HealthRule
 from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.queries.incident import Breakdown, Evidence
 from throttlewatch.state.database import Transaction
@@ -51,11 +50,11 @@ class _Findings:
 def incident_report(alert_api: AlertApi, store: EventStore, alert: Alert, public_url: str, now: datetime) -> str:
     """Whatever a caller or a user wrote is in a code span, where no Markdown, HTML, link or mention acts."""
     rule = alert_api.rule_of(alert)
-    start = alert.fired_at - timedelta(milliseconds=getattr(rule, "window", 0))
+    start = alert.fired_at - timedelta(milliseconds=rule.window if rule else 0)
     end = alert.resolved_at or max(now, alert.fired_at)
     found = _Findings([], [], set())
     try:
-        found = found if isinstance(rule, HealthRule) else _findings(store, alert, start, end)
+        found = found if rule and not rule.reads_events else _findings(store, alert, start, end)
     except StoreError as error:
         found.blocks = ["## Callers", f"Callers and accounts are missing from this report: {_code(str(error))}"]
     found.callers |= {alert.labels[name] for name in _CALLER_LABELS if name in alert.labels}

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from throttlewatch.alerts.evaluation.breaches import check_queries
 from throttlewatch.alerts.evaluation.evaluator import Evaluator
 from throttlewatch.alerts.evaluation.pacing import Pacer
 from throttlewatch.alerts.paging.direct import DirectNotifier, DirectRule
+from throttlewatch.alerts.rules.drafts import check_queries
 from throttlewatch.alerts.rules.matchers import route_warnings
 from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.analytics.engine.store import EventStore
@@ -86,7 +86,7 @@ class AlertService:
         check_queries(self._store, self._evaluator.rules.rules, self._settings.rules)
         for warning in route_warnings(self._settings.routes, self._evaluator.rules.rules):
             log.warning("%s", warning)
-        self._evaluator.sql_scans.wake = self.wake
+        self._evaluator.scans.wake = self.wake
         self.campaign()
         self._store.counters.on_stored = self._evaluating.wake
         self._jobs.start()
@@ -94,7 +94,7 @@ class AlertService:
     def stop(self) -> None:
         """Waits for the work in hand. Undelivered notifications stay in the outbox."""
         self._jobs.stop()
-        self._evaluator.sql_scans.close()
+        self._evaluator.scans.close()
         self._election.resign()
         self.state.close()
 

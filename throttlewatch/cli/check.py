@@ -9,7 +9,7 @@ import click
 from throttlewatch.text import counted, printable
 
 if TYPE_CHECKING:
-    from throttlewatch.alerts.rules.kinds import Rule
+    from throttlewatch.alerts.rules.rule import Rule
 
 
 @click.command()
@@ -56,12 +56,11 @@ def _rule_tests(path: Path) -> list[str]:
 
 
 def _rules(path: Path | None) -> "list[Rule]":
-    from throttlewatch.alerts.rules.kinds import SqlRule
     from throttlewatch.alerts.rules.loading import load_rules
 
     rules = load_rules(path)
-    if any(isinstance(rule, SqlRule) for rule in rules):
-        from throttlewatch.alerts.evaluation.breaches import check_queries
+    if any(rule.runs_user_sql for rule in rules):
+        from throttlewatch.alerts.rules.drafts import check_queries
         from throttlewatch.analytics.engine.store import EventStore
 
         with tempfile.TemporaryDirectory() as data, EventStore(Path(data)) as store:

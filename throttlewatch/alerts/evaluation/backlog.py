@@ -8,19 +8,14 @@ from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
-from throttlewatch.alerts.evaluation.episodes import merge_ranges
-from throttlewatch.alerts.rules.kinds import DataRule, RatioRule, Rule, SqlRule
+from throttlewatch.alerts.ranges import Ranges, merge_ranges
+from throttlewatch.alerts.rules.rule import Rule
 from throttlewatch.times import DAY_MS, HOUR_MS, MINUTE_MS
-
-Ranges = list[tuple[int, int]]
-"""Each from its start up to, but not including, its end. They are in order and apart."""
 
 PRESENT_MS = 10 * MINUTE_MS
 ROWS_PER_SLICE = 250_000
-LONGEST_SLICE_MS = 2 * DAY_MS
+LONGEST_SLICE_MS = 2 * DAY_MS  # With the time that leads up to it, it fits in one of a rule's passes.
 RANGES_PER_SLICE = 4
-PASS_LENGTH_MS = LONGEST_SLICE_MS + DAY_MS  # One query takes a slice, with the time that leads up to it.
-SQL_RUNS_AT_ONCE = 60
 
 
 class RowCounts:
@@ -51,22 +46,14 @@ def start_of_slice(backlog: Iterable[tuple[int, int]], counts: RowCounts) -> int
     return None
 
 
-def split(rule: DataRule, wanted: Ranges, since: int, rules: Sequence[Rule]) -> tuple[Ranges, Ranges]:
+def split(rule: Rule, wanted: Ranges, since: int, rules: Sequence[Rule]) -> tuple[Ranges, Ranges]:
     """The ranges to scan now, from `since` on, and those to leave for later."""
     due = merge_ranges((max(start, since), end) for start, end in wanted)
     later = merge_ranges((start, min(end, since)) for start, end in wanted)
-    if isinstance(rule, SqlRule):
-        allowance, taken = SQL_RUNS_AT_ONCE * rule.every, []
-        for start, end in due:
-            taken.append((start, cut := min(end, start + allowance)))
-            later.append((cut, end))
-            allowance -= cut - start
-        return merge_ranges(taken), merge_ranges(later)
-    if due and later and later[-1][1] == since:
+    if rule.counts_in_window and due and later and later[-1][1] == since:
         due[0] = since - _lead_in(rule, rules), due[0][1]
-    if isinstance(rule, RatioRule):  # A late minute can start an alert that any later minute keeps firing.
-        return [(due[0][0], due[-1][1])], later
-    return merge_ranges(due, rule.window), later
+    taken, left = rule.batch(due)
+    return merge_ranges(taken), merge_ranges(later + left)
 
 
 def _lead_in(rule: Rule, rules: Sequence[Rule]) -> int:

@@ -4,15 +4,15 @@ import logging
 from itertools import chain
 
 from throttlewatch.alerts.evaluation import blocking, health
-from throttlewatch.alerts.evaluation.one_pass import Evaluation, Inserts
+from throttlewatch.alerts.evaluation.arrivals import StoreCursor
+from throttlewatch.alerts.evaluation.one_pass import Evaluation
 from throttlewatch.alerts.evaluation.progress import load_progress
-from throttlewatch.alerts.evaluation.sql_scans import SqlScans
-from throttlewatch.alerts.evaluation.surge import HourlyPeaks
+from throttlewatch.alerts.evaluation.scans import ScanExecutor
 from throttlewatch.alerts.paging.queueing import enqueue_alerts
 from throttlewatch.alerts.records import as_alert
 from throttlewatch.alerts.retention import prune
-from throttlewatch.alerts.rules.kinds import Rule
 from throttlewatch.alerts.rules.reloading import RulesInForce
+from throttlewatch.alerts.rules.rule import HourlyPeaks, Rule
 from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.queries.alerting.alert_history import write_alerts
@@ -42,9 +42,9 @@ class Evaluator:
         self._store, self._settings, self._monitor = store, settings, monitor
         self.is_behind = False
         """Whether late events have left more to do at once."""
-        self.sql_scans = SqlScans()
+        self.scans = ScanExecutor()
         self._catch_up_next = False
-        self._seen: Inserts = set()
+        self._cursor = StoreCursor()
         self._hourly_peaks: HourlyPeaks = {}
         self._pruned_at_ms = 0
         self._evaluated_rules: list[Rule] | None = None
@@ -54,25 +54,25 @@ class Evaluator:
         """Whether the store answered and every rule could be evaluated. Raises `StateUnavailable`, `LeadershipLost`."""
         self.rules.refresh()
         if term is not self._term:  # Another scheduler may have led meanwhile, with other rules.
-            self._term, self._seen, self._evaluated_rules = term, set(), None
-            self.sql_scans.keep_only([])
+            self._term, self._cursor, self._evaluated_rules = term, StoreCursor(), None
+            self.scans.keep_only([])
         up_to_date, self.is_behind = self._evaluated_rules is self.rules.rules, False
         if not up_to_date or len(self._hourly_peaks) > _MOST_HOURLY_PEAKS:
             self._hourly_peaks.clear()
         with term.state.reading() as db:
             progress = load_progress(db)
             evaluation = Evaluation(
-                self._store, term.state, self.rules.rules, progress, self._hourly_peaks, self.sql_scans, now_ms
+                self._store, term.state, self.rules.rules, progress, self._hourly_peaks, self.scans, now_ms
             )
             failing_receivers = outbox.failing_receivers(db, now_ms)
         pipeline = self._monitor.evidence() if self._monitor else PipelineStatus()
         pipeline_faults, faults = diagnose(pipeline), diagnose(ReceiverErrors(failing_receivers))
-        seen = self._seen
-        culprits: list[blocking.Culprit] = []
+        cursor = self._cursor
+        candidates: list[blocking.BlockCandidate] = []
         try:
-            seen = evaluation.read_arrivals(self._seen)
+            cursor = evaluation.read_arrivals(self._cursor)
             errors = evaluation.evaluate_rules(up_to_date, self._catch_up_next)
-            culprits, action_errors = evaluation.culprits()
+            candidates, action_errors = evaluation.block_candidates()
             errors |= action_errors
             errors |= {"(rules file)": self.rules.error} if self.rules.error else {}
         except StoreError as error:
@@ -89,14 +89,14 @@ class Evaluator:
         self.obstacles = health.obstacles(faults, unheard)
         with term.writing() as db:
             evaluation.save(db)
-            blocking.block(db, culprits, self._settings.never_block, now_ms)
+            blocking.block(db, candidates, self._settings.never_block, now_ms)
             enqueue_alerts(db, self._settings, self.rules.rules, now_ms)
             enqueue_audit(db, self._settings, now_ms)
             outbox.give_up_on_removed(db, self._settings.receivers, now_ms)
             if now_ms - self._pruned_at_ms > HOUR_MS:
                 prune(db, now_ms)
                 self._pruned_at_ms = now_ms
-        self._seen, self._evaluated_rules = seen, self.rules.rules if went_well else None
+        self._cursor, self._evaluated_rules = cursor, self.rules.rules if went_well else None
         self.is_behind = evaluation.is_behind and went_well
         self._catch_up_next = evaluation.is_behind and not self._catch_up_next
         if answered:

@@ -4,15 +4,15 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
-from throttlewatch.alerts.evaluation.episodes import Breach, fold
+from throttlewatch.alerts.evaluation.episodes import fold
 from throttlewatch.alerts.evaluation.progress import Progress
-from throttlewatch.alerts.rules.kinds import HealthRule
+from throttlewatch.alerts.rules.rule import Breach, Rule
 from throttlewatch.health.faults import Fault
 from throttlewatch.state.records import Episode
 
 
 def advance(
-    rules: Iterable[HealthRule],
+    rules: Iterable[Rule],
     found: Mapping[str, list[Fault]],
     progress: Progress,
     episodes: Mapping[str, list[Episode]],
@@ -31,7 +31,7 @@ def advance(
         present = {
             fault.labels: fault.since(began.get(fault.labels, now_ms))
             for fault in found[rule.name]
-            if not any(dict(fault.labels).get(name) in values for name, values in rule.exclude.items())
+            if not rule.excludes(fault.labels)
         }
         own.pending, breaches = [], []
         for labels, fault in present.items():

@@ -4,47 +4,31 @@ import copy
 import logging
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 
 from throttlewatch import ThrottlewatchError
 from throttlewatch.alerts.evaluation import backlog, blocking, health
-from throttlewatch.alerts.evaluation.backlog import Ranges
-from throttlewatch.alerts.evaluation.breaches import Scanner, floor
-from throttlewatch.alerts.evaluation.episodes import Breach, fold, merge_ranges
+from throttlewatch.alerts.evaluation.arrivals import StoreCursor
+from throttlewatch.alerts.evaluation.episodes import fold
 from throttlewatch.alerts.evaluation.progress import Progress, RuleProgress, save_progress
-from throttlewatch.alerts.evaluation.sql_scans import SqlScans
-from throttlewatch.alerts.evaluation.surge import HourlyPeaks
-from throttlewatch.alerts.rules.kinds import (
-    DataRule,
-    HealthRule,
-    RatioRule,
-    Rule,
-    SqlRule,
-    SurgeRule,
-    WindowRule,
-)
+from throttlewatch.alerts.evaluation.scans import Scan, ScanExecutor, in_order
+from throttlewatch.alerts.ranges import Ranges, floor, merge_ranges
+from throttlewatch.alerts.rules.rule import Breach, HourlyPeaks, Rule, ScanContext
 from throttlewatch.analytics.engine.store import EventStore, StoreError, StoreUnavailable
 from throttlewatch.analytics.queries.alerting import arrivals
-from throttlewatch.analytics.queries.health import recent_heartbeats
+from throttlewatch.analytics.queries.alerting.activity import Activity
 from throttlewatch.health import sources
 from throttlewatch.health.checks import diagnose
 from throttlewatch.health.checks.senders import Senders
 from throttlewatch.health.faults import Fault
 from throttlewatch.state.database import StateDatabase, Transaction
-from throttlewatch.state.records import Episode, Labels
+from throttlewatch.state.records import Episode
 from throttlewatch.state.tables import alerts
 from throttlewatch.times import DAY_MS, HOUR_MS, MINUTE_MS, to_time
 
-VISIBLE_WITHIN_MS = 2 * MINUTE_MS
-"""A row is stamped when its insert begins, and can be read by this much later."""
-FIRST_LOOKBACK_MS = DAY_MS
 LATE_AFTER_MS = 2 * MINUTE_MS
 _LOAD_STEP_MS = 6 * HOUR_MS
-_RULES_AT_ONCE = 2  # Most of a small query's time is spent on one thread.
-
-Inserts = set[tuple[str, int, int]]
 
 log = logging.getLogger(__name__)
 
@@ -59,13 +43,14 @@ class Evaluation:
         rules: Sequence[Rule],
         progress: Progress,
         hourly_peaks: HourlyPeaks,
-        sql_scans: SqlScans,
+        scans: ScanExecutor,
         now_ms: int,
     ) -> None:
         self._store, self._state, self._rules, self._progress, self._now_ms = store, state, rules, progress, now_ms
-        self._data_rules = [rule for rule in rules if not isinstance(rule, HealthRule)]
-        self._hourly_peaks, self._sql_scans, self.is_behind = hourly_peaks, sql_scans, False
-        sql_scans.keep_only(rules)
+        self._data_rules = [rule for rule in rules if rule.reads_events]
+        self._hourly_peaks, self._scans, self.is_behind = hourly_peaks, scans, False
+        self._activity = Activity()
+        scans.keep_only(rules)
         progress.rules = {
             rule.name: progress.rules.get(rule.name) or RuleProgress(now_ms, progress.evaluated_at_ms or 0)
             for rule in rules
@@ -99,17 +84,13 @@ class Evaluation:
         for span, rules in readers.items():
             self._load(*span, rules)
 
-    def read_arrivals(self, seen: Inserts) -> Inserts:
-        """Note the inserts that are not in `seen`, and return all that the next evaluation may find again."""
+    def read_arrivals(self, cursor: StoreCursor) -> StoreCursor:
+        """Note what has been stored since the `cursor`, and return the next one."""
         progress, now_ms = self._progress, self._now_ms
-        store_now_ms = arrivals.store_time_ms(self._store)
-        since = min(progress.stored_until_ms or store_now_ms - FIRST_LOOKBACK_MS, store_now_ms) - VISIBLE_WITHIN_MS
-        heartbeats = recent_heartbeats(self._store, since)  # First, since they vouch for what came before.
-        found = arrivals.inserts(self._store, since)
-        new = {(table, stored) for table, stored, _ in found - seen}
-        rows = arrivals.arrivals(self._store, min(stored for _, stored in new)) if new else []
-        fresh = [row for row in rows if (row["kind"], row["stored"]) in new]
-        self._topics = arrivals.kafka_health(self._store, since)
+        reach_ms = max((rule.reach for rule in self._data_rules if not rule.runs_user_sql), default=0)
+        cursor, (heartbeats, fresh) = cursor.advance(self._store, progress.stored_until_ms, now_ms - reach_ms - HOUR_MS)
+        self._activity = cursor.activity
+        self._topics = cursor.kafka_topics
         sources.update(progress.sources, heartbeats, fresh, now_ms, now_ms - (progress.evaluated_at_ms or now_ms))
         self._forget_peaks({row["hour"] * HOUR_MS for row in fresh})
         for rule in self._data_rules:
@@ -118,12 +99,12 @@ class Evaluation:
             affected = [(max(start, own.added_at_ms), min(end, now_ms + 1)) for start, end in affected]
             affected = [(start, end) for start, end in affected if start < end]
             own.backlog = merge_ranges(own.backlog + affected)
-            self._sql_scans.note_arrivals(rule, affected)
-        progress.stored_until_ms, progress.evaluated_at_ms = store_now_ms, now_ms
-        return found
+            self._scans.note_arrivals(rule, affected)
+        progress.stored_until_ms, progress.evaluated_at_ms = cursor.at_ms, now_ms
+        return cursor
 
     def _forget_peaks(self, changed_hours: Collection[int]) -> None:
-        reach_ms = max((rule.reach for rule in self._data_rules if isinstance(rule, SurgeRule)), default=0)
+        reach_ms = max((rule.reach for rule in self._data_rules if rule.counts_in_window), default=0)
         stale = {felt for hour in changed_hours for felt in range(hour, hour + HOUR_MS + reach_ms, HOUR_MS)}
         for key in [key for key in self._hourly_peaks if key[-1] in stale]:
             del self._hourly_peaks[key]
@@ -137,55 +118,53 @@ class Evaluation:
         wanted = {rule.name: self._wanted(rule, watermarks) for rule in self._data_rules}
         since_ms = self._limit_backlog(wanted, catch_up)
         ranges = {rule.name: backlog.split(rule, wanted[rule.name], since_ms, self._rules) for rule in self._data_rules}
-        scanner = Scanner(self._store, ["live"], self._rules, self._episodes, hourly_peaks=self._hourly_peaks)
-        for rule in self._data_rules:
-            if isinstance(rule, SqlRule):
-                self._sql_scans.start(scanner, rule, self._until(rule, watermarks), *ranges[rule.name])
-        scans = self._sql_scans.take_finished()
-        self._load_around({name: scans[name].due if name in scans else due for name, (due, _) in ranges.items()})
-        errors = self._sql_scans.standing_errors()
-        tasks: dict[str, Future[bool]] = {}
+        context = ScanContext(
+            self._store,
+            ["live"],
+            self._rules,
+            self._episodes,
+            hourly_peaks=self._hourly_peaks,
+            activity=self._activity,
+            completeness=watermarks,
+        )
+        until = {rule.name: rule.final_until(watermarks, self._now_ms) for rule in self._data_rules}
+        slow = self._scans.finished_slow(
+            context, [(rule, until[rule.name], *ranges[rule.name]) for rule in self._data_rules if rule.runs_user_sql]
+        )
+        self._load_around({name: slow[name].due if name in slow else due for name, (due, _) in ranges.items()})
+        errors, left_out, contexts = self._scans.standing_errors(), set[str](), dict[str, ScanContext]()
 
-        def evaluate(rule: DataRule) -> bool:
-            if not all(tasks[name].result() for name in rule.needs if name in tasks):
-                return False
+        def start(rule: Rule) -> Scan | None:
+            if rule.runs_user_sql:
+                return slow.get(rule.name)
+            if any(name in errors or name in left_out for name in rule.needs):
+                left_out.add(rule.name)
+                return None
+            due, later = ranges[rule.name]
+            is_whole = up_to_date and not (later and due and later[-1][1] >= due[0][0])
+            contexts[rule.name] = replace(context, up_to_date=is_whole)
+            return replace(self._scans.start(contexts[rule.name], rule, due), until=until[rule.name], later=later)
+
+        def take_in(scan: Scan) -> None:
+            rule = scan.rule
             try:
-                if not isinstance(rule, SqlRule):
-                    due, later = ranges[rule.name]
-                    is_whole = up_to_date and not (later and due and later[-1][1] >= due[0][0])
-                    self._evaluate_rule(replace(scanner, up_to_date=is_whole), rule, due, later, watermarks)
-                elif scan := scans.get(rule.name):
-                    self._take_in(rule, scan.breaches.result(), scan.until, scan.later, watermarks)
+                self._take_in(contexts.get(rule.name, context), scan, watermarks)
             except Exception as error:  # One rule must not stop the others.
                 # A SQL rule needs more than they do, such as room on the disk.
-                if isinstance(error, StoreUnavailable) and not isinstance(rule, SqlRule):
+                if isinstance(error, StoreUnavailable) and not rule.runs_user_sql:
                     raise
                 log.warning(
                     "the rule %s failed: %s", rule.name, error, exc_info=not isinstance(error, ThrottlewatchError)
                 )
                 errors[rule.name] = str(error)
-            return rule.name not in errors
 
-        with ThreadPoolExecutor(_RULES_AT_ONCE) as pool:
-            for rule in self._data_rules:  # Each comes after those that it needs, so none waits for a queued one.
-                tasks[rule.name] = pool.submit(evaluate, rule)
-            try:
-                for task in tasks.values():
-                    task.result()
-            finally:
-                pool.shutdown(cancel_futures=True)
+        in_order(self._data_rules, start, take_in)
         return errors
 
-    def _until(self, rule: DataRule, watermarks: sources.Watermarks) -> int:
-        """How far the rule can be judged for good."""
-        if isinstance(rule, RatioRule):
-            return watermarks.earliest()
-        return watermarks.complete_until() if isinstance(rule, SqlRule | SurgeRule) else self._now_ms
-
-    def _wanted(self, rule: DataRule, watermarks: sources.Watermarks) -> Ranges:
+    def _wanted(self, rule: Rule, watermarks: sources.Watermarks) -> Ranges:
         """The rule's backlog, and the time that has passed since it was last evaluated."""
-        progress, until = self._progress.rules[rule.name], self._until(rule, watermarks)
-        if isinstance(rule, SqlRule | SurgeRule):
+        progress, until = self._progress.rules[rule.name], rule.final_until(watermarks, self._now_ms)
+        if rule.is_periodic:
             ranges = [*progress.backlog, (progress.evaluated_until_ms + 1, until + 1)]
             return merge_ranges((start, min(end, until + 1)) for start, end in ranges)
         return merge_ranges([*progress.backlog, (min(progress.evaluated_until_ms, until), self._now_ms + 1)])
@@ -193,7 +172,7 @@ class Evaluation:
     def _limit_backlog(self, wanted: dict[str, Ranges], catch_up: bool) -> int:
         """Drop the past ranges that have too few rows to breach, and return the time from which to scan the rest."""
         present_ms = self._now_ms - backlog.PRESENT_MS
-        counting = [rule for rule in self._data_rules if not isinstance(rule, RatioRule | SqlRule)]
+        counting = [rule for rule in self._data_rules if rule.fewest_events]
         if not any(start < present_ms for rule in counting for start, _ in wanted[rule.name]):
             return 0
         counts = backlog.RowCounts(arrivals.stored_hours(self._store, ["live"], ["rejections", "attempts"]))
@@ -201,38 +180,24 @@ class Evaluation:
             wanted[rule.name] = [
                 (start, end)
                 for start, end in wanted[rule.name]
-                if end > present_ms or counts.at_most(start - rule.reach, end) > rule.above
+                if end > present_ms or counts.at_most(start - rule.reach, end) >= rule.fewest_events
             ]
         past = ((start, min(end, present_ms)) for rule in counting for start, end in wanted[rule.name])
         slice_ms = backlog.start_of_slice(past, counts)
         self.is_behind = slice_ms is not None
         return 0 if slice_ms is None else slice_ms if catch_up else present_ms
 
-    def _evaluate_rule(
-        self, scanner: Scanner, rule: DataRule, ranges: Ranges, later: Ranges, watermarks: sources.Watermarks
-    ) -> None:
-        def complete_until(labels: Labels) -> int:
-            return watermarks.complete_until(dict(labels).get("service"))
-
-        breaches = [one for start, end in ranges for one in scanner.breaches(rule, start, end - 1, complete_until)]
-        if isinstance(rule, WindowRule) and rule.unless:
-            breaches = self._still_uncovered(scanner, rule, ranges, breaches)
-        started = self._take_in(rule, breaches, self._until(rule, watermarks), later, watermarks)
-        if started and not isinstance(rule, SqlRule):
-            with suppress(StoreError):  # An alert without its details is better than none.
-                scanner.describe(rule, started)
-
-    def _take_in(
-        self, rule: DataRule, breaches: list[Breach], until: int, later: Ranges, watermarks: sources.Watermarks
-    ) -> list[Episode]:
-        """Move the rule's alerts and its progress on. Returns the alerts that began."""
+    def _take_in(self, context: ScanContext, scan: Scan, watermarks: sources.Watermarks) -> None:
+        """Move the rule's alerts and its progress on."""
+        rule, until, later = scan.rule, scan.until, scan.later
+        breaches = self._still_uncovered(context, scan) if rule.counts_in_window and rule.needs else scan.breaches()
         progress, now_ms = self._progress.rules[rule.name], self._now_ms
         episodes = self._episodes[rule.name]
         started = fold(rule, episodes, breaches)
         episodes += started
         for episode in started:
             episode.late = now_ms - episode.fired_at_ms > LATE_AFTER_MS
-        self._resolve(episodes, watermarks, now_ms if isinstance(rule, RatioRule) else until, later)
+        self._resolve(episodes, watermarks, until if rule.is_periodic else now_ms, later)
         firing = {episode.labels for episode in episodes if not episode.resolved}
         progress.evaluated_until_ms, progress.backlog = until, later
         progress.pending = [
@@ -242,23 +207,23 @@ class Evaluation:
             and one.labels not in firing
             and one.end_ms == floor(watermarks.complete_until(dict(one.labels).get("service")), MINUTE_MS)
         ]
-        return started
+        if started:
+            with suppress(StoreError):  # An alert without its details is better than none.
+                rule.describe(context, started)
 
-    def _still_uncovered(
-        self, scanner: Scanner, rule: WindowRule, ranges: Ranges, breaches: list[Breach]
-    ) -> list[Breach]:
+    def _still_uncovered(self, context: ScanContext, scan: Scan) -> list[Breach]:
         """Rows stored since an `unless` rule was scanned can breach both. So look at it again before a new alert."""
+        rule, breaches = scan.rule, scan.breaches()
         suspects = {breach.labels for breach in breaches}
-        firing = {episode.labels for episode in self._episodes[rule.name] if not episode.resolved}
-        if suspects <= firing:
+        if suspects <= {episode.labels for episode in self._episodes[rule.name] if not episode.resolved}:
             return breaches
-        thorough, covers = replace(scanner, up_to_date=False), {}
-        for other, episodes in scanner.needed(rule):
+        thorough, covers = replace(context, up_to_date=False, activity=Activity()), {}
+        for other, episodes in context.needed(rule):
             covers[other.name] = own = [copy.copy(episode) for episode in episodes]
-            own += fold(other, own, (one for start, end in ranges for one in thorough.breaches(other, start, end - 1)))
-        again = replace(scanner, episodes=self._episodes | covers)
+            own += fold(other, own, self._scans.start(thorough, other, scan.due).breaches())
+        again = self._scans.start(replace(context, episodes=self._episodes | covers), rule, scan.due)
         # Any other group owes its breach to newer rows still, which the next evaluation will look at.
-        return [one for start, end in ranges for one in again.breaches(rule, start, end - 1) if one.labels in suspects]
+        return [one for one in again.breaches() if one.labels in suspects]
 
     def _resolve(
         self, episodes: list[Episode], watermarks: sources.Watermarks, scanned_until: int, later: Ranges
@@ -279,13 +244,13 @@ class Evaluation:
         if stalled or any(lag_ms > sources.LONGEST_LAG_MS for _, lag_ms, _ in self._topics):
             sources.hold_up(self._progress.sources.values(), self._now_ms)
 
-    def culprits(self) -> tuple[list[blocking.Culprit], dict[str, str]]:
+    def block_candidates(self) -> tuple[list[blocking.BlockCandidate], dict[str, str]]:
         """Whom the rules with an `action` may block now, and the error of each that cannot tell."""
         found, errors = [], {}
         for rule in self._rules:
-            scanner, episodes = Scanner(self._store, ["live"], [rule], {}), self._episodes[rule.name]
+            context, episodes = ScanContext(self._store, ["live"], [rule]), self._episodes[rule.name]
             try:
-                found += blocking.culprits(scanner, episodes, self._now_ms - blocking.RECENT_MS, self._now_ms)
+                found += blocking.block_candidates(context, episodes, self._now_ms - blocking.RECENT_MS, self._now_ms)
             except StoreUnavailable:
                 raise
             except StoreError as error:
@@ -299,7 +264,7 @@ class Evaluation:
         return diagnose(Senders(self._progress.sources.values(), self._topics, self._stalled, self._now_ms))
 
     def evaluate_health_rules(self, faults: Mapping[str, list[Fault]]) -> None:
-        rules = (rule for rule in self._rules if isinstance(rule, HealthRule))
+        rules = (rule for rule in self._rules if not rule.reads_events)
         health.advance(rules, faults, self._progress, self._episodes, self._now_ms)
 
     def save(self, db: Transaction) -> None:

@@ -1,15 +1,16 @@
-"""A draft: changes to the rules file that are tried before they are made."""
+"""Tries rules on a store: those of a file, and a draft of changes to it."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import yaml
 
-from throttlewatch.alerts.rules.kinds import Rule, SqlRule
 from throttlewatch.alerts.rules.loading import entries_of, rules_from
-from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.queries.alerting.measures import sql_values
+from throttlewatch.alerts.rules.rule import Rule, ScanContext
+from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.queries.alerting.selection import EVERY_ORIGIN
 from throttlewatch.analytics.user_sql.guard import QueryRefused
 from throttlewatch.config.yaml_file import ConfigError, YamlFile, parse_yaml
@@ -39,12 +40,23 @@ def read_draft(text: str, in_force: YamlFile | None, store: EventStore) -> Draft
     }
     rules = rules_from(replace(file, data={"rules": own | entries}))
     for rule in rules:
-        if isinstance(rule, SqlRule) and rule.name in entries:
+        if rule.name in entries:
             try:
-                sql_values(store, rule.sql, EVERY_ORIGIN, 0, 0)
+                rule.check(ScanContext(store, EVERY_ORIGIN))
             except QueryRefused as error:
                 raise ConfigError(f"{file.place(['rules', rule.name, 'sql'])}: {error}") from None
     return Draft(rules, entries)
+
+
+def check_queries(store: EventStore, rules: Sequence[Rule], file: Path | None) -> None:
+    """Raise `ConfigError` for a SQL rule whose query is wrong."""
+    for rule in rules:
+        try:
+            rule.check(ScanContext(store, ["live"]))
+        except QueryRefused as error:
+            raise ConfigError(f"{file}: rules.{rule.name}.sql: {error}") from None
+        except StoreError:  # Evaluation will report that the store is unavailable.
+            return
 
 
 def line_of(error: ConfigError) -> int | None:

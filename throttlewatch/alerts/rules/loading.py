@@ -1,18 +1,32 @@
 """Reads the shipped rules, and the file that changes them or adds to them."""
 
 import functools
+import importlib
+import json
+import pkgutil
+from collections.abc import Iterator
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from throttlewatch.alerts.rules.kinds import KINDS, CountRule, HealthRule, Rule, SurgeRule, TakeoverRule, WindowRule
+from throttlewatch.alerts.rules import kinds
+from throttlewatch.alerts.rules.rule import Rule
 from throttlewatch.config.yaml_file import ConfigError, YamlFile, parse_yaml, read_yaml
 from throttlewatch.health import checks
 
 MAX_RULES = 500
-_STAGES = {"surge": 2, "takeover": 3, "health": 4}  # The other kinds are 0, or 1 with `unless`.
+
+
+def _find_kinds() -> Iterator[tuple[str, type[Rule]]]:
+    for module in pkgutil.iter_modules(kinds.__path__, f"{kinds.__name__}."):
+        for one in vars(importlib.import_module(module.name)).values():
+            if isinstance(one, type) and issubclass(one, Rule) and "kind" in one.model_fields:
+                yield get_args(one.model_fields["kind"].annotation)[0], one
+
+
+KINDS = dict(_find_kinds())
 
 
 class _RulesFile(BaseModel):
@@ -35,19 +49,18 @@ def rules_from(file: YamlFile) -> list[Rule]:
     written = {name: _merge(shipped.get(name, {}), own.get(name, {})) for name in shipped | own}
     rules = {name: _build(name, written, file) for name in written}
     for rule in rules.values():
-        if isinstance(rule, HealthRule) and shipped.get(rule.name, {}).get("kind") != "health":
-            raise ConfigError(f"{file.place(['rules', rule.name])}: health rules can be changed, but not added")
-        for other in map(rules.get, rule.needs if isinstance(rule, WindowRule) else ()):
-            if not isinstance(other, CountRule) or (other.unless and not isinstance(rule, SurgeRule)):
-                place = file.place(["rules", rule.name, "unless"])
-                raise ConfigError(f"{place}: expected the name of a count rule that has no `unless` itself")
-        if isinstance(rule, TakeoverRule) and "after" in own.get(rule.name, {}):
-            for name in rule.after:
-                if not isinstance(rules.get(name), WindowRule):
-                    place = file.place(["rules", rule.name, "after"])
-                    raise ConfigError(f"{place}: expected names of count or surge rules, which {name} is not")
+        if rule.shipped_only and shipped.get(rule.name, {}).get("kind") != rule.kind:
+            raise ConfigError(f"{file.place(['rules', rule.name])}: {rule.kind} rules can be changed, but not added")
+        if wrong := rule.wrong_reference(rules, own.get(rule.name, {})):
+            raise ConfigError(f"{file.place(['rules', rule.name, wrong[0]])}: {wrong[1]}")
     enabled = (rule for rule in rules.values() if rule.enabled)
-    return sorted(enabled, key=lambda rule: _STAGES.get(rule.kind, bool(rule.needs)))
+    return sorted(enabled, key=lambda rule: rule.stage)
+
+
+def rule_from_json(definition: str) -> Rule:
+    """The rule whose `model_dump_json` this is."""
+    fields = json.loads(definition)
+    return KINDS[fields["kind"]].model_validate(fields)
 
 
 def entries_of(file: YamlFile) -> dict[str, dict[str, Any]]:
@@ -80,7 +93,8 @@ def _build(name: str, written: dict[str, dict[str, Any]], file: YamlFile) -> Rul
     kind = str(fields.get("kind", "sql" if "sql" in fields else "")).lower()
     if kind not in KINDS:
         place = file.place(["rules", name, "kind"])
-        raise ConfigError(f"{place}: expected ratio, count, surge, takeover or sql; only a shipped rule needs no kind")
+        *others, last = (name for name, one in KINDS.items() if not one.shipped_only)
+        raise ConfigError(f"{place}: expected {', '.join(others)} or {last}; only a shipped rule needs no kind")
     try:
         return KINDS[kind].model_validate(fields | {"name": name, "kind": kind})
     except ValidationError as error:

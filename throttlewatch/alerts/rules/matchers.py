@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from throttlewatch.alerts.rules.kinds import HealthRule, Rule, SqlRule
+from throttlewatch.alerts.rules.rule import Rule
 from throttlewatch.alerts.settings import Route
 from throttlewatch.health.checks import CHECKS
 
@@ -21,12 +21,8 @@ def why_unmatchable(
         return f"no rule is named {unknown[0]!r}"
     known = {*RULE_LABELS, "severity", *seen}
     for rule in rules:
-        if names and rule.name not in names:
-            continue
-        if isinstance(rule, SqlRule):
-            known.update(label for label in labels if label in rule.sql)
-        else:
-            known.update(CHECKS[rule.name].labels if isinstance(rule, HealthRule) else rule.group_by)
+        if not names or rule.name in names:
+            known.update(rule.possible_labels(labels))
     if unknown := sorted(set(labels) - known):
         whose = f"of {' or '.join(names)} " if names else ""
         return f"no alert {whose}has the label {unknown[0]}; the labels are {', '.join(sorted(known))}"

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from throttlewatch.alerts.rules.kinds import Rule
 from throttlewatch.alerts.rules.loading import load_rules, rules_from
+from throttlewatch.alerts.rules.rule import Rule
 from throttlewatch.config.file_watch import FileWatch
 from throttlewatch.config.yaml_file import ConfigError, YamlFile, read_yaml
 

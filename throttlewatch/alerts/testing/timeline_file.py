@@ -9,8 +9,9 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
-from throttlewatch.alerts.rules.kinds import EventField, HealthRule, Rule
+from throttlewatch.alerts.rules.fields import EventField
 from throttlewatch.alerts.rules.loading import load_rules
+from throttlewatch.alerts.rules.rule import Rule
 from throttlewatch.config.durations import format_duration, parse_duration
 from throttlewatch.config.fields import Duration, as_list
 from throttlewatch.config.yaml_file import ConfigError, read_yaml
@@ -165,7 +166,7 @@ def load_timelines(path: Path, default_rules: Path | None = None) -> tuple[list[
     file = read_yaml(path)
     content = file.validate(_TestFile)
     rules = load_rules(path.parent / content.rules if content.rules else default_rules)
-    testable = {rule.name for rule in rules if not isinstance(rule, HealthRule)}
+    testable = {rule.name for rule in rules if rule.reads_events}
     for name, timeline in content.tests.items():
         if sum(part.count * part.days for part in timeline.parts) > MAX_EVENTS:
             raise ConfigError(f"{file.place(['tests', name])}: more than the limit of {MAX_EVENTS:,} events")

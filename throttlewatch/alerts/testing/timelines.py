@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from throttlewatch.alerts.evaluation.backtest import backtest
-from throttlewatch.alerts.rules.kinds import Rule
+from throttlewatch.alerts.rules.rule import Rule
 from throttlewatch.alerts.testing.timeline_file import START_MS, Expected, Requests, Timeline, load_timelines
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.identities import string_literal

@@ -20,10 +20,6 @@ SHARED_FROM = 5
 
 NAMED_CLIENTS = 3
 
-OWN_BUDGET = """(key_kind = '' OR hasAny(splitByChar('+', key_kind), ['ip', 'user', 'auto', 'api_key'])
-    OR (has(splitByChar('+', key_kind), 'client') AND client_kind != 'client'))"""
-"""The refused caller spent the budget itself. Others can spend that of an account, a client id or a global limit."""
-
 _FRESH = f"enforced AND policy != '{BLOCKED}'"
 
 

@@ -9,7 +9,6 @@ from fastapi import APIRouter
 
 from throttlewatch.alerts.api import AlertApi
 from throttlewatch.alerts.records import Alert
-from throttlewatch.alerts.rules.kinds import RatioRule
 from throttlewatch.analytics.queries.pages import coverage, ranking, traffic
 from throttlewatch.analytics.queries.pages.scope import TRAFFIC_FILTERS, Scope, utc_datetime
 from throttlewatch.analytics.queries.pages.sharing import shared
@@ -64,9 +63,7 @@ def timeline(view: CurrentView, store: CurrentStore, alert_api: CurrentAlertApi)
         return traffic.timeline(store, view.scope) | {"spans": None, "rate_spans": None}
     for alert in found:
         by_rule[alert.rule].append(alert)
-    rate_rules = (
-        {rule.name for rule in alert_api.rules() if isinstance(rule, RatioRule) and rule.enforced} if by_rule else ()
-    )
+    rate_rules = {rule.name for rule in alert_api.rules() if rule.watches_refusal_rate} if by_rule else ()
     return traffic.timeline(store, view.scope) | {
         "spans": {rule: _spans(alerts, view.scope, view.now) for rule, alerts in by_rule.items()},
         "rate_spans": _spans((alert for rule in rate_rules for alert in by_rule.get(rule, [])), view.scope, view.now),

@@ -6,7 +6,6 @@ from fastapi import APIRouter, Depends, HTTPException
 
 from throttlewatch.alerts.relevance import Relevance
 from throttlewatch.alerts.rules.drafts import line_of, read_draft
-from throttlewatch.alerts.rules.kinds import HealthRule
 from throttlewatch.analytics.queries.alerting.selection import EVERY_ORIGIN
 from throttlewatch.analytics.queries.pages.scope import utc_datetime
 from throttlewatch.config.yaml_file import ConfigError
@@ -16,8 +15,8 @@ from throttlewatch.dashboard.view import CurrentView
 from throttlewatch.dashboard.web import CurrentAlertApi, CurrentStore, Limit, Page, Viewer, page, panel
 from throttlewatch.times import SECOND_MS
 
-_FIELDS = ("name", "kind", "description", "condition", "severity", "runbook")
-_SCOPE_FIELDS = ("group_by", "where", "exclude")
+_FIELDS = ("name", "kind", "description", "condition", "severity", "runbook", "reads_events")
+_SCOPE_FIELDS = ("where", "exclude")
 
 router = APIRouter()
 page(router, "/rules", "rules.html")
@@ -32,6 +31,7 @@ def rules(alert_api: CurrentAlertApi) -> dict[str, Any]:
     rows = [
         {field: getattr(rule, field) for field in _FIELDS}
         | {field: getattr(rule, field, None) or None for field in _SCOPE_FIELDS}
+        | {"group_by": rule.group_fields or None}
         for rule in in_force.rules
     ]
     return {"rows": rows, "error": in_force.error}
@@ -61,7 +61,7 @@ def backtest(
     raised = alert_api.backtest(utc_datetime(view.scope.start), utc_datetime(view.scope.end), tested)
     relevance = Relevance(store, tested, EVERY_ORIGIN, view.scope.end * SECOND_MS)
     raised = relevance.select(raised[::-1], view.scope.filters)
-    counts = {each.name: 0 for each in tested if not isinstance(each, HealthRule)}
+    counts = {each.name: 0 for each in tested if each.reads_events}
     for alert in raised:
         counts[alert.rule] += 1
     return {

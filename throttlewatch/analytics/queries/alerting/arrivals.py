@@ -1,9 +1,10 @@
 """What has been stored lately, from which sources, and for which times."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.analytics.queries.alerting.activity import activity_columns
 from throttlewatch.analytics.queries.alerting.selection import of_origin, time_literal
 
 _TS = "toUnixTimestamp64Milli(ts)"
@@ -17,36 +18,38 @@ _PERIODS = {"rejections": "0", "attempts": "0", "snapshots": "max(seconds) * 100
 _SETTINGS = {"max_execution_time": 120}
 
 
-def store_time_ms(store: EventStore) -> int:
-    """The clock that `stored_at` is read from."""
-    return int(store.value("SELECT toUnixTimestamp64Milli(now64(3))"))
+def table_sizes(store: EventStore) -> tuple[int, dict[str, int]]:
+    """The clock that `stored_at` is read from, and the rows of each table, which ClickHouse need not read."""
+    tables = [*_ENDS, "pipeline_health"]
+    counts = ", ".join(f"(SELECT count() FROM {table})" for table in tables)
+    [(now_ms, *sizes)] = store.query(f"SELECT toUnixTimestamp64Milli(now64(3)), {counts}")
+    return now_ms, dict(zip(tables, sizes, strict=True))
 
 
 def _live_since(stored_at: int) -> str:
     return f"stored_at >= {time_literal(stored_at)} AND origin = 'live'"
 
 
-def inserts(store: EventStore, stored_since: int) -> set[tuple[str, int, int]]:
+def inserts(store: EventStore, tables: Collection[str], stored_since: int) -> set[tuple[str, int, int]]:
     """The table, the time and the live rows so far of each insert since then. It reads far less than `arrivals`."""
     parts = (
         f"""SELECT '{table}', toUnixTimestamp64Milli(stored_at), count()
             FROM {table} WHERE {_live_since(stored_since)} GROUP BY stored_at"""
-        for table in _PERIODS
+        for table in tables
     )
-    return set(store.query(" UNION ALL ".join(parts), settings=_SETTINGS))
+    return set(store.query(" UNION ALL ".join(parts), settings=_SETTINGS) if tables else ())
 
 
-def arrivals(store: EventStore, stored_since: int) -> list[dict[str, Any]]:
-    """Live rejections, attempts and snapshots stored since then: a line for each source, hour of events and insert.
+def arrivals(store: EventStore, tables: Collection[str], stored_since: int) -> list[dict[str, Any]]:
+    """The live rows stored since then: a line of `activity_columns` for each source, hour of events and insert.
 
-    `first` and `last` are the events' times. A snapshot's `period` is its length, and `reach` is where it ends.
+    A snapshot's `period` is its length, and `reach` is where it ends.
     """
     parts = (
-        f"""SELECT '{table}' AS kind, toUnixTimestamp64Milli(stored_at) AS stored, source, service,
-                intDiv({_TS}, 3600000) AS hour, count() AS events, min({_TS}) AS first,
-                max({_TS}) AS last, max({_ENDS[table]}) AS reach, toInt64({period}) AS period
+        f"""SELECT {activity_columns(table)}, toUnixTimestamp64Milli(stored_at) AS stored, source, service,
+                max({_ENDS[table]}) AS reach, toInt64({_PERIODS[table]}) AS period
             FROM {table} WHERE {_live_since(stored_since)} GROUP BY stored, source, service, hour"""
-        for table, period in _PERIODS.items()
+        for table in tables
     )
     return store.records(" UNION ALL ".join(parts), settings=_SETTINGS)
 

@@ -1,11 +1,16 @@
 """What a rule needs to compare the present with earlier days: when data was kept, and how busy each service was."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.alerting.selection import Selection, during_ms, of_origin, time_literal
 from throttlewatch.analytics.queries.alerting.window_count import Series, sampled
+
+if TYPE_CHECKING:
+    from throttlewatch.analytics.engine.store import EventStore
 
 
 def recorded_hours(
@@ -34,9 +39,9 @@ def recorded_hours(
 def admitted_requests(store: EventStore, selection: Selection, window: int, times: range) -> Series:
     """The requests that each group admitted in the `window` before each of `times`."""
     start, end = times[0] - 1, times[-1]
-    stays = f"""
+    spans = f"""
         WITH toUnixTimestamp64Milli(ts) - {start} AS time
         SELECT {selection.group} AS owner, greatest(time, 0) AS arrives, time + {window} AS leaves,
             greatest(toInt64(assumeNotNull(requests)) - toInt64(rejected), 0) AS admitted
         FROM snapshots WHERE {during_ms(start - window + 1, end)} AND {selection.snapshots()}"""
-    return sampled(store, stays, times, "sum(admitted)")
+    return sampled(store, spans, times, "sum(admitted)")

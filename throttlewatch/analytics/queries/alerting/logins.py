@@ -1,11 +1,18 @@
 """Successful logins, and whether an account is known at an address."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.alerting.selection import Group, Selection, during_ms, grouped, of_origin, text
+
+if TYPE_CHECKING:
+    from throttlewatch.analytics.engine.store import EventStore
+
+GRACE_MS = 30_000
+"""How long a rule that forgives waits for a failure to be followed by a login."""
 
 KNOWN_FOR_MS = 7 * 86_400_000
 """For how long after a login its account is known at its address."""
@@ -17,16 +24,6 @@ FAILURES_PER_LOGIN = 3
 """Guessing fails more often than this. People do not, even when a crowd mistypes and is slow to try again."""
 
 _HALVES = 5  # Enough for a live evaluation.
-
-
-class Attempt(NamedTuple):
-    """`is_known` says that the account had logged in from the address lately."""
-
-    time: int
-    succeeded: bool
-    is_known: bool
-    account: str
-    user_agent: str
 
 
 class GoodHour(NamedTuple):
@@ -44,34 +41,18 @@ def logins_of(rows: str, origins: Sequence[str], start: int, end: int) -> str:
             AND pair_hash IN (SELECT pair FROM {rows}))"""
 
 
-def _with_familiarity(selection: Selection, groups: Sequence[Group], columns: str, start: int, end: int) -> str:
-    """A subquery of these groups' rows, with whether each account `is_known` at its address."""
-    rows = selection.rows(f"{PAIR} AS pair, {columns}", start, end, selection.among(groups))
-    return f"""(
-        SELECT events.*, earlier.logged_in_at >= time - {KNOWN_FOR_MS} AS is_known FROM {rows} AS events
-        ASOF LEFT JOIN {logins_of(rows, selection.origins, start - KNOWN_FOR_MS, end)} AS earlier
-            ON events.pair = earlier.pair AND events.time > earlier.logged_in_at)"""
-
-
 def unfamiliar_logins(
     store: EventStore, selection: Selection, groups: Sequence[Group], fields: Sequence[str], start: int, end: int
 ) -> list[tuple[int, dict[str, str]]]:
     """The time and the `fields` of each login in these groups whose account was not known at its address."""
-    cells = f"[{', '.join(map(text, fields))}] AS cells"
-    rows = _with_familiarity(replace(selection, of=["successes"]), groups, cells, start, end)
-    sql = f"SELECT DISTINCT owner, time, cells FROM {rows} WHERE NOT is_known"
-    return [(time, dict(zip(fields, values, strict=True))) for _, time, values in grouped(store, sql)]
-
-
-def attempts_of(
-    store: EventStore, selection: Selection, groups: Sequence[Group], start: int, end: int
-) -> dict[Group, list[Attempt]]:
-    """Each group's attempts, in order."""
-    rows = _with_familiarity(selection, groups, "refunded, target, user_agent", start, end)
+    columns = f"{PAIR} AS pair, [{', '.join(map(text, fields))}] AS cells"
+    rows = replace(selection, of=["successes"]).rows(columns, start, end, selection.among(groups))
     sql = f"""
-        SELECT owner, arraySort(groupArray((time, refunded, is_known, target, user_agent))) FROM {rows}
-        GROUP BY owner"""
-    return {group: list(map(Attempt._make, own)) for group, own in grouped(store, sql)}
+        SELECT DISTINCT owner, time, cells FROM {rows} AS events
+        ASOF LEFT JOIN {logins_of(rows, selection.origins, start - KNOWN_FOR_MS, end)} AS earlier
+            ON events.pair = earlier.pair AND events.time > earlier.logged_in_at
+        WHERE earlier.logged_in_at < time - {KNOWN_FOR_MS}"""
+    return [(time, dict(zip(fields, values, strict=True))) for _, time, values in grouped(store, sql)]
 
 
 def logins_amid_failures(

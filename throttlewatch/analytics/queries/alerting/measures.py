@@ -1,25 +1,18 @@
 """What rules measure. Each query answers for a whole range of time, so a month costs one pass over its rows."""
 
-import re
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import TYPE_CHECKING
 
-from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.queries.alerting.selection import (
-    Group,
-    Selection,
-    during_ms,
-    grouped,
-    of_origin,
-    periods,
-)
-from throttlewatch.analytics.user_sql.guard import TABLES, QueryRefused, check_query, run_query
+from throttlewatch.analytics.queries.alerting.selection import Group, Selection, during_ms, grouped, periods
 
-MAX_SQL_ROWS = 100_000
-MAX_SQL_SECONDS = 10
+if TYPE_CHECKING:
+    from throttlewatch.analytics.engine.store import EventStore
+
 _MINUTE = "intDiv(toUnixTimestamp64Milli(ts), 60000) * 60000"
-_SPAN_MS = 2**38  # Over eight years.
 _TOP_FIELDS = ("client", "ip", "target", "endpoint", "service", "policy", "country", "asn")
 _ASN_WITH_NAME = "if(asn = 0, '', trimRight(concat('AS', toString(asn), ' ', as_name)))"
 
@@ -39,42 +32,6 @@ def minute_shares(
             GROUP BY owner, minute HAVING total >= {min_requests} AND {exceeds})
         GROUP BY owner"""
     return grouped(store, sql)
-
-
-def sql_values(
-    store: EventStore, sql: str, origins: Sequence[str], start: int, end: int
-) -> list[tuple[dict[str, str], float]]:
-    """`(labels, value)` for each row of a user's query, which sees only the events of `[start, end)`."""
-    rows = f"{during_ms(start, end)} AND {of_origin(origins)}"
-    tables = ", ".join(
-        f"{table} AS (SELECT *, stored_at FROM {table} WHERE {rows})"
-        for table in TABLES
-        if table in ("rejections", "attempts", "snapshots", "heartbeats", "demand")
-    )
-    canonical, _ = check_query(store, sql)
-    if named := re.search(rf"\b{re.escape(store.database)}`?\.({'|'.join(TABLES)})\b", canonical):
-        raise QueryRefused(f"write {named[1]} without the database's name, so that it holds only the window's rows")
-    windowed = f"WITH {tables}, traffic AS (SELECT * FROM snapshots WHERE policy = '*') SELECT * FROM ({canonical})"
-    result = run_query(
-        store, windowed, max_rows=MAX_SQL_ROWS, max_bytes=len(windowed.encode()), seconds=MAX_SQL_SECONDS, queued=False
-    )
-    if "value" not in result.columns:
-        raise QueryRefused("the query has no column named `value`")
-    if odd := [name for name in result.columns if not (name.isascii() and name.isidentifier())]:
-        raise QueryRefused(f"the column {odd[0]} becomes a label: give it a plain name with AS")
-    if taken := {"rule", "alertname", "severity"} & set(result.columns):
-        raise QueryRefused(f"a column cannot be named `{min(taken)}`, which every alert has as a label already")
-    kind = result.types[result.columns.index("value")]
-    if not kind.removeprefix("Nullable(").startswith(("Int", "UInt", "Float", "Decimal", "Bool")):
-        raise QueryRefused(f"`value` must be a number, not {kind}")
-    if result.truncated:
-        raise QueryRefused(f"the query gives more than {MAX_SQL_ROWS:,} rows; narrow it with HAVING")
-    values = []
-    for row in result.rows:
-        cells = dict(zip(result.columns, row, strict=True))
-        if (value := cells.pop("value")) is not None:
-            values.append(({name: "" if cell is None else str(cell) for name, cell in cells.items()}, float(value)))
-    return values
 
 
 def top_values(

@@ -1,22 +1,31 @@
 """Which rows a rule looks at, as SQL."""
 
+from __future__ import annotations
+
 import base64
 import ipaddress
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
-from clickhouse_connect.driver.binding import quote_identifier
 
-from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.events import ALL_POLICIES, BLOCKED
+
+if TYPE_CHECKING:
+    from throttlewatch.analytics.engine.store import EventStore
 
 EVERY_ORIGIN = ("live", "import", "replay")
 LABEL_PREFIX = "label_"
 """The field `label_plan` is the event's label `plan`."""
 Group = tuple[str, ...]
 Outcome = Literal["refusals", "failures", "successes"]
+
+OWN_BUDGET = """(key_kind = '' OR hasAny(splitByChar('+', key_kind), ['ip', 'user', 'auto', 'api_key'])
+    OR (has(splitByChar('+', key_kind), 'client') AND client_kind != 'client'))"""
+"""The refused caller spent the budget itself. Others can spend that of an account, a client id or a global limit."""
+OWN_DOING = f"(toString(status) = '' OR {OWN_BUDGET})"  # An attempt has no status.
+NOT_BY_OTHERS = "(toString(status) = '' OR key_kind NOT IN ('global', 'target'))"
 
 _OPTIONAL = {"client", "ip", "ip_prefix", "key", "user", "target", "country", "asn", "as_name", "trace_id"}
 _AS_TEXT = {
@@ -41,6 +50,9 @@ class Selection:
     @property
     def group(self) -> str:
         return key_of(self.group_by)
+
+    def narrowed(self, fields: Mapping[str, str]) -> Selection:
+        return replace(self, where={**self.where, **{name: [value] for name, value in fields.items()}})
 
     def rows(self, columns: str, start: int, end: int, *also: str, counted: str | None = None, grace: int = 0) -> str:
         """A subquery of `columns`, each row's group as `owner`, its `time`, and the time that it `counts_from`.
@@ -104,10 +116,10 @@ class Selection:
 
 
 def text(name: str) -> str:
-    """A rule's field, as text."""
+    """A rule's field, as text. Any name but a label's must be a column's."""
     if name.startswith(LABEL_PREFIX):
         return f"labels[x'{name.removeprefix(LABEL_PREFIX).encode().hex()}']"
-    return _AS_TEXT.get(name) or quote_identifier(name)
+    return _AS_TEXT.get(name) or f"`{name}`"
 
 
 def ip_prefix(ip: str) -> str:

@@ -1,17 +1,30 @@
 """Counts in a sliding window. Each query answers for a whole range of time, so a month costs one pass over its rows."""
 
+from __future__ import annotations
+
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import TYPE_CHECKING, NamedTuple
 
-from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.alerting.logins import FAILURES_PER_LOGIN, KNOWN_FOR_MS, PAIR, logins_of
 from throttlewatch.analytics.queries.alerting.selection import Group, Selection, grouped, key_of, periods, text
+
+if TYPE_CHECKING:
+    from throttlewatch.analytics.engine.store import EventStore
 
 Series = dict[Group, list[int]]
 
 _TIME_RANGE = 2**38  # Over eight years.
+
+
+class Interval(NamedTuple):
+    """While a row counts. It is empty for one that was forgiven within its grace."""
+
+    since: int
+    until: int
+    item: str
 
 
 @dataclass(frozen=True)
@@ -87,14 +100,21 @@ class WindowCount:
         start, end = times[0] - 1, times[-1]
         if not (count := self._narrowed(store, more_than, start, end)):
             return {}
-        stays = count._stays(start, end)
+        spans = count._spans(start, end)
         if self.distinct:
-            merged = count._moments(stays, end - start, more_than)
-            stays = f"""SELECT owner, arrives, leaves FROM ({merged})
+            merged = count._moments(spans, end - start, more_than)
+            spans = f"""SELECT owner, arrives, leaves FROM ({merged})
                 ARRAY JOIN arrivals AS arrives, departures AS leaves"""
-        return sampled(store, stays, times, "count()", more_than)
+        return sampled(store, spans, times, "count()", more_than)
 
-    def never_excused(self, start: int, end: int) -> list[str]:
+    def intervals(self, store: EventStore, start: int, end: int) -> dict[Group, list[Interval]]:
+        """By group, the rows that bear on the range, other than those that were forgiven before they happened."""
+        sql = f"""
+            SELECT owner, groupArray((counts_from, counts_until, item)) FROM ({self._intervals(start, end)})
+            WHERE counts_until >= time GROUP BY owner"""
+        return {group: list(map(Interval._make, own)) for group, own in grouped(store, sql)}
+
+    def always_counted(self, start: int, end: int) -> list[str]:
         """The conditions that a row which is in the window during the range is neither inhibited nor forgiven."""
         conditions = [
             f"NOT {replace(self.selection, group_by=one.group_by).among(group for group, *_ in one.periods)}"
@@ -107,7 +127,7 @@ class WindowCount:
     def _logins(self, rows: str, start: int, end: int) -> str:
         return logins_of(rows, self.selection.origins, start - self.window - self.grace - KNOWN_FOR_MS, end)
 
-    def _narrowed(self, store: EventStore, threshold: int, start: int, end: int) -> "WindowCount | None":
+    def _narrowed(self, store: EventStore, threshold: int, start: int, end: int) -> WindowCount | None:
         """Forgiving reads a week of logins, so it is done only for the groups that are above `threshold` without it."""
         if not self.forgive or self.groups is not None:
             return self
@@ -120,7 +140,7 @@ class WindowCount:
 
         An edge is twice the time since `start`, plus 1 for a rise, so that falls sort first.
         """
-        moments = self._moments(self._stays(start, end), end - start, more_than)
+        moments = self._moments(self._spans(start, end), end - start, more_than)
         if self.forgive:
             return self._levels_beside_logins(moments, start, end)
         return f"""
@@ -138,7 +158,7 @@ class WindowCount:
         """
         successes = replace(self.selection, of=["successes"])
         logins = WindowCount(successes, self.window + self.grace, self.distinct, groups=self.groups)
-        of_logins = self._moments(logins._stays(start, end), end - start)
+        of_logins = self._moments(logins._spans(start, end), end - start)
         return f"""
             SELECT owner, arrayMap(move -> intDiv(move, 2), moves) AS edges, arrayMap(
                 (own, logins) -> if(own > {FAILURES_PER_LOGIN} * logins, own, 0),
@@ -152,19 +172,19 @@ class WindowCount:
                     UNION ALL SELECT *, 1 AS comes, 2 AS goes FROM ({of_logins}))
                 GROUP BY owner)"""
 
-    def _moments(self, stays: str, length: int, more_than: int = 0) -> str:
+    def _moments(self, spans: str, length: int, more_than: int = 0) -> str:
         """For each group, the `arrivals` and `departures` of what it counts, pair by pair.
 
         Rows that stay `throughout`, which in a short range are nearly all, may be only counted.
         """
-        groups = f"({stays}) GROUP BY owner HAVING count() > {more_than}"
+        groups = f"({spans}) GROUP BY owner HAVING count() > {more_than}"
         if not self.distinct:
             return f"""
                 WITH {self.forgive} OR arrives > 0 OR leaves < {length} AS moving
                 SELECT owner, countIf(NOT moving) AS throughout,
                     groupArrayIf(arrives, moving) AS arrivals, groupArrayIf(leaves, moving) AS departures
                 FROM {groups}"""
-        # With a value's number in the high bits, one sort lines up each value's stays. Those that overlap are one.
+        # With a value's number in the high bits, one sort lines up each value's spans. Those that overlap are one.
         return f"""
             SELECT owner, 0 AS throughout,
                 arrayMap(at -> toInt64(at % {_TIME_RANGE}), arrayFilter(
@@ -177,8 +197,13 @@ class WindowCount:
                     arraySort(arrayMap((n, at) -> n * {_TIME_RANGE} + at, numbers, groupArray(leaves))) AS lasts
                 FROM {groups})"""
 
-    def _stays(self, start: int, end: int) -> str:
+    def _spans(self, start: int, end: int) -> str:
         """When each row `arrives` in the window and `leaves` it, counted from `start` and kept within the range."""
+        return f"""
+            SELECT owner, item, greatest(counts_from - {start}, 0) AS arrives, counts_until - {start} AS leaves
+            FROM ({self._intervals(start, end)}) WHERE leaves > arrives"""
+
+    def _intervals(self, start: int, end: int) -> str:
         rows, ends, joins = self._rows(start, end), [f"counts_from + {self.window}", f"toInt64({end})"], []
         for n, inhibition in enumerate(self.inhibitions):
             ends.append(f"if(covers{n}.until > time, covers{n}.since, {end})")
@@ -193,10 +218,8 @@ class WindowCount:
                     ON events.pair = logins.pair AND events.known_from <= logins.logged_in_at"""
             )
         return f"""
-            SELECT events.owner AS owner, item, greatest(counts_from - {start}, 0) AS arrives,
-                least({", ".join(ends)}) - {start} AS leaves
-            FROM {rows} AS events {" ".join(joins)}
-            WHERE leaves > arrives"""
+            SELECT events.owner AS owner, item, time, counts_from, least({", ".join(ends)}) AS counts_until
+            FROM {rows} AS events {" ".join(joins)}"""
 
     def _rows(self, start: int, end: int) -> str:
         """The rows that are in the window at some time of the range."""
@@ -215,17 +238,17 @@ class WindowCount:
         )
 
 
-def sampled(store: EventStore, stays: str, times: range, weight: str, more_than: int = 0) -> Series:
+def sampled(store: EventStore, spans: str, times: range, weight: str, more_than: int = 0) -> Series:
     """The `weight` of what has arrived and not left just before each of `times`, by `owner`.
 
-    `stays` counts `arrives` and `leaves` from a millisecond before the first of them.
+    `spans` counts `arrives` and `leaves` from a millisecond before the first of them.
     """
     sql = f"""
         SELECT owner, groupArray((first, past, total))
         FROM (
             SELECT owner, intDiv(arrives + {times.step - 1}, {times.step}) AS first,
                 intDiv(leaves + {times.step - 1}, {times.step}) AS past, toInt64({weight}) AS total
-            FROM ({stays}) GROUP BY owner, first, past)
+            FROM ({spans}) GROUP BY owner, first, past)
         GROUP BY owner HAVING sum(total) > {more_than}"""
     changes: dict[Group, Counter[int]] = defaultdict(Counter)
     for group, spans in grouped(store, sql):

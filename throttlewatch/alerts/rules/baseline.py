@@ -5,16 +5,12 @@ from dataclasses import dataclass, replace
 from statistics import median_low
 from typing import NamedTuple
 
-from throttlewatch.alerts.evaluation.episodes import merge_ranges
-from throttlewatch.alerts.rules.kinds import SurgeRule
-from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.alerts.ranges import merge_ranges
+from throttlewatch.alerts.rules.rule import ScanContext
 from throttlewatch.analytics.queries.alerting.history import admitted_requests, recorded_hours
 from throttlewatch.analytics.queries.alerting.selection import Group, Selection
 from throttlewatch.analytics.queries.alerting.window_count import Series, WindowCount
 from throttlewatch.times import DAY_MS, HOUR_MS, MINUTE_MS
-
-HourlyPeaks = dict[tuple[str, Group, int], int]
-"""By measure, group and hour. They hold for as long as the rules and the earlier days' rows stay the same."""
 
 _Days = dict[tuple[Group, int], list[int]]
 _Measure = Callable[[Sequence[Group], range], Series]
@@ -33,41 +29,46 @@ class Reading(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Surge:
-    store: EventStore
-    rule: SurgeRule
+class Baseline:
+    """Of the surge rule with this `name`, whose keys follow `pass_length`."""
+
+    context: ScanContext
+    name: str
     count: WindowCount
-    peaks: HourlyPeaks
     pass_length: int
+    above: int
+    factor: float
+    history: int
+    min_history: int
+    scale_with_traffic: bool
 
     def breaches(self, times: range) -> list[Reading]:
         """The readings that are above their threshold. Each further query is made only for those that still may be."""
-        values = self.count.samples(self.store, times, self.rule.above)
-        readings, days = self._with_history(values, times, self.rule.above)
+        values = self.count.samples(self.context.store, times, self.above)
+        readings, days = self._with_history(values, times, self.above)
         readings = self._with_traffic([one for one in readings if one.value > one.threshold], days, times)
         return [one for one in readings if one.value > one.threshold]
 
     def chart(self, group: Group, times: range) -> tuple[list[float | None], list[float | None]]:
         """One group's values and thresholds. There is no threshold while the rule has too little history."""
-        values = replace(self.count, groups=[group]).samples(self.store, times).get(group, [0] * len(times))
+        values = replace(self.count, groups=[group]).samples(self.context.store, times).get(group, [0] * len(times))
         readings = self._with_traffic(*self._with_history({group: values}, times, -1), times)
         thresholds = {one.time: one.threshold for one in readings}
         return list(values), [thresholds.get(time) for time in times]
 
     def _with_history(self, values: Series, times: range, more_than: int) -> tuple[list[Reading], _Days]:
-        rule = self.rule
         readings = [
-            Reading(group, time, value, None, rule.above)
+            Reading(group, time, value, None, self.above)
             for group, own in values.items()
             for time, value in zip(times, own, strict=True)
             if value > more_than
         ]
         days = self._days_on_record({(one.group, _hour(one.time)) for one in readings})
-        usual = self._usual(rule.name, self._uninhibited, days)
+        usual = self._usual(self.name, self._uninhibited, days)
         return [
-            one if level is None else one._replace(usual=level, threshold=max(rule.above, rule.factor * level))
+            one if level is None else one._replace(usual=level, threshold=max(self.above, self.factor * level))
             for one in readings
-            if (level := usual.get((one.group, _hour(one.time)))) is not None or not rule.min_history
+            if (level := usual.get((one.group, _hour(one.time)))) is not None or not self.min_history
         ], days
 
     def _with_traffic(self, readings: list[Reading], days: _Days, times: range) -> list[Reading]:
@@ -75,20 +76,19 @@ class Surge:
 
         Where the usual traffic is not known, the count has to outnumber the traffic.
         """
-        rule = self.rule
-        if not (rule.scale_with_traffic and readings):
+        if not (self.scale_with_traffic and readings):
             return readings
         asked = {(one.group, _hour(one.time)) for one in readings} & days.keys()
         by_service = {(self._service(group), hour): days[group, hour] for group, hour in asked}
-        usual = self._usual(f"{rule.name} traffic", self._traffic, by_service)
-        present = self._traffic([], range(times.start - rule.window, times.stop, times.step))
+        usual = self._usual(f"{self.name} traffic", self._traffic, by_service)
+        present = self._traffic([], range(times.start - self.count.window, times.stop, times.step))
         scaled = []
         for one in readings:
             service = self._service(one.group)
             first = times.index(one.time)
-            traffic = max(present.get(service, [])[first : first + rule.window // times.step + 1], default=0)
+            traffic = max(present.get(service, [])[first : first + self.count.window // times.step + 1], default=0)
             if usual_traffic := usual.get((service, _hour(one.time))):
-                traffic_threshold = rule.factor * max(one.usual or 0, 1) * traffic / usual_traffic
+                traffic_threshold = self.factor * max(one.usual or 0, 1) * traffic / usual_traffic
             else:
                 traffic_threshold = traffic
             scaled.append(one._replace(threshold=max(one.threshold, traffic_threshold)))
@@ -98,16 +98,16 @@ class Surge:
         """How many days ago each group's hour was recorded, for those that have enough such days."""
         if not wanted:
             return {}
-        rule, hours = self.rule, [hour for _, hour in wanted]
-        start, end = min(hours) - rule.history - DAY_MS, max(hours) - DAY_MS + 2 * HOUR_MS
-        table = "rejections" if rule.of == ["refusals"] else "attempts"
-        recorded = recorded_hours(self.store, self.count.selection.origins, table, start, end)
+        hours = [hour for _, hour in wanted]
+        start, end = min(hours) - self.history - DAY_MS, max(hours) - DAY_MS + 2 * HOUR_MS
+        table = "rejections" if self._counts_refusals else "attempts"
+        recorded = recorded_hours(self.context.store, self.count.selection.origins, table, start, end)
 
         def days(service: Group, hour: int) -> list[int]:
             own = [hours for name, hours in recorded.items() if service in ((), (name,))]
             return [
                 day
-                for day in range(1, rule.history // DAY_MS + 1)
+                for day in range(1, self.history // DAY_MS + 1)
                 for then in [hour - day * DAY_MS]
                 if any(not held.isdisjoint(range(then, then - DAY_MS, -HOUR_MS)) for held, _ in own)
                 and not any(then + shift in missing for _, missing in own for shift in _NEARBY_HOURS)
@@ -115,7 +115,7 @@ class Surge:
 
         by_service = {key: days(*key) for key in {(self._service(group), hour) for group, hour in wanted}}
         found = {(group, hour): by_service[self._service(group), hour] for group, hour in wanted}
-        return {key: own for key, own in found.items() if own and len(own) * DAY_MS >= rule.min_history}
+        return {key: own for key, own in found.items() if own and len(own) * DAY_MS >= self.min_history}
 
     def _usual(self, name: str, measure: _Measure, days: _Days) -> dict[tuple[Group, int], int]:
         """The middle one of the earlier days' peaks, or that of a week ago if it is higher."""
@@ -127,12 +127,14 @@ class Surge:
         self._measure_peaks(name, measure, needed)
         usual = {}
         for (group, hour), own in days.items():
-            by_day = {day: max(self.peaks[name, group, then] for then in hours(hour, day)) for day in own}
+            by_day = {
+                day: max(self.context.hourly_peaks[name, group, then] for then in hours(hour, day)) for day in own
+            }
             usual[group, hour] = max(median_low(by_day.values()), by_day.get(_WEEK_DAYS, 0))
         return usual
 
     def _measure_peaks(self, name: str, measure: _Measure, needed: Iterable[tuple[Group, int]]) -> None:
-        missing = {(group, hour) for group, hour in needed if (name, group, hour) not in self.peaks}
+        missing = {(group, hour) for group, hour in needed if (name, group, hour) not in self.context.hourly_peaks}
         groups, step = list({group for group, _ in missing}), max(self.pass_length // HOUR_MS, 1) * HOUR_MS
         for start, end in merge_ranges((hour, hour + HOUR_MS) for _, hour in missing):
             for first in range(start, end, step):
@@ -141,10 +143,10 @@ class Surge:
                 for group in groups:
                     for number, hour in enumerate(hours):
                         minutes = series.get(group, [])[number * 60 : number * 60 + 60]
-                        self.peaks[name, group, hour] = max(minutes, default=0)
+                        self.context.hourly_peaks[name, group, hour] = max(minutes, default=0)
 
     def _uninhibited(self, groups: Sequence[Group], times: range) -> Series:
-        return replace(self.count, inhibitions=(), groups=groups).samples(self.store, times)
+        return replace(self.count, inhibitions=(), groups=groups).samples(self.context.store, times)
 
     def _traffic(self, _groups: Sequence[Group], times: range) -> Series:
         """By service: the admitted requests for a rule on refusals, and otherwise the accounts that logged in."""
@@ -155,12 +157,17 @@ class Surge:
         selection = Selection(
             own.origins, True, ["service"] * ("service" in own.group_by), where, exclude, ["successes"]
         )
-        if self.rule.of == ["refusals"]:
-            return admitted_requests(self.store, selection, self.rule.window, times)
-        return WindowCount(selection, self.rule.window, "target").samples(self.store, times)
+        if self._counts_refusals:
+            return admitted_requests(self.context.store, selection, self.count.window, times)
+        return WindowCount(selection, self.count.window, "target").samples(self.context.store, times)
+
+    @property
+    def _counts_refusals(self) -> bool:
+        return self.count.selection.of == ["refusals"]
 
     def _service(self, group: Group) -> Group:
-        return (group[self.rule.group_by.index("service")],) if "service" in self.rule.group_by else ()
+        fields = self.count.selection.group_by
+        return (group[fields.index("service")],) if "service" in fields else ()
 
 
 def _hour(time: int) -> int:

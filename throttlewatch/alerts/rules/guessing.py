@@ -2,35 +2,35 @@
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from itertools import takewhile
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, takewhile
 from operator import eq
 from typing import NamedTuple
 
-from throttlewatch.alerts.evaluation.episodes import merge_ranges
-from throttlewatch.alerts.rules.kinds import GRACE_MS
-from throttlewatch.analytics.queries.alerting.logins import FAILURES_PER_LOGIN, KNOWN_FOR_MS, Attempt, GoodHour
+from throttlewatch.alerts.ranges import merge_ranges
+from throttlewatch.analytics.queries.alerting.logins import FAILURES_PER_LOGIN, GRACE_MS, KNOWN_FOR_MS, GoodHour
+from throttlewatch.analytics.queries.alerting.window_count import Interval
 from throttlewatch.times import MINUTE_MS
 
 _SHARED_FROM_LOGINS = 3
-_MOST_MISSPELLINGS = 3
-_SITTING_MS = 3 * MINUTE_MS
+_MOST_TYPOS = 3
+SESSION_GAP_MS = 3 * MINUTE_MS
+
+ByAgent = Mapping[str, Sequence[Interval]]
 
 
-class _Stay(NamedTuple):
-    """While an attempt counts."""
-
-    since: int
-    until: int
+class SuccessfulLogin(NamedTuple):
+    time: int
     account: str
+    user_agent: str
 
 
 class _Accounts:
     """The number of different accounts at any moment."""
 
-    def __init__(self, stays: Iterable[_Stay]) -> None:
+    def __init__(self, intervals: Iterable[Interval]) -> None:
         by_account = defaultdict(list)
-        for since, until, account in stays:
+        for since, until, account in intervals:
             by_account[account].append((since, until))
         ranges = [one for own in by_account.values() for one in merge_ranges(own)]
         self._starts, self._ends = sorted(one[0] for one in ranges), sorted(one[1] for one in ranges)
@@ -39,56 +39,44 @@ class _Accounts:
         return bisect_right(self._starts, moment) - bisect_right(self._ends, moment)
 
 
-class AddressAttempts:
-    """Some attempts of one address, in order. A failure counts after the grace, and until its account logs in."""
+class _Guesser:
+    """The failures and logins of an address, or of one of its user agents. Each interval's item is an account."""
 
-    def __init__(self, attempts: Sequence[Attempt], window: int) -> None:
-        self._window, self._failures = window, list[_Stay]()
-        logins, next_login = [], dict[str, int]()
-        for one in reversed(attempts):
-            until = one.time + window + GRACE_MS + 1
-            if one.succeeded:
-                next_login[one.account] = one.time
-                logins.append(_Stay(one.time, until, one.account))
-            elif not one.is_known:
-                until = min(until, next_login.get(one.account, until))
-                self._failures.append(_Stay(one.time + GRACE_MS, until, one.account))
-        self._failures.reverse()
+    def __init__(self, failures: Iterable[Interval], logins: Iterable[Interval], window: int) -> None:
+        self._window, self._failures = window, sorted(failures)
         self.failed, self.logged_in = _Accounts(self._failures), _Accounts(logins)
 
     def is_guessing(self, moment: int, above: int) -> bool:
         """Whether the accounts that fail far outnumber those that log in, leaving out the login in question."""
         return self.failed.at(moment) > max(above, FAILURES_PER_LOGIN * (self.logged_in.at(moment) - 1))
 
-    def is_fumbling(self, login: Attempt, moment: int, above: int) -> bool:
-        """Whether the failures are those of someone who misspelt their name, or first tried another of their own."""
-        if self.failed.at(moment) > above + _MOST_MISSPELLINGS:
+    def is_typo(self, login: SuccessfulLogin, moment: int, above: int) -> bool:
+        """Whether the failures are those of someone who mistyped their name, or first tried another of their own."""
+        if self.failed.at(moment) > above + _MOST_TYPOS:
             return False
         first, last = (bisect_left(self._failures, (at,)) for at in (moment - self._window, moment + 1))
         recent = self._failures[first:last]
-        others = {one.account for one in recent if one.until > moment and not _is_spelling(one.account, login.account)}
+        others = {one.item for one in recent if one.until > moment and not _is_typo_of(one.item, login.account)}
         if len(others) <= above:
             return True
-        in_one_sitting = all(0 <= login.time - (one.since - GRACE_MS) <= _SITTING_MS for one in recent)
-        return in_one_sitting and len({one.account for one in recent}) == 1
+        in_one_session = all(0 <= login.time - (one.since - GRACE_MS) <= SESSION_GAP_MS for one in recent)
+        return in_one_session and len({one.item for one in recent}) == 1
 
 
-class Address:
+class AddressAttempts:
     """One address's attempts around some logins, as a whole and by user agent."""
 
-    def __init__(self, attempts: Sequence[Attempt], window: int) -> None:
-        self._window, self.everyone = window, AddressAttempts(attempts, window)
-        self._by_agent: dict[str, list[Attempt]] = defaultdict(list)
-        self._agents: dict[str, AddressAttempts] = {}
-        for one in attempts:
-            self._by_agent[one.user_agent].append(one)
+    def __init__(self, failures: ByAgent, logins: ByAgent, window: int) -> None:
+        self._failures, self._logins, self._window = failures, logins, window
+        self.everyone = _Guesser(chain(*failures.values()), chain(*logins.values()), window)
+        self._agents: dict[str, _Guesser] = {}
 
-    def suspicious(self, login: Attempt, moments: Iterable[int], above: int) -> list[int]:
+    def suspicious(self, login: SuccessfulLogin, moments: Iterable[int], above: int) -> list[int]:
         """The `moments` at which the address as a whole looks like an attacker's."""
         own = self.everyone
-        return [at for at in moments if own.is_guessing(at, above) and not own.is_fumbling(login, at, above)]
+        return [at for at in moments if own.is_guessing(at, above) and not own.is_typo(login, at, above)]
 
-    def proven_at(self, login: Attempt, suspicious: Sequence[int], history: Iterable[GoodHour]) -> int | None:
+    def proven_at(self, login: SuccessfulLogin, suspicious: Sequence[int], history: Iterable[GoodHour]) -> int | None:
         """The first of the `suspicious` moments at which the login cannot be put down to a neighbour.
 
         At an address that people use, its user agent must be behind most failures, and log in more than it used to.
@@ -98,7 +86,7 @@ class Address:
             return suspicious[0]
         name = login.user_agent
         if name not in self._agents:
-            self._agents[name] = AddressAttempts(self._by_agent[name], self._window)
+            self._agents[name] = _Guesser(self._failures.get(name, ()), self._logins.get(name, ()), self._window)
         agent = self._agents[name]
         usual = sum(one.logins.get(name, 0) for one in earlier) * self._window / KNOWN_FOR_MS
         for at in suspicious:
@@ -108,7 +96,7 @@ class Address:
         return None
 
 
-def _is_spelling(name: str, account: str) -> bool:
+def _is_typo_of(name: str, account: str) -> bool:
     """Whether `name` is the account's but for its mail domain, letter case, or one slip of the fingers."""
     name, account = (one.casefold().partition("@")[0] for one in (name, account))
     for _ in ("front", "back"):
