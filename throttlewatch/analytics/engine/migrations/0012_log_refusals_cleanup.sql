@@ -1,0 +1,3 @@
+-- This table holds addresses too, so `forget` waits for its replaced parts to be removed.
+ALTER TABLE log_refusals MODIFY SETTING
+    old_parts_lifetime = 1, cleanup_delay_period = 1, max_cleanup_delay_period = 2, cleanup_delay_period_random_add = 0;
