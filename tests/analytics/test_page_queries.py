@@ -199,6 +199,7 @@ def test_the_callers_of_a_target_come_from_its_rollup(store, name, keys):
 
 def test_an_older_store_answers_before_while_and_after_it_gains_the_rollups(tmp_path, monkeypatch):
     chance, scope = random.Random(4), Scope(START + 60, START + 50 * DAY_SECONDS, {"client": "ann@acme.test"})
+    (tmp_path / "clickhouse").mkdir()
     with EventStore(tmp_path) as older, monkeypatch.context() as patch:
         patch.setattr(migrate, "MIGRATIONS", {number: migrate.MIGRATIONS[number] for number in range(1, 10)})
         EventWriter(older).write_events(made_up(chance, 200), "live")

@@ -111,9 +111,9 @@ def test_event_tables_are_flushed_to_disk_and_partitioned_by_year_and_month(stor
             assert clause in dict(tables)[table]
 
 
-def test_hosts_that_start_together_migrate_one_server(tmp_path, clickhouse_url):
+def test_hosts_that_start_together_migrate_one_server(tmp_path, new_clickhouse_url):
     with ExitStack() as stack, ThreadPoolExecutor(4) as threads:
-        stores = [stack.enter_context(EventStore(tmp_path / f"host-{n}", clickhouse_url)) for n in range(4)]
+        stores = [stack.enter_context(EventStore(tmp_path / f"host-{n}", new_clickhouse_url)) for n in range(4)]
         schemas = list(threads.map(lambda store: store.query(COLUMNS), stores))
         assert schemas == [stores[0].query(COLUMNS)] * 4
         assert stores[0].value("SELECT arraySort(groupUniqArray(version)) FROM migrations") == sorted(MIGRATIONS)

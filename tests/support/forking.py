@@ -68,12 +68,14 @@ class Forked:
         self.send_signal(signal.SIGKILL)
 
 
-def _preload():
+def _preload(run_directory):
     import gc
     import importlib
     import pkgutil
+    from pathlib import Path
 
     import throttlewatch
+    from tests.support.reuse import start_new_stores_migrated
     from throttlewatch.workarounds import hide_numpy
 
     hide_numpy()
@@ -81,6 +83,7 @@ def _preload():
     for name in [*ours, *_LIBRARIES]:
         if not name.endswith(("__main__", "django", "drf", "pytest_plugin")):
             importlib.import_module(name)
+    start_new_stores_migrated(Path(run_directory))
     gc.freeze()  # A collection in the child would copy every page.
 
 
@@ -96,7 +99,7 @@ def _serve(listener):
                 caller.sendall(b"%d\n" % os.waitstatus_to_exitcode(ended[1]))
 
     select.select([listener], [], [])  # Many runs start no program.
-    _preload()
+    _preload(os.path.dirname(listener.getsockname()))  # noqa: PTH120
     signal.signal(signal.SIGCHLD, report_exits)
     while True:
         caller, _ = listener.accept()

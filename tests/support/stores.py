@@ -7,38 +7,34 @@ import json
 import os
 import secrets
 import tempfile
-from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
 from filelock import FileLock
 
+from tests.support import reuse
 from tests.support.clickhouse import StandIn
 from tests.support.kafka import Broker
-from tests.support.kept_engine import KeptEngine
 from tests.support.parallel import kill_after_run
 
 SERVER = os.environ.get("THROTTLEWATCH_TEST_CLICKHOUSE")
-_kept = KeptEngine()
+_kept = reuse.KeptEngine()
 
 
 @pytest.fixture(scope="session")
 def migrated_engine(run_directory):
     """The embedded engine's directory, with empty tables. Copying it is quicker than migrating a new one."""
-    from throttlewatch.analytics.engine.store import EventStore
+    return reuse.migrated_engine_in(run_directory)
 
-    data = run_directory / "migrated"
-    with FileLock(f"{data}.lock"):
-        if not data.exists():
-            with EventStore(Path(f"{data}.new")) as store:
-                store.value("SELECT 1")
-            Path(f"{data}.new").rename(data)
-    return data / "clickhouse"
+
+@pytest.fixture(scope="session", autouse=True)
+def _new_stores_start_migrated(run_directory):
+    reuse.start_new_stores_migrated(run_directory)
 
 
 @pytest.fixture
-def store(tmp_path, request, migrated_engine):
+def store(tmp_path, request, run_directory, migrated_engine):
     """Empty, with `tmp_path / "data"` as its data directory. This process has its engine."""
     from throttlewatch.analytics.engine.store import EventStore
 
@@ -46,7 +42,7 @@ def store(tmp_path, request, migrated_engine):
         with EventStore(tmp_path / "data", request.getfixturevalue("clickhouse_url")) as store:
             yield store
     else:
-        with _kept.store(tmp_path / "data", migrated_engine) as store:
+        with _kept.store(tmp_path / "data", run_directory) as store:
             yield store
 
 
@@ -76,15 +72,47 @@ def clickhouse_server(tmp_path_factory):
             yield server.url
 
 
-@pytest.fixture
-def clickhouse_url(clickhouse_server):
-    """The URL of a database that does not exist yet."""
-    import clickhouse_connect
+def _new_database(server):
+    return urlsplit(server)._replace(path=f"/test_{secrets.token_hex(6)}").geturl()
 
-    server, database = urlsplit(clickhouse_server)._replace(path=""), f"test_{secrets.token_hex(6)}"
-    yield server._replace(path=f"/{database}").geturl()
-    with clickhouse_connect.get_client(dsn=server.geturl(), autogenerate_session_id=False) as client:
-        client.command(f"DROP DATABASE IF EXISTS {database}")
+
+def _drop(url):
+    from throttlewatch.analytics.engine.connecting import connect_server
+
+    with connect_server(url, {}) as client:
+        client.command(f"DROP DATABASE IF EXISTS {urlsplit(url).path.strip('/')}")
+
+
+@pytest.fixture
+def new_clickhouse_url(clickhouse_server):
+    """The URL of a database that does not exist yet."""
+    yield (url := _new_database(clickhouse_server))
+    _drop(url)
+
+
+@pytest.fixture(scope="session")
+def _spare_databases(clickhouse_server):
+    yield (spare := [])
+    for store, _ in spare:
+        store.close()
+        _drop(store.url)
+
+
+@pytest.fixture
+def clickhouse_url(clickhouse_server, _spare_databases, tmp_path_factory):
+    """The URL of a database with empty tables."""
+    from throttlewatch.analytics.engine.store import EventStore
+
+    if not _spare_databases:
+        store = EventStore(tmp_path_factory.mktemp("database"), _new_database(clickhouse_server))
+        _spare_databases.append((store, reuse.schema_of(store)))
+    store, schema = _spare_databases.pop()
+    yield store.url
+    if reuse.emptied(store, schema):
+        _spare_databases.append((store, schema))
+    else:
+        store.close()
+        _drop(store.url)
 
 
 @pytest.fixture

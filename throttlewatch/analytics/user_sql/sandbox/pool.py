@@ -30,7 +30,8 @@ def run_in_sandbox(wanted: Contents, job: Job) -> bytes:
 
 def start_sandbox() -> None:
     """For a query that will come soon. It loads its engine meanwhile."""
-    _give_back(Sandbox())
+    if not _idle:
+        _give_back(Sandbox())
 
 
 def _serves(sandbox: Sandbox, wanted: Contents) -> bool:
