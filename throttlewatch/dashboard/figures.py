@@ -194,6 +194,17 @@ def customer_demand(data: dict[str, Any], view: View, height: int) -> Figure:
     return {"data": traces, "layout": _layout(view, height, data["step"], barmode="overlay", yaxis=axis)}
 
 
+def trend(series: dict[str, Any]) -> dict[str, str]:
+    """A sparkline's SVG paths by class, from back to front: 20 units high, with a unit for each bucket."""
+    stacked = [extra and extra + count for count, extra in zip(series["rejections"], series["log_only"], strict=True)]
+    bars = {"requests": series.get("requests", []), "log-only": stacked, "rejected": series["rejections"]}
+    most = max(top or 1 for tops in bars.values() for top in tops)
+    return {
+        name: "".join(f"M{at}.5 20v-{max(round(20 * top / most, 1), 1)}" for at, top in enumerate(tops) if top)
+        for name, tops in bars.items()
+    }
+
+
 def _axis_times(view: View, times: Iterable[datetime | float]) -> list[str]:
     zone = timezone(view.last_moment.utcoffset() or timedelta())
     return [f"{view.local(time).astimezone(zone):%F %T}" for time in times]

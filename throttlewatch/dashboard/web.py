@@ -30,6 +30,7 @@ templates = Environment(
     undefined=StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
+    auto_reload=False,
 )
 templates.filters.update(formatting.FILTERS)
 templates.globals.update(asset=assets.url, figures=figures, between=between, around=around)

@@ -29,13 +29,12 @@ from throttlewatch.dashboard.routes import (
     sql,
     tuning,
 )
-from throttlewatch.dashboard.web import render
+from throttlewatch.dashboard.web import Viewer, render
 from throttlewatch.health.monitor import Monitor
 from throttlewatch.health.readiness import Readiness
 from throttlewatch.overrides.api import OverrideApi
 from throttlewatch.server.app import HttpError, create_app
 from throttlewatch.server.people import login, management
-from throttlewatch.server.people.access import Access
 from throttlewatch.server.people.exports import AuditExports
 from throttlewatch.server.people.sessions import Sessions
 from throttlewatch.server.people.tokens import Tokens
@@ -47,6 +46,16 @@ MAX_PAGE_REQUESTS = 12
 """Requests for pages and panels served at once. The rest wait without a thread, which leaves threads for ingest."""
 
 
+async def _take_turn(_: Viewer, request: Request) -> AsyncIterator[None]:
+    async with request.app.state.page_requests:
+        yield
+
+
+_private = APIRouter(dependencies=[Depends(_take_turn)])
+for _module in (*PAGES, management):
+    _private.include_router(_module.router)
+
+
 def create_dashboard_app(
     store: EventStore,
     alert_api: AlertApi,
@@ -55,8 +64,7 @@ def create_dashboard_app(
     *,
     clock: Callable[[], float] = time.time,
 ) -> FastAPI:
-    sessions = Sessions(alert_api.state, tokens, settings.oidc, clock)
-    app = create_app(sessions, clock, _error_page)
+    app = create_app(Sessions(alert_api.state, tokens, settings.oidc, clock), clock, _error_page)
     app.add_middleware(AuditExports, access=app.state.access)
     app.state.store, app.state.alert_api, app.state.settings = store, alert_api, settings
     app.state.override_api = OverrideApi(alert_api.state, store, settings, clock)
@@ -65,21 +73,9 @@ def create_dashboard_app(
     app.include_router(assets.router)
     app.include_router(clickhouse.router())
     app.include_router(login.router(app.state.access, settings.oidc, settings.public_url, clock))
-    app.include_router(_private_routes(app.state.access, management.router(sessions, settings.oidc)))
+    app.state.page_requests = asyncio.Semaphore(MAX_PAGE_REQUESTS)
+    app.router.routes += _private.routes  # `include_router` would analyse every route again.
     return app
-
-
-def _private_routes(access: Access, people: APIRouter) -> APIRouter:
-    readers = asyncio.Semaphore(MAX_PAGE_REQUESTS)
-
-    async def take_turn() -> AsyncIterator[None]:
-        async with readers:
-            yield
-
-    private = APIRouter(dependencies=[Depends(access.require("viewer")), Depends(take_turn)])
-    for router in (*(page.router for page in PAGES), people):
-        private.include_router(router)
-    return private
 
 
 async def _error_page(request: Request, cause: Exception) -> Response:

@@ -9,6 +9,7 @@ from fastapi import APIRouter
 
 from throttlewatch.alerts.api import AlertApi
 from throttlewatch.alerts.records import Alert
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.pages import coverage, ranking, traffic
 from throttlewatch.analytics.queries.pages.scope import TRAFFIC_FILTERS, Scope, utc_datetime
 from throttlewatch.analytics.queries.pages.sharing import shared
@@ -34,11 +35,14 @@ def summary(view: CurrentView, store: CurrentStore, alert_api: CurrentAlertApi) 
     with suppress(StateUnavailable):  # The events can still be read.
         counts = {name: _alert_counts(_alerts(alert_api, scope)) for name, scope in periods.items()}
     missing = (stored[0] - previous.start) / (previous.end - previous.start) if stored else 0
-    totals = {
-        name: traffic.totals(store, scope) | {"clients": ranking.throttled_clients(store, scope)} | counts[name]
-        for name, scope in periods.items()
-    }
+    totals = {name: _totals(store, scope, stored) | counts[name] for name, scope in periods.items()}
     return {**totals, "previous_is_partial": missing > NOTICEABLE_SHARE_MISSING}
+
+
+def _totals(store: EventStore, scope: Scope, stored: tuple[int, int] | None) -> dict[str, Any]:
+    has_rows = stored and stored[0] < scope.end and stored[1] >= scope.start
+    totals = traffic.totals(store, scope) if has_rows else traffic.Counts().report()
+    return totals | {"clients": ranking.throttled_clients(store, scope) if totals["rejections"] else 0}
 
 
 def _alerts(alert_api: AlertApi, scope: Scope) -> list[Alert]:
@@ -110,7 +114,7 @@ def notices(view: CurrentView, store: CurrentStore) -> dict[str, Any]:
     origins = coverage.origins(store, scope)
     matched = origins if scope == view.scope else coverage.origins(store, view.scope)
     span = None if matched else coverage.extent(store, view.scope)
-    totals = traffic.totals(store, scope)
+    totals = traffic.totals(store, scope) if origins else traffic.Counts().report()
     pipeline = read_health(store, utc_datetime(scope.start), utc_datetime(scope.end))
     behind = pipeline.lag.seconds if pipeline.lag and scope.end > view.now - pipeline.lag.seconds else 0
     return {

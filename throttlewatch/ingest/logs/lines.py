@@ -7,11 +7,7 @@ from operator import attrgetter
 from typing import cast
 
 from throttlewatch.ingest.logs.entries import Entry, Record
-from throttlewatch.ingest.logs.formats import reads_as_written
 from throttlewatch.ingest.logs.formats.base import Format
-
-MAX_GAP_LINES = 100
-"""How many lines in a row an earlier version may have passed over."""
 
 _REQUESTS_AT_ONCE = 100_000
 _repeats = attrgetter("repeats")
@@ -39,24 +35,6 @@ class ParsedLines:
 
     def drop(self, count: int) -> None:
         del self.texts[:count], self.as_written[:count], self.records[:count]
-
-    def spellings(self, start: int, count: int) -> Iterator[tuple[list[str], int]]:
-        """Up to `count` lines as the ledger may know them, and how many of these lines they cover.
-
-        Version 0.1.0 knew lines with their wrapping, and passed over those that it could not read so.
-        """
-        texts = self.texts[start : start + count]
-        yield texts, len(texts)
-        written: list[str] = []
-        end = start
-        for at in range(start, len(self)):
-            if len(written) == count or at - end > MAX_GAP_LINES:
-                break
-            if reads_as_written(self.format, self.as_written[at]):
-                written.append(self.as_written[at])
-                end = at + 1
-        if written and written != texts:
-            yield written, end - start
 
     def count_within(self, events: int) -> int:
         """How many of the first lines stand for no more than so many events; at least one."""

@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from zlib import crc32
 
 from throttlewatch.analytics.writing.log_ledger import LogLedger, Piece
-from throttlewatch.ingest.logs.lines import MAX_GAP_LINES, ParsedLines
+from throttlewatch.ingest.logs.lines import ParsedLines
+from throttlewatch.ingest.logs.old_ledger import MAX_GAP_LINES, ledger_forms
 
 START = Piece()
 """What comes before a log's first piece."""
@@ -72,7 +73,7 @@ class Chain:
 
     def _covered_by(self, piece: Piece, lines: ParsedLines, position: int) -> int:
         if position + piece.records <= len(lines):
-            for texts, count in lines.spellings(position, piece.records):
+            for texts, count in ledger_forms(lines, position, piece.records):
                 # A piece's last line may have been unfinished, so only its first `size` characters are compared.
                 if len(texts) == piece.records and _identify(self.last, "\n".join(texts)[: piece.size]) == piece.id:
                     return count
@@ -80,7 +81,7 @@ class Chain:
 
     def _pieces_by_parent(self, lines: ParsedLines, position: int) -> dict[str, list[Piece]]:
         if self.last is START:
-            pieces = self._ledger.first_pieces([marks_of(texts) for texts, _ in lines.spellings(0, 1)])
+            pieces = self._ledger.first_pieces([marks_of(texts) for texts, _ in ledger_forms(lines, 0, 1)])
         else:
             start = self.last.first_record + self.last.records
             pieces = self._ledger.pieces(self.last.log, start, start + len(lines) - position)
@@ -92,7 +93,7 @@ class Chain:
     def enclosing(self, lines: ParsedLines) -> Piece | None:
         """After `pass_known`: the known piece of which the remaining lines are only the beginning."""
         rivals = [piece for piece in self._branches if piece.records > 1]
-        for texts, count in lines.spellings(0, len(lines)) if rivals else ():
+        for texts, count in ledger_forms(lines, 0, len(lines)) if rivals else ():
             own = marks_of(texts)
             for piece in rivals:
                 is_longer = piece.records > len(texts) and len(lines) - count <= MAX_GAP_LINES
@@ -103,7 +104,7 @@ class Chain:
     def resembled(self, lines: ParsedLines) -> Piece | None:
         """After `pass_known`: the known piece of which the remaining lines are an edited copy."""
         rivals = [piece for piece in self._branches if piece.records >= _EDITED_LINES]
-        for texts, _ in lines.spellings(0, len(lines)) if rivals else ():
+        for texts, _ in ledger_forms(lines, 0, len(lines)) if rivals else ():
             own = _distinct(marks_of(texts))
             for piece in rivals:
                 theirs = _distinct(self._ledger.marks(piece))

@@ -39,7 +39,7 @@ EVENTS = "events"
 _ENOUGH_VOTES = 20
 
 
-class _AnyTime(TimeParser):
+class AnyTime(TimeParser):
     """A wrong time does not hide a line's format."""
 
     def _parse(self, text: str, zone: object) -> float:
@@ -65,17 +65,7 @@ def recognise(lines: Iterable[str], formats: Sequence[Format]) -> Format | None:
     for line in lines:
         for at, format in enumerate(formats):
             with suppress(ValueError):
-                votes[at] += 1 if format.read(line, _AnyTime()) is None else 2
+                votes[at] += 1 if format.read(line, AnyTime()) is None else 2
         if votes.total() >= _ENOUGH_VOTES:
             break
     return formats[votes.most_common(1)[0][0]] if votes else None
-
-
-def reads_as_written(format: Format, line: str) -> bool:
-    """Whether a file's line holds a record with no wrapping taken off, as version 0.1.0 read it."""
-    if format.reads_as_written:
-        return bool(format.reads_as_written(line))
-    try:
-        return format.read(line, _AnyTime()) is not None
-    except ValueError:
-        return False

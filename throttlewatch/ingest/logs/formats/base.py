@@ -30,8 +30,7 @@ class Format:
 
     `holds` says whether the log has every request, only refusals, or a sample of refusals beside their totals.
     `policy` names the refusals that the log itself does not. `paired` marks the two logs in which nginx writes the
-    same refusal. `reads_as_written` is for a format that reads more than it did when the ledger knew lines as they were
-    written: it says whether such a line was read then.
+    same refusal.
     """
 
     name: str
@@ -39,7 +38,6 @@ class Format:
     holds: Literal["requests", "refusals", "totals"]
     policy: str
     paired: bool = False
-    reads_as_written: Callable[[str], object] | None = None
 
     @property
     def is_nginx_access_log(self) -> bool:

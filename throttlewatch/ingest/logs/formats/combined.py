@@ -30,13 +30,13 @@ _REST = (
 _USER = r"(?P<user>[^ ]++)"
 _LIST = rf'(?:(?:[^",]*+, *+){{0,64}}?{ADDRESS}|-)'
 _ENCLOSED = rf'"[^"]*+"|\({_LIST}\)|\[{_LIST}\]'
-_general = re.compile(rf"{_PEER} (?P<forwarded>[^ ]++) {_USER}{_REST}").match
+usual_layout = re.compile(rf"{_PEER} (?P<forwarded>[^ ]++) {_USER}{_REST}").match
 # After a virtual host or another prefix, or with spaces in the user's name.
-_prefixed = re.compile(
+prefixed_layout = re.compile(
     rf'\s*+(?P<prefix>(?:[^\s"]\S*+ ++){{0,12}}?)(?=[^ ]*[.:]|localhost){_PEER} - (?P<user>(?:[^"\\]|\\.)+?|""){_REST}'
 ).match
 _LAYOUTS = (
-    _general,
+    usual_layout,
     *(
         re.compile(layout + _REST).match
         for layout in (
@@ -47,7 +47,7 @@ _LAYOUTS = (
             rf"{_PEER} (?P<forwarded>{_ENCLOSED}|(?!{ADDRESS} - ){_LIST}) {_USER}",
         )
     ),
-    _prefixed,
+    prefixed_layout,
 )
 _ends_in_hops = re.compile(rf"(?:^| )((?:[^ ,]++, *+){{0,64}}{ADDRESS}),? *+$").search
 
@@ -123,12 +123,7 @@ def _forwarded_after_agent(after: str, peer: str, position: int) -> str:
     return forwarded_among(unnamed[:1], peer) or forwarded_among(unnamed, peer) or given(unnamed[0])
 
 
-def _reads_as_written(line: str) -> object:
-    match = _general(line) or _prefixed(line)
-    return match and match["before_request"] is None
-
-
-FORMAT = Format("combined", read, "requests", "access-log", paired=True, reads_as_written=_reads_as_written)
+FORMAT = Format("combined", read, "requests", "access-log", paired=True)
 
 
 def with_forwarded_field(position: int) -> Format:
