@@ -7,7 +7,7 @@ from tests.support.services import ROOT, unavailable
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-pytest_plugins = [f"tests.support.{name}" for name in ("parallel", "postgres", "selection", "stores")]
+pytest_plugins = [f"tests.support.{name}" for name in ("browser", "parallel", "postgres", "selection", "stores")]
 
 
 @pytest.fixture(autouse=True)

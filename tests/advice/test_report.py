@@ -1,5 +1,6 @@
 """Advice from real limiters' events, through the store."""
 
+import functools
 import math
 from datetime import timedelta
 from random import Random
@@ -8,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.events import NOON, attempt, rejection
+from tests.support.variants import long
 from throttlewatch.advice.report import advise
 from throttlewatch.alerts.api import AlertApi
 from throttlewatch.analytics.queries.alerting.alert_history import write_alerts
@@ -31,10 +33,6 @@ def events_of(entries, workers=1, **policy):
     return events
 
 
-def refused_keys(entries, **policy):
-    return len({event.key for event in events_of(entries, **policy) if isinstance(event, Rejection)})
-
-
 def report_of(store, entries, workers=1, **policy):
     EventWriter(store).write_events(events_of(entries, workers, **policy), "replay")
     return advise(store)
@@ -49,6 +47,16 @@ def real_requests(access_log):
     return [entry for batch in LogReader(access_log).requests() for entry in batch]
 
 
+@pytest.fixture(scope="module")
+def refused_keys(real_requests):
+    @functools.cache
+    def replay(algorithm, limit):
+        events = events_of(real_requests, **candidate(algorithm, limit))
+        return len({event.key for event in events if isinstance(event, Rejection)})
+
+    return replay
+
+
 def candidate(algorithm, limit):
     return {
         "algorithm": algorithm,
@@ -56,24 +64,24 @@ def candidate(algorithm, limit):
     }
 
 
-@pytest.mark.parametrize("algorithm", ["fixed_window", "sliding_window", "token_bucket"])
-def test_with_one_worker_the_slider_equals_a_replay(store, real_requests, algorithm):
+@pytest.mark.parametrize("algorithm", ["sliding_window", *long("fixed_window", "token_bucket")])
+def test_with_one_worker_the_slider_equals_a_replay(store, real_requests, refused_keys, algorithm):
     [advice] = report_of(store, real_requests, **candidate(algorithm, 10)).policies
     assert (advice.keys, advice.coverage.requests) == (881, 4775)
     for limit in (1, 2, 5, 10, 20, 45, 100, 131):
         step = advice.touched(limit)
-        assert step.at_least == step.at_most == refused_keys(real_requests, **candidate(algorithm, limit))
+        assert step.at_least == step.at_most == refused_keys(algorithm, limit)
 
 
-@pytest.mark.parametrize("algorithm", ["fixed_window", "sliding_window", "token_bucket"])
-def test_with_four_workers_a_replay_lies_in_the_sliders_range(store, real_requests, algorithm):
+@pytest.mark.parametrize("algorithm", ["sliding_window", *long("fixed_window", "token_bucket")])
+def test_with_four_workers_a_replay_lies_in_the_sliders_range(store, real_requests, refused_keys, algorithm):
     [advice] = report_of(store, real_requests, 4, **candidate(algorithm, 10)).policies
     assert advice.coverage.workers == 4
     slack = 2 * 20 if algorithm == "token_bucket" else 0  # Two minutes' refill.
     for limit in (1, 2, 5, 10, 20, 45, 100):
         step = advice.touched(limit)
-        assert step.at_least <= refused_keys(real_requests, **candidate(algorithm, limit))
-        assert step.at_most >= refused_keys(real_requests, **candidate(algorithm, limit + slack))
+        assert step.at_least <= refused_keys(algorithm, limit)
+        assert step.at_most >= refused_keys(algorithm, limit + slack)
 
 
 def test_with_more_keys_than_a_report_lists_light_ones_are_estimated(store):
@@ -124,7 +132,11 @@ def test_an_office_and_an_unlimited_endpoint_are_found(store):
 
 @pytest.mark.parametrize(
     ("lives", "kind", "found"),
-    [([range(10)] * 4, "memory", True), ([range(10)] * 4, "redis", False), ([range(6), range(5, 10)], "memory", False)],
+    [
+        ([range(10)] * 4, "memory", True),
+        ([range(6), range(5, 10)], "memory", False),
+        *long(([range(10)] * 4, "redis", False)),
+    ],
 )
 def test_workers_on_the_memory_store_are_found_but_a_restart_is_not(store, lives, kind, found):
     beats = [
@@ -140,10 +152,9 @@ def test_workers_on_the_memory_store_are_found_but_a_restart_is_not(store, lives
 @pytest.mark.parametrize(
     ("hosts", "kind", "problem"),
     [
-        ("aaaa", "host", None),
         ("aabb", "host", "2 hosts each count by themselves, so callers get up to 2 times each limit."),
-        ("abc", "memory", "3 hosts each count by themselves, so callers get up to 3 times each limit."),
-        ("abc", "redis", None),
+        *long(("abc", "memory", "3 hosts each count by themselves, so callers get up to 3 times each limit.")),
+        *long(("aaaa", "host", None), ("abc", "redis", None)),
     ],
 )
 def test_several_hosts_with_no_redis_are_found(store, hosts, kind, problem):
@@ -180,8 +191,8 @@ def alert_on(store, labels, resolved_at=None):
     write_alerts(store, [alert | {"id": str(each), "labels": each} for each in labels])
 
 
-@pytest.mark.parametrize("key", ["ip", "auto", ["user", "ip"]])
-@pytest.mark.parametrize(("field", "name"), [("ip", "203.0.113.{}"), ("client", "bot{}")])
+@pytest.mark.parametrize("key", ["ip", *long("auto", ["user", "ip"])])
+@pytest.mark.parametrize(("field", "name"), [("client", "bot{}"), *long(("ip", "203.0.113.{}"))])
 def test_callers_with_an_alert_are_named_and_never_ordinary(store, key, field, name):
     attack_on_a_login(store, key=key)
     alert_on(store, [{field: name.format(n)} for n in range(6)])

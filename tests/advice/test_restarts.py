@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.events import NOON
+from tests.support.variants import long
 from throttlewatch.advice.report import advise
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.ingest.logs.entries import Entry
@@ -25,9 +26,9 @@ def steady(start, end, offset=0, every=6):
     return range(start + offset, end, every)
 
 
-def advice_for(store, workers):
+def advice_for(store, workers, names=POLICIES):
     """Each worker is the seconds of its requests, which are all one caller's."""
-    policies = {name: {"key": "ip", **policy} for name, policy in POLICIES.items()}
+    policies = {name: {"key": "ip", **POLICIES[name]} for name in names}
     config, events = LimiterConfig.model_validate({"service": "shop", "policies": policies}), []
     for number, seconds in enumerate(workers):
         entries = [Entry(NOON.timestamp() + second, "GET", "/", "192.0.2.1", "", 200) for second in seconds]
@@ -39,14 +40,11 @@ def advice_for(store, workers):
 @pytest.mark.parametrize(
     "workers",
     [
-        pytest.param([steady(0, 4500), steady(4500, 9000)], id="once, on the minute"),
-        pytest.param([steady(0, 4530), steady(4530, 9000)], id="once, within a minute"),
-        pytest.param([steady(start, start + 750) for start in range(0, 9000, 750)], id="again and again"),
-        pytest.param(
-            [[*steady(0, 4530), *steady(4530, 4590, 0, 12)], [*steady(4530, 4590, 6, 12), *steady(4590, 9000)]],
-            id="overlapping for a minute",
-        ),
+        [[*steady(0, 4530), *steady(4530, 4590, 0, 12)], [*steady(4530, 4590, 6, 12), *steady(4590, 9000)]],
+        *long([steady(0, 4500), steady(4500, 9000)], [steady(0, 4530), steady(4530, 9000)]),
+        *long([steady(start, start + 750) for start in range(0, 9000, 750)]),
     ],
+    ids=["overlapping for a minute", "once, on the minute", "once, within a minute", "again and again"],
 )
 def test_a_restart_changes_no_peak(store, workers):
     advice = advice_for(store, workers)
@@ -56,18 +54,19 @@ def test_a_restart_changes_no_peak(store, workers):
 
 
 def test_a_process_that_restarts_daily_is_one_worker(store):
-    advice = advice_for(store, [steady(day * DAY, day * DAY + 1800) for day in range(5)])["sliding"]
+    advice = advice_for(store, [steady(day * DAY, day * DAY + 1800) for day in range(5)], ["sliding"])["sliding"]
     assert (advice.recommended, advice.coverage.workers) == (20, 1)
 
 
-@pytest.mark.parametrize("restarts", [[], [4530]])
+@pytest.mark.parametrize("restarts", [[4530], *long([])])
 def test_workers_that_run_together_are_added_up(store, restarts):
     lives = list(zip([0, *restarts], [*restarts, 9000], strict=True))
-    advice = advice_for(store, [steady(start, end, offset) for start, end in lives for offset in (0, 2, 4)])
+    workers = [steady(start, end, offset) for start, end in lives for offset in (0, 2, 4)]
+    advice = advice_for(store, workers, ["sliding", "fixed", "hourly"])
     assert (advice["sliding"].ordinary_peak, advice["sliding"].coverage.workers) == (30, 3)
     assert (advice["fixed"].ordinary_peak, advice["hourly"].ordinary_peak) == (30, 1800)
 
 
 def test_a_burst_that_a_restart_cuts_in_two_is_seen_whole(store):
-    advice = advice_for(store, [[*steady(0, 4500), *[4510] * 40], [*[4520] * 40, *steady(4560, 9000)]])
+    advice = advice_for(store, [[*steady(0, 4500), *[4510] * 40], [*[4520] * 40, *steady(4560, 9000)]], ["sliding"])
     assert advice["sliding"].ordinary_peak == 80

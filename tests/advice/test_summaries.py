@@ -7,6 +7,7 @@ from random import Random
 import pytest
 
 from tests.support.events import NOON
+from tests.support.variants import long
 from throttlewatch.advice.report import advise
 from throttlewatch.analytics.admin.backup import backup
 from throttlewatch.analytics.admin.forget import forget
@@ -54,11 +55,12 @@ def unsummarised(store, monkeypatch, *span):
         return advise(store, *span)
 
 
-def test_any_range_gives_the_same_advice_from_summaries(store):
-    write(store, EVERY_KIND)
+@pytest.mark.parametrize("policies", [["bucket"], *long(list(EVERY_KIND))], ids=["one", "every kind"])
+def test_any_range_gives_the_same_advice_from_summaries(store, policies):
+    write(store, {name: EVERY_KIND[name] for name in policies})
     spans = [(None, None), (NOON + timedelta(minutes=241), NOON + timedelta(hours=36, minutes=2))]
     expected = [advise(store, *span) for span in spans]
-    assert [advice.keys for advice in expected[0].policies] == [9] * 4
+    assert [advice.keys for advice in expected[0].policies] == [9] * len(policies)
     summaries.summarise(store, LATER)
     count = summary_count(store)
     assert [advise(store, *span) for span in spans] == expected

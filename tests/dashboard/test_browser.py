@@ -4,22 +4,15 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.attack import at, attack
-from tests.support.browser import PHONE, served, settled, state, tile, visit
+from tests.support.browser import PHONE, let_refresh_fall_due, settled, state, tile
 from tests.support.events import rejection
-from throttlewatch.server.people.credentials import login_url
 
 
-@pytest.fixture
-def url(site):
-    with served(site.app) as url:
-        yield url
-
-
-def test_from_a_firing_alert_to_a_silence(site, url, browser):
+def test_from_a_firing_alert_to_a_silence(site, opened):
     guesser = "<img src=x onerror=alert(1)>\r"
     site.write(attack(client=guesser))
     site.evaluate()
-    with visit(browser, login_url(url, site.tokens.admin)) as page:
+    with opened("/") as page:
         totals = {
             "Requests": "1,000",
             "Rejections": "310",
@@ -74,9 +67,9 @@ def test_from_a_firing_alert_to_a_silence(site, url, browser):
         expect(page.get_by_role("button", name="Log in")).to_be_visible()
 
 
-def test_zoom_filters_and_zone_are_in_the_url(site, url, browser):
+def test_zoom_filters_and_zone_are_in_the_url(site, opened):
     site.write(attack())
-    with visit(browser, login_url(url, site.tokens.admin, "/?range=15m"), timezone_id="America/Denver") as page:
+    with opened("/?range=15m") as page:
         page.locator("#range").click()
         page.get_by_label("Time zone").fill("Asia/Tokyo")
         page.keyboard.press("Enter")
@@ -107,39 +100,41 @@ def test_zoom_filters_and_zone_are_in_the_url(site, url, browser):
         expect(page.locator("body")).to_have_css("background-color", "rgb(14, 17, 22)")
 
 
-def test_the_tail_shows_new_events_and_keeps_the_readers_place(site, url, browser):
+def test_the_tail_shows_new_events_and_keeps_the_readers_place(site, opened):
     site.write(attack())
-    with visit(browser, login_url(url, site.tokens.viewer, "/events")) as page:
+    with opened("/events", "viewer") as page:
         page.get_by_role("link", name="Live tail").press("Enter")
         expect(page.get_by_role("link", name="Stop the tail")).to_be_focused()
         settled(page).get_by_role("link", name="Open as SQL").focus()
         page.evaluate("scrollTo(0, 600)")
         offset = page.evaluate("scrollY")
         site.write([rejection(ts=at(601), client="newcomer")])
+        let_refresh_fall_due(page)
         expect(page.locator(".events tbody tr").first).to_contain_text("newcomer")
         expect(page.get_by_role("link", name="Open as SQL")).to_be_focused()
         assert page.evaluate("scrollY") == offset > 0
 
 
-def test_every_page_fits_a_phone_empty_and_full(site, url, browser):
-    with visit(browser, login_url(url, site.tokens.admin), color_scheme="dark", **PHONE) as page:
+@pytest.mark.long
+def test_every_page_fits_a_phone_empty_and_full(site, opened):
+    with opened("/", phone=True, color_scheme="dark") as page:
         expect(page.get_by_role("heading", name="No events yet")).to_be_visible()
         site.write(attack(client="a-very-long-name-" * 12))
         site.evaluate()
+        let_refresh_fall_due(page)
         expect(tile(page, "Rejections")).to_have_text("310")
         alert = site.alert_api.firing()[-1]
-        pages = "/ /offenders /offender?ip=203.0.113.7 /events /alerts /rules?backtest=1 /tuning /sql /health"
-        for path in [*pages.split(), "/overrides", f"/alerts/{alert.id}"]:
+        pages = "/offenders /offender?ip=203.0.113.7 /events /alerts /rules?backtest=1 /tuning /sql /health"
+        for path in [*pages.split(), "/overrides", f"/alerts/{alert.id}", "/"]:
             page.goto(path)
             expect(settled(page).locator(".failure")).to_have_count(0)
             expect(page).to_have_title(re.compile("Throttlewatch"))
             assert page.evaluate("document.documentElement.scrollWidth") == PHONE["viewport"]["width"], path
 
 
-def test_the_deny_lists_ticks_are_downloaded_blocked_and_ended(site, url, browser):
+def test_the_deny_lists_ticks_are_downloaded_blocked_and_ended(site, opened):
     site.write(attack())
-    with visit(browser, login_url(url, site.tokens.admin)) as page:
-        page.goto("/offenders?by=ip")
+    with opened("/offenders?by=ip") as page:
         page.get_by_role("checkbox", name="203.0.113.7").uncheck()
         page.get_by_role("checkbox", name="192.0.2.9").check()
         with page.expect_download() as deny_list:

@@ -57,6 +57,7 @@ def test_clickhouse_connect_reads_frames_arrow_and_the_schema(port):
             assert {name for (name,) in client.query(catalog).result_rows} == set(TABLES)
 
 
+@pytest.mark.long
 def test_the_jdbc_driver_connects_browses_the_schema_and_reads(port):
     command = java("clickhouse-jdbc-0.11.2", "com.clickhouse:clickhouse-jdbc:0.11.2")
     url = f"jdbc:clickhouse://127.0.0.1:{port}/clickhouse/throttlewatch"

@@ -1,18 +1,18 @@
 """The page's controls in Chromium: filters, history, time, the keyboard and a narrow window. All share one server."""
 
 import re
+import shutil
 from datetime import UTC, datetime, timedelta
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.support.attack import at, two_services
-from tests.support.browser import PHONE, served, settled, state, tile, visit
+from tests.support.browser import let_refresh_fall_due, settled, state, tile
 from tests.support.dashboard import OWN_RULES, dashboard
 from tests.support.events import rejection
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.events import Heartbeat
-from throttlewatch.server.people.credentials import login_url
 
 CLOCKS_GO_BACK = datetime(2025, 10, 26, 1, tzinfo=UTC)
 SECOND_HOUR = "/?tz=Europe/Paris&from=2025-10-26T01:05:00Z&to=2025-10-26T01:55:00Z"
@@ -22,9 +22,10 @@ OUT_OF_VIEW = """() => [...document.querySelectorAll("main :is(td, .button, a.ch
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory):
+def site(tmp_path_factory, migrated_engine):
     directory = tmp_path_factory.mktemp("controls")
     (directory / "rules.yaml").write_text(OWN_RULES)
+    shutil.copytree(migrated_engine, directory / "data/clickhouse", symlinks=True)
     with EventStore(directory / "data") as store, dashboard(store, rules=directory / "rules.yaml") as site:
         dropping = [Heartbeat(1, "web", n, at(60 * n), "shop", at(60 * n), dropped_rejections=n * 4) for n in (9, 10)]
         site.write([*two_services(), *dropping])
@@ -34,13 +35,7 @@ def site(tmp_path_factory):
         site.evaluate()
         silence = {"matchers": {"client": "scraper"}, "duration": "2h", "reason": "a partner's migration, as agreed"}
         site.admin.post("/api/silences", json=silence).raise_for_status()
-        with served(site.app) as site.url:
-            yield site
-
-
-@pytest.fixture
-def opened(site, browser):
-    return lambda path, **options: visit(browser, login_url(site.url, site.tokens.admin, path), **options)
+        yield site
 
 
 def test_a_filter_narrows_the_alerts_and_back_undoes_it_after_the_skip_link(opened):
@@ -70,6 +65,7 @@ def test_quick_choices_on_a_slow_connection_add_up(opened):
         assert state(page) == {"service": "shop", "policy": "search", "range": "6h"}
 
 
+@pytest.mark.long
 def test_the_hour_that_comes_twice(opened):
     with opened(SECOND_HOUR) as page:
         expect(tile(page, "Rejections")).to_have_text("5")
@@ -117,6 +113,7 @@ def test_a_bad_range_or_zone_is_refused_beside_its_field(opened):
         expect(page.get_by_label("Service", exact=True)).to_have_value("shop")
 
 
+@pytest.mark.long
 def test_a_search_for_an_address_and_the_row_with_no_endpoint_give_their_own_events(opened):
     with opened("/events?from=2026-05-01&to=2026-05-02") as page:
         rows = page.locator(".events tbody tr")
@@ -133,7 +130,7 @@ def test_a_search_for_an_address_and_the_row_with_no_endpoint_give_their_own_eve
 
 
 def test_a_draft_stays_is_tried_and_has_its_mistake_beside_it(opened):
-    with opened("/rules", **PHONE) as page:
+    with opened("/rules", phone=True) as page:
         draft = page.get_by_label("A draft")
         draft.fill("quick: {above: 2}")
         page.get_by_role("link", name="6h").click()
@@ -181,6 +178,7 @@ def test_the_tail_says_when_it_has_paused(site, opened):
     with opened("/events?tail=1&range=15m") as page:
         first = page.locator(".events tbody tr").first
         first.locator("td").first.select_text()
+        let_refresh_fall_due(page)
         expect(page.locator("#paused")).to_have_text("Updates are paused while text is selected.")
         site.write([rejection(ts=at(601), client="newcomer", enforced=False)])
         page.evaluate("getSelection().empty()")
@@ -189,14 +187,15 @@ def test_the_tail_says_when_it_has_paused(site, opened):
 
 
 def test_nothing_is_off_to_the_side_on_a_phone(opened):
-    with opened("/", **PHONE) as page:
+    with opened("/", phone=True) as page:
         for path, row, shown in [
             ("/", "search shop", r"\s20\s"),
             ("/offenders", "crawler", r"0\s+20"),
             ("/alerts", "migration", "End now"),
             ("/health", "rejections dropped", r"\d+ rejections dropped"),
         ]:
-            page.goto(path)
+            if path != "/":
+                page.goto(path)
             found = settled(page).get_by_role("row").filter(has_text=row).last
             expect(found).to_contain_text(re.compile(shown), use_inner_text=True)
             assert page.evaluate(OUT_OF_VIEW) == [], path

@@ -9,12 +9,12 @@ from urllib.parse import parse_qsl
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.test_browser import url  # noqa: F401
 from tests.dashboard.test_overrides import offered
 from tests.dashboard.test_panels import HOSTILE, every_panel, valid_figures
 from tests.support.attack import at
-from tests.support.browser import settled, visit
+from tests.support.browser import settled
 from tests.support.events import rejection
+from tests.support.variants import long
 from throttlewatch.advice.explaining import rate_in_words
 from throttlewatch.events import Demand
 from throttlewatch.ingest.logs.entries import Entry
@@ -22,7 +22,6 @@ from throttlewatch.limiter import LimiterConfig
 from throttlewatch.limiter.policies.keys import fingerprint
 from throttlewatch.limiter.policies.values import Rate
 from throttlewatch.replay.simulation import simulate
-from throttlewatch.server.people.credentials import login_url
 
 
 @pytest.fixture
@@ -64,10 +63,10 @@ def test_a_customer_who_was_never_refused_is_found_and_has_a_page(shop):
     assert valid_figures(shown) == 1
 
 
-@pytest.mark.parametrize("span", ["1h", "7d"])
+@pytest.mark.parametrize("span", ["7d", *long("1h")])
 def test_a_refusal_is_explained_in_the_pages_zone(shop, span):
     assert sentences(shop, "acme", range=span, tz="Europe/Paris") == [
-        "At 14:01 CEST on 1 June 2026, 3 requests from you to /requests were refused because the limit of 5 requests "
+        "At 14:01 CEST on 1 June 2026, 3 requests from you to /orders were refused because the limit of 5 requests "
         "per minute had been reached. The last one could be tried again after 53 seconds."
     ]
 
@@ -113,7 +112,7 @@ def test_the_forms_open_with_the_customer_ticked(site, path, link, subject):
     assert offered(site, **dict(parse_qsl(html.unescape(query))))[subject]
 
 
-@pytest.mark.parametrize("span", ["1h", "7d"])
+@pytest.mark.parametrize("span", ["7d", *long("1h")])
 def test_a_locked_account_is_found_though_no_demand_names_it(site, span):
     site.write([rejection(client="192.0.2.9", target="cat@example.org", key_kind="target")])
     assert site.panel("customers", q="Cat@", range=span)["names"] == ["cat@example.org"]
@@ -171,9 +170,8 @@ def test_the_demand_of_their_api_keys_is_theirs(site):
     assert site.panel("customer-limits", client="acme")["rows"][0]["demand"]["requests"] == 9
 
 
-def test_from_the_slider_and_the_search_to_a_sentence_on_the_clipboard(shop, url, browser):  # noqa: F811
-    with visit(browser, login_url(url, shop.tokens.viewer), permissions=["clipboard-read", "clipboard-write"]) as page:
-        page.goto("/tuning")
+def test_from_the_slider_and_the_search_to_a_sentence_on_the_clipboard(shop, opened):
+    with opened("/tuning", "viewer") as page:
         touched = settled(page).locator(".touched a:visible")
         expect(touched).to_have_text(["acme"])
         page.get_by_role("slider").press("Home")

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.attack import at, attack
 from tests.support.events import rejection, snapshot
+from tests.support.variants import long
 from throttlewatch.analytics.writing.pipeline_health import HealthRecord, write_health
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import Heartbeat
@@ -90,7 +91,9 @@ def test_a_period_that_is_stored_in_part_is_not_compared(site):
     assert site.html("summary", **part).count("Too new to compare") == 5
 
 
-@pytest.mark.parametrize("query", ["from=1970-01-01&to=2099-12-31", "range=9999d", "to=1970-01-01T00:30&range=7d"])
+@pytest.mark.parametrize(
+    "query", ["range=9999d", *long("from=1970-01-01&to=2099-12-31", "to=1970-01-01T00:30&range=7d")]
+)
 def test_the_widest_ranges_are_answered(site, query):
     site.write(attack())
     assert len(list(every_panel(site, [f"/offenders?{query}", f"/health?{query}"]))) > 10

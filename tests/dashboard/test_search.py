@@ -7,6 +7,7 @@ from urllib.parse import parse_qsl
 import pytest
 
 from tests.support.events import attempt, rejection, snapshot
+from tests.support.variants import long
 
 
 @pytest.fixture
@@ -35,7 +36,7 @@ def follow(site, page, text):
     return dict(site.viewer.get("/events?" + html.unescape(link).partition("?")[2]).url.params)
 
 
-@pytest.mark.parametrize("length", ["1h", "30d"])
+@pytest.mark.parametrize("length", ["30d", *long("1h")])
 def test_a_whole_name_gives_that_caller_and_offers_the_wider_matches(callers, length):
     for text, exact, wider in [
         ("192.0.2.4", ["acme"], ["acme", "acme-2"]),

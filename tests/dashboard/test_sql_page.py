@@ -7,20 +7,16 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.attack import at
-from tests.support.browser import PHONE, settled, visit
+from tests.support.browser import PHONE, settled
 from tests.support.events import rejection
 from tests.support.queries import UNINTERRUPTIBLE, busy_sandbox, ended
 from tests.support.services import wait_for
-from throttlewatch.server.wiring import listen, serving, url_of
-
-expect.set_options(timeout=30_000)
 
 
 @pytest.fixture
-def link(site):
-    site.write(rejection(ts=at(n / 100), client=f"c{n % 5}") for n in range(7926))
-    with listen("127.0.0.1", 0) as listener, serving(site.app, listener):
-        yield f"{url_of(listener)}/login#token=viewer-token"
+def site(site):
+    site.write(rejection(ts=at(n / 100), client=f"c{n % 5}") for n in range(1926))
+    return site
 
 
 def run(page, sql):
@@ -37,26 +33,24 @@ def downloaded_rows(page):
         return list(csv.reader(file))[1:]
 
 
-def test_a_download_holds_every_row_of_a_search_and_of_a_long_query(browser, link):
-    with visit(browser, link) as page:
-        page.goto("/events")
+def test_a_download_holds_every_row_of_a_search_and_of_a_long_query(opened):
+    with opened("/events", "viewer") as page:
         settled(page).get_by_role("link", name="Open as SQL").click()
         expect(page.get_by_role("heading", name="The first 1,000 rows")).to_contain_text("Truncated")
-        assert len(downloaded_rows(page)) == 7926
+        assert len(downloaded_rows(page)) == 1926
 
         others = ", ".join(f"'client-{number}'" for number in range(3300))
         sql = f"SELECT count() FROM rejections WHERE client NOT IN ({others})"
         assert len(sql) > 47_000
-        expect(run(page, sql).get_by_role("cell")).to_have_text("7926")
-        assert downloaded_rows(page) == [["7926"]]
+        expect(run(page, sql).get_by_role("cell")).to_have_text("1926")
+        assert downloaded_rows(page) == [["1926"]]
         page.reload()
-        expect(page.get_by_role("cell")).to_have_text("7926")
+        expect(page.get_by_role("cell")).to_have_text("1926")
         expect(page.get_by_label("Query", exact=True)).to_have_value(sql)
 
 
-def test_typed_text_stays_through_a_range_an_example_and_going_back(browser, link):
-    with visit(browser, link) as page:
-        page.goto("/sql")
+def test_typed_text_stays_through_a_range_an_example_and_going_back(opened):
+    with opened("/sql", "viewer") as page:
         editor, result = page.get_by_label("Query", exact=True), run(page, "SELECT 41")
         expect(result.get_by_role("cell")).to_have_text("41")
         editor.fill("SELECT half_a_thought")
@@ -78,9 +72,8 @@ def test_typed_text_stays_through_a_range_an_example_and_going_back(browser, lin
         expect(editor).to_have_value("SELECT half_a_thought")
 
 
-def test_the_editor_completes_points_at_errors_and_cancels(browser, link):
-    with visit(browser, link) as page:
-        page.goto("/sql")
+def test_the_editor_completes_points_at_errors_and_cancels(opened):
+    with opened("/sql", "viewer") as page:
         editor = page.get_by_label("Query", exact=True)
         with page.expect_response("**/api/panels/schema"):
             editor.focus()
@@ -106,9 +99,8 @@ def test_the_editor_completes_points_at_errors_and_cancels(browser, link):
         wait_for(lambda: ended(sandbox), "the query to end", timeout=20)  # Its time limit is further off.
 
 
-def test_a_result_scrolls_into_view_on_a_phone(browser, link):
-    with visit(browser, link, **PHONE) as page:
-        page.goto("/sql")
+def test_a_result_scrolls_into_view_on_a_phone(opened):
+    with opened("/sql", "viewer", phone=True) as page:
         result = run(settled(page), "SELECT client, count()" + "\n" * 20 + "FROM rejections GROUP BY client")
         expect(result.get_by_role("row").last).to_be_in_viewport()
         assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["viewport"]["width"]

@@ -9,12 +9,12 @@ from playwright.sync_api import expect
 from pydantic import ValidationError
 
 from tests.support.attack import attack
-from tests.support.browser import chromium, settled
+from tests.support.browser import settled
 from tests.support.people import ROLES, audited, oidc_provider
 from tests.support.services import free_port
 from throttlewatch.server.dashboard_app import create_dashboard_app
 from throttlewatch.server.settings import Settings
-from throttlewatch.server.wiring import listen, serving, url_of
+from throttlewatch.server.wiring import listen, serving
 
 
 @pytest.fixture(scope="module")
@@ -108,18 +108,16 @@ def test_a_wrong_setting_is_named(change, cause):
         Settings(oidc={"issuer": "https://login.example", "client_id": "id", "roles": ROLES} | change)
 
 
-def test_in_two_tabs_from_an_alerts_link_to_its_report_and_out_again(site, oidc):
+def test_in_two_tabs_from_an_alerts_link_to_its_report_and_out_again(site, oidc, browser):
     site.write(attack())
     site.evaluate()
     [alert] = [alert for alert in site.alert_api.firing() if alert.rule == "client-throttles"]
     with (
-        listen("127.0.0.1", 0) as listener,
-        serving(app_with(site, oidc, url := url_of(listener)), listener),
-        chromium() as browser,
-        browser.new_context(base_url=url) as context,
+        listen("127.0.0.1", browser.port) as listener,
+        serving(app_with(site, oidc, browser.url), listener),
+        browser.tab() as older,
+        older.context.new_page() as newer,
     ):
-        context.route(lambda asked: urlsplit(asked).hostname != "127.0.0.1", lambda route: route.abort())
-        older = context.new_page()
         older.goto(f"/alerts/{alert.id}")
         older.get_by_role("link", name="Sign in with single sign-on").click()
         older.get_by_role("button", name="u1").first.click()
@@ -144,7 +142,6 @@ def test_in_two_tabs_from_an_alerts_link_to_its_report_and_out_again(site, oidc)
         older.goto("/rules?range=1h&refresh=off")
         settled(older)
 
-        newer = context.new_page()
         newer.goto("/login?next=/people#token=admin-token")
         newer.get_by_label("The person or script").fill("grafana")
         newer.get_by_role("button", name="Create").click()

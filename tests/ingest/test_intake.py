@@ -19,11 +19,6 @@ from throttlewatch.ingest.intake import Intake
 
 
 @pytest.fixture
-def store(server_store):
-    return server_store
-
-
-@pytest.fixture
 def intake(store):
     with closing(Intake(EventWriter(store))) as intake:
         yield intake

@@ -17,21 +17,17 @@ import pytest
 from joserfc import jwt
 from joserfc.jwk import RSAKey
 
-from tests.ingest.test_worker import await_rows, working
+from tests.ingest.test_worker import await_rows, early_refusal, short_waits, working  # noqa: F401
 from tests.support.events import rejection
 from tests.support.kafka import Broker, compiled
 from tests.support.services import free_port, wait_for
+from tests.support.variants import long
 from throttlewatch.events.delivery import check_destination, open_sink
 from throttlewatch.events.delivery.kafka_tokens import Token, TokenCache, TokenError
 from throttlewatch.events.delivery.kafka_url import KafkaUrl
 
 CLIENT, SECRET = "shop", "s3cr:t/+"
 ACCESS_KEY, SECRET_KEY, SESSION_TOKEN, REGION = "AKIDEXAMPLE", "example/key+", "example/session=", "eu-west-1"
-
-
-@pytest.fixture
-def store(server_store):
-    return server_store
 
 
 @pytest.fixture(autouse=True)
@@ -161,12 +157,12 @@ def with_iam(broker, monkeypatch, secret_key=SECRET_KEY):
 
 
 def test_events_go_on_past_the_end_of_each_token(store, token_broker, issuer, monkeypatch):
-    monkeypatch.setattr(issuer, "lifetime_seconds", 6)
+    monkeypatch.setattr(issuer, "lifetime_seconds", 3)
     url = with_secret(token_broker, issuer, oauth_scope="events write", oauth_extensions="logicalCluster:lkc-1")
     with working(store, url, kafka_partitions=1), closing(open_sink(url)) as sink:
         sink.send([rejection()])
         await_rows(store, 1)
-        expired_at = time.time() + 6
+        expired_at = time.time() + 3
         wait_for(lambda: time.time() > expired_at, "the first tokens to expire")
         sink.send([rejection()])
         await_rows(store, 2)
@@ -184,7 +180,8 @@ def test_a_token_from_a_file_or_signed_for_msk(store, token_broker, issuer, tmp_
         await_rows(store, 2)
 
 
-@pytest.mark.parametrize("fault", ["secret", "signature"])
+@pytest.mark.parametrize("fault", ["signature", *long("secret")])
+@pytest.mark.usefixtures("early_refusal")
 def test_a_refusal_is_named_with_no_secret_and_events_wait(store, token_broker, issuer, monkeypatch, caplog, fault):
     def complainers(cause):
         ours = [each for each in caplog.records if each.name.startswith("throttlewatch")]

@@ -34,7 +34,7 @@ def scrape(store, alert_api=None):
     }
 
 
-def test_every_metric_has_its_exact_value_and_is_in_the_manual(server_store):
+def test_every_metric_has_its_exact_value_and_is_in_the_manual(store):
     now, policy = datetime.now(UTC), 'a"b\n'
     earlier = now - timedelta(seconds=10)
     events = [
@@ -47,23 +47,21 @@ def test_every_metric_has_its_exact_value_and_is_in_the_manual(server_store):
         Heartbeat(1, "b", 1, now, "shop", now, dropped_rejections=2, degraded=True),
     ]
     for _ in range(2):
-        EventWriter(server_store).write_lines(encode_lines(events) + b"bad\n" + probe_line("http"), "live", "test")
+        EventWriter(store).write_lines(encode_lines(events) + b"bad\n" + probe_line("http"), "live", "test")
     lag = [
         HealthRecord(earlier, "lag", "t/0", 99, 9),
         HealthRecord(now, "lag", "t/0", 4, 2),
         HealthRecord(now, "lag", "t/1", 6, 3),
     ]
-    write_health(
-        server_store, [*lag, HealthRecord(now, "gap", "t/0", 11), HealthRecord(now, "repair", "rejections", 12)]
-    )
-    server_store.counters.kafka_lag = {("t/0",): 4}
+    write_health(store, [*lag, HealthRecord(now, "gap", "t/0", 11), HealthRecord(now, "repair", "rejections", 12)])
+    store.counters.kafka_lag = {("t/0",): 4}
 
     settings = AlertSettings(receivers={"soc": {"webhook": f"http://127.0.0.1:{free_port()}"}})
-    scheduler = AlertService(server_store, settings)
+    scheduler = AlertService(store, settings)
     scheduler.evaluate()
     scheduler.deliver("soc")
 
-    found = scrape(server_store, AlertApi(server_store, settings))
+    found = scrape(store, AlertApi(store, settings))
     scheduler.stop()
 
     manual = (ROOT / "docs/monitoring.md").read_text("utf-8").partition("## Metrics")[2].partition("\n## ")[0]

@@ -13,6 +13,7 @@ from kafka.errors import CoordinatorLoadInProgressError, CoordinatorNotAvailable
 from tests.support.events import NOON, rejection
 from tests.support.kafka import PASSWORD, USER
 from tests.support.services import wait_for
+from tests.support.variants import long
 from throttlewatch.analytics.writing.pipeline_health import read_health, read_lag
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import encode_lines
@@ -23,9 +24,15 @@ from throttlewatch.ingest.settings import IngestSettings
 from throttlewatch.ingest.worker import KafkaWorker
 
 
+@pytest.fixture(autouse=True)
+def short_waits(monkeypatch):
+    monkeypatch.setattr("throttlewatch.ingest.worker._LINGER_SECONDS", 0.02)
+    monkeypatch.setattr("throttlewatch.ingest.worker._RETRY_SECONDS", 0.1)
+
+
 @pytest.fixture
-def store(server_store):
-    return server_store
+def early_refusal(monkeypatch):
+    monkeypatch.setattr("throttlewatch.events.delivery.kafka_url._CONNECT_MS", 700)
 
 
 class Topic:
@@ -82,7 +89,9 @@ def await_rows(store, count):
     assert store.query("SELECT count(), uniqExact(source, seq) FROM rejections") == [(count, count)]
 
 
-def test_workers_create_the_topic_and_share_its_partitions(store, kafka_url, caplog):
+def test_workers_create_the_topic_and_share_its_partitions(server_store, kafka_url, caplog):
+    store = server_store  # On a server, only their partitions keep workers apart.
+
     def shares():
         latest = {each.thread: each.partitions for each in caplog.records if each.msg == "reading partitions"}
         return sorted(latest.values())
@@ -140,7 +149,7 @@ def test_offsets_stay_while_clickhouse_refuses_and_all_arrives_later(store, topi
     await_rows(store, 50)
 
 
-@pytest.mark.parametrize("when", ["running", "stopped"])
+@pytest.mark.parametrize("when", ["running", *long("stopped")])
 def test_a_recreated_topic_is_read_from_its_start(store, topic, when):
     def recreate():
         topic.admin.delete_topics([topic.name])
@@ -161,7 +170,7 @@ def test_a_recreated_topic_is_read_from_its_start(store, topic, when):
     assert read_health(store, NOON).gaps == []
 
 
-@pytest.mark.parametrize("when", ["paused", "stopped"])
+@pytest.mark.parametrize("when", ["paused", *long("stopped")])
 def test_records_that_kafka_removed_unread_are_reported(store, topic, when):
     def expire(offset):
         topic.admin.delete_records({topic.partition: offset})
@@ -197,7 +206,7 @@ def secured(broker, kind, password=PASSWORD):
     return f"kafka://{USER}:{quote(password, safe='')}@{broker.sasl_address}/{topic}?{trust}&sasl_mechanism={kind}"
 
 
-@pytest.mark.parametrize("kind", ["TLS", "PLAIN", "SCRAM-SHA-512"])
+@pytest.mark.parametrize("kind", ["TLS", "SCRAM-SHA-512", *long("PLAIN")])
 def test_the_emitter_and_the_worker_speak_tls_and_sasl(store, broker, kind):
     url = secured(broker, kind)
     with working(store, url, kafka_partitions=1), closing(open_sink(url)) as sink:
@@ -205,18 +214,19 @@ def test_the_emitter_and_the_worker_speak_tls_and_sasl(store, broker, kind):
         await_rows(store, 2)
 
 
-@pytest.mark.parametrize("fault", ["password", "certificate"])
+@pytest.mark.parametrize("fault", ["password", *long("certificate")])
+@pytest.mark.usefixtures("early_refusal")
 def test_a_wrong_password_or_an_unknown_certificate_is_named_and_events_wait(store, broker, caplog, fault):
     url = secured(broker, "PLAIN", "hunter2") if fault == "password" else secured(broker, "PLAIN").partition("?")[0]
 
     def complaints():
-        return {each.name: each.getMessage() for each in caplog.records if each.name.startswith("throttlewatch")}
+        ours = [each for each in caplog.records if each.name.startswith("throttlewatch")]
+        return {each.name for each in ours if fault in each.getMessage().lower()}
 
     with working(store, url), closing(open_sink(url)) as sink:
         sink.send([rejection()])
-        wait_for(lambda: len(complaints()) == 2, "both to complain")
+        wait_for(lambda: len(complaints()) == 2, "both to name the cause")
         assert not sink.wait_delivered(0)
-    assert [fault in message.lower() for message in complaints().values()] == [True, True], complaints()
     assert "hunter2" not in caplog.text
 
 

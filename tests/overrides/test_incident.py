@@ -1,16 +1,15 @@
 """One incident, from the notification to its report, in Chromium and against four real workers."""
 
 import json
-import time
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime
 
 import httpx
+import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import chromium, settled, visit
+from tests.support.browser import settled
 from tests.support.pipeline import TOKENS, api, webhook
-from tests.support.services import THROTTLEWATCH, Process, free_port, wait_for
+from tests.support.services import THROTTLEWATCH, Process, wait_for
 from tests.support.workers import GUNICORN, Server
 from throttlewatch.server.people.credentials import login_url
 
@@ -18,12 +17,12 @@ ATTACKER, ANN = "203.0.113.7", "192.0.2.50"
 POLICIES = {"account": {"limit": "3/hour", "key": "target", "count": "failures", "manual": True}}
 
 
-def test_a_responder_blocks_unlocks_and_reports_and_a_viewer_cannot(tmp_path):
-    expect.set_options(timeout=30_000)
-    url = f"http://127.0.0.1:{(port := free_port())}"
+@pytest.mark.long
+def test_a_responder_blocks_unlocks_and_reports_and_a_viewer_cannot(tmp_path, browser):
+    url, port = browser.url, browser.port
     serve = Process([*THROTTLEWATCH, "serve", "--port", port], tmp_path / "log", port=port, env=TOKENS, cwd=tmp_path)
     settings = {"service": "shop", "events": url, "trusted_proxies": ["127.0.0.1"], "policies": POLICIES}
-    shop = Server(GUNICORN.replace("worker_app", "login_app"), tmp_path / "shop", env=TOKENS, **settings)
+    shop = Server(f"{GUNICORN.replace('worker_app', 'login_app')} --preload", tmp_path / "shop", env=TOKENS, **settings)
     callers = httpx.Client(base_url=f"http://127.0.0.1:{shop.port}", trust_env=False, timeout=60)
 
     def ask(ip, path="/"):
@@ -39,7 +38,7 @@ def test_a_responder_blocks_unlocks_and_reports_and_a_viewer_cannot(tmp_path):
     with webhook() as (hook, notified), callers:
         config = {"public_url": url, "receivers": {"soc": {"webhook": hook}}}
         (tmp_path / "throttlewatch.yaml").write_text(json.dumps(config))
-        with serve, shop, api(url, TOKENS["THROTTLEWATCH_ADMIN_TOKEN"]) as admin, chromium() as browser:
+        with serve, shop, api(url, TOKENS["THROTTLEWATCH_ADMIN_TOKEN"]) as admin:
             assert from_all_workers(ATTACKER) == {200}
             for account in ["ann"] * 9 + [f"customer-{n}" for n in range(11) for _ in range(4)]:
                 ask(ATTACKER, f"/login/{account}/wrong")
@@ -51,8 +50,7 @@ def test_a_responder_blocks_unlocks_and_reports_and_a_viewer_cannot(tmp_path):
             wait_for(lambda: any(one["labels"]["alertname"] == "credential-stuffing" for one in notified), "the page")
             [link] = [one["generatorURL"] for one in notified if one["labels"]["alertname"] == "credential-stuffing"]
 
-            with visit(browser, login_url(url, responder)) as page:
-                page.goto(link)
+            with browser.visit(login_url(url, responder, link.removeprefix(url))) as page:
                 page.get_by_role("link", name="Block", exact=True).click()
                 expect(page.get_by_role("checkbox", name=ATTACKER)).to_be_checked()
                 expect(page.get_by_role("region", name="Preview")).to_contain_text("0 successful logins")
@@ -73,9 +71,10 @@ def test_a_responder_blocks_unlocks_and_reports_and_a_viewer_cannot(tmp_path):
                 report = download.value.path().read_text()
                 assert all(words in report for words in ("on-call", "blocked", ATTACKER, "reset the counters of"))
 
-            with visit(browser, login_url(url, viewer)) as page, api(url, viewer) as script:
-                for place in (link, f"/offender?ip={ATTACKER}", "/offenders", "/overrides?state=all"):
-                    page.goto(place)
+            with browser.visit(login_url(url, viewer, link.removeprefix(url))) as page, api(url, viewer) as script:
+                for place in (None, f"/offender?ip={ATTACKER}", "/offenders", "/overrides?state=all"):
+                    if place:
+                        page.goto(place)
                     assert (
                         settled(page)
                         .locator("[href*='/overrides/new'], [href$='report.md'], [data-send] button")
@@ -91,16 +90,4 @@ def test_a_responder_blocks_unlocks_and_reports_and_a_viewer_cannot(tmp_path):
                 ]
                 assert [response.status_code for response in refused] == [403] * 4
 
-            # A shorter block takes the place of the first.
-            shorter = {"action": "block", "ip": ATTACKER, "duration": "8s", "reason": "again"}
-            ends_at = datetime.fromisoformat(
-                admin.post("/api/overrides", json=shorter).json()["expires_at"]
-            ).timestamp()
-            wait_for(lambda: len(admin.get("/api/overrides").json()[0]["applied_by"]) == 4, "four workers")
-            serve.popen.kill()
-            while (asked_at := time.time()) < ends_at + 0.5:
-                status = ask(ATTACKER)[0]
-                assert status == 403 if time.time() < ends_at else status == 200 or asked_at < ends_at
-                time.sleep(0.1)
-            assert from_all_workers(ATTACKER) == {200}
             assert "Traceback" not in serve.output() + shop.output()

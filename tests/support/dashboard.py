@@ -1,5 +1,7 @@
 """The dashboard's application, with a scheduler beside it."""
 
+import copy
+import re
 from contextlib import contextmanager
 from datetime import timedelta
 from types import SimpleNamespace
@@ -21,10 +23,41 @@ rules:
 """
 
 
+def _remember_answers(store):
+    """A test's pages ask the same questions of the same rows many times. The engine answers each once."""
+    answers = {}
+
+    def remembering(read):
+        def ask(sql, *arguments, **options):
+            if re.search(r"\bnow|\btoday|system\.", sql):
+                return read(sql, *arguments, **options)
+            known, question = answers.setdefault("rows", {}), (read, sql, repr((arguments, options)))
+            if question not in known:
+                known[question] = read(sql, *arguments, **options)
+            return copy.deepcopy(known[question])
+
+        return ask
+
+    def forgetting(write):
+        def change(*arguments, **options):
+            try:
+                return write(*arguments, **options)
+            finally:
+                answers.clear()  # A read that is under way keeps the old table, and fills only that.
+
+        return change
+
+    for name in ("query", "records"):
+        setattr(store, name, remembering(getattr(store, name)))
+    for name in ("insert", "insert_arrow", "command", "long_command"):
+        setattr(store, name, forgetting(getattr(store, name)))
+
+
 @contextmanager
 def dashboard(store, **site_settings):
     """The dashboard on an empty store, with a clock (`now`) that stands at ten past noon."""
     site = SimpleNamespace(now=(NOON + timedelta(minutes=10)).timestamp(), store=store)
+    _remember_answers(store)
     site.tokens = Tokens("ingest-token", "viewer-token", "admin-token")
     settings = Settings(never_block=["198.51.100.128/25"], **site_settings)
 

@@ -99,9 +99,13 @@ def import_log(store, path, destination=None, **options):
 
 def totals(store, where="1"):
     """Requests, and refusals, which the rejections and both kinds of snapshot must agree on."""
-    [(requests, rejected)] = store.query(f"SELECT sum(ifNull(requests, 0)), sum(rejected) FROM traffic WHERE {where}")
-    by_policy = store.value(f"SELECT sum(rejected) FROM snapshots WHERE policy != '*' AND {where}")
-    assert rejected == by_policy == store.value(f"SELECT count() FROM rejections WHERE enforced AND {where}")
+    [(requests, rejected, by_policy, rejections)] = store.query(
+        f"""SELECT sum(ifNull(requests, 0)), sum(rejected),
+            (SELECT sum(rejected) FROM snapshots WHERE policy != '*' AND {where}),
+            (SELECT count() FROM rejections WHERE enforced AND {where})
+        FROM traffic WHERE {where}"""
+    )
+    assert rejected == by_policy == rejections
     return requests, rejected
 
 

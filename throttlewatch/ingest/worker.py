@@ -83,7 +83,7 @@ class KafkaWorker:
                     with closing(self._member):
                         self._consume()
                 except (KafkaError, StoreError, TopicRecreated, OSError) as error:
-                    self._warn_once(f"cannot read {self._url}", error)
+                    self._warn_once(f"cannot read {self._url}: {error}")
                 except Exception as error:
                     self.last_error = f"the worker fails with {type(error).__name__}: {error}"
                     log.exception("the Kafka worker failed, and starts again")
@@ -125,7 +125,7 @@ class KafkaWorker:
             try:
                 report = insert.result()
             except StoreError as error:
-                self._warn_once("paused until ClickHouse takes events", error)
+                self._warn_once("paused until ClickHouse takes events", f": {error}")
                 self._report_lag()
                 self._writing = None
                 self.stop.wait(_RETRY_SECONDS)
@@ -165,7 +165,7 @@ class KafkaWorker:
             with suppress(StoreError):
                 write_health(self._store, lag)
 
-    def _warn_once(self, what: str, error: Exception) -> None:
+    def _warn_once(self, what: str, detail: str = "") -> None:
         if what != self._last_warning:
-            log.warning("%s: %s", what, error)
-        self._last_warning, self.last_error = what, f"{what}: {error}"
+            log.warning("%s%s", what, detail)
+        self._last_warning, self.last_error = what, what + detail

@@ -1,3 +1,8 @@
+import re
+import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
 import pytest
 
 from tests.support.logs import empty
@@ -6,14 +11,22 @@ from throttlewatch.ingest.logs import files, log_import
 
 
 @pytest.fixture(scope="module")
-def module_store(tmp_path_factory):
-    with EventStore(tmp_path_factory.mktemp("logs") / "data") as store:
-        yield store
+def module_store(request, migrated_engine):
+    """These tests make many small inserts, and files and rollups would take half of their time.
+
+    No import reads a rollup for its own sake, so only a module with `WITH_ROLLUPS` keeps them.
+    """
+    with TemporaryDirectory(dir="/dev/shm" if Path("/dev/shm").is_dir() else None) as data:
+        shutil.copytree(migrated_engine, Path(data, "clickhouse"), symlinks=True)
+        with EventStore(Path(data)) as store:
+            for table in [] if hasattr(request.module, "WITH_ROLLUPS") else ["rejections", "snapshots"]:
+                rollups = re.findall(r"PROJECTION (\w+)", store.value(f"SHOW CREATE {table}"))
+                store.command(f"ALTER TABLE {table} {', '.join(f'DROP PROJECTION {name}' for name in rollups)}")
+            yield store
 
 
 @pytest.fixture
 def store(module_store):
-    """One store for a module, emptied for each test, which is far quicker than a new one."""
     empty(module_store)
     return module_store
 

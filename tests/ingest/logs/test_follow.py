@@ -9,6 +9,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from tests.support.logs import START, access, append, error, import_log, text, totals, write
+from tests.support.variants import long
 from throttlewatch.analytics.engine.store import EventStore, StoreUnavailable
 from throttlewatch.analytics.writing.log_ledger import LogLedger
 from throttlewatch.analytics.writing.writer import EventWriter
@@ -108,7 +109,7 @@ def test_two_rotations_between_polls_lose_nothing(store, tmp_path):
     assert (totals(store), totals(store, LIVE)) == ((8, 8), (6, 6))
 
 
-@pytest.mark.parametrize("regrown", [1, 2, 9])
+@pytest.mark.parametrize("regrown", [2, *long(1, 9)])
 def test_copy_and_truncate_loses_nothing_that_reached_the_copy(store, tmp_path, regrown):
     log = write(tmp_path / "access.log", refusals(0, 2))
     with Following(store, log) as following:
@@ -175,7 +176,7 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize("remote", [False, *long(True)])
 def test_a_follower_killed_at_each_write_in_turn_ends_exact(store, tmp_path, monkeypatch, remote):
     logs = write(tmp_path / "access.log", []), write(tmp_path / "error.log", [])
     sent, left = tmp_path / "sent.jsonl", 0
@@ -225,7 +226,7 @@ def test_a_followed_line_in_the_repeated_hour_is_placed_by_the_clock(store, tmp_
     assert store.query("SELECT ts FROM rejections") == [(moment,)]
 
 
-@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("status", [503, *long(429)])
 def test_both_of_nginxs_logs_reach_a_remote_destination_counted_once(store, tmp_path, status):
     logs = write(tmp_path / "access.log", []), write(tmp_path / "error.log", [])
     destination = RemoteDestination(str(tmp_path / "sent.jsonl"))

@@ -18,6 +18,7 @@ from tests.support.logs import (
     traefik,
     write,
 )
+from tests.support.variants import long
 from throttlewatch.alerts.api import AlertApi
 from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.analytics.engine.store import StoreUnavailable
@@ -101,7 +102,7 @@ def test_identical_lines_are_separate_events(store, tmp_path, small_pieces):
         assert totals(store) == (count, count)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *long(1, 2)])
 def test_copies_of_any_length_name_and_form_add_only_what_is_new(store, tmp_path, small_pieces, seed):
     chance, longest = random.Random(seed), 0
     for _ in range(6):
@@ -113,8 +114,8 @@ def test_copies_of_any_length_name_and_form_add_only_what_is_new(store, tmp_path
     assert totals(store) == (longest, len(range(0, longest, 3)))
 
 
-@pytest.mark.parametrize("whole_lines", [0, 3])
-@pytest.mark.parametrize("missing", [1, 5, 16, 21, 60])
+@pytest.mark.parametrize("whole_lines", [3, *long(0)])
+@pytest.mark.parametrize("missing", [16, *long(1, 5, 21, 60)])
 def test_a_line_that_was_half_written_counts_once(store, tmp_path, whole_lines, missing):
     half = text(LINES[: whole_lines + 1])[:-missing]
     if whole_lines or missing < 21:
@@ -172,8 +173,8 @@ def test_imports_of_one_log_at_the_same_time_count_it_once(store, tmp_path, smal
     assert (sum(job.counts.requests for job in jobs), totals(store)) == (60, (60, 20))
 
 
-@pytest.mark.parametrize("status", [429, 503])
-@pytest.mark.parametrize("order", ["access error", "error access", "error access error access"])
+@pytest.mark.parametrize("status", [503, *long(429)])
+@pytest.mark.parametrize("order", ["access error", *long("error access", "error access error access")])
 def test_nginxs_two_logs_combine_in_either_order(store, tmp_path, status, order):
     seconds = range(0, 360, 3)
     # Some access lines come a second after their error lines, and so in the next interval.
@@ -198,7 +199,7 @@ def test_an_error_log_alone_has_no_request_totals(store, tmp_path):
     assert raised(store) == {"client-throttles"}
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *long(1, 2)])
 def test_two_logs_that_grow_in_turns_end_exact(store, tmp_path, seed):
     chance = random.Random(seed)
     refusals = sorted((chance.randrange(25), chance.choice([IP, "192.0.2.1"])) for _ in range(24))
@@ -212,8 +213,8 @@ def test_two_logs_that_grow_in_turns_end_exact(store, tmp_path, seed):
     assert totals(store) == (24, 24)
 
 
-@pytest.mark.parametrize("status", [429, 503])
-@pytest.mark.parametrize("order", [("access", "error"), ("error", "access")])
+@pytest.mark.parametrize("status", [503, *long(429)])
+@pytest.mark.parametrize("order", [["error", "access"], *long(["access", "error"])])
 def test_either_log_can_be_replaced_after_they_were_combined(store, tmp_path, status, order):
     write(tmp_path / "access", [access(0), access(0, status), access(0, status)])
     write(tmp_path / "error", [error(0), error(0)])
@@ -232,7 +233,7 @@ def test_either_log_can_be_replaced_after_they_were_combined(store, tmp_path, st
     ],
     ids=["traefik", "haproxy"],
 )
-@pytest.mark.parametrize("missing", [2, 12, 30])
+@pytest.mark.parametrize("missing", [12, *long(2, 30)])
 def test_a_proxys_line_that_was_half_written_counts_once(store, tmp_path, lines, missing):
     for saved in (text(lines[:8])[:-missing], lines):
         import_log(store, write(tmp_path / "log", saved))

@@ -3,6 +3,7 @@ import random
 import pytest
 
 from tests.support.logs import START, access, error, import_log, totals, write
+from tests.support.variants import long
 from throttlewatch.ingest.logs.entries import Entry, LogError
 from throttlewatch.ingest.logs.overlaps import time_spans
 
@@ -16,23 +17,21 @@ def refused_after(store, tmp_path, *logs, **options):
     return totals(store)[1]
 
 
-@pytest.mark.parametrize("lines", [ONE_CLIENT, MANY_CLIENTS], ids=["one client", "many clients"])
+@pytest.mark.parametrize("lines", [ONE_CLIENT, *long(MANY_CLIENTS)], ids=["one client", "many clients"])
 @pytest.mark.parametrize(
     "cuts",
     [
-        [(0, 120), (100, 120), (30, 50)],
-        [(50, 70), (0, 120)],
         [(0, 60), (40, 100), (58, 120)],
-        [(60, 120), (0, 70)],
-        [(0, 60), (60, 120), (0, 120)],
+        *long([(0, 120), (100, 120), (30, 50)], [(50, 70), (0, 120)]),
+        *long([(60, 120), (0, 70)], [(0, 60), (60, 120), (0, 120)]),
     ],
-    ids=["parts", "whole", "sliding", "earlier", "joined"],
+    ids=["sliding", "parts", "whole", "earlier", "joined"],
 )
 def test_overlapping_files_add_only_what_is_new(store, tmp_path, small_pieces, lines, cuts):
     assert refused_after(store, tmp_path, *(lines[start:end] for start, end in cuts)) == 120
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", long(*range(4)))
 def test_any_parts_of_a_log_end_exact(store, tmp_path, small_pieces, seed):
     chance, seen = random.Random(seed), set()
     lines = [
@@ -44,8 +43,8 @@ def test_any_parts_of_a_log_end_exact(store, tmp_path, small_pieces, seed):
         assert refused_after(store, tmp_path, lines[start:end]) == len(seen)
 
 
-@pytest.mark.parametrize("lines", [MANY_CLIENTS, [error(second) for second in range(120)]], ids=["access", "error"])
-@pytest.mark.parametrize("pieces", ["one", "many"])
+@pytest.mark.parametrize("lines", [MANY_CLIENTS, *long([error(n) for n in range(120)])], ids=["access", "error"])
+@pytest.mark.parametrize("pieces", ["one", *long("many")])
 def test_rotated_logs_joined_newest_first_add_only_what_is_new(store, tmp_path, request, lines, pieces):
     if pieces == "many":
         request.getfixturevalue("small_pieces")
@@ -54,7 +53,7 @@ def test_rotated_logs_joined_newest_first_add_only_what_is_new(store, tmp_path, 
     assert refused_after(store, tmp_path, *days, *days) == 120
 
 
-@pytest.mark.parametrize("clients", [1, 10])
+@pytest.mark.parametrize("clients", [1, *long(10)])
 def test_a_burst_across_a_rotation_is_no_overlap(store, tmp_path, clients):
     lines = [access(number // 60, 429, f"192.0.2.{number % clients}") for number in range(180)]
     assert refused_after(store, tmp_path, lines[:90], lines[90:]) == 180
@@ -76,7 +75,7 @@ def test_another_services_log_is_no_overlap(store, tmp_path):
     assert refused_after(store, tmp_path, MANY_CLIENTS[30:90], service="other") == 120
 
 
-@pytest.mark.parametrize("replaced", [0, 1])
+@pytest.mark.parametrize("replaced", [0, *long(1)])
 def test_either_of_two_overlapping_files_can_be_replaced(store, tmp_path, small_pieces, replaced):
     logs = MANY_CLIENTS[:80], MANY_CLIENTS[40:]
     refused_after(store, tmp_path, *logs)

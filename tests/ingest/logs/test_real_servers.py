@@ -10,8 +10,10 @@ from tests.support import log_writers as real
 from tests.support.log_writers import AGENT, CALLER, RSYSLOG_TEMPLATES
 from tests.support.logs import access, empty, import_log, totals
 from tests.support.services import wait_for
+from tests.support.variants import long
 from throttlewatch.ingest.logs.reader import LogReader
 
+WITH_ROLLUPS = True
 PEER, TRUSTED = "127.0.0.1", {"trusted_proxies": ["127.0.0.0/8"]}
 TIME, REST = "[$time_local]", '"$request" $status $body_bytes_sent "$http_referer" "$http_user_agent"'
 XFF, USUAL = "$http_x_forwarded_for", f"$remote_addr - $remote_user {TIME} {REST}"
@@ -91,9 +93,9 @@ def test_nginxs_forwarded_address_is_found_wherever_it_stands(nginx_logs, layout
     assert callers == {(PEER, CALLER, "", AGENT)}
 
 
-@pytest.mark.parametrize("order", [("main", "error"), ("error", "main"), ("json", "error"), ("error", "json")])
+@pytest.mark.parametrize("order", ["main error", *long("error main", "json error", "error json")])
 def test_nginxs_two_logs_give_the_forwarded_caller_in_either_order(store, nginx_logs, order):
-    assert imported(store, *(nginx_logs / f"{name}.log" for name in order), **TRUSTED) == (7, 5)
+    assert imported(store, *(nginx_logs / f"{name}.log" for name in order.split()), **TRUSTED) == (7, 5)
     assert rejections(store, "policy, client, user_agent, status") == {
         ("shop", CALLER, AGENT, 503): 4,
         ("access-log", CALLER, AGENT, 429): 1,
@@ -109,7 +111,7 @@ def test_both_of_nginxs_logs_in_one_stream(store, nginx_logs):
     assert totals(store) == (7, 5)
 
 
-@pytest.mark.parametrize("template", RSYSLOG_TEMPLATES)
+@pytest.mark.parametrize("template", [RSYSLOG_TEMPLATES[0], *long(*RSYSLOG_TEMPLATES[1:])])
 def test_nginx_through_rsyslog_is_the_plain_logs(store, nginx_logs, template):
     assert imported(store, nginx_logs / f"{template}.syslog", **TRUSTED) == (7, 5)
     assert rejections(store) == {("shop", CALLER): 4, ("access-log", CALLER): 1}
@@ -154,14 +156,14 @@ def test_caddys_wall_time_is_utc_wherever_it_is_read(store, tmp_path, upstream, 
     assert (results, rejections(store)) == ([(7, 5)] * 2, {("caddy", CALLER): 5})
 
 
-@pytest.mark.parametrize("format", ["common", "json"])
+@pytest.mark.parametrize("format", ["common", *long("json")])
 def test_traefik(store, tmp_path, upstream, format):
     real.traefik(tmp_path, upstream, format)
     assert imported(store, tmp_path / f"{format}.log") == (7, 4)
     assert rejections(store) == {("api@file", PEER): 4}
 
 
-@pytest.mark.parametrize("is_edge", [True, False], ids=["edge", "sidecar"])
+@pytest.mark.parametrize("is_edge", [True, *long(False)], ids=["edge", "sidecar"])
 def test_envoy_and_istio(store, tmp_path, upstream, is_edge):
     real.envoy(tmp_path, upstream, is_edge=is_edge)
     for name in ("istio", "json", "sparse"):

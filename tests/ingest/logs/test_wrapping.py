@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from tests.ingest.logs.test_follow import LIVE, Following, refusals
 from tests.ingest.logs.test_formats import SAMPLES, requests
 from tests.support.logs import IP, access, append, error, import_log, nginx_json, records_of, text, totals, write
+from tests.support.variants import long
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import decoder
 from throttlewatch.ingest.logs.destinations import RemoteDestination
@@ -77,7 +78,7 @@ def test_a_line_that_the_runtime_split_is_joined_past_the_other_stream(wrap, cut
     assert (records, reader.unreadable.count) == (read([access(1), line])[1], 0)
 
 
-@pytest.mark.parametrize("line", [access(0, 429), nginx_json(), error()])
+@pytest.mark.parametrize("line", [access(0, 429), *long(nginx_json(), error())])
 @pytest.mark.parametrize(
     "repeat",
     ["web1 nginx: message repeated 149 times: [ {}]", "web1 last message repeated 149 times"],
@@ -107,7 +108,7 @@ def test_a_compressed_log_is_read_whole_or_said_to_be_cut_off(tmp_path, compress
 
 
 @pytest.mark.parametrize(
-    "name", [*(f"access.log.1{suffix}" for suffix in COMPRESSORS), "access-2026-03-02T10-00-00.000-size.log.gz"]
+    "name", ["access-2026-03-02T10-00-00.000-size.log.gz", *long(*(f"access.log.1{each}" for each in COMPRESSORS))]
 )
 def test_a_follower_catches_up_through_a_link_any_compressor_and_the_wrapping(store, tmp_path, name):
     (tmp_path / "pods").mkdir()
@@ -133,8 +134,7 @@ def test_a_follower_says_that_it_cannot_read_a_rotated_copy(store, tmp_path, cap
         assert "access.log.1.Z has no readable line" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("remote", [False, True])
-@pytest.mark.parametrize("streams", [1, 2])
+@pytest.mark.parametrize(("remote", "streams"), [(False, 1), (True, 2), *long((False, 2), (True, 1))])
 def test_a_followed_refusal_waits_for_its_caller_but_not_for_ever(store, tmp_path, remote, streams):
     logs = [write(tmp_path / f"{number}.log", []) for number in range(streams)]
     sent = RemoteDestination(str(tmp_path / "sent")) if remote else None
@@ -174,7 +174,7 @@ def test_a_refusal_that_was_waiting_outlasts_a_kill(store, tmp_path):
         assert store.query("SELECT client, policy FROM rejections") == [(IP, "login")]
 
 
-@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("status", [503, *long(429)])
 def test_a_long_stream_of_both_logs_ends_exact(store, tmp_path, small_pieces, status):
     lines = [line for second in range(40) for line in (access(second), error(second), access(second, status))]
     job = import_log(store, write(tmp_path / "log", map(docker, lines)))

@@ -12,10 +12,11 @@ const charts = (() => {
 
   function themed(json) {
     const probe = document.body.appendChild(document.createElement("i"));
+    const colours = {}; // Each look-up makes the browser work out styles again.
     const figure = JSON.parse(json, (_, value) => {
       if (typeof value !== "string" || !/^var\(--[a-z-]+\)$/.test(value)) return value;
-      probe.style.color = value;
-      return getComputedStyle(probe).color;
+      if (!colours[value]) probe.style.color = value;
+      return (colours[value] ??= getComputedStyle(probe).color);
     });
     probe.remove();
     return figure;

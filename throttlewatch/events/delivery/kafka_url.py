@@ -29,6 +29,7 @@ OPTIONS = {
 _TOKEN_MECHANISMS = {"oauth_": "OAUTHBEARER", "aws_": "AWS_MSK_IAM"}
 """By the start of their options' names."""
 
+_CONNECT_MS = 5000
 _region_of = re.compile(r"\.kafka(?:-serverless)?\.([a-z\d-]+)\.amazonaws\.com").search
 
 
@@ -107,7 +108,7 @@ class KafkaUrl:
             return networks[-1]
 
         try:
-            client = kind(**self.client_options, bootstrap_timeout_ms=5000, kafka_client=network, **options)
+            client = kind(**self.client_options, bootstrap_timeout_ms=_CONNECT_MS, kafka_client=network, **options)
         except Exception as error:
             # The last attempt is cut short by the deadline, which says nothing of the cause.
             reasons = sorted(cause for cause in causes.copy() if not re.search("Timeout|TimedOut", cause))
