@@ -12,6 +12,7 @@ from fastapi import FastAPI, Request
 
 from tests.support.browser import chromium, settled, visit
 from tests.support.pipeline import TOKENS, api, rows, run, webhook
+from tests.support.selection import long
 from tests.support.services import THROTTLEWATCH, Process, free_port, wait_for
 from throttlewatch.limiter import Limiter, RateLimitMiddleware
 from throttlewatch.server.wiring import listen, serving, url_of
@@ -68,8 +69,8 @@ def tiles(page):
     ("transport", "app", "policy", "refused", "rate"),
     [
         ("kafka", with_no_limiter, "login", 180, "66.7%"),
-        ("http", with_no_limiter, "login", 180, "66.7%"),
-        ("http", with_slowapi, "application", 230, "85.2%"),
+        long("http", with_no_limiter, "login", 180, "66.7%"),
+        long("http", with_slowapi, "application", 230, "85.2%"),
     ],
 )
 def test_counts_are_exact_and_both_alerts_page(transport, app, policy, refused, rate, tmp_path, request, monkeypatch):
@@ -86,6 +87,7 @@ def test_counts_are_exact_and_both_alerts_page(transport, app, policy, refused, 
             Process(command, tmp_path / "serve.log", port=port, env=TOKENS, cwd=tmp_path) as server,
             api(url) as client,
         ):
+            wait_for(lambda: client.get("/readyz").is_success, "the topic to take events")
             assert attack(tmp_path / "limits.yaml", app()) == {200: 270 - refused, 429: refused}
 
             wait_for(lambda: rows(client, "SELECT count() FROM heartbeats WHERE final") == [[1]], "the last event")
@@ -110,6 +112,7 @@ def test_counts_are_exact_and_both_alerts_page(transport, app, policy, refused, 
             assert "Traceback" not in server.output()
 
 
+@pytest.mark.long
 def test_a_real_log_gives_its_known_values_on_the_pages(access_log, tmp_path):
     (tmp_path / "limits.yaml").write_text("policies: {all: {algorithm: fixed_window, limit: 10/minute, key: ip}}")
     run("replay", access_log, "--policy", "limits.yaml", cwd=tmp_path)

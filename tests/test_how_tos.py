@@ -15,7 +15,7 @@ from fastapi.testclient import TestClient
 
 from tests.support.manual import SLOWAPI_SHOP, blocks, page
 from tests.support.pipeline import api, rows, run, webhook
-from tests.support.services import THROTTLEWATCH, Process, free_port, require, wait_for
+from tests.support.services import THROTTLEWATCH, THROTTLEWATCH_IN_A_SHELL, Process, free_port, require, wait_for
 from throttlewatch.server.settings import load_settings
 
 ATTACKER, CUSTOMER = "203.0.113.7", "192.0.2.1"
@@ -47,7 +47,7 @@ class Reader:
 
     def type(self, script, an_id=""):
         script = re.sub(r"\bID\b", an_id, script).replace(":8429", f":{self.port}")
-        shell = ["sh", "-ec", f'throttlewatch() {{ {shlex.join(THROTTLEWATCH)} "$@"; }}\n{script}']
+        shell = ["sh", "-ec", f'throttlewatch() {{ {THROTTLEWATCH_IN_A_SHELL} "$@"; }}\n{script}']
         environment = os.environ | {"no_proxy": "*"}
         done = subprocess.run(shell, cwd=self.directory, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, f"{script}\n{done.stderr}"

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.support.demo import check_demo
-from tests.support.services import ROOT, require
+from tests.support.services import ROOT, THROTTLEWATCH, require
 
 UV = [sys.executable, "-m", "uv", "--quiet"]
 
@@ -25,13 +25,19 @@ def install(requirement, directory):
     return directory / "venv" / "bin"
 
 
+def test_the_demo(tmp_path):
+    check_demo(THROTTLEWATCH, tmp_path)
+
+
+@pytest.mark.long
 def test_a_wheel_runs_the_demo(wheel, tmp_path):
-    check_demo(install(f"throttlewatch[server] @ {wheel}", tmp_path) / "throttlewatch", tmp_path)
+    check_demo([install(f"throttlewatch[server] @ {wheel}", tmp_path) / "throttlewatch"], tmp_path)
 
 
+@pytest.mark.long
 def test_a_git_url_runs_the_demo(tmp_path):
     require("git")
-    check_demo(install(f"throttlewatch[server] @ git+{ROOT.as_uri()}", tmp_path) / "throttlewatch", tmp_path)
+    check_demo([install(f"throttlewatch[server] @ git+{ROOT.as_uri()}", tmp_path) / "throttlewatch"], tmp_path)
 
 
 def test_the_base_install_limits_and_names_the_extra_that_a_command_needs(wheel, tmp_path):

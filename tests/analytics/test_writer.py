@@ -7,11 +7,12 @@ from datetime import UTC, datetime, timedelta, timezone
 
 import msgspec
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.faults import ROLLUPS
 from tests.support.events import NOON, attempt, rejection, snapshot
+from tests.support.selection import long
 from throttlewatch.analytics.engine.store import StoreUnavailable
 from throttlewatch.analytics.writing import writer as writing
 from throttlewatch.analytics.writing.writer import TABLES, EventWriter
@@ -24,14 +25,14 @@ def line(**changes):
     return json.dumps(msgspec.to_builtins(rejection()) | changes).encode()
 
 
-@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(
-    run=st.uuids(),
-    batches=st.lists(
-        st.lists(st.tuples(st.sampled_from(HOSTILE), st.integers(0, 25)), min_size=1, max_size=30), max_size=5
-    ),
-)
-def test_an_event_counts_once_in_any_grouping_and_order(store, run, batches):
+@pytest.mark.parametrize("examples", [6, long(25)])
+def test_an_event_counts_once_in_any_grouping_and_order(store, examples):
+    batch = st.lists(st.tuples(st.sampled_from(HOSTILE), st.integers(0, 25)), min_size=1, max_size=30)
+    check = given(st.uuids(), st.lists(batch, min_size=2, max_size=5))(lambda run, batches: write(store, run, batches))
+    settings(max_examples=examples)(check)()
+
+
+def write(store, run, batches):
     def event(source, seq):
         make = (snapshot, rejection, attempt, rejection)[seq % 4]
         return make(source=f"{run}{source}", seq=seq, ts=NOON + timedelta(hours=seq * 37 % 26 * 30))

@@ -6,12 +6,12 @@ import pty
 import re
 import select
 import stat
-import subprocess
 
 import httpx
 import pytest
 from pydantic import SecretStr
 
+from tests.support import forking
 from tests.support.events import rejection
 from tests.support.pipeline import api, rows, run
 from tests.support.services import THROTTLEWATCH, Process, free_port, wait_for
@@ -74,7 +74,8 @@ def test_a_server_in_trouble_logs_no_secret_and_leaves_nothing_readable(tmp_path
 def test_on_a_terminal_the_first_run_is_one_link(tmp_path):
     screen, terminal = pty.openpty()
     command, shown = [*THROTTLEWATCH, "serve", "--port", "0"], b""
-    with subprocess.Popen(command, stderr=terminal, cwd=tmp_path) as server:
+    with os.fdopen(terminal, "r+b", buffering=0) as tty:
+        server = forking.start(command, [tty] * 3, os.environ, tmp_path)
         try:
             while b"INGEST_TOKEN" not in shown and select.select([screen], [], [], 120)[0]:
                 shown += os.read(screen, 4096)
@@ -85,9 +86,9 @@ def test_on_a_terminal_the_first_run_is_one_link(tmp_path):
             assert httpx.post(f"{url}/login", data={"token": secret}, trust_env=False).status_code == 401
             assert re.findall("[0-9a-f]{48}", shown.decode()) == [secret[-48:]]
         finally:
-            server.terminate()
+            server.kill()
+            server.wait()
             os.close(screen)
-            os.close(terminal)
 
 
 def test_a_directory_that_others_share_stays_open_and_our_part_of_it_does_not(tmp_path, no_umask):

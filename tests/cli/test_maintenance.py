@@ -11,6 +11,7 @@ import pytest
 from tests.support import commands
 from tests.support.alerting import Hook, Watch, responder
 from tests.support.events import NOON, attempt, rejection, snapshot
+from tests.support.selection import long
 from throttlewatch.analytics.admin import backup
 from throttlewatch.analytics.admin.audit_copy import copy_audit
 from throttlewatch.analytics.engine.store import EventStore
@@ -84,8 +85,8 @@ def test_forget_erases_a_client_everywhere_and_nobody_else(store):
     ("name", "keys"),
     [
         ("auth0|17", ["auth0|17", "auth0\\|17|203.0.113.9"]),
-        ("urn:Ann", ["user:urn:ann", "client:urn:Ann|203.0.113.9"]),
-        ("Strauß", ["strauss"]),
+        long("urn:Ann", ["user:urn:ann", "client:urn:Ann|203.0.113.9"]),
+        long("Strauß", ["strauss"]),
         ("o'neil (\\", ["o'neil (\\", "o'neil (\\\\|x"]),
     ],
 )
@@ -177,7 +178,7 @@ def test_forget_spares_another_client_id_and_an_operator_of_the_same_name(server
     assert server_store.query("SELECT actor, action FROM audit") == [("root", "forget")]
 
 
-@pytest.mark.parametrize("prefix", ["2001:db8:1::/48", "2001:db8:1:200::/56", "2001:db8:1:203::/112"])
+@pytest.mark.parametrize("prefix", [long("2001:db8:1::/48"), "2001:db8:1:200::/56", long("2001:db8:1:203::/112")])
 def test_forget_knows_an_address_under_any_prefix(store, prefix):
     address, neighbour, other = "2001:db8:1:203::7", "2001:db8:1:203::8", "2001:db8:2::/48"
     page_about(store, prefix)
@@ -190,7 +191,7 @@ def test_forget_knows_an_address_under_any_prefix(store, prefix):
     ]
     store.command(f"INSERT INTO log_refusals (ip, path) VALUES ('{address}', '/a'), ('{neighbour}', '/b')")
     fill(store, events)
-    command(store, "forget", "--ip", address)
+    assert "yet to remove" not in command(store, "forget", "--ip", address)
     assert store.query("SELECT ip, path FROM log_refusals ORDER BY ip") == [("", ""), (neighbour, "/b")]
     assert store.query("SELECT ip, forwarded_for FROM rejections ORDER BY ip") == [
         ("192.0.2.1", ""),
@@ -221,7 +222,7 @@ def test_a_mistake_is_named(tmp_path, arguments, status, message):
     assert message in command(EventStore(tmp_path / "mistyped"), *arguments, status=status)
 
 
-@pytest.mark.parametrize("to", ["another directory", "a server"])
+@pytest.mark.parametrize("to", [long("another directory"), "a server"])
 def test_a_backup_restores_every_row_once(tmp_path, request, monkeypatch, to):
     monkeypatch.setattr(backup, "ROWS_PER_FILE", 40)
     old, file = EventStore(tmp_path / "old"), tmp_path / "backup.zip"

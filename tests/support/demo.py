@@ -3,11 +3,10 @@
 import re
 import shlex
 import signal
-import subprocess
 
 import httpx
 
-from tests.support.pipeline import api, rows
+from tests.support.pipeline import api, rows, run
 from tests.support.services import Process, wait_for
 
 
@@ -16,10 +15,10 @@ def check_demo(program, directory):
     temporary.mkdir()
     (directory / "throttlewatch.yaml").write_text("this file: is never read")
     environment = {"TMPDIR": str(temporary), "THROTTLEWATCH_DATA": str(directory / "real")}
-    with Process([program, "demo"], directory / "demo.log", env=environment, cwd=directory) as demo:
+    with Process([*program, "demo"], directory / "demo.log", env=environment, cwd=directory) as demo:
         wait_for(lambda: "Log in" in demo.output() or demo.popen.poll() is not None, "the greeting", timeout=120)
         [command] = re.findall(r"this prints: throttlewatch (.*)", demo.output())
-        link = subprocess.check_output([program, *shlex.split(command)], text=True, cwd=directory)
+        link = run(*shlex.split(command), cwd=directory).stdout
         [(url, secret)] = re.findall(r"(http://\S+?)/login\?next=%2F%3Frange%3D24h#token=(\w+)", link)
         assert httpx.post(f"{url}/login", data={"token": secret}, trust_env=False).status_code == 303
         [token] = [file.read_text().strip() for file in temporary.glob("*/admin.token")]

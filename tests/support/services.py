@@ -54,11 +54,14 @@ def _port_locks():
 
 
 def wait_for(condition, what="the condition", timeout=60):
-    """Poll something that another process brings about, and return its first truthy value."""
-    deadline = time.monotonic() + timeout
+    """Poll something that another process brings about, and return its first truthy value.
+
+    The pauses grow with the wait, so that asking does not take the processor from what is awaited.
+    """
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
-        time.sleep(0.05)
+        assert (waited := time.monotonic() - began) < timeout, f"waited {timeout} s for {what}"
+        time.sleep(min(0.5, 0.02 + waited / 3))
     return value
 
 

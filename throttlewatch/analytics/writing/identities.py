@@ -27,6 +27,7 @@ FROM (
     FROM {table} WHERE source IN sources GROUP BY source, toStartOfHour(ts)
 )
 WHERE last_seq >= transform(source, sources, lows, 0) AND first_seq <= transform(source, sources, highs, 0)
+SETTINGS preferred_optimize_projection_name = 'by_source'
 """
 _STORED = """
 WITH {ranges}
