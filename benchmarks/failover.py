@@ -105,7 +105,7 @@ class Scheduler(Process):
         strike, recover = {
             "kill": (self.kill, self.start),
             "pause": (lambda: self.popen.send_signal(signal.SIGSTOP), lambda: self.popen.send_signal(signal.SIGCONT)),
-            "cut off": (self.relay.cut, self.relay.mend),
+            "cut off": (self.relay.cut, self.relay.repair),
         }[fault]
         strike()
         yield

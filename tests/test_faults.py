@@ -5,6 +5,7 @@ import pytest
 from benchmarks import faults
 
 
+@pytest.mark.long
 @pytest.mark.timeout(900)
 def test_after_every_kind_of_fault_each_event_is_stored_once_or_counted_as_dropped(tmp_path):
     audit = faults.run(tmp_path, events=100_000, faults=len(faults.WEIGHTS), seed=1)

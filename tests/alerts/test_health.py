@@ -5,11 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.alerting import Watch
+from tests.support.alerting import Watch, at
 from tests.support.clickhouse import StandIn
 from throttlewatch.alerts.service import AlertService
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.pipeline_health import HealthRecord, write_health
+from throttlewatch.events import Heartbeat
 from throttlewatch.health.status import PipelineStatus
 
 ANSWERED_503 = (
@@ -146,10 +147,14 @@ def test_limit_multiplied(watch):
         "deployed": [("host", "old"), ("host", "new")],
     }
     for minute in (0, 3, 6, 9, 11):
-        for service, sources in services.items():
-            for number, (store, host) in enumerate(sources):
-                if host != "old" or minute < 4:
-                    watch.beat(minute, source=f"{service}-{number}", service=service, store=store, host=host)
+        watch.write(
+            [
+                Heartbeat(1, f"{service}-{number}", minute, at(minute), service, at(minute), store=store, host=host)
+                for service, sources in services.items()
+                for number, (store, host) in enumerate(sources)
+                if host != "old" or minute < 4
+            ]
+        )
         watch.run(minute)
     firing = {alert.labels["service"]: alert.summary for alert in watch.alerts("limit-multiplied")}
     assert {service: summary.partition(". Next step: set `store")[0] for service, summary in firing.items()} == {

@@ -7,8 +7,10 @@ import subprocess
 import pytest
 import yaml
 
-from tests.support.kubernetes import CHART, api_server, manual_values, program, render, tool
+from tests.support.kubernetes import CHART, Pod, api_server, manual_values, program, render, tool
 from tests.support.manual import page
+from tests.support.pipeline import TOKENS
+from tests.support.services import free_port, wait_for
 
 
 def test_helm_finds_no_fault(tmp_path):
@@ -20,6 +22,16 @@ def test_helm_finds_no_fault(tmp_path):
 def test_a_missing_value_is_named(tmp_path, missing):
     (tmp_path / "values.yaml").write_text(yaml.safe_dump({k: v for k, v in manual_values().items() if k != missing}))
     assert f"set {missing}" in tool("helm", tmp_path, "template", CHART, "--values", "values.yaml", status=1).stderr
+
+
+def test_a_container_of_the_chart_runs_with_a_read_only_root(tmp_path, kafka_url, clickhouse_url, postgres_url):
+    urls = {"KAFKA": kafka_url, "CLICKHOUSE": clickhouse_url, "STATE": postgres_url}
+    secret = TOKENS | {f"THROTTLEWATCH_{name}": url for name, url in urls.items()}
+    secret["THROTTLEWATCH_RECEIVERS__SOC__WEBHOOK"] = f"http://127.0.0.1:{free_port()}"
+    with Pod(render(tmp_path, manual_values()), "ingest", tmp_path / "pod", secret) as pod:
+        wait_for(lambda: pod.passes("livenessProbe") and pod.passes("readinessProbe"), "a ready pod", 180)
+        assert pod.stop(60) == 0
+    assert [word for word in ("Traceback", "Read-only") if word in pod.output()] == []
 
 
 def test_the_manual_s_steps_install_restricted_pods_on_a_real_api_server(tmp_path):

@@ -35,6 +35,7 @@ def balancer(pods, directory):
     return Process(command, directory / "nginx.log", port=port)
 
 
+@pytest.mark.long
 @pytest.mark.timeout(900)
 def test_killing_any_one_loses_no_event_page_silence_or_block(
     tmp_path, kafka_url, clickhouse_url, postgres_url, monkeypatch

@@ -2,9 +2,8 @@
 
 from contextlib import contextmanager
 
-from tests.support.clickhouse import StandIn
 from tests.support.deployment import paused
-from throttlewatch.analytics.engine.store import EventStore
+from tests.support.services import wait_for
 
 
 @contextmanager
@@ -15,10 +14,10 @@ def altered(store, change, undo):
 
 
 def test_a_server_that_is_killed_and_then_one_that_hangs(deployment):
-    clickhouse = deployment.cleanup.enter_context(StandIn(deployment.directory / "clickhouse"))
-    deployment.settings["clickhouse"] = clickhouse.url
+    clickhouse = deployment.start_clickhouse()
     server = deployment.serve()
     deployment.send(server.url)
+    deployment.assert_exact_counts()
 
     clickhouse.kill()
     deployment.send(server.url)
@@ -28,19 +27,21 @@ def test_a_server_that_is_killed_and_then_one_that_hangs(deployment):
     deployment.assert_recovers(server, "clickhouse-unreachable")
 
     with paused(clickhouse):
+        deployment.hanging = ["probe", "report", "status", "evaluation", "maintenance", "repair", "demand"]
         deployment.send(server.url)
         deployment.assert_blind(server, "evaluation-stalled", "ClickHouse cannot be read", "no answer in")
     deployment.assert_recovers(server, "evaluation-stalled")
 
 
-def test_one_table_that_refuses_inserts_and_then_one_that_is_gone(deployment, clickhouse_url):
-    deployment.settings["clickhouse"] = clickhouse_url
-    store = deployment.cleanup.enter_context(EventStore(deployment.directory / "operator", clickhouse_url))
-    server = deployment.serve()
+def test_one_table_that_refuses_inserts_and_then_one_that_is_gone(deployment):
+    deployment.constants["health.monitor._RETRIED_WITHIN_SECONDS"] = 600  # Steps do not wait for the sender to retry.
+    deployment.start_clickhouse()
+    server, store = deployment.serve(), deployment.store
 
     table = "ALTER TABLE rejections"
     with altered(store, f"{table} MODIFY SETTING max_parts_in_total = 0", f"{table} RESET SETTING max_parts_in_total"):
         deployment.send(server.url)
+        wait_for(lambda: server.metrics()["write_failures_total",], "a refusal")
         deployment.assert_blind(server, "ingest-stalled", "ClickHouse refuses them", "Too many parts")
     deployment.assert_recovers(server, "ingest-stalled")
 

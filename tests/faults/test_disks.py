@@ -1,7 +1,6 @@
 """Disks that fill."""
 
 from tests.support.deployment import filled
-from tests.support.services import wait_for
 
 
 def test_a_full_data_disk_is_warned_of_and_then_reported_with_no_state_database(deployment):
@@ -9,7 +8,7 @@ def test_a_full_data_disk_is_warned_of_and_then_reported_with_no_state_database(
     deployment.data = disk / "data"
     server = deployment.serve()
     deployment.send(server.url)
-    deployment.assert_exact_counts(server)
+    deployment.assert_exact_counts()
 
     with filled(disk, leaving_bytes=4 * 2**20):
         warning = deployment.await_notification("disk-filling", "data directory is nearly full", "retention_days")
@@ -25,7 +24,7 @@ def test_a_full_data_disk_is_warned_of_and_then_reported_with_no_state_database(
 
     deployment.await_notification("disk-filling", status="resolved")
     deployment.assert_recovers(server, "state-unavailable")
-    wait_for(lambda: not server.faults(), "Health to be green")
+    deployment.step_until(lambda: not server.faults(), "Health to be green")
 
 
 def test_a_full_tmpdir_stops_nothing_and_is_named_by_a_scheduler_in_another_process(deployment):

@@ -4,10 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
+import pytest
 from kafka import KafkaAdminClient, KafkaProducer
 
+from tests.support.deployment import await_kafka, serve_with_kafka
 from tests.support.kafka import Broker, produce_with_java
-from tests.support.pipeline import rows
 from tests.support.services import free_port, wait_for
 from throttlewatch.events import encode_lines
 from throttlewatch.events.delivery.kafka_url import KafkaUrl
@@ -49,19 +50,20 @@ def test_a_batch_that_cannot_be_read_is_set_aside_and_its_partition_goes_on(depl
         file.write(b"\xa5\x5a")
 
     deployment.settings["kafka"] = kafka_url
-    server = deployment.serve()
+    server = serve_with_kafka(deployment, 1)
     deployment.await_notification("dead-letters")
     deployment.send(kafka_url)
     deployment.assert_recovers(server, "dead-letters")
-    unreadable = rows(
-        server.viewer, "SELECT place, reason FROM dead_letters WHERE line = '' ORDER BY length(place), place"
+    unreadable = deployment.store.query(
+        "SELECT place, reason FROM dead_letters WHERE line = '' ORDER BY length(place), place"
     )
     expected = [(6, "2 Kafka records", "utf-8"), (9, "1 Kafka record", "64 MiB"), (11, "2 Kafka records", "checksum")]
     for (place, reason), (offset, count, cause) in zip(unreadable, expected, strict=True):
         assert (place, reason.startswith(count), cause in reason) == (f"{url.topic}/0@{offset}", True, True), reason
-    assert rows(server.viewer, "SELECT sum(countSubstrings(line, 'x')) FROM dead_letters") == [[100_000]]
+    assert deployment.store.value("SELECT sum(countSubstrings(line, 'x')) FROM dead_letters") == 100_000
 
 
+@pytest.mark.long
 def test_three_brokers_that_lose_one(deployment):
     voters = [f"127.0.0.1:{free_port()}" for _ in range(3)]
     with ThreadPoolExecutor(3) as starter:
@@ -75,7 +77,7 @@ def test_three_brokers_that_lose_one(deployment):
     with closing(KafkaAdminClient(**KafkaUrl.parse(url).client_options)) as admin:
         wait_for(lambda: len(admin.describe_cluster()["brokers"]) == 3, "the cluster")
         deployment.settings |= {"kafka": url, "kafka_partitions": 6}
-        server = deployment.serve()
+        server = serve_with_kafka(deployment, 6)
         [topic] = admin.describe_topics(["events"])
         assert [len(partition["replica_nodes"]) for partition in topic["partitions"]] == [3] * 6
 
@@ -84,12 +86,13 @@ def test_three_brokers_that_lose_one(deployment):
             deployment.send(url, 50, source=f"source-{number}")
 
     send_to_every_partition()
-    deployment.assert_exact_counts(server)
+    deployment.assert_exact_counts()
     send_to_every_partition()
     brokers[0].kill()
     send_to_every_partition()
+    await_kafka(deployment, 6)
     deployment.assert_recovers(server)
 
     server.kill()  # A worker also starts with the first of its addresses dead.
     send_to_every_partition()
-    deployment.assert_recovers(deployment.serve())
+    deployment.assert_recovers(serve_with_kafka(deployment, 6))

@@ -12,7 +12,6 @@ from urllib.parse import urlsplit
 import zstandard
 
 from tests.support.deployment import INGEST_TOKEN
-from tests.support.pipeline import rows
 from tests.support.services import ROOT, Process, wait_for
 from throttlewatch.events import encode_lines
 from throttlewatch.ingest.bodies import MAX_BODY_BYTES
@@ -58,7 +57,7 @@ def test_bad_lines_and_stalled_uploads_hold_up_nobody_else(deployment):
         assert not all(flood.done() for flood in floods)
     answers = [flood.result().json() for flood in floods]
     assert {(answer["accepted"], answer["dead_letters"]) for answer in answers} == {(1, 499_000)}
-    assert rows(server.viewer, "SELECT sum(1 + countSubstrings(line, '\\n')) FROM dead_letters") == [[12 * 499_000]]
+    assert deployment.store.value("SELECT sum(1 + countSubstrings(line, '\\n')) FROM dead_letters") == 12 * 499_000
     deployment.await_notification("dead-letters")
 
     refused = post_compressed((b"x" * 130 + b"\n") * 499_000)
@@ -92,7 +91,7 @@ def test_workers_that_are_reloaded_with_no_spool_and_no_server_lose_nothing(depl
 
 
 class Balancer(BaseHTTPRequestHandler):
-    """Answers an insert of rejections with each of the server's `lies`, and passes it on three seconds later."""
+    """Answers an insert of rejections with each of the server's `lies`, and passes it on a moment later."""
 
     def do_POST(self):
         if "chunked" in self.headers.get("Transfer-Encoding", ""):
@@ -104,7 +103,7 @@ class Balancer(BaseHTTPRequestHandler):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         statement = self.path.encode() + body[:300]
         if self.server.lies and b"INSERT" in statement and b"rejections" in statement:
-            self.server.late.append(timer := threading.Timer(3, self.pass_on, [body]))
+            self.server.late.append(timer := threading.Timer(0.3, self.pass_on, [body]))
             timer.start()
             status, headers, answer = self.server.lies.pop(), [], b"<html>Bad Gateway</html>"
         else:
@@ -130,7 +129,12 @@ class Balancer(BaseHTTPRequestHandler):
         pass
 
 
-def test_an_insert_that_lands_after_a_balancer_said_it_failed_is_stored_once(deployment, clickhouse_url):
+def test_an_insert_that_lands_after_a_balancer_said_it_failed_is_stored_once(deployment):
+    deployment.constants |= {
+        "analytics.writing.writer.INSERT_SECONDS": 1,
+        "analytics.writing.writer._SETTLE_SECONDS": 1,
+    }
+    clickhouse_url = deployment.start_clickhouse().url
     upstream = urlsplit(clickhouse_url).netloc.rpartition("@")[2]
     balancer = deployment.cleanup.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Balancer))
     balancer.upstream, balancer.lies, balancer.late = upstream, [], []
@@ -144,6 +148,6 @@ def test_an_insert_that_lands_after_a_balancer_said_it_failed_is_stored_once(dep
         events = deployment.refusals(10)
         wait_for(lambda events=events: deployment.post(server, events).status_code == 200, "the post to be taken")
         balancer.late.pop().join()
-        assert rows(server.viewer, "SELECT count() FROM rejections") == [[deployment.sent]]
+        assert deployment.store.value("SELECT count() FROM rejections") == deployment.sent
     deployment.assert_recovers(server)
-    assert rows(server.viewer, "SELECT count() FROM pipeline_health WHERE kind = 'repair'") == [[0]]
+    assert deployment.store.value("SELECT count() FROM pipeline_health WHERE kind = 'repair'") == 0

@@ -1,11 +1,10 @@
 """Throttlewatch's own processes, run apart."""
 
 from tests.support.deployment import paused
-from tests.support.services import wait_for
 
 
-def test_ingest_that_never_started_and_then_is_killed_and_then_hangs(deployment, clickhouse_url):
-    deployment.settings["clickhouse"] = clickhouse_url
+def test_ingest_that_never_started_and_then_is_killed_and_then_hangs(deployment):
+    deployment.start_clickhouse()
     scheduler = deployment.serve("alerts", "dashboard", ready=False)
     deployment.assert_blind(scheduler, "ingest-stalled", "No ingest process", "throttlewatch serve")
     ingest = deployment.serve("ingest", data=deployment.directory / "another-host")
@@ -28,7 +27,9 @@ def test_ingest_that_never_started_and_then_is_killed_and_then_hangs(deployment,
     other = deployment.serve("ingest", data=deployment.directory / "a-third-host")
     ingest.kill()
     deployment.send(other.url)
-    wait_for(lambda: "gone" in [each["state"] for each in scheduler.health()["processes"]], "Health to miss it")
+    deployment.step_until(
+        lambda: "gone" in [each["state"] for each in scheduler.health()["processes"]], "Health to miss it"
+    )
     deployment.assert_recovers(scheduler)
     assert deployment.alerts() == []
 
@@ -37,10 +38,11 @@ def test_a_receiver_that_is_down_stops_the_watchdog_and_hears_everything_later(d
     server = deployment.serve()
     deployment.receiver.answers = [(503, {"Retry-After": "1"})] * 10_000
     deployment.send(server.url, 101, client="mallory")
-    wait_for(lambda: server.readiness().status_code == 503, "/readyz to say so", 180)
+    deployment.assert_exact_counts()
+    deployment.step_until(lambda: server.readiness().status_code == 503, "/readyz to say so")
     assert "No receiver takes" in server.readiness().text
     assert server.metrics()["deliveries_retrying", "soc"] > 0
-    deployment.assert_watchdog_is_quiet()
+    assert not deployment.is_watchdog_pinged()
 
     deployment.receiver.answers = []
     deployment.receiver.calls.clear()

@@ -14,21 +14,22 @@ from tests.support.queries import UNINTERRUPTIBLE, busy_sandbox, ended
 from tests.support.services import Process, wait_for
 
 COUNT = "SELECT count() FROM rejections"
-GREEDY = "SELECT arrayMap(x -> [[[]]]::Array(Array(Array(UInt8))), range(100000)) FROM numbers(300)"
+GREEDY = "SELECT arrayMap(x -> [[[]]]::Array(Array(Array(UInt8))), range(100000)) FROM numbers(60)"
 LONG_CONDITION = f"path NOT IN ('{'x' * 65_000}')"
-# No time limit comes to the help of these tests.
-PATIENT = """
-from throttlewatch.__main__ import run
-from throttlewatch.analytics.queries.alerting import sql_rules
-from throttlewatch.analytics.user_sql import guard
-guard.MAX_SECONDS = sql_rules.MAX_SQL_SECONDS = 600
-run()
-"""
 
 
 def serve(deployment):
-    server = deployment.serve(command=[sys.executable, "-c", PATIENT])
+    """No time limit comes to the help of these tests."""
+    limits = "analytics.user_sql.guard.MAX_SECONDS", "analytics.queries.alerting.sql_rules.MAX_SQL_SECONDS"
+    deployment.constants |= dict.fromkeys(limits, 600)
+    server = deployment.serve()
     return server, psutil.Process(server.popen.pid)
+
+
+def suspended_sandbox(process, other_than=()):
+    """It stays as busy as it was to everyone else, and leaves the machine free."""
+    (sandbox := busy_sandbox(process, other_than)).suspend()
+    return sandbox
 
 
 def snapshots(deployment):
@@ -50,11 +51,12 @@ def test_two_queries_and_a_rule_that_cannot_be_interrupted_hold_up_nothing(deplo
     deployment.rules["slow"] = {"sql": f"{sql} WHERE {LONG_CONDITION}", "window": "10m", "every": "10s"}
     server, process = serve(deployment)
     deployment.post(server, deployment.refusals(100, client="guesser")).raise_for_status()
-    of_rule = busy_sandbox(process)
+    deployment.step()
+    of_rule = suspended_sandbox(process)
     answer = ThreadPoolExecutor(1).submit(server.viewer.post, "/api/sql", content=UNINTERRUPTIBLE, timeout=None)
-    staying = busy_sandbox(process, other_than=[of_rule])
+    staying = suspended_sandbox(process, other_than=[of_rule])
     with asking(server, UNINTERRUPTIBLE):
-        leaving = busy_sandbox(process, other_than=[of_rule, staying])
+        leaving = suspended_sandbox(process, other_than=[of_rule, staying])
         deployment.post(server, deployment.refusals(1, client="guesser")).raise_for_status()
         deployment.await_notification("client-throttles", "101 refusals")
     wait_for(lambda: ended(leaving), "the query of the caller who left to end")

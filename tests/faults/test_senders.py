@@ -2,10 +2,8 @@
 
 from datetime import UTC, datetime, timedelta
 
-from tests.support import shifted
 from tests.support.deployment import paused
 from tests.support.pipeline import api
-from tests.support.services import wait_for
 from throttlewatch.events import Heartbeat
 
 
@@ -14,6 +12,7 @@ def states(server):
 
 
 def test_senders_whose_clocks_are_ahead_or_whose_lines_or_token_are_bad_are_named(deployment):
+    deployment.constants["ingest.refused_posts._RECENT_SECONDS"] = 31  # This sender retries once in each step.
     server = deployment.serve()
     for name, ahead in {"minutes": 600, "hour": 3600, "day": 25 * 3600}.items():
         time = datetime.now(UTC) + timedelta(seconds=ahead)
@@ -33,13 +32,13 @@ def test_senders_whose_clocks_are_ahead_or_whose_lines_or_token_are_bad_are_name
         == "billing"
     )
 
-    with api(server.url, "last year's token") as outdated:
+    with api(server.url, "last year's token", verify=False) as outdated:
 
         def is_reported():
             assert outdated.post("/api/events", content=b"").status_code == 401
             return deployment.alerts("posts-refused")
 
-        wait_for(is_reported, "a notification of the wrong token", 180)
+        deployment.step_until(is_reported, "a notification of the wrong token")
     deployment.await_notification(
         "posts-refused", "127.0.0.1 sends a wrong or missing token", "THROTTLEWATCH_INGEST_TOKEN"
     )
@@ -51,50 +50,35 @@ def test_senders_whose_clocks_are_ahead_or_whose_lines_or_token_are_bad_are_name
 
 
 def test_a_killed_replica_pages_nobody_and_nor_does_our_own_stall_but_a_whole_service_does(deployment):
-    def pass_time(seconds, heard):
-        """In steps, each of which the scheduler sees, with a heartbeat from so many sources."""
+    def pass_time(seconds):
         for _ in range(seconds // 35):
-            clock.advance(35)
-            start = clock()
+            deployment.step(35)
 
-            def is_seen(start=start):
-                health = scheduler.health()
-                fresh = [each for each in health["sources"] if _seconds(each["last_seen"]) > start - 15]
-                return len(fresh) == heard and _seconds(health["evaluated_at"]) > start
-
-            wait_for(is_seen, "the heartbeats and an evaluation")
-
-    clock = shifted.ShiftedClock(deployment.directory / "shift", -3600)
-    deployment.rules |= {"clock-skew": {"enabled": False}, "source-silent": {}}
-    options = {"command": shifted.COMMAND, "SHIFT_FILE": str(clock.path)}
-    scheduler, ingest = deployment.serve("alerts", "dashboard", ready=False, **options), deployment.serve("ingest")
-    first, second = (shifted.application(deployment, ingest.url, clock) for _ in range(2))
-    deployment.assert_exact_counts(scheduler)
-    wait_for(lambda: states(scheduler) == ["reporting"] * 2, "both replicas")
+    scheduler, ingest = deployment.serve("alerts", "dashboard", ready=False), deployment.serve("ingest")
+    first, second = (deployment.application(ingest.url) for _ in range(2))
+    deployment.assert_exact_counts()
+    deployment.step()
+    assert states(scheduler) == ["reporting"] * 2
 
     first.kill()
-    pass_time(140, heard=1)
+    pass_time(140)
     assert states(scheduler) == ["ended", "reporting"]
     [loss] = scheduler.health()["losses"]
     assert (str(first.popen.pid) in loss["where"], "may be missing" in loss["what"]) == (True, True)
 
-    deployment.receiver.calls.clear()
     with paused(ingest):
+        deployment.hanging = ["sending"]
         deployment.await_notification("ingest-stalled")
-        pass_time(175, heard=0)
-        assert "silent" not in states(scheduler)
-    pass_time(105, heard=1)
+        pass_time(175)
+        assert states(scheduler) == ["ended", "held up"]
+    deployment.hanging = []
+    pass_time(105)
     deployment.assert_recovers(scheduler, "ingest-stalled")
 
     second.kill()
-    pass_time(140, heard=0)
     deployment.await_notification("source-silent", "Nothing from 1 source", "Next step: ")
-    shifted.application(deployment, ingest.url, clock)
+    assert states(scheduler) == ["ended", "silent"]
+    deployment.application(ingest.url)
     deployment.await_notification("source-silent", status="resolved")
-    deployment.assert_exact_counts(scheduler)
-    wait_for(lambda: states(scheduler) == ["ended", "ended", "reporting"], "Health to be green")
-    assert [fault["rule"] for fault in scheduler.faults() if fault["rule"] != "clock-skew"] == []
-
-
-def _seconds(text):
-    return datetime.fromisoformat(text).timestamp()
+    deployment.assert_exact_counts()
+    assert (states(scheduler), scheduler.faults()) == (["ended", "ended", "reporting"], [])

@@ -10,7 +10,7 @@ import pytest
 from tests.support.alerting import Hook, Watch
 from tests.support.commands import command
 from tests.support.pipeline import TOKENS, run
-from tests.upgrade.release import DATA, EXPECTED, unpack
+from tests.upgrade.release import DATA, FIRST
 from throttlewatch.analytics.engine.store import EventStore
 
 
@@ -69,12 +69,12 @@ def test_the_first_release_goes_into_postgresql_and_comes_back_by_a_backup(way, 
         return alerts, listed("silences", "--expired")
 
     monkeypatch.chdir(tmp_path)
-    unpack()
+    FIRST.unpack()
     expected = everything()
-    assert [len(found) for found in expected] == [len(EXPECTED["alerts"]), len(EXPECTED["silences"])]
+    assert [len(found) for found in expected] == [len(FIRST.expected["alerts"]), len(FIRST.expected["silences"])]
     (tmp_path / "again").mkdir()
     monkeypatch.chdir("again")
-    unpack()
+    FIRST.unpack()
     monkeypatch.setenv("THROTTLEWATCH_STATE", postgres_url)
     if way == "restore":
         Path(DATA, "alerts.sqlite").unlink()

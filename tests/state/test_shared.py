@@ -101,14 +101,14 @@ def test_events_are_stored_while_postgresql_says_nothing(relay, clickhouse_url, 
 def test_a_transaction_that_gets_no_answer_ends_and_the_next_one_works(relay, monkeypatch):
     def commit_into_silence():
         with state.writing():
-            monkeypatch.setattr(driver.Connection, "answer_seconds", 0.2)
+            monkeypatch.setattr(driver.PostgresConnection, "answer_seconds", 0.2)
             relay.cut()
 
     with PostgresState(relay.url) as state:
         with pytest.raises(StateUnavailable, match=r"no answer in 0\.2 s"):
             commit_into_silence()
         monkeypatch.undo()
-        relay.mend()
+        relay.repair()
         with state.reading() as db:
             assert not checkpoints.exist(db)
 

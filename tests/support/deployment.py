@@ -1,13 +1,15 @@
 """A real `serve`, its senders, a receiver and a watchdog, for the fault matrix in tests/faults/.
 
-Probes and health rules run ten times as fast as by default. With THROTTLEWATCH_TEST_REAL_TIME=1 they do not, and each
-wait for a notification then fails after the promised three minutes.
+Time passes only in steps, so probes and windows have their default lengths, and a busy machine changes nothing. Each
+wait for a notification fails after the promised three minutes.
 """
 
 import itertools
+import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import tempfile
 import threading
@@ -15,49 +17,72 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
-from pathlib import Path
 from unittest import mock
 
-import httpx
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-import throttlewatch.alerts.rules
+from tests.support import shifted
 from tests.support.alerting import Hook
+from tests.support.clickhouse import StandIn
 from tests.support.events import rejection
-from tests.support.pipeline import TOKENS, api, rows
-from tests.support.services import ROOT, THROTTLEWATCH, Process, free_port, unavailable, wait_for
+from tests.support.pipeline import TOKENS, api
+from tests.support.services import ROOT, THROTTLEWATCH, Process, free_port, listening, unavailable, wait_for
+from throttlewatch.alerts.rules.loading import load_rules
+from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.events import encode_lines
 from throttlewatch.events.delivery import SpoolingSink
 from throttlewatch.events.delivery.spool import Spool
 from throttlewatch.events.delivery.transports import transport_for
 
-REAL_TIME = bool(os.environ.get("THROTTLEWATCH_TEST_REAL_TIME"))
-PROMISED_SECONDS = 180
+PROMISED_SECONDS, STEP_SECONDS = 180, 30
 INGEST_TOKEN = TOKENS["THROTTLEWATCH_INGEST_TOKEN"]
-_SHIPPED = yaml.safe_load(Path(throttlewatch.alerts.rules.__file__).with_name("shipped_rules.yaml").read_text("utf-8"))
 
 
-def _quick_rules():
-    health = {name: rule for name, rule in _SHIPPED["rules"].items() if rule.get("kind") == "health"}
-    return {name: {"window": "3s" if rule["window"] else 0, "resolve_after": "1s"} for name, rule in health.items()}
+def _rules():
+    """Of those that read events, one is enough. No alert lingers for longer than a step."""
+    rules = {
+        rule.name: {"resolve_after": "30s"} if rule.kind == "health" else {"enabled": False} for rule in load_rules()
+    }
+    return rules | {"client-throttles": {}, "source-silent": {}}
 
 
-class Server(Process):
+class Program(Process):
+    """One of `shifted`'s, or with `is_stepped` false `throttlewatch` itself."""
+
+    def __init__(self, deployment, arguments, environment, is_stepped=True):
+        self._deployment, self._step_port, self.is_paused = deployment, is_stepped and free_port(), False
+        command = [*(shifted.COMMAND if is_stepped else THROTTLEWATCH), *arguments]
+        log = deployment.directory / f"{arguments[0]}-{len(deployment.programs)}.log"
+        super().__init__(command, log, env=TOKENS | environment, cwd=ROOT)
+        deployment.programs.append(self)
+
+    def start(self):
+        options = {"port": self._step_port, "now": self._deployment.now, "constants": self._deployment.constants}
+        self.env[shifted.VARIABLE] = json.dumps(options)
+        super().start()
+        wait_for(lambda: self.popen.poll() is not None or listening(self._step_port or self.port), "the start")
+        assert self.popen.poll() is None, self.output()[-3000:]
+        return self
+
+    def step(self, now, hanging, again=None):
+        if self._step_port and not self.is_paused and self.popen.poll() is None:
+            with socket.create_connection(("127.0.0.1", self._step_port), timeout=120) as steps:
+                steps.sendall(json.dumps([now, hanging, again]).encode() + b"\n")
+                assert steps.recv(1), self.output()[-3000:]
+
+
+class Serve(Program):
     """`viewer` and `sender` are HTTP clients with those tokens."""
 
-    def __init__(self, command, log, environment):
+    def __init__(self, deployment, arguments, environment, is_stepped):
         port = free_port()
-        super().__init__([*command, "--port", port], log, port=port, env=TOKENS | environment, cwd=ROOT)
-        self.url = f"http://127.0.0.1:{port}"
-        self.viewer, self.sender = api(self.url), api(self.url, INGEST_TOKEN)
+        super().__init__(deployment, ["serve", *arguments, "--port", port], environment, is_stepped)
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
+        self.viewer, self.sender = api(self.url, verify=False), api(self.url, INGEST_TOKEN, verify=False)
 
     def readiness(self):
-        return httpx.get(f"{self.url}/readyz", timeout=60, trust_env=False)
-
-    def await_ready(self):
-        wait_for(lambda: self.readiness().status_code == 200, "/readyz to answer 200", PROMISED_SECONDS)
-        return self
+        return self.viewer.get("/readyz", headers={"Authorization": ""})
 
     def metrics(self):
         """By the name without `throttlewatch_`, and the labels' values."""
@@ -82,34 +107,93 @@ class Server(Process):
 
 
 class Deployment:
-    """Set `settings`, `rules` and `data` first, then call `serve`. All is torn down with the test."""
+    """Set `settings`, `rules`, `constants` and `data` first, then call `serve`. All is torn down with the test.
+
+    `hanging` has words from the names of the jobs that a step must not wait for. `after_step` waits for whatever
+    happens in real time, such as a record's way through Kafka.
+    """
 
     def __init__(self, directory, migrated_engine, cleanup):
         self.directory, self.data, self.cleanup = directory, directory / "data", cleanup
         self.receiver, self.watchdog = cleanup.enter_context(Hook()), cleanup.enter_context(Hook())
         self.settings = {"receivers": {"soc": {"webhook": self.receiver.url}}, "watchdog": self.watchdog.url}
-        self.settings |= {} if REAL_TIME else {"probe_every": "1s", "evaluate_every": "1s"}
-        self.rules = {} if REAL_TIME else _quick_rules()
-        self.servers, self.sent = [], 0
-        self._migrated_engine, self._numbers, self._sinks = migrated_engine, itertools.count(), {}
+        self.rules, self.constants, self.hanging, self.after_step = _rules(), {}, [], lambda: None
+        self.now = time.time() // 3600 * 3600 - 7200  # So that no event is dated ahead of ClickHouse's clock.
+        self.programs, self.sent = [], 0
+        self._migrated_engine, self._numbers, self._sinks, self._stores = migrated_engine, itertools.count(), {}, {}
 
-    def serve(self, *only, command=THROTTLEWATCH, data=None, ready=True, **environment):
+    def start_clickhouse(self):
+        """A server for the store, in place of the embedded one."""
+        shutil.copytree(self._migrated_engine, self.directory / "clickhouse/engine", symlinks=True)
+        server = self.cleanup.enter_context(StandIn(self.directory / "clickhouse"))
+        self.settings["clickhouse"] = server.url
+        return server
+
+    def serve(self, *only, data=None, ready=True, is_stepped=True, **environment):
         """Start `serve`, or just these parts. Keywords in capitals are environment variables."""
-        number, data = next(self._numbers), data or self.data
+        data = data or self.data
         if "clickhouse" not in self.settings and not (data / "clickhouse").exists():
             shutil.copytree(self._migrated_engine, data / "clickhouse", symlinks=True)
-        rules, settings = self.directory / "rules.yaml", self.directory / f"settings-{number}.yaml"
+        rules, settings = self.directory / "rules.yaml", self.directory / f"settings-{next(self._numbers)}.yaml"
         rules.write_text(yaml.safe_dump({"rules": self.rules}))
         settings.write_text(yaml.safe_dump(self.settings | {"rules": str(rules), "data": str(data)}))
-        arguments = ["serve", "--config", settings, *(f"--only={part}" for part in only)]
-        server = Server([*command, *arguments], self.directory / f"serve-{number}.log", environment)
-        self.servers.append(self.cleanup.enter_context(server))
-        return server.await_ready() if ready else server
+        arguments = ["--config", settings, *(f"--only={part}" for part in only)]
+        server = self.cleanup.enter_context(Serve(self, arguments, environment, is_stepped))
+        return self.await_ready(server) if ready else server
+
+    def application(self, destination, service="shop", refusals=5):
+        """A limiter that refuses so many requests, and then only sends heartbeats."""
+        self.sent += refusals
+        return self.cleanup.enter_context(Program(self, ["application", destination, service, refusals], {}))
+
+    def step(self, seconds=STEP_SECONDS):
+        """Applications go first and schedulers last, so that each finds what the others have done."""
+        self.now += seconds
+        for program in sorted(
+            self.programs, key=lambda each: ("serve" in each.command, "--only=alerts" in each.command)
+        ):
+            program.step(self.now, self.hanging)
+        self.after_step()
+
+    def await_probes(self, *partitions):
+        """From now on, each step ends only when its probes of these Kafka partitions are stored."""
+
+        def stamps():
+            return dict(self.store.query("SELECT route, max(stored_at) FROM probes GROUP BY route"))
+
+        def wait():
+            wait_for(lambda: all(stamps().get(route) != seen.get(route) for route in routes), "the probes")
+            seen.update(stamps())
+
+        routes, seen = [f"kafka/{number}" for number in partitions], stamps()
+        self.after_step = wait
+
+    def step_until(self, condition, what, seconds=PROMISED_SECONDS):
+        deadline = self.now + seconds
+        while not (value := condition()):
+            if self.now >= deadline:
+                heard = [(alert["labels"], alert["annotations"]["summary"]) for alert in self.alerts()]
+                logs = "\n".join(program.output()[-3000:] for program in self.programs)
+                raise AssertionError(f"waited {seconds} s for {what}; heard {heard}\n{logs}")
+            self.step()
+        return value
+
+    def await_ready(self, server):
+        self.step_until(lambda: server.readiness().status_code == 200, "/readyz to answer 200")
+        return server
+
+    @property
+    def store(self):
+        """For the test's own statements. It reaches an embedded engine as a server, so it never takes that over."""
+        url = self.settings.get("clickhouse") or (self.data / "engine.url").read_text()
+        if url not in self._stores:
+            self._stores[url] = self.cleanup.enter_context(EventStore(self.directory / "operator", url))
+        return self._stores[url]
 
     def refusals(self, count, **fields):
         """New events, dated now, each from a client of its own. `assert_exact_counts` expects them all."""
         first, self.sent = self.sent, self.sent + count
-        fields = {"ts": datetime.now(UTC), **fields}
+        fields = {"ts": datetime.fromtimestamp(self.now, UTC), **fields}
         return [rejection(**{"client": f"client-{n}", **fields}) for n in range(first, self.sent)]
 
     def send(self, destination, count=10, **fields):
@@ -137,15 +221,7 @@ class Deployment:
             found = self.alerts(rule, status)
             return [alert for alert in found if all(word in alert["annotations"]["summary"] for word in words)]
 
-        began, timeout = time.monotonic(), (PROMISED_SECONDS if status == "firing" else 1200) if REAL_TIME else 90
-        try:
-            alert = wait_for(matching, f"{rule} to be {status} with {words}", timeout)[0]
-        except AssertionError as error:
-            heard = [(alert["labels"], alert["annotations"]["summary"]) for alert in self.alerts()]
-            logs = "\n".join(server.output()[-3000:] for server in self.servers)
-            raise AssertionError(f"{error}; heard {heard}\n{logs}") from None
-        print(f"{rule} {status} after {time.monotonic() - began:.0f} s: {alert['annotations']['summary']}")
-        return alert
+        return self.step_until(matching, f"{rule} to be {status} with {words}")[0]
 
     def assert_blind(self, server, rule, *words):
         """The whole promise: a notification with the cause and a next step, `/readyz`, the metric and the watchdog."""
@@ -155,28 +231,34 @@ class Deployment:
         assert rule in [fault["rule"] for fault in answer.json()["faults"]]
         assert server.metrics()["ready",] == 0
         assert server.viewer.get("/healthz").status_code == 200
-        self.assert_watchdog_is_quiet()
+        assert not self.is_watchdog_pinged()
         return alert
 
-    def assert_watchdog_is_quiet(self):
-        """Nothing shows that a ping was left out, so this watches for as long as two would take."""
+    def is_watchdog_pinged(self):
+        """In the next step."""
         pings = len(self.watchdog.calls)
-        assert not _comes_true(lambda: len(self.watchdog.calls) > pings, 10 if REAL_TIME else 2)
+        self.step()
+        return len(self.watchdog.calls) > pings
 
     def assert_recovers(self, server, rule=None):
-        """The alert resolves, the watchdog is pinged again, nobody else was blamed, and no event is lost or doubled."""
+        """No event is lost or doubled, the alert resolves, the watchdog is pinged again, and nobody else was blamed."""
+        self.hanging = []
+        self.assert_exact_counts()
         if rule:
             self.await_notification(rule, status="resolved")
-        server.await_ready()
-        pings = len(self.watchdog.calls)
-        wait_for(lambda: len(self.watchdog.calls) > pings, "the watchdog's next ping")
+        self.await_ready(server)
+        assert self.is_watchdog_pinged()
         assert self.alerts("source-silent") == []
-        self.assert_exact_counts(server)
+        self.assert_exact_counts()
 
-    def assert_exact_counts(self, server):
-        counts = "SELECT count(), uniqExact(source, seq) FROM rejections"
-        wait_for(lambda: rows(server.viewer, counts)[0][0] >= self.sent, f"{self.sent} rejections", 120)
-        assert rows(server.viewer, counts) == [[self.sent, self.sent]]
+    def assert_exact_counts(self):
+        def counts():
+            for sink in self._sinks.values():
+                sink.wait_delivered(1)  # It retries at once.
+            return self.store.query("SELECT count(), uniqExact(source, seq) FROM rejections")[0]
+
+        wait_for(lambda: counts()[0] >= self.sent, f"{self.sent} rejections", 120)
+        assert counts() == (self.sent, self.sent)
 
     def small_disk(self, name, megabytes=48):
         """A directory on a file system of its own."""
@@ -187,6 +269,27 @@ class Deployment:
             unavailable(f"needs the right to mount a tmpfs, as under `unshare -Urm`: {done.stderr}")
         self.cleanup.callback(subprocess.run, ["umount", "--lazy", path], check=True)
         return path
+
+
+def serve_with_kafka(deployment, partitions):
+    server = deployment.serve(ready=False)
+    wait_for(lambda: "reading partitions" in server.output(), "the worker", 120)
+    await_kafka(deployment, partitions)
+    return deployment.await_ready(server)
+
+
+def await_kafka(deployment, partitions):
+    """Until a probe has come through every partition. The clock stands still meanwhile, and steps then wait for it."""
+
+    def probe_and_count():
+        for program in deployment.programs:
+            program.step(deployment.now, [], again="probe of kafka")
+        time.sleep(0.2)
+        return deployment.store.value(f"SELECT uniqExact(route) FROM probes WHERE route != 'http' AND {since}")
+
+    since = f"toUnixTimestamp64Milli(stored_at) > {time.time() * 1000:.0f}"
+    wait_for(lambda: probe_and_count() >= partitions, "a probe through each partition", 120)
+    deployment.await_probes(*range(partitions))
 
 
 @contextmanager
@@ -214,13 +317,9 @@ def filled(disk, leaving_bytes=0):
 @contextmanager
 def paused(process):
     process.popen.send_signal(signal.SIGSTOP)
+    process.is_paused = True
     try:
         yield
     finally:
         process.popen.send_signal(signal.SIGCONT)
-
-
-def _comes_true(condition, seconds):
-    with suppress(AssertionError):
-        return wait_for(condition, timeout=seconds)
-    return False
+        process.is_paused = False

@@ -77,6 +77,8 @@ class Broker(Process):
             # A killed broker may register again only when its last session has run out.
             "broker.session.timeout.ms": 6000,
             "broker.heartbeat.interval.ms": 500,
+            "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+            "allow.everyone.if.no.acl.found": "true",
             "ssl.keystore.type": "PEM",
             "ssl.keystore.location": directory / "keystore.pem",
             "ssl.truststore.type": "PEM",

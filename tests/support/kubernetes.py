@@ -112,4 +112,4 @@ class Pod(Process):
 
     def passes(self, probe):
         path = self.container[probe]["httpGet"]["path"]
-        return httpx.get(f"http://127.0.0.1:{self.port}{path}", timeout=60, trust_env=False).is_success
+        return httpx.get(f"http://127.0.0.1:{self.port}{path}", timeout=60, trust_env=False, verify=False).is_success

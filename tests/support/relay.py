@@ -6,7 +6,7 @@ from contextlib import suppress
 
 
 class Relay:
-    """After `cut`, connections stay open and carry nothing, for good. After `mend`, new ones work."""
+    """After `cut`, connections stay open and carry nothing, for good. After `repair`, new ones work."""
 
     def __init__(self, target_port):
         self._target, self._listener = ("127.0.0.1", target_port), socket.create_server(("127.0.0.1", 0))
@@ -17,8 +17,15 @@ class Relay:
     def cut(self):
         self._cable.set()
 
-    def mend(self):
+    def repair(self):
         self._cable = threading.Event()
+
+    def reset(self):
+        """Repair it, and end the connections that were cut, so that nobody waits for them to time out."""
+        cut = self._sockets[1:]
+        self.repair()
+        for each in cut:
+            _hang_up(each)
 
     def _accept(self):
         with suppress(OSError):

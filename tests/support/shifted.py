@@ -1,64 +1,112 @@
-"""`serve` and an application, as real processes on a clock that the test moves.
+"""`serve` and an application, as real processes whose clock stands still until the test moves it.
 
-The file named by SHIFT_FILE holds the seconds to add to the real time.
+At each step, the process does the background work that has fallen due, and only then answers.
 """
 
+import json
 import os
-import signal
+import pkgutil
+import socket
 import sys
+import threading
 import time
-from functools import partial
-from pathlib import Path
+from contextlib import contextmanager
+
+from throttlewatch.jobs import Jobs
 
 COMMAND = [sys.executable, "-m", "tests.support.shifted"]
+VARIABLE = "SHIFTED"
+"""JSON: the `port` for steps, the time `now`, and `constants` to change, by their dotted names."""
 
 
-class ShiftedClock:
-    def __init__(self, path, seconds=0):
-        self.path, self.seconds = path, 0
-        self.advance(seconds)
-
-    def advance(self, seconds):
-        self.seconds += seconds
-        self.path.with_suffix(".new").write_text(str(self.seconds))
-        self.path.with_suffix(".new").replace(self.path)
+class Clock:
+    def __init__(self, now):
+        self.now, self.jobs = now, []
 
     def __call__(self):
-        return time.time() + self.seconds
+        return self.now
 
 
-def application(deployment, destination, clock, service="shop", refusals=5):
-    """A limiter that refuses so many requests, and then only sends heartbeats."""
-    from tests.support.deployment import INGEST_TOKEN  # Not at the top, where each child would load it too.
-    from tests.support.services import ROOT, Process
+class SteppedJobs(Jobs):
+    def __init__(self, clock):
+        super().__init__(clock)
+        self._due = {}
+        clock.jobs.append(self)
 
-    environment = {"SHIFT_FILE": str(clock.path), "THROTTLEWATCH_INGEST_TOKEN": INGEST_TOKEN}
-    command = [*COMMAND, "application", destination, service, refusals]
-    deployment.sent += refusals
-    log = deployment.directory / f"application-{deployment.sent}.log"
-    return deployment.cleanup.enter_context(Process(command, log, env=environment, cwd=ROOT))
+    def start(self):
+        self._due = {job: self.clock() + job.first_after_seconds for job in self.all}
+
+    def bring_forward(self, job, seconds):
+        self._due[job] = min(self._due.get(job, 0), self.clock() + seconds)
+
+    def step(self, hanging, again):
+        """Jobs with a word of `hanging` in their names are not waited for. One with `again` runs, due or not."""
+        for job in self.all:
+            may_hang = any(word in job.name for word in hanging)
+            if not may_hang:
+                job.wait_idle(None)
+            if self._due[job] <= self.clock() or (again and again in job.name):
+                self._due[job] = self.clock() + job.every_seconds
+                (run := threading.Thread(target=job.run, daemon=True)).start()
+                run.join(0.02 if may_hang else None)
 
 
-def _clock():
-    return time.time() + float(Path(os.environ["SHIFT_FILE"]).read_text())
+def _take_steps(port, clock, work):
+    with socket.create_server(("127.0.0.1", port)) as listener:
+        while True:
+            with listener.accept()[0] as caller, caller.makefile() as lines:
+                if line := lines.readline():
+                    clock.now, *how = json.loads(line)
+                    work(*how)
+                    caller.sendall(b".")
 
 
-def _run_application(destination, service, refusals):
+def _serve(port, clock):
+    from throttlewatch.__main__ import run
+    from throttlewatch.health import monitor, reading
+    from throttlewatch.server import wiring
+
+    @contextmanager
+    def stepped(*arguments, pipeline=wiring.pipeline):
+        with pipeline(*arguments, clock, lambda: SteppedJobs(clock)):
+            steps = port, clock, lambda *how: [jobs.step(*how) for jobs in clock.jobs]
+            threading.Thread(target=_take_steps, args=steps, daemon=True).start()
+            yield
+
+    wiring.pipeline = stepped
+    # ClickHouse's clock cannot be moved, so it is compared with the real one.
+    monitor.StatusReader = lambda store, seconds, _, steady: reading.StatusReader(store, seconds, time.time, steady)
+    run()
+
+
+def _run_application(port, clock, destination, service, refusals):
+    from throttlewatch.events.delivery import open_sink
     from throttlewatch.limiter import Limiter, Request
 
-    policies = {"login": {"limit": "1/day", "key": "ip"}}
-    with Limiter({"service": service, "events": destination, "policies": policies}, clock=_clock) as limiter:
-        for _ in range(1 + int(refusals)):
-            limiter.check(Request(method="POST", path="/login", ip=f"192.0.2.{os.getpid() % 250}"))
-        signal.pause()
+    def flush(hanging, _=None):
+        limiter.flush()
+        while "sending" not in hanging and not sink.wait_delivered(60):
+            pass
+
+    sink, config = open_sink(destination), {"service": service, "policies": {"login": {"limit": "1/hour", "key": "ip"}}}
+    limiter = Limiter(config, clock=clock, sink=sink)
+    for _ in range(1 + int(refusals)):
+        limiter.check(Request(method="POST", path="/login", ip=f"192.0.2.{port % 250}"))
+    flush([])
+    _take_steps(port, clock, flush)
+
+
+def _main(port, now, constants):
+    for name, value in constants.items():
+        module, _, constant = name.rpartition(".")
+        owner = pkgutil.resolve_name(f"throttlewatch.{module}")
+        getattr(owner, constant)
+        setattr(owner, constant, value)
+    if sys.argv[1] == "application":
+        _run_application(port, Clock(now), *sys.argv[2:])
+    else:
+        _serve(port, Clock(now))
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "application":
-        _run_application(*sys.argv[2:])
-    else:
-        from throttlewatch.__main__ import run
-        from throttlewatch.server import wiring
-
-        wiring.pipeline = partial(wiring.pipeline, clock=_clock)
-        run()
+    _main(**json.loads(os.environ[VARIABLE]))

@@ -21,6 +21,7 @@ from throttlewatch.jobs import Job, Jobs
 from throttlewatch.notify import receivers
 from throttlewatch.notify.sender import Sender
 from throttlewatch.state.leadership import Term, election
+from throttlewatch.state.tables import notifications
 from throttlewatch.times import SECOND_MS
 
 TICK_SECONDS = 1
@@ -63,9 +64,10 @@ class AlertService:
         tick = min(TICK_SECONDS, self._every_seconds)
         self._jobs.add("the election", self.campaign, TICK_SECONDS)
         self._evaluating = self._jobs.add("an evaluation", self._evaluate_if_due, tick)
-        self._deliveries = [
-            self.add_leader_job(f"a delivery to {name}", partial(self._send_due, name), tick) for name in self._senders
-        ]
+        self._deliveries = {
+            name: self.add_leader_job(f"a delivery to {name}", partial(self._send_due, name), self._every_seconds * 2)
+            for name in settings.receivers
+        }
         self._jobs.add("watching the scheduler", self.report_own_faults, TICK_SECONDS)
         for name in settings.receivers:
             self._jobs.add(f"a direct delivery to {name}", partial(self.direct.deliver, name), TICK_SECONDS)
@@ -136,7 +138,7 @@ class AlertService:
             with self._pacer.evaluating():
                 self._next_evaluation = self._jobs.clock() + self._every_seconds
                 self.evaluate()
-            for delivery in self._deliveries:
+            for delivery in self._deliveries.values():
                 delivery.wake()
             if self._evaluator.is_behind and self._election.term:
                 self.wake()
@@ -147,8 +149,13 @@ class AlertService:
         self._as_leader(f"a delivery to {name}", partial(self._send_due, name))
 
     def _send_due(self, name: str, term: Term) -> None:
+        """Each evaluation wakes this. Only notifications that wait for a retry bring it on between those."""
+        with self.state.reading() as db:
+            if all(each.receiver != name for each in notifications.pending(db)):
+                return
         while term.is_current and not self._jobs.stopping.is_set() and self._senders[name].send_next(term):
             pass
+        self._deliveries[name].run_within(TICK_SECONDS)
 
     def report_own_faults(self) -> None:
         found = {fault.rule: fault.summary for fault in self._watch.faults(lasting=True)}

@@ -24,10 +24,14 @@ class StatusReader:
         self._store, self._clock, self._monotonic = store, clock, monotonic
         self._recent_seconds = probe_seconds * RECENT_PROBES
         self._stored_at: dict[float, float] = {}  # By its stamp, when a row was stored, on `monotonic`.
+        self._row_count = 0
+        self._ahead: list[dict[str, Any]] = []
+        self._set_aside: list[dict[str, Any]] = []
 
     def read(self) -> PipelineStatus:
         store, earlier, stored_at = self._store, self._stored_at, {}
-        before, (store_now, probes, reports), after = self._clock(), health.signs_of_life(store), self._clock()
+        before, signs, after = self._clock(), health.signs_of_life(store), self._clock()
+        store_now, probes, reports, row_count = signs
         now = self._monotonic()
 
         def age(stamp: float) -> float:
@@ -37,6 +41,9 @@ class StatusReader:
         def recent(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
             return [row for row in rows if age(row["stamp"]) < self._recent_seconds]
 
+        if row_count != self._row_count:
+            self._ahead = health.senders_ahead(store, self._recent_seconds, CLOCK_TOLERANCE_SECONDS)
+            self._set_aside, self._row_count = health.recent_dead_letters(store, self._recent_seconds), row_count
         lag = read_lag(store) if any(route != "http" for route in probes) else None
         status = PipelineStatus(
             [
@@ -46,8 +53,8 @@ class StatusReader:
             {route: age(stamp) for route, stamp in probes.items()},
             lag.records if lag else None,
             [Disk("clickhouse", *row) for row in health.server_disks(store)] if store.url else [],
-            recent(health.senders_ahead(store, self._recent_seconds, CLOCK_TOLERANCE_SECONDS)),
-            recent(health.recent_dead_letters(store, self._recent_seconds)),
+            recent(self._ahead),
+            recent(self._set_aside),
             max(0, before - store_now) + min(0, after - store_now),
         )
         self._stored_at = stored_at

@@ -53,11 +53,11 @@ class _Pipeline(Collector):
         text = "Kafka records that this process has yet to store."
         yield _family(GaugeMetricFamily, "worker_lag_records", text, ["partition"], self._store.counters.kafka_lag)
         yield from self._own_health()
-        if self._alert_api:
+        # A scrape must not wait for a database that is known to hang.
+        if self._alert_api and all(fault.rule != "state-unavailable" for fault in self._readiness.known_faults()):
             with suppress(StateUnavailable):
                 yield from list(_alerting(self._alert_api))
         try:
-            # A scrape must not wait for a ClickHouse that is known to hang.
             from_store = [] if self._readiness.monitor.store_error else list(self._read_store())
         except StoreError:
             from_store = []

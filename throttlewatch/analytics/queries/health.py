@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from throttlewatch.analytics.engine.store import EventStore, StoreError, StoreUnavailable
 from throttlewatch.analytics.writing.identities import string_literal
@@ -10,22 +10,31 @@ from throttlewatch.events import DROP_COUNTS, Heartbeat
 
 _STAMP = "toUnixTimestamp64Milli(max(stored_at)) / 1000"
 _MOST_SERVICES = 20
+_SENT_TABLES = {"heartbeats": "host", "rejections": "''", "snapshots": "''"}  # Each with what gives its sender's host.
 _CLOCK_REASON = "reason LIKE '%check the sender''s clock'"
 
 
-def signs_of_life(store: EventStore) -> tuple[float, dict[str, float], list[tuple[str, float]]]:
-    """The store's time, each route's last probe, and the last day's last report of each process, with their stamps."""
+class SignsOfLife(NamedTuple):
+    now: float
+    probes: dict[str, float]
+    """By route, the stamp of the last."""
+    reports: list[tuple[str, float]]
+    """The last of each process that made one in the last day, with its stamp."""
+    rows: int
+    """In the tables that `senders_ahead` and `recent_dead_letters` read."""
+
+
+def signs_of_life(store: EventStore) -> SignsOfLife:
+    counts = " + ".join(f"(SELECT count() FROM {table})" for table in (*_SENT_TABLES, "dead_letters"))
     rows = store.query(
-        f"""SELECT 'time', '', '', toUnixTimestamp64Milli(now64(3)) / 1000
+        f"""SELECT 'store', '', toString({counts}), toUnixTimestamp64Milli(now64(3)) / 1000
             UNION ALL SELECT 'probe', route, '', {_STAMP} FROM probes GROUP BY route
             UNION ALL SELECT 'report', process, argMax(report, stored_at), {_STAMP} FROM process_reports
                 WHERE stored_at > now() - INTERVAL 1 DAY GROUP BY process"""
     )
-    return (
-        next(stamp for kind, _, _, stamp in rows if kind == "time"),
-        {route: stamp for kind, route, _, stamp in rows if kind == "probe"},
-        [(report, stamp) for kind, _, report, stamp in sorted(rows) if kind == "report"],
-    )
+    *signs, (_, _, count, now) = sorted(rows)
+    probes = {route: stamp for kind, route, _, stamp in signs if kind == "probe"}
+    return SignsOfLife(now, probes, [(text, stamp) for kind, _, text, stamp in signs if kind == "report"], int(count))
 
 
 def server_disks(store: EventStore) -> list[tuple[str, int, int]]:
@@ -48,7 +57,7 @@ def senders_ahead(store: EventStore, within_seconds: float, by_seconds: int) -> 
     parts = " UNION ALL ".join(
         f"SELECT service, source, stored_at, {host} AS host, dateDiff('second', stored_at, ts) AS seconds_ahead "
         f"FROM {table} WHERE {recent} AND {ahead}"
-        for table, host in (("heartbeats", "host"), ("rejections", "''"), ("snapshots", "''"))
+        for table, host in _SENT_TABLES.items()
     )
     return store.records(
         f"""SELECT service, arraySort(groupUniqArray(5)(sender)) AS senders, max(most) AS seconds, max(last) AS stamp
@@ -73,7 +82,8 @@ def recent_dead_letters(store: EventStore, within_seconds: float) -> list[dict[s
                 FROM (
                     SELECT place, reason, stored_at, left(line, 2048) AS start,
                         1 + countSubstrings(line, '\\n') AS lines_in_row
-                    FROM dead_letters WHERE stored_at > {_ago(within_seconds)} AND origin = 'live' LIMIT 2000)
+                    FROM dead_letters WHERE stored_at > {_ago(within_seconds)} AND origin = 'live'
+                    ORDER BY stored_at DESC LIMIT 2000)
                 GROUP BY service, source, wrong_clock)
             GROUP BY service, wrong_clock ORDER BY count DESC LIMIT {_MOST_SERVICES}"""
     )
