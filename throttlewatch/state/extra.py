@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 from throttlewatch import ThrottlewatchError
 
 if TYPE_CHECKING:
-    from throttlewatch.state.postgres import Server
+    from throttlewatch.state.postgres import PostgresServer
 
 
-def postgres_server(url: str) -> "Server":
+def postgres_server(url: str) -> "PostgresServer":
     try:
-        from throttlewatch.state.postgres import Server
+        from throttlewatch.state.postgres import PostgresServer
     except ModuleNotFoundError:
         raise ThrottlewatchError("`state` needs the postgres extra: pip install '.[server,postgres]'") from None
-    return Server(url)
+    return PostgresServer(url)

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 import psycopg
 
-from throttlewatch.state.postgres import Connection, Server
+from throttlewatch.state.postgres import PostgresConnection, PostgresServer
 
 MOST_KEYS = 100
 """With more than this, all keys are locked as one, since PostgreSQL's table of locks is small."""
@@ -19,12 +19,12 @@ log = logging.getLogger(__name__)
 
 
 class SharedLocks:
-    """Thread-safe. While PostgreSQL is away nothing is locked, since storing events matters more."""
+    """Thread-safe. While PostgreSQL is unavailable nothing is locked, since storing events matters more."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: PostgresServer) -> None:
         self._server = server
-        self._idle: list[Connection] = []
-        self._away_until_seconds = 0.0  # On the monotonic clock.
+        self._idle: list[PostgresConnection] = []
+        self._unavailable_until_seconds = 0.0  # On the monotonic clock.
 
     @contextmanager
     def hold(self, name: str, keys: Collection[str] | None = None, lapse_seconds: float = 0) -> Iterator[None]:
@@ -49,8 +49,8 @@ class SharedLocks:
             if connection:
                 self._release(connection)
 
-    def _acquire(self, statement: str) -> Connection | None:
-        while time.monotonic() >= self._away_until_seconds:
+    def _acquire(self, statement: str) -> PostgresConnection | None:
+        while time.monotonic() >= self._unavailable_until_seconds:
             connection = reused = None
             with suppress(IndexError):
                 connection = reused = self._idle.pop()
@@ -70,10 +70,10 @@ class SharedLocks:
                 if not reused or time.monotonic() - asked_at_seconds >= ANSWER_SECONDS:
                     cause = str(error).partition("\n")[0]
                     log.warning("going on without the locks of %s: %s", self._server.name, cause)
-                    self._away_until_seconds = time.monotonic() + RETRY_AFTER_SECONDS
+                    self._unavailable_until_seconds = time.monotonic() + RETRY_AFTER_SECONDS
         return None
 
-    def _release(self, connection: Connection) -> None:
+    def _release(self, connection: PostgresConnection) -> None:
         try:
             connection.rollback()
             self._idle.append(connection)

@@ -1,11 +1,8 @@
 """Connections to PostgreSQL that never wait for it without end. Needs the postgres extra."""
 
-import os
-import socket
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, Self
+import time
+from collections.abc import Generator
+from typing import Any
 
 import psycopg
 
@@ -22,56 +19,28 @@ _DEFAULTS: dict[str, Any] = {  # A host that has vanished is given up on within 
 }
 
 
-class Connection(psycopg.Connection[Any]):
-    """TCP cannot tell that a server is frozen, or that a proxy passes nothing on. So each call has a deadline."""
+class PostgresConnection(psycopg.Connection[Any]):
+    """TCP cannot tell that a server is frozen, or that a proxy passes nothing on. So each exchange has a deadline."""
 
     answer_seconds = ANSWER_SECONDS
 
-    @contextmanager
-    def awaiting_answer(self) -> Iterator[None]:
-        timed_out = threading.Event()
+    def wait(self, gen: Generator[Any, Any, Any], *arguments: Any, **options: Any) -> Any:
+        return super().wait(self._within_deadline(gen), *arguments, **options)
 
-        def hang_up() -> None:
-            timed_out.set()
-            with suppress(OSError):
-                own_socket.shutdown(socket.SHUT_RDWR)
-
-        with socket.socket(fileno=os.dup(self.fileno())) as own_socket:
-            timer = threading.Timer(self.answer_seconds, hang_up)
-            timer.daemon = True
-            timer.start()
-            try:
-                yield
-            except psycopg.OperationalError:
-                if timed_out.is_set():
-                    raise psycopg.OperationalError(f"no answer in {self.answer_seconds:g} s") from None
-                raise
-            finally:
-                timer.cancel()
-                timer.join()
-
-    def commit(self) -> None:
-        with self.awaiting_answer():
-            super().commit()
-
-    def rollback(self) -> None:
-        with self.awaiting_answer():
-            super().rollback()
+    def _within_deadline(self, exchange: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        """The driver resumes an exchange ten times a second, with nothing `ready` if the socket is silent."""
+        deadline, ready = time.monotonic() + self.answer_seconds, None
+        try:
+            while True:
+                ready = yield exchange.send(ready)
+                if not ready and time.monotonic() > deadline:
+                    self.close()
+                    raise psycopg.OperationalError(f"no answer in {self.answer_seconds:g} s")
+        except StopIteration as end:
+            return end.value
 
 
-class _Cursor(psycopg.Cursor[Any]):
-    def execute(self, *arguments: Any, **options: Any) -> Self:
-        assert isinstance(self.connection, Connection)
-        with self.connection.awaiting_answer():
-            return super().execute(*arguments, **options)
-
-    def executemany(self, *arguments: Any, **options: Any) -> None:
-        assert isinstance(self.connection, Connection)
-        with self.connection.awaiting_answer():
-            super().executemany(*arguments, **options)
-
-
-class Server:
+class PostgresServer:
     """`url` goes to libpq as it is, so it may name several hosts and any of libpq's options."""
 
     def __init__(self, url: str) -> None:
@@ -87,6 +56,6 @@ class Server:
             self._options.setdefault("target_session_attrs", "read-write")
         self.name = f"PostgreSQL at {self._options.get('host', 'localhost')}"
 
-    def connect(self) -> Connection:
+    def connect(self) -> PostgresConnection:
         """With no prepared statements, which a pooler in front of the server may not keep."""
-        return Connection.connect(**self._options, prepare_threshold=None, cursor_factory=_Cursor)
+        return PostgresConnection.connect(**self._options, prepare_threshold=None)
