@@ -5,8 +5,9 @@ import pytest
 import requests
 from aiosmtpd.controller import Controller
 
-from tests.support.alerting import Hook, Watch
+from tests.support.alerting import Hook, Pager, Watch
 from tests.support.services import free_port
+from throttlewatch.analytics.engine.store import EventStore
 
 
 @pytest.fixture
@@ -26,6 +27,14 @@ def watch(store, hook, state_url):
     watch = Watch(store, hook, state_url)
     yield watch
     watch.stop()
+
+
+@pytest.fixture
+def pager(tmp_path, hook, state_url):
+    pager = Pager(EventStore(tmp_path / "data"), hook, state_url)
+    yield pager
+    pager.stop()
+    assert not pager.store.engine_directory.exists()
 
 
 class Inbox(list):

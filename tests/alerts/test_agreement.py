@@ -107,7 +107,7 @@ def listed(alerts):
     return sorted((alert.rule, name(alert), alert.fired_at, alert.resolved_at) for alert in alerts)
 
 
-def start_afresh(watch, **lengths):
+def start_from_zero(watch, **lengths):
     watch.service.stop()
     for table in ("rejections", "snapshots", "heartbeats"):
         watch.store.command(f"TRUNCATE TABLE {table}")
@@ -116,6 +116,11 @@ def start_afresh(watch, **lengths):
     watch.start(RULES.format(**lengths))
 
 
+def test_live_backtest_and_model_agree(watch):
+    check_agreement(watch, seed=1, delay=6, ratio_delay=2, looks=[47, 98], groups=8)
+
+
+@pytest.mark.long
 @settings(max_examples=8, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     seed=st.integers(),
@@ -123,12 +128,16 @@ def start_afresh(watch, **lengths):
     ratio_delay=st.integers(1, 4),
     looks=st.lists(st.integers(1, BUSY + 5 * MINUTE_TICKS), min_size=2, max_size=7, unique=True).map(sorted),
 )
-def test_live_backtest_and_model_agree(watch, seed, delay, ratio_delay, looks):
+def test_they_agree_whatever_the_traffic_and_the_times_of_evaluation(watch, seed, delay, ratio_delay, looks):
+    check_agreement(watch, seed, delay, ratio_delay, looks)
+
+
+def check_agreement(watch, seed, delay, ratio_delay, looks, groups=25):
     dice = random.Random(seed)
-    refusals, minutes = traffic(dice, groups=25)
+    refusals, minutes = traffic(dice, groups)
     expected = model(refusals, minutes, delay, ratio_delay)
     assert len({rule for rule, *_ in expected}) == 4
-    start_afresh(watch, delay=delay * TICK, ratio_delay=ratio_delay)
+    start_from_zero(watch, delay=delay * TICK, ratio_delay=ratio_delay)
     events, sent = as_events(refusals, minutes), 0
     for tick in [*looks, END]:
         watch.write([event for event in events if at(0, sent * TICK) <= event.ts < at(0, tick * TICK)])
@@ -143,12 +152,13 @@ def test_live_backtest_and_model_agree(watch, seed, delay, ratio_delay, looks):
     assert listed(watch.alert_api.backtest(middle)) == [alert for alert in expected if alert[3] > middle]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(2))
 def test_refusals_in_any_order_end_in_the_same_periods(watch, seed):
     """An alert that has been announced is not taken back, so two that late data joins stay two."""
     dice = random.Random(seed)
     refusals, _ = traffic(dice, groups=25)
-    start_afresh(watch, delay=30, ratio_delay=1)
+    start_from_zero(watch, delay=30, ratio_delay=1)
     events = as_events(refusals, [])
     dice.shuffle(events)
     for part in range(4):

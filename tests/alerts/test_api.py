@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.alerting import Watch, at, responder
+from tests.support.alerting import Watch, also_on_postgresql, at, responder
 from tests.support.events import rejection, snapshot
 from tests.support.postgres import on_both_databases
 from throttlewatch import NotFound
@@ -15,9 +15,10 @@ from throttlewatch.analytics.engine.store import EventStore
 
 def test_an_alert_has_its_leaders_and_its_chart(watch):
     watch.traffic([10, 30, 40, 50, 60, 70])
-    watch.refuse(90, minutes=1, every=1, ip="203.0.113.7")
-    watch.refuse(30, minutes=3, every=1, endpoint="/token")
-    watch.refuse(5, minutes=3, client="other")
+    with watch.one_insert():
+        watch.refuse(90, minutes=1, every=1, ip="203.0.113.7")
+        watch.refuse(30, minutes=3, every=1, endpoint="/token")
+        watch.refuse(5, minutes=3, client="other")
     watch.run(6, beat=True)
     rate, client = watch.alert_api.firing()
     assert rate.top["client"] == [("acme", 120), ("other", 5)]
@@ -48,8 +49,9 @@ def test_history_follows_what_is_imported(watch):
 def test_a_backtest_joins_its_passes_and_finds_when_a_long_alert_began(watch, monkeypatch):
     monkeypatch.setattr("throttlewatch.alerts.evaluation.backtest.ROWS_PER_PASS", 1500)
     watch.write([rejection(ts=at(0, 30 * number)) for number in range(2 * 60 * 40)])
-    watch.traffic([50] * 5)
-    watch.write([snapshot(ts=at(minute), requests=2, rejected=1) for minute in range(8, 2000, 4)])
+    with watch.one_insert():
+        watch.traffic([50] * 5)
+        watch.write([snapshot(ts=at(minute), requests=2, rejected=1) for minute in range(8, 2000, 4)])
     whole = watch.alert_api.backtest()
     assert [(alert.fired_at, alert.resolved_at) for alert in whole] == [(at(5), at(2002)), (at(50), None)]
     assert watch.alert_api.backtest(at(1990)) == whole
@@ -68,8 +70,9 @@ def test_a_backtest_counts_the_minute_in_which_the_data_ends(watch):
 
 def test_a_ratio_that_names_no_policy_counts_each_request_once(watch):
     watch.start("rules: {overall: {kind: ratio, group_by: [], above: 10%, window: 1m}}")
-    watch.write([snapshot(policy=policy, requests=100, rejected=20 * (policy != "b")) for policy in "ab*"])
-    watch.write([snapshot(policy="*", requests=None, rejected=900)])
+    with watch.one_insert():
+        watch.write([snapshot(policy=policy, requests=100, rejected=20 * (policy != "b")) for policy in "ab*"])
+        watch.write([snapshot(policy="*", requests=None, rejected=900)])
     watch.run(1)
     watch.run(2)
     [alert] = watch.alert_api.firing()
@@ -79,50 +82,12 @@ def test_a_ratio_that_names_no_policy_counts_each_request_once(watch):
 def test_odd_text_is_matched_exactly(watch):
     odd = "o'neil\\ {x:String} %s 顧客"
     watch.start(f"rules:\n  client-throttles:\n    where:\n      client: |-\n        {odd}\n")
-    watch.refuse(101, client=odd, ip="203.0.113.7")
-    watch.refuse(101, client="o'neil")
+    with watch.one_insert():
+        watch.refuse(101, client=odd, ip="203.0.113.7")
+        watch.refuse(101, client="o'neil")
     watch.run(1)
     [alert] = watch.alert_api.firing()
     assert (alert.labels, max(watch.alert_api.chart(alert).values)) == ({"client": odd}, 101)
-
-
-@on_both_databases
-def test_each_action_is_on_record(watch):
-    watch.refuse(101)
-    watch.run(1)
-    [alert] = watch.alert_api.firing()
-    assert watch.alert_api.acknowledge(alert.id, responder("first")).acknowledged_at == watch.now
-    assert watch.alert_api.acknowledge(alert.id, responder("second")).acknowledged_by == "first"
-    silence = watch.alert_api.silence({"client": "acme"}, "2h", "load test", responder("second"))
-    assert watch.alert_api.silences() == [silence]
-    watch.alert_api.expire_silence(silence.id, responder("third"))
-    assert (watch.alert_api.silences(), len(watch.alert_api.silences(expired=True))) == ([], 1)
-    assert [(action.by, action.action, action.subject) for action in watch.alert_api.actions()] == [
-        ("third", "expire", silence.id),
-        ("second", "silence", silence.id),
-        ("first", "acknowledge", alert.id),
-    ]
-    with pytest.raises(NotFound):
-        watch.alert_api.expire_silence(silence.id, responder("third"))
-
-
-def test_a_bad_silence_is_refused(watch):
-    for matchers, duration, reason, cause in [
-        ({}, "1h", "why", "from 1 to 20 matchers"),
-        ({"client id": "a"}, "1h", "why", "not a label's name"),
-        ({"severity": "high"}, "1h", "why", "severity is one of"),
-        ({"rule": "client-throtles"}, "1h", "why", "no rule is named 'client-throtles'"),
-        ({"client": "a"}, "soon", "why", "a length of time"),
-        ({"client": "a"}, "2", "why", "with its unit"),
-        ({"clinet": "a"}, "1h", "why", "no alert has the label clinet"),
-        ({"rule": "client-throttles", "ip": "192.0.2.1"}, "1h", "why", "no alert of client-throttles has the label ip"),
-        ({"client": "a"}, "0", "why", "above 0"),
-        ({"client": "a"}, "1h", " ", "the reason is empty"),
-        ({"client": "\udc80"}, "1h", "why", "not valid Unicode"),
-    ]:
-        with pytest.raises(AlertApiError, match=cause):
-            watch.alert_api.silence(matchers, duration, reason, responder())
-    assert watch.alert_api.silences() == []
 
 
 def test_a_dashboard_on_another_host_reads_the_copy(server_store, hook, tmp_path):
@@ -141,12 +106,13 @@ def test_a_dashboard_on_another_host_reads_the_copy(server_store, hook, tmp_path
             alert_api.silence({"client": "acme"}, "1h", "load test", responder())
 
 
-@on_both_databases
+@also_on_postgresql
 def test_forgetting_a_client_leaves_no_trace(watch, hook):
     hook.answers = [(503, {})]
     watch.traffic([50] * 5)
-    watch.refuse(101, client="wishes-to-go")
-    watch.refuse(101, client="stays")
+    with watch.one_insert():
+        watch.refuse(101, client="wishes-to-go")
+        watch.refuse(101, client="stays")
     watch.run(5, beat=True)
     watch.alert_api.silence({"client": "wishes-to-go"}, "1h", "asked", responder())
     assert forget_everywhere(watch.store, watch.alert_api.state, Name("wishes-to-go"))["alerts"] == 1
@@ -173,17 +139,84 @@ def test_forgetting_a_customer_spares_the_service_and_the_rule_of_that_name(watc
     assert watch.store.value("SELECT count() FROM alerts") == 2
 
 
-def test_a_directory_whose_scheduler_has_gone_takes_a_change_only_when_told_to(watch):
+def test_an_alert_is_charted_by_the_rule_that_fired(watch):
+    watch.start("rules: {mine: {extends: sustained-429-rate, above: 12.5%}}")
+    watch.refuse(101)
+    watch.traffic([20] * 5)
+    watch.run(5)
+    before = {
+        alert.id: (watch.alert_api.rule_of(alert), watch.alert_api.chart(alert)) for alert in watch.alert_api.firing()
+    }
+    assert [rule in watch.alert_api.rules() for rule, _ in before.values()] == [True, True]
+    watch.start("rules: {client-throttles: {above: 5, window: 1m, group_by: [ip]}}")
+    assert {
+        alert.id: (watch.alert_api.rule_of(alert), watch.alert_api.chart(alert)) for alert in watch.alert_api.firing()
+    } == before
+
+
+def test_the_headline_of_a_firing_alert_stays_with_the_rule_that_fired(watch):
+    watch.start("rules: {longer: {extends: client-throttles}}")
     watch.refuse(101)
     watch.run(1)
-    [alert] = watch.alert_api.firing()
-    watch.service.stop()
+    watch.start("rules: {client-throttles: {above: 20}, longer: {extends: client-throttles, above: 100, window: 2h}}")
+    watch.refuse(49, minutes=1.5)
+    watch.run(2)
+    assert {one.rule: (one.summary, watch.alert_api.chart(one).threshold) for one in watch.alert_api.firing()} == {
+        "client-throttles": ("150 refusals in 1h; the threshold is 100", 100),
+        "longer": ("101 refusals in 1h; the threshold is 100", 100),
+    }
+
+
+@on_both_databases
+def test_each_action_is_on_record(pager):
+    pager.breach()
+    pager.run(1)
+    [alert] = pager.alert_api.firing()
+    assert pager.alert_api.acknowledge(alert.id, responder("first")).acknowledged_at == pager.now
+    assert pager.alert_api.acknowledge(alert.id, responder("second")).acknowledged_by == "first"
+    silence = pager.alert_api.silence({"client": "acme"}, "2h", "load test", responder("second"))
+    assert pager.alert_api.silences() == [silence]
+    pager.alert_api.expire_silence(silence.id, responder("third"))
+    assert (pager.alert_api.silences(), len(pager.alert_api.silences(expired=True))) == ([], 1)
+    assert [(action.by, action.action, action.subject) for action in pager.alert_api.actions()] == [
+        ("third", "expire", silence.id),
+        ("second", "silence", silence.id),
+        ("first", "acknowledge", alert.id),
+    ]
+    with pytest.raises(NotFound):
+        pager.alert_api.expire_silence(silence.id, responder("third"))
+
+
+def test_a_bad_silence_is_refused(pager):
+    for matchers, duration, reason, cause in [
+        ({}, "1h", "why", "from 1 to 20 matchers"),
+        ({"client id": "a"}, "1h", "why", "not a label's name"),
+        ({"severity": "high"}, "1h", "why", "severity is one of"),
+        ({"rule": "client-throtles"}, "1h", "why", "no rule is named 'client-throtles'"),
+        ({"client": "a"}, "soon", "why", "a length of time"),
+        ({"client": "a"}, "2", "why", "with its unit"),
+        ({"clinet": "a"}, "1h", "why", "no alert has the label clinet"),
+        ({"rule": "client-throttles", "ip": "192.0.2.1"}, "1h", "why", "no alert of client-throttles has the label ip"),
+        ({"client": "a"}, "0", "why", "above 0"),
+        ({"client": "a"}, "1h", " ", "the reason is empty"),
+        ({"client": "\udc80"}, "1h", "why", "not valid Unicode"),
+    ]:
+        with pytest.raises(AlertApiError, match=cause):
+            pager.alert_api.silence(matchers, duration, reason, responder())
+    assert pager.alert_api.silences() == []
+
+
+def test_a_directory_whose_scheduler_has_gone_takes_a_change_only_when_told_to(pager):
+    pager.breach()
+    pager.run(1)
+    [alert] = pager.alert_api.firing()
+    pager.service.stop()
     with pytest.raises(AlertApiError, match="no alert scheduler is using"):
-        watch.alert_api.silence({"client": "acme"}, "1h", "load test", responder())
+        pager.alert_api.silence({"client": "acme"}, "1h", "load test", responder())
     with pytest.raises(AlertApiError, match="no alert scheduler is using"):
-        watch.alert_api.acknowledge(alert.id, responder())
-    assert watch.alert_api.firing() == [alert]
-    AlertApi(watch.store, watch.settings, watch.clock, offline=True).silence(
+        pager.alert_api.acknowledge(alert.id, responder())
+    assert pager.alert_api.firing() == [alert]
+    AlertApi(pager.store, pager.settings, pager.clock, offline=True).silence(
         {"client": "acme"}, "1h", "test", responder("ann")
     )
-    assert watch.alert_api.firing()[0].silenced
+    assert pager.alert_api.firing()[0].silenced

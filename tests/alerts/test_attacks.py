@@ -26,10 +26,10 @@ def wave(count, minutes, **fields):
 
 def test_a_spray_and_its_success_are_paged_with_where_they_come_from(watch, tmp_path):
     watch.store.geoip_files = write_databases(tmp_path)
-    watch.write([*spray(), attempt(ts=at(0, 31), ip="203.0.113.7", target="user7", refunded=True)])
-    watch.write([attempt(ts=at(0, n), ip="198.51.100.1", target=f"stuffed{n}") for n in range(20)])
+    stuffing = [attempt(ts=at(0, n), ip="198.51.100.1", target=f"stuffed{n}") for n in range(20)]
+    watch.write([*spray(), *stuffing, attempt(ts=at(0, 31), ip="203.0.113.7", target="user7", refunded=True)])
     for minute in (1, 2):
-        watch.run(minute, beat=True)
+        watch.run(minute)
     assert watch.firing() == ["credential-stuffing", "login-after-attack", "password-spray"]
     [sprayed], [taken] = watch.hook.messages("password-spray"), watch.hook.messages("login-after-attack")
     text = sprayed["commonAnnotations"]["text"]
@@ -51,7 +51,7 @@ def test_a_thousand_addresses_are_one_message_with_the_worst_and_a_total(watch):
             for n in range(25 if bot == 700 else 11)
         ]
     )
-    watch.run(2, beat=True)
+    watch.run(2)
     [message] = watch.hook.messages()
     text = message["commonAnnotations"]["text"]
     assert message["commonAnnotations"]["title"] == "FIRING (critical) credential-stuffing: 1,000 alerts"
@@ -64,24 +64,24 @@ def test_an_office_is_given_time_to_log_in_however_often_it_is_evaluated(watch):
     for seconds, refunded in [(0, False), (20, True)]:
         watch.write([attempt(ts=at(0, seconds), ip="192.0.2.1", target=f"u{n}", refunded=refunded) for n in range(30)])
         watch.run(0, seconds + 1)
-    watch.run(2, beat=True)
-    watch.run(61, beat=True)
+    watch.run(2)
+    watch.run(61)
     assert watch.hook.heard() == []
 
 
 def test_another_limiter_s_refusals_raise_the_two_main_rules(watch):
     watch.traffic([30] * 5, policy="application")
     watch.refuse(101, policy="application")
-    watch.run(5, beat=True)
+    watch.run(5)
     assert watch.firing() == ["client-throttles", "sustained-429-rate"]
 
 
 def test_a_surge_is_quiet_until_late_history_arrives_and_is_charted_against_it(watch):
     watch.write(wave(500, 0))
-    watch.run(2, beat=True)
+    watch.run(2)
     assert watch.firing() == []
     watch.write([event for day in (1, 2, 3) for event in wave(40 * day, -day * DAY_MINUTES - 30)])
-    watch.run(3, beat=True)
+    watch.run(3)
     [alert] = watch.alert_api.firing()
     assert alert.summary == "500 refusals in 15m, with a usual 80 in these hours; the threshold is 320"
     chart = watch.alert_api.chart(alert)
@@ -89,19 +89,17 @@ def test_a_surge_is_quiet_until_late_history_arrives_and_is_charted_against_it(w
     assert [(one.rule, one.fired_at) for one in watch.alert_api.backtest(at(-60))] == [("rejection-surge", at(1))]
 
 
-@pytest.mark.parametrize(("rejected", "firing"), [(0, ["rejection-surge"]), (5, [])])
-def test_a_day_with_no_refusals_is_history_but_one_whose_rows_have_expired_is_not(watch, rejected, firing):
-    days = [at(-day * DAY_MINUTES) for day in (1, 2, 3)]
-    watch.write([snapshot(ts=day, policy="*", requests=100, rejected=rejected) for day in days] + wave(101, 0))
-    watch.run(2, beat=True)
-    assert watch.firing() == firing
-
-
-def test_a_weekly_peak_is_usual(watch):
+def test_a_quiet_day_is_history_and_a_weekly_peak_is_usual_but_a_day_whose_rows_have_expired_is_unknown(watch):
     sizes = {7: 400, 3: 10, 2: 10, 1: 10, 0: 500}
-    watch.write([event for day, size in sizes.items() for event in wave(size, -day * DAY_MINUTES)])
-    watch.run(2, beat=True)
-    assert watch.alerts("rejection-surge") == []
+    events = [event for day, size in sizes.items() for event in wave(size, -day * DAY_MINUTES, service="weekly")]
+    for service, rejected in {"quiet": 0, "expired": 5}.items():
+        days = [at(-day * DAY_MINUTES) for day in (1, 2, 3)]
+        events += [snapshot(ts=day, service=service, policy="*", requests=100, rejected=rejected) for day in days]
+        events += wave(101, 0, service=service)
+    watch.write(events)
+    watch.run(2)
+    assert [alert.labels for alert in watch.alerts("rejection-surge")] == [{"service": "quiet"}]
+    assert watch.firing() == ["rejection-surge"]
 
 
 def test_labels_trace_ids_and_locations_are_fields_of_rules_and_of_their_tests(tmp_path):
@@ -122,6 +120,7 @@ def test_labels_trace_ids_and_locations_are_fields_of_rules_and_of_their_tests(t
     assert [differences for _, differences in run_timelines(tmp_path / "test.yaml")] == [[]]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("distinct", ["target", "null"])
 def test_forgiving_agrees_with_a_naive_model_live_and_in_a_backtest(watch, distinct):
     dice, window, grace, above = random.Random(distinct), 120, 30, 2
@@ -158,7 +157,8 @@ def test_forgiving_agrees_with_a_naive_model_live_and_in_a_backtest(watch, disti
     assert covered(watch.alerts("credential-stuffing")) == covered(watch.alert_api.backtest()) == expected
 
 
-def test_takeovers_are_the_same_live_as_in_a_backtest(watch):
+@pytest.mark.parametrize("step", [350, pytest.param(50, marks=pytest.mark.long)])
+def test_takeovers_are_the_same_live_as_in_a_backtest(watch, step):
     dice = random.Random(1)
     events = [
         attempt(
@@ -168,8 +168,8 @@ def test_takeovers_are_the_same_live_as_in_a_backtest(watch):
         for k in range(25)
     ]
     watch.start("rules: {credential-stuffing: {above: 3, window: 2m}, login-after-attack: {window: 2m}}")
-    for seconds in range(50, 750, 50):
-        watch.write([event for event in events if at(0, seconds - 50) <= event.ts < at(0, seconds)])
+    for seconds in range(step, 701, step):
+        watch.write([event for event in events if at(0, seconds - step) <= event.ts < at(0, seconds)])
         watch.run(0, seconds - 0.001)
 
     def taken(alerts):

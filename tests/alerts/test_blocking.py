@@ -4,9 +4,8 @@ from ipaddress import ip_network
 
 import pytest
 
-from tests.support.alerting import at, responder
+from tests.support.alerting import also_on_postgresql, at, responder
 from tests.support.events import attempt, snapshot
-from tests.support.postgres import on_both_databases
 from tests.support.services import wait_for
 from throttlewatch.alerts.erasure import forget_everywhere
 from throttlewatch.alerts.rules.loading import rules_from
@@ -43,15 +42,16 @@ def test_blocked_requests_raise_only_a_rule_that_asks_for_them(watch):
     )
     watch.run(0, 0)
     watch.refuse(300, policy="blocked", ip=THIEF, target="account-{n}")
-    for minute in range(6):
-        counts = [("*", 1000, 910), ("blocked", 900, 900)]
-        watch.write([snapshot(ts=at(minute), seconds=60, policy=p, requests=n, rejected=r) for p, n, r in counts])
+    with watch.one_insert():
+        for minute in range(6):
+            counts = [("*", 1000, 910), ("blocked", 900, 900)]
+            watch.write([snapshot(ts=at(minute), seconds=60, policy=p, requests=n, rejected=r) for p, n, r in counts])
     assert watch.run(7, beat=True)
     assert watch.firing() == ["still-knocking"]
     assert TuningQueries(watch.store).unlimited_endpoints() == [("shop", "/login", 600, 1)]
 
 
-@on_both_databases
+@also_on_postgresql
 def test_a_rule_blocks_once_says_so_and_blocks_again_only_for_a_new_breach(watch):
     watch.start(BLOCKING % "")
     hammer(watch, THIEF)
@@ -77,12 +77,13 @@ def test_a_rule_blocks_once_says_so_and_blocks_again_only_for_a_new_breach(watch
 @pytest.mark.parametrize(("option", "by_name"), [("", []), (", by: name", ["acme"])])
 def test_no_choice_of_client_id_gets_a_victim_blocked(watch, option, by_name):
     watch.start(BLOCKING % option)
-    hammer(watch, THIEF, client=VICTIM, client_kind="client")
-    hammer(watch, VICTIM, count=1)
-    for ip in (VICTIM, "203.0.113.8"):  # Either may have spent the budget of the name.
-        hammer(watch, ip, client="acme", client_kind="client", key_kind="client")
-    hammer(watch, VICTIM, client="ann", client_kind="user", key_kind="target")
-    hammer(watch, "2001:db8::{n}", client="2001:db8::/64")
+    with watch.one_insert():
+        hammer(watch, THIEF, client=VICTIM, client_kind="client")
+        hammer(watch, VICTIM, count=1)
+        for ip in (VICTIM, "203.0.113.8"):  # Either may have spent the budget of the name.
+            hammer(watch, ip, client="acme", client_kind="client", key_kind="client")
+        hammer(watch, VICTIM, client="ann", client_kind="user", key_kind="target")
+        hammer(watch, "2001:db8::{n}", client="2001:db8::/64")
     watch.run(0)
     assert blocked(watch) == ["2001:db8::/64", THIEF, *by_name]
     [locked_out] = (alert for alert in watch.alert_api.firing() if alert.labels == {"client": "ann"})
@@ -96,8 +97,9 @@ def test_guards_the_cap_and_people_come_before_a_rule(watch):
     raised = OverrideRequest("limit", "a migration", ip="192.0.2.3", policy="login", limit=99, duration="1d")
     theirs = api.create([longer, raised], responder())
     watch.write([attempt(ts=at(-9000), ip="192.0.2.4", target=f"user-{n}", refunded=True) for n in range(5)])
-    for n in range(1, 8):
-        hammer(watch, f"192.0.2.{n}")
+    with watch.one_insert():
+        for n in range(1, 8):
+            hammer(watch, f"192.0.2.{n}")
     watch.run(0)
 
     def reasons():

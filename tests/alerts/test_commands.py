@@ -19,6 +19,7 @@ from throttlewatch.alerts.testing import timeline_file
 from throttlewatch.analytics.user_sql.guard import run_query
 from throttlewatch.cli.alerts import alerts
 from throttlewatch.cli.main import main
+from throttlewatch.config.yaml_file import read_yaml
 from throttlewatch.notify import settings as notify_settings
 from throttlewatch.notify.receivers import check_receiver
 from throttlewatch.server.settings import load_settings
@@ -132,9 +133,22 @@ def test_send_test_and_the_manuals_signature_check(hook, tmp_path):
     assert "the settings have: soc" in invoke("send-test", "chat", "--config", config, status=1).stderr
 
 
-@pytest.mark.parametrize("name", ["shipped-test.yaml", "rules-test.yaml"])
-def test_the_example_timelines_pass(name):
-    assert invoke("test", EXAMPLES / name).stdout.startswith("ok")
+def test_the_example_timelines_pass():
+    assert invoke("test", EXAMPLES / "rules-test.yaml").stdout.startswith("ok")
+
+
+def test_the_timelines_pass_of_the_shipped_rules_that_no_other_test_raises(tmp_path):
+    tests = read_yaml(EXAMPLES / "shipped-test.yaml").data["tests"]
+    chosen = {
+        name: one for name, one in tests.items() if name.startswith(("log-only", "account-attack", "at a carrier"))
+    }
+    (file := tmp_path / "test.yaml").write_text(json.dumps({"tests": chosen}))
+    assert invoke("test", file).stdout.count("ok  ") == 4
+
+
+@pytest.mark.long
+def test_every_timeline_of_the_shipped_rules_passes():
+    assert invoke("test", EXAMPLES / "shipped-test.yaml").stdout.startswith("ok")
 
 
 def test_every_shipped_rule_has_a_timeline():

@@ -12,87 +12,81 @@ from throttlewatch.analytics.user_sql.guard import run_query
 RATE, CLIENT = "sustained-429-rate", "client-throttles"
 
 
-def test_a_rate_alert_is_pending_then_fires_then_resolves(watch, hook):
+def test_a_rate_alert_is_pending_then_fires_then_resolves_and_no_restart_pages_again(watch, hook):
     watch.traffic([26] * 4)
     watch.run(4, beat=True)
+    watch.start()
     assert [(one.rule, one.since) for one in watch.alert_api.pending()] == [(RATE, at(0))]
     assert hook.heard() == []
-    watch.traffic([40], first=4)
+    watch.traffic([40] + [25] * 5, first=4)
     watch.run(5, beat=True)
     [alert] = watch.alert_api.firing()
     assert (alert.labels, alert.fired_at, alert.value) == ({"service": "shop", "policy": "login"}, at(5), 0.4)
     assert not alert.late
     assert watch.alert_api.pending() == []
-    watch.traffic([25] * 5, first=5)
+    watch.start()
     watch.run(9, beat=True)
+    assert watch.alert_api.firing() == [alert]
     assert hook.heard() == [("firing", RATE)]
     watch.run(10, beat=True)
     assert hook.heard() == [("firing", RATE), ("resolved", RATE)]
     assert hook.messages()[1]["alerts"][0]["endsAt"] == "2026-06-01T12:10:00Z"
 
-
-def test_twenty_seconds_at_a_hundred_percent_is_no_alert(watch, hook):
-    watch.write([snapshot(ts=at(0, second), requests=50, rejected=50) for second in (0, 10)])
-    watch.run(1)
-    watch.run(6)
-    assert hook.heard() == []
+    watch.traffic([50] * 2, first=9)  # Late data that continues a resolved alert reopens it.
+    watch.run(11, beat=True)
+    assert [status for status, _ in hook.heard()] == ["firing", "resolved", "firing"]
+    assert [one.id for one in watch.alerts(RATE)] == [alert.id]
 
 
 def test_a_flapping_rate_is_one_alert(watch, hook):
-    watch.traffic([26] * 5)
-    watch.run(5, beat=True)
-    for minute, percentage in enumerate([26, 24, 26, 24, 24, 24, 24, 26], 5):
-        watch.traffic([percentage], first=minute)
-        watch.run(minute + 1, beat=True)
+    watch.traffic([26] * 5 + [26, 24, 26, 24, 24, 24, 24, 26])
+    for minute in (5, 7, 12, 13):
+        watch.run(minute, beat=True)
     assert hook.heard() == [("firing", RATE)]
     assert [alert.state for alert in watch.alerts(RATE)] == ["firing"]
 
 
-def test_the_101st_refusal_fires_at_once(watch, hook):
-    watch.refuse(100)
+def test_the_101st_refusal_fires_at_once_and_one_from_a_clock_that_is_ahead_when_its_time_comes(watch, hook):
+    with watch.one_insert():
+        watch.refuse(100)
+        watch.refuse(101, minutes=10, every=0, client="ahead")
     watch.run(0, 10)
     assert hook.heard() == []
     watch.write([rejection(ts=at(0, 11.5), service="api", policy="token")])
     watch.run(0, 11.5)
     assert hook.heard() == [("firing", CLIENT)]
-    assert watch.alert_api.firing()[0].fired_at == at(0, 11.5)
-
-
-def test_a_refusal_from_a_clock_that_runs_ahead_counts_when_its_time_comes(watch, hook):
-    watch.refuse(101, minutes=10, every=0)
-    watch.run(0)
-    assert hook.heard() == []
+    assert [alert.fired_at for alert in watch.alert_api.firing()] == [at(0, 11.5)]
     watch.run(11)
-    assert hook.heard() == [("firing", CLIENT)]
+    assert [message["commonLabels"]["client"] for message in hook.messages()] == ["acme", "ahead"]
 
 
-def test_a_minute_waits_for_every_source(watch, hook):
-    watch.traffic([40] * 5)
-    watch.traffic([20] * 4, source="slow")
-    watch.beat(4, 50, source="slow")
-    watch.run(5, beat=True)
-    watch.traffic([0], first=4, source="slow")
-    watch.beat(5, source="slow")
-    watch.run(5, 30)
-    assert hook.heard() == []
+def test_each_service_s_minute_waits_for_its_sources_but_not_for_ever(watch, hook):
+    def paged(seconds):
+        watch.run(5, seconds)
+        return {alert["labels"].get("service") for message in hook.messages() for alert in message["alerts"]}
 
+    def beat(service, minutes, seconds=0, source=""):
+        watch.beat(minutes, seconds, source or service, service)
 
-def test_the_wait_for_a_silent_source_is_bounded_and_holds_no_other_service(watch, hook):
-    watch.traffic([40] * 5)
-    watch.traffic([40] * 5, source="other", service="api")
-    watch.beat(4, 50, source="dead")
-    watch.run(5, beat=True)
-    assert [alert.labels["service"] for alert in watch.alert_api.firing()] == ["api"]
-    watch.run(6, 0, beat=True)
-    assert [alert.fired_at for alert in watch.alerts(RATE)] == [at(5), at(5)]
-
-
-def test_a_source_with_no_heartbeats_is_waited_for_briefly(watch, hook):
-    watch.write([snapshot(ts=at(minute, 40), requests=10, rejected=5) for minute in range(5)])
-    watch.run(5, 5)
-    assert hook.heard() == []
-    watch.run(5, 10)
-    assert hook.heard() == [("firing", RATE)]
+    with watch.one_insert():
+        for service in ("prompt", "slow", "dead", "skewed"):
+            watch.traffic([40] * 5, source=service, service=service)
+            beat(service, 5)
+        watch.traffic([20] * 4, source="slow-2", service="slow")
+        beat("slow", 4, 50, "slow-2")
+        beat("dead", 4, 50, "dead-2")
+        beat("skewed", -55, source="wrong-clock")
+        watch.write([snapshot(ts=at(n, 40), requests=10, rejected=5, service="no-beats") for n in range(5)])
+        watch.write([snapshot(ts=at(0, n), requests=50, rejected=50, service="twenty-seconds") for n in (0, 10)])
+    assert paged(5) == {"prompt", "skewed"}
+    assert paged(10) == {"prompt", "skewed", "no-beats"}
+    with watch.one_insert():
+        watch.traffic([0], first=4, source="slow-2", service="slow")
+        beat("slow", 5, source="slow-2")
+    assert paged(30) == {"prompt", "skewed", "no-beats"}
+    beat("dead", 6)
+    assert paged(60) == {"prompt", "skewed", "no-beats", "dead"}
+    assert [alert.fired_at for alert in watch.alert_api.firing()] == [at(5)] * 4
 
 
 def test_a_backlog_is_not_judged_while_one_source_is_still_catching_up(watch, hook):
@@ -110,8 +104,10 @@ def test_a_backlog_is_not_judged_while_one_source_is_still_catching_up(watch, ho
 def test_data_that_stops_resolves_nothing_and_one_alert_says_why(watch, hook):
     watch.traffic([50] * 5)
     watch.refuse(101)
-    watch.beat(5, source="second", host="web-2")
-    watch.run(5, beat=True)
+    with watch.one_insert():
+        watch.beat(5, source="second", host="web-2")
+        watch.beat(5)
+    watch.run(5)
     for minute in (6, 7, 8, 30, 120):
         watch.run(minute)
     assert watch.firing() == [CLIENT, "source-silent", RATE]
@@ -128,14 +124,18 @@ def test_data_that_stops_without_heartbeats_is_explained_too(watch):
     assert watch.firing() == ["source-silent", RATE]
 
 
-@pytest.mark.parametrize("final", [False, True], ids=["heartbeats", "goodbye"])
-def test_a_quiet_service_resolves(watch, hook, final):
-    watch.refuse(101)
-    watch.run(1, beat=True)
-    watch.beat(2 if final else 66, final=final)
+def test_a_quiet_service_resolves_by_its_heartbeats_or_by_its_final_one(watch, hook):
+    with watch.one_insert():
+        for name in ("running", "stopped"):
+            watch.refuse(101, client=name, service=name, source=name)
+            watch.beat(1, source=name, service=name)
+    watch.run(1)
+    with watch.one_insert():
+        watch.beat(66, source="running", service="running")
+        watch.beat(2, source="stopped", service="stopped", final=True)
     watch.run(66)
     assert hook.heard() == [("firing", CLIENT), ("resolved", CLIENT)]
-    assert watch.alerts(CLIENT)[0].resolved_at == at(65)
+    assert [alert.resolved_at for alert in watch.alerts(CLIENT)] == [at(65)] * 2
 
 
 def test_events_ten_minutes_late_are_reported_once_and_marked(watch, hook):
@@ -174,34 +174,10 @@ def test_an_hour_of_downtime_is_caught_up_on(watch, hook):
     assert (alert.fired_at, alert.resolved_at, alert.late) == (at(15), at(21), True)
 
 
-def test_a_restart_while_pending_or_firing_keeps_the_state_and_pages_nobody_again(watch, hook):
-    watch.traffic([50] * 3)
-    watch.run(3, beat=True)
-    watch.start()
-    assert [pending.since for pending in watch.alert_api.pending()] == [at(0)]
-    watch.traffic([50] * 3, first=3)
-    watch.run(5, beat=True)
-    [before] = watch.alert_api.firing()
-    watch.start()
-    watch.run(6, beat=True)
-    assert watch.alert_api.firing() == [before]
-    assert hook.heard() == [("firing", RATE)]
-
-
-def test_late_data_that_continues_a_resolved_alert_reopens_it(watch, hook):
-    watch.traffic([50] * 5)
-    watch.run(5, beat=True)
-    watch.run(10, beat=True)
-    watch.traffic([50] * 2, first=9)
-    watch.run(11, beat=True)
-    assert [status for status, _ in hook.heard()] == ["firing", "resolved", "firing"]
-    assert len(watch.alerts(RATE)) == 1
-
-
-@pytest.mark.parametrize("origin", ["import", "replay"])
+@pytest.mark.parametrize("origin", ["import", pytest.param("replay", marks=pytest.mark.long)])
 def test_history_pages_nobody_but_is_listed(watch, hook, origin):
     watch.start(BUSY_PATHS)
-    watch.run(0)
+    watch.run(4)
     watch.traffic([50] * 5, origin=origin)
     watch.refuse(101, origin=origin)
     watch.run(6)
@@ -225,6 +201,7 @@ def test_a_followed_log_pages_for_what_it_gains_alone(watch, hook, tmp_path):
     assert [message["commonLabels"]["client"] for message in hook.messages()] == ["203.0.113.8"]
 
 
+@pytest.mark.long
 def test_five_thousand_clients_are_one_message_and_all_are_listed(watch, hook):
     watch.store.command(
         """INSERT INTO rejections (source, seq, ts, service, policy, enforced, endpoint, client)
@@ -242,9 +219,9 @@ def test_five_thousand_clients_are_one_message_and_all_are_listed(watch, hook):
 
 def test_sql_users_see_each_alert_once(watch):
     watch.refuse(101)
-    watch.run(1, beat=True)
+    watch.run(1)
     watch.alert_api.acknowledge(watch.alert_api.firing()[0].id, responder())
-    watch.run(2, beat=True)
+    watch.run(2)
     watch.run(70, beat=True)
     result = run_query(watch.store, "SELECT rule, labels['client'], state, acknowledged_by, value FROM alerts")
     assert result.rows == [[CLIENT, "acme", "resolved", "on call", 101]]
@@ -253,8 +230,7 @@ def test_sql_users_see_each_alert_once(watch):
 def test_a_lockdown_pages_on_every_refusal(watch, hook):
     watch.start("rules: {lockdown: {kind: count, where: {policy: token}, above: 0, window: 1s, resolve_after: 0}}")
     for minute in (1, 2):
-        watch.refuse(1, minutes=minute, policy="token")
-        watch.refuse(1, minutes=minute + 0.05, policy="login")
+        watch.write([rejection(ts=at(minute), policy="token"), rejection(ts=at(minute, 3), policy="login")])
         watch.run(minute, 10, beat=True)
     assert [alert.fired_at for alert in watch.alerts("lockdown")] == [at(1), at(2)]
     assert hook.heard().count(("firing", "lockdown")) == 2
@@ -263,19 +239,19 @@ def test_a_lockdown_pages_on_every_refusal(watch, hook):
 def test_rules_are_reloaded_and_a_broken_file_leaves_the_last_ones_in_force(watch, hook):
     watch.start("rules:")
     watch.refuse(20)
-    watch.run(0, beat=True)
+    watch.run(0)
     watch.rules_file.write_text("rules: {client-throttles: {above: 10}}")
     watch.run(0, 10)
     watch.run(0, 15)
     assert watch.firing() == [CLIENT]
     watch.rules_file.write_text("rules: {client-throttles: {abov: 10}}")
     for minute in (1, 2, 3):
-        watch.run(minute, beat=True)
+        watch.run(minute)
     assert watch.firing() == [CLIENT, "rule-failing"]
     assert "abov: unknown key" in watch.alerts("rule-failing")[0].summary
     watch.rules_file.write_text("rules: {client-throttles: {enabled: false}}")
-    watch.run(4, beat=True)
-    watch.run(5, beat=True)
+    watch.run(4)
+    watch.run(5)
     assert hook.heard(CLIENT) == [("firing", CLIENT), ("resolved", CLIENT)]
 
 
@@ -285,11 +261,12 @@ def test_count_rules_can_group_by_several_fields_or_none(watch):
       overall: {kind: count, distinct: client, above: 1, window: 5m}
       rest: {kind: count, above: 2, window: 5m, unless: pair}
     """)
-    watch.run(0, beat=True)
-    watch.refuse(3, minutes=0.5)
-    watch.refuse(2, minutes=0.75, client="other")
+    watch.run(0)
+    with watch.one_insert():
+        watch.refuse(3, minutes=0.5)
+        watch.refuse(2, minutes=0.75, client="other")
     for minute in (1, 2):
-        watch.run(minute, beat=True)
+        watch.run(minute)
     assert {alert.rule: alert.labels for alert in watch.alert_api.firing()} == {
         "pair": {"client": "acme", "status": "429"},
         "overall": {},
@@ -327,13 +304,6 @@ def test_a_lagging_service_is_not_judged_on_part_of_a_minute(watch, hook):
     assert [(alert.fired_at, alert.late) for alert in watch.alerts(RATE)] == [(at(5), True)]
 
 
-def test_a_source_whose_clock_is_far_behind_holds_up_no_other(watch, hook):
-    watch.traffic([50] * 5)
-    watch.beat(-55, source="wrong-clock")
-    watch.run(5, beat=True)
-    assert hook.heard(RATE) == [("firing", RATE)]
-
-
 def test_a_source_whose_clock_is_far_ahead_resolves_nothing_once_it_stops(watch, hook):
     watch.refuse(101)
     watch.beat(600)
@@ -343,8 +313,9 @@ def test_a_source_whose_clock_is_far_ahead_resolves_nothing_once_it_stops(watch,
 
 
 def test_refusals_stored_during_an_evaluation_raise_the_client_alert_alone(watch, hook, monkeypatch):
-    watch.refuse(90, ip="203.0.113.7")
-    watch.refuse(20, ip="192.0.2.1", client="other")
+    with watch.one_insert():
+        watch.refuse(90, ip="203.0.113.7")
+        watch.refuse(20, ip="192.0.2.1", client="other")  # With fewer rows in all, no rule would be scanned.
     scan = CountRule.scan
 
     def store_more_after_the_client_rule(rule, *arguments):

@@ -58,9 +58,10 @@ def test_a_slice_of_a_thin_month_is_short():
 def test_a_backlog_in_slices_comes_after_the_present_and_raises_what_a_backtest_does(watch, monkeypatch):
     """Each late hour is a slice, and `acme` breaches across the edge of one, at an address that must stay covered."""
     monkeypatch.setattr(backlog, "ROWS_PER_SLICE", 1)
-    watch.refuse(150, -181, every=1, client="acme", ip="192.0.2.1")
-    watch.refuse(101, -300, client="id-{n}", ip="192.0.2.2")
-    watch.refuse(101, 0, client="live")
+    with watch.one_insert():
+        watch.refuse(150, -181, every=1, client="acme", ip="192.0.2.1")
+        watch.refuse(101, -300, client="id-{n}", ip="192.0.2.2")
+        watch.refuse(101, 0, client="live")
     watch.run(1, beat=True)
     assert [message["commonLabels"]["client"] for message in watch.hook.messages()] == ["live"]
     for seconds in range(6, 18):
@@ -69,8 +70,8 @@ def test_a_backlog_in_slices_comes_after_the_present_and_raises_what_a_backtest_
     def listed(alerts):
         return sorted((alert.rule, *alert.labels.values(), alert.fired_at, alert.resolved_at) for alert in alerts)
 
-    assert len(watch.alert_api.backtest()) == 3
-    assert listed(watch.alert_api.alerts(at(-1000), at(10))) == listed(watch.alert_api.backtest())
+    assert len(expected := watch.alert_api.backtest()) == 3
+    assert listed(watch.alert_api.alerts(at(-1000), at(10))) == listed(expected)
 
 
 def test_lone_events_of_past_days_cost_one_query_between_them(watch):

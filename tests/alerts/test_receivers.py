@@ -184,7 +184,7 @@ def test_the_dashboard_link_leads_to_what_the_alert_is_about(labels, link):
 
 
 def test_a_health_alert_links_to_the_health_page():
-    alert = replace(ALERT, summary="Kafka fails. Next step: check the brokers")
+    alert = replace(ALERT, rule="ingest-stalled", summary="Kafka fails. Next step: check the brokers")
     assert messages.moment_link(alert, DASHBOARD) == f"{DASHBOARD}/health"
 
 

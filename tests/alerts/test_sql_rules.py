@@ -22,27 +22,29 @@ rules:
 
 def test_a_sql_rule_fires_resolves_and_catches_up(watch, hook):
     watch.start(BUSY_PATHS)
-    watch.run(0, beat=True)
-    watch.refuse(6, path="/a")
-    watch.refuse(5, path="/b")
+    watch.run(0)
+    with watch.one_insert():
+        watch.refuse(6, path="/a")
+        watch.refuse(5, path="/b")
     watch.run(1, beat=True)
     assert [(alert.labels, alert.value) for alert in watch.alert_api.firing()] == [({"path": "/a"}, 6)]
-    watch.run(5, beat=True)
+    watch.run(4, beat=True)
     watch.refuse(1, minutes=1, path="/b")
-    watch.run(6, beat=True)
+    watch.run(4, 10)
     found = [(alert.labels["path"], alert.fired_at, alert.resolved_at) for alert in watch.alerts("busy-path")]
     assert found == [("/a", at(1), at(4)), ("/b", at(2), at(4))]
     assert found == [(alert.labels["path"], alert.fired_at, alert.resolved_at) for alert in watch.alert_api.backtest()]
 
 
 def test_a_long_backlog_of_a_sql_rule_is_worked_off_in_parts(watch, monkeypatch):
-    monkeypatch.setattr("throttlewatch.alerts.rules.kinds.sql.RUNS_AT_ONCE", 4)
+    monkeypatch.setattr("throttlewatch.alerts.rules.kinds.sql.RUNS_AT_ONCE", 2)
     watch.start(BUSY_PATHS)
-    watch.run(0, beat=True)
-    watch.refuse(60, every=10, path="/a")
+    watch.run(0)
+    watch.refuse(24, every=10, path="/a")
+    watch.beat(7)
     states = []
     for seconds in (5, 10, 15, 20):
-        watch.run(14, seconds, beat=True)
+        watch.run(7, seconds)
         states += [alert.state for alert in watch.alerts("busy-path")]
     assert states == ["firing", "firing", "firing", "resolved"]
 
@@ -90,25 +92,25 @@ def test_a_query_that_cannot_be_prepared_stops_no_other_rule(watch, monkeypatch)
 
 def test_a_failing_query_resolves_nothing_and_one_alert_says_why(watch, hook):
     watch.start(BUSY_PATHS.replace("count()", "max(toUInt8(user)) + count()"))
-    watch.run(0, beat=True)
+    watch.run(0)
     watch.refuse(6, path="/a", user="1")
     assert watch.run(1, beat=True)
-    watch.refuse(1, minutes=1.5, user="not a number")
-    watch.refuse(101, minutes=8, user="1")
-    for minute in (9, 10):
+    with watch.one_insert():
+        watch.refuse(1, minutes=1.5, user="not a number")
+        watch.refuse(101, minutes=5, user="1")
+    for minute in (6, 7):
         assert not watch.run(minute, beat=True)
     assert watch.firing() == ["busy-path", CLIENT, "rule-failing"]
     assert watch.alerts("rule-failing")[0].labels == {"failing_rule": "busy-path"}
     watch.rules_file.write_text(BUSY_PATHS)
-    for minute in (11, 12, 13):
+    for minute in (8, 9, 10):
         watch.run(minute, beat=True)
     assert watch.firing() == [CLIENT]
-    assert [alert.fired_at for alert in watch.alerts("busy-path")] == [at(1), at(9)]
+    assert [alert.fired_at for alert in watch.alerts("busy-path")] == [at(1), at(6)]
 
 
-@pytest.mark.parametrize(
-    ("sql", "cause"),
-    [
+def test_a_wrong_query_stops_the_start(watch):
+    for sql, cause in [
         ("SELECT count() FROM rejections", "no column named `value`"),
         ("SELECT lower(client), count() AS value FROM rejections GROUP BY 1", "plain name"),
         ("SELECT client AS value FROM rejections", "must be a number"),
@@ -116,17 +118,9 @@ def test_a_failing_query_resolves_nothing_and_one_alert_says_why(watch, hook):
         ("SELECT nonsense AS value FROM rejections", "nonsense"),
         ("SELECT count() AS value FROM system.tables", "system"),
         ("DROP TABLE rejections", ""),
-    ],
-)
-def test_a_wrong_query_stops_the_start(watch, sql, cause):
-    watch.start(f"rules:\n  mine:\n    window: 5m\n    sql: {sql}")
-    with pytest.raises(ThrottlewatchError, match=f"rules.yaml: rules.mine.sql: .*{cause}"):
-        watch.service.start()
-
-
-def test_a_sql_rule_cannot_reach_past_its_window_by_naming_the_database(watch):
-    watch.start(
-        f"rules: {{mine: {{window: 5m, sql: 'SELECT count() AS value FROM {watch.store.database}.rejections'}}}}"
-    )
-    with pytest.raises(ThrottlewatchError, match="write rejections without the database"):
-        watch.service.start()
+        # With the database's name it would reach past its window.
+        (f"SELECT count() AS value FROM {watch.store.database}.rejections", "write rejections without the database"),
+    ]:
+        watch.start(f"rules:\n  mine:\n    window: 5m\n    sql: {sql}")
+        with pytest.raises(ThrottlewatchError, match=f"rules.yaml: rules.mine.sql: .*{cause}"):
+            watch.service.start()

@@ -3,18 +3,31 @@
 import itertools
 import json
 import threading
+from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 from datetime import timedelta
 from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import pytest
+
 from tests.support.events import NOON, rejection, snapshot
 from throttlewatch.alerts.api import AlertApi
+from throttlewatch.alerts.evaluation.episodes import fold
+from throttlewatch.alerts.paging.queueing import enqueue_alerts
+from throttlewatch.alerts.rules.rule import Breach
 from throttlewatch.alerts.service import AlertService
 from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import Heartbeat
 from throttlewatch.state.people_records import Actor
+from throttlewatch.state.tables import alerts
+from throttlewatch.times import MINUTE_MS, to_milliseconds
+
+also_on_postgresql = pytest.mark.parametrize(
+    "state_url", ["sqlite", pytest.param("postgresql", marks=pytest.mark.long)], indirect=True
+)
 
 
 def at(minutes=0, seconds=0):
@@ -49,6 +62,10 @@ class Hook(ThreadingHTTPServer):
         self.released.set()
         self.shutdown()
         self.server_close()
+
+    @property
+    def keys(self):
+        return [call.headers["Idempotency-Key"] for call in self.calls]
 
     def messages(self, rule=None):
         return [call.json for call in self.calls if rule in (None, call.json["groupLabels"]["alertname"])]
@@ -85,7 +102,7 @@ class Watch:
         self.store, self.hook, self.now, self.service = store, hook, NOON, None
         self.state_url = state
         self.rules_file = store.data / "rules.yaml"
-        self._seq = itertools.count(10**9)
+        self._seq, self._batch = itertools.count(10**9), None
         self.start()
 
     def start(self, rules=None, **settings):
@@ -110,7 +127,18 @@ class Watch:
         return self.now.timestamp()
 
     def write(self, events, origin="live"):
-        assert EventWriter(self.store).write_events(events, origin).stored == len(events)
+        if self._batch is not None and origin == "live":
+            self._batch += events
+        else:
+            assert EventWriter(self.store).write_events(events, origin).stored == len(events)
+
+    @contextmanager
+    def one_insert(self):
+        """The block's live events are stored together, at its end."""
+        self._batch = []
+        yield
+        events, self._batch = self._batch, None
+        self.write(events)
 
     def refuse(self, count, minutes=0, every=0.1, origin="live", **fields):
         """`{n}` in a value is the refusal's number."""
@@ -149,3 +177,44 @@ class Watch:
 
     def alerts(self, rule):
         return self.alert_api.alerts(at(-100_000), at(100_000), {"rule": rule})[::-1]
+
+
+class Pager(Watch):
+    """For what happens once there is an alert. It is told of breaches, so it needs no ClickHouse."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._breaches = []
+
+    def breach(self, client="acme", minutes=0, value=101):
+        """As that many refusals in ten seconds are: it fires at their end, and resolves 65 minutes after they began."""
+        self.breach_of("client-throttles", {"client": client}, minutes + 1 / 6, minutes + 60, value)
+
+    def breach_of(self, rule, labels, first_minute, last_minute, value):
+        since, until = (to_milliseconds(at(minute)) for minute in (first_minute, last_minute))
+        self._breaches.append((rule, Breach(tuple(sorted(labels.items())), since, until, since, value)))
+
+    def run(self, minutes, seconds=5):
+        self.now = at(minutes, seconds)
+        now_ms, rules = to_milliseconds(self.now), self.alert_api.rules()
+        due = [(name, one) for name, one in self._breaches if one.start_ms <= now_ms]
+        self._breaches = [one for one in self._breaches if one not in due]
+        with self.service.campaign().writing() as db:
+            before = [alert.episode for alert in alerts.everything(db)]
+            after, started = list(map(copy, before)), []
+            for rule in rules:
+                own = [one for one in after if one.rule == rule.name]
+                started += fold(rule, own, [one for name, one in due if name == rule.name])
+            for one in started:
+                one.late = now_ms - one.fired_at_ms > 2 * MINUTE_MS
+            for one in after + started:
+                one.resolved = one.resolves_at_ms <= now_ms
+            alerts.update(db, zip(before, after, strict=True))
+            alerts.add(db, started, None)
+            enqueue_alerts(db, self.settings, rules, now_ms)
+        self.deliver()
+
+    def alerts(self, rule):
+        with self.service.state.reading() as db:
+            own = sorted((one.fired_at_ms, one.id) for one, *_ in alerts.everything(db) if one.rule == rule)
+        return [self.alert_api.get(alert_id) for _, alert_id in own]

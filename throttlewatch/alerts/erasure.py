@@ -29,19 +29,22 @@ Top = dict[str, list[tuple[str, int]]]
 
 def forget_everywhere(store: EventStore, state: StateDatabase, person: Person) -> Counter[str]:
     """Each step comes before those that would fill it again. Returns the rows affected, by what they are."""
-    counts = forget(store, person)
-    with state.writing() as db:
-        alert_ids, silence_ids = _erase_alerts(db, person), _erase_silences(db, person)
-        override_ids = _erase_overrides(db, person)
-        entry_ids = _erase_audit(db, person, alert_ids | silence_ids | override_ids)
-        _erase_notifications(db, person, alert_ids | silence_ids | override_ids)
-        _erase_logins(db, person)
+    counts, erased = forget(store, person), forget_in_state(state, person)
     copied_alerts, copied_entries = forget_in_copies(store, person)
-    replace_copies(state, store, entry_ids | copied_entries)
+    replace_copies(state, store, erased["audit"] | copied_entries)
     copy_audit(state, store)
-    counts.update(alerts=len(alert_ids | copied_alerts), silences=len(silence_ids), audit=len(entry_ids))
-    counts.update(overrides=len(override_ids))
+    counts.update({name: len(ids) for name, ids in (erased | {"alerts": erased["alerts"] | copied_alerts}).items()})
     return counts
+
+
+def forget_in_state(state: StateDatabase, person: Person) -> dict[str, set[str]]:
+    """Returns the ids of what was erased or changed, by what it is."""
+    with state.writing() as db:
+        ids = _erase_alerts(db, person), _erase_silences(db, person), _erase_overrides(db, person)
+        entry_ids = _erase_audit(db, person, subjects := set[str]().union(*ids))
+        _erase_notifications(db, person, subjects)
+        _erase_logins(db, person)
+    return {"alerts": ids[0], "silences": ids[1], "audit": entry_ids, "overrides": ids[2]}
 
 
 def _is_in(person: Person, labels: dict[str, str]) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from math import inf
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from throttlewatch.analytics.queries.alerting.selection import during_ms, of_origin
+from throttlewatch.analytics.queries.alerting.selection import WITHOUT_PROJECTIONS, during_ms, of_origin
 from throttlewatch.times import HOUR_MS
 
 if TYPE_CHECKING:
@@ -71,4 +71,6 @@ def read_activity(
     """It must not be asked about any time from `end` on."""
     rows = f"{during_ms(max(start, 0), end)} AND {of_origin(origins)}"
     parts = [f"SELECT {activity_columns(table)} FROM {table} WHERE {rows} GROUP BY hour" for table in tables]
-    return Activity(start).with_rows(store.records(" UNION ALL ".join(parts)) if parts else ())
+    return Activity(start).with_rows(
+        store.records(" UNION ALL ".join(parts), settings=WITHOUT_PROJECTIONS) if parts else ()
+    )

@@ -5,7 +5,7 @@ from typing import Any
 
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.alerting.activity import activity_columns
-from throttlewatch.analytics.queries.alerting.selection import of_origin, time_literal
+from throttlewatch.analytics.queries.alerting.selection import SETTINGS, WITHOUT_PROJECTIONS, of_origin, time_literal
 
 _TS = "toUnixTimestamp64Milli(ts)"
 _ENDS = {
@@ -15,7 +15,6 @@ _ENDS = {
     "heartbeats": "toUnixTimestamp64Milli(complete_until)",
 }
 _PERIODS = {"rejections": "0", "attempts": "0", "snapshots": "max(seconds) * 1000"}
-_SETTINGS = {"max_execution_time": 120}
 
 
 def table_sizes(store: EventStore) -> tuple[int, dict[str, int]]:
@@ -37,7 +36,7 @@ def inserts(store: EventStore, tables: Collection[str], stored_since: int) -> se
             FROM {table} WHERE {_live_since(stored_since)} GROUP BY stored_at"""
         for table in tables
     )
-    return set(store.query(" UNION ALL ".join(parts), settings=_SETTINGS) if tables else ())
+    return set(store.query(" UNION ALL ".join(parts), settings=WITHOUT_PROJECTIONS) if tables else ())
 
 
 def arrivals(store: EventStore, tables: Collection[str], stored_since: int) -> list[dict[str, Any]]:
@@ -51,7 +50,7 @@ def arrivals(store: EventStore, tables: Collection[str], stored_since: int) -> l
             FROM {table} WHERE {_live_since(stored_since)} GROUP BY stored, source, service, hour"""
         for table in tables
     )
-    return store.records(" UNION ALL ".join(parts), settings=_SETTINGS)
+    return store.records(" UNION ALL ".join(parts), settings=WITHOUT_PROJECTIONS)
 
 
 def kafka_health(store: EventStore, since: int) -> list[tuple[str, int, int]]:
@@ -79,7 +78,10 @@ def stored_hours(
         for table in tables
     )
     both = " UNION ALL ".join(parts)
-    return store.query(f"SELECT toInt64(hour) * 1000 AS start, sum(rows) FROM ({both}) GROUP BY start ORDER BY start")
+    return store.query(
+        f"SELECT toInt64(hour) * 1000 AS start, sum(rows) FROM ({both}) GROUP BY start ORDER BY start",
+        settings=SETTINGS,
+    )
 
 
 def end_of_data(store: EventStore, origins: Sequence[str], since: int, grace: int) -> int:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
+from throttlewatch.analytics.queries.settings import WITHOUT_COMPILING
 from throttlewatch.events import ALL_POLICIES, BLOCKED
 
 if TYPE_CHECKING:
@@ -34,7 +35,8 @@ _AS_TEXT = {
     "ip_prefix": "if(isIPv6String(ip), concat(toString(IPv6CIDRToRange(toIPv6OrDefault(ip), 64).1), '/64'), ip)",
 }
 _MISSING_FROM_ATTEMPTS = "WITH target AS key, 'target' AS key_kind, '' AS status, '' AS algorithm"
-_SETTINGS = {"max_query_size": 256 * 2**20, "max_execution_time": 120}
+SETTINGS = {"max_query_size": 256 * 2**20, "max_execution_time": 120, **WITHOUT_COMPILING}
+WITHOUT_PROJECTIONS = SETTINGS | {"optimize_use_projections": 0}  # Weighing them takes longer than a small query.
 
 
 @dataclass(frozen=True)
@@ -169,5 +171,5 @@ def periods(rows: Sequence[tuple[Group, int, int]], width: int) -> str:
 
 def grouped(store: EventStore, sql: str) -> list[tuple[Any, ...]]:
     """Run a query whose first column is a `key_of`, and return that column as a `Group`."""
-    rows = store.query(sql, settings=_SETTINGS)
+    rows = store.query(sql, settings=SETTINGS)
     return [((key,) if isinstance(key, str) else tuple(key[1:]), *rest) for key, *rest in rows]
