@@ -70,11 +70,10 @@ def test_the_first_release_goes_into_postgresql_and_comes_back_by_a_backup(way, 
 
     monkeypatch.chdir(tmp_path)
     FIRST.unpack()
+    unmigrated = Path(DATA, "alerts.sqlite").read_bytes()
     expected = everything()
     assert [len(found) for found in expected] == [len(FIRST.expected["alerts"]), len(FIRST.expected["silences"])]
-    (tmp_path / "again").mkdir()
-    monkeypatch.chdir("again")
-    FIRST.unpack()
+    Path(DATA, "alerts.sqlite").write_bytes(unmigrated)
     monkeypatch.setenv("THROTTLEWATCH_STATE", postgres_url)
     if way == "restore":
         Path(DATA, "alerts.sqlite").unlink()

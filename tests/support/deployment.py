@@ -272,6 +272,7 @@ class Deployment:
 
 
 def serve_with_kafka(deployment, partitions):
+    deployment.constants["ingest.worker._LINGER_SECONDS"] = 0
     server = deployment.serve(ready=False)
     wait_for(lambda: "reading partitions" in server.output(), "the worker", 120)
     await_kafka(deployment, partitions)
@@ -284,7 +285,7 @@ def await_kafka(deployment, partitions):
     def probe_and_count():
         for program in deployment.programs:
             program.step(deployment.now, [], again="probe of kafka")
-        time.sleep(0.2)
+        time.sleep(0.1)
         return deployment.store.value(f"SELECT uniqExact(route) FROM probes WHERE route != 'http' AND {since}")
 
     since = f"toUnixTimestamp64Milli(stored_at) > {time.time() * 1000:.0f}"

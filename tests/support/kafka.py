@@ -77,8 +77,6 @@ class Broker(Process):
             # A killed broker may register again only when its last session has run out.
             "broker.session.timeout.ms": 6000,
             "broker.heartbeat.interval.ms": 500,
-            "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
-            "allow.everyone.if.no.acl.found": "true",
             "ssl.keystore.type": "PEM",
             "ssl.keystore.location": directory / "keystore.pem",
             "ssl.truststore.type": "PEM",
@@ -90,6 +88,9 @@ class Broker(Process):
             ),
             "listener.name.sasl_ssl.scram-sha-512.sasl.jaas.config": f"{security}.scram.ScramLoginModule required;",
         }
+        if len(voters) == 1:  # A cluster's brokers would refuse each other until they had read the ACLs.
+            settings["authorizer.class.name"] = "org.apache.kafka.metadata.authorizer.StandardAuthorizer"
+            settings["allow.everyone.if.no.acl.found"] = "true"
         settings |= more(settings) if more else {}
         properties = directory / "server.properties"
         properties.write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
