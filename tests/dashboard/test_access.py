@@ -79,9 +79,9 @@ def test_a_browser_logs_in_and_returns_to_its_page(site):
     assert site.anonymous.get("/events").status_code == 401
 
 
-@pytest.mark.parametrize("target", ["https://example.org", "//example.org", "/\\example.org", "/\t/example.org"])
-def test_login_leads_to_no_other_site(site, target):
-    assert log_in(site, "admin-token", next=target).headers["Location"] == "/"
+def test_login_leads_to_no_other_site(site):
+    for target in ["https://example.org", "//example.org", "/\\example.org", "/\t/example.org"]:
+        assert log_in(site, "admin-token", next=target).headers["Location"] == "/"
 
 
 def test_a_viewers_cookie_cannot_be_made_an_admins(site):

@@ -14,6 +14,7 @@ from clickhouse_connect.driver.exceptions import DatabaseError
 from tests.support.attack import attack
 from tests.support.maven import java
 from tests.support.queries import UNINTERRUPTIBLE, busy_sandbox
+from tests.support.services import wait_for
 from throttlewatch.analytics.user_sql.guard import TABLES
 from throttlewatch.server.wiring import listen, serving
 
@@ -118,9 +119,10 @@ def test_only_its_own_caller_can_kill_a_query(port):
 
     with connect(port) as client, ThreadPoolExecutor() as threads:
         answer = threads.submit(client.query, UNINTERRUPTIBLE, settings={"query_id": "slow"})
-        busy_sandbox(psutil.Process())
+        sandbox = busy_sandbox(psutil.Process())
         kill("admin-token")
-        busy_sandbox(psutil.Process())
+        worked = sandbox.cpu_times().user
+        wait_for(lambda: sandbox.cpu_times().user > worked + 0.2, "the query to go on")
         kill("viewer-token")
         with pytest.raises(DatabaseError, match="cancelled"):
             answer.result()

@@ -38,6 +38,7 @@ def site(tmp_path_factory, migrated_engine):
         yield site
 
 
+@pytest.mark.long
 def test_a_filter_narrows_the_alerts_and_back_undoes_it_after_the_skip_link(opened):
     with opened("/") as page:
         everything = tile(page, "Alerts").inner_text()

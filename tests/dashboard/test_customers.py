@@ -96,20 +96,17 @@ def test_each_cause_has_its_own_words(site, fields, words):
     assert words in sentence
 
 
-@pytest.mark.parametrize(
-    ("path", "link", "subject"),
-    [
+def test_the_forms_open_with_the_customer_ticked(site):
+    site.write([rejection(client="192.0.2.9", target="ann", key_kind="target")])
+    for path, link, subject in [
         ("/customer?client=acme", "Change a limit", "client=acme"),
         ("/customer?client=ann", "Unlock", "client=ann"),
         ("/customer?client=ann", "Unlock", "target=ann"),
         ("/customer?client=192.0.2.7", "Block", "ip=192.0.2.7"),
         ("/panels/customer-refusals?client=ann", "Unlock the account", "target=ann"),
-    ],
-)
-def test_the_forms_open_with_the_customer_ticked(site, path, link, subject):
-    site.write([rejection(client="192.0.2.9", target="ann", key_kind="target")])
-    [query] = re.findall(rf'href="/overrides/new\?([^"]*)">{link}<', site.admin.get(path).text)
-    assert offered(site, **dict(parse_qsl(html.unescape(query))))[subject]
+    ]:
+        [query] = re.findall(rf'href="/overrides/new\?([^"]*)">{link}<', site.admin.get(path).text)
+        assert offered(site, **dict(parse_qsl(html.unescape(query))))[subject]
 
 
 @pytest.mark.parametrize("span", ["7d", *long("1h")])
@@ -122,21 +119,6 @@ def test_their_overrides_include_those_of_their_account(site):
     block = {"action": "block", "target": "ann", "duration": "1h", "reason": "stolen"}
     site.admin.post("/api/overrides", json=block).raise_for_status()
     assert [site.panel("overrides", caller_name=name)["count"] for name in ("Ann", "joann")] == [1, 0]
-
-
-@pytest.mark.parametrize(
-    ("period", "words"),
-    [
-        (1, "second"),
-        (0.5, "0.5 seconds"),
-        (90, "90 seconds"),
-        (900, "15 minutes"),
-        (7200, "2 hours"),
-        (604_800, "7 days"),
-    ],
-)
-def test_a_period_is_given_in_its_largest_whole_unit(period, words):
-    assert rate_in_words(Rate(5, period)) == f"5 requests per {words}"
 
 
 def test_the_bar_that_has_just_begun_is_drawn_whole(shop):
@@ -184,3 +166,18 @@ def test_from_the_slider_and_the_search_to_a_sentence_on_the_clipboard(shop, ope
         page.get_by_role("button", name="Copy").click()
         expect(page.get_by_role("button", name="Copied")).to_be_visible()
         assert [page.evaluate("navigator.clipboard.readText()")] == sentences(shop, "acme")
+
+
+@pytest.mark.parametrize(
+    ("period", "words"),
+    [
+        (1, "second"),
+        (0.5, "0.5 seconds"),
+        (90, "90 seconds"),
+        (900, "15 minutes"),
+        (7200, "2 hours"),
+        (604_800, "7 days"),
+    ],
+)
+def test_a_period_is_given_in_its_largest_whole_unit(period, words):
+    assert rate_in_words(Rate(5, period)) == f"5 requests per {words}"

@@ -1,7 +1,5 @@
 """Where callers come from, their labels and trace ids, and their login attempts."""
 
-import pytest
-
 from tests.support.events import attempt, rejection
 from tests.support.geoip import write_databases
 
@@ -57,7 +55,7 @@ def test_an_address_that_was_never_refused_shows_its_attempts(site):
     assert [row["target"] for row in site.panel("events", table="attempts", q="ANN")["rows"]] == ["ann", "ann"]
 
 
-@pytest.mark.parametrize("query", [{"asn": "example"}, {"asn": "4294967296"}, {"label": "plan"}])
-def test_a_wrong_filter_is_named(site, query):
-    answer = site.viewer.get("/api/panels/events", params=query)
-    assert (answer.status_code, f"`{next(iter(query))}`" in answer.json()["detail"]) == (400, True)
+def test_a_wrong_filter_is_named(site):
+    for query in [{"asn": "example"}, {"asn": "4294967296"}, {"label": "plan"}]:
+        answer = site.viewer.get("/api/panels/events", params=query)
+        assert (answer.status_code, f"`{next(iter(query))}`" in answer.json()["detail"]) == (400, True)

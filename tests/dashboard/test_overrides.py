@@ -6,7 +6,6 @@ import re
 from datetime import timedelta
 from types import SimpleNamespace
 
-import pytest
 from msgspec import structs
 
 from tests.support.attack import at, attack
@@ -186,6 +185,6 @@ def test_a_list_counts_every_limiter_and_names_ten_and_one_override_names_all(si
     assert site.viewer.get("/api/overrides/none/limiters").status_code == 404
 
 
-@pytest.mark.parametrize("path", ["/api/overrides", "/api/overrides/preview", "/panels/preview"])
-def test_a_viewer_is_refused(site, path):
-    assert site.viewer.post(path, json=BLOCK | {"client": "acme"}).status_code == 403
+def test_a_viewer_is_refused(site):
+    for path in ["/api/overrides", "/api/overrides/preview", "/panels/preview"]:
+        assert site.viewer.post(path, json=BLOCK | {"client": "acme"}).status_code == 403

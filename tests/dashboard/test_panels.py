@@ -233,9 +233,8 @@ def test_sql_examples_answers_and_downloads(site):
     assert "nothing" in site.panel("result", sql="SELECT nothing FROM rejections")["error"]
 
 
-@pytest.mark.parametrize(
-    ("request_line", "body", "status", "cause"),
-    [
+def test_bad_input_is_explained(site):
+    for request_line, body, status, cause in [
         ("GET /api/panels/offenders?by=planet", b"", 400, "`by`"),
         ("GET /api/panels/events?before=x", b"", 400, "`before`"),
         ("GET /api/alerts/0123456789abcdef", b"", 404, "no alert"),
@@ -243,10 +242,8 @@ def test_sql_examples_answers_and_downloads(site):
         ("POST /api/silences", b'{"matchers": {}}', 400, "duration"),
         ("POST /api/silences", b'{"duration": "1h", "reason": "none ticked"}', 400, "a silence needs"),
         ("POST /api/sql", b"SELECT '\xff'", 400, "UTF-8"),
-        pytest.param("POST /api/sql", b" " * 100_000, 413, "limit", id="long"),
-    ],
-)
-def test_bad_input_is_explained(site, request_line, body, status, cause):
-    answer = site.admin.request(*request_line.split(), content=body)
-    assert answer.status_code == status
-    assert cause in answer.json()["detail"]
+        ("POST /api/sql", b" " * 100_000, 413, "limit"),
+    ]:
+        answer = site.admin.request(*request_line.split(), content=body)
+        assert answer.status_code == status
+        assert cause in answer.json()["detail"]

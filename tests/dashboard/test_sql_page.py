@@ -99,6 +99,7 @@ def test_the_editor_completes_points_at_errors_and_cancels(opened):
         wait_for(lambda: ended(sandbox), "the query to end", timeout=20)  # Its time limit is further off.
 
 
+@pytest.mark.long
 def test_a_result_scrolls_into_view_on_a_phone(opened):
     with opened("/sql", "viewer", phone=True) as page:
         result = run(settled(page), "SELECT client, count()" + "\n" * 20 + "FROM rejections GROUP BY client")

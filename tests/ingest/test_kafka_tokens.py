@@ -21,7 +21,6 @@ from tests.ingest.test_worker import await_rows, early_refusal, short_waits, wor
 from tests.support.events import rejection
 from tests.support.kafka import Broker, compiled
 from tests.support.services import free_port, wait_for
-from tests.support.variants import long
 from throttlewatch.events.delivery import check_destination, open_sink
 from throttlewatch.events.delivery.kafka_tokens import Token, TokenCache, TokenError
 from throttlewatch.events.delivery.kafka_url import KafkaUrl
@@ -180,7 +179,7 @@ def test_a_token_from_a_file_or_signed_for_msk(store, token_broker, issuer, tmp_
         await_rows(store, 2)
 
 
-@pytest.mark.parametrize("fault", ["signature", *long("secret")])
+@pytest.mark.parametrize("fault", ["signature", "secret"])
 @pytest.mark.usefixtures("early_refusal")
 def test_a_refusal_is_named_with_no_secret_and_events_wait(store, token_broker, issuer, monkeypatch, caplog, fault):
     def complainers(cause):

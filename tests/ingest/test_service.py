@@ -46,7 +46,7 @@ def await_rows(server, count):
         assert rows(client, "SELECT count() FROM rejections") == [[count]]
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.long
 def test_an_operator_moves_to_kafka_backs_up_restores_and_moves_to_a_server(
     tmp_path, monkeypatch, kafka_url, clickhouse_url
 ):

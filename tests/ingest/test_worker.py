@@ -235,7 +235,12 @@ def test_a_rebalance_that_outlasts_its_poll_is_finished(store, topic):
     with closing(partitions):
         wait_for(lambda: partitions.poll(0.1) or partitions.stored, "the first partition")
         topic.admin.create_partitions({topic.name: 2})
-        wait_for(lambda: partitions.poll(0.001) or not partitions.stored, "the rebalance to begin")
+
+        def has_begun():
+            partitions._cluster.request_update()  # Or else it would ask in ten seconds.
+            return partitions.poll(0.001) or not partitions.stored
+
+        wait_for(has_begun, "the rebalance to begin")
         coordinator = partitions._consumer._coordinator
         wait_for(lambda: not coordinator._join_task or coordinator._join_task.is_done, "the broker's answer")
         wait_for(lambda: partitions.poll(0.1) or len(partitions.stored) == 2, "both partitions", 20)
@@ -250,7 +255,8 @@ def test_lag_grows_while_a_record_cannot_be_fetched_and_a_fault_of_ours_loses_no
         producer.send(topic.name, records(1)[0]).get(30)
     with monkeypatch.context() as patch:
         patch.setattr("throttlewatch.ingest.unreadable_batches.snappy_decode", not_installed)
-        patch.setattr("throttlewatch.ingest.worker._POLL_SECONDS", 2)  # Long enough to join and to fetch in one.
+        patch.setattr("throttlewatch.ingest.worker._LAG_EVERY_SECONDS", 0.1)
+        patch.setattr("throttlewatch.ingest.worker._POLL_SECONDS", 1)  # Long enough to join and to fetch in one.
         with working(store, topic.url):
             wait_for(lambda: (lag := read_lag(store)) and lag.records == 1 and lag.seconds > 0, "lag to grow", 120)
             patch.undo()

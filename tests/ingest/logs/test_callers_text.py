@@ -4,10 +4,12 @@ import json
 from datetime import UTC
 from urllib.parse import quote
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.logs import IP, START, caddy, envoy, error, pleasanter, records_of, traefik
+from tests.support.variants import long
 from throttlewatch.ingest.logs.reader import LogReader
 
 FRAGMENTS = [
@@ -25,7 +27,19 @@ FRAGMENTS = [
 TEXT = st.lists(st.sampled_from(FRAGMENTS) | st.text(st.characters(codec="utf-8", min_codepoint=32), max_size=4)).map(
     lambda parts: "".join(["a", *parts, "z"])
 )
-thorough = settings(max_examples=300)
+
+
+def thorough(*strategies):
+    """`given`, with three times the examples in the long run."""
+
+    def decorate(check):
+        @pytest.mark.parametrize("examples", [100, *long(300)])
+        def test(examples):
+            settings(max_examples=examples)(given(*strategies)(check))()
+
+        return test
+
+    return decorate
 
 
 def read(line, format):
@@ -43,8 +57,7 @@ def as_apache(text):
     return as_nginx(text).replace("\\x22", '\\"').replace("\\x5C", "\\\\")
 
 
-@thorough
-@given(st.sampled_from([as_nginx, as_apache]), TEXT, TEXT, TEXT, TEXT)
+@thorough(st.sampled_from([as_nginx, as_apache]), TEXT, TEXT, TEXT, TEXT)
 def test_combined(escaped, user, path, referrer, agent):
     target = escaped(quote(path, safe='"\\[]{},é'))
     entry = read(
@@ -56,8 +69,7 @@ def test_combined(escaped, user, path, referrer, agent):
     assert (entry.user, entry.path, entry.user_agent) == (user, f"/{path}", agent)
 
 
-@thorough
-@given(TEXT, TEXT)
+@thorough(TEXT, TEXT)
 def test_nginx_error(query, referrer):
     entry = read(f'{error(path=f"/login?{query}")}, referrer: "{referrer}"', "nginx-error")
     assert (entry.epoch_seconds, entry.ip, entry.policy, entry.enforced, entry.path) == (
@@ -69,8 +81,7 @@ def test_nginx_error(query, referrer):
     )
 
 
-@thorough
-@given(TEXT, TEXT.filter(lambda text: '" "' not in text), TEXT)
+@thorough(TEXT, TEXT.filter(lambda text: '" "' not in text), TEXT)
 def test_envoy(query, claimed, agent):
     line = envoy(forwarded_for=f"{claimed},{IP}").replace("curl/8.5", agent).replace("secret", query.replace(" ", "+"))
     entry = read(line, "envoy")
