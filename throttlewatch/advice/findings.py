@@ -1,6 +1,5 @@
 """Signs in the events that a limiter is set up wrongly, each with its fix."""
 
-import ipaddress
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -10,6 +9,7 @@ from throttlewatch.analytics.queries.demand.reports import ReportedPolicy
 from throttlewatch.analytics.queries.tuning import TuningQueries
 from throttlewatch.limiter.policies.addresses import NO_ADDRESS
 from throttlewatch.limiter.policies.paths import OTHER
+from throttlewatch.overrides.requests import read_network
 
 PROXY_SHARE = 0.9
 OFFICE_USERS = 5
@@ -36,7 +36,7 @@ def proxy_address(terms: ReportedPolicy, coverage: DemandCoverage, keys: Sequenc
         return None
     if address == NO_ADDRESS.key:
         fix = "Requests come with no address, as through a Unix socket: set `trusted_proxies: [unix]`."
-    elif _is_network(address):
+    elif read_network(address):
         fix = f'If that is your proxy, have it send X-Forwarded-For and set `trusted_proxies: ["{address}"]`.'
     else:
         return None
@@ -65,11 +65,3 @@ def from_events(queries: TuningQueries) -> Iterator[Finding]:
             problem = f"No policy covers {endpoint}, which has {requests:,} requests ({share:.0%} of all)."
             fix = "Add a policy that matches it, with `mode: log_only` at first, or list it under `exclude.paths`."
             yield Finding("unlimited_endpoint", service, endpoint, problem, fix)
-
-
-def _is_network(text: str) -> bool:
-    try:
-        ipaddress.ip_network(text)
-    except ValueError:
-        return False
-    return True

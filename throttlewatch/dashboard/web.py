@@ -1,6 +1,7 @@
 """What routes are made of: their dependencies, pages, panels and downloads."""
 
 from collections.abc import Awaitable, Callable
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -36,20 +37,13 @@ templates.filters.update(formatting.FILTERS)
 templates.globals.update(asset=assets.url, figures=figures, between=between, around=around)
 
 
-async def _store(request: Request) -> Any:
-    return request.app.state.store
+def from_app(path: str) -> Any:
+    """A dependency on an attribute of the application's state."""
 
+    async def find(request: Request) -> Any:
+        return attrgetter(path)(request.app.state)
 
-async def _alert_api(request: Request) -> Any:
-    return request.app.state.alert_api
-
-
-async def _override_api(request: Request) -> Any:
-    return request.app.state.override_api
-
-
-async def _state(request: Request) -> Any:
-    return request.app.state.alert_api.state
+    return Depends(find)
 
 
 def _requiring(role: Role) -> Callable[[Request], Awaitable[Any]]:
@@ -63,10 +57,10 @@ async def _raw_body(request: Request) -> bytes:
     return await read_body(request, _LONGEST_BODY_BYTES)
 
 
-CurrentStore = Annotated[EventStore, Depends(_store)]
-CurrentAlertApi = Annotated[AlertApi, Depends(_alert_api)]
-CurrentOverrideApi = Annotated[OverrideApi, Depends(_override_api)]
-CurrentState = Annotated[StateDatabase, Depends(_state)]
+CurrentStore = Annotated[EventStore, from_app("store")]
+CurrentAlertApi = Annotated[AlertApi, from_app("alert_api")]
+CurrentOverrideApi = Annotated[OverrideApi, from_app("override_api")]
+CurrentState = Annotated[StateDatabase, from_app("alert_api.state")]
 Limit = Annotated[int, Query(ge=1, le=1000)]
 Page = Annotated[int, Query(ge=1, le=10**6, alias="page")]
 RawBody = Annotated[bytes, Depends(_raw_body)]
@@ -79,8 +73,7 @@ ADMIN_ONLY = [Depends(_requiring("admin"))]
 
 
 def render(request: Request, template: str, view: View | None, status: int = 200, **context: Any) -> HTMLResponse:
-    html = templates.get_template(template).render(
-        context,
+    context.update(
         view=view,
         path=request.url.path,
         actor=getattr(request.state, "actor", None),
@@ -88,7 +81,8 @@ def render(request: Request, template: str, view: View | None, status: int = 200
         theme=request.cookies.get("theme", ""),
         origin=str(request.base_url).rstrip("/"),
     )
-    return HTMLResponse(html, status)
+    parts = templates.get_template("parts.html").make_module(context)
+    return HTMLResponse(templates.get_template(template).render(context, parts=parts), status)
 
 
 def _where_the_data_is(store: EventStore, view: View) -> dict[str, Any]:

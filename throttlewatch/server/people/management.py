@@ -3,15 +3,16 @@
 from typing import Annotated, Any, Literal
 
 import msgspec
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Request, Response
 
 from throttlewatch.dashboard.view import CurrentView
-from throttlewatch.dashboard.web import ADMIN_ONLY, Admin, RawBody, json_response, panel, render
+from throttlewatch.dashboard.web import ADMIN_ONLY, Admin, RawBody, from_app, json_response, panel, render
 from throttlewatch.ingest.bodies import decode_body
 from throttlewatch.server.people import credentials
 from throttlewatch.server.people.sessions import Sessions
 from throttlewatch.state.tables import tokens
 
+CurrentSessions = Annotated[Sessions, from_app("access.sessions")]
 router = APIRouter(dependencies=ADMIN_ONLY)
 
 
@@ -19,13 +20,6 @@ class NewToken(msgspec.Struct, forbid_unknown_fields=True):
     name: str
     role: Literal["viewer", "responder", "admin"]
     duration: str | None = None
-
-
-async def _sessions(request: Request) -> Any:
-    return request.app.state.access.sessions
-
-
-CurrentSessions = Annotated[Sessions, Depends(_sessions)]
 
 
 @router.get("/people")
