@@ -4,10 +4,12 @@ import pytest
 
 from tests.support.alerting import Watch, also_on_postgresql, at, responder
 from tests.support.events import rejection, snapshot
+from tests.support.manual import blocks, page
 from tests.support.postgres import on_both_databases
 from throttlewatch import NotFound
 from throttlewatch.alerts.api import AlertApi, AlertApiError
 from throttlewatch.alerts.erasure import forget_everywhere
+from throttlewatch.alerts.rules import kinds, loading
 from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.analytics.admin.person import Name
 from throttlewatch.analytics.engine.store import EventStore
@@ -77,6 +79,23 @@ def test_a_ratio_that_names_no_policy_counts_each_request_once(watch):
     watch.run(2)
     [alert] = watch.alert_api.firing()
     assert (alert.labels, alert.value) == ({}, 0.2)
+
+
+def test_a_kind_of_rule_is_one_new_module(watch, tmp_path, monkeypatch):
+    [example] = (block for block in blocks(page("architecture.md"), "py") if "(Rule)" in block)
+    (tmp_path / "busy_hour.py").write_text(
+        "from typing import *\nfrom throttlewatch.alerts.rules.rule import *\n"
+        f"from throttlewatch.analytics.queries.alerting.arrivals import stored_hours\n{example}"
+    )
+    monkeypatch.setattr(kinds, "__path__", [*kinds.__path__, str(tmp_path)])
+    monkeypatch.setattr(loading, "KINDS", dict(loading._find_kinds()))
+    watch.start("rules: {mine: {kind: busy-hour, above: 2, window: 1h}}")
+    watch.refuse(3)
+    watch.run(60)
+    [alert] = watch.alert_api.firing()
+    assert (alert.fired_at, alert.summary, watch.alert_api.chart(alert)) == (at(60), "3 refusals in an hour", None)
+    assert watch.hook.heard() == [("firing", "mine")]
+    assert [one.id for one in watch.alert_api.backtest(at(0), at(90))] == [alert.id]
 
 
 def test_odd_text_is_matched_exactly(watch):

@@ -27,7 +27,7 @@ def blocked(watch, past=False):
     return sorted(each.ip or each.client for each in overrides(watch).listed(past=past, limit=99)[0])
 
 
-def hammer(watch, ip, minutes=0, count=6, **fields):
+def flood(watch, ip, minutes=0, count=6, **fields):
     watch.refuse(count, minutes, **{"ip": ip, "client": ip, "client_kind": "ip", "key_kind": "ip"} | fields)
 
 
@@ -54,12 +54,12 @@ def test_blocked_requests_raise_only_a_rule_that_asks_for_them(watch):
 @also_on_postgresql
 def test_a_rule_blocks_once_says_so_and_blocks_again_only_for_a_new_breach(watch):
     watch.start(BLOCKING % "")
-    hammer(watch, THIEF)
+    flood(watch, THIEF)
     watch.run(0)
     [message] = watch.hook.messages("client-throttles")
     assert f"Blocked {THIEF} until 2026-06-01 12:10:05 UTC." in message["commonAnnotations"]["text"]
     watch.start()
-    hammer(watch, THIEF, 0.1)
+    flood(watch, THIEF, 0.1)
     watch.run(1)
     [block], _ = overrides(watch).listed(past=None, limit=9)
     assert (block.rule, block.alert, block.expires_at) == (
@@ -69,7 +69,7 @@ def test_a_rule_blocks_once_says_so_and_blocks_again_only_for_a_new_breach(watch
     )
     watch.run(11)
     assert blocked(watch) == []
-    hammer(watch, THIEF, 12)
+    flood(watch, THIEF, 12)
     watch.run(12)
     assert (blocked(watch), blocked(watch, past=True)) == ([THIEF], [THIEF])
 
@@ -78,12 +78,12 @@ def test_a_rule_blocks_once_says_so_and_blocks_again_only_for_a_new_breach(watch
 def test_no_choice_of_client_id_gets_a_victim_blocked(watch, option, by_name):
     watch.start(BLOCKING % option)
     with watch.one_insert():
-        hammer(watch, THIEF, client=VICTIM, client_kind="client")
-        hammer(watch, VICTIM, count=1)
+        flood(watch, THIEF, client=VICTIM, client_kind="client")
+        flood(watch, VICTIM, count=1)
         for ip in (VICTIM, "203.0.113.8"):  # Either may have spent the budget of the name.
-            hammer(watch, ip, client="acme", client_kind="client", key_kind="client")
-        hammer(watch, VICTIM, client="ann", client_kind="user", key_kind="target")
-        hammer(watch, "2001:db8::{n}", client="2001:db8::/64")
+            flood(watch, ip, client="acme", client_kind="client", key_kind="client")
+        flood(watch, VICTIM, client="ann", client_kind="user", key_kind="target")
+        flood(watch, "2001:db8::{n}", client="2001:db8::/64")
     watch.run(0)
     assert blocked(watch) == ["2001:db8::/64", THIEF, *by_name]
     [locked_out] = (alert for alert in watch.alert_api.firing() if alert.labels == {"client": "ann"})
@@ -99,7 +99,7 @@ def test_guards_the_cap_and_people_come_before_a_rule(watch):
     watch.write([attempt(ts=at(-9000), ip="192.0.2.4", target=f"user-{n}", refunded=True) for n in range(5)])
     with watch.one_insert():
         for n in range(1, 8):
-            hammer(watch, f"192.0.2.{n}")
+            flood(watch, f"192.0.2.{n}")
     watch.run(0)
 
     def reasons():
@@ -118,7 +118,7 @@ def test_guards_the_cap_and_people_come_before_a_rule(watch):
     watch.run(1)
     assert blocked(watch) == [f"192.0.2.{n}" for n in (2, 3, 6, 7)]
     for minute in (4, 8, 12):
-        hammer(watch, "192.0.2.5", minute)
+        flood(watch, "192.0.2.5", minute)
         watch.run(minute)
     assert api.listed(past=False, limit=9)[0] == theirs[::-1]
 
@@ -142,7 +142,7 @@ def test_sql_and_takeover_rules_block_their_address(watch):
             action: {block: 1h}"""
     )
     watch.run(0, 0)
-    hammer(watch, "2001:db8::7")
+    flood(watch, "2001:db8::7")
     failures = [attempt(ts=at(0, n), ip=THIEF, target=f"account-{n}") for n in range(12)]
     watch.write([*failures, attempt(ts=at(0, 50), ip=THIEF, refunded=True)])
     watch.beat(1, 30)
@@ -152,7 +152,7 @@ def test_sql_and_takeover_rules_block_their_address(watch):
 
 def test_forget_takes_an_address_out_of_an_alerts_blocks(watch):
     watch.start(BLOCKING % "")
-    hammer(watch, THIEF, client="scraper", client_kind="client")
+    flood(watch, THIEF, client="scraper", client_kind="client")
     watch.run(0)
     assert blocked(watch) == [THIEF]
     forget_everywhere(watch.store, watch.alert_api.state, Address(ip_network(THIEF)))

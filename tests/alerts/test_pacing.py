@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.support.alerting import at
 from tests.support.events import attempt, rejection
-from throttlewatch.alerts.evaluation import backlog
+from throttlewatch.alerts.evaluation import arrivals, backlog
 from throttlewatch.alerts.evaluation.pacing import Pacer
 from throttlewatch.alerts.ranges import merge_ranges
 from throttlewatch.analytics.writing.writer import EventWriter
@@ -74,7 +74,30 @@ def test_a_backlog_in_slices_comes_after_the_present_and_raises_what_a_backtest_
     assert listed(watch.alert_api.alerts(at(-1000), at(10))) == listed(expected)
 
 
-def test_lone_events_of_past_days_cost_one_query_between_them(watch):
+def test_an_evaluation_with_nothing_new_costs_one_query(watch, monkeypatch):
+    with watch.one_insert():
+        watch.traffic([0] * 5)
+        watch.refuse(500, client="id-{n}")
+    watch.run(20, beat=True)
+    monkeypatch.setattr(arrivals, "READ_ALL_EVERY_MS", HOUR_MS)
+    with mock.patch.object(watch.store, "call", wraps=watch.store.call) as call:
+        assert watch.run(20, 10)
+    assert call.call_count == 1
+
+
+def test_rows_that_arrive_as_others_expire_are_seen(watch, monkeypatch):
+    watch.refuse(101, minutes=-300, client="id-{n}")
+    watch.run(0)
+    watch.store.command("TRUNCATE TABLE rejections")
+    watch.refuse(101)
+    monkeypatch.setattr(arrivals, "READ_ALL_EVERY_MS", 0)
+    watch.run(1)
+    assert watch.firing() == ["client-throttles"]
+
+
+def test_lone_events_of_past_days_cost_one_query_between_them(watch, monkeypatch):
+    monkeypatch.setattr(arrivals, "READ_ALL_EVERY_MS", HOUR_MS)
+
     def queries(minute, client):
         watch.refuse(101, minute, client=client)
         with mock.patch.object(watch.store, "query", wraps=watch.store.query) as query:

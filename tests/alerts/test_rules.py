@@ -115,7 +115,7 @@ def test_a_duration_reads_back(length):
 
 
 @pytest.mark.parametrize("text", ["90m", "1h30m", "1.5 hours", "01:30:00", "5400000ms"])
-def test_a_duration_is_spelt_as_in_a_policy_file(text):
+def test_a_duration_is_written_as_in_a_policy_file(text):
     assert parse_duration(text) == parse_seconds(text) * 1000 == 90 * MINUTE_MS
 
 

@@ -133,7 +133,7 @@ class AlertApi:
         return as_alert(episode, history=True) if episode else None
 
     def rule_of(self, alert: Alert) -> Rule | None:
-        """As it was when the alert fired. For history, and for an alert of 0.1.0, as it is now."""
+        """As it was when the alert fired. For an alert that has no copy of it, such as history, as it is now."""
         with self.state.reading() as db:
             definition = None if alert.history else alerts.rule_definition(db, alert.id)
         return rule_from_json(definition) if definition else self._rule(alert.rule)

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 from throttlewatch.config.fields import Duration, SecretUrl, Words
 from throttlewatch.notify.settings import NotifySettings
 from throttlewatch.overrides.settings import OverrideSettings
-from throttlewatch.state.records import spellings
+from throttlewatch.state.records import matched_forms
 from throttlewatch.state.settings import StateSettings
 from throttlewatch.times import MINUTE_MS
 
@@ -52,6 +52,6 @@ class AlertSettings(StateSettings, OverrideSettings, NotifySettings, BaseModel):
     def receivers_for(self, labels: Mapping[str, str]) -> list[str]:
         """The first route that matches decides. An alert that none matches goes to every receiver."""
         for route in self.routes:
-            if all(labels.get(name) in spellings(name, values) for name, values in route.match.items()):
+            if all(labels.get(name) in matched_forms(name, values) for name, values in route.match.items()):
                 return list(dict.fromkeys(route.to))
         return list(self.receivers)

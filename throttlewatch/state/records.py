@@ -20,8 +20,8 @@ def matchable(rule: str, severity: str, labels: dict[str, str]) -> dict[str, str
     return labels | {"rule": rule, "alertname": rule, "severity": severity}
 
 
-def spellings(label: str, values: Sequence[str]) -> list[str]:
-    """What these values of a filter match. The limiter writes a person's name in one spelling, and people in any."""
+def matched_forms(label: str, values: Sequence[str]) -> list[str]:
+    """What these values of a filter match. The limiter normalizes a person's name, and people write any form."""
     folded = map(fold, values) if label in ("client", "user", "target") else ()
     return list(dict.fromkeys([*values, *folded]))
 
@@ -119,4 +119,4 @@ class Silence:
     expires_at: datetime
 
     def covers(self, labels: dict[str, str]) -> bool:
-        return all(labels.get(name) in spellings(name, [value]) for name, value in self.matchers.items())
+        return all(labels.get(name) in matched_forms(name, [value]) for name, value in self.matchers.items())

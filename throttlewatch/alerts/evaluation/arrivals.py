@@ -12,7 +12,7 @@ from throttlewatch.times import DAY_MS, MINUTE_MS, SECOND_MS
 VISIBLE_WITHIN_MS = 2 * MINUTE_MS
 """A row is stamped when its insert begins, and can be read by this much later."""
 FIRST_LOOKBACK_MS = DAY_MS
-_READ_ALL_EVERY_MS = 30 * SECOND_MS  # A table keeps its size if as many rows expire as arrive.
+READ_ALL_EVERY_MS = 30 * SECOND_MS  # A table keeps its size if as many rows expire as arrive.
 _RECOUNT_EVERY_MS = 10 * MINUTE_MS
 
 
@@ -39,7 +39,7 @@ class StoreCursor:
         """Look again. The last look that was saved, by any scheduler, was at `looked_at_ms`."""
         at_ms, sizes = arrivals.table_sizes(store)
         since = min(looked_at_ms or at_ms - FIRST_LOOKBACK_MS, at_ms) - VISIBLE_WITHIN_MS
-        is_stale = abs(at_ms - self.read_all_at_ms) >= _READ_ALL_EVERY_MS
+        is_stale = abs(at_ms - self.read_all_at_ms) >= READ_ALL_EVERY_MS
 
         def changed(table: str) -> bool:
             return sizes[table] != self.sizes.get(table, 0) or (is_stale and sizes[table] > 0)

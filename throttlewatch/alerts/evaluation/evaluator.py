@@ -38,7 +38,7 @@ class Evaluator:
     def __init__(self, store: EventStore, settings: AlertSettings, monitor: Monitor | None = None) -> None:
         self.rules = RulesInForce(settings.rules)
         self.obstacles: list[Fault] = []
-        """What the last evaluation found in the way of telling of a breach."""
+        """What the last evaluation found in the way of alerting on a breach."""
         self._store, self._settings, self._monitor = store, settings, monitor
         self.is_behind = False
         """Whether late events have left more to do at once."""

@@ -48,14 +48,14 @@ class Evaluation:
     ) -> None:
         self._store, self._state, self._rules, self._progress, self._now_ms = store, state, rules, progress, now_ms
         self._data_rules = [rule for rule in rules if rule.reads_events]
-        self._hourly_peaks, self._scans, self.is_behind = hourly_peaks, scans, False
-        self._activity = Activity()
+        self._scans, self.is_behind = scans, False
         scans.keep_only(rules)
         progress.rules = {
             rule.name: progress.rules.get(rule.name) or RuleProgress(now_ms, progress.evaluated_at_ms or 0)
             for rule in rules
         }
         self._episodes: dict[str, list[Episode]] = {rule.name: [] for rule in rules}
+        self._context = ScanContext(store, ["live"], rules, self._episodes, hourly_peaks=hourly_peaks)
         self._before: dict[str, Episode] = {}
         self._stalled: set[str] = set()
         self._topics: list[tuple[str, int, int]] = []
@@ -89,8 +89,7 @@ class Evaluation:
         progress, now_ms = self._progress, self._now_ms
         reach_ms = max((rule.reach for rule in self._data_rules if not rule.runs_user_sql), default=0)
         cursor, (heartbeats, fresh) = cursor.advance(self._store, progress.stored_until_ms, now_ms - reach_ms - HOUR_MS)
-        self._activity = cursor.activity
-        self._topics = cursor.kafka_topics
+        self._context, self._topics = replace(self._context, activity=cursor.activity), cursor.kafka_topics
         sources.update(progress.sources, heartbeats, fresh, now_ms, now_ms - (progress.evaluated_at_ms or now_ms))
         self._forget_peaks({row["hour"] * HOUR_MS for row in fresh})
         for rule in self._data_rules:
@@ -106,8 +105,8 @@ class Evaluation:
     def _forget_peaks(self, changed_hours: Collection[int]) -> None:
         reach_ms = max((rule.reach for rule in self._data_rules if rule.counts_in_window), default=0)
         stale = {felt for hour in changed_hours for felt in range(hour, hour + HOUR_MS + reach_ms, HOUR_MS)}
-        for key in [key for key in self._hourly_peaks if key[-1] in stale]:
-            del self._hourly_peaks[key]
+        for key in [key for key in self._context.hourly_peaks if key[-1] in stale]:
+            del self._context.hourly_peaks[key]
 
     def evaluate_rules(self, up_to_date: bool, catch_up: bool) -> dict[str, str]:
         """Evaluate the rules that read events, and return the error of each that failed. A failure changes nothing.
@@ -118,21 +117,13 @@ class Evaluation:
         wanted = {rule.name: self._wanted(rule, watermarks) for rule in self._data_rules}
         since_ms = self._limit_backlog(wanted, catch_up)
         ranges = {rule.name: backlog.split(rule, wanted[rule.name], since_ms, self._rules) for rule in self._data_rules}
-        context = ScanContext(
-            self._store,
-            ["live"],
-            self._rules,
-            self._episodes,
-            hourly_peaks=self._hourly_peaks,
-            activity=self._activity,
-            completeness=watermarks,
-        )
+        context = replace(self._context, completeness=watermarks)
         until = {rule.name: rule.final_until(watermarks, self._now_ms) for rule in self._data_rules}
         slow = self._scans.finished_slow(
-            context, [(rule, until[rule.name], *ranges[rule.name]) for rule in self._data_rules if rule.runs_user_sql]
+            context, [(rule, *ranges[rule.name], until[rule.name]) for rule in self._data_rules if rule.runs_user_sql]
         )
         self._load_around({name: slow[name].due if name in slow else due for name, (due, _) in ranges.items()})
-        errors, left_out, contexts = self._scans.standing_errors(), set[str](), dict[str, ScanContext]()
+        errors, left_out = self._scans.standing_errors(), set[str]()
 
         def start(rule: Rule) -> Scan | None:
             if rule.runs_user_sql:
@@ -142,13 +133,12 @@ class Evaluation:
                 return None
             due, later = ranges[rule.name]
             is_whole = up_to_date and not (later and due and later[-1][1] >= due[0][0])
-            contexts[rule.name] = replace(context, up_to_date=is_whole)
-            return replace(self._scans.start(contexts[rule.name], rule, due), until=until[rule.name], later=later)
+            return self._scans.start(replace(context, up_to_date=is_whole), rule, due, later, until[rule.name])
 
         def take_in(scan: Scan) -> None:
             rule = scan.rule
             try:
-                self._take_in(contexts.get(rule.name, context), scan, watermarks)
+                self._take_in(scan, watermarks)
             except Exception as error:  # One rule must not stop the others.
                 # A SQL rule needs more than they do, such as room on the disk.
                 if isinstance(error, StoreUnavailable) and not rule.runs_user_sql:
@@ -187,10 +177,10 @@ class Evaluation:
         self.is_behind = slice_ms is not None
         return 0 if slice_ms is None else slice_ms if catch_up else present_ms
 
-    def _take_in(self, context: ScanContext, scan: Scan, watermarks: sources.Watermarks) -> None:
+    def _take_in(self, scan: Scan, watermarks: sources.Watermarks) -> None:
         """Move the rule's alerts and its progress on."""
-        rule, until, later = scan.rule, scan.until, scan.later
-        breaches = self._still_uncovered(context, scan) if rule.counts_in_window and rule.needs else scan.breaches()
+        rule, context, until, later = scan.rule, scan.context, scan.until, scan.later
+        breaches = self._still_uncovered(scan) if rule.counts_in_window and rule.needs else scan.breaches()
         progress, now_ms = self._progress.rules[rule.name], self._now_ms
         episodes = self._episodes[rule.name]
         started = fold(rule, episodes, breaches)
@@ -211,9 +201,9 @@ class Evaluation:
             with suppress(StoreError):  # An alert without its details is better than none.
                 rule.describe(context, started)
 
-    def _still_uncovered(self, context: ScanContext, scan: Scan) -> list[Breach]:
+    def _still_uncovered(self, scan: Scan) -> list[Breach]:
         """Rows stored since an `unless` rule was scanned can breach both. So look at it again before a new alert."""
-        rule, breaches = scan.rule, scan.breaches()
+        rule, context, breaches = scan.rule, scan.context, scan.breaches()
         suspects = {breach.labels for breach in breaches}
         if suspects <= {episode.labels for episode in self._episodes[rule.name] if not episode.resolved}:
             return breaches

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextvars import copy_context
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from throttlewatch.alerts.ranges import Ranges, merge_ranges
 from throttlewatch.alerts.rules.rule import Breach, Rule, ScanContext
@@ -17,18 +17,22 @@ _PATIENCE_SECONDS = 0.1
 class Scan:
     """Of a rule's `due` ranges. Once it is taken in, a live rule is evaluated `until` that time, but for `later`."""
 
+    context: ScanContext
     rule: Rule
     due: Ranges
+    later: Ranges
+    until: int
     passes: list[Future[list[Breach]]]
-    until: int = 0
-    later: Ranges = field(default_factory=list)
 
     def breaches(self) -> list[Breach]:
         try:
             return [breach for one in self.passes for breach in one.result()]
         finally:
-            for one in self.passes:
-                one.cancel()
+            self.cancel()
+
+    def cancel(self) -> None:
+        for one in self.passes:
+            one.cancel()
 
     @property
     def error(self) -> BaseException | None:
@@ -49,26 +53,26 @@ class ScanExecutor:
         self._slow: dict[str, Scan] = {}
         self._last_slow: dict[str, Scan] = {}
 
-    def start(self, context: ScanContext, rule: Rule, due: Ranges) -> Scan:
+    def start(self, context: ScanContext, rule: Rule, due: Ranges, later: Ranges | None = None, until: int = 0) -> Scan:
         threads = self._threads.setdefault(rule.runs_user_sql, ThreadPoolExecutor(_AT_ONCE, "scan"))
         passes = []
         for start, end in due:
             for first, last in rule.passes(context, start, end):
                 own = context if first == start else replace(context, up_to_date=False)
                 passes.append(threads.submit(copy_context().run, _scan, rule, own, first, last))
-        return Scan(rule, due, passes)
+        return Scan(context, rule, due, later or [], until, passes)
 
     def finished_slow(
-        self, context: ScanContext, wanted: Iterable[tuple[Rule, int, Ranges, Ranges]]
+        self, context: ScanContext, wanted: Iterable[tuple[Rule, Ranges, Ranges, int]]
     ) -> dict[str, Scan]:
-        """Start each rule's `(until, due, later)`, unless a scan of it is under way, and hand over those that are over.
+        """Start each rule's `(due, later, until)`, unless a scan of it is under way, and hand over those that are over.
 
         One that was cancelled, as the process stops, never is.
         """
         started = []
-        for rule, until, due, later in wanted:
+        for rule, due, later, until in wanted:
             if rule.name not in self._slow:
-                self._slow[rule.name] = replace(self.start(context, rule, due), until=until, later=later)
+                self._slow[rule.name] = self.start(context, rule, due, later, until)
                 started += self._slow[rule.name].passes
         wake = self.wake
         for slow in wait(started, _PATIENCE_SECONDS if wake else None).not_done:
@@ -120,5 +124,4 @@ def in_order(rules: Iterable[Rule], start: Callable[[Rule], Scan | None], take_i
             take_in(under_way.pop(name))
     finally:
         for scan in under_way.values():
-            for one in scan.passes:
-                one.cancel()
+            scan.cancel()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from throttlewatch.alerts.ranges import merge_ranges
 from throttlewatch.alerts.rules.rule import ScanContext
-from throttlewatch.analytics.queries.alerting.history import admitted_requests, recorded_hours
+from throttlewatch.analytics.queries.alerting.measures import admitted_requests, recorded_hours
 from throttlewatch.analytics.queries.alerting.selection import Group, Selection
 from throttlewatch.analytics.queries.alerting.window_count import Series, WindowCount
 from throttlewatch.times import DAY_MS, HOUR_MS, MINUTE_MS

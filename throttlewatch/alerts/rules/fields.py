@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from throttlewatch.config.durations import format_duration
 from throttlewatch.config.fields import Duration, Words, as_list
-from throttlewatch.state.records import spellings
+from throttlewatch.state.records import matched_forms
 from throttlewatch.times import SECOND_MS
 
 EVENT_FIELDS = (
@@ -40,7 +40,7 @@ def _as_stored(fields: dict[str, list[str]]) -> dict[str, list[str]]:
         raise ValueError('a country is its two-letter code, such as DE or "NO"')
     if not all(re.fullmatch("[1-9][0-9]*", asn) for asn in normalized["asn"]):
         raise ValueError("an asn is a number, such as 64496 or AS64496")
-    return {name: normalized.get(name, spellings(name, values)) for name, values in fields.items()}
+    return {name: normalized.get(name, matched_forms(name, values)) for name, values in fields.items()}
 
 
 def number(value: float) -> str:

@@ -9,9 +9,8 @@ from pydantic import BeforeValidator, Field, model_validator
 from throttlewatch.alerts.records import Alert
 from throttlewatch.alerts.rules.fields import EventField, EventFilter, Outcomes, WholeNumber
 from throttlewatch.alerts.rules.rule import Rule, ScanContext
-from throttlewatch.analytics.queries.alerting import involvement
+from throttlewatch.analytics.queries.alerting import measures
 from throttlewatch.analytics.queries.alerting.logins import GRACE_MS
-from throttlewatch.analytics.queries.alerting.measures import top_values
 from throttlewatch.analytics.queries.alerting.selection import Group, Selection
 from throttlewatch.analytics.queries.alerting.window_count import Inhibition, WindowCount
 from throttlewatch.config.durations import format_duration
@@ -50,7 +49,7 @@ class GroupedRule(Rule):
             (group, one.fired_at_ms - self.window - self.grace, one.breached_until_ms)
             for group, one in zip(groups, episodes, strict=True)
         ]
-        tops = top_values(context.store, selection, asked, TOP_COUNT)
+        tops = measures.top_values(context.store, selection, asked, TOP_COUNT)
         for episode, alert in zip(episodes, asked, strict=True):
             episode.top = tops.get(alert, {})
 
@@ -77,8 +76,8 @@ class GroupedRule(Rule):
         found = query(context.store, replace(selection, where=where).narrowed(wanted), [*periods.values()])
         return {alert_id for alert_id, period in periods.items() if period in found}
 
-    def involvement_query(self, wanted: Mapping[str, str]) -> Callable[..., set[involvement.AlertPeriod]]:
-        return involvement.with_events
+    def involvement_query(self, wanted: Mapping[str, str]) -> Callable[..., set[measures.AlertPeriod]]:
+        return measures.with_events
 
 
 class WindowRule(GroupedRule):
@@ -104,10 +103,6 @@ class WindowRule(GroupedRule):
 
     def selection(self, origins: Sequence[str]) -> Selection:
         return Selection(origins, self.enforced, self.group_by, self.where, self.exclude, self.of)
-
-    @property
-    def threshold(self) -> float:
-        return self.above
 
     @property
     def grace(self) -> int:

@@ -54,7 +54,7 @@ def rules_from(file: YamlFile) -> list[Rule]:
         if wrong := rule.wrong_reference(rules, own.get(rule.name, {})):
             raise ConfigError(f"{file.place(['rules', rule.name, wrong[0]])}: {wrong[1]}")
     enabled = (rule for rule in rules.values() if rule.enabled)
-    return sorted(enabled, key=lambda rule: rule.stage)
+    return sorted(enabled, key=lambda rule: (rule.stage, bool(rule.needs)))
 
 
 def rule_from_json(definition: str) -> Rule:

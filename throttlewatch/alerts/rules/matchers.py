@@ -1,4 +1,4 @@
-"""Whether a silence or a route can match any alert. A misspelt one would seem to work until a page goes astray."""
+"""Whether a silence or a route can match any alert. A mistyped one would seem to work until a page goes astray."""
 
 from collections.abc import Collection, Iterator, Sequence
 

@@ -90,7 +90,7 @@ class ScanContext:
 
 
 class Rule(BaseModel):
-    """A kind gives its keys, `condition` and `threshold`. One that reads events adds `tables`, `scan` and `series`."""
+    """A kind gives its keys and its `condition`. One that reads events adds `tables` and `scan`, at least."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -98,6 +98,8 @@ class Rule(BaseModel):
     runs_user_sql: ClassVar[bool] = False  # So it can be slow, can fail by itself, and can fire with no rows.
     is_periodic: ClassVar[bool] = False  # It is judged at fixed times, each once its data is complete.
     counts_in_window: ClassVar[bool] = False  # So other rules can read its alerts.
+    can_inhibit: ClassVar[bool] = False  # Another rule can name it in `unless`.
+    stage: ClassVar[int] = 0  # It needs only rules of a lower stage, or of its own that need none.
     keeps_peak: ClassVar[bool] = True  # An alert shows its highest value, rather than its latest.
     beside_measure: ClassVar[set[str]] = {"above", "action", "description", "severity", "runbook", "resolve_after"}
 
@@ -119,7 +121,7 @@ class Rule(BaseModel):
 
     @property
     def threshold(self) -> float:
-        return 0
+        return float(getattr(self, "above", 0))
 
     @property
     def group_fields(self) -> Sequence[str] | None:
@@ -153,15 +155,6 @@ class Rule(BaseModel):
     def needs(self) -> list[str]:
         """The rules whose alerts it reads."""
         return []
-
-    @property
-    def stage(self) -> int:
-        """Higher than that of any rule that it needs."""
-        return bool(self.needs)
-
-    @property
-    def can_inhibit(self) -> bool:
-        return False
 
     def wrong_reference(self, rules: Mapping[str, Rule], written: Collection[str]) -> tuple[str, str] | None:
         """The key that names a rule which it cannot use, and why. `written` are the keys that the file gives it."""

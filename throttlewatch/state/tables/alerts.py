@@ -71,7 +71,6 @@ def uncopied(db: sa.Connection) -> list[StoredAlert]:
 
 
 def rule_definition(db: sa.Connection, alert_id: str) -> str | None:
-    """None for an alert of 0.1.0, which kept none."""
     return db.execute(sa.select(_c.rule_definition).where(_c.id == alert_id)).scalar()
 
 

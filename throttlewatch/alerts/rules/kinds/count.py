@@ -20,6 +20,8 @@ from throttlewatch.times import SECOND_MS
 
 
 class CountRule(WindowRule):
+    can_inhibit = True
+
     kind: Literal["count"]
     unless: str | None = None
     action: BlockAction | None = None
@@ -35,10 +37,6 @@ class CountRule(WindowRule):
     @property
     def needs(self) -> list[str]:
         return [self.unless] if self.unless else []
-
-    @property
-    def can_inhibit(self) -> bool:
-        return True
 
     def wrong_reference(self, rules: Mapping[str, Rule], written: Collection[str]) -> tuple[str, str] | None:
         fits = all(other and other.can_inhibit and not other.needs for other in map(rules.get, self.needs))

@@ -12,6 +12,7 @@ from throttlewatch.state.records import Labels
 
 class HealthRule(Rule):
     shipped_only, keeps_peak = True, False
+    stage = 3
 
     kind: Literal["health"]
     exclude: dict[Literal["service", "receiver"], Values] = {}
@@ -19,10 +20,6 @@ class HealthRule(Rule):
     @property
     def condition(self) -> str:
         return f"the fault lasts {format_duration(self.window)}" if self.window else "the fault is seen"
-
-    @property
-    def stage(self) -> int:
-        return 4
 
     @property
     def measure_digest(self) -> str:

@@ -12,8 +12,7 @@ from throttlewatch.alerts.records import Alert
 from throttlewatch.alerts.rules.fields import SnapshotField, Values
 from throttlewatch.alerts.rules.grouped import GroupedRule
 from throttlewatch.alerts.rules.rule import Breach, ChartSeries, Completeness, ScanContext
-from throttlewatch.analytics.queries.alerting import involvement
-from throttlewatch.analytics.queries.alerting.measures import minute_shares
+from throttlewatch.analytics.queries.alerting import measures
 from throttlewatch.analytics.queries.alerting.selection import Selection
 from throttlewatch.config.durations import format_duration
 from throttlewatch.config.fields import as_list
@@ -50,10 +49,6 @@ class RatioRule(GroupedRule):
 
     def selection(self, origins: Sequence[str]) -> Selection:
         return Selection(origins, self.enforced, self.group_by, self.where, self.exclude)
-
-    @property
-    def threshold(self) -> float:
-        return float(self.above)
 
     @property
     def tables(self) -> set[str]:
@@ -96,9 +91,8 @@ class RatioRule(GroupedRule):
 
     def scan(self, context: ScanContext, start: int, end: int) -> Iterator[Breach]:
         selection, data = self.selection(context.origins), context.completeness
-        for group, minutes in minute_shares(
-            context.store, selection, *self._read(start, end), self.above, self.min_requests
-        ):
+        found = measures.minute_shares(context.store, selection, *self._read(start, end), self.above, self.min_requests)
+        for group, minutes in found:
             labels = self.labels_of(group)
             complete_until = data.complete_until(dict(labels).get("service")) if data else end
             runs: list[list[tuple[int, float]]] = []
@@ -113,12 +107,14 @@ class RatioRule(GroupedRule):
                 fires_at_ms = since + self.window if until - since >= self.window else None
                 yield Breach(labels, since, until, fires_at_ms, max(share for _, share in run))
 
-    def involvement_query(self, wanted: Mapping[str, str]) -> Callable[..., set[involvement.AlertPeriod]]:
+    def involvement_query(self, wanted: Mapping[str, str]) -> Callable[..., set[measures.AlertPeriod]]:
         in_snapshots = wanted.keys() <= {*get_args(SnapshotField)}
-        return involvement.with_refusals_in_snapshots if in_snapshots else involvement.with_events
+        return measures.with_refusals_in_snapshots if in_snapshots else measures.with_events
 
     def series(self, context: ScanContext, alert: Alert, start: int, end: int) -> ChartSeries:
         times = range(start, floor(end, MINUTE_MS), MINUTE_MS)
-        found = minute_shares(context.store, self.selection(context.origins).narrowed(alert.labels), start, times.stop)
+        found = measures.minute_shares(
+            context.store, self.selection(context.origins).narrowed(alert.labels), start, times.stop
+        )
         shares = dict(found[0][1]) if found else {}
         return ChartSeries(f"Share {self.measure}, by the minute", times, [*map(shares.get, times)], unit="ratio")

@@ -35,10 +35,6 @@ class SqlRule(Rule):
         return self
 
     @property
-    def threshold(self) -> float:
-        return self.above
-
-    @property
     def tables(self) -> set[str]:
         return {"rejections", "attempts", "snapshots"}
 

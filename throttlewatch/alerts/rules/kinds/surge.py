@@ -21,6 +21,7 @@ _LONGEST_PASS_MS = 4 * DAY_MS  # It gives a value for each group and minute.
 
 class SurgeRule(WindowRule):
     is_periodic = True
+    stage = 1
     beside_measure = Rule.beside_measure - {"above"}
 
     kind: Literal["surge"]
@@ -43,10 +44,6 @@ class SurgeRule(WindowRule):
     @property
     def needs(self) -> list[str]:
         return self.unless
-
-    @property
-    def stage(self) -> int:
-        return 2
 
     def wrong_reference(self, rules: Mapping[str, Rule], written: Collection[str]) -> tuple[str, str] | None:
         return None if all(other and other.can_inhibit for other in map(rules.get, self.needs)) else WRONG_UNLESS

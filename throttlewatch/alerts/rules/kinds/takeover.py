@@ -39,6 +39,8 @@ class _Suspect(NamedTuple):
 
 
 class TakeoverRule(GroupedRule):
+    stage = 2
+
     kind: Literal["takeover"]
     after: Values
     action: AddressAction = None
@@ -51,16 +53,8 @@ class TakeoverRule(GroupedRule):
         return Selection(origins, True, ["ip", "target"], self.where, self.exclude, ["successes"])
 
     @property
-    def threshold(self) -> float:
-        return self.above
-
-    @property
     def needs(self) -> list[str]:
         return self.after
-
-    @property
-    def stage(self) -> int:
-        return 3
 
     def wrong_reference(self, rules: Mapping[str, Rule], written: Collection[str]) -> tuple[str, str] | None:
         for name in self.after if "after" in written else ():
