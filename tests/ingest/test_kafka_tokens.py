@@ -11,6 +11,7 @@ import threading
 import time
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 
 import pytest
@@ -19,7 +20,7 @@ from joserfc.jwk import RSAKey
 
 from tests.ingest.test_worker import await_rows, early_refusal, short_waits, working  # noqa: F401
 from tests.support.events import rejection
-from tests.support.kafka import Broker, compiled
+from tests.support.kafka import TOKEN_ISSUER
 from tests.support.services import free_port, wait_for
 from throttlewatch.events.delivery import check_destination, open_sink
 from throttlewatch.events.delivery.kafka_tokens import Token, TokenCache, TokenError
@@ -57,15 +58,16 @@ def is_signed_for_msk(token):
 
 
 class Issuer(ThreadingHTTPServer):
-    def __init__(self):
+    def __init__(self, key_file):
         super().__init__(("127.0.0.1", 0), IssuerHandler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.key = RSAKey.generate_key(2048, {"kid": "one", "alg": "RS256"})
+        self.key = RSAKey.import_key(Path(key_file).read_text())
         self.lifetime_seconds, self.granted = 3600, []
 
     def token(self):
         now = int(time.time())
-        claims = {"sub": CLIENT, "aud": "kafka", "iss": self.url, "iat": now, "exp": now + self.lifetime_seconds}
+        claims = {"sub": CLIENT, "aud": "kafka", "iss": TOKEN_ISSUER, "iat": now}
+        claims["exp"] = now + self.lifetime_seconds
         return jwt.encode({"alg": "RS256", "kid": "one"}, claims, self.key)
 
 
@@ -95,46 +97,13 @@ class IssuerHandler(BaseHTTPRequestHandler):
 
 
 @pytest.fixture(scope="module")
-def issuer():
-    with Issuer() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+def issuer(broker):
+    with Issuer(broker.key) as server:
+        threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
+        (listed := Path(broker.iam_mocks, str(server.server_port))).write_text(server.url)
         yield server
+        listed.unlink()
         server.shutdown()
-
-
-@pytest.fixture(scope="module")
-def token_broker(tmp_path_factory, issuer):
-    """Kafka's own validator checks tokens at `oauth_address`, and the mock of IAM those at `iam_address`."""
-    directory = tmp_path_factory.mktemp("kafka")
-    (keys := directory / "jwks.json").write_text(json.dumps({"keys": [issuer.key.as_dict(private=False)]}))
-    oauth, iam = (f"127.0.0.1:{free_port()}" for _ in range(2))
-    package = "org.apache.kafka.common.security.oauthbearer"
-    handlers = {"oauth": f"{package}.OAuthBearerValidatorCallbackHandler", "iam": "AskTheMock"}
-
-    def more(settings):
-        protocols = "listener.security.protocol.map"
-        added = {
-            "listeners": f"{settings['listeners']},OAUTH://{oauth},IAM://{iam}",
-            "advertised.listeners": f"{settings['advertised.listeners']},OAUTH://{oauth},IAM://{iam}",
-            protocols: f"{settings[protocols]},OAUTH:SASL_SSL,IAM:SASL_SSL",
-            "connections.max.reauth.ms": 3_600_000,
-            "sasl.oauthbearer.jwks.endpoint.url": keys.as_uri(),
-            "sasl.oauthbearer.expected.audience": "kafka",
-            "sasl.oauthbearer.expected.issuer": issuer.url,
-            "sasl.oauthbearer.clock.skew.seconds": 0,
-        }
-        for name, handler in handlers.items():
-            login = f'{package}.OAuthBearerLoginModule required unsecuredLoginStringClaim_sub="broker";'
-            added[f"listener.name.{name}.sasl.enabled.mechanisms"] = "OAUTHBEARER"
-            added[f"listener.name.{name}.oauthbearer.sasl.jaas.config"] = login
-            added[f"listener.name.{name}.oauthbearer.sasl.server.callback.handler.class"] = handler
-        return added
-
-    options = ["-cp", compiled("AskTheMock.java", directory), f"-Dmock={issuer.url}"]
-    options.append(f"-Dorg.apache.kafka.sasl.oauthbearer.allowed.urls={keys.as_uri()}")
-    with Broker(directory, more=more, java_options=options) as broker:
-        broker.oauth_address, broker.iam_address = oauth, iam
-        yield broker
 
 
 def url_of(broker, address, user="", **options):
@@ -155,9 +124,9 @@ def with_iam(broker, monkeypatch, secret_key=SECRET_KEY):
     return url_of(broker, broker.iam_address, sasl_mechanism="aws_msk_iam", aws_region=REGION)
 
 
-def test_events_go_on_past_the_end_of_each_token(store, token_broker, issuer, monkeypatch):
+def test_events_go_on_past_the_end_of_each_token(store, broker, issuer, monkeypatch):
     monkeypatch.setattr(issuer, "lifetime_seconds", 3)
-    url = with_secret(token_broker, issuer, oauth_scope="events write", oauth_extensions="logicalCluster:lkc-1")
+    url = with_secret(broker, issuer, oauth_scope="events write", oauth_extensions="logicalCluster:lkc-1")
     with working(store, url, kafka_partitions=1), closing(open_sink(url)) as sink:
         sink.send([rejection()])
         await_rows(store, 1)
@@ -170,10 +139,10 @@ def test_events_go_on_past_the_end_of_each_token(store, token_broker, issuer, mo
 
 
 @pytest.mark.parametrize("source", ["file", "IAM"])
-def test_a_token_from_a_file_or_signed_for_msk(store, token_broker, issuer, tmp_path, monkeypatch, source):
+def test_a_token_from_a_file_or_signed_for_msk(store, broker, issuer, tmp_path, monkeypatch, source):
     (file := tmp_path / "token").write_text(f"{issuer.token()}\r\n")
-    url = url_of(token_broker, token_broker.oauth_address, oauth_token_file=file)
-    url = url if source == "file" else with_iam(token_broker, monkeypatch)
+    url = url_of(broker, broker.oauth_address, oauth_token_file=file)
+    url = url if source == "file" else with_iam(broker, monkeypatch)
     with working(store, url, kafka_partitions=1), closing(open_sink(url)) as sink:
         sink.send([rejection(), rejection()])
         await_rows(store, 2)
@@ -181,13 +150,13 @@ def test_a_token_from_a_file_or_signed_for_msk(store, token_broker, issuer, tmp_
 
 @pytest.mark.parametrize("fault", ["signature", "secret"])
 @pytest.mark.usefixtures("early_refusal")
-def test_a_refusal_is_named_with_no_secret_and_events_wait(store, token_broker, issuer, monkeypatch, caplog, fault):
+def test_a_refusal_is_named_with_no_secret_and_events_wait(store, broker, issuer, monkeypatch, caplog, fault):
     def complainers(cause):
         ours = [each for each in caplog.records if each.name.startswith("throttlewatch")]
         return {each.name for each in ours if re.search(cause, each.getMessage())}
 
     is_iam = fault == "signature"
-    url = with_iam(token_broker, monkeypatch, "hunter2") if is_iam else with_secret(token_broker, issuer, "hunter2")
+    url = with_iam(broker, monkeypatch, "hunter2") if is_iam else with_secret(broker, issuer, "hunter2")
     # A broker that refuses a token often hangs up before its reason arrives.
     cause = "invalid_token|check the TLS options and the token" if is_iam else r"answered 401 \(invalid_client\)"
     with working(store, url), closing(open_sink(url)) as sink:
@@ -208,12 +177,12 @@ def test_why_there_is_no_token_is_said(issuer, tmp_path):
             KafkaUrl.parse(url).tokens.token()
 
 
-@pytest.mark.parametrize("broker", ["b-1.shop.abc.c2.kafka", "boot-abc.c1.kafka-serverless"])
-def test_the_region_is_read_from_the_brokers_name(monkeypatch, broker):
-    for name, value in ("ACCESS_KEY_ID", ACCESS_KEY), ("SECRET_ACCESS_KEY", SECRET_KEY), ("REGION", "us-east-1"):
-        monkeypatch.setenv(f"AWS_{name}", value)
+@pytest.mark.parametrize("name", ["b-1.shop.abc.c2.kafka", "boot-abc.c1.kafka-serverless"])
+def test_the_region_is_read_from_the_brokers_name(monkeypatch, name):
+    for variable, value in ("ACCESS_KEY_ID", ACCESS_KEY), ("SECRET_ACCESS_KEY", SECRET_KEY), ("REGION", "us-east-1"):
+        monkeypatch.setenv(f"AWS_{variable}", value)
     monkeypatch.setenv("AWS_SESSION_TOKEN", SESSION_TOKEN)
-    url = KafkaUrl.parse(f"kafka://{broker}.{REGION}.amazonaws.com:9098/events?sasl_mechanism=AWS_MSK_IAM")
+    url = KafkaUrl.parse(f"kafka://{name}.{REGION}.amazonaws.com:9098/events?sasl_mechanism=AWS_MSK_IAM")
     assert (url.security["security_protocol"], is_signed_for_msk(url.tokens.token())) == ("SASL_SSL", True)
 
 

@@ -6,7 +6,7 @@ from datetime import datetime
 
 import pytest
 
-from tests.support.pipeline import TOKENS, api, rows, run
+from tests.support.pipeline import TOKENS, api, run
 from tests.support.services import THROTTLEWATCH, Process, free_port, wait_for
 from tests.support.variants import long
 from tests.support.workers import GUNICORN, UVICORN, Server
@@ -35,8 +35,8 @@ def test_a_block_and_a_reset_reach_every_worker_and_outlast_the_server(tmp_path,
         assert {shop.get("/hit/p/mallory")[0] for _ in range(20)} == {403}
         assert [shop.get("/login/ann/wrong")[0] for _ in range(5)] == [401, 401, 401, 429, 429]
         assert "4 of 4" in run("overrides", "list", cwd=tmp_path).stdout
-        blocked = "SELECT count() FROM rejections WHERE policy = 'blocked' AND status = 403"
-        wait_for(lambda: rows(viewer, blocked) == [[20]], "the blocked requests")
+        blocked = "/api/panels/events?policy=blocked"
+        wait_for(lambda: [row["status"] for row in viewer.get(blocked).json()["rows"]] == [403] * 20, "the refusals")
         assert "20 refusals" in run("overrides", "block", "--client", "mallory", "--preview", cwd=tmp_path).stdout
 
         serve.stop()

@@ -1,6 +1,8 @@
+import java.io.File;
 import java.net.HttpURLConnection;
 import java.net.Proxy;
 import java.net.URI;
+import java.nio.file.Files;
 import java.util.List;
 import java.util.Map;
 import java.util.Set;
@@ -10,7 +12,7 @@ import org.apache.kafka.common.security.auth.AuthenticateCallbackHandler;
 import org.apache.kafka.common.security.oauthbearer.OAuthBearerToken;
 import org.apache.kafka.common.security.oauthbearer.OAuthBearerValidatorCallback;
 
-/** Has a broker accept the bearer tokens for which the URL in the property `mock` answers 200. */
+/** Has a broker accept a token that a mock answers with 200. The files in the directory `mocks` hold their URLs. */
 public class AskTheMock implements AuthenticateCallbackHandler {
     record Token(String value, Set<String> scope, long lifetimeMs, String principalName, Long startTimeMs)
         implements OAuthBearerToken {}
@@ -18,8 +20,7 @@ public class AskTheMock implements AuthenticateCallbackHandler {
     public void handle(Callback[] callbacks) throws java.io.IOException {
         for (Callback each : callbacks) {
             if (each instanceof OAuthBearerValidatorCallback callback) {
-                var url = URI.create(System.getProperty("mock") + "/" + callback.tokenValue()).toURL();
-                if (((HttpURLConnection) url.openConnection(Proxy.NO_PROXY)).getResponseCode() == 200) {
+                if (isAccepted(callback.tokenValue())) {
                     long now = System.currentTimeMillis();
                     callback.token(new Token(callback.tokenValue(), Set.of(), now + 900_000, "role", now));
                 } else {
@@ -27,6 +28,18 @@ public class AskTheMock implements AuthenticateCallbackHandler {
                 }
             }
         }
+    }
+
+    static boolean isAccepted(String token) throws java.io.IOException {
+        for (File mock : new File(System.getProperty("mocks")).listFiles()) {
+            try {
+                var url = URI.create(Files.readString(mock.toPath()) + "/" + token).toURL();
+                if (((HttpURLConnection) url.openConnection(Proxy.NO_PROXY)).getResponseCode() == 200) return true;
+            } catch (java.io.IOException | IllegalArgumentException gone) {
+                // Its test has ended, or is only now writing the file.
+            }
+        }
+        return false;
     }
 
     public void configure(Map<String, ?> settings, String mechanism, List<AppConfigurationEntry> entries) {}

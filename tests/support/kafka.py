@@ -1,25 +1,33 @@
 """A real Apache Kafka broker on loopback."""
 
+import hashlib
+import json
 import subprocess
 from pathlib import Path
+
+from filelock import FileLock
 
 from tests.support.maven import jars
 from tests.support.services import Process, free_port, require
 
 VERSION = "4.4.0"
 USER, PASSWORD = "emitter", "p@ss/word"
+TOKEN_ISSUER = "https://id.example"
 
 
 def libraries():
     return jars(f"kafka-{VERSION}", f"org.apache.kafka:kafka_2.13:{VERSION}")
 
 
-def compiled(source, directory):
-    """The class path for one of the Java files beside this module."""
-    path = f"{libraries()}/*"
-    command = [require("javac", "default-jdk-headless"), "-J-XX:TieredStopAtLevel=1", "-proc:none", "-cp", path]
-    subprocess.run([*command, "-d", directory, Path(__file__).with_name(source)], check=True, capture_output=True)
-    return f"{path}:{directory}"
+def compiled(source):
+    """The class path for one of the Java files beside this module. Its classes are kept in `.cache/`."""
+    path, source = f"{libraries()}/*", Path(__file__).with_name(source)
+    classes = libraries().with_name(f"{source.stem}-{VERSION}-{hashlib.sha256(source.read_bytes()).hexdigest()[:12]}")
+    with FileLock(f"{classes}.lock"):
+        if not (classes / f"{source.stem}.class").exists():
+            command = [require("javac", "default-jdk-headless"), "-J-XX:TieredStopAtLevel=1", "-proc:none", "-cp", path]
+            subprocess.run([*command, "-d", classes, source], check=True, capture_output=True)
+    return f"{path}:{classes}"
 
 
 def produce_with_java(directory, address, topic, records):
@@ -28,7 +36,7 @@ def produce_with_java(directory, address, topic, records):
     for number, (codec, value) in enumerate(records):
         (file := Path(directory, f"record-{number}")).write_bytes(value)
         arguments += [codec, file]
-    command = ["java", "-XX:TieredStopAtLevel=1", "-cp", compiled("Produce.java", directory), "Produce"]
+    command = ["java", "-XX:TieredStopAtLevel=1", "-cp", compiled("Produce.java"), "Produce"]
     subprocess.run([*command, address, topic, *arguments], check=True, capture_output=True)
 
 
@@ -98,3 +106,45 @@ class Broker(Process):
         scram = ["--add-scram", f"SCRAM-SHA-512=[name={USER},password={PASSWORD}]"]
         subprocess.run([*java, *storage, *scram], check=True, capture_output=True)
         super().__init__([*java, "kafka.Kafka", properties], directory / "kafka.log", port=port)
+
+
+class TokenBroker(Broker):
+    """It takes OAUTHBEARER too. Kafka's own validator checks tokens at `oauth_address`, which `key` must have signed.
+
+    At `iam_address`, it takes those that a mock accepts. Each file in `iam_mocks` holds a mock's URL.
+    """
+
+    def __init__(self, directory):
+        self.oauth_address, self.iam_address = (f"127.0.0.1:{free_port()}" for _ in range(2))
+        self.iam_mocks, self._keys = Path(directory, "mocks"), Path(directory, "jwks.json")
+        self.iam_mocks.mkdir(parents=True)
+        options = ["-cp", compiled("AskTheMock.java"), f"-Dmocks={self.iam_mocks}"]
+        options.append(f"-Dorg.apache.kafka.sasl.oauthbearer.allowed.urls={self._keys.as_uri()}")
+        super().__init__(directory, more=self._token_settings, java_options=options)
+
+    def _token_settings(self, settings):
+        from joserfc.jwk import RSAKey
+
+        key = RSAKey.import_key(self.key.read_text(), {"kid": "one", "alg": "RS256"})
+        self._keys.write_text(json.dumps({"keys": [key.as_dict(private=False)]}))
+        listeners, protocols = (
+            f"OAUTH://{self.oauth_address},IAM://{self.iam_address}",
+            "listener.security.protocol.map",
+        )
+        added = {
+            "listeners": f"{settings['listeners']},{listeners}",
+            "advertised.listeners": f"{settings['advertised.listeners']},{listeners}",
+            protocols: f"{settings[protocols]},OAUTH:SASL_SSL,IAM:SASL_SSL",
+            "sasl.oauthbearer.jwks.endpoint.url": self._keys.as_uri(),
+            "sasl.oauthbearer.expected.audience": "kafka",
+            "sasl.oauthbearer.expected.issuer": TOKEN_ISSUER,
+            "sasl.oauthbearer.clock.skew.seconds": 0,
+        }
+        package = "org.apache.kafka.common.security.oauthbearer"
+        login = f'{package}.OAuthBearerLoginModule required unsecuredLoginStringClaim_sub="broker";'
+        for name, handler in {"oauth": f"{package}.OAuthBearerValidatorCallbackHandler", "iam": "AskTheMock"}.items():
+            added[f"listener.name.{name}.sasl.enabled.mechanisms"] = "OAUTHBEARER"
+            added[f"listener.name.{name}.oauthbearer.connections.max.reauth.ms"] = 3_600_000
+            added[f"listener.name.{name}.oauthbearer.sasl.jaas.config"] = login
+            added[f"listener.name.{name}.oauthbearer.sasl.server.callback.handler.class"] = handler
+        return added

@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from tests.support import reuse
 from tests.support.clickhouse import StandIn
-from tests.support.kafka import Broker
+from tests.support.kafka import TokenBroker
 from tests.support.parallel import kill_after_run
 
 SERVER = os.environ.get("THROTTLEWATCH_TEST_CLICKHOUSE")
@@ -130,9 +130,10 @@ def broker(run_directory):
     description = run_directory / "broker.json"
     with FileLock(f"{description}.lock"):
         if not description.exists():
-            broker = Broker(tempfile.mkdtemp(dir=run_directory, prefix="kafka")).__enter__()
+            broker = TokenBroker(tempfile.mkdtemp(dir=run_directory, prefix="kafka")).__enter__()
             kill_after_run(broker, run_directory)
-            names = ("address", "tls_address", "sasl_address", "certificate", "key")
+            names = ("address", "tls_address", "sasl_address", "oauth_address", "iam_address")
+            names += ("certificate", "key", "iam_mocks")
             description.write_text(json.dumps({name: str(getattr(broker, name)) for name in names}))
     return SimpleNamespace(**json.loads(description.read_text()))
 
