@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
 PARALLEL := --numprocesses auto --dist worksteal
+ON_A_SERVER := $(addprefix tests/analytics/test_,$(addsuffix .py,maintenance page_queries writer))
 SMOKE := tests/analytics tests/state tests/dashboard/test_panels.py tests/alerts/test_receivers.py tests/test_end_to_end.py
 
 # Installing does not compile the thousands of modules that are never used, so the others must be cached as they load.
@@ -17,6 +18,7 @@ test: .venv/.dev
 
 test-long: .venv/.dev
 	$(BIN)/pytest $(PARALLEL) --long
+	THROTTLEWATCH_TEST_CLICKHOUSE=stand-in $(BIN)/pytest $(PARALLEL) $(ON_A_SERVER)
 
 test-quick: .venv/.dev
 	$(BIN)/pytest $(PARALLEL) --quick -rfE

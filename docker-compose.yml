@@ -48,7 +48,7 @@ services:
       KAFKA_LOG_DIRS: /var/lib/kafka/data
     volumes: [kafka:/var/lib/kafka/data]
     healthcheck:
-      test: [CMD, /opt/kafka/bin/kafka-broker-api-versions.sh, --bootstrap-server, "localhost:9092"]
+      test: [CMD, /opt/kafka/bin/kafka-cluster.sh, cluster-id, --bootstrap-server, "localhost:9092"]
       interval: 15s
       timeout: 15s
       start_period: 60s

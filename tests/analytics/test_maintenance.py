@@ -11,7 +11,7 @@ from tests.support.events import NOON, attempt, rejection, snapshot
 from tests.support.services import wait_for
 from throttlewatch.analytics.admin.backup import backup, restore
 from throttlewatch.analytics.engine.store import EventStore, StoreUnavailable
-from throttlewatch.analytics.writing.maintenance import mutate, read_retention, repair, set_retention
+from throttlewatch.analytics.writing.maintenance import delete_rows, mutate, read_retention, repair, set_retention
 from throttlewatch.analytics.writing.pipeline_health import read_health
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.ingest.settings import IngestSettings
@@ -95,7 +95,7 @@ def test_repair_removes_more_copies_than_one_statement_can_name(store):
     assert store.query("SELECT count(), uniqExact(seq) FROM rejections") == [(15_000, 15_000)]
 
 
-def test_repair_ends_the_failing_mutation_that_the_first_release_could_leave(tmp_path):
+def test_an_upgrade_ends_the_failing_mutation_that_the_first_release_could_leave(tmp_path):
     with EventStore(tmp_path) as store:
         event = rejection()
         for _ in range(2):
@@ -105,6 +105,8 @@ def test_repair_ends_the_failing_mutation_that_the_first_release_could_leave(tmp
             "FROM throttlewatch.rejections) SETTINGS allow_nondeterministic_mutations = 1, mutations_sync = 0"
         )
         wait_for(lambda: store.value("SELECT max(latest_fail_reason) FROM system.mutations"), "it to fail")
+        delete_rows(store, "migrations", "version = 12")
+    with EventStore(tmp_path) as store:
         assert repair(store) == 1
         assert store.value("SELECT count() FROM system.mutations WHERE NOT is_done") == 0
 

@@ -4,9 +4,12 @@ It checks the statements that create replicated tables, but cannot write to one,
 """
 
 import re
+import socket
+from ipaddress import ip_network
 from types import SimpleNamespace
 
 import pytest
+from clickhouse_connect.driver.exceptions import DatabaseError
 
 from tests.support.clickhouse import StandIn
 from tests.support.commands import command
@@ -14,15 +17,17 @@ from tests.support.events import rejection
 from tests.support.manual import blocks, page
 from tests.support.maven import java
 from tests.support.queries import ENDLESS
-from tests.support.services import ROOT, Process, free_port
+from tests.support.selection import long
+from tests.support.services import ROOT, Process, free_port, wait_for
+from throttlewatch.analytics.admin.forget import forget, forget_in_copies
+from throttlewatch.analytics.admin.person import Address, Name
 from throttlewatch.analytics.engine import store as store_module
 from throttlewatch.analytics.engine.connecting import connect_server
 from throttlewatch.analytics.engine.grants import missing_grants, needed_grants
-from throttlewatch.analytics.engine.migrate import MIGRATIONS
 from throttlewatch.analytics.engine.replication import Replication, read_replication
 from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.user_sql.guard import QueryRefused, run_query
-from throttlewatch.analytics.writing.maintenance import repair
+from throttlewatch.analytics.writing.maintenance import repair, set_retention
 from throttlewatch.analytics.writing.writer import EventWriter
 
 ZOOKEEPER = (
@@ -33,7 +38,8 @@ ZOOKEEPER = (
 
 
 def replication_of(engine, cloud):
-    return read_replication(SimpleNamespace(query=lambda *_: SimpleNamespace(result_rows=[(engine, cloud)])), "any")
+    answer = SimpleNamespace(result_rows=[(engine, cloud, "26.11.1.1")])
+    return read_replication(SimpleNamespace(query=lambda *_: answer, server_settings={}), "any")
 
 
 @pytest.mark.parametrize(
@@ -46,15 +52,39 @@ def replication_of(engine, cloud):
     ],
 )
 def test_every_statement_on_replicas_asks_to_see_earlier_inserts(
-    server_store, monkeypatch, engine, cloud, options, settings
+    tmp_path, clickhouse_url, monkeypatch, engine, cloud, options, settings
 ):
-    server_store.value("SELECT 1")
     monkeypatch.setattr(store_module, "read_replication", lambda *_: replication_of(engine, cloud))
     names = ["select_sequential_consistency", "insert_quorum", "insert_quorum_parallel"]
-    with EventStore(server_store.data, server_store.url + options) as store:
+    with EventStore(tmp_path, clickhouse_url + options) as store:
         in_force = dict(store.query(f"SELECT name, value FROM system.settings WHERE name IN {names}"))
         assert [in_force[name] for name in names] == settings
-        assert EventWriter(store).write_events([rejection()], "live").stored == 1
+
+
+@pytest.mark.parametrize("database", ["replicated_26_8", long("replicated_newest")])
+def test_an_upgrade_a_repair_and_forget_finish_while_a_replica_is_down(tmp_path, clickhouse_server, database):
+    with EventStore(tmp_path, f"{clickhouse_server}/{database}") as store:
+        EventWriter(store).write_events([rejection(client="ann"), rejection(client="bob")], "live")
+        store.command("INSERT INTO rejections SELECT * FROM rejections")
+        assert repair(store) == 2
+        assert forget(store, Name("ann"))["rejections"] == 1
+        assert store.query("SELECT client FROM rejections") == [("bob",)]
+        set_retention(store, {"rejections": 30})
+        store.command(f"DROP DATABASE {database}")
+
+
+def test_we_send_no_setting_and_call_no_function_that_is_newer_than_the_oldest_version(store):
+    [oldest] = re.findall(r"ClickHouse (\d+\.\d+) or newer", page("clickhouse.md"))
+    is_newer = f"arrayMap(toUInt8OrZero, arraySlice(splitByChar('.', version), 1, 2)) > [{oldest.replace('.', ', ')}]"
+    newer = store.query(
+        f"""SELECT name FROM (SELECT name, introduced_in AS version FROM system.functions) WHERE {is_newer}
+            UNION ALL SELECT change.1 FROM system.settings_changes ARRAY JOIN changes AS change
+            WHERE {is_newer} AND change.4 ILIKE '%new%setting%'"""
+    )
+    paths = (ROOT / "throttlewatch/analytics").rglob("*")
+    source = "".join(path.read_text("utf-8") for path in paths if path.suffix in (".py", ".sql"))
+    assert len(newer) > 50
+    assert {name for (name,) in newer} & set(re.findall(r"\w+(?=\(| = \d|\":)", source)) == set()
 
 
 def test_only_a_replicated_database_outside_the_cloud_changes_the_engines():
@@ -63,27 +93,46 @@ def test_only_a_replicated_database_outside_the_cloud_changes_the_engines():
     assert {replication_of(*kind).adapt(statement) for kind in [("Atomic", False), ("Replicated", True)]} == {statement}
 
 
-def test_clickhouse_takes_every_table_as_a_replicated_one(tmp_path):
+def is_serving(zookeeper_port):
+    with socket.create_connection(("127.0.0.1", zookeeper_port)) as connection:
+        connection.sendall(b"srvr")
+        return connection.recv(9) == b"Zookeeper"
+
+
+def test_clickhouse_takes_every_table_and_every_mutation_of_forget_as_replicated(tmp_path, store, monkeypatch):
     port = free_port()
     main = ["-Dzookeeper.admin.enableServer=false", "org.apache.zookeeper.server.ZooKeeperServerMain"]
     (tmp_path / "zoo.cfg").write_text(f"dataDir={tmp_path}/zoo\nclientPort={port}\nclientPortAddress=127.0.0.1\n")
-    (tmp_path / "config.xml").write_text(
-        f"<clickhouse><zookeeper><node><host>127.0.0.1</host><port>{port}</port></node></zookeeper>"
+    config = (
+        f"<zookeeper><node><host>127.0.0.1</host><port>{port}</port></node></zookeeper>"
         "<default_replica_path>/tables/{database}/{table}</default_replica_path>"
-        "<default_replica_name>one</default_replica_name></clickhouse>"
+        "<default_replica_name>one</default_replica_name>"
     )
-    schema = "".join(MIGRATIONS[version].read_text() for version in sorted(MIGRATIONS))
-    creates = re.findall(r"^CREATE TABLE .*?(?=;\s*$)", schema, re.MULTILINE | re.DOTALL)
+    tables = "SELECT create_table_query FROM system.tables WHERE database = currentDatabase() AND engine != 'View'"
+    creates = [create.replace(f"{store.database}.", "") for (create,) in store.query(tables)]
     creates.append("CREATE TABLE restoring_log_pieces AS log_pieces ENGINE = MergeTree ORDER BY ()")
+    mutations = []
+    monkeypatch.setattr(store, "value", lambda _: 1)  # As if every table had rows to change.
+    monkeypatch.setattr(store, "long_command", mutations.append)
+    for person in Name("ann@example.org"), Address(ip_network("2001:db8::1")):
+        forget(store, person)
+        forget_in_copies(store, person)
     with (
         Process([*java("zookeeper-3.9.3", *ZOOKEEPER), *main, tmp_path / "zoo.cfg"], tmp_path / "zoo.log", port=port),
-        StandIn(tmp_path / "server", tmp_path / "config.xml") as server,
+        StandIn(tmp_path / "server", config) as server,
         connect_server(server.url, {}) as client,
     ):
+        wait_for(lambda: is_serving(port), "ZooKeeper")
         for statement in creates:
             client.command(Replication("Replicated").adapt(statement))
         paths = client.query("SELECT DISTINCT zookeeper_path FROM system.replicas").result_rows
         assert len(paths) == len(creates) > 10
+        with pytest.raises(DatabaseError, match="deterministic"):
+            client.command("ALTER TABLE rejections DELETE WHERE ts < now()")
+        assert len(mutations) > 15
+        for statement in mutations:  # It checks one before it finds that the table cannot be written.
+            with pytest.raises(DatabaseError, match="Cannot assign mutation|READ_ONLY"):
+                client.command(statement)
 
 
 def account(directory, grants):
@@ -94,10 +143,7 @@ def account(directory, grants):
         "<clickhouse><profiles><default/></profiles><users><default><password/><profile>default</profile>"
         f"<grants>{listed}</grants></default></users></clickhouse>"
     )
-    (directory / "config.xml").write_text(
-        f"<clickhouse><users_config>{directory}/users.xml</users_config></clickhouse>"
-    )
-    return StandIn(directory, directory / "config.xml")
+    return StandIn(directory, f"<users_config>{directory}/users.xml</users_config>")
 
 
 def documented_grants():

@@ -90,12 +90,12 @@ def test_a_sandbox_that_dies_costs_one_query(embedded):
 
 
 def test_a_query_on_a_server_is_killed_there_when_its_caller_leaves(server_store):
-    running = "SELECT count() FROM system.processes WHERE startsWith(query, '/* throttlewatch')"
+    running = "SELECT count() FROM system.processes WHERE startsWith(Settings['log_comment'], 'throttlewatch')"
     left = threading.Event()
 
     def ask():
         with cancelled_by(left):
-            run_query(server_store, ENDLESS, seconds=600)
+            run_query(server_store, f"SELECT {{n:UInt8}}, * FROM ({ENDLESS})", {"n": 1}, seconds=600)
 
     with ThreadPoolExecutor() as threads:
         answer = threads.submit(ask)

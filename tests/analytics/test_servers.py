@@ -12,6 +12,8 @@ from tests.support.alerting import Hook
 from tests.support.events import rejection
 from throttlewatch import ThrottlewatchError
 from throttlewatch.analytics.engine.store import ConnectionLost, EventStore, StoreError, StoreUnavailable
+from throttlewatch.analytics.writing.maintenance import delete_rows
+from throttlewatch.analytics.writing.probes import probe_line
 from throttlewatch.analytics.writing.writer import EventWriter
 
 
@@ -66,10 +68,37 @@ def test_only_clickhouse_s_own_answer_tells_how_an_insert_ended(server_store, st
 
 def test_a_statement_is_repeated_while_a_replica_is_not_ready(server_store):
     with Hook() as replica:
-        replica.answers = [(500, {"X-ClickHouse-Exception-Code": code}) for code in ("286", "289")]
+        replica.answers = [(500, {"X-ClickHouse-Exception-Code": code}) for code in ("286", "289", "517")]
         _answer_from(replica, server_store)
         server_store.insert("migrations", b'{"version": 1}')
-        assert len(replica.calls) == 3
+        assert len(replica.calls) == 4
+
+
+def test_a_block_that_equals_an_earlier_one_is_stored(server_store):
+    counts = "SELECT (SELECT count() FROM log_pieces), toUnixTimestamp64Milli(max(stored_at)) FROM probes"
+    seen = []
+    for _ in range(2):
+        server_store.insert("log_pieces", b'{"log": "a"}')
+        EventWriter(server_store).write_lines(probe_line("http"), "live", "a probe")
+        seen += server_store.query(counts)
+        delete_rows(server_store, "log_pieces", "log = 'a'")
+    assert (seen[0][0], seen[1][0], seen[1][1] > seen[0][1]) == (1, 1, True)
+
+
+def test_the_stand_in_skips_such_a_block_as_a_replicated_table_does(clickhouse_url, tmp_path):
+    with EventStore(tmp_path, f"{clickhouse_url}?deduplicate_insert=enable") as store:
+        stamps = set()
+        for _ in range(2):
+            store.insert("log_pieces", b'{"log": "a"}')
+            EventWriter(store).write_lines(probe_line("http"), "live", "a probe")
+            stamps.add(store.value("SELECT max(stored_at) FROM probes"))
+        assert (store.value("SELECT count() FROM log_pieces"), len(stamps)) == (1, 1)
+
+
+def test_parameters_may_be_longer_than_a_server_s_limit_on_a_field(server_store):
+    names = [f"{{n:UInt8}} it's \\ %s é {number:0250}" for number in range(1000)]
+    found = server_store.query("SELECT {names:Array(String)}, {n:UInt8}, '%'", {"names": names, "n": 7})
+    assert found == [(names, 7, "%")]
 
 
 def _answer_from(other, store):

@@ -69,6 +69,14 @@ def test_a_real_access_log_is_imported_whole(access_log):
     assert (result.stderr, sql("SELECT sum(requests) FROM traffic")) == ("", [[4775]])
 
 
+def test_replacing_a_log_twice_on_replicated_tables_keeps_the_ledger_whole(server_store, monkeypatch):
+    monkeypatch.setenv("THROTTLEWATCH_CLICKHOUSE", server_store.url)
+    log = write(Path("access.log"), [access(0, 429), access(1)])
+    for options in [], ["--replace"], ["--replace"]:
+        assert "2 new requests" in command("import", log, *options).stdout
+        assert server_store.query("SELECT count(), (SELECT count() FROM rejections) FROM log_pieces") == [(1, 1)]
+
+
 def test_import_takes_logs_and_event_files_together_and_goes_on_past_a_bad_one():
     Path("events.jsonl.gz").write_bytes(gzip.compress(b"cut off\n" + encode_lines([rejection()])))
     write(Path("error.log"), [error(0)])

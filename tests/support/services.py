@@ -60,7 +60,8 @@ def wait_for(condition, what="the condition", timeout=60):
     """
     began = time.monotonic()
     while not (value := condition()):
-        assert (waited := time.monotonic() - began) < timeout, f"waited {timeout} s for {what}"
+        waited = time.monotonic() - began
+        assert waited < timeout, f"waited {timeout} s for {what}"
         time.sleep(min(0.5, 0.02 + waited / 3))
     return value
 

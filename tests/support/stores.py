@@ -1,6 +1,7 @@
 """Stores and brokers for tests. A process can have only one embedded store open at a time.
 
-When THROTTLEWATCH_TEST_CLICKHOUSE holds a server's URL, `store` and `clickhouse_url` use that server.
+When THROTTLEWATCH_TEST_CLICKHOUSE holds a server's URL, `store` and `clickhouse_url` use that server. When it
+holds `stand-in`, `store` uses the stand-in too.
 """
 
 import json
@@ -65,15 +66,15 @@ def pytest_unconfigure():
 
 @pytest.fixture(scope="session")
 def clickhouse_server(tmp_path_factory):
-    if SERVER:
+    if SERVER and SERVER != "stand-in":
         yield SERVER
     else:
         with StandIn(tmp_path_factory.mktemp("clickhouse")) as server:
             yield server.url
 
 
-def _new_database(server):
-    return urlsplit(server)._replace(path=f"/test_{secrets.token_hex(6)}").geturl()
+def _new_database(server, kind="test"):
+    return urlsplit(server)._replace(path=f"/{kind}_{secrets.token_hex(6)}").geturl()
 
 
 def _drop(url):
@@ -100,11 +101,11 @@ def _spare_databases(clickhouse_server):
 
 @pytest.fixture
 def clickhouse_url(clickhouse_server, _spare_databases, tmp_path_factory):
-    """The URL of a database with empty tables."""
+    """The URL of a database with empty tables. On the stand-in it is replicated, with one replica down."""
     from throttlewatch.analytics.engine.store import EventStore
 
     if not _spare_databases:
-        store = EventStore(tmp_path_factory.mktemp("database"), _new_database(clickhouse_server))
+        store = EventStore(tmp_path_factory.mktemp("database"), _new_database(clickhouse_server, "replicated"))
         _spare_databases.append((store, reuse.schema_of(store)))
     store, schema = _spare_databases.pop()
     yield store.url

@@ -13,7 +13,7 @@ from clickhouse_connect.driver.httputil import default_pool_manager
 
 from throttlewatch import ThrottlewatchError
 
-_SETTINGS = {"session_timezone": "UTC"}
+_SETTINGS = {"session_timezone": "UTC", "mutations_sync": 2, "async_insert": 0}
 
 
 def connect_embedded(path: Path) -> Client:

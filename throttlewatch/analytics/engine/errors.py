@@ -6,10 +6,11 @@ from clickhouse_connect.driver.exceptions import ClickHouseError, OperationalErr
 
 from throttlewatch import ThrottlewatchError
 
-REPLICA_NOT_READY = {286, 289}
-"""Another insert awaits its quorum, or this replica lacks the last one. Nothing ran, and it passes in moments."""
+REPLICA_NOT_READY = {286, 289, 517, 529}
+"""Another insert awaits its quorum, or this replica lacks the last insert or ALTER. Nothing ran, and it soon passes."""
 # Refusals that say nothing about the statement: full disk, too many parts or queries, too few or read-only replicas.
 _UNAVAILABLE = {74, 75, 76, 94, 202, 203, 209, 210, 225, 236, 242, 243, 252, 285, 425, 745, *REPLICA_NOT_READY}
+NOTHING_TO_KILL = 785
 _OUTCOME_UNKNOWN = {319, 999}  # A quorum or Keeper did not answer.
 
 
@@ -22,7 +23,7 @@ class StoreError(ThrottlewatchError):
 
 
 class StoreUnavailable(StoreError):
-    """ClickHouse is away or overloaded; the same statement may work later."""
+    """ClickHouse is unavailable or overloaded; the same statement may work later."""
 
 
 class ConnectionLost(StoreUnavailable):

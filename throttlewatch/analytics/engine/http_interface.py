@@ -15,7 +15,8 @@ from urllib.parse import urlencode, urlsplit
 from clickhouse_connect.driver.binding import quote_identifier
 
 from throttlewatch.analytics.engine import http_protocol as protocol
-from throttlewatch.analytics.engine.rows_file import insert_from_file, settings_list
+from throttlewatch.analytics.engine.rows_file import insert_from_file
+from throttlewatch.analytics.engine.statements import settings_list
 
 _INSERT = re.compile(rb"(INSERT INTO [^\n]*?) FORMAT (\w+)\n")
 _GIVES_ROWS = re.compile(rb"\s*(?:/\*.*?\*/\s*)?(?:SELECT|WITH|SHOW|DESC|EXISTS|EXPLAIN|CHECK|\()", re.IGNORECASE)

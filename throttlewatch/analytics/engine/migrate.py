@@ -5,8 +5,10 @@ from importlib.resources import files
 
 from clickhouse_connect.driver import Client
 from clickhouse_connect.driver.binding import quote_identifier
+from clickhouse_connect.driver.exceptions import ClickHouseError
 
 from throttlewatch import ThrottlewatchError
+from throttlewatch.analytics.engine.errors import NOTHING_TO_KILL, from_driver
 from throttlewatch.analytics.engine.replication import Replication
 
 MIGRATIONS = {
@@ -30,6 +32,10 @@ def migrate(client: Client, database: str, replication: Replication) -> None:
         )
     for version in sorted(MIGRATIONS.keys() - applied):
         for statement in re.split(r";\s*$", MIGRATIONS[version].read_text("utf-8"), flags=re.MULTILINE):
-            if statement.strip():
-                client.command(replication.adapt(statement))
+            try:
+                if statement.strip():
+                    client.command(replication.adapt(statement))
+            except ClickHouseError as error:
+                if from_driver(error).code != NOTHING_TO_KILL:
+                    raise
         client.command(f"INSERT INTO migrations VALUES ({version})")

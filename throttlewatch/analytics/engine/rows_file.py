@@ -1,11 +1,16 @@
-"""Hands rows to the engine in this process, through a file."""
+"""Hands rows to the engine in this process, through a file.
+
+chDB's own ways do not serve: rows after a statement end at an empty line, and `send_insert` hides a failed write.
+"""
 
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from clickhouse_connect.driver.binding import format_str, quote_identifier
+from clickhouse_connect.driver.binding import format_str
+
+from throttlewatch.analytics.engine.statements import settings_list
 
 
 @contextmanager
@@ -32,8 +37,3 @@ def remove_rows_files(engine: Path) -> None:
     for file in engine.glob("tmp/tmp*"):
         if file.is_file():
             file.unlink()
-
-
-def settings_list(settings: Mapping[str, object]) -> str:
-    """What follows SET or SETTINGS."""
-    return ", ".join(f"{quote_identifier(name)} = {format_str(str(value))}" for name, value in settings.items())

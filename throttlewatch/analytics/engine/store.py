@@ -34,6 +34,7 @@ from throttlewatch.analytics.engine.errors import (
 from throttlewatch.analytics.engine.migrate import migrate
 from throttlewatch.analytics.engine.replication import Replication, read_replication
 from throttlewatch.analytics.engine.rows_file import insert_from_file
+from throttlewatch.analytics.engine.statements import for_a_server
 from throttlewatch.config.data_directory import prepare_data_directory
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ Result = TypeVar("Result")
 
 _REPLICA_WAITS_SECONDS = (0.02, 0.05, 0.1, 0.2, 0.5, 1)
 _ARROW_OUTPUT = {"output_format_arrow_string_as_string": 1, "output_format_arrow_compression_method": "none"}
-_ARROW_INSERT = {"async_insert": 0, "insert_allow_materialized_columns": 1, "max_partitions_per_insert_block": 0}
+_ARROW_INSERT = {"insert_allow_materialized_columns": 1, "max_partitions_per_insert_block": 0}
 
 
 class EventStore:
@@ -86,11 +87,11 @@ class EventStore:
         self._connecting = threading.Lock()
 
     def query(self, sql: str, parameters: Parameters = None, settings: Parameters = None) -> list[tuple[Any, ...]]:
-        result = self.call(lambda client: client.query(sql, dict(parameters or {}), dict(settings or {})))
+        result = self.call(lambda client: client.query(*self._bound(sql, parameters, settings)))
         return result.result_rows  # type: ignore[return-value]
 
     def records(self, sql: str, parameters: Parameters = None, settings: Parameters = None) -> list[dict[str, Any]]:
-        result = self.call(lambda client: client.query(sql, dict(parameters or {}), dict(settings or {})))
+        result = self.call(lambda client: client.query(*self._bound(sql, parameters, settings)))
         return list(result.named_results())
 
     def value(self, sql: str, parameters: Parameters = None) -> Any:
@@ -98,14 +99,21 @@ class EventStore:
         return self.query(sql, parameters)[0][0]
 
     def command(self, sql: str, parameters: Parameters = None, settings: Parameters = None) -> None:
-        self.call(lambda client: client.command(sql, dict(parameters or {}), settings=dict(settings or {})))
+        sql, values, in_force = self._bound(sql, parameters, settings)
+        self.call(lambda client: client.command(sql, values, settings=in_force))
 
-    def long_command(self, sql: str, settings: Parameters = None) -> None:
+    def _bound(
+        self, sql: str, parameters: Parameters, settings: Parameters
+    ) -> tuple[str, dict[str, Any], dict[str, Any]]:
+        given = sql, dict(parameters or {}), dict(settings or {})
+        return for_a_server(*given) if self.url else given
+
+    def long_command(self, sql: str) -> None:
         """Waits for it however long it takes, where the driver would give up on a silent connection."""
 
         def run(client: Client) -> None:
             with without_read_timeout(client):
-                client.command(sql, settings=dict(settings or {}))
+                client.command(sql)
 
         self.call(run)
 
@@ -216,12 +224,8 @@ class EventStore:
         if not self.url:
             return connect_owner(url) if url else connect_embedded(self._engine.path)
         if self._replication is None:
-            with ExitStack() as undo:
-                client = undo.enter_context(connect_server(self.url, {}))
+            with connect_server(self.url, {}) as client:
                 self._replication = read_replication(client, self.database)
-                if not self._replication.settings:
-                    undo.pop_all()
-                    return client
         return connect_server(self.url, self._replication.settings)
 
     def _close_idle(self) -> None:

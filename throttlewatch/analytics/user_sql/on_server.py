@@ -6,7 +6,7 @@ from collections import UserString
 from concurrent.futures import Future, wait
 from contextlib import suppress
 
-from throttlewatch.analytics.engine.rows_file import settings_list
+from throttlewatch.analytics.engine.statements import settings_list
 from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.user_sql.jobs import POLL_SECONDS, Job, while_wanted
 
@@ -14,8 +14,8 @@ _KILL_AGAIN_SECONDS = 2
 
 
 def run_on_server(store: EventStore, job: Job) -> bytes:
-    mark = f"/* throttlewatch {secrets.token_hex(8)} */"
-    sql = f"{mark} {job.sql}\nFORMAT {job.format_name} SETTINGS {settings_list(job.settings)}"
+    mark = f"throttlewatch {secrets.token_hex(8)}"  # Not in a comment, which filling in a parameter drops.
+    sql = f"{job.sql}\nFORMAT {job.format_name} SETTINGS {settings_list({**job.settings, 'log_comment': mark})}"
     parameters = {name: UserString(value) for name, value in job.parameters.items()}  # A str would be escaped again.
     answer: Future[bytes] = Future()
 
@@ -28,7 +28,7 @@ def run_on_server(store: EventStore, job: Job) -> bytes:
     def kill() -> None:
         while not answer.done():
             with suppress(StoreError):  # The query may still be on its way there, or on another replica.
-                store.command("KILL QUERY WHERE startsWith(query, {mark:String}) ASYNC", {"mark": mark})
+                store.command("KILL QUERY WHERE Settings['log_comment'] = {mark:String} ASYNC", {"mark": mark})
             wait([answer], _KILL_AGAIN_SECONDS)
 
     threading.Thread(target=run, name="user-query", daemon=True).start()

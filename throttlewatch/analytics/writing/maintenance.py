@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 
+from throttlewatch.analytics.engine.errors import NOTHING_TO_KILL
 from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.writing.batch import TABLES
 from throttlewatch.analytics.writing.identities import statement_sized, string_literal
@@ -12,9 +13,6 @@ from throttlewatch.analytics.writing.pipeline_health import HealthRecord, write_
 _RACE_SECONDS = 600
 """Two copies of an event are stored only by writers that overlap, so never further apart than this."""
 _SEQS_AT_ONCE = 4000
-_NOTHING_TO_KILL = 785
-_STUCK_REPAIRS = "NOT is_done AND position(command, 'groupUniqArray(write_by)') > 0"
-"""Under chdb-core 26.12, release 0.1.0 left mutations that fail for ever, and hold up every later one."""
 
 
 def read_retention(store: EventStore) -> dict[str, int]:
@@ -31,7 +29,11 @@ def set_retention(store: EventStore, days_by_table: Mapping[str, int]) -> None:
 
 def mutate(store: EventStore, table: str, change: str) -> None:
     """Run `ALTER TABLE table change` to its end. It rewrites the table, which can take many minutes."""
-    store.long_command(f"ALTER TABLE {table} {change}", {"mutations_sync": 2})
+    try:
+        store.long_command(f"ALTER TABLE {table} {change}")
+    except StoreError as error:  # Before 26.10 it says this once the others are done. They catch up as they return.
+        if "some replicas are inactive" not in str(error):
+            raise
 
 
 def kill_mutations(store: EventStore, condition: str) -> None:
@@ -39,7 +41,7 @@ def kill_mutations(store: EventStore, condition: str) -> None:
     try:
         store.command(f"KILL MUTATION WHERE database = currentDatabase() AND {condition}")
     except StoreError as error:
-        if error.code != _NOTHING_TO_KILL:
+        if error.code != NOTHING_TO_KILL:
             raise
 
 
@@ -71,8 +73,6 @@ def repair(store: EventStore, unless_within_seconds: float = 0) -> int:
     if 0 <= started.timestamp() - checked < unless_within_seconds:
         return 0
     recent = f"stored_at >= toDateTime({max(0, checked - _RACE_SECONDS)})"
-    if not store.url:
-        kill_mutations(store, _STUCK_REPAIRS)
     total = 0
     for table in TABLES.values():
         if removed := _delete_any_of(store, table, _later_copies(store, table, recent)):

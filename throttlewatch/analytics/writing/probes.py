@@ -34,4 +34,4 @@ def split_probes(heartbeats: pa.Table) -> tuple[pa.Table, pa.Table]:
 def write_process_report(store: EventStore, process: str, report: str) -> None:
     """It goes round the writer, so that it can say what is wrong with the writer."""
     values = f"{string_literal(process)}, {string_literal(report)}"
-    store.command(f"INSERT INTO process_reports (process, report) SELECT {values}", settings={"async_insert": 0})
+    store.command(f"INSERT INTO process_reports (process, report) SELECT {values}")

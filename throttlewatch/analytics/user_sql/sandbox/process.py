@@ -15,7 +15,7 @@ import psutil
 from clickhouse_connect.driver.binding import quote_identifier
 
 from throttlewatch.analytics.engine.errors import from_engine
-from throttlewatch.analytics.engine.rows_file import settings_list
+from throttlewatch.analytics.engine.statements import settings_list
 from throttlewatch.analytics.engine.store import StoreError, StoreUnavailable
 from throttlewatch.analytics.user_sql.jobs import MEMORY_LIMIT, POLL_SECONDS, TIMEOUT, Job, while_wanted
 from throttlewatch.analytics.user_sql.sandbox.snapshots import Contents, snapshot
