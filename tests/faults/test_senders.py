@@ -51,8 +51,8 @@ def test_senders_whose_clocks_are_ahead_or_whose_lines_or_token_are_bad_are_name
 
 def test_a_killed_replica_pages_nobody_and_nor_does_our_own_stall_but_a_whole_service_does(deployment):
     def pass_time(seconds):
-        for _ in range(seconds // 35):
-            deployment.step(35)
+        for _ in range(seconds // 55):  # A heartbeat is overdue after 70.
+            deployment.step(55)
 
     scheduler, ingest = deployment.serve("alerts", "dashboard", ready=False), deployment.serve("ingest")
     first, second = (deployment.application(ingest.url) for _ in range(2))
@@ -61,7 +61,7 @@ def test_a_killed_replica_pages_nobody_and_nor_does_our_own_stall_but_a_whole_se
     assert states(scheduler) == ["reporting"] * 2
 
     first.kill()
-    pass_time(140)
+    pass_time(165)
     assert states(scheduler) == ["ended", "reporting"]
     [loss] = scheduler.health()["losses"]
     assert (str(first.popen.pid) in loss["where"], "may be missing" in loss["what"]) == (True, True)
@@ -69,10 +69,10 @@ def test_a_killed_replica_pages_nobody_and_nor_does_our_own_stall_but_a_whole_se
     with paused(ingest):
         deployment.hanging = ["sending"]
         deployment.await_notification("ingest-stalled")
-        pass_time(175)
+        pass_time(165)
         assert states(scheduler) == ["ended", "held up"]
     deployment.hanging = []
-    pass_time(105)
+    pass_time(110)
     deployment.assert_recovers(scheduler, "ingest-stalled")
 
     second.kill()

@@ -17,6 +17,7 @@ MODULES = {"throttlewatch", "tests.support.clickhouse", "tests.support.shifted"}
 _READ_AT_START = ("PYTHON", "TZ", "LANG", "LC_", "LD_")
 _ENVIRONMENT_AT_START = dict(os.environ)
 _LIBRARIES = [
+    *("anyio._backends._asyncio", "clickhouse_connect.driver._chdbclient", "pyarrow.acero", "uvloop"),
     *("alembic.operations", "apprise", "apscheduler.schedulers.background", "chdb.state", "kafka", "psycopg"),
     *("sqlalchemy.dialects.postgresql", "sqlalchemy.dialects.sqlite", "uvicorn.protocols.http.httptools_impl"),
 ]

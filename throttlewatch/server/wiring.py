@@ -58,6 +58,7 @@ def serving(app: FastAPI, listener: socket.socket, *, proxy_headers: bool = True
         log_config=None,
         log_level="warning",
         access_log=False,
+        ws="none",
         server_header=False,
         proxy_headers=proxy_headers,
         timeout_graceful_shutdown=20,
@@ -111,7 +112,7 @@ def pipeline(
         app = create_app(
             Sessions(alert_api.state if alert_api else settings.open_state_in(store.data), tokens, None, clock), clock
         )
-    require = app.state.access.require
+    require, page_count = app.state.access.require, len(app.router.routes)
     services: list[Service] = []
     if alert_api:
         services.append(jobs := new_jobs())
@@ -136,6 +137,8 @@ def pipeline(
     app.include_router(override_feed.router(app.state.access.sessions.state, app.state.access, clock))
     app.include_router(readyz.router(app.state.readiness))
     app.include_router(metrics.router(store, app.state.readiness, alert_api), dependencies=[Depends(require("viewer"))])
+    # Routes are tried in order, and each is prepared when it is first tried. Posts and probes need not wait for pages'.
+    app.router.routes[:] = app.router.routes[page_count:] + app.router.routes[:page_count]
     with ExitStack() as running:
         for service in services:
             service.start()
