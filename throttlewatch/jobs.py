@@ -22,7 +22,7 @@ _scheduler_log = logging.getLogger(f"{__name__}.scheduler")
 _scheduler_log.setLevel(logging.ERROR)
 
 
-class Job:
+class BackgroundJob:
     """One run at a time. A run that raises is logged and kept in `error`, and the job goes on."""
 
     def __init__(
@@ -87,7 +87,7 @@ class Jobs:
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.clock = clock
-        self.all: list[Job] = []
+        self.all: list[BackgroundJob] = []
         self.stopping = threading.Event()
         self._scheduler: BackgroundScheduler | None = None
 
@@ -99,9 +99,9 @@ class Jobs:
         *,
         retry_seconds: float = 0,
         is_delayed: bool = False,
-    ) -> Job:
+    ) -> BackgroundJob:
         """It first runs at `start`, or once the process is under way. A failure is retried within `retry_seconds`."""
-        job = Job(self, name, work, every_seconds, retry_seconds or every_seconds)
+        job = BackgroundJob(self, name, work, every_seconds, retry_seconds or every_seconds)
         job.first_after_seconds = _DELAY_SECONDS * is_delayed
         self.all.append(job)
         return job
@@ -130,7 +130,7 @@ class Jobs:
         for job in self.all:
             job.wait_idle(None if wait_seconds is None else began + wait_seconds - time.monotonic())
 
-    def bring_forward(self, job: Job, seconds: float) -> None:
+    def bring_forward(self, job: BackgroundJob, seconds: float) -> None:
         scheduler, due = self._scheduler, _in(seconds)
         if scheduler and (entry := scheduler.get_job(job.name)) and due < entry.next_run_time:
             with suppress(JobLookupError):  # It has stopped meanwhile.

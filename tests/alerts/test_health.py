@@ -165,8 +165,8 @@ def test_limit_multiplied(watch):
 
 def test_limiter_misconfigured(watch):
     line = 'add `trusted_proxies: [10.0.0.5, "fd00::5", cloudflare]`'
-    told, seen = [f"A proxy, @here. Next step: {line} <!channel> `[a](https://a.example)`"], []
-    for minute, misconfigurations in ((0, []), (1, told), (2, told), (3, []), (8, [])):
+    reported, seen = [f"A proxy, @here. Next step: {line} <!channel> `[a](https://a.example)`"], []
+    for minute, misconfigurations in ((0, []), (1, reported), (2, reported), (3, []), (8, [])):
         watch.beat(minute, misconfigurations=misconfigurations)
         watch.run(minute)
         seen.append(stages(watch, "limiter-misconfigured"))

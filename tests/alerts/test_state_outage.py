@@ -1,4 +1,4 @@
-"""Someone is told while the state database cannot be used, and nothing is lost or repeated."""
+"""Someone is alerted while the state database cannot be used, and nothing is lost or repeated."""
 
 import sqlite3
 from contextlib import contextmanager
@@ -50,7 +50,7 @@ def test_outages_that_are_over_leave_no_growing_ledger_in_memory(watch, hook):
     direct, rule = watch.service.direct, DirectRule("test", "")
     for hour in range(3):
         watch.run(60 * hour)
-        for summary in ("away", None, None):
+        for summary in ("down", None, None):
             direct.report(rule, summary)
             watch.deliver()
         direct.archive(watch.service.state)
@@ -59,7 +59,7 @@ def test_outages_that_are_over_leave_no_growing_ledger_in_memory(watch, hook):
         assert [len(notifications.created_between(each, 0, 2**42)) for each in (memory, db)] == [2, 6]
 
 
-def test_postgresql_away_is_reported_and_caught_up_on(store, hook):
+def test_postgresql_that_is_unavailable_is_reported_and_caught_up_on(store, hook):
     with Postgres() as server:
         watch = Watch(store, hook, server.new_url())
         watch.run(0, beat=True)

@@ -17,7 +17,7 @@ from throttlewatch.health.checks import CHECKS
 from throttlewatch.health.faults import Fault
 from throttlewatch.health.monitor import Monitor
 from throttlewatch.health.scheduler_watch import SchedulerWatch
-from throttlewatch.jobs import Job, Jobs
+from throttlewatch.jobs import BackgroundJob, Jobs
 from throttlewatch.notify import receivers
 from throttlewatch.notify.sender import Sender
 from throttlewatch.state.leadership import Term, election
@@ -74,7 +74,7 @@ class AlertService:
         if settings.watchdog:
             self._jobs.add("the watchdog's ping", self.ping_watchdog, tick)
 
-    def add_leader_job(self, name: str, work: Callable[[Term], object], every_seconds: float) -> Job:
+    def add_leader_job(self, name: str, work: Callable[[Term], object], every_seconds: float) -> BackgroundJob:
         """Before `start`. It runs only while this scheduler leads, and must write through the term that it gets."""
         return self._jobs.add(name, partial(self._as_leader, name, work), every_seconds)
 

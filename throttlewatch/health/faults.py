@@ -44,7 +44,7 @@ class Fault(msgspec.Struct, frozen=True):
         return msgspec.structs.replace(self, since_ms=since_ms)
 
 
-class Evidence:
+class HealthEvidence:
     """What one kind of check looks at."""
 
     def rules_out(self, rule: str) -> bool:
@@ -57,7 +57,7 @@ class HealthCheck:
     """A health rule: how to find its faults, and the defaults that a rules file can change."""
 
     name: str
-    evidence: type[Evidence]
+    evidence: type[HealthEvidence]
     find: Callable[[Any], Iterable[Fault]]
     description: str
     window: str = "30s"
@@ -76,7 +76,7 @@ REGISTRY: dict[str, HealthCheck] = {}
 _Find = TypeVar("_Find", bound=Callable[[Any], Iterable[Fault]])
 
 
-def check(name: str, evidence: type[Evidence], **options: Any) -> Callable[[_Find], _Find]:
+def check(name: str, evidence: type[HealthEvidence], **options: Any) -> Callable[[_Find], _Find]:
     """Make a function from that evidence to faults a health rule. `options` are fields of `HealthCheck`."""
 
     def register(find: _Find) -> _Find:

@@ -18,7 +18,7 @@ from throttlewatch.health.faults import Fault
 from throttlewatch.health.reading import StatusReader
 from throttlewatch.health.settings import DEFAULT_PROBE_SECONDS
 from throttlewatch.health.status import OVERDUE_PROBES, PipelineStatus, ProcessReport, intake_of
-from throttlewatch.jobs import Job, Jobs
+from throttlewatch.jobs import BackgroundJob, Jobs
 from throttlewatch.times import SECOND_MS
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class Prober(Protocol):
         """What the intake itself says is wrong at present."""
 
     def refused_senders(self) -> list[str]:
-        """Those that the intake is turning away for a fault of their own, each with that fault."""
+        """Those that the intake is refusing for a fault of their own, each with that fault."""
 
     def close(self) -> None: ...
 
@@ -72,7 +72,7 @@ class Monitor:
         self._awaited_since: dict[str, float] = {}
         self._since_ms: dict[tuple[object, ...], int] = {}
 
-        def add(job: str, work: Callable[[], None]) -> Job:
+        def add(job: str, work: Callable[[], None]) -> BackgroundJob:
             return self._jobs.add(job, work, probe_seconds, retry_seconds=_RETRY_SECONDS)
 
         add("measuring the disks", self._measure_disks)
@@ -139,7 +139,7 @@ class Monitor:
     def sees_everything(self) -> bool:
         return self.status().is_proven and not blinding(self.faults())
 
-    def _error(self, job: Job | None, asked: str = "ClickHouse") -> str:
+    def _error(self, job: BackgroundJob | None, asked: str = "ClickHouse") -> str:
         """Why its last run failed, or that the present one hangs."""
         if job and not job.error and (waited := job.running_seconds) > self.probe_seconds * OVERDUE_PROBES:
             return f"no answer in {waited:.0f} s from {asked}"

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from throttlewatch.health.disks import Disk
-from throttlewatch.health.faults import Evidence
+from throttlewatch.health.faults import HealthEvidence
 
 OVERDUE_PROBES = 4.5
 """A probe or a report is overdue after so many times `probe_every`."""
@@ -41,7 +41,7 @@ class ProcessReport(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class PipelineStatus(Evidence):
+class PipelineStatus(HealthEvidence):
     processes: list[ProcessReport] = field(default_factory=list)
     probe_ages_seconds: dict[str, float] = field(default_factory=dict)
     kafka_lag: int | None = None

@@ -11,4 +11,4 @@ from throttlewatch import ThrottlewatchError
 
 
 class StateUnavailable(ThrottlewatchError):
-    """The state database is away, full or damaged. Nothing of the transaction is stored, unless it was committing."""
+    """The state database is down, full or damaged. Nothing of the transaction is stored, unless it was committing."""

@@ -39,13 +39,13 @@ def move(data: Path, target: StateDatabase) -> Counter[str]:
 
 
 def require_moved(data: Path, state: StateDatabase) -> None:
-    """A scheduler that began afresh in PostgreSQL would drop the file's silences, and page again for its alerts."""
+    """A scheduler that began from zero in PostgreSQL would drop the file's silences, and page again for its alerts."""
     local = SqliteState(data / SQLITE_FILE)
     with suppress(StateUnavailable):
         if state.shared and local.path.exists() and not _has_been_used(state) and _has_been_used(local):
             raise ThrottlewatchError(
                 f"{state.place} has no alert state, and {local.path} has: run `throttlewatch move-state`, "
-                "or delete that file to start afresh"
+                "or delete that file to start from zero"
             )
 
 

@@ -6,12 +6,12 @@ import msgspec
 
 from throttlewatch.health.checks import pipeline, scheduler, senders
 from throttlewatch.health.faults import REGISTRY as CHECKS
-from throttlewatch.health.faults import Evidence, Fault
+from throttlewatch.health.faults import Fault, HealthEvidence
 
 __all__ = ["CHECKS", "blinding", "diagnose", "faults_in", "pipeline", "scheduler", "senders", "shipped_rules"]
 
 
-def diagnose(evidence: Evidence) -> dict[str, list[Fault]]:
+def diagnose(evidence: HealthEvidence) -> dict[str, list[Fault]]:
     """The faults of each rule that this evidence decides."""
     found = {
         name: [msgspec.structs.replace(fault, rule=name) for fault in check.find(evidence)]
@@ -21,7 +21,7 @@ def diagnose(evidence: Evidence) -> dict[str, list[Fault]]:
     return {name: faults for name, faults in found.items() if faults or evidence.rules_out(name)}
 
 
-def faults_in(evidence: Evidence) -> list[Fault]:
+def faults_in(evidence: HealthEvidence) -> list[Fault]:
     return [fault for faults in diagnose(evidence).values() for fault in faults]
 
 

@@ -148,7 +148,7 @@ def _set_aside(status: PipelineStatus, cause: str, step: str, *, clock: bool) ->
 @check(
     "posts-refused",
     PipelineStatus,
-    description="A sender's events are turned away, so its breaches go unseen. They wait in its spool.",
+    description="A sender's events are refused, so its breaches go unseen. They wait in its spool.",
     window="1m",
     resolve_after="1m",
 )

@@ -6,22 +6,22 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from throttlewatch.health.checks.pipeline import clickhouse_unreachable, full_disk
-from throttlewatch.health.faults import Evidence, Fault, check
+from throttlewatch.health.faults import Fault, HealthEvidence, check
 from throttlewatch.health.status import PipelineStatus
 
 
 @dataclass(frozen=True)
-class RuleErrors(Evidence):
+class RuleErrors(HealthEvidence):
     by_name: Mapping[str, str]
 
 
 @dataclass(frozen=True)
-class ReceiverErrors(Evidence):
+class ReceiverErrors(HealthEvidence):
     by_name: Mapping[str, str]
 
 
 @dataclass(frozen=True)
-class SchedulerStatus(Evidence):
+class SchedulerStatus(HealthEvidence):
     process: PipelineStatus
     state_is_shared: bool
     state_error: str = ""

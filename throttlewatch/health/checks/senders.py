@@ -8,7 +8,7 @@ from functools import cached_property
 
 from throttlewatch.config.durations import format_duration
 from throttlewatch.events import NO_STORE
-from throttlewatch.health.faults import NEXT_STEP, Evidence, Fault, check, quoted, some_of
+from throttlewatch.health.faults import NEXT_STEP, Fault, HealthEvidence, check, quoted, some_of
 from throttlewatch.health.sources import LONGEST_LAG_MS, Liveness, Source
 from throttlewatch.notify.markup import escape_markup
 from throttlewatch.state.records import Labels
@@ -20,7 +20,7 @@ _MOST_MISCONFIGURATIONS = 3
 
 
 @dataclass(frozen=True)
-class Senders(Evidence):
+class Senders(HealthEvidence):
     sources: Collection[Source]
     topics: Collection[tuple[str, int, int]]
     """Each one's name, its lag in milliseconds, and the records that it has lately lost."""

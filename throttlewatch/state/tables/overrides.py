@@ -129,7 +129,7 @@ def end(db: sa.Connection, override: Override, by: str, now: datetime) -> Overri
 
 
 def rewrite(db: sa.Connection, override: Override) -> None:
-    """Limiters are not told."""
+    """Limiters are not notified."""
     db.execute(table.update().where(_c.id == override.id).values(vars(override)))
 
 
