@@ -1,12 +1,13 @@
 import email
 import email.policy
+import subprocess
 
 import pytest
 import requests
 from aiosmtpd.controller import Controller
 
 from tests.support.alerting import Hook, Pager, Watch
-from tests.support.services import free_port
+from tests.support.services import free_port, require
 from throttlewatch.analytics.engine.store import EventStore
 
 
@@ -64,3 +65,12 @@ def chat(hook, monkeypatch):
         lambda session, method, url, **options: original(session, method, hook.url, **options),
     )
     return hook
+
+
+@pytest.fixture
+def certificate(tmp_path, monkeypatch):
+    pem = tmp_path / "syslog.pem"
+    request = "req -x509 -newkey ed25519 -nodes -subj /CN=syslog -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([require("openssl"), *request.split(), "-keyout", pem, "-out", pem], check=True, capture_output=True)
+    monkeypatch.setenv("SSL_CERT_FILE", str(pem))
+    return pem

@@ -153,7 +153,11 @@ def test_every_timeline_of_the_shipped_rules_passes():
 
 def test_every_shipped_rule_has_a_timeline():
     expected = (EXAMPLES / "shipped-test.yaml").read_text()
-    files = [ROOT / "tests/alerts/test_health.py", *ROOT.glob("tests/faults/test_*.py")]
+    files = [
+        ROOT / "tests/alerts/test_health.py",
+        ROOT / "tests/alerts/test_failing_receivers.py",
+        *ROOT.glob("tests/faults/test_*.py"),
+    ]
     health_tests = "".join(file.read_text() for file in files)
     for rule in load_rules():
         assert f"rule: {rule.name}" in expected or f'"{rule.name}"' in health_tests

@@ -249,6 +249,10 @@ def test_rules_are_reloaded_and_a_broken_file_leaves_the_last_ones_in_force(watc
         watch.run(minute)
     assert watch.firing() == [CLIENT, "rule-failing"]
     assert "abov: unknown key" in watch.alerts("rule-failing")[0].summary
+    watch.rules_file.write_text("rules:\n  a: 1\n - b")
+    for seconds in (10, 15):
+        watch.run(3, seconds)
+    assert "expected \u2039block end\u203a, but found" in watch.alerts("rule-failing")[0].summary
     watch.rules_file.write_text("rules: {client-throttles: {enabled: false}}")
     watch.run(4)
     watch.run(5)

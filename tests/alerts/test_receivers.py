@@ -5,7 +5,6 @@ import logging
 import re
 import socket
 import ssl
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -23,7 +22,7 @@ from throttlewatch import ThrottlewatchError
 from throttlewatch.alerts.paging import messages
 from throttlewatch.alerts.paging.messages import AlertNotification
 from throttlewatch.alerts.records import Alert
-from throttlewatch.notify.markup import escape_markup
+from throttlewatch.notify.markup import escape_error, escape_markup
 from throttlewatch.notify.receivers import DeliveryError, check_receiver, send
 from throttlewatch.notify.settings import Receiver
 
@@ -72,10 +71,11 @@ def test_a_notification_reads_as_the_manual_shows():
     assert "acknowledge" not in over
 
 
-@given(st.text() | st.text("<>@&*_`~[]#:/w.|\n\\a=?"))
-def test_inert_text_holds_nothing_that_acts(text):
-    assert escape_markup(text).isprintable()
-    assert not re.search(r"[<>&*`~\[\]#\\]|(?<![A-Za-z0-9])@|://|www\.|\|\||(^|\s)_|=\?", escape_markup(text))
+@pytest.mark.parametrize("escape", [escape_markup, escape_error])
+@given(text=st.text() | st.text("<>@&*_`~[]#:/w.|\n\\a=?"))
+def test_inert_text_holds_nothing_that_acts(escape, text):
+    assert escape(text).isprintable()
+    assert not re.search(r"[<>&*`~\[\]#\\]|(?<![A-Za-z0-9])@|://|www\.|\|\||(^|\s)_|=\?", escape(text))
 
 
 @pytest.mark.parametrize("text", ["@ann.lee", "é@ann.lee", "x@ann", "x@everyone.example", "x@Room.example"])
@@ -113,7 +113,7 @@ def test_a_failure_gives_away_no_secret(hook, caplog, kind, failure):
     port = free_port() if failure == "refused" else hook.server_port
     url = f"{'json' if kind == 'apprise' else 'http'}://user:s3cret@127.0.0.1:{port}/s3cret?token=s3cret"
     with pytest.raises(DeliveryError) as caught:
-        deliver(notification(), timeout="0.3s", **{kind: url})
+        deliver(notification(), timeout="0.3s" if failure == "hang" else "1m", **{kind: url})
     assert "s3cret" not in f"{caught.value!r} {caplog.text} {Receiver(**{kind: url})}"
     if kind != "apprise":
         causes = {"refused": "Connection refused", "error": "answered 500", "hang": "no answer in time"}
@@ -233,15 +233,6 @@ def test_alertmanager_keeps_an_alert_and_forwards_it_in_the_format_of_our_webhoo
         watch.start("rules: {client-throttles: {enabled: false}}", receivers={"am": {"alertmanager": url}})
         watch.run(now - 4, beat=True)
         assert held() == []
-
-
-@pytest.fixture
-def certificate(tmp_path, monkeypatch):
-    pem = tmp_path / "syslog.pem"
-    request = "req -x509 -newkey ed25519 -nodes -subj /CN=syslog -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([require("openssl"), *request.split(), "-keyout", pem, "-out", pem], check=True, capture_output=True)
-    monkeypatch.setenv("SSL_CERT_FILE", str(pem))
-    return pem
 
 
 @pytest.mark.parametrize("scheme", ["udp", "tcp", "tls"])

@@ -164,7 +164,10 @@ def test_kill_9_after_any_step_loses_no_alert(watch, hook, step, calls):
 
 @also_on_postgresql
 def test_a_receiver_that_recovers_can_be_reported_again(watch, hook):
-    watch.start(receivers={"soc": {"webhook": hook.url}}, routes=[{"match": {"rule": "receiver-failing"}, "to": []}])
+    watch.start(
+        receivers={"soc": {"webhook": hook.url}},
+        routes=[{"match": {"rule": ["receiver-failing", "notification-failed"]}, "to": []}],
+    )
     for start, client in ((0, "first"), (10, "second")):
         hook.answers = [(400, {})] * 3
         watch.refuse(101, minutes=start, client=client)

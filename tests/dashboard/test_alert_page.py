@@ -7,6 +7,8 @@ from datetime import timedelta
 
 import pytest
 
+from tests.support.alerting import Hook
+from tests.support.dashboard import dashboard
 from tests.support.events import NOON, rejection
 from throttlewatch.alerts.paging.messages import moment_link
 
@@ -40,3 +42,29 @@ def test_the_link_of_an_attack_on_an_account_shows_that_account_alone(site):
     site.viewer.get(link).raise_for_status()
     rows = site.viewer.get(f"/api/panels{link}").raise_for_status().json()["rows"]
     assert [row["target"] for row in rows] == ["ann@example.org"] * 11
+
+
+def test_a_refused_page_raises_a_health_alert_and_is_sent_again_by_a_responder(store):
+    with Hook() as hook, dashboard(store, receivers={"soc": {"webhook": hook.url}}) as site:
+        hook.answers = [(400, {})] * 3
+        site.write(rejection(ts=NOON + timedelta(minutes=9)) for _ in range(101))
+        for seconds in (0, 2, 4, 1):
+            site.now += seconds
+            site.evaluate()
+            site.deliver("soc")
+        health, lost = site.alert_api.firing()
+        assert hook.heard()[3:] == [("firing", "notification-failed")]
+        assert health.summary.startswith("It refused 1 notification about client-throttles: answered 400.")
+        for alert in (health, lost):
+            assert "1 notification that soc refused" in site.admin.get("/panels/alert", params={"id": alert.id}).text
+            assert "Send again</button>" not in site.html("alert", id=alert.id)
+        url = f"/api/alerts/{health.id}/send-again"
+        assert site.viewer.post(url).status_code == 403
+        assert site.admin.post(url, json={"receiver": "other"}).status_code == 400
+        assert site.admin.post(url, json={"receiver": "soc"}).json() == {"queued": {"soc": 1}}
+        assert "no failed notification" in site.admin.post(url).text
+        site.now += 1
+        site.evaluate()
+        site.deliver("soc")
+        assert hook.heard()[4:] == [("firing", "client-throttles"), ("resolved", "notification-failed")]
+        assert "1 to soc" in site.admin.get("/panels/audit").text

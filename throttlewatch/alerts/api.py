@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from datetime import datetime
 
 from throttlewatch import NotFound, ThrottlewatchError
@@ -27,6 +28,7 @@ from throttlewatch.analytics.queries.alerting.arrivals import stored_hours
 from throttlewatch.analytics.queries.alerting.selection import EVERY_ORIGIN
 from throttlewatch.config.durations import parse_lifetime
 from throttlewatch.config.yaml_file import ConfigError
+from throttlewatch.notify import outbox
 from throttlewatch.overrides.allowlist import Allowlist
 from throttlewatch.state.database import Transaction
 from throttlewatch.state.leadership import election
@@ -179,6 +181,28 @@ class AlertApi:
                 raise AlertApiError("this alert is not acknowledged")
             audit.add(db, entry)
         return self._live(0, _END_OF_TIME_MS, alert_id)[0]
+
+    def sendable_again(self, alert_id: str) -> Counter[str]:
+        """By receiver, how many notifications `send_again` would queue."""
+        with self.state.reading() as db:
+            stored = alerts.get(db, alert_id)
+            refused = ledger.to_send_again(db, stored.episode, self._now_ms()) if stored else []
+        return Counter(one.receiver for one in refused)
+
+    def send_again(self, alert_id: str, actor: Actor, receiver: str = "") -> Counter[str]:
+        """Queue the notifications that were given up, for one receiver or for all. Returns how many, by receiver."""
+        with self._writing() as db:
+            entry = self._about_alert(db, alert_id, actor, "send-again", "had notifications sent again", "")
+            [stored] = alerts.with_ids(db, [alert_id])
+            found = ledger.to_send_again(db, stored.episode, self._now_ms())
+            if not (refused := [one for one in found if receiver in ("", one.receiver)]):
+                whose = f" to {receiver!r}" if receiver else ""
+                raise AlertApiError(f"this alert has no failed notification{whose} that can be sent again")
+            for one in refused:
+                outbox.send_again(db, one, self._now_ms())
+            counts = Counter(one.receiver for one in refused)
+            audit.add(db, replace(entry, detail=", ".join(f"{count:,} to {name}" for name, count in counts.items())))
+        return counts
 
     def silence(self, matchers: Mapping[str, str], duration: str, reason: str, actor: Actor) -> Silence:
         """For `duration`, send nothing about the alerts that have all of these labels. They are still raised."""

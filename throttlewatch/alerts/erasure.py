@@ -180,7 +180,7 @@ def _erased_entry(person: Person, entry: AuditEntry, subjects: Collection[str]) 
 
 
 def _erase_notifications(db: Transaction, person: Person, subjects: Collection[str]) -> None:
-    for queued in notifications.pending(db):
+    for queued in notifications.with_bodies(db):
         match notification := decode_notification(notifications.body(db, queued.id)):
             case AuditNotification():
                 notification.entries = [_erased_entry(person, entry, subjects) for entry in notification.entries]

@@ -28,6 +28,7 @@ NOT_SENT: dict[NotSent, str] = {
 }
 _EXPLANATIONS = {
     "failed": "The receiver never got this notification.",
+    "resent": "The receiver refused this notification, and someone had it sent again.",
     "held": "A silence held this notification back.",
     "skipped": "Its PagerDuty incident stays open for other alerts.",
 }
@@ -88,7 +89,7 @@ class Alert:
     @property
     def delivery_statuses(self) -> dict[str, DeliveryStatus]:
         """One word for each receiver. A later success does not hide a notification that never came."""
-        made = [one for one in self.deliveries if one.status != "skipped"]
+        made = [one for one in self.deliveries if one.status not in ("skipped", "resent")]
         made.sort(key=lambda one: (one.receiver, one.status == "retrying", one.status == "failed"))
         return {one.receiver: one.status for one in made}
 

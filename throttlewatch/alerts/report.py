@@ -135,7 +135,7 @@ def _actions(db: Transaction, alert: Alert, callers: set[str], end: datetime) ->
     about_callers = [
         entry.subject
         for entry in audit.in_effect(db, alert.fired_at, end + _AFTERMATH)
-        if entry.action not in ("acknowledge", "unacknowledge", "silence", "expire")
+        if entry.action not in ("acknowledge", "unacknowledge", "send-again", "silence", "expire")
         and any(_is_among(entry.labels[name], callers) for name in _CALLER_LABELS if name in entry.labels)
     ]
     own = audit.of_alerts(db, [alert.id])

@@ -195,6 +195,19 @@ def unacknowledge(settings: "Settings", alert_id: str, note: str, by: str, offli
     click.echo(printable(f"{alert.rule} {_pairs(alert.labels)} is no longer acknowledged."))
 
 
+@alerts.command("send-again")
+@click.argument("alert_id", metavar="ID")
+@click.option("--receiver", default="", help="Only to this receiver.")
+@_by
+@_offline
+@with_settings
+def send_again(settings: "Settings", alert_id: str, receiver: str, by: str, offline: bool) -> None:
+    """Queue an alert's failed notifications again."""
+    with _alert_api(settings, offline) as alert_api:
+        for name, count in alert_api.send_again(alert_id, local_actor(by), receiver).items():
+            click.echo(printable(f"Queued {counted(count, 'notification')} for {name}."))
+
+
 @alerts.command()
 @click.argument("alert_id", metavar="ID")
 @with_settings

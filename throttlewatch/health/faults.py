@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from throttlewatch.notify.markup import escape_markup
+from throttlewatch.notify.markup import escape_error
 
 NEXT_STEP = ". Next step: "
 
@@ -37,7 +37,7 @@ class Fault(msgspec.Struct, frozen=True):
     @property
     def summary(self) -> str:
         """For an alert."""
-        detail = f": {quoted(self.detail).rstrip('.')}" if self.detail else ""
+        detail = f": {escape_error(self.detail).rstrip('.')}" if self.detail else ""
         return f"{self.cause}{detail}{NEXT_STEP}{self.next_step}"
 
     def since(self, since_ms: int) -> "Fault":
@@ -84,11 +84,6 @@ def check(name: str, evidence: type[HealthEvidence], **options: Any) -> Callable
         return find
 
     return register
-
-
-def quoted(text: str) -> str:
-    """An error, or a sender's text, on one line of a notification."""
-    return escape_markup(" ".join(text.replace("`", "'").split()), 300)
 
 
 def some_of(names: Iterable[str], most: int = 5) -> str:

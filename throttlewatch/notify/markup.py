@@ -1,6 +1,7 @@
 """Makes callers' text inert in e-mail and chat."""
 
 import re
+from collections.abc import Callable
 
 # Anything that could be read as markup, a mention, an emoji, a link or a mail header's encoded word.
 _ACTIVE = re.compile(
@@ -10,10 +11,24 @@ _ACTIVE = re.compile(
       | :(?=//) | :(?=\w*[g-zG-Z_]\w*:) | (?<=www)\. | \|(?=\|) | =(?=\?)""",
     re.VERBOSE,
 )
+# Mostly the full-width forms. A full-width dot still makes a link.
+_LOOKALIKES = {chr(code): chr(code + 0xFEE0) for code in range(ord("!"), ord("~") + 1) if chr(code) != "."}
+_LOOKALIKES |= {"<": "\u2039", ">": "\u203a", '"': "'", "`": "'"}
+
+
+def escape_error(text: str, length: int = 300) -> str:
+    """An error may quote a caller, but is for reading. So what could act gives way to a character that looks alike."""
+    return _escape(" ".join(text.split()), length, lambda active: _LOOKALIKES.get(active) or _percent_encoded(active))
 
 
 def escape_markup(text: str, length: int = 120) -> str:
     """A caller's text on one line, with whatever could act in a chat or a mail written as in a URL."""
-    shown = text if len(text) <= length else text[:length]
-    safe = _ACTIVE.sub(lambda match: "".join(f"%{byte:02X}" for byte in match[0].encode(errors="replace")), shown)
-    return safe if shown == text else f"{safe}..."
+    return _escape(text, length, _percent_encoded)
+
+
+def _escape(text: str, length: int, replacement: Callable[[str], str]) -> str:
+    return _ACTIVE.sub(lambda match: replacement(match[0]), text[:length]) + "..." * (len(text) > length)
+
+
+def _percent_encoded(text: str) -> str:
+    return "".join(f"%{byte:02X}" for byte in text.encode(errors="replace"))

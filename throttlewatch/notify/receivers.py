@@ -8,10 +8,11 @@ import hmac
 import logging
 import ssl
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from http import HTTPStatus
+from typing import TypeVarTuple
 from urllib.parse import urlsplit
 
 import apprise
@@ -21,12 +22,13 @@ from apprise.plugins.pagerduty import NotifyPagerDuty
 from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry
 
-from throttlewatch import ThrottlewatchError
+from throttlewatch import ThrottlewatchError, deadlines
 from throttlewatch.notify import syslog
 from throttlewatch.notify.notification import Notification
 from throttlewatch.notify.settings import Receiver
 from throttlewatch.times import SECOND_MS, to_time
 
+PING_SECONDS = 10
 _MESSAGE_REFUSED = {HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY}
 _NOTIFY_TYPES = {
     "info": apprise.NotifyType.INFO,
@@ -35,6 +37,7 @@ _NOTIFY_TYPES = {
     "resolved": apprise.NotifyType.SUCCESS,
 }
 
+_Arguments = TypeVarTuple("_Arguments")
 _muted = ContextVar("muted", default=False)
 for _name in ("apprise", "urllib3.connection", "urllib3.connectionpool", "urllib3.poolmanager", "urllib3.util.retry"):
     logging.getLogger(_name).addFilter(lambda _record: not _muted.get())
@@ -59,7 +62,8 @@ def check_receiver(name: str, receiver: Receiver) -> None:
 
 
 def send(receiver: Receiver, notification: Notification, public_url: str, now_ms: int) -> None:
-    """Returns once the receiver has taken the notification, and raises `DeliveryError` otherwise."""
+    """Returns once the receiver has taken the notification, and raises `DeliveryError` within its `timeout` if not."""
+    now, seconds = to_time(now_ms), receiver.timeout / SECOND_MS
     with _discreetly():
         if receiver.webhook:
             body = msgspec.json.encode(notification.webhook(public_url))
@@ -68,21 +72,29 @@ def send(receiver: Receiver, notification: Notification, public_url: str, now_ms
                 signed = b"%d.%b" % (now_ms // SECOND_MS, body)
                 digest = hmac.digest(receiver.secret.get_secret_value().encode(), signed, "sha256").hex()
                 headers["X-Throttlewatch-Signature"] = f"t={now_ms // SECOND_MS},v1={digest}"
-            _post(receiver, receiver.webhook.get_secret_value(), body, headers)
+            _within(seconds, _post, receiver, receiver.webhook.get_secret_value(), body, headers)
         elif receiver.alertmanager:
             base = urlsplit(receiver.alertmanager.get_secret_value())
             url = base._replace(path=base.path.rstrip("/").removesuffix("/api/v2/alerts") + "/api/v2/alerts").geturl()
-            alerts = notification.alertmanager(public_url, to_time(now_ms))
-            _post(receiver, url, msgspec.json.encode(alerts), {})
+            _within(seconds, _post, receiver, url, msgspec.json.encode(notification.alertmanager(public_url, now)), {})
         elif receiver.syslog:
-            syslog.send(receiver.syslog, notification.cef(public_url), to_time(now_ms), receiver.timeout / SECOND_MS)
+            _within(seconds, syslog.send, receiver.syslog, notification.cef(public_url), now, seconds)
         else:
-            _notify(receiver, notification, public_url, now_ms)
+            _within(seconds, _notify, _apprise_service(receiver), notification, public_url, now_ms)
 
 
 def ping(url: str) -> None:
-    with _discreetly(), requests.get(url, timeout=10, stream=True) as response:
-        _check(response)
+    def get() -> None:
+        with requests.get(url, timeout=PING_SECONDS, stream=True) as response:
+            _check(response)
+
+    with _discreetly():
+        _within(PING_SECONDS, get)
+
+
+def _within(seconds: float, exchange: Callable[[*_Arguments], None], *arguments: *_Arguments) -> None:
+    deadlines.watch_new_connections()
+    deadlines.within(seconds, lambda: exchange(*arguments))
 
 
 @contextmanager
@@ -146,8 +158,7 @@ def _apprise_service(receiver: Receiver) -> apprise.NotifyBase:
     return service
 
 
-def _notify(receiver: Receiver, notification: Notification, public_url: str, now_ms: int) -> None:
-    service = _apprise_service(receiver)
+def _notify(service: apprise.NotifyBase, notification: Notification, public_url: str, now_ms: int) -> None:
     if isinstance(service, NotifyPagerDuty):
         stored = notification.stored(now_ms)
         parts = [stored.incident and service.dedup, "throttlewatch", stored.queue, stored.incident]

@@ -13,7 +13,7 @@ from throttlewatch.state.records import DeliveryAttempt, StoredNotification
 from throttlewatch.state.tables import notifications
 from throttlewatch.times import HOUR_MS, MINUTE_MS, SECOND_MS, to_time
 
-LONGEST_BACK_OFF_MS = 5 * MINUTE_MS
+SHORTEST_BACK_OFF_MS, LONGEST_BACK_OFF_MS = 2 * SECOND_MS, 5 * MINUTE_MS
 ATTEMPTS_IF_REFUSED = 3
 
 log = logging.getLogger(__name__)
@@ -75,9 +75,11 @@ def _record(result: _Unrecorded) -> None:
         notifications.add_attempts(db, notification.id, [DeliveryAttempt(to_time(at_ms), str(failure or ""))])
         if failure is None:
             notifications.finish(db, notification.id, "delivered", attempts, at_ms)
+            notifications.hurry(db, notification.receiver, at_ms)
         elif failure.permanent and attempts >= ATTEMPTS_IF_REFUSED:
-            notifications.finish(db, notification.id, "failed", attempts, at_ms, str(failure))
+            notifications.finish(db, notification.id, "failed", attempts, at_ms, str(failure), keep_body=True)
         else:
-            back_off_ms = min(SECOND_MS * 2 ** min(attempts, 20), LONGEST_BACK_OFF_MS)
-            wait_ms = max(back_off_ms, min(failure.retry_after_ms, HOUR_MS))
-            notifications.retry_at(db, notification.id, attempts, at_ms + wait_ms, str(failure))
+            back_off_ms = min(SHORTEST_BACK_OFF_MS * 2 ** min(attempts - 1, 20), LONGEST_BACK_OFF_MS)
+            not_before_ms = at_ms + max(SHORTEST_BACK_OFF_MS, min(failure.retry_after_ms, HOUR_MS))
+            next_ms = max(at_ms + back_off_ms, not_before_ms)
+            notifications.retry_at(db, notification.id, attempts, next_ms, not_before_ms, str(failure))

@@ -16,7 +16,7 @@ ROLES: tuple[Role, ...] = ("viewer", "responder", "admin")
 Via = Literal["sso", "token", "shared token", "link", "command", "rule", "unverified"]
 AuditAction = Literal[
     "login", "login-refused", "logout", "end-session", "create-token", "revoke-token",
-    "acknowledge", "unacknowledge", "silence", "expire", "query", "export", "forget",
+    "acknowledge", "unacknowledge", "send-again", "silence", "expire", "query", "export", "forget",
     "block", "limit", "reset", "end-override",
 ]  # fmt: skip
 ERASED = "(erased)"

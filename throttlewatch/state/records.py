@@ -11,7 +11,7 @@ from throttlewatch.text import fold
 
 Labels = tuple[tuple[str, str], ...]
 NotificationKind = Literal["firing", "reminder", "resolved"]
-Outcome = Literal["delivered", "failed", "held", "skipped"]
+Outcome = Literal["delivered", "failed", "held", "skipped", "resent"]
 NotSent = Literal["", "silenced", "unrouted", "no_receivers", "grouping"]
 
 

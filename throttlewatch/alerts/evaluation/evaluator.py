@@ -8,6 +8,7 @@ from throttlewatch.alerts.evaluation.arrivals import StoreCursor
 from throttlewatch.alerts.evaluation.one_pass import Evaluation
 from throttlewatch.alerts.evaluation.progress import load_progress
 from throttlewatch.alerts.evaluation.scans import ScanExecutor
+from throttlewatch.alerts.paging import ledger
 from throttlewatch.alerts.paging.queueing import enqueue_alerts
 from throttlewatch.alerts.records import as_alert
 from throttlewatch.alerts.retention import prune
@@ -64,9 +65,10 @@ class Evaluator:
             evaluation = Evaluation(
                 self._store, term.state, self.rules.rules, progress, self._hourly_peaks, self.scans, now_ms
             )
-            failing_receivers = outbox.failing_receivers(db, now_ms)
+            failing_receivers = outbox.failing_receivers(db, self._settings.receivers, now_ms)
+            refused = [(one.receiver, one.queue, one.error) for one in ledger.lately_refused(db, now_ms)]
         pipeline = self._monitor.evidence() if self._monitor else PipelineStatus()
-        pipeline_faults, faults = diagnose(pipeline), diagnose(ReceiverErrors(failing_receivers))
+        pipeline_faults, faults = diagnose(pipeline), diagnose(ReceiverErrors(failing_receivers, refused))
         cursor = self._cursor
         candidates: list[blocking.BlockCandidate] = []
         try:

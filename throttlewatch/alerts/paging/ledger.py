@@ -5,10 +5,13 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from throttlewatch.alerts.records import Delivery, DeliveryStatus
+from throttlewatch.notify.outbox import REFUSED_FOR_MS
 from throttlewatch.state.database import Transaction
-from throttlewatch.state.records import DeliveryAttempt, LedgerEntry, StoredNotification
+from throttlewatch.state.records import DeliveryAttempt, Episode, LedgerEntry, StoredNotification
 from throttlewatch.state.tables import notifications
 from throttlewatch.times import DAY_MS, to_time
+
+NOTIFICATION_FAILED = "notification-failed"
 
 
 class DeliveryCounts(NamedTuple):
@@ -63,6 +66,20 @@ def _delivery(
         idempotency_key=notification.idempotency_key,
         attempt_log=attempts,
     )
+
+
+def lately_refused(db: Transaction, now_ms: int) -> list[StoredNotification]:
+    """What `notification-failed` is about. Its own are left out, or a broken receiver would keep it firing for ever."""
+    refused = notifications.refused(db, since_ms=now_ms - REFUSED_FOR_MS)
+    return [one for one in refused if one.queue not in (NOTIFICATION_FAILED, "receiver-failing")]
+
+
+def to_send_again(db: Transaction, episode: Episode, now_ms: int) -> list[StoredNotification]:
+    """The alert's own notifications that were given up; for `notification-failed`, those that it is about."""
+    if episode.rule != NOTIFICATION_FAILED:
+        return notifications.refused(db, about=episode.id)
+    receiver = None if episode.resolved else dict(episode.labels).get("receiver")
+    return [one for one in lately_refused(db, now_ms) if one.receiver == receiver]
 
 
 def delivery_counts(db: Transaction, receivers: Iterable[str], now_ms: int) -> dict[str, DeliveryCounts]:

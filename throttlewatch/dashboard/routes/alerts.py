@@ -50,6 +50,10 @@ class WithNote(WithAuthor, kw_only=True):
     note: str = ""
 
 
+class SendAgain(WithAuthor, kw_only=True):
+    receiver: str = ""
+
+
 class NewSilence(WithAuthor, kw_only=True):
     matchers: dict[str, str] = {}
     duration: str
@@ -115,6 +119,7 @@ def detail(alert_api: CurrentAlertApi, alert: FoundAlert) -> dict[str, Any]:
         "alert": alert,
         "chart": alert_api.chart(alert),
         "condition": rule and rule.condition,
+        "send_again": alert_api.sendable_again(alert.id),
         "writable": alert_api.writable,
     }
 
@@ -160,6 +165,12 @@ def acknowledge(actor: Responder, alert_api: CurrentAlertApi, id: str, body: Raw
 def unacknowledge(actor: Responder, alert_api: CurrentAlertApi, id: str, body: RawBody) -> Response:
     asked = decode_body(body, WithNote)
     return json_response(alert_api.unacknowledge(id, asked.author(actor), asked.note))
+
+
+@router.post("/api/alerts/{id}/send-again")
+def send_again(actor: Responder, alert_api: CurrentAlertApi, id: str, body: RawBody) -> Response:
+    asked = decode_body(body, SendAgain)
+    return json_response({"queued": alert_api.send_again(id, asked.author(actor), asked.receiver)})
 
 
 @router.get("/api/silences")

@@ -1,13 +1,14 @@
 """Faults of the scheduler: in its rules, its receivers, its state database and its evaluations."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from throttlewatch.health.checks.pipeline import clickhouse_unreachable, full_disk
-from throttlewatch.health.faults import Fault, HealthEvidence, check
+from throttlewatch.health.faults import Fault, HealthEvidence, check, some_of
 from throttlewatch.health.status import PipelineStatus
+from throttlewatch.text import counted
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class RuleErrors(HealthEvidence):
 @dataclass(frozen=True)
 class ReceiverErrors(HealthEvidence):
     by_name: Mapping[str, str]
+    refused: Sequence[tuple[str, str, str]] = ()
+    """The receiver, the queue and the error of each notification that was given up lately."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,23 @@ def receiver_failing(errors: ReceiverErrors) -> Iterator[Fault]:
     step = "check it under `receivers`, and try it with `throttlewatch alerts send-test`"
     for name, error in errors.by_name.items():
         yield Fault("Its last delivery failed", step, error[:1000], (("receiver", name),))
+
+
+@check(
+    "notification-failed",
+    ReceiverErrors,
+    description="A receiver refused a notification, which was given up. Whoever it was for has not been told.",
+    window="0",
+    resolve_after="0",
+    severity="critical",
+    labels=("receiver",),
+)
+def notification_failed(errors: ReceiverErrors) -> Iterator[Fault]:
+    step = "check the receiver, then press Send again on this alert's page, or run `throttlewatch alerts send-again ID`"
+    for name in dict.fromkeys(receiver for receiver, _, _ in errors.refused):
+        own = [(queue, error) for receiver, queue, error in errors.refused if receiver == name]
+        cause = f"It refused {counted(len(own), 'notification')} about {some_of(queue for queue, _ in own)}"
+        yield Fault(cause, step, own[-1][1], (("receiver", name),), len(own))
 
 
 @check(

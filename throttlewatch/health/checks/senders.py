@@ -8,9 +8,9 @@ from functools import cached_property
 
 from throttlewatch.config.durations import format_duration
 from throttlewatch.events import NO_STORE
-from throttlewatch.health.faults import NEXT_STEP, Fault, HealthEvidence, check, quoted, some_of
+from throttlewatch.health.faults import NEXT_STEP, Fault, HealthEvidence, check, some_of
 from throttlewatch.health.sources import LONGEST_LAG_MS, Liveness, Source
-from throttlewatch.notify.markup import escape_markup
+from throttlewatch.notify.markup import escape_error, escape_markup
 from throttlewatch.state.records import Labels
 from throttlewatch.text import counted
 from throttlewatch.times import SECOND_MS, iso, to_time
@@ -154,7 +154,7 @@ def limiter_misconfigured(senders: Senders) -> Iterator[Fault]:
     for labels, own in senders.running(lambda source: source.misconfigurations):
         reported = Counter(message for source in own for message in source.misconfigurations)
         parts = [message.partition(NEXT_STEP) for message, _ in reported.most_common(_MOST_MISCONFIGURATIONS)]
-        causes = ". ".join(dict.fromkeys(quoted(cause) for cause, _, _ in parts))
+        causes = ". ".join(dict.fromkeys(escape_error(cause) for cause, _, _ in parts))
         steps = "; and ".join(dict.fromkeys(_as_step(step) for _, _, step in parts if step))
         yield Fault(f"{causes} ({_which(own)})", steps or "read the application's log", labels=labels, value=len(own))
 

@@ -132,9 +132,9 @@ def rename_acknowledger(db: sa.Connection, old: str, new: str) -> None:
     db.execute(table.update().where(_c.acknowledged_by == old).values(acknowledged_by=new))
 
 
-def mark_settled(db: sa.Connection, alert_ids: Iterable[str]) -> None:
+def mark_settled(db: sa.Connection, alert_ids: Iterable[str], settled: bool = True) -> None:
     for batch in in_batches(alert_ids):
-        db.execute(table.update().where(_c.id.in_(batch)).values(settled=True))
+        db.execute(table.update().where(_c.id.in_(batch)).values(settled=settled))
 
 
 def mark_not_sent(db: sa.Connection, reasons: Mapping[str, NotSent]) -> None:

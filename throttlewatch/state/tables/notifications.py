@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 
 import sqlalchemy as sa
 
@@ -18,7 +19,7 @@ table = sa.Table(
     sa.Column("kind", Text, nullable=False),
     sa.Column("idempotency_key", Text, nullable=False),
     sa.Column("incident", Text, nullable=False),
-    sa.Column("body", sa.LargeBinary),  # Dropped once the notification is finished.
+    sa.Column("body", sa.LargeBinary),  # Dropped once it is finished, unless it may be sent again.
     sa.Column("alert_count", sa.Integer, nullable=False),
     sa.Column("late", sa.Boolean, nullable=False),
     sa.Column("created_at_ms", sa.BigInteger, nullable=False),
@@ -27,6 +28,7 @@ table = sa.Table(
     sa.Column("finished_at_ms", sa.BigInteger),
     sa.Column("outcome", Text),
     sa.Column("error", Text, nullable=False),
+    sa.Column("not_before_ms", sa.BigInteger, nullable=False, server_default="0"),  # Even if it is hurried.
     sa.Index("notices_by_end", "finished_at_ms"),
     sa.Index("notices_by_start", "created_at_ms"),
     sqlite_autoincrement=True,
@@ -69,6 +71,22 @@ def _by_id(db: sa.Connection, notification_ids: Iterable[int]) -> dict[int, Stor
 
 def pending(db: sa.Connection) -> list[StoredNotification]:
     return _select(db, _is_pending)
+
+
+def with_bodies(db: sa.Connection) -> list[StoredNotification]:
+    return _select(db, _c.body.is_not(None))
+
+
+def refused(db: sa.Connection, *, since_ms: int = 0, about: str | None = None) -> list[StoredNotification]:
+    """Those that were given up and can be sent again; with `about`, of that alert."""
+    carried = sa.select(_about.c.notice).where(_about.c.alert == about, _counts)
+    return _select(db, _c.finished_at_ms > since_ms, _c.body.is_not(None), *([_c.id.in_(carried)] if about else []))
+
+
+def last_attempt_at(db: sa.Connection, receiver: str) -> datetime | None:
+    query = sa.select(_attempts.c.at_ms).join(table).where(_c.receiver == receiver)
+    last: datetime | None = db.scalar(query.order_by(_attempts.c.id.desc()).limit(1))
+    return last
 
 
 def created_between(db: sa.Connection, start_ms: int, end_ms: int) -> list[StoredNotification]:
@@ -129,7 +147,6 @@ def next_due(db: sa.Connection, receiver: str, now_ms: int) -> StoredNotificatio
 
 
 def body(db: sa.Connection, notification_id: int) -> bytes:
-    """Of a pending notification."""
     found: bytes = db.execute(sa.select(_c.body).where(_c.id == notification_id)).scalar_one()
     return found
 
@@ -181,14 +198,31 @@ def hold(db: sa.Connection, notification_id: int, alert_ids: Iterable[str]) -> N
         )
 
 
-def retry_at(db: sa.Connection, notification_id: int, attempts: int, at_ms: int, error: str) -> None:
-    _update(db, notification_id, attempts=attempts, next_attempt_at_ms=at_ms, error=error)
+def retry_at(
+    db: sa.Connection, notification_id: int, attempts: int, at_ms: int, not_before_ms: int, error: str
+) -> None:
+    _update(db, notification_id, attempts=attempts, next_attempt_at_ms=at_ms, not_before_ms=not_before_ms, error=error)
+
+
+def hurry(db: sa.Connection, receiver: str, now_ms: int, queue: str | None = None) -> None:
+    """End the back-off of a receiver's notifications, or of one of its queues."""
+    waiting = table.update().where(_is_pending, _c.receiver == receiver, _c.next_attempt_at_ms > now_ms)
+    soonest = sa.case((_c.not_before_ms > now_ms, _c.not_before_ms), else_=now_ms)
+    db.execute(waiting.where(*([_c.queue == queue] if queue else [])).values(next_attempt_at_ms=soonest))
 
 
 def finish(
-    db: sa.Connection, notification_id: int, outcome: Outcome, attempts: int, at_ms: int, error: str = ""
+    db: sa.Connection,
+    notification_id: int,
+    outcome: Outcome,
+    attempts: int,
+    at_ms: int,
+    error: str = "",
+    *,
+    keep_body: bool = False,
 ) -> None:
-    _update(db, notification_id, outcome=outcome, attempts=attempts, finished_at_ms=at_ms, error=error, body=None)
+    body = {} if keep_body else {"body": None}
+    _update(db, notification_id, outcome=outcome, attempts=attempts, finished_at_ms=at_ms, error=error, **body)
 
 
 def forget_reminders(db: sa.Connection, receiver: str, alert_ids: Iterable[str]) -> None:

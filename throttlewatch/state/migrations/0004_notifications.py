@@ -1,4 +1,4 @@
-"""Each notification that waits in the outbox says what type it is."""
+"""Each notification that waits in the outbox says what type it is, and how soon it may be tried again."""
 
 import json
 
@@ -9,6 +9,7 @@ _outbox = sa.table("notices", sa.column("id"), sa.column("late", sa.Boolean), sa
 
 
 def upgrade(op: Operations) -> None:
+    op.add_column("notices", sa.Column("not_before_ms", sa.BigInteger, nullable=False, server_default="0"))
     db = op.get_bind()
     for row in db.execute(_outbox.select().where(_outbox.c.body.is_not(None))).all():
         old = json.loads(row.body)
