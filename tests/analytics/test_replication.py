@@ -131,7 +131,7 @@ def test_clickhouse_takes_every_table_and_every_mutation_of_forget_as_replicated
             client.command("ALTER TABLE rejections DELETE WHERE ts < now()")
         assert len(mutations) > 15
         for statement in mutations:  # It checks one before it finds that the table cannot be written.
-            with pytest.raises(DatabaseError, match="Cannot assign mutation|READ_ONLY"):
+            with pytest.raises(DatabaseError, match=r"Cannot assign mutation|READ_ONLY"):
                 client.command(statement)
 
 
