@@ -116,7 +116,7 @@ def test_a_page_that_is_sent_again_after_its_alert_is_over_opens_an_incident_and
 
 
 def test_the_command_sends_again_under_the_same_key_and_without_whoever_was_erased(pager, hook, monkeypatch):
-    monkeypatch.setattr("throttlepager.server.settings.Settings.open_store", lambda _: nullcontext(pager.store))
+    monkeypatch.setattr("throttlewatch.server.settings.Settings.open_store", lambda _: nullcontext(pager.store))
     pager.breach("stays")
     pager.breach("wishes-to-go")
     refuse_for_six_seconds(pager, hook)

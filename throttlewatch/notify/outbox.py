@@ -44,7 +44,7 @@ def failing_receivers(db: Transaction, receivers: Mapping[str, Receiver], now_ms
     unrecovered = [one for one in given_up.values() if not notifications.delivered_after(db, one)]
     pending = notifications.pending(db)
     errors = {one.receiver: one.error for one in unrecovered + pending if one.error}
-    for name in {one.receiver for one in pending} & receivers.keys():
+    for name in {one.receiver for one in pending} & receivers.keys() - errors.keys():
         heads = {one.queue: one for one in reversed(pending) if one.receiver == name}
         due_ms = min(max(one.created_at_ms, one.next_attempt_at_ms) for one in heads.values())
         if due_ms < (overdue_ms := now_ms - receivers[name].timeout - _STUCK_AFTER_MS):
