@@ -42,6 +42,9 @@ def test_a_replaced_file_is_read_again_and_a_broken_one_changes_nothing(store, t
     assert "stays in use" in caplog.text
     write_database(file, {"203.0.113.0/24": {"country": {"iso_code": "IT"}}})
     assert latest() == ("IT", 0, "")
+    traits = {"autonomous_system_number": 64499, "autonomous_system_organization": "B", "user_type": "hosting"}
+    write_database(file, {"203.0.113.0/24": {"country": {"iso_code": "SE"}, "traits": traits}})  # GeoIP2 Enterprise
+    assert latest() == ("SE", 64499, "B")
 
 
 @pytest.mark.parametrize(

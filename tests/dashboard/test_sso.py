@@ -12,8 +12,9 @@ from tests.support.attack import attack
 from tests.support.browser import settled
 from tests.support.people import ROLES, audited, oidc_provider
 from tests.support.services import free_port
+from throttlewatch import ThrottlewatchError
 from throttlewatch.server.dashboard_app import create_dashboard_app
-from throttlewatch.server.settings import Settings
+from throttlewatch.server.settings import Settings, load_settings
 from throttlewatch.server.wiring import listen, serving
 
 
@@ -106,6 +107,14 @@ def test_tokens_work_while_the_provider_is_unavailable_or_misnamed(site, oidc):
 def test_a_wrong_setting_is_named(change, cause):
     with pytest.raises(ValidationError, match=cause):
         Settings(oidc={"issuer": "https://login.example", "client_id": "id", "roles": ROLES} | change)
+
+
+@pytest.mark.parametrize("url", ["https://example.org/throttlewatch", "https://example.org/?a=b"])
+def test_a_public_url_with_a_path_is_refused_at_start(tmp_path, url):
+    (tmp_path / "throttlewatch.yaml").write_text(f"public_url: {url}")
+    with pytest.raises(ThrottlewatchError, match=r"throttlewatch.yaml:1.*public_url.*only at the root"):
+        load_settings(tmp_path / "throttlewatch.yaml")
+    assert Settings(public_url="https://example.org:8443/").public_url
 
 
 def test_in_two_tabs_from_an_alerts_link_to_its_report_and_out_again(site, oidc, browser):

@@ -10,6 +10,7 @@ import secrets
 import threading
 import time
 from contextlib import closing
+from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, quote, urlencode, urlsplit
@@ -28,6 +29,10 @@ from throttlewatch.events.delivery.kafka_url import KafkaUrl
 
 CLIENT, SECRET = "shop", "s3cr:t/+"
 ACCESS_KEY, SECRET_KEY, SESSION_TOKEN, REGION = "AKIDEXAMPLE", "example/key+", "example/session=", "eu-west-1"
+ASSUMED_ROLE = f"""<AssumeRoleWithWebIdentityResponse><AssumeRoleWithWebIdentityResult><Credentials>
+    <AccessKeyId>{ACCESS_KEY}</AccessKeyId><SecretAccessKey>{SECRET_KEY}</SecretAccessKey>
+    <SessionToken>{SESSION_TOKEN}</SessionToken><Expiration>{{:%FT%TZ}}</Expiration>
+</Credentials></AssumeRoleWithWebIdentityResult></AssumeRoleWithWebIdentityResponse>"""
 
 
 @pytest.fixture(autouse=True)
@@ -75,7 +80,10 @@ class IssuerHandler(BaseHTTPRequestHandler):
     def do_POST(self):
         form = dict(parse_qsl(self.rfile.read(int(self.headers["Content-Length"])).decode()))
         basic = base64.b64encode(f"{CLIENT}:{quote(SECRET, safe='')}".encode()).decode()
-        if self.path == "/moved":
+        if self.path.startswith("/sts"):
+            self.server.granted.append(form)
+            self.answer(200, ASSUMED_ROLE.format(datetime.fromtimestamp(time.time() + 300, UTC)))
+        elif self.path == "/moved":
             self.answer(302, {})
         elif (self.headers["Authorization"], form["grant_type"]) != (f"Basic {basic}", "client_credentials"):
             self.answer(401, {"error": "invalid_client"})
@@ -90,7 +98,7 @@ class IssuerHandler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Location", "/token")
         self.end_headers()
-        self.wfile.write(json.dumps(body).encode())
+        self.wfile.write((body if isinstance(body, str) else json.dumps(body)).encode())
 
     def log_message(self, *_):
         pass
@@ -166,6 +174,27 @@ def test_a_refusal_is_named_with_no_secret_and_events_wait(store, broker, issuer
     assert "hunter2" not in caplog.text
 
 
+def test_a_pod_s_role_keeps_its_session_name_and_so_its_principal(issuer, tmp_path, monkeypatch):
+    environment = {
+        "AWS_ROLE_ARN": "arn:aws:iam::123456789012:role/shop",
+        "AWS_WEB_IDENTITY_TOKEN_FILE": str(tmp_path / "token"),
+        "AWS_ENDPOINT_URL": f"{issuer.url}/sts",
+        "AWS_DEFAULT_REGION": REGION,
+        "NO_PROXY": "127.0.0.1",
+    }
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(issuer, "granted", [])
+    tokens, began = KafkaUrl.parse(f"kafka://127.0.0.1/t?aws_region={REGION}").tokens, time.time()
+    for number in range(2):
+        monkeypatch.setattr(time, "time", lambda later=number: began + later)
+        (tmp_path / "token").write_text(f"rotated-{number}")
+        tokens.renew_soon()
+        assert is_signed_for_msk(tokens.token())
+    assert {form["WebIdentityToken"] for form in issuer.granted} == {"rotated-0", "rotated-1"}
+    assert len({form["RoleSessionName"] for form in issuer.granted}) == 1
+
+
 def test_why_there_is_no_token_is_said(issuer, tmp_path):
     for url, cause in [
         (f"kafka://a:b@127.0.0.1/t?oauth_token_url={issuer.url}/moved", "answered 302"),
@@ -189,6 +218,7 @@ def test_the_region_is_read_from_the_brokers_name(monkeypatch, name):
 @pytest.mark.parametrize(
     ("url", "message"),
     [
+        ("kafka://k/t?compression=brotli", "is one of ZSTD, GZIP, NONE"),
         ("kafka://k/t?sasl_mechanism=OAUTHBEARER", "oauth_token_url"),
         ("kafka://k/t?oauth_token_url=https://id.example", "client-id:secret"),
         ("kafka://a:hunter2@k/t?oauth_token_url=http://id.example", "https://"),

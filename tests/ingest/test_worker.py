@@ -9,6 +9,7 @@ from urllib.parse import quote
 import pytest
 from kafka import KafkaAdminClient, KafkaProducer, TopicPartition
 from kafka.errors import CoordinatorLoadInProgressError, CoordinatorNotAvailableError
+from kafka.protocol.producer import ProduceRequest
 
 from tests.support.events import NOON, rejection
 from tests.support.kafka import PASSWORD, USER
@@ -195,6 +196,25 @@ def test_records_that_kafka_removed_unread_are_reported(store, topic, when):
     [gap] = read_health(store, NOON).gaps
     assert gap.place == f"{topic.name}/0"
     await_rows(store, (10 - gap.count) * 10)
+
+
+def test_a_broker_with_no_zstd_is_named_and_takes_another_codec(store, topic, monkeypatch, caplog):
+    """A real broker refuses zstd in a request of version 6, as one that lacks the codec does."""
+
+    def version_6(**fields):
+        return ProduceRequest(**fields | {"max_version": 6})
+
+    version_6.TopicProduceData = ProduceRequest.TopicProduceData
+    monkeypatch.setattr("kafka.producer.sender.ProduceRequest", version_6)
+    refused = open_sink(topic.url)
+    refused.send([rejection()])
+    wait_for(lambda: "refuses zstd: add `compression=gzip` or `compression=none`" in caplog.text, "the advice")
+    refused.close()
+    with working(store, topic.url):
+        for count, codec in enumerate(["gzip", "none"], 2):
+            with closing(open_sink(f"{topic.url}?compression={codec}")) as sink:
+                sink.send([rejection()])
+                await_rows(store, count)
 
 
 def secured(broker, kind, password=PASSWORD):

@@ -7,9 +7,10 @@ from itertools import accumulate
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any
+from urllib.parse import urlsplit
 
 import click
-from pydantic import AfterValidator, ValidationError
+from pydantic import AfterValidator, ValidationError, field_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
 from throttlewatch import ThrottlewatchError
@@ -36,6 +37,16 @@ class Settings(IngestSettings, HealthSettings, AlertSettings, PeopleSettings, Ba
     data: Path = Path("throttlewatch-data")
     clickhouse: SecretUrl | None = None
     geoip: Annotated[list[Path] | Path, AfterValidator(as_list)] = []
+
+    @field_validator("public_url")
+    @classmethod
+    def _is_at_the_root(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if parts.path.strip("/") or parts.query or parts.fragment:
+            raise ValueError(
+                "the dashboard runs only at the root of a host name, such as https://throttlewatch.example"
+            )
+        return url
 
     @classmethod
     def settings_customise_sources(  # type: ignore[override]

@@ -118,7 +118,8 @@ def test_an_address_may_be_written_in_any_of_the_servers_ways(address):
         f"access.log:{access()}",
         access()[:-4] + access(1, 429),
         access().partition(' "-"')[0] + access(1, 429),
-        traefik(DownstreamStatus=None, level="info", time="2026-03-02T10:00:00Z"),
+        traefik(level="info", time="2026-03-02T10:00:00Z").replace("DownstreamStatus", "Other"),
+        nginx_json().replace("status", "other"),
     ],
 )
 def test_a_line_that_would_be_misread_is_counted_as_unreadable(line):
@@ -155,6 +156,30 @@ def test_envoy_refuses_with_the_flag_rl_alone(status, flags, refused, istio):
     assert (entry.refused, entry.status, entry.ip, entry.path, entry.request_id) == (
         (refused, status, IP, "/api/7", "req-1")
     )
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *(nginx_json(status=status) for status in (None, "", "-", "000", -1)),
+        nginx_json().replace('"429"', "000"),
+        envoy_json(response_code=None, response_flags="DC"),
+        caddy(status=None),
+        traefik(DownstreamStatus=None),
+        access(status="-"),
+        f'{access(status=0)} 1 "api@file" "-" 0ms',
+    ],
+)
+def test_a_request_that_got_no_status_is_a_request(line):
+    entry = read(line)
+    assert (entry.ip, entry.status, bool(entry.refused)) == (IP, 0, False)
+
+
+def test_a_nested_status_may_be_null_but_a_mistyped_key_is_named():
+    reader = LogReader("log", fields={"status": "http.code"})
+    lines = [nginx_json(http=http) for http in ({"code": None}, None, {"cdoe": 429}, "text")]
+    assert [entry.status for entry in records_of(reader, lines)] == [0, 0]
+    assert [cause for _, cause in reader.unreadable.first] == ["it has no key `http.code`"] * 2
 
 
 def test_caddy_counts_only_access_lines():

@@ -12,6 +12,7 @@ from tests.support.logs import (
     error,
     haproxy,
     import_log,
+    nginx_json,
     pleasanter,
     text,
     totals,
@@ -238,3 +239,11 @@ def test_a_proxys_line_that_was_half_written_counts_once(store, tmp_path, lines,
     for saved in (text(lines[:8])[:-missing], lines):
         import_log(store, write(tmp_path / "log", saved))
     assert totals(store) == (9, 9)
+
+
+@pytest.mark.parametrize("without", [{0, 7}, *long({19}, set(range(3, 15)))])
+def test_a_log_whose_lines_with_no_status_were_once_passed_over_does_not_count_twice(store, tmp_path, without):
+    lines = [nginx_json(request=f"GET /{n} HTTP/1.1", status=None if n in without else 429) for n in range(20)]
+    import_log(store, write(tmp_path / "log", [line for n, line in enumerate(lines) if n not in without]))
+    job = import_log(store, write(tmp_path / "log", [*lines, nginx_json(status=None), nginx_json()]))
+    assert (job.counts.requests, totals(store)[1]) == (2 + (19 in without), 21 - len(without))

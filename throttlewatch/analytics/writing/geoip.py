@@ -91,9 +91,11 @@ def _locate(readers: Sequence[maxminddb.Reader], address: str) -> Location:
 
 
 def _read(record: Any) -> Location:
-    """MaxMind and DB-IP nest the country and spell the names out. IPinfo's records are flat, with `AS` in `asn`."""
+    """MaxMind and DB-IP nest the country, and their largest files the ASN. IPinfo's are flat, with `AS` in `asn`."""
     if not isinstance(record, dict):
         return Location()
+    if isinstance(traits := record.get("traits"), dict):
+        record = traits | record
     country = record.get("country_code") or record.get("country") or record.get("registered_country") or ""
     number = str(record.get("autonomous_system_number") or record.get("asn") or "").removeprefix("AS")
     return Location(

@@ -102,22 +102,36 @@ class TokenFile:
             raise TokenError(f"cannot read oauth_token_file: {error}") from None
 
 
-@dataclass(frozen=True)
+@dataclass
 class MskIam:
-    """A request signed with the process's AWS credentials, which is how MSK takes IAM from clients outside Java."""
+    """A request signed with the process's AWS credentials, which is how MSK takes IAM from clients outside Java.
+
+    The credentials are found once, and refresh themselves. Found anew, a role's would have another session name each
+    time, and a broker refuses a re-authentication as another principal.
+    """
 
     region: str
+    _credentials: Any = field(default=None, repr=False)
 
     def __call__(self) -> Token:
-        from aws_msk_iam_sasl_signer.MSKAuthTokenProvider import generate_auth_token
+        from aws_msk_iam_sasl_signer.MSKAuthTokenProvider import generate_auth_token_from_credentials_provider
+        from botocore.credentials import CredentialProvider
         from botocore.exceptions import BotoCoreError, ClientError
+        from botocore.session import Session
+
+        class Found(CredentialProvider):  # type: ignore[misc]
+            def load(_) -> Any:
+                return self._credentials.get_frozen_credentials()
 
         try:
-            text, expires_at_ms = generate_auth_token(self.region)
-        except AttributeError:  # What the signer makes of finding none.
-            raise TokenError("no AWS credentials were found for MSK: give this process a role or keys") from None
-        except (BotoCoreError, ClientError, ValueError) as error:
+            self._credentials = self._credentials or Session().get_credentials()
+            if not self._credentials:
+                raise TokenError("no AWS credentials were found for MSK: give this process a role or keys")
+            text, expires_at_ms = generate_auth_token_from_credentials_provider(self.region, Found())
+        except (BotoCoreError, ClientError, ValueError, RuntimeError, OSError) as error:
             raise TokenError(f"cannot get AWS credentials for MSK: {error}") from None
+        if not hasattr(self._credentials, "refresh_needed"):
+            self._credentials = None  # Plain keys have no session, and their file may be replaced.
         return Token(text, expires_at_ms / 1000 - time.time())
 
 

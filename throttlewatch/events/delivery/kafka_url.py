@@ -16,6 +16,7 @@ DEFAULT_TOPIC = "throttlewatch.events"
 OPTIONS = {
     "security_protocol": ("PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"),
     "sasl_mechanism": ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER", "AWS_MSK_IAM"),
+    "compression": ("ZSTD", "GZIP", "NONE"),
     "ssl_cafile": None,
     "ssl_certfile": None,
     "ssl_keyfile": None,
@@ -38,6 +39,7 @@ class KafkaUrl:
     brokers: tuple[str, ...]
     topic: str
     security: dict[str, str] = field(repr=False)
+    compression: str
     tokens: TokenCache | None = field(default=None, repr=False, compare=False)
     token_extensions: dict[str, str] = field(default_factory=dict)
 
@@ -68,14 +70,15 @@ class KafkaUrl:
             raise ValueError(f"security_protocol={protocol} would ignore the URL's user, SASL options or TLS files")
         security = {name: value for name, value in options.items() if name.startswith("ssl_")}
         security["security_protocol"] = protocol
+        compression = options.get("compression", "zstd").lower()
         if uses_tokens:
             is_iam = mechanism == "AWS_MSK_IAM"
             fetch = _iam(options, user, brokers[0]) if is_iam else _oauth(options, user, password)
             security["sasl_mechanism"] = "OAUTHBEARER"
-            return cls(tuple(brokers), topic, security, TokenCache(fetch), _extensions(options))
+            return cls(tuple(brokers), topic, security, compression, TokenCache(fetch), _extensions(options))
         if mechanism:
             security |= {"sasl_mechanism": mechanism, "sasl_plain_username": user, "sasl_plain_password": password}
-        return cls(tuple(brokers), topic, security)
+        return cls(tuple(brokers), topic, security, compression)
 
     @property
     def client_options(self) -> dict[str, object]:

@@ -122,6 +122,18 @@ class KafkaTransport:
         self._producer: Any = None
 
     def deliver(self, batch: SpooledBatch) -> None:
+        from kafka.errors import UnsupportedCompressionTypeError, UnsupportedForMessageFormatError
+
+        try:
+            self._produce(batch)
+        except (UnsupportedCompressionTypeError, UnsupportedForMessageFormatError, ValueError) as error:
+            # kafka-python itself raises the last, for a broker older than 2.1.
+            if self._url.compression == "none" or (isinstance(error, ValueError) and "Zstd" not in str(error)):
+                raise
+            others = "`compression=gzip` or " * (self._url.compression == "zstd") + "`compression=none`"
+            raise OSError(f"the broker refuses {self._url.compression}: add {others} to the URL") from None
+
+    def _produce(self, batch: SpooledBatch) -> None:
         if self._producer is None:
             self._producer = self._connect()
         lines = io.BytesIO(batch.lines)
@@ -138,7 +150,7 @@ class KafkaTransport:
             KafkaProducer,
             acks="all",
             metrics_enabled=False,
-            compression_type="zstd",
+            compression_type=None if self._url.compression == "none" else self._url.compression,
             enable_idempotence=False,
             retries=0,
             max_block_ms=5000,

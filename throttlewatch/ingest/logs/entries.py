@@ -40,6 +40,8 @@ class Entry(Struct, array_like=True, omit_defaults=True, gc=False):
     api_key: str = ""
     algorithm: str = ""
     repeats: int = 1
+    lacks_status: bool = False
+    """The line has a null or a dash in its place."""
 
 
 class Totals(Struct, gc=False):

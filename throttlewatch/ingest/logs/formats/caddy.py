@@ -1,6 +1,6 @@
 """Caddy's JSON log."""
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from throttlewatch.ingest.logs.entries import Entry
 from throttlewatch.ingest.logs.formats.base import Format, request_parts
@@ -27,7 +27,7 @@ class _CaddyLine(Struct):
     logger: str = ""
     msg: str = ""
     request: _Request | None = None
-    status: Status | None = None
+    status: Status | UnsetType | None = UNSET
     user_id: str = ""
 
 
@@ -39,7 +39,7 @@ def read(text: str, times: TimeParser) -> Entry | None:
     # The plugin's "rate limit exceeded" and the error logger both repeat a request that has its own access line.
     if line.logger and not line.logger.startswith("http.log.access"):
         return None
-    if line.request is None or line.status is None:
+    if line.request is None or line.status is UNSET:
         if line.msg and not line.logger:
             return None
         raise ValueError("expected `request` and `status`")
@@ -51,10 +51,11 @@ def read(text: str, times: TimeParser) -> Entry | None:
         path,
         request.client_ip or request.remote_ip or request.remote_addr,
         line.user_id,
-        line.status,
+        line.status or 0,
         query,
         ", ".join(headers.user_agent),
         ", ".join(headers.forwarded_for),
+        lacks_status=line.status is None,
     )
 
 

@@ -24,8 +24,8 @@ _PEER = (
     r"(?P<ip>[0-9A-Fa-f.:]++(?:%\w++)?+(?= )|unix:|(?:[\w.-]++|\[[\w.:]++\])(?::\d++)?+)"
 )
 _REST = (
-    rf' \[(?P<time>[^][]{{16,40}}+)\] (?:"(?P<before_request>[^"]*+)" )??"(?P<request>{_TEXT})" (?P<status>\d\d\d) '
-    rf'[\d-]++(?: "{_TEXT}" "(?P<user_agent>{_TEXT})")?+{_NOT_RUN_ON}(?P<after>.*)'
+    rf' \[(?P<time>[^][]{{16,40}}+)\] (?:"(?P<before_request>[^"]*+)" )??"(?P<request>{_TEXT})" '
+    rf'(?P<status>\d\d\d|[0-]) [\d-]++(?: "{_TEXT}" "(?P<user_agent>{_TEXT})")?+{_NOT_RUN_ON}(?P<after>.*)'
 )
 _USER = r"(?P<user>[^ ]++)"
 _LIST = rf'(?:(?:[^",]*+, *+){{0,64}}?{ADDRESS}|-)'
@@ -81,14 +81,14 @@ def read(line: str, times: TimeParser, forwarded_field: int = 0) -> Entry:
         else:
             forwarded_for = _forwarded_after_agent(after, ip, forwarded_field) or forwarded_for
             request_id = found[1] if (found := _request_id(after)) else ""
-    return Entry(
+    entry = Entry(
         times[time],
         method,
         path,
         "" if ip == "-" else ip,
         # Both servers log the name that a caller claims, even when the password was wrong.
         "" if user == "-" or status == "401" or user == '""' else user,
-        int(status),
+        0 if status == "-" else int(status),
         query,
         "" if user_agent == "-" else user_agent,
         forwarded_for,
@@ -97,6 +97,8 @@ def read(line: str, times: TimeParser, forwarded_field: int = 0) -> Entry:
         True,
         request_id,
     )
+    entry.lacks_status = len(status) == 1
+    return entry
 
 
 def traefik_fields(line: str) -> re.Match[str] | None:

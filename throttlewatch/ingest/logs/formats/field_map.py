@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from operator import itemgetter
 from typing import Any
 
@@ -59,6 +60,8 @@ _ENVOY = {
     "refused": "response_flags",
 }
 _ABSENT = "\0"
+_NO_STATUS = (None, "", "-", "000", "009", -1, "-1")
+"""What servers write for a request that got none, as when its caller hung up."""
 _MAX_CACHED_SHAPES = 256
 _decode = json_reader(dict[str, Any])
 
@@ -74,11 +77,15 @@ class FieldMap:
     def __call__(self, text: str, times: TimeParser) -> Entry:
         line = _decode(text)
         for key in self._nested:
-            line[key] = _nested_value(line, key)
+            with suppress(KeyError, TypeError):
+                line[key] = _nested_value(line, key)
         line[_ABSENT] = None
         keys = tuple(line)
+        found = (self._getters.get(keys) or self._getter(keys))(line)
+        if lacks_status := found[1] in _NO_STATUS:
+            found = (found[0], 0, *found[2:])
         try:
-            values = msgspec.convert((self._getters.get(keys) or self._getter(keys))(line), _Values, strict=False)
+            values = msgspec.convert(found, _Values, strict=False)
         except msgspec.ValidationError as error:
             raise ValueError(re.sub(r"\$\[(\d+)\]", lambda place: FIELDS[int(place[1])], str(error))) from None
         method, path, query = request_parts(values.request or f"{values.method or 'GET'} {values.path}")
@@ -107,6 +114,7 @@ class FieldMap:
             refused,
             True,
             "" if values.request_id is None else given(str(values.request_id)),
+            lacks_status=lacks_status,
         )
 
     def _getter(self, keys: Sequence[str]) -> Callable[[dict[str, Any]], Any]:
@@ -140,7 +148,7 @@ def _nested_value(line: dict[str, Any], path: str) -> Any:
     """A key with dots in it is tried whole first. A header may be a list of its values."""
     value: Any = line
     for key in [path] if path in line else path.split("."):
-        value = value.get(key) if isinstance(value, dict) else None
+        value = None if value is None else value[key]
     return ", ".join(map(str, value)) if isinstance(value, list) else value
 
 

@@ -12,6 +12,8 @@ from throttlewatch.ingest.logs.formats.base import unescape
 Line = TypeVar("Line")
 Status = Annotated[int, msgspec.Meta(ge=0, le=999)]
 _ESCAPES = re.compile(r"\\\\|(?:\\x[0-9A-Fa-f]{2})++")
+_BARE_ZEROS = re.compile(r'((?<!\\)": ?)00[09](?= ?[,}])')
+"""nginx's `$status` for a request that got none, which without quotes is not JSON."""
 
 
 def json_reader(shape: type[Line]) -> Callable[[str], Line]:
@@ -23,9 +25,9 @@ def json_reader(shape: type[Line]) -> Callable[[str], Line]:
             return decode(line[line.index("{") :] if "{" in line else line)
         except (msgspec.DecodeError, RecursionError) as error:
             cause = error
-        if "\\x" in line and "{" in line:
+        if "{" in line and ("\\x" in line or _BARE_ZEROS.search(line)):
             with suppress(msgspec.DecodeError, RecursionError):
-                return decode(_ESCAPES.sub(_as_json, line[line.index("{") :]))
+                return decode(_BARE_ZEROS.sub(r"\1null", _ESCAPES.sub(_as_json, line[line.index("{") :])))
         raise ValueError(str(cause))
 
     return read

@@ -1,6 +1,6 @@
 """Traefik's access log: its default, which is a combined line with four more fields, and its JSON."""
 
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
 
 from throttlewatch.ingest.logs.entries import Entry
 from throttlewatch.ingest.logs.formats import combined
@@ -10,7 +10,7 @@ from throttlewatch.ingest.logs.times import TimeParser
 
 
 class _TraefikLine(Struct, rename="pascal"):
-    downstream_status: Status | None = None
+    downstream_status: Status | UnsetType | None = UNSET
     origin_status: Status | None = None
     start_utc: str = field(default="", name="StartUTC")
     client_host: str = ""
@@ -38,7 +38,7 @@ def read(text: str, times: TimeParser) -> Entry | None:
 
 def _read_json(text: str, times: TimeParser) -> Entry | None:
     line = _decode(text)
-    if line.downstream_status is None:
+    if line.downstream_status is UNSET:
         if line.level and line.time and not line.start_utc:
             return None
         raise ValueError("expected `DownstreamStatus`")
@@ -50,13 +50,14 @@ def _read_json(text: str, times: TimeParser) -> Entry | None:
         path,
         peer.strip(),
         "" if line.downstream_status == 401 else given(line.client_username),
-        line.downstream_status,
+        line.downstream_status or 0,
         query,
         line.user_agent,
         earlier,
         line.router_name,
         # An answer that came from the backend is no refusal of Traefik's, whatever its status.
         False if line.origin_status else None,
+        lacks_status=line.downstream_status is None,
     )
 
 
