@@ -7,6 +7,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
+from throttlewatch.analytics.admin.masking import PasswordMasker
 from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.queries.demand.summaries import summarise
 from throttlewatch.analytics.writing.maintenance import repair, set_retention
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 _MAINTENANCE_SECONDS = 10
 _REPAIR_SECONDS = 60
 _SUMMARY_SECONDS = 600
+_MASKING_SECONDS = 60
 _STOP_SECONDS = 20
 
 
@@ -43,6 +45,7 @@ class IngestService:
         self._jobs.add("maintenance", self._maintain, _MAINTENANCE_SECONDS)
         self._jobs.add("the repair of duplicates", self._repair, _REPAIR_SECONDS, is_delayed=True)
         self._jobs.add("summing up demand", self._summarise_demand, _SUMMARY_SECONDS, is_delayed=True)
+        self._jobs.add("masking passwords", PasswordMasker(store).run, _MASKING_SECONDS, is_delayed=True)
         self._worker: KafkaWorker | None = None
         self._consuming: threading.Thread | None = None
         if settings.kafka:

@@ -54,7 +54,7 @@ def forget(store: EventStore, person: Person) -> Counter[str]:
     in_rejections = {
         "target": (person.is_value_sql("target"), "''"),
         # Addresses that share an IPv6 prefix keep it as their own key.
-        "key": (f"arrayExists(part -> part != client AND {person.is_value_sql('part')}, {_parts('key')})", "''"),
+        "key": (f"arrayExists(part -> part != client AND {person.is_value_sql('part')}, {key_parts('key')})", "''"),
     }
     counts["mentions"] = _update(store, "rejections", anywhere | in_rejections) + _update(store, "attempts", anywhere)
 
@@ -63,7 +63,7 @@ def forget(store: EventStore, person: Person) -> Counter[str]:
     blanks = dict.fromkeys(("ip", "forwarded_for", "user_agent", "request_id", "path"), (in_log, "''"))
     counts["mentions"] += _update(store, "log_refusals", blanks | {"deferred": (in_log, "false")})
 
-    theirs = f"arrayExists(part -> {person.is_value_sql('part')}, {_parts('k')})"
+    theirs = f"arrayExists(part -> {person.is_value_sql('part')}, {key_parts('k')})"
     without_them = {
         column: (f"arrayExists(k -> {theirs}, keys)", f"arrayFilter((value, k) -> NOT {theirs}, {column}, keys)")
         for column in ("keys", "peaks", "asked")
@@ -110,7 +110,7 @@ def purge(store: EventStore) -> bool:
     return not waiting
 
 
-def _parts(key: str) -> str:
+def key_parts(key: str) -> str:
     """What a key may name: itself, and each of the parts that it joins, with and without a mark of their kind."""
     joined = rf"arrayMap(piece -> replaceRegexpAll(piece, {_ESCAPED}, '\\1'), extractAll({key}, {_KEY_PART}))"
     unmarked = "replaceRegexpOne(piece, '^(user|client|ip):', '')"
