@@ -7,6 +7,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from tests.support.attack import attack
+from tests.support.commands import command
 from tests.support.people import audited, csrf, logged_in, new_token, script
 from tests.support.postgres import on_both_databases
 from throttlewatch.server.dashboard_app import create_dashboard_app
@@ -85,7 +86,8 @@ def test_a_token_needs_a_name_of_its_own(site):
         ({"name": "Ann "}, "already"),
         ({"name": "Admin"}, "a shared token"),
         ({"name": "a\nb"}, "printable"),
-        ({"name": "bob", "role": "ingest"}, "role"),
+        ({"name": "bob", "role": "owner"}, "role"),
+        ({"name": "bob", "service": "shop"}, "only a token with the role ingest"),
         ({"name": "bob", "duration": "90"}, "with its unit"),
     ]:
         answer = site.admin.post("/api/tokens", json={"role": "viewer"} | asked)
@@ -161,14 +163,18 @@ def test_while_the_state_is_unavailable_people_read_and_nothing_goes_unrecorded(
     token, file = csrf(browser), site.store.data / "alerts.sqlite"
     whole = file.read_bytes()
     file.write_bytes(b"damaged" * 1000)
+    sent_to = browser.get("/health", headers={"Accept": "text/html"}).headers["Location"]
+    assert "To read pages meanwhile, use single sign-on or a shared token" in browser.get(sent_to).text
+    assert browser.post("/login", data={"token": "admin-token"}).status_code == 303
     assert [client.get("/api/panels/offenders").status_code for client in (browser, site.viewer)] == [200, 200]
+    assert browser.get("/people").status_code == 403
     assert asyncio.run(site.app.state.access.identify("ingest-token")).may("ingest")
     refused = [
         named.get("/api/panels/offenders"),
         site.viewer.post("/api/sql", content="SELECT 1"),
         site.viewer.get("/api/offenders.csv"),
         browser.post("/api/silences", json=SILENCE, headers=token),
-        site.anonymous.post("/login", data={"token": "admin-token"}),
+        site.anonymous.post("/login", data={"token": named.headers["Authorization"].split()[1]}),
         browser.post("/logout"),
     ]
     assert [answer.status_code for answer in refused] == [503] * 6
@@ -182,3 +188,34 @@ def test_while_the_state_is_unavailable_people_read_and_nothing_goes_unrecorded(
     assert browser.get("/api/panels/offenders").status_code == 401
     file.write_bytes(whole)
     assert named.get("/api/offenders.csv").status_code == 200
+
+
+def test_a_revoked_session_does_not_read_again_while_the_state_is_unavailable(site):
+    by_token, by_shared = logged_in(site, new_token(site, "ann", "viewer")), logged_in(site, "viewer-token")
+    assert [each.get("/api/silences").status_code for each in (by_token, by_shared)] == [200, 200]
+    command("tokens", "revoke", "ann", "--data", site.store.data)
+    another_process = restarted(site, by_shared, site.tokens)
+    assert another_process.post("/logout", follow_redirects=False).status_code == 303
+    (site.store.data / "alerts.sqlite").write_bytes(b"damaged" * 1000)
+    assert [each.get("/api/panels/offenders").status_code for each in (by_token, by_shared)] == [503, 503]
+
+
+def test_a_login_during_an_outage_holds_in_every_process_for_an_hour_and_not_past_the_outage(site):
+    def status(browser):
+        return browser.get("/api/panels/examples").status_code
+
+    site.viewer.get("/api/silences").raise_for_status()
+    whole = (file := site.store.data / "alerts.sqlite").read_bytes()
+    file.write_bytes(b"damaged" * 1000)
+    browser = logged_in(site, "viewer-token")
+    [(name, value)] = browser.cookies.items()
+    assert status(restarted(site, browser, site.tokens)) == 200
+    assert status(restarted(site, browser, replace(site.tokens, viewer="new"))) == 503
+    assert status(TestClient(site.app, cookies={name: f"61{value}"})) == 503
+    file.write_bytes(whole)
+    assert status(browser) == 401
+    file.write_bytes(b"damaged" * 1000)
+    site.now += 3599
+    assert status(browser) == 200
+    site.now += 1
+    assert status(browser) == 503

@@ -152,7 +152,7 @@ def test_in_two_tabs_from_an_alerts_link_to_its_report_and_out_again(site, oidc,
         settled(older)
 
         newer.goto("/login?next=/people#token=admin-token")
-        newer.get_by_label("The person or script").fill("grafana")
+        newer.get_by_label("The person, script or application").fill("grafana")
         newer.get_by_role("button", name="Create").click()
         expect(newer.locator(".secret")).to_contain_text("twt_")
         newer.once("dialog", lambda dialog: dialog.accept())

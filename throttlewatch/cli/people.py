@@ -7,7 +7,7 @@ import click
 
 from throttlewatch.cli.options import TIME, with_format, with_settings
 from throttlewatch.cli.output import print_json, print_table
-from throttlewatch.state.people_records import ROLES, AuditAction, Role, local_actor
+from throttlewatch.state.people_records import ROLES, TOKEN_ROLES, AuditAction, Role, local_actor
 from throttlewatch.text import printable
 from throttlewatch.times import iso
 
@@ -36,15 +36,16 @@ def tokens() -> None:
 
 @tokens.command()
 @click.argument("name")
-@click.option("--role", type=_ROLE, required=True)
+@click.option("--role", type=click.Choice(TOKEN_ROLES, case_sensitive=False), required=True)
+@click.option("--service", default="", help="With the role ingest, the one service that it is for.  [default: all]")
 @click.option("--for", "duration", help="How long it works, such as 90d.  [default: until it is revoked]")
 @with_settings
-def create(settings: "Settings", name: str, role: Role, duration: str | None) -> None:
+def create(settings: "Settings", name: str, role: Role, service: str, duration: str | None) -> None:
     """Print a new token for the person or script NAME. It cannot be shown again."""
     from throttlewatch.server.people.credentials import create_token
 
     with settings.open_existing_state() as state, state.writing() as db:
-        _, secret = create_token(db, datetime.now(UTC), local_actor(), name, role, duration)
+        _, secret = create_token(db, datetime.now(UTC), local_actor(), name, role, duration, service)
     click.echo(secret)
 
 
@@ -61,7 +62,8 @@ def list_(settings: "Settings", everything: bool, form: str) -> None:
     if form == "json":
         print_json(found)
         return
-    columns = ["name", "role", "created_by", "created_at", "last_used_at", "expires_at", *["revoked_at"] * everything]
+    columns = ["name", "role", *["service"] * any(token.service for token in found), "created_by", "created_at"]
+    columns += ["last_used_at", "expires_at", *["revoked_at"] * everything]
     print_table(columns, ([_cell(getattr(token, column)) for column in columns] for token in found))
 
 

@@ -11,6 +11,7 @@ from fastapi import HTTPException, Request
 from starlette.requests import ClientDisconnect
 
 from throttlewatch import ThrottlewatchError
+from throttlewatch.state.people_records import Actor
 
 Body = TypeVar("Body")
 
@@ -59,6 +60,10 @@ def too_slow() -> HTTPException:
 
 def too_large(what: str) -> HTTPException:
     return HTTPException(413, f"the body {what}: send the events in smaller parts")
+
+
+def wrong_service(sender: Actor, service: str) -> HTTPException:
+    return HTTPException(403, f"this token is for the service {sender.service}, and not for {service[:100]!r}")
 
 
 def unpack(body: bytes, encoding: str, most_bytes: int) -> bytes:

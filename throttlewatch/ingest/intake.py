@@ -17,8 +17,17 @@ from starlette.requests import ClientDisconnect
 
 from throttlewatch.analytics.engine.store import StoreError
 from throttlewatch.analytics.writing.writer import Batch, EventWriter
-from throttlewatch.ingest.bodies import LARGE_BODY_BYTES, MAX_BODY_BYTES, Exceeds, too_large, too_slow, unpack
+from throttlewatch.ingest.bodies import (
+    LARGE_BODY_BYTES,
+    MAX_BODY_BYTES,
+    Exceeds,
+    too_large,
+    too_slow,
+    unpack,
+    wrong_service,
+)
 from throttlewatch.ingest.intake_memory import IntakeMemory, Overloaded, Reservation
+from throttlewatch.state.people_records import Actor
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +70,7 @@ class Intake:
                 body = await self._read(request, reservation)
                 body = await self._unpack(body, request.headers.get("Content-Encoding", ""), reservation)
                 batch = await self._parse(body, f"POST from {request.client.host if request.client else 'a socket'}")
+                _check_services(batch, getattr(request.state, "actor", None))
                 await self._store(batch)
         except StoreError:
             raise _try_later("the store is not taking events") from None
@@ -173,6 +183,15 @@ def _take_a_turn(batch: Batch, steps: Iterator[None]) -> bool:
             return False
     batch.tables()
     return True
+
+
+def _check_services(batch: Batch, sender: Actor | None) -> None:
+    """The whole post is refused, so its sender keeps it until it has the right token."""
+    if sender and sender.service:
+        for rows in batch.tables().values():
+            for service in rows["service"].unique().to_pylist():
+                if not sender.may_act_for(service):
+                    raise wrong_service(sender, service)
 
 
 def _try_later(why: str) -> HTTPException:

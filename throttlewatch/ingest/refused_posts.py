@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 _REASONS = {
     400: "a body that does not decompress",
     401: "a wrong or missing token",
-    403: "a token that is not the ingest token",
+    403: "a token that may not write its service's events",
     413: "a body that is too large",
     415: "an unknown Content-Encoding",
 }

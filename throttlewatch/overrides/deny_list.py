@@ -105,7 +105,7 @@ def choose(
     found: Sequence[Candidate], ticked: Collection[str], unticked: Collection[str], allowlist: Allowlist
 ) -> DenyList:
     """The proposal, as the operator has changed it."""
-    chosen = DenyList(allowlist.proxies)
+    chosen = DenyList(allowlist.proxies_of())
     for row in found:
         wanted = (row.proposed or row.address in ticked) and row.address not in unticked
         (chosen.denied if wanted and not row.guarded else chosen.left_out).append(row)

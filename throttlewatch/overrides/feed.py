@@ -53,8 +53,9 @@ def blocked_networks(state: StateDatabase, service: str, now: datetime) -> list[
     return sorted(texts, key=lambda text: ipaddress.get_mixed_type_key(ipaddress.ip_network(text)))
 
 
-def blocks_for_nginx(state: StateDatabase, service: str, now: datetime) -> str:
+def blocks_for_nginx(state: StateDatabase, service: str, now: datetime, proxies_of: str = "") -> str:
+    """It names the proxies of every service, or only `proxies_of` one."""
     with state.reading() as db:
-        proxies = Allowlist(db, [], now).proxies
+        proxies = Allowlist(db, [], now).proxies_of(proxies_of)
     denied = (f"deny {network};" for network in blocked_networks(state, service, now))
     return "\n".join([nginx.comment("The blocks in force."), *nginx.real_ip_note(proxies), *denied, ""])

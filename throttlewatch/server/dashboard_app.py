@@ -35,6 +35,7 @@ from throttlewatch.health.readiness import Readiness
 from throttlewatch.overrides.api import OverrideApi
 from throttlewatch.server.app import HttpError, create_app
 from throttlewatch.server.people import login, management
+from throttlewatch.server.people.access import CannotAuthenticate
 from throttlewatch.server.people.exports import AuditExports
 from throttlewatch.server.people.sessions import Sessions
 from throttlewatch.server.people.tokens import Tokens
@@ -85,7 +86,7 @@ async def _error_page(request: Request, cause: Exception) -> Response:
         error = replace(error, status=404)
     if request.method != "GET" or "text/html" not in request.headers.get("accept", ""):
         return error.as_json()
-    if error.status == 401:
+    if error.status == 401 or isinstance(cause, CannotAuthenticate):
         return RedirectResponse(
             "/login?" + urlencode({"next": f"{request.url.path}?{request.url.query}".rstrip("?")}), 303
         )

@@ -13,7 +13,7 @@ from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 
 from throttlewatch.events.overrides import FEED_PATH, Feed, FeedReport
-from throttlewatch.ingest.bodies import decode_body, read_body
+from throttlewatch.ingest.bodies import decode_body, read_body, wrong_service
 from throttlewatch.overrides import feed
 from throttlewatch.server.people.access import Access
 from throttlewatch.state import StateUnavailable
@@ -62,33 +62,43 @@ class _Feed:
             return self._last_answer[1]
 
 
+def _permitted(request: Request, service: str) -> str:
+    if not request.state.actor.may_act_for(service):
+        raise wrong_service(request.state.actor, service)
+    return service
+
+
 def router(state: StateDatabase, access: Access, clock: Callable[[], float]) -> APIRouter:
     routes, source = APIRouter(), _Feed(state, clock)
     ingest, viewer = access.require("ingest"), access.require("viewer")
 
-    async def ingest_or_viewer(request: Request) -> None:
+    async def listed_service(request: Request, service: Text = "") -> str:
+        """For ingest and viewers. A token for one service need not name it."""
         try:
-            await ingest(request)
+            actor = await ingest(request)
         except HTTPException:
-            await viewer(request)
+            actor = await viewer(request)
+        return _permitted(request, service or actor.service)
 
     @routes.get(FEED_PATH, dependencies=[Depends(ingest)])
-    async def changes(service: Text, after: Text = "") -> Response:
-        return Response(await source.answer(service, after), media_type="application/json")
+    async def changes(request: Request, service: Text, after: Text = "") -> Response:
+        return Response(await source.answer(_permitted(request, service), after), media_type="application/json")
 
     @routes.post(FEED_PATH, dependencies=[Depends(ingest)])
     async def report(request: Request) -> Response:
         received = decode_body(await read_body(request, _LARGEST_REPORT_BYTES), FeedReport)
+        _permitted(request, received.service)
         await source.offload(partial(feed.note_report, state, received, source.now()))
         return Response(status_code=204)
 
-    @routes.get("/api/blocks.txt", dependencies=[Depends(ingest_or_viewer)])
-    async def plain_list(service: Text = "") -> Response:
+    @routes.get("/api/blocks.txt")
+    async def plain_list(service: Annotated[str, Depends(listed_service)]) -> Response:
         networks = await source.offload(partial(feed.blocked_networks, state, service, source.now()))
         return PlainTextResponse("".join(f"{network}\n" for network in networks))
 
-    @routes.get("/api/blocks.conf", dependencies=[Depends(ingest_or_viewer)])
-    async def nginx_file(service: Text = "") -> Response:
-        return PlainTextResponse(await source.offload(partial(feed.blocks_for_nginx, state, service, source.now())))
+    @routes.get("/api/blocks.conf")
+    async def nginx_file(request: Request, service: Annotated[str, Depends(listed_service)]) -> Response:
+        file = partial(feed.blocks_for_nginx, state, service, source.now(), request.state.actor.service)
+        return PlainTextResponse(await source.offload(file))
 
     return routes

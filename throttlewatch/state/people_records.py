@@ -12,6 +12,7 @@ from throttlewatch.times import iso
 Role = Literal["ingest", "viewer", "responder", "admin"]
 ROLES: tuple[Role, ...] = ("viewer", "responder", "admin")
 """The roles of people. Each may do all that those before it may."""
+TOKEN_ROLES: tuple[Role, ...] = (*ROLES, "ingest")
 
 Via = Literal["sso", "token", "shared token", "link", "command", "rule", "unverified"]
 AuditAction = Literal[
@@ -35,6 +36,8 @@ class Actor:
     via: Via
     address: str = ""
     claimed_name: str = ""
+    service: str = ""
+    """The only one that an ingest token may act for, if it names one."""
 
     @property
     def signature(self) -> str:
@@ -45,6 +48,9 @@ class Actor:
         if self.role in ROLES and role in ROLES:
             return ROLES.index(self.role) >= ROLES.index(role)
         return self.role in (role, "admin")
+
+    def may_act_for(self, service: str) -> bool:
+        return self.service in ("", service)
 
 
 def local_actor(claimed_name: str = "") -> Actor:
@@ -91,7 +97,7 @@ class AuditEntry:
     def as_row(self) -> dict[str, object]:
         """Flat, as SQL, the API and receivers give it."""
         own = {name: value for name, value in vars(self).items() if name != "actor"}
-        actor = {name: value or "" for name, value in vars(self.actor).items() if name != "name"}
+        actor = {name: value or "" for name, value in vars(self.actor).items() if name not in ("name", "service")}
         return {"id": self.id, "at": self.at, "actor": self.actor.name, **actor, **own}
 
 
@@ -105,6 +111,10 @@ class NamedToken:
     expires_at: datetime | None = None
     last_used_at: datetime | None = None
     revoked_at: datetime | None = None
+    service: str = ""
+
+    def actor(self, address: str) -> Actor:
+        return Actor(self.name, self.role, "token", address, service=self.service)
 
     def works(self, now: datetime) -> bool:
         return not self.revoked_at and not (self.expires_at and self.expires_at <= now)

@@ -144,7 +144,7 @@ def check_destination(url: str) -> None:
 def open_sink(url: str, *, spool_directory: Path | None = None, spool_bytes: int | None = None) -> SpoolingSink:
     """Start delivering to `url`, beginning with whatever earlier processes left for it."""
     transport = transport_for(url)
-    name = hashlib.sha256(transport.name.encode()).hexdigest()[:16]
+    name = hashlib.sha256(getattr(transport, "spool_key", transport.name).encode()).hexdigest()[:16]
     directory = (spool_directory or spool_root()) / name
     return SpoolingSink(transport, Spool(directory, spool_bytes or _spool_bytes(), _fallback_directories(name)))
 

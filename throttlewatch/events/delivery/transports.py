@@ -3,6 +3,7 @@
 import http.client
 import io
 import os
+import re
 import socket
 import ssl
 from contextlib import suppress
@@ -81,7 +82,7 @@ class ServerConnection:
             answer = self._exchange(*request)
         response, content = answer
         if response.status in (401, 403):
-            raise OSError(f"it answered {response.status}: set THROTTLEWATCH_INGEST_TOKEN to the server's ingest token")
+            raise OSError(f"it answered {response.status}: set THROTTLEWATCH_INGEST_TOKEN to a token for this service")
         if not 200 <= response.status < 300:
             raise OSError(f"it answered {response.status} {response.reason}")
         return content
@@ -106,6 +107,9 @@ class HttpTransport:
     def __init__(self, url: str) -> None:
         self._server = ServerConnection(url, timeout_seconds=30)
         self.name = self._server.base_url + _EVENTS_PATH
+        # A token for one service ends in a mark of it. Its holder could not deliver another service's batches.
+        mark = re.fullmatch(r"\s*twt_[0-9a-f]+(_[0-9a-f]{8})\s*", os.environ.get("THROTTLEWATCH_INGEST_TOKEN", ""))
+        self.spool_key = self.name + (mark[1] if mark else "")
 
     def deliver(self, batch: SpooledBatch) -> None:
         headers = {"Content-Type": "application/x-ndjson", "Content-Encoding": "zstd"}

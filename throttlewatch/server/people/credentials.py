@@ -9,13 +9,14 @@ from throttlewatch import NotFound, ThrottlewatchError
 from throttlewatch.config.durations import parse_lifetime
 from throttlewatch.server.people.tokens import SHARED_ROLES
 from throttlewatch.state.database import Transaction
-from throttlewatch.state.people_records import ROLES, Actor, AuditEntry, LoginLink, NamedToken, Role, new_id
+from throttlewatch.state.people_records import TOKEN_ROLES, Actor, AuditEntry, LoginLink, NamedToken, Role, new_id
 from throttlewatch.state.tables import audit, sessions, tokens
 from throttlewatch.text import fold
 
 TOKEN_PREFIX, LINK_PREFIX = "twt_", "twl_"
 LINK_MINUTES = 10
 LONGEST_NAME = 100
+_LONGEST_SERVICE = 256
 
 
 def digest(secret: str) -> str:
@@ -28,14 +29,18 @@ def new_secret(prefix: str = "") -> str:
 
 
 def create_token(
-    db: Transaction, now: datetime, actor: Actor, name: str, role: Role, duration: str | None = None
+    db: Transaction, now: datetime, actor: Actor, name: str, role: Role, duration: str | None = None, service: str = ""
 ) -> tuple[NamedToken, str]:
     """The token and its secret, which cannot be had again."""
-    name = name.strip()
+    name, service = name.strip(), service.strip()
     if not (0 < len(name) <= LONGEST_NAME and name.isprintable()):
         raise ThrottlewatchError(f"a token's name has 1 to {LONGEST_NAME} printable characters")
-    if role not in ROLES:
-        raise ThrottlewatchError(f"the role is one of {', '.join(ROLES)}")
+    if role not in TOKEN_ROLES:
+        raise ThrottlewatchError(f"the role is one of {', '.join(TOKEN_ROLES)}")
+    if service and role != "ingest":
+        raise ThrottlewatchError("only a token with the role ingest can be kept to one service")
+    if len(service) > _LONGEST_SERVICE or not service.isprintable():
+        raise ThrottlewatchError(f"a service's name has up to {_LONGEST_SERVICE} printable characters")
     if fold(name) in SHARED_ROLES:
         raise ThrottlewatchError(f"{name} is the name of a shared token; name this one after its person or script")
     if _working(db, now, name):
@@ -44,10 +49,12 @@ def create_token(
         until = None if duration is None else now + parse_lifetime(duration)
     except ValueError as error:
         raise ThrottlewatchError(f"the duration: {error}") from None
-    token, secret = NamedToken(new_id(), name, role, actor.name, now, until), new_secret(TOKEN_PREFIX)
+    token = NamedToken(new_id(), name, role, actor.name, now, until, service=service)
+    secret = new_secret(TOKEN_PREFIX) + (f"_{digest(service)[:8]}" if service else "")  # See `HttpTransport.spool_key`.
     tokens.add(db, token, digest(secret))
     summary = f"gave the role {role} to the new token"
-    audit.add(db, AuditEntry(now, actor, "create-token", summary, token.id, labels={"name": name}, until=until))
+    labels = {"name": name} | ({"service": service} if service else {})
+    audit.add(db, AuditEntry(now, actor, "create-token", summary, token.id, labels=labels, until=until))
     return token, secret
 
 

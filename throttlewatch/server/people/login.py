@@ -20,10 +20,10 @@ from throttlewatch.events import clip
 from throttlewatch.ingest.bodies import read_body
 from throttlewatch.limiter import Limiter
 from throttlewatch.limiter import Request as LimitedRequest
-from throttlewatch.server.people.access import Access, address_of, cookie_name, cookie_of, set_cookie
+from throttlewatch.server.people.access import Access, address_of, cookie_name, cookie_of, pass_name, set_cookie
 from throttlewatch.server.people.credentials import LINK_MINUTES, LINK_PREFIX
 from throttlewatch.server.people.oidc import Challenge, Provider, SignInFailed
-from throttlewatch.server.people.sessions import Grant, SessionEnded
+from throttlewatch.server.people.sessions import Grant
 from throttlewatch.server.people.settings import Oidc
 from throttlewatch.state import StateUnavailable
 from throttlewatch.state.people_records import Actor
@@ -56,21 +56,11 @@ def router(access: Access, oidc: Oidc | None, public_url: str, clock: Callable[[
     if oidc:
         routes.include_router(_sso_router(access, Provider(oidc, f"{sso_url}/callback"), login_page))
 
-    async def why_logged_out(request: Request) -> str | None:
-        """None for a browser that is logged in."""
-        if not (cookie := cookie_of(request)):
-            return ""
-        try:
-            await access.offload(sessions.find, cookie)
-        except SessionEnded as reason:
-            return str(reason)
-        except StateUnavailable:
-            return ""
-        return None
-
     @routes.get("/login")
     async def form(request: Request, next: str = "/") -> Response:
-        return login_page(request, _own_page(next), notice=await why_logged_out(request) or "")
+        return login_page(
+            request, _own_page(next), notice=await access.why_no_session(request) if cookie_of(request) else ""
+        )
 
     @routes.post("/login")
     async def log_in(request: Request) -> Response:
@@ -89,7 +79,7 @@ def router(access: Access, oidc: Oidc | None, public_url: str, clock: Callable[[
                 attempt.refund()
                 await access.log_in(request, response, grant)
                 return response
-            if secret.startswith(LINK_PREFIX) and await why_logged_out(request) is None:
+            if secret.startswith(LINK_PREFIX) and not await access.why_no_session(request):
                 return response  # The link was clicked twice.
             nobody = Actor("someone", None, "unverified", address)
             await access.offload(access.record, nobody, "login-refused", "tried a token or link that does not work")
@@ -111,8 +101,11 @@ def router(access: Access, oidc: Oidc | None, public_url: str, clock: Callable[[
             problem = "This browser is logged out, but the server could not end the session. An admin can, later."
             response = login_page(request, "/", 503, problem)
             response.delete_cookie(cookie_name(request), httponly=True)
-            return response
-        return RedirectResponse("/login", 303)
+        else:
+            response = RedirectResponse("/login", 303)
+        if pass_name(request) in request.cookies:
+            response.delete_cookie(pass_name(request), httponly=True)
+        return response
 
     return routes
 
@@ -184,7 +177,7 @@ def _sso_router(access: Access, provider: Provider, login_page: LoginPage) -> AP
 def _cannot_log_in(login_page: LoginPage, request: Request, page: str, error: StateUnavailable) -> Response:
     """The cause names hosts and paths, which are not for people who have yet to log in."""
     log.warning("a login failed: %s", error)
-    problem = "Nobody can log in while the state database is unavailable or full. The server's log has the cause."
+    problem = "This login needs the state database, which is unavailable or full. The server's log has the cause."
     return login_page(request, page, 503, problem)
 
 

@@ -1,6 +1,6 @@
 """The People page and its API, for admins: named tokens, and who is logged in."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 from fastapi import APIRouter, Request, Response
@@ -10,6 +10,7 @@ from throttlewatch.dashboard.web import ADMIN_ONLY, Admin, RawBody, from_app, js
 from throttlewatch.ingest.bodies import decode_body
 from throttlewatch.server.people import credentials
 from throttlewatch.server.people.sessions import Sessions
+from throttlewatch.state.people_records import Role
 from throttlewatch.state.tables import tokens
 
 CurrentSessions = Annotated[Sessions, from_app("access.sessions")]
@@ -18,8 +19,9 @@ router = APIRouter(dependencies=ADMIN_ONLY)
 
 class NewToken(msgspec.Struct, forbid_unknown_fields=True):
     name: str
-    role: Literal["viewer", "responder", "admin"]
+    role: Role
     duration: str | None = None
+    service: str = ""
 
 
 @router.get("/people")
@@ -48,7 +50,7 @@ def list_tokens(sessions: CurrentSessions) -> Response:
 def create_token(actor: Admin, sessions: CurrentSessions, body: RawBody) -> Response:
     asked = decode_body(body, NewToken)
     with sessions.state.writing() as db:
-        token, secret = credentials.create_token(db, sessions.now(), actor, asked.name, asked.role, asked.duration)
+        token, secret = credentials.create_token(db, sessions.now(), actor, **msgspec.structs.asdict(asked))
     return json_response(vars(token) | {"token": secret}, 201)
 
 

@@ -5,19 +5,21 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
+from typing import cast
 
 from throttlewatch import NotFound
 from throttlewatch.server.people.credentials import LINK_PREFIX, TOKEN_PREFIX, digest, new_secret
 from throttlewatch.server.people.settings import Oidc
-from throttlewatch.server.people.tokens import Tokens
+from throttlewatch.server.people.tokens import Tokens, same
 from throttlewatch.state import StateUnavailable
 from throttlewatch.state.database import StateDatabase, Transaction
-from throttlewatch.state.people_records import Actor, AuditEntry, NamedToken, Role, Session, new_id
+from throttlewatch.state.people_records import Actor, AuditEntry, NamedToken, Role, Session, Via, new_id
 from throttlewatch.state.tables import audit, sessions, tokens
 
 SESSION_LASTS = timedelta(days=7)
 REASON_KEPT = timedelta(days=30)
 """How long after its expiry a session can still say why it ended."""
+OUTAGE_PASS_SECONDS = 3600
 
 _LAST_USE_STEP = timedelta(minutes=10)
 _HOW = {
@@ -48,7 +50,6 @@ class Sessions:
     def __init__(self, state: StateDatabase, shared: Tokens, oidc: Oidc | None, clock: Callable[[], float]) -> None:
         self.state = state
         self._shared, self._oidc, self._clock = shared, oidc, clock
-        self._last_seen: dict[str, Session] = {}
 
     def now(self) -> datetime:
         return datetime.fromtimestamp(self._clock(), UTC)
@@ -74,7 +75,7 @@ class Sessions:
         if actor := self.shared_actor(secret, address):
             return Grant(actor) if actor.may("viewer") else None
         if (token := self.named_token(secret)) and token.works(self.now()):
-            return Grant(Actor(token.name, token.role, "token", address), token.id)
+            return Grant(actor, token.id) if (actor := token.actor(address)).may("viewer") else None
         if secret.startswith(LINK_PREFIX):
             with self.state.writing() as db:
                 link = sessions.take_link(db, digest(secret))
@@ -92,36 +93,42 @@ class Sessions:
         with self.state.writing() as db:
             sessions.prune(db, now - REASON_KEPT)
             if (earlier := sessions.with_digest(db, digest(earlier_cookie))) and not earlier.ended_because:
-                self._end(db, earlier, "A newer login in this browser replaced this session.")
+                sessions.end(db, earlier.id, "A newer login in this browser replaced this session.")
             sessions.add(db, session, digest(cookie))
             audit.add(db, AuditEntry(now, actor, "login", _HOW[actor.via], id, detail=grant.detail))
         return cookie
 
-    def find(self, cookie: str, *, or_as_last_seen: bool = False) -> Session:
-        """Raises `SessionEnded`. With `or_as_last_seen`, people can still read pages during an outage of the state."""
-        key = digest(cookie)
-        try:
-            with self.state.reading() as db:
-                session = sessions.with_digest(db, key)
-                reason = self._why_ended(db, session) if session else "The server no longer knows your session."
-        except StateUnavailable:
-            session = self._last_seen.get(key)
-            if or_as_last_seen and session and session.expires_at > self.now():
-                return session
-            raise
+    def find(self, cookie: str) -> Session:
+        """Raises `SessionEnded`. Nothing is remembered, since another process may end a session at any moment."""
+        with self.state.reading() as db:
+            session = sessions.with_digest(db, digest(cookie))
+            reason = self._why_ended(db, session) if session else "The server no longer knows your session."
         if reason or not session:
-            self._last_seen.pop(key, None)
             raise SessionEnded(reason)
-        if key not in self._last_seen:
-            self._drop_last_seen(lambda other: other.expires_at <= self.now())
-            self._last_seen[key] = session
         return session
 
+    def outage_pass(self, actor: Actor) -> str:
+        """For someone who has just proved who they are, while the state cannot be read. It needs no database."""
+        terms = f"{actor.name.encode().hex()}.{actor.via.encode().hex()}.{self._clock() + OUTAGE_PASS_SECONDS:.0f}"
+        return f"{terms}.{self._sign(terms)}"
+
+    def holder_of(self, outage_pass: str, address: str) -> Actor | None:
+        """A viewer, whatever their role. Never blocks."""
+        terms, _, signature = outage_pass.rpartition(".")
+        if not same(signature, self._sign(terms)):
+            return None
+        name, via, ends_at = terms.split(".")
+        actor = Actor(bytes.fromhex(name).decode(), "viewer", cast(Via, bytes.fromhex(via).decode()), address)
+        return actor if self._clock() < int(ends_at) else None
+
+    def _sign(self, terms: str) -> str:
+        key = f"outage pass {self._shared.admin} {self._shared.viewer}"
+        return hmac.new(key.encode(), terms.encode(errors="replace"), "sha256").hexdigest()
+
     def log_out(self, cookie: str, address: str) -> None:
-        self._last_seen.pop(digest(cookie), None)
         with self.state.writing() as db:
             if (session := sessions.with_digest(db, digest(cookie))) and not self._why_ended(db, session):
-                self._end(db, session, "You logged out.")
+                sessions.end(db, session.id, "You logged out.")
                 actor = Actor(session.name, session.role, session.via, address)
                 audit.add(db, AuditEntry(self.now(), actor, "logout", "logged out", session.id))
 
@@ -133,18 +140,9 @@ class Sessions:
         if not (session := next((session for session in self.live() if session.id == session_id), None)):
             raise NotFound(f"no live session has the id {session_id!r}")
         with self.state.writing() as db:
-            self._end(db, session, "An admin ended your session.")
+            sessions.end(db, session.id, "An admin ended your session.")
             labels = {"name": session.name}
             audit.add(db, AuditEntry(self.now(), actor, "end-session", "ended the session", session.id, labels=labels))
-
-    def _end(self, db: Transaction, session: Session, because: str) -> None:
-        sessions.end(db, session.id, because)
-        self._drop_last_seen(lambda other: other.id == session.id)
-
-    def _drop_last_seen(self, condition: Callable[[Session], bool]) -> None:
-        for key, session in self._last_seen.copy().items():
-            if condition(session):
-                self._last_seen.pop(key, None)
 
     def _why_ended(self, db: Transaction, session: Session) -> str:
         if session.ended_because:

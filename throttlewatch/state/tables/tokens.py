@@ -16,6 +16,7 @@ table = sa.Table(
     *(sa.Column(name, Text, nullable=False) for name in ("name", "role", "created_by")),
     sa.Column("created_at_ms", Moment, key="created_at", nullable=False),
     *(sa.Column(f"{name}_ms", Moment, key=name) for name in ("expires_at", "last_used_at", "revoked_at")),
+    sa.Column("service", Text, nullable=False, server_default=""),
     info={"merged_by": "id"},
 )
 _c = table.c
