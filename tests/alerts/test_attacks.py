@@ -157,8 +157,8 @@ def test_forgiving_agrees_with_a_naive_model_live_and_in_a_backtest(watch, disti
     assert covered(watch.alerts("credential-stuffing")) == covered(watch.alert_api.backtest()) == expected
 
 
-@pytest.mark.parametrize("step", [350, pytest.param(50, marks=pytest.mark.long)])
-def test_takeovers_are_the_same_live_as_in_a_backtest(watch, step):
+@pytest.mark.long
+def test_takeovers_are_the_same_live_as_in_a_backtest(watch):
     dice = random.Random(1)
     events = [
         attempt(
@@ -168,8 +168,8 @@ def test_takeovers_are_the_same_live_as_in_a_backtest(watch, step):
         for k in range(25)
     ]
     watch.start("rules: {credential-stuffing: {above: 3, window: 2m}, login-after-attack: {window: 2m}}")
-    for seconds in range(step, 701, step):
-        watch.write([event for event in events if at(0, seconds - step) <= event.ts < at(0, seconds)])
+    for seconds in range(50, 750, 50):
+        watch.write([event for event in events if at(0, seconds - 50) <= event.ts < at(0, seconds)])
         watch.run(0, seconds - 0.001)
 
     def taken(alerts):

@@ -133,6 +133,7 @@ def test_send_test_and_the_manuals_signature_check(hook, tmp_path):
     assert "the settings have: soc" in invoke("send-test", "chat", "--config", config, status=1).stderr
 
 
+@pytest.mark.long
 def test_the_example_timelines_pass():
     assert invoke("test", EXAMPLES / "rules-test.yaml").stdout.startswith("ok")
 

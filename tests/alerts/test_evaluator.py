@@ -117,6 +117,7 @@ def test_data_that_stops_resolves_nothing_and_one_alert_says_why(watch, hook):
     assert watch.firing() == []
 
 
+@pytest.mark.long
 def test_data_that_stops_without_heartbeats_is_explained_too(watch):
     watch.traffic([50] * 5)
     for minute in (5, 11, 12):
@@ -151,6 +152,7 @@ def test_events_ten_minutes_late_are_reported_once_and_marked(watch, hook):
         assert (alert["startsAt"], alert["annotations"]["late"]) == (fired_at, "true")
 
 
+@pytest.mark.long
 def test_one_late_refusal_completes_a_breach_of_days_ago(watch, hook):
     watch.refuse(100)
     watch.run(5000, beat=True)
@@ -308,6 +310,7 @@ def test_a_lagging_service_is_not_judged_on_part_of_a_minute(watch, hook):
     assert [(alert.fired_at, alert.late) for alert in watch.alerts(RATE)] == [(at(5), True)]
 
 
+@pytest.mark.long
 def test_a_source_whose_clock_is_far_ahead_resolves_nothing_once_it_stops(watch, hook):
     watch.refuse(101)
     watch.beat(600)

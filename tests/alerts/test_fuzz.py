@@ -15,7 +15,6 @@ from throttlewatch.alerts.testing.timeline_file import load_timelines
 from throttlewatch.config.yaml_file import ConfigError, read_yaml
 
 EXAMPLES = ROOT / "examples" / "alerts"
-ROUNDS = 300
 KEYS = [*CountRule.model_fields, *RatioRule.model_fields, *SqlRule.model_fields, "extends", "rules", "fields", "at"]
 VALUES = [
     *(None, True, 0, -1, 10**29, 0.5, "", " ", "nan", "inf", "1e999", "9" * 400, "²", "\0", "\ud800", "{n}", "."),
@@ -41,10 +40,11 @@ def damaged(dice, data):
 
 
 @pytest.mark.parametrize(("name", "load"), [("rules.yaml", load_rules), ("rules-test.yaml", load_timelines)])
-def test_a_damaged_file_loads_or_is_named(tmp_path, name, load):
+@pytest.mark.parametrize("rounds", [60, pytest.param(300, marks=pytest.mark.long)])
+def test_a_damaged_file_loads_or_is_named(tmp_path, name, load, rounds):
     (tmp_path / "rules.yaml").write_bytes((EXAMPLES / "rules.yaml").read_bytes())
     dice, data, file, outcomes = random.Random(5), read_yaml(EXAMPLES / name).data, tmp_path / "damaged.yaml", []
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         file.write_text(json.dumps(damaged(dice, data)))
         try:
             load(file)

@@ -163,6 +163,7 @@ def test_kill_9_after_any_step_loses_no_alert(watch, hook, step, calls):
 
 
 @also_on_postgresql
+@pytest.mark.long
 def test_a_receiver_that_recovers_can_be_reported_again(watch, hook):
     watch.start(
         receivers={"soc": {"webhook": hook.url}},
