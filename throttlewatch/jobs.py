@@ -1,6 +1,7 @@
 """The server's background work: jobs that APScheduler repeats, each on a thread of its own."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from apscheduler.schedulers.background import BackgroundScheduler
 from throttlewatch import ThrottlewatchError
 
 _DELAY_SECONDS = 10
+_LATE_SECONDS = 2  # How late a busy machine may start a job.
 
 log = logging.getLogger(__name__)
 _scheduler_log = logging.getLogger(f"{__name__}.scheduler")
@@ -53,6 +55,7 @@ class BackgroundJob:
 
     def run(self) -> None:
         """On the caller's thread, unless a run is under way."""
+        self._jobs.clock()
         while not self._jobs.stopping.is_set() and self._running.acquire(blocking=False):
             self._is_woken, self._began = False, self._jobs.clock()
             try:
@@ -83,13 +86,25 @@ class BackgroundJob:
 
 
 class Jobs:
-    """Jobs that start and stop together. `clock` is monotonic, and their owner measures waits with it too."""
+    """Jobs that start and stop together."""
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self.clock = clock
+    def __init__(self, monotonic: Callable[[], float] = time.monotonic) -> None:
         self.all: list[BackgroundJob] = []
         self.stopping = threading.Event()
         self._scheduler: BackgroundScheduler | None = None
+        self._monotonic, self._reading = monotonic, threading.Lock()
+        self._last_read, self._paused_seconds, self._longest_gap = monotonic(), 0.0, math.inf
+
+    def clock(self) -> float:
+        """Monotonic seconds, less any for which the process was paused. Nothing can be overdue for those.
+
+        Every job reads it whenever it is due, so a long gap between readings is a pause.
+        """
+        with self._reading:
+            now = self._monotonic()
+            self._paused_seconds += max(0, now - self._last_read - self._longest_gap)
+            self._last_read = now
+            return now - self._paused_seconds
 
     def add(
         self,
@@ -108,6 +123,11 @@ class Jobs:
 
     def start(self) -> None:
         self.stopping.clear()
+        self.clock()
+        self._longest_gap = min(job.every_seconds for job in self.all) + _LATE_SECONDS
+        self._schedule()
+
+    def _schedule(self) -> None:
         self._scheduler = scheduler = BackgroundScheduler(
             executors={"default": _DaemonExecutor()},
             jobstores={"default": _SteadyJobStore()},

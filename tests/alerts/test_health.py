@@ -49,7 +49,7 @@ def test_one_replica_that_is_killed_pages_nobody(watch, hook, other):
 
 
 def test_a_stall_of_ours_is_blamed_on_no_source_and_a_restart_does_not_resolve_it(watch, hook):
-    monitor = SimpleNamespace(evidence=PipelineStatus, own_status=PipelineStatus, probe_seconds=10)
+    monitor = SimpleNamespace(evidence=PipelineStatus, own_status=PipelineStatus, carry=bytes, probe_seconds=10)
     watch.service.stop()
     watch.service = AlertService(watch.store, watch.settings, watch.clock, monitor)
     watch.beat(0, source="killed earlier")
@@ -161,6 +161,18 @@ def test_limit_multiplied(watch):
         "hosts": "Callers get up to 2 times each limit, since 3 sources on a, b do not share one store",
         "workers": "Callers get up to 3 times each limit, since 3 sources on a do not share one store",
     }
+
+
+@pytest.mark.parametrize(("kind", "next_host"), [("memory", "a"), ("host", "b")])
+def test_a_lone_application_that_is_killed_and_restarted_multiplies_no_limit(watch, kind, next_host):
+    watch.beat(0, source="killed", store=kind, host="a")
+    for seconds in (3, 13):
+        watch.beat(0, seconds, source="restarted", store=kind, host=next_host)
+        watch.run(0, seconds + 1)
+        assert stages(watch, "limit-multiplied") == []
+    watch.beat(0, 20, source="killed", store=kind, host="a")  # It was alive after all.
+    watch.run(0, 21)
+    assert stages(watch, "limit-multiplied") == ["pending"]
 
 
 def test_limiter_misconfigured(watch):

@@ -76,3 +76,7 @@ def test_a_fault_has_its_cause_start_cost_and_next_step_and_goes_when_it_is_over
     site.now = at(11.2).timestamp()
     site.evaluate()
     assert "All is well" in site.html("faults")
+    assert [(one["rule"], one["alert"]) for one in site.panel("faults")["resolving"]] == [
+        (fault["rule"], fault["alert"])
+    ]
+    assert "is over" in site.html("faults")

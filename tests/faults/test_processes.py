@@ -49,3 +49,16 @@ def test_a_receiver_that_is_down_stops_the_watchdog_and_hears_everything_later(d
     deployment.await_notification("client-throttles")
     deployment.assert_recovers(server)
     assert server.metrics()["alerts_firing", "client-throttles", "warning"] == 1
+
+
+def test_a_machine_that_is_paused_for_four_minutes_pages_nobody(deployment):
+    server = deployment.serve()
+    application = deployment.application(server.url)
+    deployment.step()
+    with paused(server), paused(application):
+        deployment.step(240)
+    for job in ("watching the scheduler", "reading the pipeline's status", "a direct delivery"):
+        server.step(0, again=job)  # They can wake before any evaluation or probe does.
+    assert server.readiness().status_code == 200
+    deployment.assert_recovers(server)
+    assert deployment.alerts() == []

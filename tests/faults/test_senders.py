@@ -12,6 +12,7 @@ def states(server):
 
 
 def test_senders_whose_clocks_are_ahead_or_whose_lines_or_token_are_bad_are_named(deployment):
+    deployment.rules["dead-letters"] = {"resolve_after": "2m"}
     deployment.constants["ingest.refused_posts._RECENT_SECONDS"] = 31  # This sender retries once in each step.
     server = deployment.serve()
     for name, ahead in {"minutes": 600, "hour": 3600, "day": 25 * 3600}.items():
@@ -31,6 +32,10 @@ def test_senders_whose_clocks_are_ahead_or_whose_lines_or_token_are_bad_are_name
         deployment.await_notification("dead-letters", "cron-1", "missing required field")["labels"]["service"]
         == "billing"
     )
+
+    deployment.step(80)
+    [shown] = [fault for fault in server.faults() if fault["rule"] == "dead-letters"]
+    assert (shown["alert"], "cron-1" in shown["what"]) == (deployment.alerts("dead-letters")[0]["fingerprint"], True)
 
     with api(server.url, "last year's token", verify=False) as outdated:
 

@@ -18,7 +18,7 @@ from throttlewatch.events.overrides import FeedReport, PolicySummary
 from throttlewatch.overrides import feed
 from throttlewatch.overrides.requests import OverrideRefused, OverrideRequest
 from throttlewatch.state import transfer
-from throttlewatch.state.database import MemoryState
+from throttlewatch.state.database import MemoryState, SqliteState
 from throttlewatch.state.tables import audit, overrides
 
 BLOCK = {"action": "block", "duration": "4h", "reason": "credential stuffing"}
@@ -95,7 +95,7 @@ def test_a_newer_override_replaces_its_like_and_all_is_on_record(state, clock, t
             f"on-call blocked ip={ANN}",
         ]
     transfer.save(state, tmp_path / "backup")
-    assert transfer.load(tmp_path / "backup", restored := MemoryState())
+    assert transfer.copy(SqliteState(tmp_path / "backup"), restored := MemoryState())
     assert FeedServer(restored, clock).api.listed(past=True, limit=9) == (past, 3)
 
 

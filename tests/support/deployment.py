@@ -65,10 +65,11 @@ class Program(Process):
         assert self.popen.poll() is None, self.output()[-3000:]
         return self
 
-    def step(self, now, hanging, again=None):
+    def step(self, seconds, again=None):
         if self._step_port and not self.is_paused and self.popen.poll() is None:
+            now, hanging = self._deployment.now, [] if again else self._deployment.hanging
             with socket.create_connection(("127.0.0.1", self._step_port), timeout=120) as steps:
-                steps.sendall(json.dumps([now, hanging, again]).encode() + b"\n")
+                steps.sendall(json.dumps([now - seconds, now, hanging, again]).encode() + b"\n")
                 assert steps.recv(1), self.output()[-3000:]
 
 
@@ -152,7 +153,7 @@ class Deployment:
         for program in sorted(
             self.programs, key=lambda each: ("serve" in each.command, "--only=alerts" in each.command)
         ):
-            program.step(self.now, self.hanging)
+            program.step(seconds)
         self.after_step()
 
     def await_probes(self, *partitions):
@@ -284,7 +285,7 @@ def await_kafka(deployment, partitions):
 
     def probe_and_count():
         for program in deployment.programs:
-            program.step(deployment.now, [], again="probe of kafka")
+            program.step(0, again="probe of kafka")
         time.sleep(0.1)
         return deployment.store.value(f"SELECT uniqExact(route) FROM probes WHERE route != 'http' AND {since}")
 

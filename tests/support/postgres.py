@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.services import Process, free_port, unavailable, wait_for
+from tests.support.services import Process, free_port, require, unavailable, wait_for
 
 on_both_databases = pytest.mark.parametrize("state_url", ["sqlite", "postgresql"], indirect=True)
 
@@ -20,21 +20,32 @@ def _programs():
     return Path(found).resolve().parent if found else unavailable("needs PostgreSQL: apt-get install postgresql")
 
 
-class Postgres(Process):
-    """A new cluster, which `shut_down` and `start` can take away and bring back."""
+def _own_directory():
+    """With what starts a command as its owner, since neither PostgreSQL nor PgBouncer runs as root."""
+    directory = Path(tempfile.mkdtemp(prefix="postgres-"))
+    if os.geteuid():
+        return directory, []
+    shutil.chown(directory, "nobody")
+    return directory, ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"]
 
-    def __init__(self, fsync=False):
+
+class Postgres(Process):
+    """A new cluster, which `shut_down` and `start` can take away and bring back.
+
+    With `standby_of`, it replicates the one at that port.
+    """
+
+    def __init__(self, fsync=False, options=(), standby_of=None):
         programs, port = _programs(), free_port()
-        self.directory = Path(tempfile.mkdtemp(prefix="postgres-"))
-        as_owner = []
-        if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
-            shutil.chown(self.directory, "nobody")
-            as_owner = ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"]
+        self.directory, self.as_owner = _own_directory()
         data = self.directory / "data"
-        initdb = [programs / "initdb", data, "--username=watch", "--auth=trust", "--no-sync", "--locale=C", "-EUTF8"]
-        subprocess.run([*as_owner, *initdb], check=True, capture_output=True, cwd=self.directory)
-        options = ["-h", "127.0.0.1", "-p", port, "-k", "", "-c", f"fsync={fsync}", "-c", "shared_buffers=16MB"]
-        command = [*as_owner, programs / "postgres", "-D", data, *options]
+        create = [programs / "initdb", data, "--username=watch", "--auth=trust", "--no-sync", "--locale=C", "-EUTF8"]
+        if standby_of:
+            create = [programs / "pg_basebackup", "-D", data, "-h", "127.0.0.1", f"-p{standby_of}", "-Uwatch"]
+            create += ["--write-recovery-conf", "--checkpoint=fast", "--no-sync", "--no-manifest"]
+        subprocess.run([*self.as_owner, *create], check=True, capture_output=True, cwd=self.directory)
+        usual = ["-h", "127.0.0.1", "-p", port, "-k", "", "-c", f"fsync={fsync}", "-c", "shared_buffers=16MB"]
+        command = [*self.as_owner, programs / "postgres", "-D", data, *usual, *options]
         super().__init__(command, self.directory / "log", port=port, cwd=self.directory)
 
     def start(self):
@@ -47,17 +58,51 @@ class Postgres(Process):
         self.popen.send_signal(signal.SIGINT)
         self.popen.wait()
 
-    def new_url(self):
-        """Of a schema of its own, which is quicker to make than a database."""
+    def ask(self, sql):
+        """Runs one statement, and returns the first value that it gives."""
         import psycopg
 
-        url, schema = f"postgresql://watch:s3cret@127.0.0.1:{self.port}/postgres", f"test_{secrets.token_hex(6)}"
-        with psycopg.connect(url) as connection:
-            connection.execute(f"CREATE SCHEMA {schema}")
-        return f"{url}?options=-csearch_path%3D{schema}"
+        with psycopg.connect(f"postgresql://watch@127.0.0.1:{self.port}/postgres", autocommit=True) as connection:
+            answer = connection.execute(sql)
+            return answer.fetchone()[0] if answer.description else None
+
+    def new_schema(self):
+        """It is quicker to make than a database."""
+        self.ask(f"CREATE SCHEMA {(schema := f'test_{secrets.token_hex(6)}')}")
+        return schema
+
+    def new_url(self):
+        return f"postgresql://watch:s3cret@127.0.0.1:{self.port}/postgres?options=-csearch_path%3D{self.new_schema()}"
 
     def __exit__(self, *_):
         self.shut_down()
+        shutil.rmtree(self.directory)
+
+
+class PgBouncer(Process):
+    """Its `url` leads to a new schema of `postgres`."""
+
+    def __init__(self, postgres, mode):
+        program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin") or require("pgbouncer")
+        (self.directory, as_owner), port = _own_directory(), free_port()
+        (self.directory / "pgbouncer.ini").write_text(
+            f"""[databases]
+state = host=127.0.0.1 port={postgres.port} dbname=postgres user=watch \
+connect_query='SET search_path = {postgres.new_schema()}'
+[pgbouncer]
+listen_addr = 127.0.0.1
+listen_port = {port}
+unix_socket_dir =
+auth_type = any
+pool_mode = {mode}
+server_reset_query = DEALLOCATE ALL
+"""
+        )
+        self.url = f"postgresql://watch@127.0.0.1:{port}/state"
+        super().__init__([*as_owner, program, "pgbouncer.ini"], self.directory / "log", port=port, cwd=self.directory)
+
+    def __exit__(self, *_):
+        self.kill()
         shutil.rmtree(self.directory)
 
 

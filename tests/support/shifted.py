@@ -26,6 +26,12 @@ class Clock:
     def __call__(self):
         return self.now
 
+    def advance(self, start, end):
+        """Up to `start`, the process was paused. From then on, it sees each second pass."""
+        for self.now in [*range(round(start), round(end)), end]:
+            for jobs in self.jobs:
+                jobs.clock()
+
 
 class SteppedJobs(Jobs):
     def __init__(self, clock):
@@ -33,19 +39,19 @@ class SteppedJobs(Jobs):
         self._due = {}
         clock.jobs.append(self)
 
-    def start(self):
+    def _schedule(self):
         self._due = {job: self.clock() + job.first_after_seconds for job in self.all}
 
     def bring_forward(self, job, seconds):
         self._due[job] = min(self._due.get(job, 0), self.clock() + seconds)
 
     def step(self, hanging, again):
-        """Jobs with a word of `hanging` in their names are not waited for. One with `again` runs, due or not."""
+        """Jobs with a word of `hanging` in their names are not waited for. With `again`, only that one runs."""
         for job in self.all:
             may_hang = any(word in job.name for word in hanging)
             if not may_hang:
                 job.wait_idle(None)
-            if self._due[job] <= self.clock() or (again and again in job.name):
+            if again in job.name if again else self._due[job] <= self.clock():
                 self._due[job] = self.clock() + job.every_seconds
                 (run := threading.Thread(target=job.run, daemon=True)).start()
                 run.join(0.02 if may_hang else None)
@@ -56,7 +62,8 @@ def _take_steps(port, clock, work):
         while True:
             with listener.accept()[0] as caller, caller.makefile() as lines:
                 if line := lines.readline():
-                    clock.now, *how = json.loads(line)
+                    start, end, *how = json.loads(line)
+                    clock.advance(start, end)
                     work(*how)
                     caller.sendall(b".")
 

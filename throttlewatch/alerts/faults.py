@@ -41,6 +41,8 @@ class PresentFault:
     next_step: str
     alert: str | None
     """The id of its alert, once that fires."""
+    is_over: bool
+    """It has passed, and its alert has yet to resolve."""
 
 
 def present_faults(api: AlertApi, own: Iterable[Fault], now_ms: int) -> list[PresentFault]:
@@ -57,8 +59,7 @@ def present_faults(api: AlertApi, own: Iterable[Fault], now_ms: int) -> list[Pre
             if not any(fault.rule in ("clickhouse-unreachable", "state-unavailable") for fault in own):
                 own.insert(0, _NO_SCHEDULER.since(progress.evaluated_at_ms or now_ms))
             progress = Progress()
-    # A drop is over as soon as it is seen, so it stays for as long as its alert.
-    found = {fault.key: fault for fault in progress.faults if not fault.is_over or fault.rule == "events-dropped"}
+    found = {fault.key: fault for fault in progress.faults}
     for fault in own:
         found[fault.key] = fault.since(min(fault.since_ms, found.get(fault.key, fault).since_ms))
     rules = {}
@@ -69,5 +70,6 @@ def present_faults(api: AlertApi, own: Iterable[Fault], now_ms: int) -> list[Pre
         check = CHECKS[fault.rule]
         rule, since, what = rules.get(fault.rule, check), to_time(fault.since_ms), check.headline or fault.what
         shown = rule.severity, since, what, rule.description, fault.next_step, alert_ids.get(fault.key)
-        faults.append(PresentFault(fault.rule, dict(fault.labels), *shown))
+        # One that is alerted at first sight is an event, such as a bad line, and matters for as long as its alert.
+        faults.append(PresentFault(fault.rule, dict(fault.labels), *shown, fault.is_over and check.window != "0"))
     return sorted(faults, key=lambda fault: (-SEVERITIES.index(fault.severity), fault.since))

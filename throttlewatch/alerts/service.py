@@ -8,12 +8,11 @@ from functools import partial
 
 from throttlewatch.alerts.evaluation.evaluator import Evaluator
 from throttlewatch.alerts.evaluation.pacing import Pacer
-from throttlewatch.alerts.paging.direct import DirectNotifier, DirectRule
+from throttlewatch.alerts.own_alerts import OwnAlerts
 from throttlewatch.alerts.rules.drafts import check_queries
 from throttlewatch.alerts.rules.matchers import route_warnings
 from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.health.checks import CHECKS
 from throttlewatch.health.faults import Fault
 from throttlewatch.health.monitor import Monitor
 from throttlewatch.health.scheduler_watch import SchedulerWatch
@@ -26,6 +25,7 @@ from throttlewatch.times import SECOND_MS
 
 TICK_SECONDS = 1
 """How often the lease is renewed, and what other processes have stored is looked for. Our own work wakes the next."""
+_ADOPT_SECONDS = 10
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,8 @@ class AlertService:
         self._every_seconds = settings.evaluate_every / SECOND_MS
         self._watch = SchedulerWatch(self.state, monitor, self._every_seconds, self._now_ms, self._jobs.clock)
         self._senders = {name: Sender(name, settings, self._now_ms) for name in settings.receivers}
-        self.direct = DirectNotifier(settings, self._now_ms)
+        self._own = OwnAlerts(settings, self._watch, monitor, store.data, self._now_ms)
+        self.direct, self.report_own_faults = self._own.direct, self._own.report
         self._standing_by = False
         self._pacer = Pacer(store, self._every_seconds, self._jobs.clock)
         self._pinged_at_ms = 0
@@ -68,9 +69,11 @@ class AlertService:
             name: self.add_leader_job(f"a delivery to {name}", partial(self._send_due, name), self._every_seconds * 2)
             for name in settings.receivers
         }
-        self._jobs.add("watching the scheduler", self.report_own_faults, TICK_SECONDS)
+        self._jobs.add("watching the scheduler", self._own.report, TICK_SECONDS)
+        self.add_leader_job("ending other schedulers' alerts", self._own.adopt, _ADOPT_SECONDS)
         for name in settings.receivers:
-            self._jobs.add(f"a direct delivery to {name}", partial(self.direct.deliver, name), TICK_SECONDS)
+            self._jobs.add(f"a direct delivery to {name}", partial(self._own.deliver, name), TICK_SECONDS)
+        self._jobs.add("saving the direct outbox", self._own.save, TICK_SECONDS)
         if settings.watchdog:
             self._jobs.add("the watchdog's ping", self.ping_watchdog, tick)
 
@@ -96,6 +99,7 @@ class AlertService:
     def stop(self) -> None:
         """Waits for the work in hand. Undelivered notifications stay in the outbox."""
         self._jobs.stop()
+        self._own.close()
         self._evaluator.scans.close()
         self._election.resign()
         self.state.close()
@@ -156,12 +160,6 @@ class AlertService:
         while term.is_current and not self._jobs.stopping.is_set() and self._senders[name].send_next(term):
             pass
         self._deliveries[name].run_within(TICK_SECONDS)
-
-    def report_own_faults(self) -> None:
-        found = {fault.rule: fault.summary for fault in self._watch.faults(lasting=True)}
-        for name, check in CHECKS.items():
-            if check.is_direct:
-                self.direct.report(DirectRule(name, check.description), found.get(name))
 
     def ping_watchdog(self) -> None:
         """Ping, if an evaluation has gone well since the last time, and a breach would be seen and alerted on."""

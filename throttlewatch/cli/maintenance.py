@@ -62,13 +62,20 @@ def backup(settings: "Settings", file: Path) -> None:
 @with_settings
 def restore(settings: "Settings", file: Path) -> None:
     """Add a backup's rows to the store, embedded or a server. Rows that it already has are skipped."""
-    from throttlewatch.analytics.admin.backup import ALERT_STATE, restore
+    from throttlewatch.analytics.admin.backup import restore
+    from throttlewatch.state.restoring import RestoredState
 
+    outcomes = [RestoredState()]
     with settings.open_store() as store, settings.open_state() as state:
-        rows = restore(store, file, settings.retention(), state)
-    restored_state = rows.pop(ALERT_STATE, 0)
+        rows = restore(store, file, settings.retention(), state, outcomes.append)
     print_table(["table", "rows added"], sorted(rows.items()))
-    click.echo(f"Alert state is {'restored' if restored_state else 'left as it was'}.", err=True)
+    click.echo(f"Alert state is {'restored' if outcomes[-1].is_whole else 'left as it was'}.", err=True)
+    for heading, found in {
+        "These were ended or revoked after the backup, and stay so:": outcomes[-1].still_ended,
+        "These are in force again. End or revoke any that you had since the backup:": outcomes[-1].revived,
+    }.items():
+        if found:
+            click.echo("\n  ".join([heading, *map(printable, found)]), err=True)
 
 
 def _open_existing(settings: "Settings") -> "EventStore":

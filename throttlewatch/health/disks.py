@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -15,6 +15,7 @@ LOW_SHARE = 0.1
 ENOUGH_BYTES = 20 * 2**30
 """So much is never low, however large the disk."""
 _FULL_BYTES = 16 * 2**20
+_RESERVE_BYTES = 8 * 2**20
 
 NAMES: dict[Use, str] = {
     "data": "The disk of the data directory",
@@ -22,9 +23,9 @@ NAMES: dict[Use, str] = {
     "clickhouse": "ClickHouse's disk",
 }
 REMEDIES: dict[Use, str] = {
-    "data": "free space or enlarge the disk; to keep less, lower `retention_days`",
+    "data": "free space or enlarge the disk; to keep less, lower `retention_days` and restart",
     "temporary": "free space, or set `TMPDIR` to a larger disk and restart",
-    "clickhouse": "free space or enlarge the disk; to keep less, lower `retention_days`",
+    "clickhouse": "free space or enlarge the disk; to keep less, lower `retention_days` and restart",
 }
 
 
@@ -57,6 +58,26 @@ def local_disks(data: Path) -> Iterator[Disk]:
         yield _measure("data", str(data.absolute()))
     with suppress(OSError):
         yield _measure("temporary", tempfile.gettempdir())
+
+
+@contextmanager
+def spending_reserve(data: Path) -> Iterator[bool]:
+    """A file holds room back, so that the store can be opened on a full disk. Yields whether it is full.
+
+    Each start spends only a part, in case another program takes that room before the file can again.
+    """
+    reserve, is_full = data / "reserve", _measure("data", str(data)).is_full
+    if is_full:
+        with suppress(OSError):
+            os.truncate(reserve, max(0, reserve.stat().st_size - _RESERVE_BYTES // 4))
+    try:
+        yield is_full
+    finally:  # Before waiting events can take the room.
+        with suppress(OSError, AttributeError):  # macOS cannot allocate.
+            reserve.touch(0o600)
+            with reserve.open("ab") as file:
+                room = file.tell() + _measure("data", str(data)).free_bytes
+                os.posix_fallocate(file.fileno(), 0, min(_RESERVE_BYTES, room))
 
 
 def _measure(use: Use, path: str) -> Disk:

@@ -93,6 +93,10 @@ class Monitor:
             (last_report := threading.Thread(target=self._report_stop, daemon=True)).start()
             last_report.join(_STOP_SECONDS)
 
+    def carry(self, direct_outbox: bytes) -> None:
+        """Put it into this process's reports."""
+        self._identity.direct_outbox = direct_outbox
+
     def check_now(self) -> None:
         """One round of every job, on the caller's thread."""
         for job in self._jobs.all:

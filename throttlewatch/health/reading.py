@@ -1,5 +1,6 @@
 """Reads what the store knows of the pipeline."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from throttlewatch.health.status import CLOCK_TOLERANCE_SECONDS, RECENT_PROBES, 
 class StatusReader:
     """The store's clock says how old a row is when it is first read. From then on it ages on `monotonic`.
 
-    So no step of either wall clock makes a probe overdue.
+    So neither a step of a wall clock nor a pause of the machine makes a probe overdue.
     """
 
     def __init__(
@@ -24,7 +25,7 @@ class StatusReader:
         self._store, self._clock, self._monotonic = store, clock, monotonic
         self._recent_seconds = probe_seconds * RECENT_PROBES
         self._stored_at: dict[float, float] = {}  # By its stamp, when a row was stored, on `monotonic`.
-        self._row_count = 0
+        self._read_at, self._row_count = -math.inf, 0
         self._ahead: list[dict[str, Any]] = []
         self._set_aside: list[dict[str, Any]] = []
 
@@ -35,7 +36,7 @@ class StatusReader:
         now = self._monotonic()
 
         def age(stamp: float) -> float:
-            stored_at[stamp] = earlier.get(stamp, now - max(0, store_now - stamp))
+            stored_at[stamp] = earlier.get(stamp, max(self._read_at, now - max(0, store_now - stamp)))
             return now - stored_at[stamp]
 
         def recent(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -57,5 +58,5 @@ class StatusReader:
             recent(self._set_aside),
             max(0, before - store_now) + min(0, after - store_now),
         )
-        self._stored_at = stored_at
+        self._stored_at, self._read_at = stored_at, now
         return status

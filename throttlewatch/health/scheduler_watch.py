@@ -40,6 +40,7 @@ class SchedulerWatch:
         longest = min(probe_seconds * _EVALUATION_PROBES, _LONGEST_EVALUATION_SECONDS)
         self._allowed_seconds = evaluate_every_seconds + longest
         self._evaluated_at, self._evaluation_error = monotonic(), ""
+        self._has_evaluated = False
         # By job, since a full disk still lets those that only read succeed.
         self._failures: dict[str, tuple[int, str]] = {}  # Since when, and the last error.
         self._waiting_since: dict[str, float] = {}
@@ -55,14 +56,20 @@ class SchedulerWatch:
             self._evaluation_error = f"{type(error).__name__}: {error}"
             raise
         self._evaluated_at, self._evaluation_error = self._monotonic(), ""
+        self._has_evaluated = True
+
+    @property
+    def is_well(self) -> bool:
+        """Just after a start, this is false with no fault."""
+        return self._has_evaluated and not self.faults()
 
     @contextmanager
     def using_state(self, job: str, *, quick: bool = False) -> Iterator[None]:
         """Take in the block's failure to use the state. If the block is `quick`, hanging is a failure too."""
-        started_ms, failure = self._clock_ms(), None
+        began, failure = self._monotonic(), None
         if quick:
             with self._changing:
-                self._waiting_since.setdefault(job, self._monotonic())
+                self._waiting_since.setdefault(job, began)
         try:
             yield
         except LeadershipLost as error:
@@ -70,6 +77,7 @@ class SchedulerWatch:
         except StateUnavailable as error:
             failure = str(error)
         finally:
+            started_ms = self._clock_ms() - round((self._monotonic() - began) * SECOND_MS)  # Less any pause.
             with self._changing:
                 self._waiting_since.pop(job, None)
                 since_ms, earlier = self._failures.pop(job, (started_ms, None))

@@ -39,6 +39,8 @@ class Source(msgspec.Struct):
     catching_up: bool = False
     grace_until_ms: int = msgspec.field(default=0, name="excused_until")
     held_up_until_ms: int = 0  # Until then, silence or lateness may come of a stall of ours.
+    first_sent_ms: int = 0  # Of the heartbeats that have been seen, on the source's clock.
+    last_sent_ms: int = 0
     host: str = ""
     final: bool = False
     degraded: bool = False
@@ -52,6 +54,8 @@ class Source(msgspec.Struct):
         return self.last_seen_ms - self.watermark_ms - self.period_ms
 
     def take_heartbeat(self, row: Mapping[str, Any], seen_ms: int) -> None:
+        self.last_sent_ms = to_milliseconds(row["ts"])
+        self.first_sent_ms = self.first_sent_ms or self.last_sent_ms
         self.sends_heartbeats, self.last_seq, self.last_seen_ms = True, row["seq"], seen_ms
         self.watermark_ms, self.period_ms = to_milliseconds(row["complete_until"]), row["seconds"] * SECOND_MS
         for name in _FROM_HEARTBEAT:

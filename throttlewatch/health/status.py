@@ -32,6 +32,8 @@ class ProcessReport(msgspec.Struct):
     """By intake, why it may not send probes."""
     refused_senders: list[str] = []
     disks: list[Disk] = []
+    direct_outbox: bytes = b""
+    """Of a scheduler, while it has alerts that only its memory holds."""
     stopped: bool = False
     age_seconds: float = 0
 

@@ -42,7 +42,8 @@ class IngestService:
         self.router = self._intake.router
         self.refused_posts = RefusedPosts(self._jobs.clock)
         self._duplicates_recorded, self._is_retention_set = 0, False
-        self._jobs.add("maintenance", self._maintain, _MAINTENANCE_SECONDS)
+        self._jobs.add("the maintenance of retention", self._set_retention, _MAINTENANCE_SECONDS)
+        self._jobs.add("the maintenance of counts", self._record_duplicates, _MAINTENANCE_SECONDS)
         self._jobs.add("the repair of duplicates", self._repair, _REPAIR_SECONDS, is_delayed=True)
         self._jobs.add("summing up demand", self._summarise_demand, _SUMMARY_SECONDS, is_delayed=True)
         self._jobs.add("masking passwords", PasswordMasker(store).run, _MASKING_SECONDS, is_delayed=True)
@@ -78,11 +79,10 @@ class IngestService:
         with suppress(StoreError):
             self._record_duplicates()
 
-    def _maintain(self) -> None:
+    def _set_retention(self) -> None:
         if not self._is_retention_set:
             set_retention(self._store, self._settings.retention())
             self._is_retention_set = True
-        self._record_duplicates()
 
     def _repair(self) -> None:
         if removed := repair(self._store, unless_within_seconds=_REPAIR_SECONDS - _MAINTENANCE_SECONDS):

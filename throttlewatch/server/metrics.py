@@ -18,6 +18,7 @@ from prometheus_client.registry import Collector
 
 from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.writing.pipeline_health import read_health
+from throttlewatch.events import ALL_POLICIES
 from throttlewatch.health.readiness import Readiness
 from throttlewatch.health.source_listing import dropped_by_type, present_sources
 from throttlewatch.state import StateUnavailable
@@ -25,11 +26,12 @@ from throttlewatch.state import StateUnavailable
 if TYPE_CHECKING:
     from throttlewatch.alerts.api import AlertApi
 
-_POLICY = ("service", "policy")
+_TRAFFIC = {
+    "requests": ("requests", "Requests"),
+    "rejected": ("rejections", "Requests refused"),
+    "would_reject": ("log_only_rejections", "Requests that a log-only policy would have refused"),
+}
 _COUNTERS = {
-    "requests": ("requests", _POLICY, "Requests that a policy matched; policy * counts each request once."),
-    "rejected": ("rejections", _POLICY, "Requests refused."),
-    "would_reject": ("log_only_rejections", _POLICY, "Requests that a log-only policy would have refused."),
     "stored": ("events_stored", ("table",), "Events stored."),
     "duplicates": ("duplicates", (), "Events that came again and were skipped."),
     "dead_letters": ("dead_letters", (), "Lines set aside."),
@@ -47,6 +49,7 @@ class _Pipeline(Collector):
         self._store, self._readiness, self._alert_api = store, readiness, alert_api
 
     def collect(self) -> Iterator[Metric]:
+        yield from self._traffic()
         for key, (name, labels, text) in _COUNTERS.items():
             totals = self._store.counters.read(key) or ({} if labels else {(): 0})
             yield _family(CounterMetricFamily, name, text, labels, totals)
@@ -63,6 +66,17 @@ class _Pipeline(Collector):
             from_store = []
         yield _gauge("store_up", "Whether ClickHouse answered.", bool(from_store))
         yield from from_store
+
+    def _traffic(self) -> Iterator[Metric]:
+        """A service's total has a metric of its own, so that a sum over policies does not count it too."""
+        for key, (name, text) in _TRAFFIC.items():
+            totals = self._store.counters.read(key)
+            whole = {(service,): count for (service, policy), count in totals.items() if policy == ALL_POLICIES}
+            parts = {labels: count for labels, count in totals.items() if labels[1] != ALL_POLICIES}
+            named = {service for service, _ in parts}
+            parts |= {(service, ""): count for (service,), count in whole.items() if service not in named}
+            yield _family(CounterMetricFamily, name, f"{text}, by policy.", ("service", "policy"), parts)
+            yield _family(CounterMetricFamily, f"service_{name}", f"{text}, each counted once.", ["service"], whole)
 
     def _own_health(self) -> Iterator[Metric]:
         yield _gauge("ready", "Whether /readyz answers 200.", not self._readiness.obstacles())

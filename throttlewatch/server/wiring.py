@@ -5,7 +5,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Protocol
 
@@ -16,6 +16,8 @@ from throttlewatch import ThrottlewatchError
 from throttlewatch.analytics.admin.audit_copy import copy_audit
 from throttlewatch.analytics.engine.grants import missing_grants
 from throttlewatch.analytics.engine.store import EventStore, StoreUnavailable
+from throttlewatch.analytics.writing.maintenance import drop_expired_parts
+from throttlewatch.health.disks import spending_reserve
 from throttlewatch.health.monitor import Monitor, Prober
 from throttlewatch.health.readiness import Readiness
 from throttlewatch.jobs import Jobs
@@ -94,7 +96,10 @@ def pipeline(
             "set `clickhouse` to the server that ingest writes to, or name ingest's directory with --data"
         )
     try:
-        store.query("SELECT 1")
+        with nullcontext(False) if store.url else spending_reserve(store.data) as is_full:
+            store.query("SELECT 1")
+            if is_full and "ingest" in parts:
+                drop_expired_parts(store, settings.retention())
         for grant in missing_grants(store):
             log.error("the ClickHouse account lacks a privilege: GRANT %s TO it", grant)
     except StoreUnavailable as error:

@@ -3,15 +3,17 @@
 import sqlite3
 import tempfile
 import threading
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import sqlalchemy as sa
-from sqlalchemy.exc import DBAPIError, IntegrityError
+from sqlalchemy.exc import DBAPIError, IntegrityError, InvalidatePoolError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
+from sqlalchemy.pool import ConnectionPoolEntry
 
 from throttlewatch.state import StateUnavailable, migrations
 from throttlewatch.state.extra import postgres_server
@@ -118,15 +120,24 @@ class SqliteState(StateDatabase):
 
 
 class MemoryState(StateDatabase):
-    """Needs no disk and no network, and ends with its process. Its transactions take turns."""
+    """Needs no disk and no network. It starts empty, or from a `snapshot`. Its transactions take turns."""
 
     shared = False
 
-    def __init__(self) -> None:
-        connection = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+    def __init__(self, snapshot: bytes = b"") -> None:
+        self._connection = connection = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+        try:
+            if snapshot:
+                connection.deserialize(zlib.decompress(snapshot))
+        except zlib.error as error:
+            raise StateUnavailable(f"a snapshot of the state is damaged: {error}") from None
         connection.executescript("PRAGMA foreign_keys = ON; PRAGMA temp_store = MEMORY")
         super().__init__(sa.create_engine("sqlite://", creator=lambda: connection, poolclass=sa.StaticPool), "memory")
         self._turn = threading.Lock()
+
+    def snapshot(self) -> bytes:
+        with self._turn:
+            return zlib.compress(self._connection.serialize(), 1)
 
     @contextmanager
     def _transaction(self, writes: bool) -> Iterator[Transaction]:
@@ -145,12 +156,12 @@ class PostgresState(StateDatabase):
         engine = sa.create_engine(
             "postgresql+psycopg://",
             creator=server.connect,
-            pool_pre_ping=True,
             pool_size=3,
             max_overflow=20,
             pool_timeout=3,
             hide_parameters=True,
         )
+        sa.event.listen(engine, "checkout", _replace_if_unwritable)
         super().__init__(engine, server.name)
 
     def _begin(self, db: Transaction, writes: bool) -> None:
@@ -172,6 +183,13 @@ class PostgresState(StateDatabase):
         self.migrate()
         with self._explained(), self._engine.connect() as db:
             yield db.execution_options(isolation_level="AUTOCOMMIT")
+
+
+def _replace_if_unwritable(connection: Any, entry: ConnectionPoolEntry, _: object) -> None:
+    """After a failover, a pooled connection may be dead, or may have stayed on a server that now only reads."""
+    if entry.info.get("is_used") and not connection.is_writable():
+        raise InvalidatePoolError
+    entry.info["is_used"] = True
 
 
 def _end_stalled_writer(db: Transaction) -> None:

@@ -38,7 +38,7 @@ class SharedLocks:
             calls = [f"pg_advisory_xact_lock_shared({_number(name)})"]
             calls += [f"pg_advisory_xact_lock({_number(f'{name}/{key}')})" for key in sorted(keys)]
         connection = self._acquire(
-            f"""SET LOCAL lock_timeout = '1s';
+            f"""SHOW transaction_read_only; SET LOCAL lock_timeout = '1s';
                 SET LOCAL tcp_keepalives_idle = 10; SET LOCAL tcp_keepalives_interval = 2;
                 SET LOCAL idle_in_transaction_session_timeout = {round(lapse_seconds * 1000)};
                 SELECT {", ".join(calls)}"""
@@ -58,7 +58,8 @@ class SharedLocks:
             try:
                 connection = connection or self._server.connect()
                 connection.answer_seconds = ANSWER_SECONDS
-                connection.execute(statement.encode())
+                if connection.execute(statement.encode()).fetchone() != ("off",):  # Other hosts lock on the primary.
+                    raise psycopg.OperationalError("it is read-only")
                 return connection
             except psycopg.errors.LockNotAvailable:  # Waiting in short spells tells a busy lock from a silent server.
                 assert connection

@@ -1,5 +1,7 @@
 """Connections to PostgreSQL that never wait for it without end. Needs the postgres extra."""
 
+import os
+import ssl
 import time
 from collections.abc import Generator
 from typing import Any
@@ -23,6 +25,16 @@ class PostgresConnection(psycopg.Connection[Any]):
     """TCP cannot tell that a server is frozen, or that a proxy passes nothing on. So each exchange has a deadline."""
 
     answer_seconds = ANSWER_SECONDS
+
+    def is_writable(self) -> bool:
+        """Between transactions. False too if it is broken."""
+        try:
+            was_autocommit, self.autocommit = self.autocommit, True
+            answer = self.execute("SHOW transaction_read_only").fetchone()
+            self.autocommit = was_autocommit
+        except psycopg.Error:
+            return False
+        return answer == ("off",)
 
     def wait(self, gen: Generator[Any, Any, Any], *arguments: Any, **options: Any) -> Any:
         return super().wait(self._within_deadline(gen), *arguments, **options)
@@ -54,8 +66,15 @@ class PostgresServer:
             ) from None
         if "," in self._options.get("host", ""):
             self._options.setdefault("target_session_attrs", "read-write")
+        if self._options.get("sslmode", os.environ.get("PGSSLMODE")) == "verify-full" and not _has_own_roots():
+            # The driver's own OpenSSL may look for the `system` roots where this system has none.
+            self._options.setdefault("sslrootcert", ssl.get_default_verify_paths().cafile or "system")
         self.name = f"PostgreSQL at {self._options.get('host', 'localhost')}"
 
     def connect(self) -> PostgresConnection:
         """With no prepared statements, which a pooler in front of the server may not keep."""
         return PostgresConnection.connect(**self._options, prepare_threshold=None)
+
+
+def _has_own_roots() -> bool:
+    return "PGSSLROOTCERT" in os.environ or os.path.exists(os.path.expanduser("~/.postgresql/root.crt"))  # noqa: PTH110, PTH111

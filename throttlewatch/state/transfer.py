@@ -51,12 +51,6 @@ def save(state: StateDatabase, path: Path) -> None:
         copy(state, file)
 
 
-def load(path: Path, state: StateDatabase) -> bool:
-    """Whether the file's rows were taken. The file is migrated first, so it may be from any earlier release."""
-    with SqliteState(path) as file:
-        return bool(copy(file, state))
-
-
 def _continue_numbering(db: Transaction, table: sa.Table) -> None:
     """PostgreSQL's sequences take no notice of rows that bring their own numbers."""
     if db.dialect.name == "postgresql" and (column := table.autoincrement_column) is not None:

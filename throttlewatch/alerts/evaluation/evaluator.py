@@ -54,14 +54,15 @@ class Evaluator:
     def evaluate(self, term: Term, now_ms: int) -> bool:
         """Whether the store answered and every rule could be evaluated. Raises `StateUnavailable`, `LeadershipLost`."""
         self.rules.refresh()
-        if term is not self._term:  # Another scheduler may have led meanwhile, with other rules.
-            self._term, self._cursor, self._evaluated_rules = term, StoreCursor(), None
-            self.scans.keep_only([])
-        up_to_date, self.is_behind = self._evaluated_rules is self.rules.rules, False
-        if not up_to_date or len(self._hourly_peaks) > _MOST_HOURLY_PEAKS:
-            self._hourly_peaks.clear()
         with term.state.reading() as db:
             progress = load_progress(db)
+            # Another scheduler may have led meanwhile, with other rules; or a failover may have lost what we saved.
+            if term is not self._term or progress.stored_until_ms != self._cursor.at_ms:
+                self._term, self._cursor, self._evaluated_rules = term, StoreCursor(), None
+                self.scans.keep_only([])
+            up_to_date, self.is_behind = self._evaluated_rules is self.rules.rules, False
+            if not up_to_date or len(self._hourly_peaks) > _MOST_HOURLY_PEAKS:
+                self._hourly_peaks.clear()
             evaluation = Evaluation(
                 self._store, term.state, self.rules.rules, progress, self._hourly_peaks, self.scans, now_ms
             )

@@ -3,7 +3,7 @@
 import secrets
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import msgspec
@@ -29,13 +29,37 @@ class DirectNotifier:
     Its alerts are critical, and have the label `host`. Thread-safe.
     """
 
-    def __init__(self, settings: AlertSettings, clock_ms: Callable[[], int]) -> None:
+    def __init__(
+        self,
+        settings: AlertSettings,
+        clock_ms: Callable[[], int],
+        snapshot: bytes = b"",
+        rules: Collection[DirectRule] = (),
+    ) -> None:
+        """With another's `snapshot`, it carries on with that one's alerts, which are of these `rules`."""
         self._settings, self._clock_ms = settings, clock_ms
-        self._term = Term(MemoryState())
+        self._memory = MemoryState(snapshot)
+        self._term = Term(self._memory)
         self._senders = {name: Sender(name, settings, clock_ms) for name in settings.receivers}
         self._firing: dict[DirectRule, Episode] = {}
         self._rules: set[DirectRule] = set()
         self._reporting = threading.Lock()
+        if snapshot:
+            self._rules = set(rules)
+            with self._memory.reading() as db:
+                firing = {one.rule: one for one, *_ in alerts.everything(db) if not one.resolved}
+            self._firing = {rule: firing[rule.name] for rule in rules if rule.name in firing}
+
+    def alert_ids(self) -> set[str]:
+        """Of those that have yet to be archived."""
+        if not self._rules:
+            return set()
+        with self._memory.reading() as db:
+            return {one.id for one, *_ in alerts.everything(db)}
+
+    def snapshot(self) -> bytes:
+        """Empty if it has no alerts."""
+        return self._memory.snapshot() if self.alert_ids() else b""
 
     def report(self, rule: DirectRule, summary: str | None) -> None:
         """Say every few seconds how things stand: what is wrong, or None. It waits for no disk and no network."""

@@ -5,7 +5,8 @@ import os
 import tempfile
 import zipfile
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pyarrow as pa
@@ -19,7 +20,7 @@ from throttlewatch.analytics.writing.batch import TABLES
 from throttlewatch.analytics.writing.maintenance import read_retention, set_retention
 from throttlewatch.analytics.writing.probes import TRANSIENT_TABLES
 from throttlewatch.analytics.writing.writer import EventWriter
-from throttlewatch.state import transfer
+from throttlewatch.state import restoring, transfer
 from throttlewatch.state.database import StateDatabase
 
 ROWS_PER_FILE = 250_000
@@ -56,7 +57,11 @@ def backup(store: EventStore, path: Path, state: StateDatabase | None = None) ->
 
 
 def restore(
-    store: EventStore, path: Path, retention: Mapping[str, int], state: StateDatabase | None = None
+    store: EventStore,
+    path: Path,
+    retention: Mapping[str, int],
+    state: StateDatabase | None = None,
+    on_state: Callable[[restoring.RestoredState], object] = lambda _: None,
 ) -> Counter[str]:
     """Add what the store lacks, so this can be repeated, or run on a store in use. Returns the rows added by table.
 
@@ -81,7 +86,9 @@ def restore(
                     rows[table] += _add(store, table, piece.select([c for c in columns if c in piece.column_names]))
             if state and ALERT_STATE in archive.namelist():
                 with tempfile.TemporaryDirectory(dir=store.data, prefix=".restore-") as scratch:
-                    rows[ALERT_STATE] = transfer.load(Path(archive.extract(ALERT_STATE, scratch)), state)
+                    file = Path(archive.extract(ALERT_STATE, scratch))
+                    endings = f"SELECT subject, at, actor FROM audit_entries WHERE action IN {restoring.ENDINGS}"
+                    on_state(restoring.load(file, state, datetime.now(UTC), store.query(endings)))
     except OSError as error:
         raise ThrottlewatchError(f"cannot restore {path}: {error.strerror or error}") from None
     except (zipfile.BadZipFile, KeyError, ValueError) as error:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from throttlewatch.analytics.engine.errors import NOTHING_TO_KILL
@@ -24,7 +25,18 @@ def read_retention(store: EventStore) -> dict[str, int]:
 def set_retention(store: EventStore, days_by_table: Mapping[str, int]) -> None:
     for table, present in read_retention(store).items():
         if (days := days_by_table.get(table, present)) != present:
+            if days < present:
+                drop_expired_parts(store, {table: days})
             store.long_command(f"ALTER TABLE {table} MODIFY TTL toDateTime(stored_at) + INTERVAL {days:d} DAY")
+
+
+def drop_expired_parts(store: EventStore, days_by_table: Mapping[str, int]) -> None:
+    """ClickHouse needs room for a copy of a part before it applies a shorter retention to it. This needs none."""
+    for table, days in days_by_table.items():
+        expired = f"SELECT _part FROM {table} GROUP BY _part HAVING max(stored_at) < now() - INTERVAL {days:d} DAY"
+        for (part,) in store.query(expired):
+            with suppress(StoreError):  # It was merged meanwhile, or the account may not. Its rows then expire later.
+                store.command(f"ALTER TABLE {table} DROP PART {string_literal(part)}")
 
 
 def mutate(store: EventStore, table: str, change: str) -> None:

@@ -38,7 +38,8 @@ def frame(request: Request, view: CurrentView) -> Response:
 
 @panel(router, "faults")
 def faults(view: CurrentView, alert_api: CurrentAlertApi, readiness: CurrentReadiness) -> dict[str, Any]:
-    return {"rows": present_faults(alert_api, readiness.known_faults(), round(view.now * SECOND_MS))}
+    found = present_faults(alert_api, readiness.known_faults(), round(view.now * SECOND_MS))
+    return {"rows": [one for one in found if not one.is_over], "resolving": [one for one in found if one.is_over]}
 
 
 @panel(router, "pipeline")

@@ -16,7 +16,7 @@ from throttlewatch.text import counted
 from throttlewatch.times import SECOND_MS, iso, to_time
 
 _PROXIES_LINE = re.compile(r'(`trusted_proxies: \[(?:[0-9a-f.:/", ]|private|cloudflare|fastly|unix)*\]`)')
-_MOST_MISCONFIGURATIONS = 3
+_MOST_MISCONFIGURATIONS, _LATEST_STARTS = 3, 20
 
 
 @dataclass(frozen=True)
@@ -135,12 +135,20 @@ def limiter_degraded(senders: Senders) -> Iterator[Fault]:
     labels=("service",),
 )
 def limit_multiplied(senders: Senders) -> Iterator[Fault]:
-    """The value is the number of separate stores: each process's memory, each host's, and Redis."""
     step = "set `store: redis://HOST:6379`; for the workers of one server, leave `store` out"
-    for labels, own in senders.running(lambda source: source.store not in ("", NO_STORE)):
-        if (stores := len({(one.store, {"memory": id(one), "host": one.host}.get(one.store)) for one in own})) > 1:
+    for labels, running in senders.running(lambda source: source.store not in ("", NO_STORE)):
+        # One that was killed seems to run for a minute, so only those count that were heard during each other's lives.
+        starts = sorted({source.first_sent_ms for source in running})[-_LATEST_STARTS:]
+        together = ([one for one in running if one.first_sent_ms <= at <= one.last_sent_ms] for at in starts)
+        own = max(together, key=_stores)
+        if (stores := _stores(own)) > 1:
             cause = f"Callers get up to {stores} times each limit, since {_which(own)} do not share one store"
             yield Fault(cause, step, labels=labels, value=stores)
+
+
+def _stores(sources: list[Source]) -> int:
+    """Each process's memory is one, as is each host's, and Redis."""
+    return len({(one.store, {"memory": id(one), "host": one.host}.get(one.store)) for one in sources})
 
 
 @check(

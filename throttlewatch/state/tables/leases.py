@@ -30,7 +30,8 @@ def acquire(db: sa.Connection, name: str, length_ms: int) -> int | None:
     if token(db, name) is None:
         db.execute(table.insert().values(name=name, token=0, expires_at_ms=0))
     expired = table.update().where(_c.name == name, _c.expires_at_ms <= _NOW_MS)
-    taken = expired.values(token=_c.token + 1, expires_at_ms=_NOW_MS + length_ms)
+    # Not just the next number: a failover may have lost the last, which its holder would go on using.
+    taken = expired.values(token=sa.func.greatest(_c.token + 1, _NOW_MS), expires_at_ms=_NOW_MS + length_ms)
     return db.execute(taken.returning(_c.token)).scalar()
 
 
