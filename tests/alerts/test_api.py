@@ -144,6 +144,7 @@ def test_forgetting_a_client_leaves_no_trace(watch, hook):
     assert b"wishes-to-go" not in b"".join(traces)
 
 
+@pytest.mark.long
 def test_forgetting_a_customer_spares_the_service_and_the_rule_of_that_name(watch):
     watch.traffic([50] * 5)
     watch.refuse(101)

@@ -159,6 +159,7 @@ def test_forget_takes_an_address_out_of_an_alerts_blocks(watch):
     assert (blocked(watch), watch.alert_api.firing()[0].blocks) == ([], [])
 
 
+@pytest.mark.long
 def test_forget_leaves_the_block_of_a_wider_network(watch):
     networks = ["2001:db8::/48", "2001:db8::/64", "2001:db8::"]
     overrides(watch).create([OverrideRequest("block", "bots", ip=ip, duration="1h") for ip in networks], responder())

@@ -89,6 +89,7 @@ def test_each_service_s_minute_waits_for_its_sources_but_not_for_ever(watch, hoo
     assert [alert.fired_at for alert in watch.alert_api.firing()] == [at(5)] * 4
 
 
+@pytest.mark.long
 def test_a_backlog_is_not_judged_while_one_source_is_still_catching_up(watch, hook):
     watch.beat(0, source="slow")
     watch.run(0, beat=True)
@@ -163,6 +164,7 @@ def test_one_late_refusal_completes_a_breach_of_days_ago(watch, hook):
     assert hook.heard() == [("firing", CLIENT)]
 
 
+@pytest.mark.long
 def test_an_hour_of_downtime_is_caught_up_on(watch, hook):
     watch.run(0, beat=True)
     watch.traffic([50] * 6, first=10)
@@ -294,6 +296,7 @@ def test_a_half_written_rules_file_is_not_used(watch, hook):
     assert hook.heard() == [("firing", "mine")]
 
 
+@pytest.mark.long
 def test_a_lagging_service_is_not_judged_on_part_of_a_minute(watch, hook):
     watch.traffic([50] * 4)
     watch.beat(4)

@@ -36,6 +36,7 @@ def test_a_sql_rule_fires_resolves_and_catches_up(watch, hook):
     assert found == [(alert.labels["path"], alert.fired_at, alert.resolved_at) for alert in watch.alert_api.backtest()]
 
 
+@pytest.mark.long
 def test_a_long_backlog_of_a_sql_rule_is_worked_off_in_parts(watch, monkeypatch):
     monkeypatch.setattr("throttlewatch.alerts.rules.kinds.sql.RUNS_AT_ONCE", 2)
     watch.start(BUSY_PATHS)
