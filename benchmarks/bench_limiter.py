@@ -78,8 +78,7 @@ def limiter_with(policies: dict, **settings) -> Limiter:
 
 def settle(limiter: Limiter) -> None:
     """Do now what the emitter would do once this second is over, so that no deferred work escapes a timing."""
-    with limiter.engine.lock:
-        limiter.engine.recorder.tally.close()
+    limiter.engine.recorder.end_second()
     limiter.flush()
 
 

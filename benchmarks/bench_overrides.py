@@ -59,7 +59,7 @@ def _added_cost_us(subject: Callable[[int], dict[str, str]]) -> float:
         engine = blocking.runtime.engine
         for n in range(BLOCKS):
             engine.overrides.add(OverrideEntry(str(n), "block", time.time() + 3600, **subject(n)))
-        engine.overrides_changed()
+        engine.policies.follow_overrides()
         assert all(map(blocking.check, requests))
         best = dict.fromkeys([plain, blocking], float("inf"))
         for limiter in [plain, blocking] * 40:

@@ -136,7 +136,12 @@ def test_sending_goes_on_while_the_server_hangs():
     assert decoder.decode(SpooledBatch(server.calls[-1].body).lines).seq == 1
 
 
-def test_a_broker_that_is_down_holds_up_neither_opening_nor_sending(caplog):
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr("throttlewatch.events.delivery.kafka_url._CONNECT_MS", 1000)
+
+
+def test_a_broker_that_is_down_holds_up_neither_opening_nor_sending(caplog, impatient):
     with closing(open_sink(f"kafka://ann:hunter2@127.0.0.1:{free_port()}/events")) as sink:
         sink.send([rejection()])
         assert (caplog.text, sink.sync()) == ("", True)  # Both returned before the first attempt had failed.
@@ -144,7 +149,7 @@ def test_a_broker_that_is_down_holds_up_neither_opening_nor_sending(caplog):
     assert "hunter2" not in caplog.text
 
 
-def test_a_failed_connection_to_kafka_leaves_no_thread_or_socket_behind(caplog):
+def test_a_failed_connection_to_kafka_leaves_no_thread_or_socket_behind(caplog, impatient):
     caplog.set_level("CRITICAL", "kafka")  # Captured records would keep the sockets that they mention.
     url, before = KafkaUrl.parse(f"kafka://127.0.0.1:{free_port()}"), set(threading.enumerate())
     files = len(list(Path("/dev/fd").iterdir()))

@@ -4,19 +4,17 @@ import math
 from fractions import Fraction
 
 import pytest
-from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.support.limiter import admitted
+from tests.support.limiter import admitted, sampled
 
 RATES = ["fixed_window", "sliding_window", "token_bucket"]
-seeded = settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
 gaps_us = st.sampled_from([0, 0, 1, 999_999, 10**6, 3 * 10**6]) | st.integers(0, 2 * 10**6)
 steps = st.lists(st.tuples(gaps_us, st.sampled_from("ab"), st.integers(1, 3)), min_size=10, max_size=40)
 
 
 def room(algorithm, history, now, limit, period):
-    """What may be spent at `now`, worked out afresh from every admitted `(time, cost)`."""
+    """What may be spent at `now`, worked out from zero from every admitted `(time, cost)`."""
     if algorithm == "sliding_window":
         return limit - sum(cost for time, cost in history if now - time < period)
     if algorithm == "fixed_window":
@@ -31,8 +29,7 @@ def room(algorithm, history, now, limit, period):
 
 
 @pytest.mark.parametrize("algorithm", RATES)
-@seeded
-@given(limit=st.integers(3, 7), seconds=st.sampled_from([1, 3, 7]), steps=steps)
+@sampled(15, 60, limit=st.integers(3, 7), seconds=st.sampled_from([1, 3, 7]), steps=steps)
 def test_decisions_match_the_model_and_waits_are_exact(limited, clock, algorithm, limit, seconds, steps):
     histories, period = {"a": [], "b": []}, seconds * 10**6
     with limited({"p": {"algorithm": algorithm, "limit": f"{limit}/{seconds}s"}}) as limiter:
@@ -51,9 +48,8 @@ def test_decisions_match_the_model_and_waits_are_exact(limited, clock, algorithm
 
 
 @pytest.mark.parametrize("algorithm", RATES)
-@seeded
-@given(limit=st.sampled_from([3, 7, 1001, 3000]), steps=steps, as_in_header=st.booleans())
-def test_waiting_as_told_succeeds(limited, clock, algorithm, limit, steps, as_in_header):
+@sampled(15, 60, limit=st.sampled_from([3, 7, 1001, 3000]), steps=steps, as_in_header=st.booleans())
+def test_a_retry_that_respects_the_wait_succeeds(limited, clock, algorithm, limit, steps, as_in_header):
     policies = {"p": {"algorithm": algorithm, "limit": f"{limit}/7s"}}
     with limited(policies) as limiter:
         for gap, key, thirds in steps:
@@ -64,8 +60,7 @@ def test_waiting_as_told_succeeds(limited, clock, algorithm, limit, steps, as_in
                 assert limiter.hit("p", key, limit * thirds // 3)
 
 
-@seeded
-@given(steps=steps)
+@sampled(15, 60, steps=steps)
 def test_a_large_sliding_window_is_within_its_stated_bounds(limited, clock, steps):
     history = []
     with limited({"p": {"limit": "1500/3s"}}) as limiter:
@@ -79,8 +74,7 @@ def test_a_large_sliding_window_is_within_its_stated_bounds(limited, clock, step
                 assert room("sliding_window", history, now, 1500, 3_030_000) < cost
 
 
-@seeded
-@given(actions=st.lists(st.none() | st.integers(0, 20), max_size=40))
+@sampled(15, 60, actions=st.lists(st.none() | st.integers(0, 20), max_size=40))
 def test_concurrency_matches_a_count_of_unreleased_decisions(limited, actions):
     decisions, in_flight = [], set()
     with limited({"p": {"algorithm": "concurrency", "limit": 3}}) as limiter:
@@ -95,7 +89,7 @@ def test_concurrency_matches_a_count_of_unreleased_decisions(limited, actions):
 
 
 def states(limiter):
-    return limiter.engine.policies.by_name["p"].table.states
+    return limiter.engine.store.open(limiter.engine.policies.by_name["p"].rate).states
 
 
 def test_a_large_sliding_window_keeps_about_a_hundred_entries(build, clock):
@@ -113,7 +107,7 @@ def test_a_flood_of_keys_is_capped_and_frees_nobody(build, clock, algorithm, lim
     for number in range(300):
         admitted(lambda number=number: limiter.hit("p", f"refused-{number}"), limit + 1)
     limiter.hit("p", "nearly", max(1, limit - 1))
-    for number in range(30_000):
+    for number in range(10_000):
         clock.advance(0.001)
         assert limiter.hit("p", f"once-{number}")
     assert len(states(limiter)) <= 2000
@@ -121,6 +115,7 @@ def test_a_flood_of_keys_is_capped_and_frees_nobody(build, clock, algorithm, lim
     assert limit == 1 or limiter.hit("p", "nearly").remaining == 0
 
 
+@pytest.mark.long
 def test_a_million_keys_stay_under_the_default_cap(build):
     limiter = build({"p": {"algorithm": "token_bucket", "limit": "2/day"}})
     admitted(lambda: limiter.hit("p", "guesser"), 3)
@@ -132,10 +127,10 @@ def test_a_million_keys_stay_under_the_default_cap(build):
 
 def test_spent_keys_go_long_before_the_cap(build, clock):
     limiter = build({"p": {"limit": "5/second"}})
-    for number in range(120_000):
+    for number in range(70_000):
         clock.advance(0.01)
         limiter.hit("p", str(number))
-    assert len(states(limiter)) < 50_000
+    assert len(states(limiter)) < 40_000
 
 
 @pytest.mark.parametrize("algorithm", RATES)

@@ -4,17 +4,21 @@ import json
 import math
 import re
 import runpy
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import httpx
 import pytest
 from starlette.testclient import TestClient
 
 from tests.support.limiter import call, echo, write_manual_files
-from tests.support.manual import LIMITER_PAGES, blocks
+from tests.support.manual import LIMITER_PAGES, blocks, page
 from tests.support.services import ROOT
 from throttlewatch.config.yaml_file import parse_yaml
 from throttlewatch.limiter import LimiterConfig, RateLimitMiddleware
-from throttlewatch.limiter.algorithms import TABLES
+from throttlewatch.limiter.coroutines import run_blocking
 from throttlewatch.limiter.policies.schema import FIXED_AT_START, KEY_PARTS, PolicyConfig, json_schema, load_config
+from throttlewatch.limiter.web.adapter import Adapter
 
 PREFIXES = {"MatchConfig": "match.", "ExcludeConfig": "exclude.", "IdentityConfig": "identity."}
 
@@ -52,7 +56,7 @@ def test_the_policy_files_and_overrides_load():
     assert config.store.startswith("redis://")
 
 
-@pytest.mark.parametrize("algorithm", TABLES)
+@pytest.mark.parametrize("algorithm", json_schema()["$defs"]["PolicyConfig"]["properties"]["algorithm"]["enum"])
 def test_the_worked_example(limited, clock, algorithm):
     heads, *rows = (
         line.strip("| ").split(" | ") for line in re.findall(r"^\| (?:Request at|\d+ s) .*", LIMITER_PAGES, re.M)
@@ -80,6 +84,25 @@ def test_the_responses(build, clock):
     assert refused.headers.items() >= {tuple(line.split(": ")) for line in head.splitlines()[1:]}
     assert refused.body.decode() == body.strip()
     assert json.loads(call(app, "/limits").body) == json.loads(blocks(LIMITER_PAGES, "json")[0])
+
+
+def test_an_adapter_is_one_class(build, sink):
+    names = {"Adapter": Adapter}
+    exec(next(block for block in blocks(page("architecture.md"), "py") if "(Adapter)" in block), names)
+    limiter = build({"p": {"limit": "1/hour", "key": "client"}}, sink, identity={"client_from": "query"})
+    adapter = names["HandlerAdapter"](None, limiter, None, None)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            verdict = run_blocking(adapter.admit(self, "GET", "/", self.client_address[0], self, self, None))
+            self.send_response(verdict.response.status if verdict.response else 200)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server, httpx.Client(trust_env=False, verify=False) as client:
+        threading.Thread(target=lambda: [server.handle_request() for _ in range(3)], daemon=True).start()
+        replies = [client.get(f"http://127.0.0.1:{server.server_port}/?client_id={name}") for name in "aba"]
+    limiter.close()
+    assert ([reply.status_code for reply in replies], sink.rejections[0].client) == ([200, 200, 429], "a")
 
 
 @pytest.fixture

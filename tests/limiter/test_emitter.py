@@ -6,10 +6,9 @@ from time import time
 from uuid import uuid4
 
 import pytest
-from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.support.limiter import ANN, BOB, START, Collector, admitted, call, echo
+from tests.support.limiter import ANN, BOB, START, Collector, admitted, call, echo, sampled
 from tests.support.services import wait_for
 from throttlewatch.events import MAX_COUNT, Demand, Heartbeat, Snapshot, encode_lines
 from throttlewatch.limiter import RateLimitMiddleware, Request, runtime
@@ -117,8 +116,11 @@ def test_unknown_paths_share_a_capped_set_of_endpoints(build, sink):
     assert sink.counts()["*", "other"] == (100, 0, 0)
 
 
-@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.lists(st.tuples(st.sampled_from([0, 0.0004, 0.999999, 1, 9, 7200, -2]), st.integers(0, 3)), max_size=40))
+@sampled(
+    20,
+    60,
+    steps=st.lists(st.tuples(st.sampled_from([0, 0.0004, 0.999999, 1, 9, 7200, -2]), st.integers(0, 3)), max_size=40),
+)
 def test_counts_land_in_their_interval_whenever_they_are_drained(build, clock, steps):
     sink, requests, refused = Collector(), Counter(), Counter()
     with build({"p": {"limit": "2/5s"}}, sink=sink) as limiter:

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from tests.support.limiter import ANN, BOB, Clock, Collector, admitted, call, echo
 from throttlewatch.events import Demand, Heartbeat, Rejection
 from throttlewatch.limiter import Limiter, RateLimitMiddleware, Request, runtime
-from throttlewatch.limiter.engine import Engine
 from throttlewatch.limiter.fastapi import RateLimit
+from throttlewatch.limiter.reporting.recorder import Recorder
 
 HOURLY = {"limit": "1/hour"}
 OFFICE = "198.51.100.9"
@@ -115,12 +115,13 @@ def play(seed):
     return answers, [event for event in events if type(event) is not Demand], demand
 
 
-def test_the_shortcut_gives_the_decisions_headers_and_events_of_the_general_path(monkeypatch):
+@pytest.mark.parametrize("seeds", [25, pytest.param(100, marks=pytest.mark.long)])
+def test_the_shortcut_gives_the_decisions_headers_and_events_of_the_general_path(monkeypatch, seeds):
     monkeypatch.setattr(runtime, "TICK_SECONDS", 3600)
-    taken, shortcut = [], Engine.shortcut
-    monkeypatch.setattr(Engine, "shortcut", lambda *given: (taken.append(shortcut(*given)), taken[-1])[1])
-    played = [play(seed) for seed in range(60)]
-    assert {None if decision is None else decision.allowed for decision in taken} == {True, False, None}
+    taken, count = [], Recorder.count
+    monkeypatch.setattr(Recorder, "count", lambda *given: (taken.append(len(given) > 4), count(*given)))
+    played = [play(seed) for seed in range(seeds)]
+    assert set(taken) == {True, False}, "it has both refused and admitted"
     assert any(type(event) is Rejection for event in played[0][1])
 
     taken.clear()

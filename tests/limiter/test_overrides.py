@@ -4,6 +4,7 @@ import ipaddress
 import random
 import select
 import socket
+import threading
 
 import pytest
 from fastapi import Depends, FastAPI
@@ -33,8 +34,8 @@ def server(clock, monkeypatch):
     monkeypatch.setenv("THROTTLEWATCH_INGEST_TOKEN", TOKENS.ingest)
     monkeypatch.setattr(override_feed, "_FRESH_SECONDS", 0)
     monkeypatch.setattr(follower.OverrideFollower, "start", lambda _: None)
-    with FeedServer(MemoryState(), clock).start() as server:
-        yield server
+    yield (server := FeedServer(MemoryState(), clock).start())
+    threading.Thread(target=server.close).start()  # uvicorn sleeps twice as it stops.
 
 
 def sync(*limiters):
@@ -196,10 +197,9 @@ def test_a_short_changed_period_frees_no_other_key(build, server, clock):
 
 
 @pytest.mark.parametrize("algorithm", RATES)
-def test_a_sweep_frees_no_key_whose_changed_period_is_long(limited, server, clock, algorithm):
-    limiter = limited(
-        {"p": {"algorithm": algorithm, "limit": "9/second", "key": "ip"}}, overrides=server.url, max_keys=100
-    )
+def test_a_sweep_frees_no_key_whose_changed_period_is_long(build, store, server, clock, algorithm):
+    policies = {"p": {"algorithm": algorithm, "limit": "9/second", "key": "ip"}}
+    limiter = build(policies, overrides=server.url, max_keys=100, **store)
     server.create("limit", ip=ANN, policy="p", limit="1/day")
     sync(limiter)
     assert admitted(lambda: limiter.hit("p", ANN), 2) == 1

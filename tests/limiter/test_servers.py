@@ -40,6 +40,7 @@ async def live(socket: WebSocket):
     await socket.send_text("hello")
 """
 UVICORN = "uvicorn --port {port}"
+UVICORN_IS_READY = "Application startup complete"
 GUNICORN = "gunicorn --bind 127.0.0.1:{port} --preload"
 DJANGO_WSGI = "django.core.wsgi:get_wsgi_application()"
 
@@ -59,7 +60,7 @@ def serve(tmp_path):
         overrides = {"STORE": "memory", "EVENTS": str(tmp_path / "events.jsonl"), "STORE_TIMEOUT": "30", **overrides}
         env = {f"THROTTLEWATCH_LIMITS__{key}": value for key, value in overrides.items()}
         env |= {"DJANGO_SETTINGS_MODULE": "settings", "HOME": str(tmp_path), "XDG_RUNTIME_DIR": str(tmp_path)}
-        command = [sys.executable, "-m", *command.format(port=port).split()]
+        command = [sys.executable, "-m", "tests.support.preloaded", *command.format(port=port).split()]
         options = {"headers": {"connection": "close"}, "timeout": 60, "trust_env": False}
         with (
             Process(command, tmp_path / "server.log", port=port, env=env, cwd=tmp_path) as server,
@@ -84,8 +85,10 @@ def logged(server, text, times):
 @pytest.mark.parametrize(
     ("command", "ready"),
     [
-        (f"{UVICORN} main:app", "Application startup complete"),
-        (f"{UVICORN} --factory django.core.asgi:get_asgi_application", "Application startup complete"),
+        pytest.param(f"{UVICORN} main:app", UVICORN_IS_READY, marks=pytest.mark.long),
+        pytest.param(
+            f"{UVICORN} --factory django.core.asgi:get_asgi_application", UVICORN_IS_READY, marks=pytest.mark.long
+        ),
         (f"{GUNICORN} {DJANGO_WSGI}", "Booting worker"),
         (f"{GUNICORN} shop:app", "Booting worker"),
     ],
@@ -129,6 +132,13 @@ def test_four_workers_go_from_log_only_to_lockdown_with_exact_counts(serve, tmp_
     assert server.popen.pid not in {beat.pid for beat in last}
 
 
+@pytest.mark.parametrize("application", ["main:app", "--factory django.core.asgi:get_asgi_application"])
+def test_an_asgi_application_limits_and_sends_its_last_events(serve, tmp_path, application):
+    with serve(f"{UVICORN} {application}", PROFILE="lockdown", SNAPSHOT_SECONDS="60") as server:
+        assert [server.get().status_code for _ in range(12)] == [200] * 10 + [429] * 2
+    assert Collector(tmp_path / "events.jsonl").counts()["*", "/pid"] == (12, 2, 0)
+
+
 WITHOUT_MIDDLEWARE = """
 from fastapi import FastAPI
 from throttlewatch.limiter import Limiter
@@ -137,7 +147,7 @@ app.get("/pid")(lambda: limiter.hit("everyone", "ann").allowed)
 """
 
 
-@pytest.mark.parametrize("options", ["", "--workers 2"])
+@pytest.mark.parametrize("options", ["", pytest.param("--workers 2", marks=pytest.mark.long)])
 def test_uvicorn_s_shutdown_loses_nothing_without_the_middleware(serve, tmp_path, options):
     (tmp_path / "bare.py").write_text(WITHOUT_MIDDLEWARE)
     with serve(f"{UVICORN} bare:app {options}", SNAPSHOT_SECONDS="60") as server:
@@ -155,7 +165,8 @@ def test_a_replaced_worker_starts_on_the_edited_file(serve, tmp_path):
 
 
 def test_workers_on_the_memory_store_report_the_multiplied_limit(serve):
-    with serve(f"{UVICORN} main:app --workers 2") as server:
+    with serve(f"{GUNICORN} shop:app --workers 2") as server:
+        wait_for(lambda: server.get() and server.output().count("its own memory") == 2)
         logged(server, "N workers admit N times each limit. Leave `store` out", 2)
 
 

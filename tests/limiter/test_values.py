@@ -3,10 +3,10 @@
 import ipaddress
 from contextlib import suppress
 
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.limiter import ANN, Clock, Collector, call, echo
+from tests.support.limiter import ANN, Clock, Collector, call, echo, sampled
 from throttlewatch.limiter import ConfigError, LimiterConfig, RateLimitMiddleware, Request
 from throttlewatch.limiter.core import SimulatedLimiter
 from throttlewatch.limiter.policies.addresses import Addresses, Networks
@@ -37,8 +37,7 @@ def simulated(config):
     return SimulatedLimiter(config, clock=Clock(), sink=Collector(), source="s")
 
 
-@settings(max_examples=1500)
-@given(st.sampled_from(PLACES), anything)
+@sampled(300, 1500, place=st.sampled_from(PLACES), value=anything)
 def test_any_value_of_any_setting_works_or_is_refused(place, value):
     data = section = {"policies": {"p": {"limit": "1/minute"}}}
     for key in place[:-1]:
@@ -49,8 +48,7 @@ def test_any_value_of_any_setting_works_or_is_refused(place, value):
         limiter.check(Request(ip=ANN)).response()
 
 
-@settings(max_examples=500)
-@given(texts)
+@sampled(150, 500, text=texts)
 def test_a_limit_that_is_read_is_in_bounds_and_reads_back(text):
     try:
         rate = parse_rate(f"30/{text}")
@@ -84,8 +82,7 @@ HEADERS = ["x-forwarded-for", "x-user", "x-groups", "authorization", "content-le
 sendable = texts.map(lambda text: text.encode(errors="replace").decode())
 
 
-@settings(max_examples=400)
-@given(sendable, st.dictionaries(st.sampled_from(HEADERS), sendable), sendable)
+@sampled(80, 400, path=sendable, headers=st.dictionaries(st.sampled_from(HEADERS), sendable), body=sendable)
 def test_no_request_fails_the_middleware(path, headers, body):
     identity = {"user_header": "x-user", "groups_header": "x-groups", "api_key_header": "authorization"}
     config = {

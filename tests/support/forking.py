@@ -13,7 +13,7 @@ import subprocess
 import sys
 
 SOCKET_VARIABLE = "THROTTLEWATCH_TEST_FORK_SERVER"
-MODULES = {"throttlewatch", "tests.support.clickhouse", "tests.support.shifted"}
+MODULES = {"throttlewatch", "tests.support.clickhouse", "tests.support.preloaded", "tests.support.shifted"}
 _READ_AT_START = ("PYTHON", "TZ", "LANG", "LC_", "LD_")
 _ENVIRONMENT_AT_START = dict(os.environ)
 _LIBRARIES = [

@@ -1,9 +1,13 @@
 """A clock that tests move, a sink that keeps events, a way to call ASGI applications, and the manual's files."""
 
 import asyncio
+import inspect
 import re
 from collections import Counter
 from types import SimpleNamespace
+
+import pytest
+from hypothesis import given, settings
 
 from tests.support.manual import page
 from throttlewatch import events
@@ -55,6 +59,26 @@ class Collector:
             for column, count in zip(columns, (row.requests, row.rejected, row.would_reject), strict=True):
                 column[row.policy, row.endpoint] += count
         return {row: tuple(column[row] for column in columns) for row in columns[0]}
+
+
+def sampled(few, many, **strategies):
+    """`given`, for a test with fixtures. `make test` tries `few` examples, and `make test-long` `many`."""
+
+    def decorate(test):
+        @pytest.mark.parametrize("examples", [few, pytest.param(many, marks=pytest.mark.long)])
+        def run(examples, **fixtures):
+            def example(**drawn):
+                test(**fixtures, **drawn)
+
+            settings(max_examples=examples)(given(**strategies)(example))()
+
+        names = ["examples", *(name for name in inspect.signature(test).parameters if name not in strategies)]
+        run.__signature__ = inspect.Signature(
+            [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
+        )
+        return run
+
+    return decorate
 
 
 def admitted(call, times):

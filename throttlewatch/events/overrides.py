@@ -28,7 +28,7 @@ class OverrideEntry(Struct, omit_defaults=True, gc=False):
     policy: str = ""
     limit: str = ""
     keys: tuple[tuple[str, str], ...] = ()
-    """For a reset: more policies and keys, which the subject alone does not spell, such as combined ones."""
+    """For a reset: more policies and keys, which the subject alone does not give, such as combined ones."""
 
 
 class Feed(Struct, omit_defaults=True):

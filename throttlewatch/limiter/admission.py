@@ -7,12 +7,11 @@ from typing import Any, AnyStr
 
 from msgspec import Struct
 
-from throttlewatch.limiter.decision import Decision, limit_headers
-from throttlewatch.limiter.headers import Headers, Spelling
+from throttlewatch.limiter.decision import Decision, Response, limit_headers
+from throttlewatch.limiter.headers import HeaderForm, Headers
 from throttlewatch.limiter.policies.addresses import Address
 from throttlewatch.limiter.policies.policy import Claim
 from throttlewatch.limiter.request import Request
-from throttlewatch.limiter.stores.protocol import GiveBack
 
 ReadHeader = Callable[[Any, str], str]
 """Reads a header, by its lower-case name, from an ASGI scope or a WSGI environ."""
@@ -33,24 +32,28 @@ class Admission(Struct):
     outer: Admission | None = None
     may_queue: bool = False
     decision: Decision | None = None
-    give_back: GiveBack | None = None
-    """Undoes its charges, unless the engine's shortcut made them."""
-    shortcut_at_us: int | None = None
-    routes: Sequence[Admission] = ()
+    response: Response | None = None
+    """What an adapter sends in the application's place."""
+    inner: Sequence[Admission] = ()
     """On the outermost: those of the route's own policies that came after it, and before the handler."""
     refused: bool = False
     would_reject: bool = False
+    is_undone: bool = False
     finished: bool = False
 
     def join(self, outer: Admission) -> None:
         self.outer, self.endpoint, self.header, self.raw = outer, outer.endpoint, outer.header, outer.raw
         self.observed_as = ""
 
+    def release(self) -> None:
+        if self.decision is not None:
+            self.decision.release()
+
     def all_claims(self) -> list[Claim]:
         """Those that the response's headers tell of."""
-        return self.claims + [claim for route in self.routes for claim in route.claims]
+        return self.claims + [claim for inner in self.inner for claim in inner.claims]
 
-    def headers(self, spelling: Spelling[AnyStr], names: Iterable[AnyStr]) -> Headers[AnyStr]:
+    def headers(self, form: HeaderForm[AnyStr], names: Iterable[AnyStr]) -> Headers[AnyStr]:
         """Those to add to the application's response, which has these `names` so far.
 
         A refusal has its own, and a response with a limit header is another limiter's to describe.
@@ -58,9 +61,9 @@ class Admission(Struct):
         if self.refused:
             return []
         for name in names:
-            if name.lower() in spelling.limit_names:
+            if name.lower() in form.limit_names:
                 return []
-        added = limit_headers(self.all_claims() if self.routes else self.claims, spelling)
+        added = limit_headers(self.all_claims() if self.inner else self.claims, form)
         if added and self.header is not None and self.header(self.raw, "origin"):
-            added.append(spelling.expose)  # A script on another origin can read only the headers that are named to it.
+            added.append(form.expose)  # A script on another origin can read only the headers that are named to it.
         return added

@@ -1,6 +1,5 @@
 """The limiter as applications call it, and as simulations do."""
 
-import threading
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -41,7 +40,9 @@ class _Calls:
         Inside a handler, policies that the middleware has applied to this request are not applied again.
         """
         admission = self._begin(request)
-        return Decision(True) if admission is None else self.engine.decide(admission)
+        if admission is None:
+            return Decision(True)
+        return self.engine.decide(admission) if admission.decision is None else admission.decision
 
     async def acheck(self, request: Request) -> Decision:
         """`check` without blocking the event loop."""
@@ -55,9 +56,20 @@ class _Calls:
             hit = engine.policies.hit_keys[policy][key]
         except KeyError:
             hit = engine.policies.read_hit(policy, key)
-        if cost == 1 and hit.shortcut is not None and engine.serving.get() is None:
-            return engine.shortcut(hit.shortcut, hit.key, hit)  # type: ignore[return-value]
-        return engine.decide(engine.begin_hit(hit, cost))
+        if cost != 1 or (shortcut := hit.shortcut) is None or engine.serving.get() is not None:
+            return engine.decide(engine.begin_hit(hit, cost))
+        # `decide` for the commonest case, in few steps. A property test holds the two equal.
+        if (counters := shortcut.counters) is None:
+            counters = shortcut.counters = engine.store.open(hit.rate)  # type: ignore[attr-defined]
+        remaining, now_us = counters.charge(rate := hit.rate, key := hit.key, 1, None)
+        if remaining >= 0:
+            if (tally := shortcut.tally) is not None and tally.start_us <= now_us < tally.end_us:
+                shortcut.tallied_keys.append(key)  # `count`, without the call.
+            else:
+                engine.recorder.count(shortcut, key, now_us)
+            return Decision(True, remaining)
+        engine.recorder.count(shortcut, key, now_us, hit, -remaining)
+        return Decision(False, 0, rate.policy.name, rate.policy.status, remaining / -1_000_000, rate)
 
     async def ahit(self, policy: str, key: str | int | UUID, cost: int = 1) -> Decision:
         """`hit` without blocking the event loop."""
@@ -69,8 +81,9 @@ class _Calls:
     def _begin(self, request: Request) -> Admission | None:
         if request.cost != 1:
             request = replace(request, cost=read_cost(request.cost))
-        if not {type(request.user), type(request.client), type(request.target), type(request.ip)} <= _TEXT:
-            ids = {name: getattr(request, name) for name in ("user", "client", "target", "ip")}
+        user, client, target, ip = request.user, request.client, request.target, request.ip
+        if not (type(user) in _TEXT and type(client) in _TEXT and type(target) in _TEXT and type(ip) in _TEXT):
+            ids = {"user": user, "client": client, "target": target, "ip": ip}
             request = replace(request, **{name: str(value) for name, value in ids.items() if value is not None})
         if "?" in request.path:
             path, _, query = request.path.partition("?")
@@ -135,9 +148,9 @@ class SimulatedLimiter(_Calls):
     def __init__(
         self, config: LimiterConfig | Mapping[str, Any], *, clock: Callable[[], float], sink: Sink, source: str
     ) -> None:
-        config, lock = _validated(config), threading.Lock()
-        store, recorder = MemoryStore(lock, clock), Recorder(config.service, lock, clock)
-        self.engine = Engine(config, store, recorder, lock, clock, waits=False)
+        config = _validated(config)
+        store, recorder = MemoryStore(clock), Recorder(config.service, clock)
+        self.engine = Engine(config, store, recorder, clock, waits=False)
         self._emitter = Emitter(config, recorder, store, lambda: sink, simulated_source=source)
 
     def flush(self) -> None:

@@ -8,9 +8,9 @@ import msgspec
 from msgspec import Struct
 
 from throttlewatch.events import BLOCKED
-from throttlewatch.limiter.headers import TEXT, Headers, Spelling
+from throttlewatch.limiter.headers import TEXT, HeaderForm, Headers
 from throttlewatch.limiter.holds import Hold
-from throttlewatch.limiter.policies.policy import Claim, Policy
+from throttlewatch.limiter.policies.policy import Claim, PolicyRate
 
 QUOTA_EXCEEDED = "https://iana.org/assignments/http-problem-types#quota-exceeded"
 
@@ -34,8 +34,8 @@ class Decision(Struct, gc=False):
     status: int = 200
     retry_after: float = 0.0
     """Seconds until the same request can be admitted."""
-    claims: Sequence[Claim] | Policy = ()
-    """Those of a refused request. A policy stands for its one claim, with nothing remaining."""
+    claims: Sequence[Claim] | PolicyRate = ()
+    """Those of a refused request. A rate stands for its one claim, with nothing remaining."""
     hold: Hold | None = None
 
     def release(self) -> None:
@@ -51,8 +51,8 @@ class Decision(Struct, gc=False):
     def response(self) -> Response:
         """The body, status and headers with which to answer a refused request."""
         claims = self.claims
-        if isinstance(claims, Policy):
-            claims = [Claim(claims, "", 1, round(self.retry_after * 1e6))]
+        if isinstance(claims, PolicyRate):
+            claims = [Claim(claims.policy, claims, "", 1, round(self.retry_after * 1e6))]
         violated = [claim.policy.name for claim in claims if claim.wait_us and claim.policy.enforced]
         headers = {"content-type": "application/problem+json", "cache-control": "no-store"}
         headers.update(limit_headers(claims, TEXT))
@@ -74,7 +74,11 @@ class Decision(Struct, gc=False):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.release()
+        try:
+            self.release()
+        except BaseException:  # As a signal handler raises. A slot that is not freed now never will be.
+            self.release()
+            raise
 
     def __repr__(self) -> str:
         if self.allowed:
@@ -82,10 +86,10 @@ class Decision(Struct, gc=False):
         return f"Decision(allowed=False, policy={self.policy!r}, status={self.status}, retry_after={self.retry_after})"
 
 
-def limit_headers(claims: Sequence[Claim], spelling: Spelling[AnyStr]) -> Headers[AnyStr]:
+def limit_headers(claims: Sequence[Claim], form: HeaderForm[AnyStr]) -> Headers[AnyStr]:
     """Log-only policies stay unseen."""
     headers: Headers[AnyStr] = []
     for claim in claims:
         if claim.policy.enforced:
-            claim.policy.headers[spelling].add_to(headers, claim.remaining, claim.wait_us or claim.reset_us)
+            claim.rate.headers[form].add_to(headers, claim.remaining, claim.wait_us or claim.reset_us)
     return headers

@@ -9,27 +9,26 @@ from django import urls
 
 from throttlewatch.limiter.admission import Admission
 from throttlewatch.limiter.core import Limiter
-from throttlewatch.limiter.decision import Response
 from throttlewatch.limiter.policies.matching import MatchedRoute, Policies
-from throttlewatch.limiter.web.django import AWAITS_THROTTLE, DjangoGate, as_limiter, limiter_setting
+from throttlewatch.limiter.web.django import AWAITS_THROTTLE, DjangoAdapter, as_limiter, limiter_setting
 
 
-class _MiddlewareGate(DjangoGate):
+class _MiddlewareAdapter(DjangoAdapter):
     """Leaves the policies that depend on the caller to our throttle class, on the views that have it."""
 
     def __init__(self, limiter: Limiter) -> None:
         super().__init__(limiter)
         self._has_throttle: dict[str, bool] = {}
 
-    def plan_for_anonymous(
-        self, policies: Policies, route: MatchedRoute, environ: WSGIEnvironment, path: str
+    def route_for_anonymous(
+        self, policies: Policies, route: MatchedRoute, raw: WSGIEnvironment, path: str
     ) -> MatchedRoute:
         if route.endpoint not in self._has_throttle:
             with suppress(Exception):  # No route, or a converter of the application's that cannot run here.
                 self._has_throttle[route.endpoint] = _has_throttle(urls.resolve(path).func)
         if not self._has_throttle.get(route.endpoint):
             return route
-        environ[AWAITS_THROTTLE] = True
+        raw[AWAITS_THROTTLE] = True
         return policies.before_authentication(route)
 
 
@@ -51,28 +50,31 @@ class RateLimitMiddleware:
     def __init__(self, get_response: Callable[[Any], Any]) -> None:
         self.limiter = as_limiter(limiter_setting())
         self._get_response = get_response
-        self._gate = _MiddlewareGate(self.limiter)
+        self._adapter = _MiddlewareAdapter(self.limiter)
 
     def __call__(self, request: Any) -> Any:
-        request.limiter, gate = self.limiter, self._gate
-        outcome = gate.admit(request.META, request.path_info, request)
-        if outcome is None:
+        request.limiter, adapter = self.limiter, self._adapter
+        admission = adapter.admit_blocking(request.META, request.path_info, request)
+        if admission is None:
             return self._get_response(request)
-        if isinstance(outcome, Response):
-            return gate.respond(request, outcome)
-        admission, decision = outcome
-        if AWAITS_THROTTLE in request.META:
-            response = gate.serve(admission, decision, self._serve_with_throttle, request, admission)
-        else:
-            response = gate.serve(admission, decision, self._get_response, request)
-        return gate.finish(request, admission, decision, response)
+        if admission.response is not None:
+            return adapter.respond(request, admission.response)
+        try:
+            if AWAITS_THROTTLE in request.META:
+                response = adapter.serve(admission, self._serve_with_throttle, request, admission)
+            else:
+                response = adapter.serve(admission, self._get_response, request)
+            return adapter.finish(request, admission, response)
+        except BaseException:
+            admission.release()
+            raise
 
-    def _serve_with_throttle(self, request: Any, admission: Admission) -> Any:
+    def _serve_with_throttle(self, request: Any, outer: Admission) -> Any:
         response = self._get_response(request)
         if AWAITS_THROTTLE not in request.META or response.status_code < 400:
             return response
         # The view turned the request away before its throttle ran, as it does for a wrong token.
-        outcome = self._gate.admit(request.META, request.path_info, request, admission)
-        if isinstance(outcome, Response):
-            return self._gate.respond(request, outcome)
-        return response if outcome is None else self._gate.finish(request, *outcome, response)
+        admission = self._adapter.admit_blocking(request.META, request.path_info, request, outer)
+        if admission is not None and admission.response is not None:
+            return self._adapter.respond(request, admission.response)
+        return response if admission is None else self._adapter.finish(request, admission, response)

@@ -10,10 +10,9 @@ from rest_framework.throttling import BaseThrottle  # type: ignore[import-untype
 
 from throttlewatch.limiter.admission import Admission
 from throttlewatch.limiter.core import Limiter
-from throttlewatch.limiter.decision import Decision, Response
-from throttlewatch.limiter.web.django import AWAITS_THROTTLE, DjangoGate, as_limiter, limiter_setting
+from throttlewatch.limiter.web.django import AWAITS_THROTTLE, DjangoAdapter, as_limiter, limiter_setting
 
-_gate_of = cache(DjangoGate)
+_adapter_of = cache(DjangoAdapter)
 _limiters: dict[object, Limiter] = {}
 _making = threading.Lock()
 
@@ -40,15 +39,15 @@ class RateLimitThrottle(BaseThrottle):  # type: ignore[misc]
         if not hasattr(request, "limiter"):
             request.limiter = _limiter_of(limiter_setting())
         limiter: Limiter = request.limiter
-        gate = _gate_of(limiter)
+        adapter = _adapter_of(limiter)
         request.META.pop(AWAITS_THROTTLE, None)
-        outcome = gate.admit(request.META, request.path_info, request, limiter.engine.serving.get())
-        if isinstance(outcome, Response):
-            self._retry_after = outcome.headers.get("retry-after")
-            _on_response(view, lambda _: gate.respond(request, outcome))
+        admission = adapter.admit_blocking(request.META, request.path_info, request, limiter.engine.serving.get())
+        if admission is not None and (response := admission.response) is not None:
+            self._retry_after = response.headers.get("retry-after")
+            _on_response(view, lambda _: adapter.respond(request, response))
             return False
-        if outcome is not None:
-            _serve(gate, view, *outcome)
+        if admission is not None:
+            _serve(adapter, view, admission)
         return True
 
     def wait(self) -> int | None:
@@ -61,25 +60,27 @@ def _on_response(view: Any, change: Callable[[Any], Any]) -> None:
     view.finalize_response = lambda *arguments, **options: change(finalize(*arguments, **options))
 
 
-def _serve(gate: DjangoGate, view: Any, admission: Admission, decision: Decision) -> None:
+def _serve(adapter: DjangoAdapter, view: Any, admission: Admission) -> None:
     """Until the view ends, its own checks join the admission, and its concurrency slots stay taken."""
-    token = gate.engine.serving.set(admission.outer or admission)
+    token = adapter.engine.serving.set(admission.outer or admission)
     handle_exception = view.handle_exception
+    if admission.decision is not None and admission.decision.hold is not None:
+        admission.decision.hold.await_status()
 
     def leave() -> None:
         admission.finished = True
-        gate.engine.serving.reset(token)
+        adapter.engine.serving.reset(token)
 
     def finish(response: Any) -> Any:
         leave()
-        return gate.finish(view.request, admission, decision, response)
+        return adapter.finish(view.request, admission, response)
 
     def handle_or_release(error: Exception) -> Any:
         try:
             return handle_exception(error)
         except BaseException:
             leave()
-            decision.release()
+            admission.release()
             raise
 
     view.handle_exception = handle_or_release

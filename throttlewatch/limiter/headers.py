@@ -4,6 +4,9 @@ import math
 from collections.abc import Callable, Collection
 from typing import AnyStr, Generic
 
+from throttlewatch.limiter.algorithms import SECOND_US, Algorithm
+from throttlewatch.limiter.cache import Cache
+
 EXPOSED = "Retry-After, RateLimit, RateLimit-Policy, X-RateLimit-Limit, X-RateLimit-Remaining, X-RateLimit-Reset"
 EXPOSE_HEADERS = "access-control-expose-headers"
 
@@ -13,7 +16,7 @@ Headers = list[tuple[AnyStr, AnyStr]]
 _Piece = tuple[AnyStr, tuple[AnyStr, AnyStr]]
 
 
-class Spelling(Generic[AnyStr]):
+class HeaderForm(Generic[AnyStr]):
     """Headers are text under WSGI, and bytes under ASGI."""
 
     def __init__(self, of: Callable[[str], AnyStr]) -> None:
@@ -22,31 +25,22 @@ class Spelling(Generic[AnyStr]):
         self.expose: tuple[AnyStr, AnyStr] = of(EXPOSE_HEADERS), of(EXPOSED)
 
 
-TEXT, BYTES = Spelling(str), Spelling(str.encode)
+TEXT, BYTES = HeaderForm(str), HeaderForm(str.encode)
 
 
 class PolicyHeaders(Generic[AnyStr]):
     """One policy's headers. Formatting a number costs more than the decision did, so the pieces are kept."""
 
-    def __init__(
-        self,
-        spelling: Spelling[AnyStr],
-        name: str,
-        limit: int,
-        burst: int,
-        period_seconds: Callable[[], float],
-        families: Collection[str],
-    ) -> None:
-        spell = spelling.of
-        self._spell: Callable[[str], AnyStr] = spell
-        self._name, self._amount, self._period_seconds = f'"{name}"', limit, period_seconds
+    def __init__(self, form: HeaderForm[AnyStr], name: str, rate: Algorithm, families: Collection[str]) -> None:
+        self._encode: Callable[[str], AnyStr] = form.of
+        self._name, self._rate, encode = f'"{name}"', rate, form.of
         self._standard, self._legacy = "ratelimit" in families, "x-ratelimit" in families
-        self._standard_name: AnyStr = spell("ratelimit")
-        self._comma: AnyStr = spell(", ")
-        self._limit: tuple[AnyStr, AnyStr] = spell("x-ratelimit-limit"), spell(str(burst))
+        self._standard_name: AnyStr = encode("ratelimit")
+        self._comma: AnyStr = encode(", ")
+        self._limit: tuple[AnyStr, AnyStr] = encode("x-ratelimit-limit"), encode(str(rate.capacity))
         self._quota: tuple[AnyStr, AnyStr] = self._quota_header()
-        self._by_remaining: dict[int, _Piece[AnyStr]] = {}
-        self._by_reset: dict[int, _Piece[AnyStr]] = {}
+        self._by_remaining: Cache[int, _Piece[AnyStr]] = Cache(_MOST_PIECES, patience=0)
+        self._by_reset: Cache[int, _Piece[AnyStr]] = Cache(_MOST_PIECES, patience=0)
 
     def add_to(self, headers: Headers[AnyStr], remaining: int, reset_us: int) -> None:
         """`RateLimit` lists every policy that is added. `X-RateLimit` tells of the one with the least remaining."""
@@ -66,23 +60,17 @@ class PolicyHeaders(Generic[AnyStr]):
             headers[-3:] = self._limit, remaining_header, reset_header
 
     def _quota_header(self) -> tuple[AnyStr, AnyStr]:
-        window = f"w={math.ceil(seconds)}" if (seconds := self._period_seconds()) else 'qu="concurrent-requests"'
-        return self._spell("ratelimit-policy"), self._spell(f"{self._name};q={self._amount};{window}")
+        period_us = self._rate.period_us
+        window = f"w={math.ceil(period_us / SECOND_US)}" if period_us else 'qu="concurrent-requests"'
+        return self._encode("ratelimit-policy"), self._encode(f"{self._name};q={self._rate.limit};{window}")
 
     def _remaining_piece(self, remaining: int) -> _Piece[AnyStr]:
-        return self._keep(self._by_remaining, remaining, f"{self._name};r={remaining}", "x-ratelimit-remaining")
+        legacy = self._encode("x-ratelimit-remaining"), self._encode(str(remaining))
+        return self._by_remaining.keep(remaining, (self._encode(f"{self._name};r={remaining}"), legacy))
 
     def _reset_piece(self, seconds: int) -> _Piece[AnyStr]:
-        return self._keep(
-            self._by_reset, seconds, f";t={seconds}" if self._period_seconds() else "", "x-ratelimit-reset"
-        )
-
-    def _keep(self, pieces: dict[int, _Piece[AnyStr]], number: int, part: str, legacy_name: str) -> _Piece[AnyStr]:
-        if len(pieces) >= _MOST_PIECES:
-            pieces.clear()
-        spell = self._spell
-        piece = pieces[number] = spell(part), (spell(legacy_name), spell(str(number)))
-        return piece
+        legacy = self._encode("x-ratelimit-reset"), self._encode(str(seconds))
+        return self._by_reset.keep(seconds, (self._encode(f";t={seconds}" if self._rate.period_us else ""), legacy))
 
 
 class MonthHeaders(PolicyHeaders[AnyStr]):

@@ -1,14 +1,16 @@
 """What an admitted request has to give back: concurrency slots, and the reservations of failures-only policies."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Awaitable, Mapping, Sequence
 
-from throttlewatch.limiter.policies.policy import Claim, Policy
+from throttlewatch.limiter.policies.policy import Claim, PolicyRate
 from throttlewatch.limiter.queues import Queues
-from throttlewatch.limiter.stores.protocol import GiveBack
+from throttlewatch.limiter.stores.protocol import Store
 
-Asked = Mapping[Policy, dict[str, int]]
-"""The demand that was recorded with a request, by policy and key."""
+Asked = Mapping[PolicyRate, dict[str, int]]
+"""The demand that was recorded with a request, by rate and key."""
 
 
 class AttemptOutcome:
@@ -20,15 +22,13 @@ class AttemptOutcome:
 
 
 class Hold:
-    """Each claim is given back once at most, whichever threads ask. Results are those of `GiveBack`."""
+    """Each claim is given back once at most, whichever threads ask. Results are those of `Store.give_back`."""
 
-    def __init__(
-        self, claims: list[Claim], give_back: GiveBack, asked: Asked, queues: Queues, lock: threading.Lock
-    ) -> None:
-        """A log-only policy that had no room charged nothing, but its attempt still has an outcome."""
+    def __init__(self, claims: list[Claim], store: Store, asked: Asked, queues: Queues, lock: threading.RLock) -> None:
+        """`lock` guards `asked`. A log-only policy that had no room charged nothing, but its attempt has an outcome."""
         self._claims = [claim for claim in claims if not claim.wait_us and not claim.oversize]
-        self._give_back, self._asked, self._queues, self._lock = give_back, asked, queues, lock
-        self.outcomes = {claim: AttemptOutcome() for claim in claims if claim.policy.counts_attempts}
+        self._store, self._asked, self._queues, self._lock = store, asked, queues, lock
+        self.outcomes = {claim: AttemptOutcome() for claim in claims if claim.rate.counts_attempts}
 
     def await_status(self) -> None:
         """Keep the attempts open until `refund` or `release`."""
@@ -56,15 +56,17 @@ class Hold:
     def _undo(self, claims: Sequence[Claim]) -> Awaitable[object] | None:
         if not claims:
             return None
-        with self._lock:
-            claims = [claim for claim in claims if claim in self._claims]
-            self._claims = [claim for claim in self._claims if claim not in claims]
-            for claim in claims:
-                if claim.policy.refundable and claim.key in (asked := self._asked.get(claim.policy, {})):
-                    asked[claim.key] -= claim.cost
-        if not claims:
-            return None
-        pending = self._give_back(claims)
+        try:
+            with self._lock:
+                claims = [claim for claim in claims if claim in self._claims]
+                self._claims = [claim for claim in self._claims if claim not in claims]
+                for claim in claims:
+                    if claim.policy.refundable and claim.key in (asked := self._asked.get(claim.rate.base, {})):
+                        asked[claim.key] -= claim.cost
+            pending = self._store.give_back(claims) if claims else None
+        except BaseException:
+            self._store.abandon([claim for claim in claims if claim.policy.concurrent])
+            raise
         self._queues.wake(claims)
         return pending
 

@@ -4,10 +4,10 @@ import asyncio
 import itertools
 import threading
 import time
-from bisect import insort
 from collections.abc import Sequence
 from contextlib import suppress
 from operator import attrgetter
+from queue import Empty, SimpleQueue
 
 from throttlewatch.limiter.algorithms import SECOND_US
 from throttlewatch.limiter.policies.policy import Claim
@@ -16,14 +16,14 @@ _QueueKey = tuple[str, str]
 
 
 def _line(claim: Claim) -> _QueueKey:
-    return claim.policy.counter_name, claim.key
+    return claim.rate.counter, claim.key
 
 
 class Queues:
     """Lines are in order of arrival, so the oldest request heads all that it stands in, and none can deadlock."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self.lines: dict[_QueueKey, list[Ticket]] = {}
         self.arrivals = itertools.count()
 
@@ -48,11 +48,12 @@ class Ticket:
         self._arrived = time.monotonic()
         self._joined: list[_QueueKey] = []
         self._behind: list[Claim] = []
-        self._woken = threading.Event()
+        self._woken: SimpleQueue[None] = SimpleQueue()  # An `Event` keeps its lock if a signal handler raises.
         self._sleeper: asyncio.Future[None] | None = None
 
     def is_next(self) -> bool:
-        self._woken.clear()
+        while not self._woken.empty():
+            self._woken.get()
         with self._queues.lock:
             lines = self._queues.lines
             self._behind = [
@@ -65,26 +66,25 @@ class Ticket:
     def pause(self) -> float | None:
         """After a refusal: how long to sleep before asking again, or None if the refusal stands."""
         for claim in self._behind:
-            policy = claim.policy
-            claim.wait_us = claim.wait_us or policy.period_us // policy.limit or SECOND_US
+            claim.wait_us = claim.wait_us or claim.rate.algorithm.period_us // claim.rate.limit or SECOND_US
         blocking = [claim for claim in self._claims if claim.wait_us and claim.policy.enforced]
         waited = time.monotonic() - self._arrived
         time_left = min(claim.policy.config.max_wait for claim in blocking) - waited
         certain_wait = max(0 if claim.policy.concurrent else claim.wait_us / SECOND_US for claim in blocking)
         hopeless = certain_wait > time_left and not any(claim.policy.refundable for claim in blocking)
-        if time_left <= 0 or hopeless or any(claim.cost > claim.policy.burst for claim in blocking):
+        if time_left <= 0 or hopeless or any(each.rate.period and each.cost > each.rate.burst for each in blocking):
             return None
         with self._queues.lock:
             lines = self._queues.lines
             new = [claim for claim in blocking if _line(claim) not in self._joined]
             for claim in blocking:
                 waiting = len(lines.get(_line(claim), ())) + (_line(claim) not in self._joined)
-                claim.peak = max(claim.peak, claim.policy.limit - claim.remaining + waiting)
+                claim.peak = max(claim.peak, claim.rate.limit - claim.remaining + waiting)
             if any(len(lines.get(_line(claim), ())) >= claim.policy.queue for claim in new):
                 return None
             for claim in new:
-                insort(lines.setdefault(_line(claim), []), self, key=attrgetter("number"))
-                self._joined.append(_line(claim))
+                self._joined.append(name := _line(claim))
+                lines[name] = sorted([*lines.get(name, ()), self], key=attrgetter("number"))
         if new:
             return 0  # Room may have come between the store's answer and joining, with nobody there to wake.
         if self._behind:
@@ -92,26 +92,27 @@ class Ticket:
         freed_elsewhere = any(claim.policy.holds for claim in blocking)
         return min(time_left, certain_wait or time_left, self._poll_seconds if freed_elsewhere else time_left)
 
-    def sleep(self, seconds: float) -> None:
-        self._woken.wait(seconds)
-
-    async def asleep(self, seconds: float) -> None:
+    async def sleep(self, seconds: float, blocking: bool) -> None:
+        if blocking:
+            with suppress(Empty):
+                self._woken.get(timeout=seconds)
+            return
         self._sleeper = asyncio.get_running_loop().create_future()
-        if seconds and not self._woken.is_set():
+        if seconds and self._woken.empty():
             await asyncio.wait([self._sleeper], timeout=seconds)
 
     def wake(self) -> None:
-        self._woken.set()
+        self._woken.put(None)
         if (sleeper := self._sleeper) is not None:
             with suppress(RuntimeError):  # Its loop has closed.
                 sleeper.get_loop().call_soon_threadsafe(sleeper.cancel)
 
     def leave(self) -> None:
+        """A second call finishes one that was interrupted."""
         with self._queues.lock:
             for name in self._joined:
-                line = self._queues.lines[name]
-                line.remove(self)
-                if line:
+                if line := [ticket for ticket in self._queues.lines.get(name, ()) if ticket is not self]:
+                    self._queues.lines[name] = line
                     line[0].wake()
                 else:
-                    del self._queues.lines[name]
+                    self._queues.lines.pop(name, None)

@@ -3,7 +3,6 @@
 import logging
 import os
 import secrets
-import threading
 from collections.abc import Callable
 from functools import partial
 
@@ -28,13 +27,12 @@ class Runtime:
     """Events go to `sink`, or without one to the policy file's `events`."""
 
     def __init__(self, config: LimiterConfig, clock: Callable[[], float], sink: Sink | None) -> None:
-        lock, sends = threading.Lock(), sink is not None or bool(config.events)
-        store = open_store(config, lock, clock)
+        store, sends = open_store(config, clock), sink is not None or bool(config.events)
         self._ticker = Ticker("throttlewatch-emitter", TICK_SECONDS, self._tick)
         recorder = Recorder(
-            config.service, lock, clock, keeps=sends, on_activity=self._begin_second, on_backlog=self._ticker.hurry
+            config.service, clock, keeps=sends, on_activity=self._begin_second, on_backlog=self._ticker.hurry
         )
-        self.engine = Engine(config, store, recorder, lock, clock)
+        self.engine = Engine(config, store, recorder, clock)
         open_sink = partial(delivery.open_sink, config.events or "") if sink is None else lambda: sink
         found = self.engine.misconfigurations.found
         self._emitter = Emitter(config, recorder, store, open_sink, found) if sends else None
@@ -70,9 +68,11 @@ class Runtime:
     def begin_serving(self) -> None:
         if self._serving:
             return
-        self._serving = self._run_is_open = True
+        self._run_is_open = True
         self._start_ticking()
-        if lifecycle.begin_serving() and isinstance(self.engine.store, MemoryStore):
+        self.engine.store.start()
+        is_worker, self._serving = lifecycle.begin_serving(), True  # Last, so that an interrupted start is made again.
+        if is_worker and type(self.engine.store) is MemoryStore:
             log.warning(
                 "This worker process counts in its own memory, so N workers admit N times each limit. "
                 "Leave `store` out of the policy file to share the counters, or on Windows set it to redis://..."
@@ -105,7 +105,7 @@ class Runtime:
         self._ticker.stop()
         if self.follower is not None:
             self.follower.stop()
-        with self.engine.lock:
+        with self.engine.recorder.lock:
             was_open = self._run_is_open
             self._rest()
         if self._emitter is not None and was_open:
@@ -115,7 +115,7 @@ class Runtime:
     def _rest(self) -> None:
         """Have the next request, if there is one, begin a new run."""
         self._serving = self._run_is_open = False
-        self.engine.recorder.tally.close()
+        self.engine.recorder.end_second()
 
     def before_fork(self) -> None:
         if not self._serving and (self._emitter is None or self._emitter.sink is None):
@@ -130,16 +130,14 @@ class Runtime:
                 self._start_ticking()
         if self._emitter is not None:
             self._emitter.lock.acquire()
-        self.engine.lock.acquire()
 
     def after_fork(self, in_child: bool) -> None:
         if in_child:
+            self.engine.recorder.forget()
             self._rest()
             self._ticker.after_fork()
             self.engine.store.after_fork()
-            self.engine.recorder.forget()
             self.engine.after_fork()
-        self.engine.lock.release()
         if self._emitter is not None:
             if in_child:
                 lifecycle.abandon(self._emitter.sink)

@@ -3,6 +3,8 @@
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 log = logging.getLogger("throttlewatch.limiter")
 
@@ -12,49 +14,47 @@ class Ticker:
 
     def __init__(self, name: str, seconds: float, action: Callable[[], object]) -> None:
         self._name, self._seconds, self._action = name, seconds, action
-        self._lock = threading.Lock()
-        self._due = threading.Event()
-        self._running: tuple[threading.Thread, threading.Event] | None = None
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+        self._due: SimpleQueue[None] = SimpleQueue()  # An `Event` keeps its lock if a signal handler raises.
+        self._thread: threading.Thread | None = None
 
     def start(self) -> None:
-        if self._running is not None:
+        if self._thread is not None:
             return
         with self._lock:
-            if self._running is None:
-                stop = threading.Event()
-                thread = threading.Thread(target=self._run, args=(stop,), name=self._name, daemon=True)
+            if self._thread is None:
                 try:
+                    self._thread = thread = threading.Thread(target=self._run, name=self._name, daemon=True)
                     thread.start()
-                except RuntimeError as error:
+                except BaseException as error:
+                    self._thread = None
+                    if type(error) is not RuntimeError:
+                        raise
                     log.warning("Could not start the thread %s: %s", self._name, error)
-                else:
-                    self._running = thread, stop
 
     def hurry(self) -> None:
         """Act now, or again as soon as the action in progress has ended."""
-        self._due.set()
+        if self._due.empty():
+            self._due.put(None)
 
     def stop(self) -> None:
         """Returns once the action in progress, if any, has ended."""
         with self._lock:
-            running, self._running = self._running, None
-        if running is not None:
-            thread, stop = running
-            stop.set()
-            self._due.set()
-            if thread is not threading.current_thread():
-                thread.join()
+            thread, due, self._thread, self._due = self._thread, self._due, None, SimpleQueue()
+        due.put(None)
+        if thread is not None and thread is not threading.current_thread():
+            thread.join()
 
-    def after_fork(self) -> None:
-        self._lock, self._due, self._running = threading.Lock(), threading.Event(), None
-
-    def _run(self, stop: threading.Event) -> None:
-        while not stop.is_set():
-            self._due.wait(self._seconds)
-            self._due.clear()
-            if stop.is_set():
-                return
+    def _run(self) -> None:
+        due, this = self._due, threading.current_thread()
+        while self._thread is this:
+            with suppress(Empty):
+                due.get(timeout=self._seconds)
             try:
-                self._action()
+                if self._thread is this:
+                    self._action()
             except Exception:
                 log.exception("%s failed", self._name)

@@ -48,6 +48,7 @@ def test_a_cluster_serves_several_policies_however_it_is_named(build, hit, nodes
     assert_shared(build, hit, url, service="soak")
 
 
+@pytest.mark.long
 def test_a_login_soak_on_a_cluster(tmp_path):
     with cluster(tmp_path, "soak") as nodes:
         assert_soak_is_exact(*login_soak(tmp_path / "app", nodes, UVICORN, fault_seconds=0.5))

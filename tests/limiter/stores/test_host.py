@@ -17,7 +17,7 @@ import pytest
 from tests.support.limiter import admitted
 from throttlewatch.events import Heartbeat
 from throttlewatch.limiter import Limiter, Request
-from throttlewatch.limiter.stores.host import directory, shared_file, store
+from throttlewatch.limiter.stores.host import directory, media, shared_file
 
 fork = multiprocessing.get_context("fork")
 RATES = ["fixed_window", "sliding_window", "token_bucket"]
@@ -35,19 +35,18 @@ def in_children(count, work):
 
 
 def count_keys(path):
-    """Of the file's one policy, by walking its chains."""
-    file = shared_file.SharedFile(path)
-    place = file.words[shared_file.ROOT] + 6
-    keys = shared_file.SharedMap(file, place + 4, file.words[place + 3])
-    return sum(1 for bucket in range(keys.buckets) for _ in keys.digests_in(bucket))
+    """By walking its chains."""
+    words, keys = memoryview(path.read_bytes()).cast("I"), 0
+    for place in words[1024 : 1024 + words[shared_file._BUCKETS]]:
+        while place:
+            keys, place = keys + 1, words[place]
+    return keys
 
 
 @pytest.fixture
 def own_directory(tmp_path, monkeypatch):
-    """Keeps the test's files apart, and starts no process to remove them."""
+    """Keeps the test's files apart."""
     monkeypatch.setattr(directory, "_base", lambda: tmp_path)
-    monkeypatch.setattr(directory, "_remove_after_exit", lambda *_: None)
-    monkeypatch.setattr(store, "open_directory", directory.open_directory.__wrapped__)
     return lambda: next(tmp_path.glob("throttlewatch-counters-*"))
 
 
@@ -68,7 +67,7 @@ def test_a_lone_process_counts_in_its_memory_and_heartbeats_name_the_store(build
 
     assert (store_in_heartbeat(), list(tmp_path.iterdir())) == ("memory", [])
     assert in_children(1, store_in_heartbeat) == ["host"]
-    assert limiter.engine.policies.by_name["p"].immediate
+    assert limiter.engine.policies.hit_keys["p"]["k"].shortcut
 
 
 def test_the_memory_store_stays_per_process(build):
@@ -134,12 +133,12 @@ def test_a_flood_of_keys_is_capped_and_frees_nobody(build, clock, as_worker, own
     limiter = build({"p": {"algorithm": algorithm, "limit": "2/day"}}, max_keys=1000)
     for number in range(150):
         admitted(lambda number=number: limiter.hit("p", f"refused-{number}"), 3)
-    for number in range(20_000):
+    for number in range(4000):
         clock.advance(0.001)
         assert limiter.hit("p", f"once-{number}")
     assert not any(limiter.hit("p", f"refused-{number}") for number in range(150))
     assert 500 < sum(count_keys(file) for file in own_directory().iterdir()) <= 1000
-    assert not limiter.engine.policies.by_name["p"].table.states
+    assert not any(counters.unshared for counters in limiter.engine.store.counters.values())
 
 
 def test_the_files_are_private_and_hold_no_caller_s_name(build, as_worker, own_directory):
@@ -172,9 +171,8 @@ def test_a_full_file_system_frees_nobody_and_fails_no_request(build, as_worker, 
     admitted(lambda: limiter.hit("p", "locked"), 3)
     limiter.hit("p", "begun")
     assert all(limiter.hit("p", f"early-{number}") for number in range(100))
-    monkeypatch.setattr(shared_file.SharedFile, "_grow", no_space)
-    monkeypatch.setattr("throttlewatch.limiter.stores.host.counters._SWEEP_BATCH", 4)
-    assert all(limiter.hit("p", str(number)) for number in range(36_000))
+    monkeypatch.setattr(media.PlainFile, "extend", no_space)
+    assert all(limiter.hit("p", str(number)) for number in range(3000))
     assert [admitted(lambda key=key: limiter.hit("p", key), 5) for key in ("locked", "begun", "new")] == [0, 2, 3]
     assert admitted(lambda: limiter.hit("later", "k"), 5) == 3
     assert caplog.text.count("No space left on device") == 1

@@ -3,10 +3,9 @@
 from datetime import UTC, datetime
 
 import pytest
-from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.support.limiter import admitted, call, echo
+from tests.support.limiter import admitted, call, echo, sampled
 from throttlewatch.events import Demand
 from throttlewatch.limiter import ConfigError, Limiter, RateLimitMiddleware
 
@@ -15,8 +14,7 @@ def move_to(clock, *date):
     clock.advance(datetime(*date, tzinfo=UTC).timestamp() - clock())
 
 
-@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(year=st.sampled_from([2027, 2028, 2100]), month=st.integers(1, 12), day=st.sampled_from([1, 15, 28]))
+@sampled(15, 40, year=st.sampled_from([2027, 2028, 2100]), month=st.integers(1, 12), day=st.sampled_from([1, 15, 28]))
 def test_a_quota_lasts_until_the_month_s_last_microsecond(limited, clock, year, month, day):
     next_month = datetime(year + month // 12, month % 12 + 1, 1, tzinfo=UTC).timestamp()
     move_to(clock, year, month, day)

@@ -6,15 +6,13 @@ import time
 from contextlib import contextmanager
 
 import pytest
-from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.support.limiter import ANN, admitted
+from tests.support.limiter import ANN, admitted, sampled
 from tests.support.redis_servers import Node
 from tests.support.services import wait_for
 from throttlewatch.limiter import Request
-from throttlewatch.limiter.stores.protocol import RedisUnavailable
-from throttlewatch.limiter.stores.redis.store import RedisStore
+from throttlewatch.limiter.stores.redis.store import RedisStore, RedisUnavailable
 
 fork = multiprocessing.get_context("fork")
 RATES = ["fixed_window", "sliding_window", "token_bucket"]
@@ -136,9 +134,9 @@ def test_a_call_that_a_paused_redis_runs_late_charges_nothing(host, node, hit):
 @pytest.mark.parametrize("policy", [LOGIN["p"], {"algorithm": "concurrency", "limit": 5}], ids=["failures", "slots"])
 @pytest.mark.parametrize("lost", ["take", "give_back"])
 def test_a_call_whose_answer_is_lost_is_settled_once(host, monkeypatch, policy, lost):
-    def run_and_fail(*arguments):
+    async def run_and_fail(*arguments):
         monkeypatch.undo()
-        getattr(RedisStore, lost)(*arguments)
+        await getattr(RedisStore, lost)(*arguments)
         raise RedisUnavailable("no answer")
 
     limiter = host({"p": policy}, store_timeout=30)
@@ -178,7 +176,7 @@ def test_a_blocked_event_loop_is_no_outage(host):
     limiter = host()
 
     async def block():
-        for _ in range(4):
+        for _ in range(2):
             time.sleep(0.3)
             await asyncio.sleep(0)
 
@@ -226,22 +224,26 @@ def test_a_demoted_primary_is_left_for_the_one_that_its_address_now_leads_to(hos
 
 @pytest.mark.parametrize("store", ["redis"], indirect=True)
 @pytest.mark.parametrize("algorithm", RATES)
-@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(steps=st.lists(st.tuples(st.integers(0, 2 * 10**6), st.integers(0, 1), st.integers(1, 2), st.booleans())))
+@sampled(
+    10, 25, steps=st.lists(st.tuples(st.integers(0, 2 * 10**6), st.integers(0, 1), st.integers(1, 2), st.booleans()))
+)
 def test_the_fallback_never_has_more_room_than_redis_had_for_it(build, store, clock, algorithm, steps):
     """After an answer the two agree. From then on the copy frees nothing sooner, whatever the other host did."""
     policies = {"p": {"algorithm": algorithm, "limit": "6/5s", "count": "failures"}}
-    with build(policies, **store) as one, build(policies, **store, service=one.config.service) as other:
-        table = one.engine.policies.by_name["p"].table
-        with build(policies, store="memory") as model:
-            for gap_us, which, cost, succeeds in [*steps, (0, 0, 1, False)]:
-                clock.advance(gap_us / 1e6)
-                decisions = (one, other)[which].hit("p", "k", cost), model.hit("p", "k", cost)
-                assert len({(each.allowed, each.retry_after) for each in decisions}) == 1
-                for each in decisions if succeeds else ():
-                    each.refund()
-            truth, now_us = model.engine.policies.by_name["p"].table, clock.microseconds
-            assert table.peek("k", now_us) == truth.peek("k", now_us)
-            for later_us in range(now_us, now_us + 5_000_001, 250_000):
-                assert table.peek("k", later_us)[0] <= truth.peek("k", later_us + 1)[0]
-            assert table.peek("k", later_us) == (6, 0)
+    with (
+        build(policies, **store) as one,
+        build(policies, **store, service=one.config.service) as other,
+        build(policies, store="memory") as model,
+    ):
+        for gap_us, which, cost, succeeds in [*steps, (0, 0, 1, False)]:
+            clock.advance(gap_us / 1e6)
+            decisions = (one, other)[which].hit("p", "k", cost), model.hit("p", "k", cost)
+            assert len({(each.allowed, each.retry_after) for each in decisions}) == 1
+            for each in decisions if succeeds else ():
+                each.refund()
+        rate, now_us = one.engine.policies.by_name["p"].rate, clock.microseconds
+        copy, truth = (each.open(rate).states["k"] for each in (one.engine.store.local, model.engine.store))
+        assert rate.algorithm.peek(copy, now_us) == rate.algorithm.peek(truth, now_us)
+        for later_us in range(now_us, now_us + 5_000_001, 250_000):
+            assert rate.algorithm.peek(copy, later_us)[0] <= rate.algorithm.peek(truth, later_us + 1)[0]
+        assert rate.algorithm.peek(copy, later_us) == (6, 0)

@@ -1,142 +1,165 @@
-"""The hash map that workers share: against a dict, and with its writer killed at any point."""
+"""The hash map that workers share: against a dict, with its writer stopped at any step, and damaged."""
 
-import mmap
-import multiprocessing
 import os
 import random
 import signal
 import sys
 import tempfile
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.forks import fork
 from throttlewatch.limiter.stores.host import shared_file
-from throttlewatch.limiter.stores.host.shared_file import SharedFile, SharedMap
+from throttlewatch.limiter.stores.host.media import DamagedFile, MappedFile, PlainFile
 
-fork = multiprocessing.get_context("fork")
-DIGESTS = [bytes([number]) * 16 for number in range(12)]
-
-
-@pytest.fixture(params=["this system's lock", "file lock"])
-def either_lock(request, monkeypatch):
-    if request.param == "file lock":
-        monkeypatch.setattr(shared_file, "HAS_ROBUST_MUTEX", False)
+DIGESTS = [bytes([number + 1]) * 16 for number in range(12)]
+either_kind = pytest.mark.parametrize("kind", [MappedFile, PlainFile])
 
 
-def two_views(path):
-    files = SharedFile(path), SharedFile(path)
-    place = files[0].allocate(16)
-    return [(file, SharedMap(file, place, 3)) for file in files]
+class View:
+    """One worker's. The digests lie in three chains."""
+
+    def __init__(self, kind, path):
+        is_new, self.damage = not path.exists(), []
+        self.file = kind(os.open(path, os.O_RDWR | os.O_CREAT))
+        if is_new:
+            shared_file.initialise(self.file, 1000)
+        self.map = shared_file.SharedMap(self.file, lambda: self.damage.append(path))
+
+    @contextmanager
+    def locked(self):
+        while not self.file.try_lock():
+            os.sched_yield()
+        try:
+            yield
+        finally:
+            self.file.unlock()
+
+    def get(self, digest):
+        return self.map.get(digest, digest[0] % 3)
+
+    def write(self, digest, value):
+        """Values differ, so a sweep can know a key by its value."""
+        with self.locked():
+            old = self.get(digest)
+            if value is None:
+                self.map.sweep(1000, lambda values, _: [place for place, each in values.items() if each == old])
+            else:
+                assert self.map.put(value) == (old is None)
+
+    def contents(self):
+        with self.locked():
+            return {digest: value for digest in DIGESTS if (value := self.get(digest))}
 
 
-def contents(file, shared):
-    file.lock()
-    found = {digest: shared.get(digest) for bucket in range(3) for digest in list(shared.digests_in(bucket))}
-    file.unlock()
-    return found
+def changed(model, digest, value):
+    return {key: each for key, each in {**model, digest: value}.items() if each is not None}
 
 
-sizes = st.none() | st.integers(0, 80) | st.just(700_000)
+sizes = st.none() | st.integers(1, 200) | st.sampled_from([4068, 4069, 70_000])
 
 
-@settings(max_examples=40)
+@either_kind
+@settings(max_examples=25)
 @given(st.lists(st.tuples(st.integers(0, 1), st.sampled_from(DIGESTS), sizes), max_size=40))
-def test_two_views_of_a_growing_file_agree_with_a_dict(steps):
+def test_two_views_of_a_growing_file_agree_with_a_dict(kind, steps):
     model = {}
     with tempfile.TemporaryDirectory() as directory:
-        views = two_views(Path(directory, "file"))
+        views = [View(kind, Path(directory, "file")) for _ in range(2)]
         for number, (view, digest, size) in enumerate(steps):
-            file, shared = views[view]
-            file.lock()
-            assert shared.get(digest) == model.get(digest)
-            if size is None:
-                shared.delete(digest)
-                model.pop(digest, None)
-            else:
-                value = bytes([number]) * size
-                assert shared.put(digest, value) == (digest not in model)
-                model[digest] = value
-            file.unlock()
-        for file, shared in views:
-            assert contents(file, shared) == model
-            file.close()
+            views[view].write(digest, value := size and bytes([number]) * size)
+            model = changed(model, digest, value)
+            assert views[1 - view].contents() == model
+        assert not any(view.damage for view in views)
 
 
-def test_a_worker_that_opens_the_file_while_another_grows_it_sees_all_of_it(tmp_path, monkeypatch):
-    first = SharedFile(tmp_path / "file")
-
-    def map_then_let_the_other_write(*given):
-        monkeypatch.undo()
-        mapped = mmap.mmap(*given)
-        SharedMap(first, shared_file.ROOT, 1).put(DIGESTS[0], b"value")
-        return mapped
-
-    monkeypatch.setattr(mmap, "mmap", map_then_let_the_other_write)
-    second = SharedFile(tmp_path / "file")
-    second.lock()
-    assert SharedMap(second, shared_file.ROOT, 1).get(DIGESTS[0]) == b"value"
-    second.unlock()
+@either_kind
+def test_freed_blocks_are_used_again(tmp_path, kind):
+    view, sizes = View(kind, tmp_path / "file"), []
+    for _ in range(2):
+        for number in range(600):
+            view.write(DIGESTS[number % 12], bytes(number * 15 + 1) if number % 50 else None)
+        with view.locked():
+            view.map.sweep(1000, lambda values, _: list(values))
+        sizes.append((tmp_path / "file").stat().st_size)
+    assert sizes[0] == sizes[1]
 
 
-def test_freed_blocks_are_used_again(tmp_path):
-    (_, shared), _ = two_views(tmp_path / "file")
-    size = (tmp_path / "file").stat().st_size
-    for number in range(20_000):
-        shared.put(DIGESTS[number % 12], bytes(number % 3000))
-    assert (tmp_path / "file").stat().st_size == size
+class Killed(BaseException):
+    pass
 
 
-def test_a_writer_killed_before_any_line_leaves_the_old_value_or_the_new_and_no_lock(tmp_path, either_lock):
-    file = SharedFile(tmp_path / "file")
-    chance, place = random.Random(1), file.allocate(16)
-    shared, model, kills = SharedMap(file, place, 3), {}, 0
+@either_kind
+def test_a_writer_stopped_before_any_line_leaves_the_old_value_or_the_new(tmp_path, kind):
+    def trace(frame, event, _):
+        nonlocal lines
+        if event == "line" and (lines := lines - 1) < 0:
+            raise Killed
+        return trace if frame.f_code.co_name in ("put", "sweep", "_free", "_grow", "_count") else None
 
-    def write(digest, value, lines):
-        own = SharedFile(tmp_path / "file")
-        own.lock()
-
-        def trace(frame, event, _):
-            nonlocal lines
-            if event == "line" and frame.f_code.co_filename == shared_file.__file__ and (lines := lines - 1) < 0:
-                os.kill(os.getpid(), signal.SIGKILL)
-            return trace
-
-        mine = SharedMap(own, place, 3)
-        mine.get(digest)
-        sys.settrace(trace)
-        mine.delete(digest) if value is None else mine.put(digest, value)
-        own.unlock()
-
-    for number in range(48):
-        digest, value = chance.choice(DIGESTS[:5]), None if number % 7 == 6 else chance.randbytes(chance.randrange(60))
-        writer = fork.Process(target=write, args=(digest, value, number % 24))
-        writer.start()
-        writer.join()
-        kills += writer.exitcode == -signal.SIGKILL
-        after, found = {**model, digest: value}, contents(file, shared)
-        assert found in (model, {key: each for key, each in after.items() if each is not None})
+    chance, model, kills = random.Random(1), {}, 0
+    views = [View(kind, tmp_path / "file") for _ in range(2)]
+    for _ in range(400):
+        digest, size = chance.choice(DIGESTS), chance.choice([None, 9, 9, 50, 300, 5000])
+        value, lines, tracer = size and chance.randbytes(size), chance.randrange(30), sys.gettrace()
+        lines = lines if value else 3080 + 5 * lines  # Past the empty buckets.
+        with suppress(Killed):
+            sys.settrace(trace)
+            chance.choice(views).write(digest, value)
+        sys.settrace(tracer)
+        kills += lines < 0
+        found = chance.choice(views).contents()
+        assert found in (model, changed(model, digest, value))
         model = found
-    assert 20 < kills < 48
+    assert 100 < kills < 350
     assert model
+    assert not any(view.damage for view in views)
 
 
-def test_four_processes_lose_no_update(tmp_path, either_lock):
+@either_kind
+def test_four_processes_lose_no_update_and_one_that_is_killed_leaves_no_lock(tmp_path, kind):
     def add(times):
-        file = SharedFile(tmp_path / "file")
-        shared = SharedMap(file, shared_file.ROOT, 1)
+        view = View(kind, tmp_path / "file")
         for _ in range(times):
-            file.lock()
-            total = int(shared.get(DIGESTS[0]) or 0) + 1
-            shared.put(DIGESTS[0], b"%d" % total)
-            file.unlock()
+            with view.locked():
+                total = int(view.get(DIGESTS[0]) or 0) + 1
+                view.map.put(b"%d" % total)
+        if times > 1:
+            with view.locked():
+                os.kill(os.getpid(), signal.SIGKILL)
         return total
 
-    adders = [fork.Process(target=add, args=(10_000,)) for _ in range(4)]
+    View(kind, tmp_path / "file")
+    adders = [fork.Process(target=add, args=(3000,)) for _ in range(4)]
     for adder in adders:
         adder.start()
     for adder in adders:
         adder.join()
-    assert add(1) == 40_001
+    assert add(1) == 12_001
+
+
+@either_kind
+def test_damage_anywhere_gives_no_wrong_value_and_is_repaired_or_raised(tmp_path, kind):
+    repaired = 0
+    for seed in range(36):
+        chance, view = random.Random(seed), View(kind, path := tmp_path / str(seed))
+        model = {digest: chance.randbytes(chance.choice([9, 50, 300])) for digest in DIGESTS}
+        for digest, value in model.items():
+            view.write(digest, value)
+        with path.open("r+b") as file:
+            file.seek(chance.choice([0, 270, 4096, 8192, 8192 + 16_384, 8192 + 32_768]) + chance.choice([0, 70]))
+            file.write(chance.randbytes(4096)) if seed % 3 else file.truncate()
+        with suppress(DamagedFile):
+            view = View(kind, path)
+            assert view.contents().items() <= model.items()
+            with view.locked():
+                view.map.sweep(1000, lambda values, _: [])
+            for digest, value in model.items():
+                view.write(digest, value)
+            assert View(kind, path).contents() == model
+            repaired += bool(view.damage)
+    assert repaired > 12

@@ -10,14 +10,15 @@ from tests.support.limiter import Collector
 from tests.support.services import ROOT, Process, wait_for
 from tests.support.workers import GUNICORN, UVICORN, UWSGI, Server, flood
 from throttlewatch.events import Heartbeat
+from throttlewatch.limiter.stores.host.directory import server_directory
 
 POLICIES = {"p": {"limit": "10/hour"}, "slots": {"algorithm": "concurrency", "limit": 1}}
 SERVERS = {
     "gunicorn": GUNICORN,
-    "gunicorn-preload-threads": f"{GUNICORN} --preload --threads 4",
+    "gunicorn-preload-threads": pytest.param(f"{GUNICORN} --preload --threads 4", marks=pytest.mark.long),
     "uvicorn": UVICORN,
     "uwsgi": f"{UWSGI} --master --threads 2",
-    "uwsgi-lazy-apps": f"{UWSGI} --master --lazy-apps",
+    "uwsgi-lazy-apps": pytest.param(f"{UWSGI} --master --lazy-apps", marks=pytest.mark.long),
 }
 
 
@@ -38,7 +39,7 @@ def test_the_limit_holds_across_workers_a_kill_and_a_hup_and_ends_with_the_serve
         assert {server.answers("/hit/p/ann")[0] for _ in range(20)} - {None} == {429}
         assert "Traceback" not in server.output()
         assert "its own memory" not in server.output()
-    wait_for(lambda: not counters.exists(), "the counters to be removed")
+    wait_for(lambda: server_directory(os.getpid()) and not counters.exists(), "the next server to remove the counters")
 
 
 @pytest.mark.parametrize("options", ["--master", ""], ids=["master", "no-master"])

@@ -193,7 +193,7 @@ class Spool:
     def _append(self, frame: _SpoolFrame, directory: Path) -> None:
         if directory in self._fallbacks:
             directory.mkdir(mode=0o700, exist_ok=True)
-            if not _is_private(directory):
+            if not is_private(directory):
                 raise PermissionError(f"{directory} is another user's")
         elif not directory.is_dir():
             directory.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -275,7 +275,7 @@ class Spool:
     def _files(self) -> dict[str, Path]:
         """By name, in order."""
         found: dict[str, Path] = {}
-        for directory in (self._directory, *filter(_is_private, self._fallbacks)):
+        for directory in (self._directory, *filter(is_private, self._fallbacks)):
             with suppress(OSError), os.scandir(directory) as entries:
                 names = (entry.name for entry in entries if entry.name.endswith((REJECTIONS_SUFFIX, OTHERS_SUFFIX)))
                 found |= {name: directory / name for name in names if name not in self._undeletable}
@@ -287,7 +287,7 @@ def count_events(lines: bytes, kind: str) -> int:
     return lines.count(b'"type":"%s","v":1' % kind.encode())
 
 
-def _is_private(directory: Path) -> bool:
+def is_private(directory: Path) -> bool:
     """Anyone can make a directory in /tmp, and would then read our events or have us send theirs."""
     try:
         status = directory.lstat()

@@ -1,29 +1,33 @@
 """A count of the requests in flight."""
 
-from collections.abc import Iterable
-
-from throttlewatch.limiter.algorithms.table import SECOND_US, Table
+from throttlewatch.limiter.algorithms.base import SECOND_US, Algorithm, State
 
 
-class Concurrency(Table[int]):
-    """A key's state is its requests in flight. It goes with the last of them, so there is nothing to sweep.
+class Concurrency(Algorithm):
+    """The state lists the slots in use. In place of a cost it takes the slot's id, so freeing one twice is harmless.
 
     Nobody can tell when a slot will free up, so the wait is one second.
     """
 
-    def take(self, key: str, now: int, cost: int) -> int:
-        in_flight = self.states.get(key, 0) + 1
-        if in_flight > self.limit:
+    blank = [0]  # noqa: RUF012
+
+    def take(self, state: State, now: int, cost: int) -> int:
+        if (remaining := self.limit - len(state)) < 0:
             return -SECOND_US
-        self.states[key] = in_flight
-        return self.limit - in_flight
+        state.append(cost)
+        return remaining
 
-    def give_back(self, key: str, taken_at: int, cost: int) -> None:
-        if (in_flight := self.states.pop(key, 0)) > 1:
-            self.states[key] = in_flight - 1
+    def give_back(self, state: State, taken_at: int, cost: int) -> None:
+        if cost in state:
+            state.remove(cost)
 
-    def peek(self, key: str, now: int) -> tuple[int, int]:
-        return max(0, self.limit - self.states.get(key, 0)), 0
+    def peek(self, state: State, now: int) -> tuple[int, int]:
+        return max(0, self.limit - len(state) + 1), 0
 
-    def evict(self, keys: Iterable[str], now: int, excess: int) -> None:
-        pass
+    def used(self, state: State, now: int) -> int:
+        return len(state) - 1
+
+    def merge(self, state: State, before: State, after: State, now: int) -> None:
+        for slot in set(before[1:]).difference(after):
+            self.give_back(state, now, slot)
+        state.extend(set(after[1:]).difference(before, state))

@@ -1,112 +1,99 @@
 """A count of the requests in the period that ends now."""
 
-from array import array
-from typing import Any
+from bisect import bisect_left
 
-from throttlewatch.limiter.algorithms.table import Table
+from throttlewatch.limiter.algorithms.base import Algorithm, State
 
 EXACT_SLIDING_LIMIT = 1000
 
 
-class SlidingWindow(Table[list[int]]):
-    """A key's state is `[used, time, cost, time, cost, ...]`, oldest first.
+class SlidingWindow(Algorithm):
+    """The state is the period under which it was last asked, then `total, time, total, time, total...`, oldest first.
 
-    Above `EXACT_SLIDING_LIMIT`, times are rounded up to a hundredth of the period, which bounds the list.
+    Totals run on, so what is used is the last less the first. Above `EXACT_SLIDING_LIMIT`, times are rounded up to a
+    hundredth of the period, which bounds the list.
     """
 
-    def configure(self, limit: int, period_us: int, burst: int, max_keys: int, now: int) -> None:
-        super().configure(limit, period_us, burst, max_keys, now)
-        self.grain_us = period_us // 100 if limit > EXACT_SLIDING_LIMIT else 0
+    blank = [0, 0, 0]  # noqa: RUF012
 
-    def take(self, key: str, now: int, cost: int) -> int:
-        state = self.states.get(key)
-        if state is None or (now - state[1] >= self.period_us and not self._expire(key, state, now)):
-            if cost > self.limit:
-                return -self.period_us
-            self._insert(key, [cost, self._stamp(now), cost], now)
-            return self.limit - cost
-        used = state[0] + cost
-        if used <= self.limit:
-            state[0] = used
-            if now <= state[-2]:
-                state[-1] += cost
+    def __init__(self, limit: int, period_us: int, burst: int) -> None:
+        super().__init__(limit, period_us, burst)
+        self._grain_us = period_us // 100 if limit > EXACT_SLIDING_LIMIT else 0
+        self.script_terms = self._grain_us, 0
+
+    def take(self, state: State, now: int, cost: int) -> int:
+        state[1] = period = self.period_us
+        if (size := len(state)) > 3 and now - state[3] >= period:
+            del state[2 : _first_after(state, now - period) - 1]
+            size = len(state)
+        total = state[-1] + cost
+        remaining = self.limit - total + state[2]
+        if remaining >= 0:
+            if size > 3 and now <= state[-2]:
+                state[-1] = total
             else:
-                state.extend((self._stamp(now) if self.grain_us else now, cost))
-            return self.limit - used
-        self.refused.add(key)
+                state.extend((self._stamp(now) if self._grain_us else now, total))
+            return remaining
         if cost > self.limit:
-            return -self.period_us
-        if state[-2] > now and state[-2] - now > self.period_us:  # The clock was set back.
-            del state[3:]
-            state[1], state[2] = now, state[0]
-        excess, position = used - self.limit - state[2], 1
-        while excess > 0:
+            return -period
+        if state[-2] > now and state[-2] - now > period:  # The clock was set back.
+            del state[3:-2]
+            state[3], size = now, 5
+        position, enough = 4, state[2] - remaining
+        while state[position] < enough and position < size - 1:
             position += 2
-            excess -= state[position + 1]
-        return now - state[position] - self.period_us
+        return now - state[position - 1] - period if now - state[position - 1] < period else -1
 
     def _stamp(self, now: int) -> int:
-        return now + -now % self.grain_us if self.grain_us else now
+        return now + -now % self._grain_us if self._grain_us else now
 
-    def _expire(self, key: str, state: list[int], now: int) -> bool:
-        """Drop what is a period old, and say whether anything is left."""
-        horizon = now - self.period_us
-        if state[-2] <= horizon:
-            self.forget(key)
-            return False
-        while state[1] <= horizon:
-            state[0] -= state[2]
-            del state[1:3]
-        return True
-
-    def give_back(self, key: str, taken_at: int, cost: int) -> None:
-        state = self.states.get(key)
-        if state is None or state[1] > self._stamp(taken_at) or state[-2] < taken_at:
+    def give_back(self, state: State, taken_at: int, cost: int) -> None:
+        position = _first_after(state, taken_at - 1)
+        if position == len(state) or state[3] > self._stamp(taken_at):
             return
-        position = len(state) - 2
-        while position > 1 and state[position - 2] >= taken_at:
-            position -= 2
-        cost = min(cost, state[position + 1])
-        state[0] -= cost
-        state[position + 1] -= cost
-        if not state[0]:
-            self.forget(key)
-        elif not state[position + 1]:
-            del state[position : position + 2]
+        charged, later = state[position + 1] - state[position - 1], state[position:]
+        for index in range(1, len(later), 2):
+            later[index] -= min(cost, charged)
+        state[position:] = later if cost < charged else later[2:]
 
-    def peek(self, key: str, now: int) -> tuple[int, int]:
-        state = self.states.get(key)
+    def peek(self, state: State, now: int) -> tuple[int, int]:
         horizon = now - self.period_us
-        if state is None or state[-2] <= horizon:
+        if len(state) == 3 or state[-2] <= horizon:
             return self.limit, 0
-        if state[1] <= horizon:
-            self._expire(key, state, now)
-        return (self.limit - state[0] if state[0] < self.limit else 0), state[1] - horizon
+        first = 3 if state[3] > horizon else _first_after(state, horizon)
+        remaining = self.limit - state[-1] + state[first - 1]
+        return (remaining if remaining > 0 else 0), state[first] - horizon
 
-    def _adopted(self, state: list[int] | None, now: int, used: int, reset_us: int) -> list[int]:
+    def used(self, state: State, now: int) -> int:
+        return state[-1] - state[2] if len(state) > 3 and now - state[-2] < state[1] else 0
+
+    def adopt(self, state: State, now: int, used: int, reset_us: int) -> None:
         """The numbers give the total and the oldest time. What this list lacks of the total counts as spent now."""
         if used <= 0 or not reset_us:
-            return [0, 0, 0]
+            del state[3:]
+            return
         oldest = now + reset_us - self.period_us
-        state = state or [0]
-        if len(state) > 1 and state[1] > oldest:
-            state[0], state[2] = state[0] - 1, state[2] - 1
-        while len(state) > 1 and (state[1] <= oldest or not state[2]):
-            state[0] -= state[2]
-            del state[1:3]
-        state.insert(1, 1)
-        state.insert(1, oldest)
-        missing, state[0] = used - state[0] - 1, used
-        if missing > 0 and now > state[-2]:
-            state.extend((self._stamp(now), 0))
-        while state[-1] + missing <= 0:
-            missing += state[-1]
-            del state[-2:]
-        state[-1] += missing
-        return state
+        first = _first_after(state, oldest)
+        if first == 3 and len(state) > 3:  # Its oldest request is the one that the numbers date.
+            first += 2 * (state[4] - state[2] == 1)
+            base = state[2]
+        else:
+            base = state[first - 1] - 1
+        new = state[:2]
+        new.extend((base, oldest, base + 1))
+        new += state[first:]
+        if new[-1] < base + used and now > new[-2]:
+            new.extend((self._stamp(now), base + used))
+        while new[-3] >= base + used:
+            del new[-2:]
+        new[1], new[-1] = self.period_us, base + used
+        state[:] = new
 
-    def pack(self, state: list[int]) -> object:
-        return array("q", state) if type(state) is list else state
 
-    def unpack(self, packed: Any, now: int) -> Any:
-        return array("q", packed)  # It serves as a list does, and a long one is read by one copy.
+def _first_after(state: State, moment: int) -> int:
+    """The position of the first time that is later, or the state's length."""
+    if len(state) == 3 or state[3] > moment:
+        return 3
+    if len(state) == 5 or state[5] > moment:
+        return 5
+    return 3 + 2 * bisect_left(range(3, len(state), 2), moment + 1, key=state.__getitem__)

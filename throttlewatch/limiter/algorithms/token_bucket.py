@@ -1,109 +1,77 @@
 """A burst of tokens, which come back at a steady rate."""
 
 from math import gcd
+from struct import Struct
 from typing import Any
 
-from throttlewatch.limiter.algorithms.table import Table
+from throttlewatch.limiter.algorithms.base import Algorithm
+
+_ENCODED = Struct("6q")
 
 
-class TokenBucket(Table[int]):
-    """A key's state is one number: the tick at which its bucket will be full again.
+class TokenBucket(Algorithm):
+    """The state is the tick at which the bucket will be full again, and the scale in which that is counted.
 
     A tick is the fraction of a microsecond that makes a token's refill time whole, so no rounding builds up.
     """
 
-    ticks_per_us = token_ticks = 1
-    _scale = (1, 1, 0)
-
-    def configure(self, limit: int, period_us: int, burst: int, max_keys: int, now: int) -> None:
-        super().configure(limit, period_us, burst, max_keys, now)
+    def __init__(self, limit: int, period_us: int, burst: int) -> None:
+        super().__init__(limit, period_us, burst)
         common = gcd(limit, period_us)
-        self.ticks_per_us, self.token_ticks = limit // common, period_us // common
-        self.full_ticks = burst * self.token_ticks
-        self._least_spare = -self.full_ticks - period_us * self.ticks_per_us
-        before, self._scale = self._scale, (self.ticks_per_us, self.token_ticks, burst)
-        if before != self._scale:
-            for key, full_at in self.states.items():
-                self.states[key] = self._rescaled(full_at, before, now)
+        self._ticks_per_us, self._token_ticks = self.script_terms = limit // common, period_us // common
+        self._full_ticks = burst * self._token_ticks
+        self._least_spare = -self._full_ticks - period_us * self._ticks_per_us
+        self._scale = (self._ticks_per_us, self._token_ticks, burst)
+        self.blank, self.encode, self.decode = [0, 0, self._scale], self._encode, self._decode
 
-    def _rescaled(self, full_at: int, scale: tuple[int, int, int], now: int) -> int:
-        """A state that was counted under another rate or burst, with as many tokens owed."""
-        ticks_per_us, token_ticks, _ = scale
-        owed = (full_at - now * ticks_per_us) * self.token_ticks // token_ticks
-        return now * self.ticks_per_us + min(owed, self.full_ticks)
+    def _rescaled(self, state: Any, now: int) -> int:
+        """The tick of a state that was counted under another rate or burst, with as many tokens owed."""
+        ticks_per_us, token_ticks, _ = state[2]
+        owed: int = (state[1] - now * ticks_per_us) * self._token_ticks // token_ticks
+        return now * self._ticks_per_us + max(0, min(owed, self._full_ticks))
 
-    def take(self, key: str, now: int, cost: int) -> int:
-        tick = now * self.ticks_per_us
-        full_at = self.states.get(key)
-        if full_at is not None and full_at > tick:
-            full_at += cost * self.token_ticks
-            spare = tick - full_at + self.full_ticks
-            if spare >= 0:
-                self.states[key] = full_at
-                return spare // self.token_ticks
-            self.refused.add(key)
-            if cost > self.capacity:
-                return -self.period_us
-            if spare < self._least_spare:  # The clock was set back.
-                self.states[key], spare = tick + self.full_ticks, -cost * self.token_ticks
-            return spare // self.ticks_per_us
+    def take(self, state: Any, now: int, cost: int) -> int:
+        if state[2] is not self._scale:
+            state[1], state[2] = self._rescaled(state, now), self._scale
+        tick, full_at = now * self._ticks_per_us, state[1]
+        if full_at <= tick and cost <= self.capacity:
+            state[1] = tick + cost * self._token_ticks
+            return self.capacity - cost
+        full_at += cost * self._token_ticks
+        spare: int = tick - full_at + self._full_ticks
         if cost > self.capacity:
             return -self.period_us
-        if full_at is None:
-            self._insert(key, tick + cost * self.token_ticks, now)
-        else:
-            self.states[key] = tick + cost * self.token_ticks
-        return self.capacity - cost
+        if spare >= 0:
+            state[1] = full_at
+            return spare // self._token_ticks
+        if spare < self._least_spare:  # The clock was set back.
+            state[1], spare = tick + self._full_ticks, -cost * self._token_ticks
+        return spare // self._ticks_per_us
 
-    def give_back(self, key: str, taken_at: int, cost: int) -> None:
-        if key in self.states:
-            self.states[key] -= cost * self.token_ticks
-            if self.states[key] <= taken_at * self.ticks_per_us:
-                self.forget(key)
+    def give_back(self, state: Any, taken_at: int, cost: int) -> None:
+        state[1] -= cost * state[2][1]
 
-    def peek(self, key: str, now: int) -> tuple[int, int]:
-        full_at = self.states.get(key)
-        if full_at is None or (owed := full_at - now * self.ticks_per_us) <= 0:
+    def peek(self, state: Any, now: int) -> tuple[int, int]:
+        full_at = state[1] if state[2] is self._scale else self._rescaled(state, now)
+        if (owed := full_at - now * self._ticks_per_us) <= 0:
             return self.capacity, 0
-        spare = self.full_ticks - owed
-        remaining = spare // self.token_ticks if spare > 0 else 0
-        return remaining, -((spare - (remaining + 1) * self.token_ticks) // self.ticks_per_us)
+        spare = self._full_ticks - owed
+        remaining = spare // self._token_ticks if spare > 0 else 0
+        return remaining, -((spare - (remaining + 1) * self._token_ticks) // self._ticks_per_us)
 
-    def _adopted(self, state: int | None, now: int, used: int, reset_us: int) -> int:
-        next_token = (now + reset_us - 1) * self.ticks_per_us + 1  # `reset_us` was rounded up.
-        return next_token + (used - 1) * self.token_ticks if used > 0 else 0
+    def used(self, state: Any, now: int) -> int:
+        ticks_per_us, token_ticks, _ = state[2]
+        return max(0, -int((now * ticks_per_us - state[1]) // token_ticks))
 
-    def _new_view(self) -> Table[int]:
-        return _BucketView(self)
+    def adopt(self, state: Any, now: int, used: int, reset_us: int) -> None:
+        next_token = (now + reset_us - 1) * self._ticks_per_us + 1  # `reset_us` was rounded up.
+        state[1], state[2] = next_token + (used - 1) * self._token_ticks if used > 0 else 0, self._scale
 
-    def end_view(self, name: str, now: int) -> None:
-        view = self.views.pop(name)
-        self.states.update({key: self.unpack(view.pack(state), now) for key, state in view.states.items()})
+    def _encode(self, state: Any) -> bytes:
+        return _ENCODED.pack(state[0], state[1] >> 62, state[1] & 2**62 - 1, *state[2])
 
-    def pack(self, state: int) -> object:
-        return state, self._scale
-
-    def unpack(self, packed: Any, now: int) -> int:
-        full_at: int = packed[0]
-        return full_at if packed[1] == self._scale else self._rescaled(full_at, packed[1], now)
-
-
-class _BucketView(TokenBucket):
-    """A bucket's state is in its own rate's ticks, so a view takes over each key's, and hands it back at its end."""
-
-    def __init__(self, lender: TokenBucket) -> None:
-        super().__init__()
-        self._lender = lender
-
-    def take(self, key: str, now: int, cost: int) -> int:
-        self._take_over(key, now)
-        return super().take(key, now, cost)
-
-    def peek(self, key: str, now: int) -> tuple[int, int]:
-        self._take_over(key, now)
-        return super().peek(key, now)
-
-    def _take_over(self, key: str, now: int) -> None:
-        if key not in self.states and (state := self._lender.states.get(key)) is not None:
-            self.states[key] = self.unpack(self._lender.pack(state), now)
-            self._lender.forget(key)
+    def _decode(self, encoded: Any) -> Any:
+        if type(encoded) is list:
+            return encoded[:]
+        numbers = _ENCODED.unpack(encoded)
+        return [numbers[0], numbers[1] << 62 | numbers[2], self._scale if numbers[3:] == self._scale else numbers[3:]]

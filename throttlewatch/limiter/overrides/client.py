@@ -1,4 +1,4 @@
-"""Asks the server for its overrides, and keeps a copy on disk for a start while the server is away."""
+"""Asks the server for its overrides, and keeps a copy on disk for a start while the server is unavailable."""
 
 import hashlib
 import os
@@ -25,16 +25,16 @@ class FeedClient:
 
     def __init__(self, url: str, service: str) -> None:
         self._service = service
-        self._server = ServerConnection(url, _TIMEOUT_SECONDS, _CONNECT_SECONDS)
-        self.name = self._server.base_url
+        self.server = ServerConnection(url, _TIMEOUT_SECONDS, _CONNECT_SECONDS)
+        self.name = self.server.base_url
         digest = hashlib.sha256(f"{self.name} {service}".encode()).hexdigest()[:16]
         self._copy = spool_root() / f"overrides-{digest}"
 
     def fetch(self, cursor: str) -> Feed:
-        return _decode(self._server.ask("GET", f"{FEED_PATH}?{urlencode({'service': self._service, 'after': cursor})}"))
+        return _decode(self.server.ask("GET", f"{FEED_PATH}?{urlencode({'service': self._service, 'after': cursor})}"))
 
     def report(self, report: FeedReport) -> None:
-        self._server.ask("POST", FEED_PATH, msgspec.json.encode(report), {"Content-Type": "application/json"})
+        self.server.ask("POST", FEED_PATH, msgspec.json.encode(report), {"Content-Type": "application/json"})
 
     def load(self, unless_at: str) -> Feed | None:
         """The copy's first line is its cursor, and the rest is the whole feed."""
@@ -57,17 +57,11 @@ class FeedClient:
                 os.fsync(file.fileno())
             new.replace(self._copy)
 
-    def interrupt(self) -> None:
-        """End a wait for the server that is under way on another thread. Nothing is asked until `resume`."""
-        self._server.interrupt()
-
     def resume(self, *, in_a_hurry: bool = False) -> None:
-        self._server.close()
-        self._server.renew(_LAST_TIMEOUT_SECONDS if in_a_hurry else _TIMEOUT_SECONDS)
+        """After the server's `interrupt`."""
+        self.server.close()
+        self.server.renew(_LAST_TIMEOUT_SECONDS if in_a_hurry else _TIMEOUT_SECONDS)
 
     def after_fork(self) -> None:
-        lifecycle.abandon(self._server.connection)
-        self._server.renew(_TIMEOUT_SECONDS)
-
-    def close(self) -> None:
-        self._server.close()
+        lifecycle.abandon(self.server.connection)
+        self.server.renew(_TIMEOUT_SECONDS)

@@ -10,10 +10,8 @@ from contextlib import suppress
 from throttlewatch.events.overrides import Feed, FeedReport, OverrideEntry, PolicySummary
 from throttlewatch.limiter.engine import Engine
 from throttlewatch.limiter.overrides.client import FeedClient
-from throttlewatch.limiter.overrides.reset_keys import claims_to_reset
+from throttlewatch.limiter.overrides.reset_keys import claims_to_reset, resets_done
 from throttlewatch.limiter.policies.schema import LimiterConfig
-from throttlewatch.limiter.stores.protocol import RedisUnavailable
-from throttlewatch.limiter.stores.resets import Resets
 from throttlewatch.limiter.ticker import Ticker
 
 log = logging.getLogger("throttlewatch.limiter")
@@ -30,7 +28,6 @@ class OverrideFollower:
         self._engine, self._source = engine, source
         self._client = FeedClient(url, engine.policies.config.service)
         self._ticker = Ticker("throttlewatch-overrides", POLL_SECONDS, self.sync)
-        self._resets = Resets(engine.store)
         self._due_resets: dict[str, OverrideEntry] = {}
         self._kept_resets: dict[str, OverrideEntry] = {}
         self._cursor = self._saved_cursor = self._applied_cursor = ""
@@ -46,9 +43,9 @@ class OverrideFollower:
         self._ticker.hurry()
 
     def stop(self) -> None:
-        """Say goodbye to the server, unless it was not answering."""
+        """Send the server a final report, unless it was not answering."""
         self._stopping = True
-        self._client.interrupt()
+        self._client.server.interrupt()
         self._ticker.stop()
         reported, self._reported = self._reported, None
         if reported is not None and "fetch" not in self._complaints:
@@ -90,7 +87,7 @@ class OverrideFollower:
         try:
             action()
         except Exception as error:
-            self._client.close()
+            self._client.server.close()
             cause = str(error) or type(error).__name__
             if not self._stopping:
                 if self._complaints.get(step) != cause:
@@ -115,20 +112,20 @@ class OverrideFollower:
             self._kept_resets.pop(override_id, None)
             self._due_resets.pop(override_id, None)
         if added or ended:
-            self._engine.overrides_changed()
+            self._engine.policies.follow_overrides()
         self._cursor = feed.cursor
 
     def _apply_resets(self) -> None:
-        try:
-            for reset in list(self._due_resets.values()):
-                self._resets.apply(reset.id, claims_to_reset(self._engine.policies, reset))
-                del self._due_resets[reset.id]
-        except RedisUnavailable:  # The store has said so itself.
-            return
+        for reset in list(self._due_resets.values()):
+            if not self._engine.store.reset(
+                claims_to_reset(self._engine.policies, reset), resets_done().claim(reset.id)
+            ):
+                return
+            del self._due_resets[reset.id]
         self._applied_cursor = self._cursor
 
     def _sweep(self) -> None:
-        """A request looks at the time for itself. This frees memory, and hands a changed limit's counts back."""
+        """A request looks at the time for itself. This frees memory."""
         index, now = self._engine.overrides, self._engine.clock()
         if abs(now - self._sweep_at) >= _SWEEP_SECONDS:
             self._sweep_at = now

@@ -1,9 +1,20 @@
 """Which counters a reset empties."""
 
-from throttlewatch.events.overrides import OverrideEntry
+from functools import cache
+
+from throttlewatch.events.overrides import RESET_SECONDS, OverrideEntry
 from throttlewatch.limiter.policies.keys import ADDRESS_IF_ANONYMOUS
 from throttlewatch.limiter.policies.matching import Policies
-from throttlewatch.limiter.policies.policy import Claim, Policy
+from throttlewatch.limiter.policies.policy import Claim, Policy, PolicyRate
+from throttlewatch.limiter.policies.schema import LimiterConfig
+
+
+@cache
+def resets_done() -> PolicyRate:
+    """A reset's id is charged to a policy that admits it once, so a store remembers resets as it does keys."""
+    once = {"algorithm": "fixed_window", "limit": f"1/{2 * RESET_SECONDS}s"}
+    policy = Policy("resets", LimiterConfig.model_validate({"policies": {"resets": once}}))
+    return PolicyRate(policy, policy.config.limit, "|done")
 
 
 def claims_to_reset(policies: Policies, reset: OverrideEntry) -> list[Claim]:
@@ -12,7 +23,7 @@ def claims_to_reset(policies: Policies, reset: OverrideEntry) -> list[Claim]:
     for name, policy in policies.by_name.items():
         if reset.policy in ("", name) and not policy.concurrent:
             keys = {key for its_policy, key in reset.keys if its_policy == name} | _own_keys(policies, policy, reset)
-            claims += [Claim(variant, key, 1) for variant in policy.variants() for key in sorted(keys)]
+            claims += [rate.claim(key) for rate in policy.rates() for key in sorted(keys)]
     return claims
 
 

@@ -1,4 +1,4 @@
-"""Client addresses: one spelling for each, and sets of networks."""
+"""Client addresses: one normalized form for each, and sets of networks."""
 
 import ipaddress
 import re
@@ -9,6 +9,7 @@ from socket import AF_INET, AF_INET6, inet_ntop, inet_pton
 from msgspec import Struct
 
 from throttlewatch.events import clip
+from throttlewatch.limiter.cache import Cache
 from throttlewatch.limiter.policies.ranges import expand
 
 _IPV4_MAPPED = 0xFFFF << 32
@@ -19,7 +20,7 @@ _LOCAL_NAT64, _6TO4, _TEREDO = 0x64FF9B0001, 0x2002, 0x20010000
 _LONGEST_ADDRESS = 80
 _MOST_REMEMBERED = 32_768
 
-_SPELLINGS = [
+_FORMS = [
     re.compile(pattern, re.ASCII)
     for pattern in (r"\[([^%\]]+).*", r"([^%]+)%.*", r"([^:]+):[^:]*", r"(.+)", r"(.+)[:.#]\d{1,5}")
 ]
@@ -39,7 +40,7 @@ class Address(Struct, frozen=True, gc=False):
 NO_ADDRESS = Address("", "unknown")
 
 
-class Addresses(dict[str | None, Address]):
+class Addresses(Cache[str | None, Address]):
     """`addresses[text]` reads an address, and remembers the latest.
 
     Ports, brackets, quotes and zones go, and IPv4 that is written as IPv6 or has been translated to it is IPv4.
@@ -47,6 +48,7 @@ class Addresses(dict[str | None, Address]):
     """
 
     def __init__(self, ipv6_prefix: int, nat64_prefixes: Iterable[str] = ()) -> None:
+        super().__init__(_MOST_REMEMBERED)
         self._ipv6_prefix = ipv6_prefix
         translators = sorted(map(ipaddress.IPv6Network, nat64_prefixes), key=lambda network: -network.prefixlen)
         self._translators = [(int(network.network_address), network.prefixlen) for network in translators]
@@ -54,17 +56,14 @@ class Addresses(dict[str | None, Address]):
     def __missing__(self, text: str | None) -> Address:
         if text and len(text) > _LONGEST_ADDRESS:
             return self[clip(text.strip(), _LONGEST_ADDRESS)]
-        if len(self) >= _MOST_REMEMBERED:
-            self.clear()
-        self[text] = address = self._parse(text) if text else NO_ADDRESS
-        return address
+        return self.keep(text, self._parse(text) if text else NO_ADDRESS)
 
     def _parse(self, text: str) -> Address:
         host = text.strip(' \t\r\n"')
         if address := self._plain(host):
             return address
-        for spelling in _SPELLINGS:
-            match = spelling.fullmatch(host.removeprefix("/"))  # As Java writes a socket's address.
+        for form in _FORMS:
+            match = form.fullmatch(host.removeprefix("/"))  # As Java writes a socket's address.
             if match and (address := self._plain(_PADDING.sub("", match[1]))):
                 return address
         return Address(clip(text), clip(text))

@@ -26,7 +26,7 @@ class _Overridden(YamlFile):
         return super().place(keys)
 
 
-def _spelling(key: str) -> str:
+def _normalized(key: str) -> str:
     return re.sub(r"[^a-z0-9]", "_", key.lower())
 
 
@@ -40,7 +40,7 @@ def with_overrides(file: YamlFile, environ: Mapping[str, str]) -> YamlFile:
         section: Any = data
         for part in variable[len(PREFIX) :].split("__"):
             section = section if isinstance(section, dict) else {}
-            path.append(next((key for key in section if _spelling(key) == _spelling(part)), part.lower()))
+            path.append(next((key for key in section if _normalized(key) == _normalized(part)), part.lower()))
             section = section.get(path[-1])
         change: Any = text.strip() or None
         if text.lstrip().startswith(("[", "{")) and path[-1] != "regex":

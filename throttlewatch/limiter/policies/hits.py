@@ -8,15 +8,15 @@ from msgspec import Struct
 
 from throttlewatch import ThrottlewatchError
 from throttlewatch.events import Rejection, clip
+from throttlewatch.limiter.cache import Cache
 from throttlewatch.limiter.policies.addresses import NO_ADDRESS, Address, Addresses
 from throttlewatch.limiter.policies.keys import LONGEST_KEY, NOBODY, key_reader
 from throttlewatch.limiter.policies.override_index import OverrideIndex
-from throttlewatch.limiter.policies.policy import Policy, Shortcut
+from throttlewatch.limiter.policies.policy import Policy, PolicyRate, Shortcut
 from throttlewatch.limiter.request import Request
 
 _MOST_REMEMBERED = 16_384
 _KEYS_PER_REMEMBERED = 16  # So that `max_keys` bounds this memory too.
-_MISSES_PER_REMEMBERED = 16
 
 
 class UnknownPolicy(ThrottlewatchError, LookupError):
@@ -26,8 +26,8 @@ class UnknownPolicy(ThrottlewatchError, LookupError):
 
 @final
 class HitKey(Struct, gc=False, eq=False):
-    policy: Policy
-    """For an address in a named network, that network's variant."""
+    rate: PolicyRate
+    """But for overrides."""
     key: str
     request: Request
     """All that the key says of the caller, as does `address`."""
@@ -37,25 +37,22 @@ class HitKey(Struct, gc=False, eq=False):
     """What its refusals outside a request have in common, once there has been one."""
 
 
-class HitKeys(dict[object, HitKey]):
-    """`keys[given]` reads a key of one policy, and remembers some. Ids may be numbers or UUIDs. API keys are not kept.
+class HitKeys(Cache[object, HitKey]):
+    """`keys[given]` reads a key of one policy. Ids may be numbers or UUIDs. API keys are not kept."""
 
-    Once full, it stays as it is for a while, so that more keys than it holds do not push each other out.
-    """
+    __slots__ = ("_overrides", "_policy", "_read_caller", "_shortcuts")
 
-    __slots__ = ("_missed", "_most_known", "_overrides", "_policy", "_read_caller", "_shortcuts")
-
-    def __init__(self, policy: Policy, addresses: Addresses, overrides: OverrideIndex, max_keys: int) -> None:
+    def __init__(
+        self, policy: Policy, addresses: Addresses, overrides: OverrideIndex, max_keys: int, shortcuts: bool
+    ) -> None:
+        most = min(_MOST_REMEMBERED, max_keys // _KEYS_PER_REMEMBERED)
+        super().__init__(0 if "api_key" in policy.config.key else most)
         self._policy, self._overrides = policy, overrides
         self._read_caller = key_reader(policy.config.key, policy.config.match.capture_names, addresses)
-        self._missed = 0
-        self._most_known = (
-            0 if "api_key" in policy.config.key else min(_MOST_REMEMBERED, max_keys // _KEYS_PER_REMEMBERED)
-        )
         self._shortcuts = {
-            variant: Shortcut(policy.endpoint, [(variant, 1)], policy.key_of)
-            for variant in policy.variants()
-            if policy.immediate and policy.enforced
+            rate: Shortcut(policy.endpoint, [(rate, 1)], policy.key_of)
+            for rate in (policy.rate, *(rate for _, rate in policy.by_network))
+            if shortcuts and policy.immediate and policy.enforced
         }
 
     def __missing__(self, given: object) -> HitKey:
@@ -65,17 +62,8 @@ class HitKeys(dict[object, HitKey]):
         request, address, captures = (caller := self._read_caller(text)) or (NOBODY, NO_ADDRESS, ())
         if caller is None or (key := policy.key_of(request, address, captures)) is None:
             key = text
-        if policy.by_network:
-            policy = policy.for_address(address)
+        rate = policy.rate_for(address, ()) if policy.by_network else policy.rate
         is_overridden = self._overrides.by_id and self._overrides.find(request, address)
-        shortcut = None if is_overridden else self._shortcuts.get(policy)
-        found = HitKey(policy, key if len(key) <= LONGEST_KEY else clip(key), request, address, shortcut)
-        if len(self) < self._most_known:
-            if len(text) <= LONGEST_KEY:
-                self[given if type(given) in (int, UUID) else text] = found
-        elif self._missed < _MISSES_PER_REMEMBERED * self._most_known:
-            self._missed += 1
-        else:
-            self._missed = 0
-            self.clear()
-        return found
+        shortcut = None if is_overridden else self._shortcuts.get(rate)
+        found = HitKey(rate, key if len(key) <= LONGEST_KEY else clip(key), request, address, shortcut)
+        return self.keep(given if type(given) in (int, UUID) else text, found) if len(text) <= LONGEST_KEY else found

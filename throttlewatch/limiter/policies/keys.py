@@ -42,15 +42,20 @@ def _join(parts: Sequence[str]) -> str:
     return text
 
 
+def _user_or_address(request: Request, address: Address, captures: Sequence[str]) -> str:
+    if not request.user:
+        return address.key
+    name = fold(request.user)
+    return _unlike_an_address("user", name) if ":" in name or "." in name or name == NO_ADDRESS.key else name
+
+
 _PARTS: dict[str, KeyOf] = {
     "ip": lambda request, address, captures: address.key,
     "global": lambda request, address, captures: "global",
     "user": lambda request, address, captures: fold(request.user) if request.user else None,
     "target": lambda request, address, captures: None if request.target is None else fold(request.target),
     "api_key": lambda request, address, captures: fingerprint(request.api_key) if request.api_key else address.key,
-    "auto": lambda request, address, captures: (
-        _unlike_an_address("user", fold(request.user)) if request.user else address.key
-    ),
+    "auto": _user_or_address,
     "client": lambda request, address, captures: (
         _unlike_an_address("client", request.client) if request.client else address.key
     ),
@@ -62,7 +67,7 @@ def _capture(position: int, request: Request, address: Address, captures: Sequen
 
 
 def capture_value(text: str) -> str:
-    """One spelling for all that a route may read as one value: `007` and `7.0` are `7`, and so for a UUID's forms."""
+    """One form for all that a route may read as one value: `007` and `7.0` are `7`, and so for a UUID's forms."""
     if text.isascii() and text.isdigit() and text[0] != "0":
         return text
     text = fold(text)
@@ -71,7 +76,7 @@ def capture_value(text: str) -> str:
     if is_uuid and not digits.isdigit():
         return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
     if not _NUMBER.fullmatch(text):
-        return digits.lstrip("0") or "0" if is_uuid else text  # With no letters, a UUID can be spelt as a number is.
+        return digits.lstrip("0") or "0" if is_uuid else text  # With no letters, a UUID can be written as a number is.
     plain = f"{Decimal(text.replace('_', '')):f}"
     plain = plain.rstrip("0").rstrip(".") if "." in plain else plain
     return "0" if plain == "-0" else plain
@@ -103,7 +108,7 @@ def key_function(parts: Sequence[str], capture_names: Sequence[str]) -> KeyOf:
 def key_reader(
     parts: Sequence[str], capture_names: Sequence[str], addresses: Addresses
 ) -> Callable[[str], Caller | None]:
-    """Gives the caller whom a key given to `hit` stands for, so that `key_function` spells it as it does a request's.
+    """Gives the caller whom a key given to `hit` stands for, so that it is normalized as a request's is.
 
     A combined key has its parts joined by `|`. With another number of them, it stands for nobody.
     """

@@ -1,26 +1,27 @@
 """One version of the policy file, made ready to say which policies a request falls under."""
 
 import re
-from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Sequence
 from urllib.parse import unquote_plus
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from throttlewatch.events import APPLICATION, clip
+from throttlewatch.events.overrides import OverrideEntry
+from throttlewatch.limiter.cache import Cache
 from throttlewatch.limiter.policies import paths
 from throttlewatch.limiter.policies.addresses import Address, Addresses, Networks
 from throttlewatch.limiter.policies.hits import HitKey, HitKeys, UnknownPolicy
-from throttlewatch.limiter.policies.keys import ADDRESS_IF_ANONYMOUS, LONGEST_KEY, key_function
+from throttlewatch.limiter.policies.keys import ADDRESS_IF_ANONYMOUS, LONGEST_KEY, KeyOf, key_function
 from throttlewatch.limiter.policies.override_index import OverrideIndex
 from throttlewatch.limiter.policies.paths import EndpointNames, PathTree
-from throttlewatch.limiter.policies.policy import Claim, Policy, Shortcut, Tables
+from throttlewatch.limiter.policies.policy import Claim, Policy, Shortcut
 from throttlewatch.limiter.policies.proxies import Proxies
 from throttlewatch.limiter.policies.schema import DEFAULT_GROUP, LimiterConfig
 from throttlewatch.limiter.request import Request
 
-_MOST_PLANS = 8192
+_MOST_ROUTES = 8192
 _LONGEST_CACHED_PATH = 256
 _IDENTITIES = {"user", "auto", "client", "api_key", "target"}
 _ADDRESS = key_function(["ip"], ())
@@ -97,16 +98,13 @@ class MatchedRoute(Struct, eq=False):
 
 
 class Policies:
+    """It counts nothing, so anyone can ask it for a caller's `claims`. `shortcuts` are for a store on this host."""
+
     def __init__(
-        self,
-        config: LimiterConfig,
-        tables: Tables,
-        in_memory: bool,
-        endpoint_names: EndpointNames,
-        overrides: OverrideIndex,
+        self, config: LimiterConfig, overrides: OverrideIndex, endpoint_names: EndpointNames, shortcuts: bool = False
     ) -> None:
-        self.config, self._overrides = config, overrides
-        self.by_name = {name: Policy(name, config, tables, in_memory) for name in config.policies}
+        self.config, self._overrides, self._shortcuts = config, overrides, shortcuts
+        self.by_name = {name: Policy(name, config) for name in config.policies}
         self.matchers = {name: Matcher(policy, n) for n, (name, policy) in enumerate(self.by_name.items())}
         self.addresses = Addresses(config.ipv6_prefix, config.nat64_prefixes)
         self.proxies = Proxies(config.trusted_proxies or (), self.addresses, config.client_address_header)
@@ -118,10 +116,10 @@ class Policies:
         self._excluded_users, self._excluded_networks = set(config.exclude.users), Networks(config.exclude.networks)
         self._named_groups = {group for policy in config.policies.values() for group in policy.match.groups}
         self._endpoint_names = endpoint_names
-        self._plans: dict[tuple[str, str, Templates | None], MatchedRoute] = {}
-        self._plans_by_route: dict[tuple[str, str, object], MatchedRoute] = {}
+        self._by_path: Cache[object, MatchedRoute] = Cache(_MOST_ROUTES)
+        self._by_template: Cache[object, MatchedRoute] = Cache(_MOST_ROUTES)
+        self._by_shape: Cache[object, MatchedRoute] = Cache(_MOST_ROUTES, patience=0)
         self._limits_path_end = config.limits_endpoint and config.limits_endpoint.rpartition("/")[2]
-        self._shapes: dict[tuple[object, ...], MatchedRoute] = {}
         self._tree: PathTree[Matcher | None] = PathTree()
         for matcher in self.matchers.values():
             self._tree.add(matcher.prefix, matcher)
@@ -135,15 +133,13 @@ class Policies:
         """Work out again what depends on the overrides in force."""
         config, overrides = self.config, self._overrides
         self.hit_keys = {
-            name: HitKeys(policy, self.addresses, overrides, config.max_keys) for name, policy in self.by_name.items()
+            name: HitKeys(policy, self.addresses, overrides, config.max_keys, self._shortcuts)
+            for name, policy in self.by_name.items()
         }
         self.needs_caller = bool(
             config.policies or config.exclude.users or config.limits_endpoint or overrides.names_callers
         )
         """Otherwise nobody asks who is calling until the application refuses, as that may cost it a query."""
-
-    def variants(self) -> list[Policy]:
-        return [variant for policy in self.by_name.values() for variant in policy.variants()]
 
     def read_hit(self, policy: str, key: object) -> HitKey:
         if policy not in self.by_name:
@@ -152,18 +148,18 @@ class Policies:
 
     def route(self, method: str, path: str, templates: Templates | None = None) -> MatchedRoute:
         """The middleware gives `templates`."""
-        if (route := self._plans.get((method, path, templates))) is not None:
+        if (route := self._by_path.get((method, path, templates))) is not None:
             return route
         template = templates(path) if templates and "/." not in path else None
         if template and template != path and (self._limits_path_end is None or self._limits_path_end not in path):
-            # An id may never come again, so these are remembered by route.
+            # An id may never come again, so these are remembered by template.
             place = self._tree.place(path.split("/")) if self._tree.below else None
-            if (route := self._plans_by_route.get(key := (method, template, place))) is not None:
+            if (route := self._by_template.get(key := (method, template, place))) is not None:
                 return route
             if not any(matcher and matcher.reads_path for matcher in self._tree.find(path.split("/"))):
-                return _remember(self._plans_by_route, key, self.match_route(method, path, templates), len(method))
+                return _remember(self._by_template, key, self.match_route(method, path, templates), len(method))
         route = self.match_route(method, path, templates)
-        return _remember(self._plans, (method, path, templates), route, len(method) + len(path))
+        return _remember(self._by_path, (method, path, templates), route, len(method) + len(path))
 
     def match_route(self, method: str, path: str, templates: Templates | None, only: str | None = None) -> MatchedRoute:
         """With `only`, the route has that policy alone, whatever its path and methods."""
@@ -185,36 +181,21 @@ class Policies:
         if not endpoint:
             endpoint = self._endpoint_names.name(segments) if path.startswith("/") else paths.OTHER
         if only:
-            matcher = self.matchers[only]
+            if (matcher := self.matchers.get(only)) is None:
+                raise UnknownPolicy(only, self.by_name)
             found = {matcher: found.get(matcher) or (matcher, (), matcher.cost(segments))}
         observed_as = self._observed_as if templates and not only else ""
+        method, is_limits_path = method.upper(), clean == self.config.limits_endpoint and not only
         # Paths that differ only in an id have the same route.
-        shape = (method, endpoint, excluded, clean == self.config.limits_endpoint, bool(only), observed_as)
-        route = self._shapes.get(key := (*shape, *found.values()))
-        if route is None:
-            route = self._plan_for(*shape, found.values())
-            _remember(self._shapes, key, route, len(method) + len(path))
+        shape = method, endpoint, excluded, is_limits_path, only, observed_as, *found.values()
+        if (route := self._by_shape.get(shape)) is None:
+            route = MatchedRoute(clip(endpoint), [], excluded, is_limits_path and method == "GET")
+            route.detailed, route.observed_as = self.reads_identity or is_limits_path, observed_as
+            self._add_matches(route, method, found.values(), bool(only))
+            _remember(self._by_shape, shape, route, len(method) + len(path))
         return route
 
-    def _plan_for(
-        self,
-        method: str,
-        endpoint: str,
-        excluded: bool,
-        is_limits_path: bool,
-        by_name: bool,
-        observed_as: str,
-        found: Iterable[Match],
-    ) -> MatchedRoute:
-        method = method.upper()
-        route = MatchedRoute(
-            clip(endpoint),
-            [],
-            excluded,
-            is_limits_path and method == "GET",
-            detailed=self.reads_identity or is_limits_path,
-            observed_as=observed_as,
-        )
+    def _add_matches(self, route: MatchedRoute, method: str, found: Iterable[Match], by_name: bool) -> None:
         for match in sorted(found, key=lambda match: match[0].position):
             matcher = match[0]
             policy, config = matcher.policy, matcher.policy.config
@@ -228,9 +209,14 @@ class Policies:
             if config.max_body is not None:
                 route.max_body = max(route.max_body or 0, config.max_body)
             route.detailed |= bool(config.match.query) or config.max_body is not None
-        route.shortcut = _shortcut(route)
-        route.anonymous_shortcut = _anonymous_shortcut(route) or route.shortcut
-        return route
+        matchers = [match[0] for match in route.matches]
+        if self._shortcuts and all(
+            each.uniform and each.policy.key_kind == matchers[0].policy.key_kind for each in matchers
+        ):
+            route.shortcut = _shortcut(route, route.matches, matchers[0].policy.key_of if matchers else _ADDRESS)
+        anonymous = [match for match in route.matches if not match[0].skips_anonymous]
+        by_address = self._shortcuts and all(match[0].by_address for match in anonymous)
+        route.anonymous_shortcut = _shortcut(route, anonymous, _ADDRESS) if by_address else route.shortcut
 
     def before_authentication(self, route: MatchedRoute) -> MatchedRoute:
         """`route` without the policies that might treat the request otherwise once its user is known."""
@@ -244,7 +230,14 @@ class Policies:
     def excludes(self, request: Request, address: Address) -> bool:
         return request.user in self._excluded_users or address in self._excluded_networks
 
-    def claims(self, route: MatchedRoute, request: Request, address: Address) -> list[Claim]:
+    def in_force(self, found: Sequence[OverrideEntry], address: Address, now: float) -> list[OverrideEntry]:
+        """Of the overrides that name a caller, those that hold now. A proxy's address names no caller."""
+        is_proxy = address.number >= 0 and (not address.text or self.proxies.trusts(address))
+        return [entry for entry in found if entry.expires_at > now and not (is_proxy and entry.ip)]
+
+    def claims(
+        self, route: MatchedRoute, request: Request, address: Address, overrides: Sequence[OverrideEntry] = ()
+    ) -> list[Claim]:
         claims = []
         for matcher, captures, cost in route.matches:
             policy = matcher.policy
@@ -255,11 +248,10 @@ class Policies:
                 continue
             if len(key) > LONGEST_KEY:
                 key = clip(key, LONGEST_KEY)
-            if request.preflight:
-                policy = policy.preflight
-            elif policy.by_network:
-                policy = policy.for_address(address)
-            claim = Claim(policy, key, cost * request.cost)
+            rate = policy.rate
+            if overrides or policy.by_network or request.preflight:
+                rate = policy.rate_for(address, overrides, request.preflight)
+            claim = rate.claim(key) if policy.concurrent else Claim(policy, rate, key, cost * request.cost)
             if request.body_size and policy.config.max_body is not None:
                 claim.oversize = request.body_size > policy.config.max_body
             claims.append(claim)
@@ -278,31 +270,14 @@ class Policies:
         return {next((name for name, listed in self.config.groups.items() if own.intersection(listed)), DEFAULT_GROUP)}
 
 
-def _shortcut(route: MatchedRoute) -> Shortcut | None:
-    matches = route.matches
-    policies = [matcher.policy for matcher, _, _ in matches]
-    if len({policy.key_kind for policy in policies}) > 1 or not all(matcher.uniform for matcher, _, _ in matches):
-        return None
-    return Shortcut(route.endpoint, _charges(matches), policies[0].key_of if policies else _ADDRESS, route.observed_as)
+def _shortcut(route: MatchedRoute, matches: list[Match], key_of: KeyOf) -> Shortcut:
+    charges = [(matcher.policy.rate, cost) for matcher, _, cost in matches]
+    return Shortcut(route.endpoint, charges, key_of, route.observed_as)
 
 
-def _anonymous_shortcut(route: MatchedRoute) -> Shortcut | None:
-    matches = [match for match in route.matches if not match[0].skips_anonymous]
-    by_address = all(matcher.by_address for matcher, _, _ in matches)
-    return Shortcut(route.endpoint, _charges(matches), _ADDRESS, route.observed_as) if by_address else None
-
-
-def _charges(matches: list[Match]) -> list[tuple[Policy, int]]:
-    return [(matcher.policy, cost) for matcher, _, cost in matches]
-
-
-def _remember(cache: dict[Any, MatchedRoute], key: object, route: MatchedRoute, characters: int) -> MatchedRoute:
-    """Callers choose methods and paths, so both the number and the size of entries are bounded."""
-    if characters <= _LONGEST_CACHED_PATH:
-        if len(cache) >= _MOST_PLANS:
-            cache.clear()
-        cache[key] = route
-    return route
+def _remember(cache: Cache[object, MatchedRoute], key: object, route: MatchedRoute, characters: int) -> MatchedRoute:
+    """Callers choose methods and paths, so the size of entries is bounded too."""
+    return cache.keep(key, route) if characters <= _LONGEST_CACHED_PATH else route
 
 
 def _has_query(policy: Policy, request: Request) -> bool:

@@ -4,12 +4,10 @@ import ipaddress
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from throttlewatch.config.durations import MONTH_SECONDS
 from throttlewatch.events import clip
 from throttlewatch.events.overrides import WIDEST_PREFIX, OverrideEntry
 from throttlewatch.limiter.policies.addresses import Address, Addresses
 from throttlewatch.limiter.policies.keys import LONGEST_KEY, fingerprint
-from throttlewatch.limiter.policies.values import parse_rate
 from throttlewatch.limiter.request import Request
 from throttlewatch.text import fold
 
@@ -28,8 +26,6 @@ class OverrideIndex:
 
     def __init__(self) -> None:
         self.by_id: dict[str, OverrideEntry] = {}
-        self._periods_seconds: dict[str, float] = {}
-        """Of the changed limits, by id."""
         self._clients: _Filed = {}
         self._users: _Filed = {}
         self._targets: _Filed = {}
@@ -49,11 +45,8 @@ class OverrideIndex:
         for filed, key in self._places(entry):
             filed[key] = (entry, *filed.get(key, ()))
         self.by_id[entry.id] = entry
-        if entry.action == "limit":
-            self._periods_seconds[entry.id] = parse_rate(entry.limit).period
 
     def remove(self, override_id: str) -> None:
-        self._periods_seconds.pop(override_id, None)
         if (entry := self.by_id.pop(override_id, None)) is not None:
             for filed, key in self._places(entry):
                 if rest := tuple(each for each in filed[key] if each is not entry):
@@ -64,8 +57,8 @@ class OverrideIndex:
     def _places(self, entry: OverrideEntry) -> Iterator[tuple[_Filed, object]]:
         if entry.client:
             yield self._clients, entry.client
-            for spelling in {entry.client, fold(entry.client)}:  # Folding would change a cut name's mark.
-                yield self._users, spelling
+            for form in {entry.client, fold(entry.client)}:  # Folding would change a cut name's mark.
+                yield self._users, form
         elif entry.target:
             yield self._targets, entry.target
         elif "/" not in entry.ip:
@@ -101,11 +94,6 @@ class OverrideIndex:
             for host_bits in self._host_bits.get(_region(number), ()):
                 found += self._networks.get((number >> host_bits << 8) | host_bits, ())
         return found
-
-    def longest_limits(self) -> dict[str, OverrideEntry]:
-        """By policy, the changed limit with the longest period, other than a month, whose counters are apart."""
-        periods = {name: seconds for name, seconds in self._periods_seconds.items() if seconds != MONTH_SECONDS}
-        return {self.by_id[name].policy: self.by_id[name] for name in sorted(periods, key=periods.__getitem__)}
 
     def expired(self, now: float) -> Iterable[str]:
         return [entry.id for entry in self.by_id.values() if entry.expires_at <= now]

@@ -1,4 +1,4 @@
-"""Paths: one spelling for each, a tree of patterns over them, and the names of endpoints."""
+"""Paths: one normalized form for each, a tree of patterns over them, and the names of endpoints."""
 
 import re
 from collections.abc import Sequence
@@ -79,7 +79,7 @@ class PathPosition(Generic[Value]):
         self.values = values + [value for node in nodes for value in node.values]
         self.steps: dict[str, PathPosition[Value] | None] = {segment: None for node in nodes for segment in node.below}
         self.other: PathPosition[Value] | None = None
-        """After a segment that no pattern spells out."""
+        """After a segment that no pattern names."""
 
     def step(self, segment: str) -> "PathPosition[Value]":
         names = (_ANY_SEGMENT, segment)

@@ -1,128 +1,128 @@
-"""A policy made ready for the request path."""
+"""A policy made ready for the request path, the rates at which it can count, and a request's claim on one."""
 
-import logging
-from collections import OrderedDict
-from collections.abc import Container, Sequence
+import itertools
+import os
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct
 
 from throttlewatch.config.durations import MONTH_SECONDS
 from throttlewatch.events import clip
-from throttlewatch.limiter.algorithms import SECOND_US, TABLES, CalendarMonth, Table
-from throttlewatch.limiter.headers import BYTES, TEXT, MonthHeaders, PolicyHeaders, Spelling
+from throttlewatch.events.overrides import OverrideEntry
+from throttlewatch.limiter.algorithms import ALGORITHMS, SECOND_US, State
+from throttlewatch.limiter.cache import Cache
+from throttlewatch.limiter.headers import BYTES, TEXT, HeaderForm, MonthHeaders, PolicyHeaders
 from throttlewatch.limiter.policies import keys
 from throttlewatch.limiter.policies.addresses import Address, Networks
+from throttlewatch.limiter.policies.recent_keys import RecentKeys
 from throttlewatch.limiter.policies.schema import LimiterConfig
 from throttlewatch.limiter.policies.values import MAX_LIMIT, Rate, parse_rate
-from throttlewatch.limiter.request import Request
-
-log = logging.getLogger("throttlewatch.limiter")
 
 PREFLIGHT = "|preflight"
-MANY_COUNTERS = 1000
-_MOST_WATCHED_COUNTERS = 50_000
+SLOT_BITS = 32
+"""A concurrency slot's id is its process's id, then this many bits."""
 
-Tables = dict[str, Table[Any]]
+_slots = itertools.count()
 
 
 class Policy:
-    """One budget for each key. Named networks and preflights have budgets apart, as variants under the same name."""
-
-    def __init__(
-        self,
-        name: str,
-        file: LimiterConfig,
-        tables: Tables,
-        in_memory: bool,
-        variant: str = "",
-        rate: Rate | None = None,
-    ) -> None:
-        """`tables` holds the counters of earlier policies, by `counter_name`, to carry on with."""
-        self.name, self.variant, self.base = name, variant, self
-        self._file, self._in_memory = file, in_memory
-        self._changed: dict[str, Policy] = {}
+    def __init__(self, name: str, file: LimiterConfig) -> None:
+        self.name, self.header_families = name, file.headers
         self.config = config = file.policies[name]
-        self.limit, self.period = rate or config.limit
-        self.period_us = round(self.period * SECOND_US)
-        self.burst = -(-(config.burst or config.limit.amount) * self.limit // config.limit.amount)
-        self.algorithm, self.status = config.algorithm, config.status
         mode = config.mode or file.mode
-        self.on, self.enforced = mode != "off", mode == "enforce"
+        self.on, self.enforced, self.status = mode != "off", mode == "enforce", config.status
         self.concurrent, self.refundable = config.algorithm == "concurrency", config.count == "failures"
         self.holds = self.concurrent or self.refundable
-        self.counts_attempts = self.refundable and "target" in config.key and variant != PREFLIGHT
         self.queue = config.queue if self.enforced else 0
-        self.immediate = in_memory and not self.holds and not self.queue
-        """Whether one call to its table is the whole of admitting a request."""
-
+        self.immediate = not self.holds and not self.queue
+        """Whether one charge is the whole of admitting a request."""
         self.key_kind = "+".join(config.key)
         self.key_of = keys.key_function(config.key, config.match.capture_names)
         self.endpoint = clip(config.match.path or config.match.regex or name)
         """The endpoint of a `hit` outside any request."""
-        monthly = self.period == MONTH_SECONDS
-        self.counter_name = f"{name}|{variant}|{'month' if monthly else config.algorithm}|{self.key_kind}"
-        self.table = tables.get(self.counter_name) or (CalendarMonth if monthly else TABLES[config.algorithm])()
-        self.terms: tuple[object, ...] = (self.counter_name, self.limit, self.period, self.burst, self.enforced)
+        self.recent_keys = RecentKeys(name, config) if RecentKeys.are_needed(config) else None
+
+        self.rate = self._preflight = PolicyRate(self, config.limit)
+        self.by_network = [
+            (Networks(file.networks[network]), PolicyRate(self, limit, network))
+            for network, limit in config.networks.items()
+        ]
+        if "OPTIONS" not in config.match.methods:
+            # Anyone can dress a request as a preflight, so they are not free, only far from any browser's need.
+            most = max(limit.amount for limit in (config.limit, *config.networks.values()))
+            generous = Rate(min(max(10 * most, 100), MAX_LIMIT), config.limit.period)
+            self._preflight = PolicyRate(self, generous, PREFLIGHT)
+
+    def rates(self) -> set["PolicyRate"]:
+        """One for each of its counters."""
+        stated = {self.rate, self._preflight, *(rate for _, rate in self.by_network)}
+        other_kind = "1/second" if self.rate.period == MONTH_SECONDS else "1/month"
+        return set({each.counter: each for rate in stated for each in (rate.changed_to(other_kind), rate)}.values())
+
+    def rate_for(self, address: Address, overrides: Sequence[OverrideEntry], preflight: bool = False) -> "PolicyRate":
+        """The one place that says which limit a caller has. `overrides` are those in force that name it."""
+        if preflight and self._preflight is not self.rate:
+            return self._preflight
+        rate = self.rate
+        for networks, network_rate in self.by_network:
+            if address in networks:
+                rate = network_rate
+                break
+        for entry in overrides:
+            if entry.action == "limit" and entry.policy == self.name:
+                return rate.changed_to(entry.limit)
+        return rate
+
+
+class PolicyRate:
+    """A policy at one limit. Rates with the same `counter` share what each key has used.
+
+    A named network and preflights have counters apart, as a `variant`. So have a month and any other period.
+    """
+
+    def __init__(self, policy: Policy, rate: Rate, variant: str = "", base: "PolicyRate | None" = None) -> None:
+        config = policy.config
+        self.policy, self.variant = policy, variant
+        self.base: PolicyRate = base or self
+        """As the policy file states it."""
+        self.limit, self.period = rate
+        self.kind = "month" if self.period == MONTH_SECONDS else config.algorithm
+        burst = config.burst if self.kind == "token_bucket" else None
+        self.burst = -(-(burst or config.limit.amount) * self.limit // config.limit.amount)
+        self.algorithm = ALGORITHMS[self.kind](self.limit, round(self.period * SECOND_US), self.burst)
+        self.counter = f"{policy.name}|{variant}|{self.kind}|{policy.key_kind}"
+        self.counts_attempts = policy.refundable and "target" in config.key and variant != PREFLIGHT
+        self.terms: dict[str, Any] = {"algorithm": config.algorithm, "key_kind": policy.key_kind}
+        self.terms |= {"limit": self.limit, "period": self.period, "burst": self.burst, "enforced": policy.enforced}
         """What a report of demand depends on."""
-        kind = MonthHeaders if monthly else PolicyHeaders
-        seconds = (lambda: self.table.period_us / SECOND_US) if monthly else lambda: self.period
-        spellings: list[Spelling[Any]] = [TEXT, BYTES]
-        self.headers = {each: kind(each, name, self.limit, self.burst, seconds, file.headers) for each in spellings}
+        headers = MonthHeaders if self.kind == "month" else PolicyHeaders
+        forms: list[HeaderForm[Any]] = [TEXT, BYTES]
+        self.headers = {form: headers(form, policy.name, self.algorithm, policy.header_families) for form in forms}
+        self._changed: Cache[str, PolicyRate] = Cache(1024)
 
-        self.counters = Counters(self) if Counters.needed(config.key) and self.period else None
-        self.by_network: list[tuple[Networks, Policy]] = []
-        self.preflight = self
-        if not variant:
-            self.by_network = [
-                (Networks(file.networks[network]), Policy(name, file, tables, in_memory, network, limit))
-                for network, limit in config.networks.items()
-            ]
-            if "OPTIONS" not in config.match.methods:
-                # Anyone can dress a request as a preflight, so they are not free, only far from any browser's need.
-                most = max(limit.amount for limit in (config.limit, *config.networks.values()))
-                generous = Rate(min(max(10 * most, 100), MAX_LIMIT), self.period)
-                self.preflight = Policy(name, file, tables, in_memory, PREFLIGHT, generous)
-
-    def variants(self) -> set["Policy"]:
-        return {self, self.preflight, *(policy for _, policy in self.by_network)}
-
-    def with_limit(self, override_id: str, limit: str) -> "Policy":
-        """This policy for the callers of one override, on the same counters. Call it with the engine's lock held.
-
-        A plain number keeps the policy's period. A month's counters are apart from any other period's.
-        """
-        if (changed := self._changed.get(override_id)) is None:
+    def changed_to(self, limit: str) -> "PolicyRate":
+        """A caller's own limit. A plain number keeps the period."""
+        if (changed := self._changed.get(limit)) is None:
             amount, period = parse_rate(limit)
             rate = Rate(amount, period if period and self.period else self.period)
-            changed = Policy(self.name, self._file, {}, self._in_memory, self.variant, rate)
-            terms = changed.limit, changed.period_us, changed.burst
-            if changed.counter_name == self.counter_name:
-                changed.table = self.table.views.get(override_id) or self.table.add_view(override_id, *terms)
-            else:
-                changed.table.configure(*terms, self.table.max_keys, 0)
-            changed.base, changed.counters, self._changed[override_id] = self, self.counters, changed
+            changed = self._changed.keep(limit, PolicyRate(self.policy, rate, self.variant, self))
         return changed
 
-    def end_limits(self, in_force: Container[str], now_us: int) -> None:
-        """Forget the limits of every other override. Call it with the engine's lock held."""
-        for override_id in [each for each in self.table.views if each not in in_force]:
-            self.table.end_view(override_id, now_us)
-        self._changed = {name: policy for name, policy in self._changed.items() if name in in_force}
-
-    def for_address(self, address: Address) -> "Policy":
-        for networks, policy in self.by_network:
-            if address in networks:
-                return policy
-        return self
+    def claim(self, key: str, cost: int = 1) -> "Claim":
+        if self.policy.concurrent:
+            cost = os.getpid() << SLOT_BITS | next(_slots) % 2**SLOT_BITS
+        return Claim(self.policy, self, key, cost)
 
 
 class Claim(Struct, gc=False, eq=False):
-    """What a request asks of one policy. A store fills in the answer."""
+    """What a request asks of one policy, at the caller's rate. A store fills in the answer."""
 
     policy: Policy
+    rate: PolicyRate
     key: str
     cost: int
+    """Under a concurrency policy, the id of the slot."""
     wait_us: int = 0
     """Above 0 if the policy refuses."""
     remaining: int = 0
@@ -131,51 +131,23 @@ class Claim(Struct, gc=False, eq=False):
     peak: int = 0
     """The most requests of this key that it saw in flight and waiting, itself included."""
 
+    # The stores' own.
+    taken_at_us: int = 0
+    state: State = ()  # type: ignore[assignment]
+    idempotency_key: bytes = b""
+    is_remote: bool = False
+    is_on_loop: bool = False
+
 
 class Shortcut(Struct, eq=False):
-    """The policies of an endpoint, with their costs, where all are `immediate` and a request has one key under them."""
+    """The rates and costs of an endpoint, where all are `immediate` and a request has one key under them."""
 
     endpoint: str
-    charges: list[tuple[Policy, int]]
+    charges: list[tuple[PolicyRate, int]]
     key_of: keys.KeyOf
     observed_as: str = ""
 
-
-class Counters:
-    """The keys that each caller has lately used in this process, under a policy that counts captures apart."""
-
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
-        self._owner_of = keys.key_function(self._owner_parts(policy.config.key), ())
-        self._last_used: dict[str, OrderedDict[str, float]] = {}
-        self._size = 0
-        self._warned_at = float("-inf")
-
-    @staticmethod
-    def _owner_parts(key: Sequence[str]) -> list[str]:
-        return [part for part in key if part in ("ip", "user", "client", "api_key", "auto")]
-
-    @classmethod
-    def needed(cls, key: Sequence[str]) -> bool:
-        return 0 < len(cls._owner_parts(key)) < len([part for part in key if part != "target"])
-
-    def note(self, request: Request, address: Address, key: str, now: float) -> None:
-        if self._size >= _MOST_WATCHED_COUNTERS:
-            self._last_used, self._size = {}, 0
-        owner = clip(self._owner_of(request, address, ()) or "")
-        used = self._last_used.setdefault(owner, OrderedDict())
-        self._size += used.pop(key, None) is None
-        used[key] = now
-        if len(used) > MANY_COUNTERS:
-            oldest = used.popitem(last=False)[1]
-            if now - oldest < self._policy.period and now - self._warned_at >= 60:
-                self._warned_at = now
-                log.warning(
-                    "%r holds over %d counters of policy %s; add a policy without captures to bound the total",
-                    owner,
-                    MANY_COUNTERS,
-                    self._policy.name,
-                )
-
-    def recent(self, request: Request, address: Address, most: int) -> list[str]:
-        return list(self._last_used.get(clip(self._owner_of(request, address, ()) or ""), ()))[-most:]
+    # What the last request found, so that the next need not look it up.
+    counters: Any = None
+    tally: Any = None
+    tallied_keys: Any = None

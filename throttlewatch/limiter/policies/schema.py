@@ -36,7 +36,7 @@ FIXED_AT_START = ("service", "events", "overrides", "store", "store_timeout", "l
 
 _Word = BeforeValidator(values.word)
 Mode = Annotated[Literal["enforce", "log_only", "off"], _Word]
-Algorithm = Annotated[Literal["fixed_window", "sliding_window", "token_bucket", "concurrency"], _Word]
+AlgorithmName = Annotated[Literal["fixed_window", "sliding_window", "token_bucket", "concurrency"], _Word]
 Status = Annotated[int, Field(ge=400, le=599)]
 
 
@@ -114,7 +114,7 @@ class PolicyConfig(_Section):
 
     limit: Limit
     """Like `30/minute`, `5/300s` or `1000/month`; for concurrency a plain number."""
-    algorithm: Algorithm = "sliding_window"
+    algorithm: AlgorithmName = "sliding_window"
     """How requests are counted. A limit for a month has `fixed_window`."""
     burst: Amount | None = None
     """The size of a token bucket; by default the limit."""
@@ -154,8 +154,8 @@ class PolicyConfig(_Section):
 
     @field_validator("key")
     @classmethod
-    def _spell_key(cls, key: list[str], info: ValidationInfo) -> list[str]:
-        """`IP` is `ip`, `API-Key` is `api_key`, and `client+ip`, as events spell it, is both."""
+    def _normalize_key(cls, key: list[str], info: ValidationInfo) -> list[str]:
+        """`IP` is `ip`, `API-Key` is `api_key`, and `client+ip`, as events write it, is both."""
         captures = info.data["match"].capture_names if "match" in info.data else []
         known = {values.word(name): name for name in (*captures, *KEY_PARTS)}
         parts = [part.strip() for item in key for part in item.split("+")]

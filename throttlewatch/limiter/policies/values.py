@@ -84,7 +84,7 @@ def word(value: object) -> object:
 
 
 def network(text: str) -> str:
-    """An address, a network or the name of a range, in one spelling."""
+    """An address, a network or the name of a range, normalized."""
     if (name := text.strip().lower()) in NAMED_RANGES:
         return name
     try:

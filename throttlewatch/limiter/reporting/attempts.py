@@ -21,7 +21,7 @@ class _Waiting(NamedTuple):
 class Attempts:
     """An attempt has failed once nobody will refund it: its request has ended, or its decision is gone.
 
-    Every method is called with the limiter's lock held.
+    Every method is called with the recorder's lock held.
     """
 
     def __init__(self) -> None:

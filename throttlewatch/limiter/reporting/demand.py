@@ -40,31 +40,11 @@ class _KeyDemand:
 class DemandMeter:
     """Not thread-safe. It follows at most `MAX_KEYS` keys; past that it forgets the lightest, and says how light."""
 
-    def __init__(
-        self,
-        service: str,
-        policy: str,
-        *,
-        algorithm: str,
-        limit: int,
-        period: float,
-        burst: int,
-        key_kind: str,
-        enforced: bool,
-    ) -> None:
-        self._terms: dict[str, Any] = {
-            "service": service,
-            "policy": policy,
-            "algorithm": algorithm,
-            "limit": limit,
-            "period": period,
-            "burst": burst,
-            "key_kind": key_kind,
-            "enforced": enforced,
-        }
-        self._algorithm = algorithm
-        self._period = period
-        self._refill_per_second = limit / period if period else 0
+    def __init__(self, service: str, policy: str, **terms: Any) -> None:
+        """`terms` are the report's `algorithm`, `limit`, `period`, `burst`, `key_kind` and `enforced`."""
+        self._terms = {"service": service, "policy": policy, **terms}
+        self._algorithm, self._period = terms["algorithm"], (period := terms["period"])
+        self._refill_per_second = terms["limit"] / period if period else 0
         self._slice_seconds = max(1, math.ceil(period / _SLICES))
         self._slices: deque[tuple[int, list[_KeyDemand], list[int]]] = deque()
         self._slice_start = 0

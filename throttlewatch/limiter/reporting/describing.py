@@ -12,7 +12,7 @@ from throttlewatch.limiter.admission import Admission
 from throttlewatch.limiter.policies import keys
 from throttlewatch.limiter.policies.addresses import NO_ADDRESS
 from throttlewatch.limiter.policies.hits import HitKey
-from throttlewatch.limiter.policies.policy import Claim, Policy
+from throttlewatch.limiter.policies.policy import Claim, PolicyRate
 from throttlewatch.text import fold
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -57,25 +57,11 @@ def _add_caller(event: Rejection | Attempt, admission: Admission, key: str, key_
         event.trace_id = trace[1]
 
 
-def _rejection(service: str, admission: Admission, policy: str, status: int) -> Rejection:
-    return Rejection(
-        v=1,
-        source="",
-        seq=0,
-        ts=_EPOCH,
-        service=service,
-        policy=policy,
-        enforced=True,
-        endpoint=admission.endpoint,
-        client="",
-        status=status,
-    )
-
-
-def describe(service: str, admission: Admission, policy: Policy, key: str, status: int) -> Rejection:
+def describe(service: str, admission: Admission, rate: PolicyRate, key: str, status: int) -> Rejection:
     """A refusal, but for its source, number, time and wait."""
-    event = _rejection(service, admission, policy.name, status)
-    event.enforced, event.algorithm, event.limit = policy.enforced, policy.algorithm, policy.limit
+    policy = rate.policy
+    event = Rejection(1, "", 0, _EPOCH, service, policy.name, policy.enforced, admission.endpoint, "", status)
+    event.algorithm, event.limit = policy.config.algorithm, rate.limit
     event.key, event.key_kind = clip(key), policy.key_kind
     _add_caller(event, admission, event.key, policy.key_kind)
     return event
@@ -83,33 +69,22 @@ def describe(service: str, admission: Admission, policy: Policy, key: str, statu
 
 def describe_other(service: str, admission: Admission, policy: str, status: int) -> Rejection:
     """Likewise for a refusal by none of the file's policies."""
-    event = _rejection(service, admission, policy, status)
+    event = Rejection(1, "", 0, _EPOCH, service, policy, True, admission.endpoint, "", status)
     _add_caller(event, admission, clip(fold(admission.request.target or "")), "")
     return event
 
 
 def describe_attempt(service: str, admission: Admission, claim: Claim, now_us: int) -> Attempt:
     """An attempt, but for its source, number and outcome."""
-    event = Attempt(
-        v=1,
-        source="",
-        seq=0,
-        ts=_EPOCH + timedelta(milliseconds=now_us // 1000),
-        service=service,
-        policy=claim.policy.name,
-        enforced=claim.policy.enforced,
-        endpoint=admission.endpoint,
-        client="",
-        target="",
-        refunded=False,
-    )
+    ts, policy = _EPOCH + timedelta(milliseconds=now_us // 1000), claim.policy
+    event = Attempt(1, "", 0, ts, service, policy.name, policy.enforced, admission.endpoint, "", "", False)
     _add_caller(event, admission, clip(claim.key), claim.policy.key_kind)
     return event
 
 
 def _describe_hit(service: str, hit: HitKey) -> Rejection:
-    admission = Admission(hit.request, hit.address, hit.policy.endpoint, [])
-    hit.rejection = describe(service, admission, hit.policy, hit.key, hit.policy.status)
+    admission = Admission(hit.request, hit.address, hit.rate.policy.endpoint, [])
+    hit.rejection = describe(service, admission, hit.rate, hit.key, hit.rate.policy.status)
     return hit.rejection
 
 
@@ -123,8 +98,6 @@ def numbered(backlog: Backlog, service: str, source: str, seq: Iterator[int]) ->
                 from_us = at_us - at_us % 1000
                 ts, until_us = _EPOCH + timedelta(microseconds=from_us), from_us + 1000
             if type(event) is HitKey:
-                event = replace(event.rejection or _describe_hit(service, event))
-            event.source, event.seq, event.ts = source, number, ts
-            event.retry_after = wait_us / 1_000_000 or None
-            batch.append(event)
+                event = event.rejection or _describe_hit(service, event)
+            batch.append(replace(event, source=source, seq=number, ts=ts, retry_after=wait_us / 1_000_000 or None))
         yield batch

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 
 from throttlewatch.events import NO_STORE, Attempt, Event, Heartbeat, Rejection, Sink, Snapshot
-from throttlewatch.limiter.policies.policy import Policy
+from throttlewatch.limiter.policies.policy import Policy, PolicyRate
 from throttlewatch.limiter.policies.schema import LimiterConfig
 from throttlewatch.limiter.reporting import describing
 from throttlewatch.limiter.reporting.demand import DemandMeter
@@ -53,7 +53,7 @@ class Emitter:
         self._seq: Iterator[int] = itertools.count(1)
         self._rows: defaultdict[tuple[int, str, str], list[int]] = defaultdict(new_counts)
         self._meters: dict[tuple[object, ...], DemandMeter] = {}
-        self._awaiting_refunds: list[tuple[int, Policy, Mapping[str, int]]] = []
+        self._awaiting_refunds: list[tuple[int, PolicyRate, Mapping[str, int]]] = []
         self._vouched_until: int | None = None
         self._lost: Counter[type[Event]] = Counter()
         self._failing = False
@@ -98,35 +98,22 @@ class Emitter:
     def _snapshots(self, open_interval: int | None) -> Iterator[Snapshot]:
         for row in sorted(row for row in self._rows if row[0] != open_interval):
             start, policy, endpoint = row
-            requests, rejected, would_reject = self._rows.pop(row)
-            if requests or rejected or would_reject:
-                yield Snapshot(
-                    v=1,
-                    source=self.source,
-                    seq=next(self._seq),
-                    ts=datetime.fromtimestamp(start, UTC),
-                    service=self._service,
-                    seconds=self._seconds,
-                    policy=policy,
-                    endpoint=endpoint,
-                    requests=requests,
-                    rejected=rejected,
-                    would_reject=would_reject,
-                )
+            if any(counts := self._rows.pop(row)):
+                ts, seq = datetime.fromtimestamp(start, UTC), next(self._seq)
+                yield Snapshot(1, self.source, seq, ts, self._service, self._seconds, policy, endpoint, *counts)
 
     def _demand(self, tallies: list[Tally], policies: Collection[Policy], now: float, final: bool) -> list[Event]:
         waiting, self._awaiting_refunds = self._awaiting_refunds, []
-        for second, policy, asked in itertools.chain(waiting, *map(_asked, tallies)):
-            policy = policy.base
-            if policy.variant:  # Its demand would not be in its policy's terms.
+        for second, rate, asked in itertools.chain(waiting, *map(_asked, tallies)):
+            if rate.variant:  # Its demand would not be in its policy's terms.
                 continue
-            if policy.refundable and not final and 0 <= now - second < REFUND_SECONDS + 1:
-                self._awaiting_refunds.append((second, policy, asked))
+            if rate.policy.refundable and not final and 0 <= now - second < REFUND_SECONDS + 1:
+                self._awaiting_refunds.append((second, rate, asked))
                 continue
-            if policy.terms not in self._meters:
-                self._meters[policy.terms] = _demand_meter(self._service, policy)
-            self._meters[policy.terms].add(second, asked)
-        in_force = {policy.terms: policy for policy in policies}
+            if (name := (rate.policy.name, *rate.terms.values())) not in self._meters:
+                self._meters[name] = DemandMeter(self._service, rate.policy.name, **rate.terms)
+            self._meters[name].add(second, asked)
+        in_force = {(policy.name, *policy.rate.terms.values()): policy for policy in policies}
         events: list[Event] = []
         for terms, meter in list(self._meters.items()):
             current = in_force.get(terms)
@@ -176,28 +163,15 @@ class Emitter:
             self._failing = False
 
 
-def _asked(tally: Tally) -> Iterator[tuple[int, Policy, Mapping[str, int]]]:
+def _asked(tally: Tally) -> Iterator[tuple[int, PolicyRate, Mapping[str, int]]]:
     """A second's cost by key, in one or more parts for each policy."""
     # A meter takes one second of all its endpoints much faster than each by itself.
-    together: defaultdict[tuple[Policy, int], list[list[str]]] = defaultdict(list)
+    together: defaultdict[tuple[PolicyRate, int], list[list[str]]] = defaultdict(list)
     for shortcut, keys in tally.keys.items():
         for charge in shortcut.charges:
             together[charge].append(keys)
-    for (policy, cost), lists in together.items():
+    for (rate, cost), lists in together.items():
         hits = Counter(itertools.chain.from_iterable(lists))
-        yield tally.second, policy, hits if cost == 1 else {key: n * cost for key, n in hits.items()}
-    for policy, asked in tally.asked.items():
-        yield tally.second, policy, asked
-
-
-def _demand_meter(service: str, policy: Policy) -> DemandMeter:
-    return DemandMeter(
-        service,
-        policy.name,
-        algorithm=policy.algorithm,
-        limit=policy.limit,
-        period=policy.period,
-        burst=policy.burst,
-        key_kind=policy.key_kind,
-        enforced=policy.enforced,
-    )
+        yield tally.second, rate, hits if cost == 1 else {key: n * cost for key, n in hits.items()}
+    for rate, asked in tally.asked.items():
+        yield tally.second, rate, asked

@@ -1,4 +1,4 @@
-"""Notices, from a sample of the requests, that the limiter cannot tell callers apart, and says which line to add."""
+"""Detects, from a sample of the requests, that the limiter cannot tell callers apart, and says which line to add."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
@@ -60,7 +60,7 @@ class Misconfigurations:
 
     def apply(self, policies: Policies) -> None:
         """What was found stays, unless the settings that it is about have changed."""
-        config = policies.config
+        self._policies, config = policies, policies.config
         per_user = {name for name, policy in policies.by_name.items() if policy.on and _needs_user(policies, name)}
         proxies, users = (config.trusted_proxies, config.client_address_header), (per_user, config.identity)
         if proxies != self._settings[0]:
@@ -83,13 +83,7 @@ class Misconfigurations:
         return [clip(message, _LONGEST_MESSAGE) for message in self._found.values()]
 
     def inspect(
-        self,
-        policies: Policies,
-        route: MatchedRoute,
-        request: Request,
-        address: Address,
-        header: ReadHeader | None,
-        raw: Any,
+        self, route: MatchedRoute, request: Request, address: Address, header: ReadHeader | None, raw: Any
     ) -> Address:
         """Returns `address`, but with no text if it is a proxy's that hides the caller, so that no event blames it."""
         read = partial(header, raw) if header is not None else None
@@ -97,41 +91,39 @@ class Misconfigurations:
             self.awaits_user = False
             self._withdraw("no user")
         elif self.awaits_user and read is not None:
-            self._inspect_anonymous(policies, route, read, "user" in raw)
-        hidden = self._inspect_address(policies, request, address, read)
+            self._inspect_anonymous(route, read, isinstance(raw, dict) and "user" in raw)
+        hidden = self._inspect_address(request, address, read)
         # While a proxy hides its callers, every request is looked at.
         self.samples_due = _RECENT_SAMPLES if hidden else self.samples_due - 1
         return Address("", address.key, address.number) if hidden else address
 
-    def _inspect_anonymous(
-        self, policies: Policies, route: MatchedRoute, read: _Read, is_after_authentication: bool
-    ) -> None:
+    def _inspect_anonymous(self, route: MatchedRoute, read: _Read, is_after_authentication: bool) -> None:
         """Anonymous requests are no fault, unless they bring credentials or no user could ever be known."""
         names = [matcher.policy.name for matcher, *_ in route.matches if matcher.policy.name in self._per_user]
-        could_know = self.identifies or is_after_authentication or policies.config.identity.user_header
+        could_know = self.identifies or is_after_authentication or self._policies.config.identity.user_header
         if names and (read("authorization") or not could_know):
             self._anonymous_samples += 1
             if self._anonymous_samples >= ENOUGH_SAMPLES:
                 fault = f"The policy {names[0]} limits nobody, because no request has had a user"
                 self._report("no user", fault, _ADD_A_USER)
 
-    def _inspect_address(self, policies: Policies, request: Request, address: Address, read: _Read | None) -> bool:
+    def _inspect_address(self, request: Request, address: Address, read: _Read | None) -> bool:
         """Whether `address` is a proxy's, and no caller's."""
-        trusted, peer = policies.config.trusted_proxies, policies.addresses[request.ip]
+        trusted, peer = self._policies.config.trusted_proxies, self._policies.addresses[request.ip]
         if self._samples >= _RECENT_SAMPLES:
             self._age()
         self._samples += 1
-        if address is NO_ADDRESS and read is not None and not policies.proxies.trusts(address):
-            self._report_unlisted(policies, address, forwarded := _forwarded(policies, request, address, read))
+        if address is NO_ADDRESS and read is not None and not self._policies.proxies.trusts(address):
+            self._report_unlisted(address, forwarded := _forwarded(self._policies, request, address, read))
             return forwarded is not None
         if address != peer:
             self._saw_forwarding = True
             self._withdraw("no header")
-        elif trusted and (isinstance(trusted, int) or policies.proxies.trusts(peer)):
-            return read is not None and self._inspect_listed(policies, request, peer, read)
+        elif trusted and (isinstance(trusted, int) or self._policies.proxies.trusts(peer)):
+            return read is not None and self._inspect_listed(request, peer, read)
         if not (trusted is None or (trusted and isinstance(trusted, list))) or not (kind := _range_of(address)):
             return False
-        forwarded = _forwarded(policies, request, address, read)
+        forwarded = _forwarded(self._policies, request, address, read)
         if trusted is None:
             certain = forwarded is not None or (read is not None and self._serves_many(address, read))
         elif forwarded is None:
@@ -140,7 +132,7 @@ class Misconfigurations:
             self._unlisted_samples += 1
             certain = ENOUGH_SAMPLES <= self._unlisted_samples > self._samples / 2
         if certain or (forwarded is not None and kind == "private" and address == peer):
-            self._report_unlisted(policies, address, forwarded)
+            self._report_unlisted(address, forwarded)
         return certain
 
     def _age(self) -> None:
@@ -150,9 +142,12 @@ class Misconfigurations:
             self._withdraw(kind)
         self._lately_seen = set()
 
-    def _inspect_listed(self, policies: Policies, request: Request, proxy: Address, read: _Read) -> bool:
+    def _inspect_listed(self, request: Request, proxy: Address, read: _Read) -> bool:
         """A listed proxy gave no address in the header that is read. Its own health checks look like that too."""
-        expected, forwarded = _spelt(policies.proxies.header), _forwarded(policies, request, proxy, read)
+        expected, forwarded = (
+            _usual_form(self._policies.proxies.header),
+            _forwarded(self._policies, request, proxy, read),
+        )
         if forwarded is not None and forwarded.header != expected:
             fault = f"A trusted proxy sends {forwarded.header} and no {expected}, so its callers share one budget"
             fix = f"if the proxy sets that header itself, add {_header_line(forwarded)} to the policy file"
@@ -174,19 +169,19 @@ class Misconfigurations:
             seen.add(hash(read("user-agent")))
         return len(seen) >= ENOUGH_SAMPLES
 
-    def _report_unlisted(self, policies: Policies, proxy: Address, forwarded: _Forwarded | None) -> None:
+    def _report_unlisted(self, proxy: Address, forwarded: _Forwarded | None) -> None:
         chain = [proxy, *(forwarded.addresses[:-1] if forwarded else ())]
         names = list(dict.fromkeys([*self._unlisted, *_proxy_names(chain)]))
         if len(names) > _MOST_ADDRESSES_NAMED or "private" in names:
             names = ["private", *(name for name in names if name in ("cloudflare", "fastly", UNIX_SOCKET))]
         self._unlisted = names
-        stated = policies.config.trusted_proxies
+        stated = self._policies.config.trusted_proxies
         listed = stated if isinstance(stated, list) else []
         is_long = len(listed) > _MOST_NETWORKS_REPEATED
         fix = f"add the entries of {_proxies_line(names)}" if is_long else f"add {_proxies_line([*listed, *names])}"
         if forwarded is None:
-            fix = f"have the proxy send {_spelt(policies.proxies.header)}, and {fix}"
-        elif forwarded.header.lower() != policies.proxies.header:
+            fix = f"have the proxy send {_usual_form(self._policies.proxies.header)}, and {fix}"
+        elif forwarded.header.lower() != self._policies.proxies.header:
             fix += f" and {_header_line(forwarded)}"
         fix += " to the policy file"
         if proxy is NO_ADDRESS:
@@ -222,7 +217,7 @@ def _needs_user(policies: Policies, name: str) -> bool:
 def _forwarded(policies: Policies, request: Request, address: Address, read: _Read | None) -> _Forwarded | None:
     """The first header, beginning with the one that is read, which names somebody beyond `address`."""
     own = policies.proxies.header
-    for name in dict.fromkeys([_spelt(own), *_USUAL_HEADERS]):
+    for name in dict.fromkeys([_usual_form(own), *_USUAL_HEADERS]):
         value = read(name.lower()) if read else request.forwarded_for if name.lower() == own else ""
         if value:
             addresses = [policies.addresses[entry] for entry in entries_from_the_right(name.lower(), value)]
@@ -247,7 +242,7 @@ def _proxy_names(chain: Iterable[Address]) -> Iterator[str]:
         yield address.text if kind == "private" else kind
 
 
-def _spelt(header: str) -> str:
+def _usual_form(header: str) -> str:
     return next((name for name in _USUAL_HEADERS if name.lower() == header), header)
 
 

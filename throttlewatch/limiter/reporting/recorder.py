@@ -1,5 +1,6 @@
 """Writes down decisions on the request path, as cheaply as it can. The emitter turns them into events later."""
 
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from throttlewatch.limiter.admission import Admission
 from throttlewatch.limiter.algorithms import microseconds
 from throttlewatch.limiter.holds import Asked, Hold
 from throttlewatch.limiter.policies.hits import HitKey
-from throttlewatch.limiter.policies.policy import Claim
+from throttlewatch.limiter.policies.policy import Claim, Shortcut
 from throttlewatch.limiter.reporting.attempts import Attempts
 from throttlewatch.limiter.reporting.describing import Backlog, describe, describe_attempt, describe_other
 from throttlewatch.limiter.reporting.tally import REJECTED, REQUESTS, WOULD_REJECT, Tally
@@ -22,6 +23,7 @@ _USUAL_BACKLOG = 20_000
 _TURN = 200
 _MOST_OPEN_KEYS = 100_000
 _MOST_WAITING_SECONDS = 120
+_HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)
 
 
 class Taken(NamedTuple):
@@ -32,29 +34,27 @@ class Taken(NamedTuple):
 
 
 class Recorder:
-    """`open` and `add_rejection` are called with the limiter's lock held.
-
-    `on_activity` is called at each second's first request, and `on_backlog` when the emitter should hurry. Without
+    """`on_activity` is called at each second's first request, and `on_backlog` when the emitter should hurry. Without
     `on_backlog` nobody is in a hurry, and any amount may wait. Without `keeps`, nothing is kept for an emitter.
     """
 
     def __init__(
         self,
         service: str,
-        lock: threading.Lock,
         clock: Callable[[], float],
         *,
         keeps: bool = True,
         on_activity: Callable[[], None] = lambda: None,
         on_backlog: Callable[[], None] | None = None,
     ) -> None:
-        self._service, self._lock, self._clock = service, lock, clock
+        self._service, self._clock = service, clock
         self._keeps, self._on_activity, self._on_backlog = keeps, on_activity, on_backlog
         self.tally = Tally(0)
         self.forget()
 
     def forget(self) -> None:
         """Drop what another process, the parent, will send."""
+        self.lock = threading.RLock()
         self.tally.close()
         self._tallies: list[Tally] = []
         self._new_backlog()
@@ -66,17 +66,46 @@ class Recorder:
         self._room = min(_USUAL_BACKLOG, MAX_BACKLOG) if self._keeps else 0
         self._reserve = MAX_BACKLOG - self._room
 
-    def open(self, now_us: int) -> Tally:
-        """Begin the second of a request that `tally` does not cover."""
-        self._on_activity()
-        if len(self._tallies) > _MOST_WAITING_SECONDS and self._on_backlog is not None:
-            self._tallies[-1].forget_keys()  # The emitter is stuck.
-        self.tally = Tally(now_us)
-        if self._keeps:
-            self._tallies.append(self.tally)
-        return self.tally
+    def end_second(self) -> None:
+        """Have the next request count as its second's first."""
+        with self.lock:
+            self.tally.close()
 
-    def add_rejection(self, described: Rejection | HitKey, wait_us: int, now_us: int) -> None:
+    def _present(self) -> tuple[int, Tally]:
+        now_us, tally = microseconds(self._clock()), self.tally
+        if not tally.start_us <= now_us < tally.end_us:
+            tally.close()
+            self._on_activity()
+            if len(self._tallies) > _MOST_WAITING_SECONDS and self._on_backlog is not None:
+                self._tallies[-1].forget_keys()  # The emitter is stuck.
+            self.tally = tally = Tally(now_us)
+            if self._keeps:
+                self._tallies.append(tally)
+        return now_us, tally
+
+    def count(self, shortcut: Shortcut, key: str, now_us: int, refused: HitKey | None = None, wait_us: int = 0) -> None:
+        """Note a request that a shortcut has admitted, or a `hit` that it has `refused`.
+
+        Most need no lock: with no call between the look at the time and the append, no other thread can run there.
+        """
+        tally = shortcut.tally
+        if tally is not None and tally.start_us <= now_us < tally.end_us and (refused is None or self._room > 0):
+            if refused is not None:
+                tally.refused[shortcut] += 1
+                self._room -= 1
+                self._backlog += refused, wait_us, now_us
+            shortcut.tallied_keys.append(key)
+            return
+        with self.lock:
+            now_us, tally = self._present()
+            (keys := tally.keys.setdefault(shortcut, [])).append(key)
+            if _HAS_GIL():
+                shortcut.tally, shortcut.tallied_keys = tally, keys
+            if refused is not None:
+                tally.refused[shortcut] += 1
+                self._add_rejection(refused, wait_us, now_us)
+
+    def _add_rejection(self, described: Rejection | HitKey, wait_us: int, now_us: int) -> None:
         self._room = room = self._room - 1
         if room >= 0 or self._make_room():
             self._backlog += described, wait_us, now_us
@@ -101,8 +130,7 @@ class Recorder:
 
         A request is refused once, however many of its admissions refuse it.
         """
-        self._lock.acquire()
-        try:
+        with self.lock:
             now_us, tally = self._present()
             if not self._keeps:
                 return {}
@@ -113,12 +141,12 @@ class Recorder:
                 tally.counts[admission.observed_as, endpoint][REQUESTS] += 1
             for claim in admission.claims:
                 policy = claim.policy
-                counts, asked = tally.counts[policy.name, endpoint], tally.asked[policy]
+                counts, asked = tally.counts[policy.name, endpoint], tally.asked[claim.rate.base]
                 counts[REQUESTS] += 1
                 if not policy.concurrent:
                     asked[claim.key] += claim.cost
                 else:
-                    in_flight = policy.limit - claim.remaining + bool(refusing or claim.wait_us)
+                    in_flight = claim.rate.limit - claim.remaining + bool(refusing or claim.wait_us)
                     asked[claim.key] = max(asked[claim.key], in_flight, claim.peak)
                 if claim is refusing:
                     if not whole.refused:
@@ -131,50 +159,36 @@ class Recorder:
                     whole.would_reject = True
                     self._reject(admission, claim, policy.status if claim.wait_us else 413, now_us)
             return tally.asked
-        finally:
-            self._lock.release()
 
-    def record_observed(self, admission: Admission, status: int, wait_us: int) -> None:
-        """The application has refused a request that the middleware let through."""
-        admission.refused = True
-        with self._lock:
+    def record_other(self, admission: Admission, policy: str, status: int, wait_us: int) -> None:
+        """A request has been refused by a block, or by the application once the middleware had let it through."""
+        whole, is_blocked = admission.outer or admission, policy == BLOCKED
+        with self.lock:
             now_us, tally = self._present()
-            for policy in (ALL_POLICIES, admission.observed_as):
-                tally.counts[policy, admission.endpoint][REJECTED] += 1
-            self.add_rejection(describe_other(self._service, admission, admission.observed_as, status), wait_us, now_us)
-
-    def record_blocked(self, admission: Admission, wait_us: int) -> None:
-        whole = admission.outer or admission
-        with self._lock:
-            now_us, tally = self._present()
-            traffic, counts = tally.counts[ALL_POLICIES, admission.endpoint], tally.counts[BLOCKED, admission.endpoint]
-            traffic[REQUESTS] += whole is admission
+            traffic, counts = tally.counts[ALL_POLICIES, admission.endpoint], tally.counts[policy, admission.endpoint]
+            traffic[REQUESTS] += is_blocked and whole is admission
             if not whole.refused:
                 whole.refused = True
                 traffic[REJECTED] += 1
-                counts[REQUESTS] += 1
+                counts[REQUESTS] += is_blocked
                 counts[REJECTED] += 1
-                self.add_rejection(describe_other(self._service, admission, BLOCKED, 403), wait_us, now_us)
+                self._add_rejection(describe_other(self._service, admission, policy, status), wait_us, now_us)
 
     def record_attempts(self, admission: Admission, hold: Hold) -> None:
         if self._keeps:
-            with self._lock:
+            with self.lock:
                 now_us, _ = self._present()
                 for claim, outcome in hold.outcomes.items():
                     self.attempts.add(
                         describe_attempt(self._service, admission, claim, now_us), outcome, hold, admission
                     )
 
-    def _present(self) -> tuple[int, Tally]:
-        now_us, tally = microseconds(self._clock()), self.tally
-        return now_us, tally if tally.start_us <= now_us < tally.end_us else self.open(now_us)
-
     def _reject(self, admission: Admission, claim: Claim, status: int, now_us: int) -> None:
-        self.add_rejection(describe(self._service, admission, claim.policy, claim.key, status), claim.wait_us, now_us)
+        self._add_rejection(describe(self._service, admission, claim.rate, claim.key, status), claim.wait_us, now_us)
 
     def take(self, final: bool) -> Taken:
         """The rejections so far, the attempts that have ended, and the tallies of every other second than this one."""
-        with self._lock:
+        with self.lock:
             now, tally = self._clock(), self.tally
             taken = Taken(now, self._backlog, self._tallies, self.attempts.take(now, final))
             self._tallies = []

@@ -5,7 +5,7 @@ from functools import partial
 
 from throttlewatch.events import ALL_POLICIES
 from throttlewatch.limiter.algorithms import SECOND_US
-from throttlewatch.limiter.policies.policy import Policy, Shortcut
+from throttlewatch.limiter.policies.policy import PolicyRate, Shortcut
 
 REQUESTS, REJECTED, WOULD_REJECT = range(3)
 
@@ -15,7 +15,7 @@ def new_counts() -> list[int]:
 
 
 class Tally:
-    """One clock second's requests. It is written under the limiter's lock, and read once it is closed."""
+    """One clock second's requests. It is written by the recorder, and read once it is closed."""
 
     __slots__ = ("asked", "counts", "end_us", "keys", "refused", "second", "start_us")
 
@@ -24,9 +24,9 @@ class Tally:
         self.start_us, self.end_us = self.second * SECOND_US, (self.second + 1) * SECOND_US
         self.counts: defaultdict[tuple[str, str], list[int]] = defaultdict(new_counts)
         """By policy and endpoint."""
-        self.asked: defaultdict[Policy, defaultdict[str, int]] = defaultdict(partial(defaultdict, int))
+        self.asked: defaultdict[PolicyRate, defaultdict[str, int]] = defaultdict(partial(defaultdict, int))
         """The cost by key; for concurrency, the peak."""
-        self.keys: defaultdict[Shortcut, list[str]] = defaultdict(list)
+        self.keys: dict[Shortcut, list[str]] = {}
         """The key of each request that a shortcut decided. Those requests are in neither `counts` nor `asked`."""
         self.refused: defaultdict[Shortcut, int] = defaultdict(int)
         """How many of them it refused."""
@@ -41,7 +41,7 @@ class Tally:
     def count_shortcuts(self) -> None:
         """Add them to `counts`, once."""
         for shortcut, keys in self.keys.items():
-            names = ALL_POLICIES, shortcut.observed_as, *[policy.name for policy, _ in shortcut.charges]
+            names = ALL_POLICIES, shortcut.observed_as, *[rate.policy.name for rate, _ in shortcut.charges]
             for name in filter(None, names):
                 counts = self.counts[name, shortcut.endpoint]
                 counts[REQUESTS] += len(keys)

@@ -1,1 +1,1 @@
-"""HTTP: one gate, with adapters for ASGI and WSGI."""
+"""HTTP: one sequence for every request, and a thin adapter for each interface."""

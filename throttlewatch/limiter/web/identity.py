@@ -32,12 +32,15 @@ class Identity(Struct, frozen=True):
 Identified = Identity | Mapping[str, Any] | None
 
 
-def identity_fields(found: Identified) -> dict[str, Any]:
-    """The fields of a request that `identify` has given. Ids may be numbers or UUIDs."""
+def add_identity(found: Identified, fields: dict[str, Any]) -> None:
+    """Set the fields of a request that `identify` has given, or raise and set none. Ids may be numbers or UUIDs."""
     if found is None:
-        return {}
+        return
     identity = found if isinstance(found, Identity) else Identity(**found)
-    fields: dict[str, Any] = {}
+    if identity.labels and not isinstance(identity.labels, Mapping):
+        raise TypeError(f"labels are a dict, not {type(identity.labels).__name__}")
+    if identity.cost != 1:
+        fields["cost"] = read_cost(identity.cost)
     if identity.user is not None:
         fields["user"] = str(identity.user)
     if identity.client is not None:
@@ -46,15 +49,10 @@ def identity_fields(found: Identified) -> dict[str, Any]:
         fields["api_key"] = str(identity.api_key)
     if identity.target is not None:
         fields["target"] = str(identity.target)
-    if identity.cost != 1:
-        fields["cost"] = read_cost(identity.cost)
     if identity.labels:
-        if not isinstance(identity.labels, Mapping):
-            raise TypeError(f"labels are a dict, not {type(identity.labels).__name__}")
         fields["labels"] = identity.labels
     if identity.groups:
         fields["groups"] = [identity.groups] if isinstance(identity.groups, str) else list(map(str, identity.groups))
-    return fields
 
 
 def preferred(header: str) -> list[str]:

@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, MutableMapping
 from typing import Any
 
+from msgspec import Struct
+
 from throttlewatch.limiter.decision import Decision
 
 Message = MutableMapping[str, Any]
@@ -16,20 +18,26 @@ App = Callable[[Scope, Receive, Send], Awaitable[None]]
 _QUEUED_BODY_BYTES = 65_536
 
 
-class Inbox:
-    """A `receive` that first hands over what the limiter has read."""
+class ClientGone(Exception):
+    """It left while its request waited in a queue."""
 
-    def __init__(self, receive: Receive) -> None:
-        self._receive = receive
-        self._messages: deque[Message] = deque()
-        self._size, self._more, self._disconnected = 0, True, False
+
+class Inbox(Struct):
+    """A `receive` that first hands over what the limiter has read, if it has read any `messages`."""
+
+    receive: Receive
+    _more: bool
+    messages: deque[Message] | None = None
+    _size: int = 0
+    _disconnected: bool = False
 
     async def __call__(self) -> Message:
-        return self._messages.popleft() if self._messages else await self._receive()
+        return self.messages.popleft() if self.messages else await self.receive()
 
     async def _read(self) -> None:
-        message = await self._receive()
-        self._messages.append(message)
+        message = await self.receive()
+        self.messages = self.messages or deque()
+        self.messages.append(message)
         self._size += len(message.get("body", b""))
         self._more = message.get("more_body", False)
         self._disconnected = message["type"].endswith(".disconnect")
@@ -38,11 +46,11 @@ class Inbox:
         """The whole body, or at least `most_bytes` of it."""
         while self._more and self._size < most_bytes:
             await self._read()
-        return b"".join(message.get("body", b"") for message in self._messages)
+        return b"".join(message.get("body", b"") for message in self.messages or ())
 
     async def unless_disconnected(
         self, decide: Callable[[Callable[[], object]], Coroutine[Any, Any, Decision]]
-    ) -> Decision | None:
+    ) -> Decision:
         """Run `decide`, which calls its argument when it has to wait. A client that leaves then gives up its place."""
         this, watcher, gone = asyncio.current_task(), None, False
         assert this is not None
@@ -50,7 +58,7 @@ class Inbox:
         async def watch() -> None:
             nonlocal gone
             while not self._disconnected:
-                if (self._more and self._size >= _QUEUED_BODY_BYTES) or len(self._messages) > _QUEUED_BODY_BYTES:
+                if (self._more and self._size >= _QUEUED_BODY_BYTES) or len(self.messages or ()) > _QUEUED_BODY_BYTES:
                     return
                 await self._read()
                 await asyncio.sleep(0)
@@ -64,7 +72,7 @@ class Inbox:
             return await decide(on_queued)
         except asyncio.CancelledError:
             if gone and not this.uncancel():
-                return None
+                raise ClientGone from None
             raise
         finally:
             if watcher is not None:

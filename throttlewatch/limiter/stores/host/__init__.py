@@ -1,1 +1,1 @@
-"""Counters that the workers of one server share, through a file in memory. This package needs POSIX."""
+"""Counters that the workers of one server share, through files. This package needs POSIX."""

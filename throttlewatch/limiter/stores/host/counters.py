@@ -1,127 +1,162 @@
-"""One policy's keys in one shared file. They are lent to the policy's own table, which does all of the arithmetic."""
+"""One counter's keys in files that processes share, and what this process counts alone when it cannot use them."""
 
-import marshal
 import os
-from array import array
+from collections.abc import Mapping
+from contextlib import suppress
 from hashlib import blake2s
-from typing import Any
+from math import floor
 
-from throttlewatch.limiter.algorithms import FIRST_SWEEP_KEYS, Table
+from throttlewatch.limiter.algorithms import Algorithm, State
+from throttlewatch.limiter.cache import Cache
+from throttlewatch.limiter.policies.policy import SLOT_BITS, Claim, PolicyRate
+from throttlewatch.limiter.stores.host.directory import CounterDirectory
+from throttlewatch.limiter.stores.host.media import DamagedFile
 from throttlewatch.limiter.stores.host.server import is_running
-from throttlewatch.limiter.stores.host.shared_file import DIGEST_BYTES, ROOT, SharedFile, SharedMap
+from throttlewatch.limiter.stores.host.shared_file import DIGEST_BYTES, SharedMap
+from throttlewatch.limiter.stores.memory import REFUSED, MemoryCounters, MemoryStore, answer
 
-SHARDS = 8
+SHARDS = 4
 """Keys are spread over this many files, each with its own lock, so that workers seldom wait for each other."""
 
-_SWEEP_BATCH = 128
-_FIRST_SWEEP_KEYS = FIRST_SWEEP_KEYS // SHARDS
-_KEYS_PER_BUCKET = 16
-_MARSHAL_VERSION = 2  # The last that writes equal values as equal bytes.
+_UNWRITABLE = "This worker cannot write shared counters (%s), so it counts by itself. Make room, or lower `max_keys`."
+_MOST_HASHES = 16_384
 
-# A policy's own record is these words, then its buckets.
-_KEYS, _SWEEP_AT, _NEXT_BUCKET, _BUCKETS, _FIRST_BUCKET = range(5)
+Hashed = tuple[bytes, int, int]
+"""A key's digest, its shard, and the number that chooses its bucket."""
 
 
-class SharedCounters:
-    """Use it with the file locked. The file holds digests of keys, never their text."""
+class FileCounters:
+    """The files hold digests of keys, never their text. A key that they lack starts as `earlier` has it.
 
-    def __init__(self, file: SharedFile, name: str, max_keys: int) -> None:
-        policies, digest = SharedMap(file, ROOT, 1), blake2s(name.encode(), digest_size=DIGEST_BYTES).digest()
-        self.is_new = policies.get(digest) is None
-        if self.is_new:
-            buckets = 2 ** min(19, (max_keys // SHARDS // _KEYS_PER_BUCKET + 32).bit_length()) - 16  # Fills its block.
-            policies.put(digest, array("I", [0, _FIRST_SWEEP_KEYS, 0, buckets]).tobytes() + bytes(4 * buckets))
-        self._file, self._place = file, policies.place_of_value()
-        self._map = SharedMap(file, self._place + _FIRST_BUCKET, file.words[self._place + _BUCKETS])
+    All but `charge` is called under the store's lock.
+    """
 
-    def lend(self, table: Table[Any], key: str, digest: bytes, now_us: int) -> bytes | None:
-        """Put a key's state into `table`, and return its record. One that is there already is newer than the file's."""
-        record = self._map.get(digest)
-        if record is None or key in table.states:
-            return None
-        self._decode(table, key, record, now_us)
-        return record
+    def __init__(
+        self, store: MemoryStore, rate: PolicyRate, directory: CounterDirectory, earlier: Mapping[str, State]
+    ) -> None:
+        self._store, self._lock, self._clock = store, store.lock, store.clock
+        self.directory, self._earlier, self._are_slots = directory, earlier, rate.policy.concurrent
+        name = blake2s(rate.counter.encode(), digest_size=8).hexdigest()
+        self.names = [f"{name}-{shard}" for shard in range(SHARDS)]
+        self.maps: dict[int, SharedMap | None] = {}
+        """By shard. None if it could not be opened."""
+        self.hashes: Cache[str, Hashed] = Cache(_MOST_HASHES)
+        self._alone = MemoryCounters(store)
+        self.unshared: dict[str, tuple[PolicyRate, State]] = {}
+        """For each key that this process has counted alone, its state before that."""
+        self.is_full = False
 
-    def take_back(self, table: Table[Any], key: str, digest: bytes, lent: bytes | None, now_us: int) -> None:
-        """Move a key's state from `table` to the file. On `OSError` it stays in `table`."""
-        if key not in table.states:
-            if lent is not None:
-                self._delete(digest)
-            return
-        record = self._encode(table, key)
-        is_new = record != lent and self._map.put(digest, record)
-        table.forget(key)
-        if is_new:
-            words, place = self._file.words, self._place
-            words[place + _KEYS] = keys = words[place + _KEYS] + 1
-            if keys >= words[place + _SWEEP_AT] or keys > table.max_keys // SHARDS:
-                self.sweep(table, now_us)
+    def hash(self, key: str) -> Hashed:
+        hashed = blake2s(key.encode("utf-8", "surrogatepass")).digest()
+        return self.hashes.keep(key, (hashed[:DIGEST_BYTES], hashed[-5] % SHARDS, int.from_bytes(hashed[-4:]) >> 2))
 
-    def sweep(self, table: Table[Any], now_us: int) -> None:
-        """Have `table` choose what to drop from the next few keys."""
-        words, place = self._file.words, self._place
-        digests: dict[str, bytes] = {}
-        bucket = words[place + _NEXT_BUCKET]
-        end, wrapped = bucket + self._map.buckets, False
-        while len(digests) < _SWEEP_BATCH and bucket < end:
-            digests.update((digest.hex(), digest) for digest in self._map.digests_in(bucket % self._map.buckets))
-            bucket += 1
-            wrapped = bucket >= self._map.buckets
-        for name, digest in digests.items():
-            self._decode(table, name, self._map.get(digest) or b"", now_us)
-        table.evict(digests, now_us, words[place + _KEYS] - table.max_keys // SHARDS)
-        for name, digest in digests.items():
-            if name in table.states:
-                table.forget(name)
-            else:
-                self._delete(digest)
-        keys = words[place + _KEYS]
-        words[place + _SWEEP_AT] = max(2 * keys, _FIRST_SWEEP_KEYS) if wrapped else keys + _SWEEP_BATCH // 4
-        words[place + _NEXT_BUCKET] = bucket % self._map.buckets
+    def charge(self, rate: PolicyRate, key: str, cost: int, claim: Claim | None) -> tuple[int, int]:
+        """As `MemoryCounters.charge`. The few steps serve while all is well and the lock is free."""
+        (digest, shard, number), algorithm = self.hashes.get(key) or self.hash(key), rate.algorithm
+        with self._lock:
+            if (shared := self.maps.get(shard)) and not self._are_slots and key not in self.unshared:
+                file = shared.file
+                try:
+                    is_locked = file.try_lock() or file.try_lock()
+                    if is_locked and ((value := shared.get(digest, number)) or not (self._earlier or self.is_full)):
+                        now_us, state = floor(self._clock() * 1e6 + 0.5), algorithm.decode(value or algorithm.blank)
+                        if (remaining := algorithm.take(state, now_us, cost)) < 0:
+                            state[0] |= REFUSED
+                        if (new := algorithm.encode(state)) != value and shared.put(new):
+                            self._sweep(shared, rate, now_us)
+                        if claim is not None:
+                            claim.remaining, claim.reset_us = algorithm.peek(state, now_us)
+                        return remaining, now_us
+                except (OSError, DamagedFile) as error:
+                    self.fail(shard, error)
+                finally:
+                    file.unlock()
+        claim = claim or Claim(rate.policy, rate, key, cost)
+        self._store.update(answer, True, [claim])
+        return -claim.wait_us or claim.remaining, claim.taken_at_us
 
-    def _delete(self, digest: bytes) -> None:
-        self._map.delete(digest)
-        self._file.words[self._place + _KEYS] = max(0, self._file.words[self._place + _KEYS] - 1)
-
-    def _decode(self, table: Table[Any], key: str, record: bytes, now_us: int) -> None:
-        state, refused, version = marshal.loads(record)
-        table.states[key] = table.unpack(state, now_us)
-        if refused:
-            table.refused.add(key)
-        if version:
-            table.versions[key] = version
-
-    def _encode(self, table: Table[Any], key: str) -> bytes:
-        fields = table.pack(table.states[key]), key in table.refused, table.versions.get(key)
-        return marshal.dumps(fields, _MARSHAL_VERSION)
-
-
-class SharedSlots(SharedCounters):
-    """A record is the process id of each request in flight, so that a dead worker's slots are free at the next look."""
-
-    def __init__(self, file: SharedFile, name: str, max_keys: int) -> None:
-        super().__init__(file, name, max_keys)
-        self._others: dict[str, list[int]] = {}
-        """For each key that is lent, the slots of the other living workers."""
-
-    def take_back(self, table: Table[Any], key: str, digest: bytes, lent: bytes | None, now_us: int) -> None:
+    def open(self, shard: int) -> SharedMap | None:
         try:
-            super().take_back(table, key, digest, lent, now_us)
-        finally:
-            self._others.pop(key, None)
+            shared = self.directory.open(self.names[shard], self._store.max_keys // SHARDS)
+        except OSError as error:
+            self.fail(shard, error)
+            shared = None
+        self.maps[shard] = shared
+        return shared
 
-    def sweep(self, table: Table[Any], now_us: int) -> None:
-        lent = self._others.copy()
-        super().sweep(table, now_us)
-        self._others = lent
+    def fail(self, shard: int, error: Exception) -> None:
+        if isinstance(error, DamagedFile):
+            if shared := self.maps.pop(shard, None):
+                self.directory.discard(self.names[shard], shared.file.descriptor)
+        elif isinstance(error, OSError) and error.errno is None:  # A signal handler's `TimeoutError`.
+            raise error
+        else:
+            self.is_full = True
+            self._store.degradation.report(_UNWRITABLE, error)
 
-    def _decode(self, table: Table[Any], key: str, record: bytes, now_us: int) -> None:
-        own, holders = os.getpid(), array("I", record)
-        living = {pid for pid in set(holders) if pid != own and is_running(pid, as_this_user=True)}
-        self._others[key] = others = [pid for pid in holders if pid in living]
-        if in_flight := len(others) + holders.count(own):
-            table.states[key] = in_flight
+    def load(self, claim: Claim, hashed: Hashed, shared: SharedMap | None, now_us: int) -> bytes | None:
+        """Set the claim's state, and return the file's value. A map that is stuck is not locked."""
+        key, algorithm = claim.key, claim.rate.algorithm
+        if (unshared := self.unshared.get(key)) and (shared is None or shared.is_stuck or self.is_full):
+            claim.state = self._alone.states.get(key) or self._alone.add(claim.rate, key, now_us)
+            return None
+        value = shared.get(hashed[0], hashed[2], not shared.is_stuck) if shared else None
+        is_plain = value and not self._are_slots
+        claim.state = state = algorithm.decode(value) if is_plain else self._decode(algorithm, key, value)
+        if unshared:
+            counted = self._alone.states.get(key) or algorithm.blank
+            if list(state[1:]) == list(unshared[1][1:]):
+                claim.state = algorithm.decode(counted)
+            else:
+                algorithm.merge(state, unshared[1], counted, now_us)
+        return value
 
-    def _encode(self, table: Table[Any], key: str) -> bytes:
-        others = self._others.get(key, [])
-        return array("I", others + [os.getpid()] * (table.states[key] - len(others))).tobytes()
+    def save(self, claim: Claim, hashed: Hashed, shared: SharedMap | None, value: bytes | None, now_us: int) -> None:
+        key, rate, state = claim.key, claim.rate, claim.state
+        if self.unshared and state is self._alone.states.get(key):
+            return
+        new = rate.algorithm.encode(state)
+        is_due = new != value if value else rate.algorithm.used(state, now_us) or key in self._earlier
+        if is_due and shared and not shared.is_stuck and (value or not self.is_full):
+            try:
+                if shared.found[0] is not hashed[0]:
+                    shared.get(hashed[0], hashed[2])
+                if shared.put(new):
+                    self._sweep(shared, rate, now_us)
+                is_due = False
+            except (OSError, DamagedFile) as error:
+                self.fail(hashed[1], error)
+                with suppress(OSError):
+                    if self.maps.get(hashed[1]) is shared:
+                        self._sweep(shared, rate, now_us)
+        if is_due:
+            if key not in self._alone.states:
+                self._alone.add(rate, key, now_us)
+            self._alone.states[key], self.unshared[key] = state, (rate, self._decode(rate.algorithm, key, value))
+            if len(self.unshared) > 2 * len(self._alone.states) and not self._are_slots:  # A sweep has dropped some.
+                self.unshared = {each: self.unshared[each] for each in self._alone.states if each in self.unshared}
+        elif key in self.unshared:
+            del self.unshared[key]
+            self._alone.states.pop(key, None)
+
+    def _decode(self, algorithm: Algorithm, key: str, value: bytes | None) -> State:
+        state = algorithm.decode(value or self._earlier.get(key) or algorithm.blank)
+        return _without_dead_workers(state) if self._are_slots else state
+
+    def _sweep(self, shared: SharedMap, rate: PolicyRate, now_us: int) -> None:
+        def choose(values: dict[int, bytes], excess: int) -> list[int]:
+            states = {place: self._decode(rate.algorithm, "", value) for place, value in values.items()}
+            return self._store.to_drop(rate, states, now_us, excess)
+
+        max_keys = self._store.max_keys // SHARDS
+        if self.is_full or shared.is_sweep_due(max_keys):
+            with suppress(DamagedFile):  # The next decision deals with it.
+                shared.sweep(max_keys, choose)
+
+
+def _without_dead_workers(state: State) -> State:
+    holders = {slot >> SLOT_BITS for slot in state[1:]} - {os.getpid()}
+    if dead := {pid for pid in holders if not is_running(pid, as_this_user=True)}:
+        for slot in [slot for slot in state[1:] if slot >> SLOT_BITS in dead]:
+            state.remove(slot)
+    return state

@@ -1,46 +1,100 @@
-"""A server's private directory, from its first request to its end."""
+"""The private directories that hold counters."""
 
 import errno
 import fcntl
-import logging
 import os
 import shutil
 import stat
-import subprocess
+import sys
 import tempfile
+import weakref
 from contextlib import suppress
-from functools import cache
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+from throttlewatch.events.delivery.spool import is_private
+from throttlewatch.limiter.stores.degradation import LOSS_SECONDS, Degradation
+from throttlewatch.limiter.stores.host.media import DamagedFile, MappedFile, PlainFile
 from throttlewatch.limiter.stores.host.server import is_running
+from throttlewatch.limiter.stores.host.shared_file import SharedMap, initialise
 
-log = logging.getLogger("throttlewatch.limiter")
+IN_MEMORY: type[PlainFile] = MappedFile if sys.platform == "linux" else PlainFile
 
-# No worker can do this: the last one cannot tell a stop from a restart, and the master may never have imported us.
-_REMOVE_AFTER_EXIT = """(
-trap '' HUP INT TERM
-while case $(kill -0 "$1" 2>&1) in *"o such process"*) false; esac; do sleep 1; done
-rm -rf "$2"
-) &"""
+_DAMAGED = "Shared counters were damaged or removed (%s). They have been replaced, and those keys start from zero."
 
 
-@cache
-def open_directory(server_pid: int) -> Path:
-    """Make the directory or join it. It is safe from other servers' tidying for as long as this process lives."""
-    path = _base() / _name(server_pid)
-    try:
-        path.mkdir(mode=0o700)
-        is_new = True
-    except FileExistsError:
-        is_new = False
-    descriptor = _open_private(path)
-    fcntl.flock(descriptor, fcntl.LOCK_SH)
-    if is_new:
-        _remove_after_exit(server_pid, path, descriptor)
-        for other in path.parent.glob(f"{_prefix()}*"):
-            with suppress(OSError, ValueError):
-                _remove_if_abandoned(other)
-    return path
+class CounterDirectory:
+    """One limiter's files, whose names begin with `stem`. While it uses them, no other server removes the directory."""
+
+    def __init__(self, path: Path, stem: str, kind: type[PlainFile], degradation: Degradation) -> None:
+        self.path, self._stem, self._kind, self._degradation = path, stem, kind, degradation
+        self._let_go: Any = int
+
+    def open(self, name: str, max_keys: int) -> SharedMap:
+        """Makes the file, or replaces a damaged one. Raises `OSError`."""
+        self.path.mkdir(mode=0o700, exist_ok=True)
+        directory = _open_private(self.path)
+        let_go, self._let_go = self._let_go, weakref.finalize(self, os.close, directory)
+        fcntl.flock(directory, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        let_go()
+        for _ in range(3):
+            try:
+                file = self._kind(os.open(f"{self._stem}-{name}", os.O_RDWR, dir_fd=directory))
+                return SharedMap(file, partial(self._report, name))
+            except FileNotFoundError:
+                self._make(f"{self._stem}-{name}", directory, max_keys)
+            except DamagedFile:
+                self.discard(name, file.descriptor)
+        raise OSError(errno.EBUSY, "a damaged file cannot be replaced", str(self._path_of(name)))
+
+    def _make(self, name: str, directory: int, max_keys: int) -> None:
+        """It gets its name once it is whole, so no worker waits for another to make it."""
+        draft = f"{name}.{os.urandom(6).hex()}"
+        try:
+            initialise(self._kind(os.open(draft, os.O_RDWR | os.O_CREAT, 0o600, dir_fd=directory)), max_keys)
+            with suppress(FileExistsError):
+                os.link(draft, name, src_dir_fd=directory, dst_dir_fd=directory)
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(draft, dir_fd=directory)
+
+    def discard(self, name: str, descriptor: int) -> None:
+        """Of the workers that find a file damaged, one removes it, and none its replacement."""
+        self._report(name)
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if self.is_current(name, descriptor):
+                self._path_of(name).unlink()
+
+    def is_current(self, name: str, descriptor: int) -> bool:
+        """Whether a new worker would open the same file. If not, that is reported, unless `remove` did it."""
+        status = os.fstat(descriptor)
+        with suppress(OSError):
+            if os.path.samestat(status, self._path_of(name).stat()):
+                return True
+        if stat.S_IMODE(status.st_mode):
+            self._report(name)
+        return False
+
+    def remove(self, name: str) -> None:
+        with suppress(OSError):
+            self._path_of(name).chmod(0)
+            self._path_of(name).unlink()
+
+    def _path_of(self, name: str) -> Path:
+        return self.path / f"{self._stem}-{name}"
+
+    def _report(self, name: str) -> None:
+        self._degradation.report(_DAMAGED, self._path_of(name), LOSS_SECONDS)
+
+
+def server_directory(pid: int) -> Path:
+    """Where that server's counters are. Those of servers that have stopped are removed first."""
+    for other in _base().glob(f"{_prefix()}*"):
+        with suppress(OSError, ValueError):
+            _remove_if_abandoned(other)
+    return _base() / _name(pid)
 
 
 def _base() -> Path:
@@ -63,30 +117,9 @@ def _name(pid: int) -> str:
 
 
 def _open_private(path: Path) -> int:
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    status = os.fstat(descriptor)
-    if status.st_uid != os.geteuid() or stat.S_IMODE(status.st_mode) & 0o077:
-        os.close(descriptor)
+    if not is_private(path):
         raise PermissionError(errno.EACCES, "another user has access to it", str(path))
-    return descriptor
-
-
-def _remove_after_exit(server_pid: int, path: Path, descriptor: int) -> None:
-    if server_pid == 1:  # Every other process of the container ends with it.
-        return
-    try:
-        subprocess.run(
-            ["/bin/sh", "-c", _REMOVE_AFTER_EXIT, "throttlewatch-cleanup", str(server_pid), path],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            cwd="/",
-            env={"LC_ALL": "C", "PATH": os.defpath},
-            pass_fds=[descriptor],
-            start_new_session=True,
-        )
-    except (OSError, TypeError) as error:  # gevent raises TypeError outside its main thread.
-        log.info("%s will stay until the next server starts: %s", path, error)
+    return os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
 
 
 def _remove_if_abandoned(path: Path) -> None:

@@ -1,156 +1,171 @@
-"""Hash maps in a file that several processes map into memory.
+"""A hash map in a file, which several processes read and write while they hold its lock.
 
-No step here lets go of the GIL while the file is locked. The bindings of LMDB and SQLite do so at every call, and a
-worker with busy threads then keeps all the others waiting while it queues to get the GIL back.
-
-A process may be killed between any two steps. The kernel frees its lock, and every change becomes visible by the write
-of one word, so the worst that it leaves is an unused block.
+A process may be killed between any two steps. Every change takes effect by one write, so the worst that it leaves is
+an unused block. Places count words of four bytes.
 """
 
 import errno
-import mmap
 import os
-import sys
-import weakref
-from collections.abc import Iterator
-from pathlib import Path
+import struct
+from collections.abc import Callable
 from zlib import crc32
 
-from throttlewatch.limiter.stores.host.locks import FileLock, RobustMutex
+from throttlewatch.limiter.stores.host.media import MAGIC, DamagedFile, PlainFile
 
 DIGEST_BYTES = 16
 
-# Places and sizes count words of four bytes. The header has these, the free blocks by size, a mutex and a salt.
-_SIZE, _FIRST_UNUSED, ROOT, _HAS_MUTEX, _FREE_LISTS = range(5)
-_MUTEX_OFFSET_BYTES = 1024
-_HEADER_WORDS = 1024
-_SALT_BYTES = 16
-_GROWTH_WORDS = 2**16
-_MOST_WORDS = 2**32 - 1
+# The file is a header, a link for each bucket, and blocks whose sizes are powers of two.
+_SALT, _BUCKETS, _CHECKSUM, _KEYS, _KEYS_PASSED, _NEXT_BUCKET, _SWEEP_AT, _FREE_LISTS = range(64, 72)
+_PAGE_WORDS = 1024
+_GROWTH_BYTES = 16_384
 
-# A record is the place of the next in its chain, its value's length in bytes, its key's digest, and its value.
-_RECORD_BYTES = 8 + DIGEST_BYTES
+# A record is the place of the next in its chain, its value's length and checksum, its key's digest, and its value.
+_RECORD = struct.Struct(f"III{DIGEST_BYTES}s")
+_FREE = struct.Struct("III")
+"""A free block has the place of the next, no length, and its size's power."""
+_CHECKED_BYTES = 512  # Checking all of a long value would cost more than the decision.
+_LONGEST_CHAIN, _LONGEST_VALUE = 1000, 2**26 - 1
+_NOTHING = (b"", 0, 0, 0, 0, 0)
+_SWEEP_BATCH = 128
+_FIRST_SWEEP_KEYS = 8192
 
-HAS_ROBUST_MUTEX = sys.platform == "linux"
 
-
-class SharedFile:
-    """Blocks whose sizes are powers of two. Use it between `lock` and `unlock`, and from one thread at a time."""
-
-    def __init__(self, path: Path) -> None:
-        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        self._close_descriptor = weakref.finalize(self, os.close, self._descriptor)
-        self._close_descriptor.atexit = False
-        opening = FileLock(self._descriptor)
-        opening.wait(opening.try_acquire())
-        try:
-            if not os.fstat(self._descriptor).st_size:
-                os.pwrite(self._descriptor, os.urandom(_SALT_BYTES).rjust(4 * _HEADER_WORDS, b"\0"), 0)
-            self._map()
-            self.salt = self.bytes[4 * _HEADER_WORDS - _SALT_BYTES : 4 * _HEADER_WORDS]
-            self._lock = self._open_mutex() if HAS_ROBUST_MUTEX else opening
-            self.unlock = self._lock.release
-        finally:
-            opening.release()
-
-    def _open_mutex(self) -> RobustMutex:
-        mutex = RobustMutex(self._descriptor, _MUTEX_OFFSET_BYTES)
-        if not self.words[_HAS_MUTEX]:
-            mutex.initialise()
-            self.words[_HAS_MUTEX] = True
-        return mutex
-
-    def lock(self) -> None:
-        if outcome := self._lock.try_acquire():
-            self._lock.wait(outcome)
-        if self.words[_SIZE] > len(self.words):
-            self._map()
-
-    def close(self) -> None:
-        self._close_descriptor()
-        self.words.release()
-        self.bytes.close()
-
-    def _map(self) -> None:
-        self.bytes = mmap.mmap(self._descriptor, 0)
-        self.words = memoryview(self.bytes).cast("I")
-
-    def allocate(self, size_bytes: int) -> int:
-        """Raises `OSError` if there is no room. It may replace `words` and `bytes`."""
-        words, power = self.words, (size_bytes - 1).bit_length()
-        if place := words[_FREE_LISTS + power]:
-            words[_FREE_LISTS + power] = words[place]
-            return place
-        place = words[_FIRST_UNUSED] or _HEADER_WORDS
-        end = place + 2**power // 4
-        while self.words[_SIZE] < end:
-            self._grow()
-        self.words[_FIRST_UNUSED] = end
-        return place
-
-    def free(self, place: int, size_bytes: int) -> None:
-        words, free_list = self.words, _FREE_LISTS + (size_bytes - 1).bit_length()
-        words[place] = words[free_list]
-        words[free_list] = place
-
-    def _grow(self) -> None:
-        """Written zeros fail here on a full file system. A hole would kill the process at its first use."""
-        size = self.words[_SIZE] or _HEADER_WORDS
-        if size + _GROWTH_WORDS > _MOST_WORDS:
-            raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
-        self.words[_SIZE] = size + os.pwrite(self._descriptor, bytes(4 * _GROWTH_WORDS), 4 * size) // 4
-        self._map()
+def initialise(file: PlainFile, max_keys: int) -> None:
+    salt, buckets = int.from_bytes(os.urandom(4)) >> 2, min(max_keys // 4096 + 1, 4096) * _PAGE_WORDS - 3
+    header = struct.pack("7I", salt, buckets, salt ^ buckets ^ MAGIC, 0, 0, 0, _FIRST_SWEEP_KEYS)
+    file.extend(0, (bytes(4 * _SALT) + header).ljust(4 * (_PAGE_WORDS + buckets + 3), b"\0"))
+    file.initialise()
 
 
 class SharedMap:
-    """Bytes by digest, in chains that hang from `buckets` words of a locked file, the first of them at `place`."""
+    """Use it from one thread at a time. It cuts off what is damaged and tells `on_damage`, or raises `DamagedFile`."""
 
-    def __init__(self, file: SharedFile, place: int, buckets: int) -> None:
-        self._file, self._place, self.buckets = file, place, buckets
-        self._found_digest: bytes | None = None
-        self._found_link = 0
+    def __init__(self, file: PlainFile, on_damage: Callable[[], None]) -> None:
+        self.file, self._on_damage = file, on_damage
+        self.found = _NOTHING
+        self.is_stuck = False
+        """Whether its lock is no longer waited for."""
+        header = os.pread(file.descriptor, 4 * _KEYS, 0).ljust(4 * _KEYS, b"\0")
+        self._salt, self._buckets, checksum = struct.unpack_from("3I", header, 4 * _SALT)
+        self._first_block = _PAGE_WORDS + self._buckets
+        if checksum != self._salt ^ self._buckets ^ MAGIC or file.size() < 4 * self._first_block:
+            raise DamagedFile
 
-    def get(self, digest: bytes) -> bytes | None:
-        """A `put` or `delete` of the same digest must follow this under one hold of the lock."""
-        words, data = self._file.words, self._file.bytes
-        link, self._found_digest = self._place + crc32(digest) % self.buckets, digest
-        while record := words[link]:
-            start = 4 * record + _RECORD_BYTES
-            if data[start - DIGEST_BYTES : start] == digest:
-                self._found_link = link
-                return data[start : start + words[record + 1]]
-            link = record
-        self._found_link = link
+    def get(self, digest: bytes, number: int, is_locked: bool = True) -> bytes | None:
+        """`number` is 30 more bits of the key's hash. It is salted, so that callers cannot choose a bucket.
+
+        Without the lock it repairs nothing, and may miss a record that is being written.
+        """
+        reading, hops = self.file.reading, 0
+        link = first = _PAGE_WORDS + (number ^ self._salt) % self._buckets
+        place = self.file.words[link]
+        try:
+            while place:
+                start = 4 * place + 28
+                onward, length, checksum, found = _RECORD.unpack(reading[start - 28 : start])
+                if found == digest:
+                    value: bytes = reading[start : start + (length & _LONGEST_VALUE)]
+                    if crc32(value if length <= _CHECKED_BYTES else value[:_CHECKED_BYTES], len(value)) != checksum:
+                        break
+                    self.found = digest, link, place, onward, length, first
+                    return value
+                if not length or place < self._first_block or (hops := hops + 1) > _LONGEST_CHAIN:
+                    break
+                link, place = place, onward
+        except struct.error:
+            pass
+        if place and is_locked:
+            self._cut(link)
+        self.found = digest, link, 0, 0, 0, first
         return None
 
-    def put(self, digest: bytes, value: bytes) -> bool:
-        """Returns whether the digest is new. On `OSError` nothing has changed."""
-        if digest is not self._found_digest:
-            self.get(digest)
-        file, link, size = self._file, self._found_link, _RECORD_BYTES + len(value)
-        new = file.allocate(size)
-        words = file.words
-        old = words[link]
-        file.bytes[4 * new + 8 : 4 * new + size] = digest + value
-        words[new], words[new + 1] = old and words[old], len(value)
-        words[link] = new
-        if old:
-            file.free(old, _RECORD_BYTES + words[old + 1])
-        return not old
+    def put(self, value: bytes) -> bool:
+        """For the key that was last `found`. Returns whether it is new. On `OSError` the old value stays."""
+        (digest, link, old, onward, old_length, first), file, length = self.found, self.file, len(value)
+        checksum = crc32(value if length <= _CHECKED_BYTES else value[:_CHECKED_BYTES], length)
+        record, power = _RECORD.pack(onward, length, checksum, digest) + value, (length + 27).bit_length()
+        old_power = power if length == old_length else (old_length + 27).bit_length()
+        if length <= file.overwritable_bytes - 28 and old and power == old_power:
+            file.writing[4 * old : 4 * old + 28 + length] = record
+            return False
+        words, self.found = file.words, _NOTHING
+        try:
+            is_free = words[(place := words[_FREE_LISTS + power]) + 2] == power and not words[place + 1]
+        except (IndexError, DamagedFile):
+            is_free = False
+        if not (is_free and place):
+            place, words = self._grow(power), file.words
+        words[_FREE_LISTS + power] = words[place]
+        file.writing[4 * place : 4 * place + 28 + length] = record
+        words[link] = place
+        if not old:
+            self._count(first - _PAGE_WORDS, 1)
+            return True
+        words[old], words[old + 1], words[old + 2] = words[_FREE_LISTS + old_power], 0, old_power  # `_free`, inline.
+        words[_FREE_LISTS + old_power] = old
+        return False
 
-    def delete(self, digest: bytes) -> None:
-        if digest is not self._found_digest:
-            self.get(digest)
-        words, link, self._found_digest = self._file.words, self._found_link, None
-        if old := words[link]:
-            words[link] = words[old]
-            self._file.free(old, _RECORD_BYTES + words[old + 1])
+    def is_sweep_due(self, max_keys: int) -> bool:
+        keys: int = self.file.words[_KEYS]
+        return keys > max_keys or keys >= self.file.words[_SWEEP_AT]
 
-    def digests_in(self, bucket: int) -> Iterator[bytes]:
-        record = self._place + bucket
-        while record := self._file.words[record]:
-            yield self._file.bytes[4 * record + 8 : 4 * record + _RECORD_BYTES]
+    def sweep(self, max_keys: int, choose: Callable[[dict[int, bytes], int], list[int]]) -> None:
+        """Look at the next few keys. `choose` takes their values, and how many keys are too many, and names some."""
+        words, data, self.found = self.file.words, self.file.reading, _NOTHING
+        bucket = first = words[_NEXT_BUCKET] % self._buckets
+        links: dict[int, tuple[int, int]] = {}
+        values: dict[int, bytes] = {}
+        for (place,) in struct.iter_unpack("I", data[4 * (_PAGE_WORDS + first) : 4 * self._first_block]):
+            link = _PAGE_WORDS + bucket
+            while place:
+                onward, length, checksum, _ = _RECORD.unpack(data[4 * place : 4 * place + 28].ljust(28, b"\0"))
+                value = data[4 * place + 28 : 4 * place + 28 + (length & _LONGEST_VALUE)]
+                if not value or crc32(value[:_CHECKED_BYTES], len(value)) != checksum or place in values:
+                    self._cut(link)
+                    break
+                links[place], values[place], link, place = (link, bucket), value, place, onward
+            bucket += 1
+            if len(values) >= _SWEEP_BATCH:
+                break
+        # The last few keys of a round may all be ones that matter, so it takes the next new key to make room.
+        dropped = set(choose(values, 0 if first and len(values) < _SWEEP_BATCH else words[_KEYS] - max_keys))
+        for place in reversed(values):  # So that the link to each is still where it was found.
+            if place in dropped:
+                words[links[place][0]] = words[place]
+                self._free(place, (len(values[place]) + 27).bit_length())
+                self._count(links[place][1], -1)
+        keys, passed = words[_KEYS], (words[_KEYS_PASSED] + len(values) - len(dropped)) % 2**31
+        if first < bucket < self._buckets:
+            numbers = keys, passed, bucket, keys + _SWEEP_BATCH // 4
+        else:  # The keys have been counted anew, which corrects any drift.
+            numbers = passed, 0, 0, max(2 * passed, _FIRST_SWEEP_KEYS)
+        self.file.writing[4 * _KEYS : 4 * _FREE_LISTS] = struct.pack("4I", *(number % 2**32 for number in numbers))
 
-    def place_of_value(self) -> int:
-        """Where the value that was last got or put begins. It stays there until it is put again."""
-        return self._file.words[self._found_link] + _RECORD_BYTES // 4
+    def _cut(self, link: int) -> None:
+        self._on_damage()
+        self.file.words[link] = 0
+
+    def _count(self, bucket: int, change: int) -> None:
+        words = self.file.words
+        words[_KEYS] = max(0, words[_KEYS] + change) % 2**31
+        if bucket < words[_NEXT_BUCKET]:
+            words[_KEYS_PASSED] = max(0, words[_KEYS_PASSED] + change) % 2**31
+
+    def _free(self, place: int, power: int) -> None:
+        words = self.file.words
+        words[place], words[place + 1], words[place + 2] = words[_FREE_LISTS + power], 0, power
+        words[_FREE_LISTS + power] = place
+
+    def _grow(self, power: int) -> int:
+        """Add free blocks, none of which lies across pages if one would hold it. Returns the first."""
+        if self.file.words[_FREE_LISTS + power]:
+            self._on_damage()
+        first, size = -(-self.file.size() // 4096) * _PAGE_WORDS, 2**power
+        if first < self._first_block:
+            raise DamagedFile
+        if first + size >= 2**31:
+            raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
+        added_bytes = max(_GROWTH_BYTES, first // 8 // _GROWTH_BYTES * _GROWTH_BYTES)
+        links = [first + start // 4 for start in range(size, min(added_bytes, 2**18), size)] + [0]
+        self.file.extend(4 * first, b"".join([_FREE.pack(link, 0, power).ljust(size, b"\0") for link in links]))
+        return first

@@ -1,10 +1,10 @@
 -- All of one request's policies, atomically and on the server's clock. The arithmetic is that of algorithms/.
 --
--- KEYS     a counter for each claim; the set of counters that refunds have reopened; the request's receipt, if any
+-- KEYS     a counter for each claim; the set of counters that refunds have reopened; the request's record, if any
 -- ARGV[1]  'take', 'look', 'give', 'reset' or 'renew'
--- ARGV[2]  the receipt's name, which also names the request's leases
+-- ARGV[2]  the idempotency key, which names that record and the request's leases
 -- ARGV[3]  for each claim, nine packed doubles (see TERMS); for a concurrency policy the period is the lease's length
--- ARGV[4]  for 'give', when the claims were taken; for 'reset', how long to keep its receipt; else the time at which
+-- ARGV[4]  for 'give', when the claims were taken; for 'reset', how long to keep its record; else the time at which
 --          the caller stops waiting, or 0
 -- ARGV[5]  for each claim, the wait of a refusal that the caller knows of, as a packed double; or nothing
 -- Reply    packed 64-bit integers: the time, then the wait, what remains and the reset time of each claim
@@ -144,7 +144,7 @@ end
 
 local algorithms = {fixed_window, sliding_window, token_bucket, concurrency, calendar_month}
 local claims = #ARGV[3] / 72
-local reopened, receipt = KEYS[claims + 1], KEYS[claims + 2]
+local reopened, record = KEYS[claims + 1], KEYS[claims + 2]
 local states = redis.call('MGET', spread(KEYS, 1, claims))
 local reply = {pack('<i8', now)}
 
@@ -162,7 +162,7 @@ local function keep(key, microseconds)
 end
 
 if action == 'reset' then
-  local is_first = redis.call('SET', receipt, 1, 'NX', 'PX', ttl(tonumber(ARGV[4])))
+  local is_first = redis.call('SET', record, 1, 'NX', 'PX', ttl(tonumber(ARGV[4])))
   for i = 1, claims do
     if is_first then
       local period = select(5, terms(i)) + DAY
@@ -175,14 +175,14 @@ if action == 'reset' then
   return table.concat(reply)
 end
 
--- A receipt holds, by counter, when a refundable charge was taken; or 0 if its refund came first.
+-- A record holds, by counter, when a refundable charge was taken; or 0 if its refund came first.
 if action == 'give' then
   for i = 1, claims do
     local refundable = select(3, terms(i)) == 1
-    taken_at = tonumber(refundable and (redis.call('HGET', receipt, KEYS[i]) or 0) or ARGV[4])
+    taken_at = tonumber(refundable and (redis.call('HGET', record, KEYS[i]) or 0) or ARGV[4])
     if refundable and taken_at == 0 then
-      redis.call('HSET', receipt, KEYS[i], 0)
-      keep(receipt, MINUTE)
+      redis.call('HSET', record, KEYS[i], 0)
+      keep(record, MINUTE)
     else
       local _, remaining, reset = run('look', i)
       if remaining == 0 and reset > 0 then
@@ -191,7 +191,7 @@ if action == 'give' then
         keep(reopened, reset)
       end
       run('give', i)
-      if refundable then redis.call('HDEL', receipt, KEYS[i]) end
+      if refundable then redis.call('HDEL', record, KEYS[i]) end
       states[i] = redis.call('MGET', KEYS[i])[1]
     end
     reply[i + 1] = pack('<i8i8i8', run('look', i))
@@ -206,7 +206,7 @@ for i = 1, claims do
   local _, enforced, refundable = terms(i)
   local wait, remaining, reset = run('look', i)
   local known = ARGV[5] ~= '' and unpack('<d', ARGV[5], i * 8 - 7) or 0
-  if refundable == 1 and receipt and redis.call('HEXISTS', receipt, KEYS[i]) == 1 then
+  if refundable == 1 and record and redis.call('HEXISTS', record, KEYS[i]) == 1 then
     wait = 0
   else
     if known > 0 and remaining > 0 and tonumber(redis.call('ZSCORE', reopened, KEYS[i]) or 0) < now then
@@ -222,8 +222,8 @@ for i = 1, claims do
     local _, _, refundable, _, period = terms(i)
     reply[i + 1] = pack('<i8i8i8', run('take', i))
     if refundable == 1 then
-      redis.call('HSET', receipt, KEYS[i], string.format('%.0f', now))
-      keep(receipt, min(max(period, MINUTE), DAY))
+      redis.call('HSET', record, KEYS[i], string.format('%.0f', now))
+      keep(record, min(max(period, MINUTE), DAY))
     end
   end
 end

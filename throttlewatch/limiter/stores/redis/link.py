@@ -52,15 +52,13 @@ class Link:
         except IndexError:
             connection, was_open = _connection(self._pool), False
         try:
-            try:
-                return self._exchange(connection, call)
-            except redis.ConnectionError:
-                if not was_open:
-                    raise
-                # The server closed it while it was idle, as a restart does.
-                return self._exchange(connection, call)
-        finally:
-            self._idle.append(connection)
+            reply = self._exchange(connection, call)
+        except redis.ConnectionError:
+            if not was_open:
+                raise
+            reply = self._exchange(connection, call)  # The server closed it while it was idle, as a restart does.
+        self._idle.append(connection)  # Not after an exception, which may have left its reply unread.
+        return reply
 
     def _exchange(self, connection: Any, call: Call) -> bytes:
         try:

@@ -4,22 +4,26 @@ import asyncio
 import struct
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from time import monotonic_ns
 
+from msgspec import Struct
 from redis.exceptions import ClusterCrossSlotError, MovedError
 
 from throttlewatch.events.overrides import RESET_SECONDS
-from throttlewatch.limiter.algorithms import SECOND_US, TABLES, CalendarMonth, SlidingWindow, TokenBucket
-from throttlewatch.limiter.policies.policy import Claim, Policy
+from throttlewatch.limiter.algorithms import ALGORITHMS, SECOND_US
+from throttlewatch.limiter.cache import Cache
+from throttlewatch.limiter.coroutines import run_blocking
+from throttlewatch.limiter.policies.policy import Claim, PolicyRate
 from throttlewatch.limiter.policies.schema import ConfigError, LimiterConfig
 from throttlewatch.limiter.policies.store_url import parse_store_url
-from throttlewatch.limiter.stores.protocol import Answer, RedisUnavailable
 from throttlewatch.limiter.stores.redis.link import FAILURES, Call, Link
 from throttlewatch.limiter.stores.redis.topology import Topology
 from throttlewatch.limiter.ticker import Ticker
 
-_ALGORITHMS = [*TABLES.values(), CalendarMonth]  # In the script's order.
+UPHELD = -1
+"""In place of what remains: Redis had room, but upheld a refusal that the caller knew of."""
+
 _TERMS = struct.Struct("<9d")
 _ROW = struct.Struct("<3q")
 _TIME_BYTES = 8
@@ -30,9 +34,24 @@ _MakeCall = Callable[[int], Call]
 """From the time, on Redis's clock, after which the call must do nothing; or 0 for none."""
 
 
+class RedisUnavailable(Exception):
+    """The fallback catches this, so the engine never sees it."""
+
+
+class Answer(Struct, gc=False):
+    at_us: int
+    """On Redis's clock."""
+    rows: Sequence[tuple[int, ...]]
+    """For each claim: the wait, what remains, and the time until that grows."""
+    charged: bool = False
+
+
 class RedisStore:
-    name = "redis"
-    poll_seconds = 0.05
+    """It leaves claims as they are, and raises `RedisUnavailable` when it gets no answer.
+
+    A call that failed may yet have run. Under their idempotency key, the claims that `hold` are charged once and given
+    back once at most, however often and in whichever order the calls arrive.
+    """
 
     def __init__(self, config: LimiterConfig) -> None:
         self._service, self._timeout_seconds = config.service, config.store_timeout
@@ -44,9 +63,9 @@ class RedisStore:
         self._is_located = not self._topology.kind
         self._name_keys(in_one_slot=self._topology.kind == "cluster")
         self._lease_us = round(config.lease * SECOND_US)
-        self._terms_of = lru_cache(maxsize=4096)(self._make_terms)
+        self._terms: Cache[tuple[PolicyRate, int], bytes] = Cache(4096)
         self._upkeep = Ticker("throttlewatch-redis", min(1.0, config.lease / 4), self._keep_up)
-        self._leases: dict[bytes, list[bytes]] = {}
+        self.leases: dict[bytes, list[bytes]] = {}
         self._deadline_offset_us: int | None = None
         """From our monotonic clock to Redis's, plus the timeout."""
 
@@ -56,95 +75,66 @@ class RedisStore:
         self._prefix = f"throttlewatch:{service}|".encode()
         self._reopened_key = self._prefix + b"reopened"
 
-    def take(self, claims: Sequence[Claim], charge: bool, receipt: bytes) -> Answer:
-        reply = self._run(partial(self._call, b"take" if charge else b"look", claims, receipt))
-        return self._taken(reply, claims, charge, receipt)
-
-    async def atake(self, claims: Sequence[Claim], charge: bool, receipt: bytes) -> Answer:
-        reply = await self._arun(partial(self._call, b"take" if charge else b"look", claims, receipt))
-        return self._taken(reply, claims, charge, receipt)
-
-    def give_back(self, claims: Sequence[Claim], taken_at_us: int, receipt: bytes) -> Answer:
-        self._end_lease(claims, receipt)
-        return _answer(self._run(lambda _: self._call(b"give", claims, receipt, taken_at_us)))
-
-    def start_giving_back(self, claims: Sequence[Claim], taken_at_us: int, receipt: bytes) -> "asyncio.Future[Answer]":
-        self._end_lease(claims, receipt)
-        return asyncio.ensure_future(
-            _await_answer(self._link.submit(self._call(b"give", claims, receipt, taken_at_us)))
-        )
-
-    def reset(self, claims: Sequence[Claim], receipt: bytes) -> None:
-        self._run(lambda _: self._call(b"reset", claims, receipt, 2 * RESET_SECONDS * SECOND_US))
-
-    def _call(self, action: bytes, claims: Sequence[Claim], receipt: bytes, time_us: int) -> Call:
-        keys, terms, known_waits = [], b"", b""
-        for claim in claims:
-            keys.append(self._key(claim))
-            terms += self._terms_of(claim.policy, claim.cost)
-            if claim.wait_us and not known_waits:
-                known_waits = struct.pack(f"<{len(claims)}d", *(each.wait_us for each in claims))
-        keys.append(self._reopened_key)
-        if receipt:
-            keys.append(self._prefix + b"receipt:" + receipt)
-        return (len(keys), *keys, action, receipt, terms, time_us, known_waits)
-
-    def _key(self, claim: Claim) -> bytes:
-        return self._prefix + f"{claim.policy.counter_name}|{claim.key}".encode("utf-8", "surrogatepass")
-
-    def _make_terms(self, policy: Policy, cost: int) -> bytes:
-        table, step, token_ticks = policy.table, 0, 0
-        if isinstance(table, TokenBucket):
-            step, token_ticks = table.ticks_per_us, table.token_ticks
-        elif isinstance(table, SlidingWindow):
-            step = table.grain_us
-        algorithm = 1 + next(_ALGORITHMS.index(kind) for kind in type(table).__mro__ if kind in _ALGORITHMS)
-        period_us = policy.period_us or self._lease_us
-        flags = policy.enforced, policy.refundable
-        return _TERMS.pack(algorithm, *flags, policy.limit, period_us, policy.burst, step, token_ticks, cost)
-
-    def _taken(self, reply: bytes, claims: Sequence[Claim], charge: bool, receipt: bytes) -> Answer:
-        answer, slots = _answer(reply), []
+    async def take(self, claims: Sequence[Claim], charge: bool, blocking: bool) -> Answer:
+        """A claim's `wait_us` is a refusal that the caller knows of. It stands unless a refund has made room since."""
+        key, slots = claims[0].idempotency_key, []
+        answer = await self._run(partial(self._call, b"take" if charge else b"look", claims, key), blocking)
         for claim, (wait_us, _, _) in zip(claims, answer.rows):  # noqa: B905
             if wait_us:
                 charge = charge and not claim.policy.enforced
             elif claim.policy.concurrent:
                 slots.append(self._key(claim))
         if charge and slots:
-            self._leases[receipt] = slots
+            self.leases[key] = slots
             self._upkeep.start()
         answer.charged = charge
         return answer
 
-    def _end_lease(self, claims: Sequence[Claim], receipt: bytes) -> None:
-        if any(claim.policy.concurrent for claim in claims):
-            self._leases.pop(receipt, None)
+    async def give_back(self, claims: Sequence[Claim], blocking: bool) -> Answer:
+        key, taken_at_us = claims[0].idempotency_key, claims[0].taken_at_us
+        return await self._run(lambda _: self._call(b"give", claims, key, taken_at_us), blocking)
 
-    def _run(self, make_call: _MakeCall) -> bytes:
+    def reset(self, claims: Sequence[Claim], idempotency_key: bytes) -> None:
+        """Empty these counters, unless that has been done under this key. No host's refusal of them stands."""
+        kept_us = 2 * RESET_SECONDS * SECOND_US
+        run_blocking(self._run(lambda _: self._call(b"reset", claims, idempotency_key, kept_us), True))
+
+    def _call(self, action: bytes, claims: Sequence[Claim], idempotency_key: bytes, time_us: int) -> Call:
+        keys, terms, known_waits = [], b"", b""
+        for claim in claims:
+            keys.append(self._key(claim))
+            asked = claim.rate, 1 if claim.policy.concurrent else claim.cost
+            terms += self._terms.get(asked) or self._terms.keep(asked, self._make_terms(*asked))
+            if claim.wait_us and not known_waits:
+                known_waits = struct.pack(f"<{len(claims)}d", *(each.wait_us for each in claims))
+        keys.append(self._reopened_key)
+        if idempotency_key:
+            keys.append(self._prefix + b"receipt:" + idempotency_key)
+        return (len(keys), *keys, action, idempotency_key, terms, time_us, known_waits)
+
+    def _key(self, claim: Claim) -> bytes:
+        return self._prefix + f"{claim.rate.counter}|{claim.key}".encode("utf-8", "surrogatepass")
+
+    def _make_terms(self, rate: PolicyRate, cost: int) -> bytes:
+        flags = 1 + list(ALGORITHMS).index(rate.kind), rate.policy.enforced, rate.policy.refundable
+        period_us = round(rate.period * SECOND_US) or self._lease_us
+        return _TERMS.pack(*flags, rate.limit, period_us, rate.burst, *rate.algorithm.script_terms, cost)
+
+    async def _run(self, make_call: _MakeCall, blocking: bool) -> Answer:
         try:
             for attempt in range(_TRIES):
                 if not self._is_located:
-                    self._locate()
+                    self._locate() if blocking else await asyncio.to_thread(self._locate)
+                call = make_call(0 if attempt else self._deadline_us())
                 try:
-                    if self._was_in_time(reply := self._link.call(make_call(0 if attempt else self._deadline_us()))):
-                        return reply
+                    reply = self._link.call(call) if blocking else await self._link.submit(call)
                 except _REDIRECTIONS as error:
                     self._follow(error)
-        except FAILURES as error:
-            raise RedisUnavailable(error) from error
-        raise RedisUnavailable("the Cluster's nodes each send us to another")
-
-    async def _arun(self, make_call: _MakeCall) -> bytes:
-        try:
-            for attempt in range(_TRIES):
-                if not self._is_located:
-                    await asyncio.to_thread(self._locate)
-                try:
-                    reply = await self._link.submit(make_call(0 if attempt else self._deadline_us()))
-                    if self._was_in_time(reply):
-                        return reply
-                except _REDIRECTIONS as error:
-                    self._follow(error)
+                    continue
+                redis_us = int.from_bytes(reply[:_TIME_BYTES], "little")
+                self._deadline_offset_us = redis_us - monotonic_ns() // 1000 + int(self._timeout_seconds * SECOND_US)
+                if len(reply) > _TIME_BYTES:  # Otherwise it came late, by this process's slowness, and goes again.
+                    return Answer(redis_us, list(_ROW.iter_unpack(reply[_TIME_BYTES:])))
         except FAILURES as error:
             raise RedisUnavailable(error) from error
         raise RedisUnavailable("the Cluster's nodes each send us to another")
@@ -152,12 +142,6 @@ class RedisStore:
     def _deadline_us(self) -> int:
         """A paused Redis runs what it was sent when it wakes, long after the request was decided without it."""
         return 0 if self._deadline_offset_us is None else monotonic_ns() // 1000 + self._deadline_offset_us
-
-    def _was_in_time(self, reply: bytes) -> bool:
-        """If not, and we are still waiting, it was this process that was slow, and the call goes again."""
-        redis_us = int.from_bytes(reply[:_TIME_BYTES], "little")
-        self._deadline_offset_us = redis_us - monotonic_ns() // 1000 + int(self._timeout_seconds * SECOND_US)
-        return len(reply) > _TIME_BYTES
 
     def _follow(self, error: Exception) -> None:
         """The server is part of a Cluster, whatever the URL says. Behind its proxy, one slot is all it takes."""
@@ -180,14 +164,15 @@ class RedisStore:
         with suppress(*FAILURES):  # The server that was last known may be well, though its Sentinels are not.
             self._locate()
         terms = _TERMS.pack(1, True, False, 10**9, SECOND_US, 0, 0, 0, 1)
-        self._run(lambda _: (2, self._prefix + b"probe", self._reopened_key, b"take", b"", terms, 0, b""))
+        probe = 2, self._prefix + b"probe", self._reopened_key, b"take", b"", terms, 0, b""
+        run_blocking(self._run(lambda _: probe, True))
 
     def _keep_up(self) -> None:
         """Renew leases, and follow a planned failover, in which the old primary goes on taking writes."""
         if self._topology.kind == "sentinel":
             with suppress(*FAILURES):
                 self._locate()
-        if held := [(key, lease) for lease, keys in self._leases.copy().items() for key in keys]:
+        if held := [(key, lease) for lease, keys in self.leases.copy().items() for key in keys]:
             keys, leases = zip(*held, strict=True)
             with suppress(*FAILURES):
                 self._link.call((len(keys), *keys, b"renew", *leases, self._lease_us))
@@ -195,20 +180,9 @@ class RedisStore:
     def after_fork(self) -> None:
         self._upkeep.after_fork()
         self._link.after_fork()
-        self._leases, self._is_located = {}, not self._topology.kind
+        self.leases, self._is_located = {}, not self._topology.kind
 
     def close(self) -> None:
         self._upkeep.stop()
         self._link.close()
         self._is_located = not self._topology.kind
-
-
-def _answer(reply: bytes) -> Answer:
-    return Answer(int.from_bytes(reply[:_TIME_BYTES], "little"), list(_ROW.iter_unpack(reply[_TIME_BYTES:])))
-
-
-async def _await_answer(reply: "asyncio.Future[bytes]") -> Answer:
-    try:
-        return _answer(await reply)
-    except FAILURES as error:
-        raise RedisUnavailable(error) from error

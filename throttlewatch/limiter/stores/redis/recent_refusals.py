@@ -1,4 +1,4 @@
-"""Answers a caller who was just refused, without asking the remote store again."""
+"""Answers a caller who was just refused, without asking Redis again."""
 
 from collections.abc import Sequence
 from operator import attrgetter
@@ -6,10 +6,11 @@ from operator import attrgetter
 from msgspec import Struct
 
 from throttlewatch.limiter.algorithms import SECOND_US
+from throttlewatch.limiter.cache import Cache
 from throttlewatch.limiter.policies.policy import Claim
 
 _MOST_REFUSALS = 20_000
-_terms_of = attrgetter("policy", "key", "cost")
+_terms_of = attrgetter("rate", "key", "cost")
 
 
 class _Refusal(Struct, gc=False):
@@ -20,17 +21,18 @@ class _Refusal(Struct, gc=False):
     rows: Sequence[tuple[int, ...]]
 
 
-class RecentRefusals(dict[object, _Refusal]):
+class RecentRefusals(Cache[object, _Refusal]):
+    def __init__(self) -> None:
+        super().__init__(_MOST_REFUSALS, patience=0)
+
     def note(self, claims: Sequence[Claim], rows: Sequence[tuple[int, ...]], asked_at_us: int, now_us: int) -> None:
         refusing = [claim for claim in claims if claim.wait_us]
         # While anything remains, a cheaper request can spend it, and this one's wait grows.
         if any(claim.policy.holds or claim.remaining for claim in refusing):
             return
         if any(claim.policy.enforced for claim in refusing):
-            if len(self) >= _MOST_REFUSALS:
-                self.clear()
             valid_us = min(SECOND_US, *(min(claim.wait_us, claim.reset_us) for claim in refusing))
-            self[tuple(map(_terms_of, claims))] = _Refusal(asked_at_us + valid_us, now_us, rows)
+            self.keep(tuple(map(_terms_of, claims)), _Refusal(asked_at_us + valid_us, now_us, rows))
 
     def recall(self, claims: Sequence[Claim], now_us: int) -> bool:
         """Fill in the claims, if their refusal still stands."""
