@@ -23,6 +23,7 @@ from tests.ingest.test_worker import await_rows, early_refusal, short_waits, wor
 from tests.support.events import rejection
 from tests.support.kafka import TOKEN_ISSUER
 from tests.support.services import free_port, wait_for
+from tests.support.trickle import Trickler
 from throttlewatch.events.delivery import check_destination, open_sink
 from throttlewatch.events.delivery.kafka_tokens import Token, TokenCache, TokenError
 from throttlewatch.events.delivery.kafka_url import KafkaUrl
@@ -193,6 +194,14 @@ def test_a_pod_s_role_keeps_its_session_name_and_so_its_principal(issuer, tmp_pa
         assert is_signed_for_msk(tokens.token())
     assert {form["WebIdentityToken"] for form in issuer.granted} == {"rotated-0", "rotated-1"}
     assert len({form["RoleSessionName"] for form in issuer.granted}) == 1
+
+
+def test_a_token_endpoint_that_trickles_is_cut_off(monkeypatch):
+    monkeypatch.setattr("throttlewatch.events.delivery.kafka_tokens._TIMEOUT_SECONDS", 0.3)
+    with Trickler() as slow:
+        with pytest.raises(TokenError, match=r"did not finish within 0\.3 s|timed out"):
+            KafkaUrl.parse(f"kafka://a:b@127.0.0.1/t?oauth_token_url=http://127.0.0.1:{slow.port}").tokens.token()
+        assert not slow.connected.is_set() or slow.hung_up.wait(60)
 
 
 def test_why_there_is_no_token_is_said(issuer, tmp_path):

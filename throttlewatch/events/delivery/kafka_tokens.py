@@ -17,6 +17,8 @@ from urllib.parse import quote_plus, urlencode, urlsplit
 
 import msgspec
 
+from throttlewatch import deadlines
+
 _TIMEOUT_SECONDS = 4
 _RETRY_SECONDS = 2
 _MAX_ANSWER_BYTES = 2**20
@@ -47,6 +49,18 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
         return None
 
 
+class _WatchedHandler(urllib.request.HTTPSHandler, urllib.request.HTTPHandler):
+    """Its connections are shut down at the deadline."""
+
+    def do_open(self, http_class: Any, req: urllib.request.Request, **options: Any) -> http.client.HTTPResponse:
+        class Watched(http_class):  # type: ignore[misc]
+            def connect(self) -> None:
+                super().connect()
+                deadlines.watch(self.sock)
+
+        return super().do_open(Watched, req, **options)
+
+
 def is_loopback(url: str) -> bool:
     return urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
 
@@ -62,6 +76,12 @@ class ClientCredentials:
     cafile: str | None
 
     def __call__(self) -> Token:
+        try:
+            return deadlines.within(_TIMEOUT_SECONDS, self._fetch)
+        except TimeoutError:
+            raise TokenError(f"oauth_token_url did not finish within {_TIMEOUT_SECONDS} s") from None
+
+    def _fetch(self) -> Token:
         basic = base64.b64encode(f"{quote_plus(self.client_id)}:{quote_plus(self.secret)}".encode()).decode()
         form = urlencode({"grant_type": "client_credentials", **self.parameters}).encode()
         headers = {"Authorization": f"Basic {basic}", "Accept": "application/json"}
@@ -86,7 +106,7 @@ class ClientCredentials:
         if self.cafile:
             context.load_verify_locations(self.cafile)
         proxies = urllib.request.ProxyHandler({} if is_loopback(self.url) else None)
-        return urllib.request.build_opener(_NoRedirects, proxies, urllib.request.HTTPSHandler(context=context))
+        return urllib.request.build_opener(_NoRedirects, proxies, _WatchedHandler(context=context))
 
 
 @dataclass(frozen=True)

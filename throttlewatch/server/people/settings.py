@@ -9,6 +9,11 @@ from throttlewatch.config.fields import Duration, HttpUrl, Words
 from throttlewatch.times import MINUTE_MS
 
 
+def is_protected(url: str) -> bool:
+    parts = urlsplit(url)
+    return parts.scheme == "https" or parts.hostname in ("localhost", "127.0.0.1", "::1")
+
+
 class Oidc(BaseModel):
     """An OpenID Connect provider. `roles` lists the groups that give each role."""
 
@@ -26,8 +31,7 @@ class Oidc(BaseModel):
     @field_validator("issuer")
     @classmethod
     def _is_protected(cls, url: str) -> str:
-        parts = urlsplit(url)
-        if parts.scheme != "https" and parts.hostname not in ("localhost", "127.0.0.1", "::1"):
+        if not is_protected(url):
             raise ValueError("expected https://, since the client secret and people's identities travel there")
         return url.removesuffix("/.well-known/openid-configuration")
 
