@@ -10,7 +10,7 @@ from throttlewatch.analytics.admin.forget import key_parts
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.alerting.logins import FAILURES_PER_LOGIN, KNOWN_FOR_MS
 from throttlewatch.analytics.queries.demand import summaries
-from throttlewatch.analytics.queries.settings import WITH_LONG_LISTS, WITHOUT_COMPILING
+from throttlewatch.analytics.queries.settings import WITH_LONG_LISTS
 from throttlewatch.analytics.writing.identities import statement_sized, string_literal
 from throttlewatch.analytics.writing.maintenance import delete_rows, mutate
 
@@ -23,7 +23,6 @@ MOST_TRIES = 3
 
 _LOOKED_AT_AGAIN_SECONDS, _FIRST_LOOK_SECONDS = 900, 86_400
 _NAMES_AT_ONCE = 500
-_SETTINGS = WITH_LONG_LISTS | WITHOUT_COMPILING
 _ID = "concat(source, ':', toString(seq))"
 
 Masked = tuple[str, str]
@@ -54,7 +53,7 @@ class PasswordMasker:
     def _mask_some(self, logins: str, first: int, last: int) -> int:
         """The failures go last, so that a run which is cut off finds the same names again."""
         near = _between(first - 2 * LOGIN_WITHIN_SECONDS, last + LOGIN_WITHIN_SECONDS)
-        found = self._store.query(_suspects(logins, near, first), settings=_SETTINGS)
+        found = self._store.query(_suspects(logins, near, first), settings=WITH_LONG_LISTS)
         if not found:
             return 0
         # Each name has a mask of its own, so that rules count as many accounts as before.
@@ -86,7 +85,7 @@ class PasswordMasker:
                 FROM demand ARRAY JOIN keys AS key, arrayEnumerate(keys) AS place
                 WHERE {near} AND position(key_kind, 'target') > 0
             ) AS reported JOIN {names} AS names USING (service, name)""",
-            settings=_SETTINGS,
+            settings=WITH_LONG_LISTS,
         )
         if not listed:
             return
@@ -96,7 +95,7 @@ class PasswordMasker:
             )
             days = f"day IN (SELECT DISTINCT toDate(ts) + arrayJoin([0, 1]) FROM demand WHERE {near})"
             holding = f"SELECT DISTINCT digest FROM ({parts} WHERE {days}) WHERE name IN (SELECT name FROM {names})"
-            if digests := [digest for (digest,) in self._store.query(holding, settings=_SETTINGS)]:
+            if digests := [digest for (digest,) in self._store.query(holding, settings=WITH_LONG_LISTS)]:
                 delete_rows(self._store, summaries.TABLE, f"digest IN {digests}")
             for some in statement_sized(listed, lambda each: 2 * _size(each)):
                 each_key = _lookup(f"concat({_ID}, ':', toString(place))", some, "key")

@@ -13,7 +13,9 @@ from clickhouse_connect.driver.httputil import default_pool_manager
 
 from throttlewatch import ThrottlewatchError
 
-_SETTINGS = {"session_timezone": "UTC", "mutations_sync": 2, "async_insert": 0}
+# Compiling a query takes longer than nearly any of ours runs.
+_WITHOUT_COMPILING = {"compile_expressions": 0, "compile_aggregate_expressions": 0, "compile_sort_description": 0}
+_SETTINGS = {"session_timezone": "UTC", "mutations_sync": 2, "async_insert": 0, **_WITHOUT_COMPILING}
 
 
 def connect_embedded(path: Path) -> Client:

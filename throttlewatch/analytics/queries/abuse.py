@@ -11,7 +11,7 @@ from throttlewatch.analytics.queries.impact import within
 from throttlewatch.analytics.queries.pages.narrowing import by_addresses, can_narrow, narrow
 from throttlewatch.analytics.queries.pages.ranking import NOT_BY_GLOBAL_LIMIT, Caller, among_callers
 from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, Scope, during
-from throttlewatch.analytics.queries.settings import WITH_LONG_LISTS, WITHOUT_COMPILING
+from throttlewatch.analytics.queries.settings import WITH_LONG_LISTS
 from throttlewatch.events import BLOCKED
 
 SHARING_SECONDS = 30 * DAY_SECONDS
@@ -20,7 +20,6 @@ SHARED_FROM = 5
 
 NAMED_CLIENTS = 3
 
-_SETTINGS = WITH_LONG_LISTS | WITHOUT_COMPILING
 _FRESH = f"enforced AND policy != '{BLOCKED}'"
 
 
@@ -117,7 +116,7 @@ def _accounts(store: EventStore, scope: Scope, units: Collection[str], unit: str
             UNION ALL SELECT {unit} AS unit, target, {PAIR} AS pair FROM attempts
             WHERE {in_range} AND {theirs} AND NOT refunded)
         WHERE pair NOT IN ({_logged_in(scope)} AND {theirs}) GROUP BY unit"""
-    return dict(store.query(accounts, settings=_SETTINGS))
+    return dict(store.query(accounts, settings=WITH_LONG_LISTS))
 
 
 def _early_retries(store: EventStore, scope: Scope, units: Collection[str], unit: str) -> dict[str, int]:
@@ -132,7 +131,7 @@ def _early_retries(store: EventStore, scope: Scope, units: Collection[str], unit
         ) GROUP BY bucket"""
     on_busiest_day = " OR ".join(
         f"({during(day, day + DAY_SECONDS)} AND {_among(some)})"
-        for day, some in store.query(busiest, settings=_SETTINGS)
+        for day, some in store.query(busiest, settings=WITH_LONG_LISTS)
     )
     # As on an offender's page, a key's refusals within one second are one wait. A proxy's log tells of no waits.
     early_retries = f"""
@@ -150,7 +149,7 @@ def _early_retries(store: EventStore, scope: Scope, units: Collection[str], unit
             GROUP BY unit, hours
             HAVING 2 * countIf(back_ms > 0 AND back_ms + 1 < until_ms) >= countIf(has_wait AND back_ms > 0))
         GROUP BY unit"""
-    return dict(store.query(early_retries, settings=_SETTINGS))
+    return dict(store.query(early_retries, settings=WITH_LONG_LISTS))
 
 
 def sharing(
@@ -168,4 +167,4 @@ def sharing(
                 WHERE person != '' AND {rows} GROUP BY ALL)
             GROUP BY unit, person)
         GROUP BY unit HAVING people >= {SHARED_FROM}"""
-    return {name: Sharing(*rest) for name, *rest in store.query(sql, settings=_SETTINGS)}
+    return {name: Sharing(*rest) for name, *rest in store.query(sql, settings=WITH_LONG_LISTS)}

@@ -5,7 +5,6 @@ from typing import Any
 
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.demand.reports import IN_RANGE
-from throttlewatch.analytics.queries.settings import WITHOUT_COMPILING
 from throttlewatch.events import BLOCKED, NO_STORE
 
 DEFAULT_SPAN = timedelta(days=7)
@@ -22,7 +21,7 @@ class TuningQueries:
         self.start, self.end = start or end - DEFAULT_SPAN, end
 
     def _ask(self, sql: str, **parameters: Any) -> list[tuple[Any, ...]]:
-        return self._store.query(sql, {"start": self.start, "end": self.end, **parameters}, WITHOUT_COMPILING)
+        return self._store.query(sql, {"start": self.start, "end": self.end, **parameters})
 
     def refusals(self) -> dict[tuple[str, str], int]:
         """Rejections, log-only ones too, by service and policy."""

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
-from throttlewatch.analytics.queries.settings import WITHOUT_COMPILING
 from throttlewatch.events import ALL_POLICIES, BLOCKED
 
 if TYPE_CHECKING:
@@ -35,7 +34,7 @@ _AS_TEXT = {
     "ip_prefix": "if(isIPv6String(ip), concat(toString(IPv6CIDRToRange(toIPv6OrDefault(ip), 64).1), '/64'), ip)",
 }
 _MISSING_FROM_ATTEMPTS = "WITH target AS key, 'target' AS key_kind, '' AS status, '' AS algorithm"
-SETTINGS = {"max_query_size": 256 * 2**20, "max_execution_time": 120, **WITHOUT_COMPILING}
+SETTINGS = {"max_query_size": 256 * 2**20, "max_execution_time": 120}
 WITHOUT_PROJECTIONS = SETTINGS | {"optimize_use_projections": 0}  # Weighing them takes longer than a small query.
 
 

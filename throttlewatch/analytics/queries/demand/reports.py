@@ -11,7 +11,6 @@ from datetime import datetime
 from typing import Any
 
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.queries.settings import WITHOUT_COMPILING
 from throttlewatch.config.durations import MONTH_SECONDS
 
 IN_RANGE = "ts >= {start:DateTime64(3, 'UTC')} AND ts < {end:DateTime64(3, 'UTC')}"
@@ -139,7 +138,6 @@ class PolicyReports:
                 ) GROUP BY centre
             ) GROUP BY hour ORDER BY hour""",
             self.parameters,
-            WITHOUT_COMPILING,
         )
         return [Hour(*row) for row in rows]
 

@@ -12,7 +12,6 @@ from typing import Any
 
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.demand.reports import Hour, PolicyReports, reported_policies
-from throttlewatch.analytics.queries.settings import WITHOUT_COMPILING
 from throttlewatch.analytics.writing.maintenance import delete_rows
 
 TABLE = "demand_summaries"
@@ -49,7 +48,7 @@ def query_keys(reports: PolicyReports, hours: Sequence[Hour], sql: str) -> list[
         if rest:
             parts.append(f"SELECT {', '.join(_ARRAYS)} FROM ({reports.peaks_sql(_ranges(hours, rest))})")
         by_key = _merged(reports, " UNION ALL ".join(parts))
-        rows = reports.store.query(f"WITH by_key AS ({by_key}) {sql}", reports.parameters, WITHOUT_COMPILING)
+        rows = reports.store.query(f"WITH by_key AS ({by_key}) {sql}", reports.parameters)
         if _stored(reports.store).issuperset(digests):  # Or else one was deleted meanwhile, and may have been missed.
             return rows
     return []

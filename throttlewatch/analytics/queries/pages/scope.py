@@ -10,7 +10,7 @@ from clickhouse_connect.driver.binding import format_str
 
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.pages.sharing import shared
-from throttlewatch.analytics.queries.settings import LONGEST_QUERY_SECONDS, WITHOUT_COMPILING
+from throttlewatch.analytics.queries.settings import LONGEST_QUERY_SECONDS
 from throttlewatch.events import ALL_POLICIES
 
 MINUTE_SECONDS, HOUR_SECONDS, DAY_SECONDS = 60, 3600, 86_400
@@ -65,7 +65,6 @@ _STEPS = (
 _SETTINGS = {
     "max_execution_time": LONGEST_QUERY_SECONDS,
     "optimize_time_filter_with_preimage": 0,  # It would turn a condition on the month into one that no rollup has.
-    **WITHOUT_COMPILING,
 }
 _ROLLUP_TIME = {HOUR_SECONDS: "toStartOfHour(ts)", DAY_SECONDS: "toStartOfDay(ts)"}
 _CALLER_OF_TARGET = ", ".join(
