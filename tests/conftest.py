@@ -1,4 +1,5 @@
 import os
+import secrets
 
 import pytest
 from hypothesis import settings
@@ -16,7 +17,7 @@ def _own_environment(monkeypatch, tmp_path_factory):
     for name in list(os.environ):
         if name.startswith("THROTTLEWATCH_") and not name.startswith("THROTTLEWATCH_TEST_"):
             monkeypatch.delenv(name)
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state" / secrets.token_hex(8)))
 
 
 @pytest.fixture(scope="session")

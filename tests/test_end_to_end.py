@@ -10,10 +10,10 @@ import slowapi.errors
 import slowapi.util
 from fastapi import FastAPI, Request
 
-from tests.support.browser import chromium, settled, visit
+from tests.support.browser import settled
 from tests.support.pipeline import TOKENS, api, rows, run, webhook
-from tests.support.selection import long
-from tests.support.services import THROTTLEWATCH, Process, free_port, wait_for
+from tests.support.services import THROTTLEWATCH, Process, wait_for
+from tests.support.variants import long
 from throttlewatch.limiter import Limiter, RateLimitMiddleware
 from throttlewatch.server.wiring import listen, serving, url_of
 
@@ -69,12 +69,14 @@ def tiles(page):
     ("transport", "app", "policy", "refused", "rate"),
     [
         ("kafka", with_no_limiter, "login", 180, "66.7%"),
-        long("http", with_no_limiter, "login", 180, "66.7%"),
-        long("http", with_slowapi, "application", 230, "85.2%"),
+        *long(("http", with_no_limiter, "login", 180, "66.7%")),
+        *long(("http", with_slowapi, "application", 230, "85.2%")),
     ],
 )
-def test_counts_are_exact_and_both_alerts_page(transport, app, policy, refused, rate, tmp_path, request, monkeypatch):
-    port = free_port()
+def test_counts_are_exact_and_both_alerts_page(
+    transport, app, policy, refused, rate, tmp_path, request, monkeypatch, browser
+):
+    port = browser.port
     url = f"http://127.0.0.1:{port}"
     events = request.getfixturevalue("kafka_url") if transport == "kafka" else url
     monkeypatch.setenv("THROTTLEWATCH_INGEST_TOKEN", TOKENS["THROTTLEWATCH_INGEST_TOKEN"])
@@ -104,7 +106,7 @@ def test_counts_are_exact_and_both_alerts_page(transport, app, policy, refused, 
             assert paged["client-throttles"]["client"] == "203.0.113.7"
 
             link = f"{url}/login#token={TOKENS['THROTTLEWATCH_VIEWER_TOKEN']}"
-            with chromium() as browser, visit(browser, link) as page:
+            with browser.visit(link) as page:
                 assert tiles(page) == ["270", str(refused), rate, "1", "2"]
                 assert "203.0.113.7" in page.get_by_role("region", name="Top clients").inner_text()
 
@@ -113,15 +115,14 @@ def test_counts_are_exact_and_both_alerts_page(transport, app, policy, refused, 
 
 
 @pytest.mark.long
-def test_a_real_log_gives_its_known_values_on_the_pages(access_log, tmp_path):
+def test_a_real_log_gives_its_known_values_on_the_pages(access_log, tmp_path, browser):
     (tmp_path / "limits.yaml").write_text("policies: {all: {algorithm: fixed_window, limit: 10/minute, key: ip}}")
     run("replay", access_log, "--policy", "limits.yaml", cwd=tmp_path)
-    port = free_port()
+    port = browser.port
     link = f"http://127.0.0.1:{port}/login#token={TOKENS['THROTTLEWATCH_VIEWER_TOKEN']}"
     with (
         Process([*THROTTLEWATCH, "serve", "--port", port], tmp_path / "log", port=port, env=TOKENS, cwd=tmp_path),
-        chromium() as browser,
-        visit(browser, link) as page,
+        browser.visit(link) as page,
     ):
         assert tiles(page) == ["4,775", "1,722", "36.1%", "30", "7"]
         assert "303" in page.get_by_role("region", name="Top addresses").locator("tbody tr").first.inner_text()

@@ -8,8 +8,8 @@ from contextlib import closing
 import pytest
 
 from tests.support.pipeline import TOKENS, api, rows, webhook
-from tests.support.selection import long
 from tests.support.services import THROTTLEWATCH, Process, free_port, require, wait_for
+from tests.support.variants import long
 
 NGINX = """
 daemon off;
@@ -50,7 +50,7 @@ def send(port, path, count, address="203.0.113.7"):
     return statuses
 
 
-@pytest.mark.parametrize(("route", "status"), [long("store", 503), ("http", 429), long("kafka", 503)])
+@pytest.mark.parametrize(("route", "status"), [*long(("store", 503)), ("http", 429), *long(("kafka", 503))])
 def test_following_nginx_through_a_rotation_and_a_kill(tmp_path, request, route, status):
     site, port = free_port(), free_port()
     url, logs = f"http://127.0.0.1:{port}", [tmp_path / "access.log", tmp_path / "error.log"]

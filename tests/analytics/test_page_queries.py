@@ -12,8 +12,8 @@ from itertools import pairwise
 import pytest
 
 from tests.support.events import rejection
-from tests.support.selection import long
 from tests.support.services import wait_for
+from tests.support.variants import long
 from throttlewatch.analytics.admin.forget import forget
 from throttlewatch.analytics.admin.person import Name
 from throttlewatch.analytics.engine import migrate
@@ -159,7 +159,7 @@ def some_range(chance):
     return end - chance.choice([3, 6, 12, 30, 45]) * DAY_SECONDS - chance.randrange(1440) * 60, end
 
 
-@pytest.mark.parametrize("chosen", [[0, 6, 9, 12, 16, 22], long(range(len(FILTERS)))], ids=["of each kind", "all"])
+@pytest.mark.parametrize("chosen", [[0, 6, 9, 12, 16, 22], *long(range(len(FILTERS)))], ids=["of each kind", "all"])
 def test_every_filter_gives_the_plain_answer(store, chosen):
     chance = random.Random(1)
     EventWriter(store).write_events(made_up(chance), "live")
@@ -180,7 +180,7 @@ def test_rankings_are_exact_whether_or_not_the_months_settle_them(store, monkeyp
     assert {outcome is None for outcome in outcomes} == {True, False}
 
 
-@pytest.mark.parametrize("spans", [0, long(100)])
+@pytest.mark.parametrize("spans", [0, *long(100)])
 def test_a_caller_with_too_many_addresses_to_list_is_counted_whole(store, monkeypatch, spans):
     monkeypatch.setattr(narrowing, "_MOST_SPANS", spans)
     EventWriter(store).write_events(made_up(random.Random(3), 200), "live")

@@ -17,8 +17,8 @@ from tests.support.events import rejection
 from tests.support.manual import blocks, page
 from tests.support.maven import java
 from tests.support.queries import ENDLESS
-from tests.support.selection import long
 from tests.support.services import ROOT, Process, free_port, wait_for
+from tests.support.variants import long
 from throttlewatch.analytics.admin.forget import forget, forget_in_copies
 from throttlewatch.analytics.admin.person import Address, Name
 from throttlewatch.analytics.engine import store as store_module
@@ -61,7 +61,7 @@ def test_every_statement_on_replicas_asks_to_see_earlier_inserts(
         assert [in_force[name] for name in names] == settings
 
 
-@pytest.mark.parametrize("database", ["replicated_26_8", long("replicated_newest")])
+@pytest.mark.parametrize("database", ["replicated_26_8", *long("replicated_newest")])
 def test_an_upgrade_a_repair_and_forget_finish_while_a_replica_is_down(tmp_path, clickhouse_server, database):
     with EventStore(tmp_path, f"{clickhouse_server}/{database}") as store:
         EventWriter(store).write_events([rejection(client="ann"), rejection(client="bob")], "live")

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from benchmarks.faults import ROLLUPS
 from tests.support.events import NOON, attempt, rejection, snapshot
-from tests.support.selection import long
+from tests.support.variants import long
 from throttlewatch.analytics.engine.store import StoreUnavailable
 from throttlewatch.analytics.writing import writer as writing
 from throttlewatch.analytics.writing.writer import TABLES, EventWriter
@@ -25,7 +25,7 @@ def line(**changes):
     return json.dumps(msgspec.to_builtins(rejection()) | changes).encode()
 
 
-@pytest.mark.parametrize("examples", [6, long(25)])
+@pytest.mark.parametrize("examples", [6, *long(25)])
 def test_an_event_counts_once_in_any_grouping_and_order(store, examples):
     batch = st.lists(st.tuples(st.sampled_from(HOSTILE), st.integers(0, 25)), min_size=1, max_size=30)
     check = given(st.uuids(), st.lists(batch, min_size=2, max_size=5))(lambda run, batches: write(store, run, batches))

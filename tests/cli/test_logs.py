@@ -15,8 +15,8 @@ from tests.support.events import rejection
 from tests.support.logs import IP, START, access, caddy, envoy, error, text, traefik, write
 from tests.support.manual import page
 from tests.support.pipeline import TOKENS, api, run
-from tests.support.selection import long
 from tests.support.services import THROTTLEWATCH, Process, free_port, wait_for
+from tests.support.variants import long
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.cli import log_reports
 from throttlewatch.cli.logs import import_, replay
@@ -110,7 +110,9 @@ def test_an_error_log_from_another_time_zone_is_pointed_out_and_can_be_put_right
     assert sql("SELECT policy FROM rejections") == [["login"]]
 
 
-@pytest.mark.parametrize(("name", "line"), [("envoy", envoy()), long("caddy", caddy()), long("traefik", traefik())])
+@pytest.mark.parametrize(
+    ("name", "line"), [("envoy", envoy()), *long(("caddy", caddy())), *long(("traefik", traefik()))]
+)
 def test_a_gateways_log_is_replayed(name, line):
     log = write(Path("log.gz"), [line] * 12)
     for options in [], ["--format", name.upper()]:
@@ -186,7 +188,7 @@ def test_the_pages_examples_run():
     assert sql("SELECT sum(requests), sum(rejected) FROM traffic") == [[4, 3]]
 
 
-@pytest.mark.parametrize("last_second", [long(40_000), 0], ids=["in order", "far out of order"])
+@pytest.mark.parametrize("last_second", [*long(40_000), 0], ids=["in order", "far out of order"])
 def test_a_long_log_that_is_read_ahead_gives_what_a_whole_sort_does(monkeypatch, last_second):
     lines = [access(n // 4 - n % 3, ip=f"192.0.2.{n % 20}") for n in range(8, ordering.SLACK_ENTRIES + 20_000)]
     write(Path("long.log"), [*lines, "nonsense", access(last_second)])

@@ -11,7 +11,7 @@ import pytest
 from tests.support import commands
 from tests.support.alerting import Hook, Watch, responder
 from tests.support.events import NOON, attempt, rejection, snapshot
-from tests.support.selection import long
+from tests.support.variants import long
 from throttlewatch.analytics.admin import backup
 from throttlewatch.analytics.admin.audit_copy import copy_audit
 from throttlewatch.analytics.engine.store import EventStore
@@ -85,8 +85,8 @@ def test_forget_erases_a_client_everywhere_and_nobody_else(store):
     ("name", "keys"),
     [
         ("auth0|17", ["auth0|17", "auth0\\|17|203.0.113.9"]),
-        long("urn:Ann", ["user:urn:ann", "client:urn:Ann|203.0.113.9"]),
-        long("Strauß", ["strauss"]),
+        *long(("urn:Ann", ["user:urn:ann", "client:urn:Ann|203.0.113.9"])),
+        *long(("Strauß", ["strauss"])),
         ("o'neil (\\", ["o'neil (\\", "o'neil (\\\\|x"]),
     ],
 )
@@ -178,7 +178,7 @@ def test_forget_spares_another_client_id_and_an_operator_of_the_same_name(server
     assert server_store.query("SELECT actor, action FROM audit") == [("root", "forget")]
 
 
-@pytest.mark.parametrize("prefix", [long("2001:db8:1::/48"), "2001:db8:1:200::/56", long("2001:db8:1:203::/112")])
+@pytest.mark.parametrize("prefix", [*long("2001:db8:1::/48"), "2001:db8:1:200::/56", *long("2001:db8:1:203::/112")])
 def test_forget_knows_an_address_under_any_prefix(store, prefix):
     address, neighbour, other = "2001:db8:1:203::7", "2001:db8:1:203::8", "2001:db8:2::/48"
     page_about(store, prefix)
@@ -222,7 +222,7 @@ def test_a_mistake_is_named(tmp_path, arguments, status, message):
     assert message in command(EventStore(tmp_path / "mistyped"), *arguments, status=status)
 
 
-@pytest.mark.parametrize("to", [long("another directory"), "a server"])
+@pytest.mark.parametrize("to", [*long("another directory"), "a server"])
 def test_a_backup_restores_every_row_once(tmp_path, request, monkeypatch, to):
     monkeypatch.setattr(backup, "ROWS_PER_FILE", 40)
     old, file = EventStore(tmp_path / "old"), tmp_path / "backup.zip"

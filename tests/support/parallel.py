@@ -1,5 +1,6 @@
 """What the workers of one `pytest -n` run share, and the order that keeps them all busy to the end."""
 
+import gc
 import os
 import shutil
 import signal
@@ -22,10 +23,20 @@ def pytest_configure(config):
     if hasattr(config, "workerinput"):
         config.stash[_RUN_DIRECTORY] = Path(config.workerinput["run_directory"])
     else:
-        directory = config.stash[_RUN_DIRECTORY] = Path(tempfile.mkdtemp(prefix="pytest-shared-"))
+        directory = config.stash[_RUN_DIRECTORY] = Path(tempfile.mkdtemp(prefix="pytest-shared-", dir=_memory_disk()))
         config.add_cleanup(lambda: _clean_up(directory))
         if not config.getoption("quick"):
             config.add_cleanup(_start_fork_server(directory / "fork"))
+
+
+def _memory_disk():
+    """There, the stores and the broker wait for no flush."""
+    return "/dev/shm" if Path("/dev/shm").is_dir() and shutil.disk_usage("/dev/shm").free > 2**31 else None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection would go through all that has been imported.
+    gc.set_threshold(100_000)
 
 
 def _start_fork_server(address):

@@ -13,11 +13,6 @@ import pytest
 _STARTS_A_PROCESS = {"os.fork", "os.posix_spawn", "subprocess.Popen"}
 
 
-def long(*values):
-    """A case of a parametrized test that only `--long` runs."""
-    return pytest.param(*values, marks=pytest.mark.long)
-
-
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="only the tests that start no process and no ClickHouse")
     parser.addoption("--long", action="store_true", help="only the tests marked `long`")

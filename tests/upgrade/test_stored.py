@@ -13,8 +13,8 @@ import pytest
 
 from tests.support.commands import command
 from tests.support.pipeline import api, rows, webhook
-from tests.support.selection import long
 from tests.support.services import free_port, wait_for
+from tests.support.variants import long
 from tests.upgrade.release import DATA, SECOND, read, serve, token
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.limiter import Limiter, Request
@@ -62,7 +62,7 @@ def assert_state_is_kept(expected):
     [
         ("0.1.0", "in place"),
         ("0.2.0", "in place"),
-        long("0.1.0", "from a backup"),
+        *long(("0.1.0", "from a backup")),
         ("0.2.0", "from a backup"),
     ],
     indirect=["release"],
@@ -135,7 +135,7 @@ def breach(client, ip):
     return "".join(json.dumps({**fields, "seq": seq}) + "\n" for seq in range(101))
 
 
-@pytest.mark.parametrize("release", [long("0.1.0"), "0.2.0"], indirect=True)
+@pytest.mark.parametrize("release", [*long("0.1.0"), "0.2.0"], indirect=True)
 def test_a_server_carries_on_where_the_release_stopped(release, monkeypatch):
     release.unpack()
     tokens = {role: token(role) for role in ("ingest", "viewer", "admin")}
