@@ -101,19 +101,17 @@ def test_it_is_made_listed_and_revoked_and_waits_out_an_outage_of_the_state(site
     assert [status(token) for token in (shop, site.staging, "ingest-token")] == [503, 503, 200]
 
 
-def test_two_services_on_one_host_do_not_hold_each_other_up_and_a_new_token_finds_the_spool(site, monkeypatch):
-    def sink_with(token):
+def test_two_services_on_one_host_do_not_hold_each_other_up_and_the_right_token_finds_the_spool(site, monkeypatch):
+    def sink_with(token, service):
         monkeypatch.setenv("THROTTLEWATCH_INGEST_TOKEN", token)
-        return closing(open_sink(url_of(listener)))
+        return closing(open_sink(url_of(listener), service))
 
-    revoked = new_token(site, "old", "ingest", service="shop")
-    site.admin.delete("/api/tokens/old").raise_for_status()
     with listen("127.0.0.1", 0) as listener, serving(site.app, listener):
-        with sink_with(revoked) as shop:
+        with sink_with(site.staging, "shop") as shop:  # By mistake.
             shop.send([rejection()])
-        with sink_with(site.staging) as staging:
+        with sink_with(site.staging, "staging") as staging:
             staging.send([rejection(service="staging")])
             assert staging.wait_delivered(60)
         assert stored(site) == {"staging": 1}
-        with sink_with(new_token(site, "new", "ingest", service="shop")):
+        with sink_with(new_token(site, "new", "ingest", service="shop"), "shop"):
             wait_for(lambda: stored(site) == {"staging": 1, "shop": 1}, "the spooled event")

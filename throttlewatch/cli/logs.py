@@ -138,7 +138,7 @@ def import_(settings: "Settings", files: Sequence[str], follow: bool, to: str | 
         raise click.UsageError("--replace does not go with --to, since nothing that was sent can be taken back")
     with (
         settings.open_store() as store,
-        closing(RemoteDestination(to) if to else StoreDestination(store)) as destination,
+        closing(RemoteDestination(to, options.service) if to else StoreDestination(store)) as destination,
     ):
         importer = Importer(store, options, destination)
         if follow:

@@ -33,7 +33,7 @@ class Runtime:
             config.service, clock, keeps=sends, on_activity=self._begin_second, on_backlog=self._ticker.hurry
         )
         self.engine = Engine(config, store, recorder, clock)
-        open_sink = partial(delivery.open_sink, config.events or "") if sink is None else lambda: sink
+        open_sink = partial(delivery.open_sink, config.events or "", config.service) if sink is None else lambda: sink
         found = self.engine.misconfigurations.found
         self._emitter = Emitter(config, recorder, store, open_sink, found) if sends else None
         self._own_source = secrets.token_hex(12)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from throttlewatch.events import Attempt, Event, Heartbeat, Rejection, encode_lines
 from throttlewatch.events.delivery.spool import OTHERS_SUFFIX, REJECTIONS_SUFFIX, Spool, count_events
-from throttlewatch.events.delivery.transports import Transport, transport_for
+from throttlewatch.events.delivery.transports import HttpTransport, Transport, transport_for
 from throttlewatch.text import counted
 
 log = logging.getLogger("throttlewatch.limiter.delivery")
@@ -141,10 +141,14 @@ def check_destination(url: str) -> None:
     _spool_bytes()
 
 
-def open_sink(url: str, *, spool_directory: Path | None = None, spool_bytes: int | None = None) -> SpoolingSink:
+def open_sink(
+    url: str, service: str = "", *, spool_directory: Path | None = None, spool_bytes: int | None = None
+) -> SpoolingSink:
     """Start delivering to `url`, beginning with whatever earlier processes left for it."""
     transport = transport_for(url)
-    name = hashlib.sha256(getattr(transport, "spool_key", transport.name).encode()).hexdigest()[:16]
+    # Processes send what others left in their spool, which a token for one service could not.
+    is_apart = isinstance(transport, HttpTransport) and transport.is_for_one_service
+    name = hashlib.sha256((f"{transport.name} {service}" if is_apart else transport.name).encode()).hexdigest()[:16]
     directory = (spool_directory or spool_root()) / name
     return SpoolingSink(transport, Spool(directory, spool_bytes or _spool_bytes(), _fallback_directories(name)))
 

@@ -3,7 +3,6 @@
 import http.client
 import io
 import os
-import re
 import socket
 import ssl
 from contextlib import suppress
@@ -22,6 +21,8 @@ from throttlewatch.workarounds import keep_kafka_producer_open_at_exit
 RECORD_BYTES = 700_000
 """With the line that crosses this mark, a record stays under a broker's default limit of 1 MB."""
 
+ONE_SERVICE_SUFFIX = "_scoped"
+"""Ends a token for one service."""
 _EVENTS_PATH = "/api/events"
 
 
@@ -107,9 +108,7 @@ class HttpTransport:
     def __init__(self, url: str) -> None:
         self._server = ServerConnection(url, timeout_seconds=30)
         self.name = self._server.base_url + _EVENTS_PATH
-        # A token for one service ends in a mark of it. Its holder could not deliver another service's batches.
-        mark = re.fullmatch(r"\s*twt_[0-9a-f]+(_[0-9a-f]{8})\s*", os.environ.get("THROTTLEWATCH_INGEST_TOKEN", ""))
-        self.spool_key = self.name + (mark[1] if mark else "")
+        self.is_for_one_service = os.environ.get("THROTTLEWATCH_INGEST_TOKEN", "").strip().endswith(ONE_SERVICE_SUFFIX)
 
     def deliver(self, batch: SpooledBatch) -> None:
         headers = {"Content-Type": "application/x-ndjson", "Content-Encoding": "zstd"}

@@ -154,7 +154,7 @@ def _set_aside(status: PipelineStatus, cause: str, step: str, *, clock: bool) ->
 )
 def posts_refused(status: PipelineStatus) -> Iterator[Fault]:
     if refused := [sender for process in status.running for sender in process.refused_senders]:
-        step = "fix the sender; an application's `THROTTLEWATCH_INGEST_TOKEN` must be this server's ingest token"
+        step = "fix the sender; an application's `THROTTLEWATCH_INGEST_TOKEN` must be an ingest token for its service"
         yield Fault("Posts of events keep being refused", step, some_of(refused), value=len(refused))
 
 

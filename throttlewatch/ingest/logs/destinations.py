@@ -50,10 +50,10 @@ class StoreDestination:
 class RemoteDestination:
     """The spool holds at most one write, so it drops nothing: during an outage, the log is the queue."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, service: str = "") -> None:
         try:
             self.name = transport_for(url).name
-            self._sink = open_sink(url)
+            self._sink = open_sink(url, service)
         except ValueError as error:
             raise ThrottlewatchError(f"--to: {error}") from None
 

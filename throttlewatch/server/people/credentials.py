@@ -7,6 +7,7 @@ from urllib.parse import quote, urlencode
 
 from throttlewatch import NotFound, ThrottlewatchError
 from throttlewatch.config.durations import parse_lifetime
+from throttlewatch.events.delivery.transports import ONE_SERVICE_SUFFIX
 from throttlewatch.server.people.tokens import SHARED_ROLES
 from throttlewatch.state.database import Transaction
 from throttlewatch.state.people_records import TOKEN_ROLES, Actor, AuditEntry, LoginLink, NamedToken, Role, new_id
@@ -50,7 +51,7 @@ def create_token(
     except ValueError as error:
         raise ThrottlewatchError(f"the duration: {error}") from None
     token = NamedToken(new_id(), name, role, actor.name, now, until, service=service)
-    secret = new_secret(TOKEN_PREFIX) + (f"_{digest(service)[:8]}" if service else "")  # See `HttpTransport.spool_key`.
+    secret = new_secret(TOKEN_PREFIX) + (ONE_SERVICE_SUFFIX if service else "")
     tokens.add(db, token, digest(secret))
     summary = f"gave the role {role} to the new token"
     labels = {"name": name} | ({"service": service} if service else {})
