@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager
 
-from tests.support.deployment import paused
+from tests.support.deployment import EVERY_JOB, paused
 from tests.support.services import wait_for
 
 
@@ -27,7 +27,7 @@ def test_a_server_that_is_killed_and_then_one_that_hangs(deployment):
     deployment.assert_recovers(server, "clickhouse-unreachable")
 
     with paused(clickhouse):
-        deployment.hanging = ["probe", "report", "status", "evaluation", "maintenance", "repair", "demand"]
+        deployment.hanging = EVERY_JOB
         deployment.send(server.url)
         deployment.assert_blind(server, "evaluation-stalled", "ClickHouse cannot be read", "no answer in")
     deployment.assert_recovers(server, "evaluation-stalled")

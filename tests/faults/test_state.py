@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from tests.support.deployment import paused
+from tests.support.deployment import EVERY_JOB, paused
 from tests.support.pipeline import TOKENS, api
 from tests.support.postgres import Postgres
 from tests.support.relay import Relay
@@ -24,7 +24,7 @@ def test_postgresql_that_is_shut_down_and_then_one_that_is_cut_off(deployment):
 
     def cut():
         relay.cut()
-        deployment.hanging = ["audit", "election", "evaluation", "a delivery"]
+        deployment.hanging = EVERY_JOB
 
     for strike, recover, client in ((postgres.shut_down, postgres.start, "first"), (cut, relay.reset, "second")):
         strike()

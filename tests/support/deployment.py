@@ -36,6 +36,7 @@ from throttlewatch.events.delivery.spool import Spool
 from throttlewatch.events.delivery.transports import transport_for
 
 PROMISED_SECONDS, STEP_SECONDS = 180, 30
+EVERY_JOB = [""]
 INGEST_TOKEN = TOKENS["THROTTLEWATCH_INGEST_TOKEN"]
 
 

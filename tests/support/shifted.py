@@ -17,6 +17,7 @@ from throttlewatch.jobs import Jobs
 COMMAND = [sys.executable, "-m", "tests.support.shifted"]
 VARIABLE = "SHIFTED"
 """JSON: the `port` for steps, the time `now`, and `constants` to change, by their dotted names."""
+_NEVER_HANG = ("watching the scheduler", "direct", "watchdog")  # They need neither database.
 
 
 class Clock:
@@ -48,7 +49,7 @@ class SteppedJobs(Jobs):
     def step(self, hanging, again):
         """Jobs with a word of `hanging` in their names are not waited for. With `again`, only that one runs."""
         for job in self.all:
-            may_hang = any(word in job.name for word in hanging)
+            may_hang = any(word in job.name for word in hanging) and not any(word in job.name for word in _NEVER_HANG)
             if not may_hang:
                 job.wait_idle(None)
             if again in job.name if again else self._due[job] <= self.clock():
