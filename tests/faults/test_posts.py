@@ -4,7 +4,7 @@ import http.client
 import socket
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
@@ -47,13 +47,14 @@ def test_bad_lines_and_stalled_uploads_hold_up_nobody_else(deployment):
         assert deployment.post(server, deployment.refusals(4000)).status_code == 200
 
     server = deployment.serve()
+    good = encode_lines(deployment.refusals(4000))
     with ThreadPoolExecutor(12) as senders:
         floods = [
             senders.submit(post_compressed, b"%d\n" % number * 499_000 + encode_lines(deployment.refusals(1)))
             for number in range(12)
         ]
-        wait_for(lambda: any(flood.done() for flood in floods), "the first flood")
-        assert_a_good_post_is_taken()
+        wait(floods, return_when=FIRST_COMPLETED)
+        assert server.sender.post("/api/events", content=good).status_code == 200
         assert not all(flood.done() for flood in floods)
     answers = [flood.result().json() for flood in floods]
     assert {(answer["accepted"], answer["dead_letters"]) for answer in answers} == {(1, 499_000)}

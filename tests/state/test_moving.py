@@ -59,7 +59,7 @@ def test_a_move_keeps_silences_and_unsent_notifications_and_pages_nobody_again(s
     assert "has alert state already" in move(status=1)
 
 
-@pytest.mark.parametrize("way", ["move-state", "restore"])
+@pytest.mark.parametrize("way", [pytest.param("move-state", marks=pytest.mark.long), "restore"])
 def test_the_first_release_goes_into_postgresql_and_comes_back_by_a_backup(way, postgres_url, tmp_path, monkeypatch):
     def listed(*arguments):
         return json.loads(command("alerts", *arguments, "--format", "json").stdout)
