@@ -101,7 +101,13 @@ def test_the_tables_have_the_event_model_s_fields(store):
     for kind, table in TABLES.items():
         columns = {name for each, name, _ in store.query(COLUMNS) if each == table}
         located = ("country", "asn", "as_name") if "ip" in columns else ()
-        assert columns - {"pair_hash"} == {*kind.__struct_fields__, *located, "origin", "stored_at", "write_by"} - {"v"}
+        assert columns - {"pair_hash", "version"} == {
+            *kind.__struct_fields__,
+            *located,
+            "origin",
+            "stored_at",
+            "write_by",
+        } - {"v"}
 
 
 def test_event_tables_are_flushed_to_disk_and_partitioned_by_year_and_month(store):

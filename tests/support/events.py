@@ -4,6 +4,8 @@ import itertools
 from datetime import UTC, datetime
 
 from throttlewatch.events import Attempt, Rejection, Snapshot
+from throttlewatch.limiter.policies.schema import LimiterConfig
+from throttlewatch.limiter.reporting.versions import policy_report
 
 NOON = datetime(2026, 6, 1, 12, tzinfo=UTC)
 _seq = itertools.count()
@@ -25,3 +27,8 @@ def attempt(**fields):
 def snapshot(**fields):
     counts = {"requests": 1, "rejected": 0, "would_reject": 0}
     return Snapshot(**_common({"policy": "login", "seconds": 10, **counts, **fields}))
+
+
+def reported(ts=NOON, source="test", service="shop", **keys):
+    """The report of a policy file with these keys, which takes effect at `ts`."""
+    return policy_report(LimiterConfig(service=service, **keys), source, next(_seq), ts.timestamp())

@@ -153,7 +153,35 @@ class Demand(_BaseEvent, tag="demand"):
             raise ValueError("`keys`, `peaks` and `asked` differ in length")
 
 
-Event = Rejection | Attempt | Snapshot | Heartbeat | Demand
+POLICY_REPORT_SECONDS = 6 * 3600
+"""How often a limiter repeats the report of its policies."""
+
+
+class _PolicyFile(Struct):
+    policies: dict[Name, dict[str, Any]]
+
+
+class PolicyReport(_BaseEvent, tag="policies"):
+    """The version that a source has run from `since` until `ts` at least. It is sent at start and at each reload."""
+
+    since: Time
+    release: Annotated[str, Meta(max_length=256, description="The application's version.")] = ""
+    profile: Annotated[str, Meta(max_length=256)] = ""
+    config: Annotated[str, Meta(description="The policy file in force, as JSON text, with no URL and no profiles.")] = (
+        ""
+    )
+    final: Annotated[bool, Meta(description="The source stopped at `ts`.")] = False
+
+    def __post_init__(self) -> None:
+        if self.config:
+            try:
+                msgspec.json.decode(self.config, type=_PolicyFile)
+                msgspec.json.decode(self.config)
+            except msgspec.DecodeError as error:
+                raise ValueError(f"`config` is not a policy file as JSON: {error}") from None
+
+
+Event = Rejection | Attempt | Snapshot | Heartbeat | Demand | PolicyReport
 
 
 class Sink(Protocol):

@@ -29,4 +29,5 @@ class IngestSettings(BaseModel):
         """Days by table, where they are set."""
         names = "rejections", "attempts", "heartbeats", "demand", "dead_letters", "log_refusals"
         tables = dict.fromkeys(names, self.retention_days)
-        return {table: days for table, days in (tables | {"snapshots": self.snapshot_retention_days}).items() if days}
+        tables |= dict.fromkeys(("snapshots", "policy_reports", "change_entries"), self.snapshot_retention_days)
+        return {table: days for table, days in tables.items() if days}

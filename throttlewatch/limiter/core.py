@@ -153,6 +153,11 @@ class SimulatedLimiter(_Calls):
         self.engine = Engine(config, store, recorder, clock, waits=False)
         self._emitter = Emitter(config, recorder, store, lambda: sink, simulated_source=source)
 
+    def apply(self, config: LimiterConfig | Mapping[str, Any]) -> None:
+        """Change the policies, as a reload does."""
+        self.engine.apply(config := _validated(config))
+        self._emitter.versions.apply(config, self.engine.clock())
+
     def flush(self) -> None:
         self._emitter.flush(self.engine.policies.by_name.values())
 

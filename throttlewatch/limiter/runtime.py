@@ -58,7 +58,10 @@ class Runtime:
         config, old = load_config(self._watch.path), self.engine.policies.config
         if fixed := [key for key in FIXED_AT_START if getattr(config, key) != getattr(old, key)]:
             log.warning("%s: a change to %s takes effect at the next restart", self._watch.path, ", ".join(fixed))
-        self.engine.apply(config.model_copy(update={key: getattr(old, key) for key in fixed}))
+        config, now = config.model_copy(update={key: getattr(old, key) for key in fixed}), self.engine.clock()
+        self.engine.apply(config)
+        if self._emitter is not None:
+            self._emitter.versions.apply(config, now)
         log.warning("%s: reloaded, with the profile %s", self._watch.path, config.profile or "(none)")
 
     def _begin_second(self) -> None:

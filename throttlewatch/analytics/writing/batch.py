@@ -19,9 +19,20 @@ import pyarrow as pa
 from msgspec import inspect
 from msgspec.structs import astuple
 
-from throttlewatch.events import MAX_LINE_BYTES, Attempt, Demand, Event, Heartbeat, Rejection, Snapshot, decoder
+from throttlewatch.events import (
+    MAX_LINE_BYTES,
+    Attempt,
+    Demand,
+    Event,
+    Heartbeat,
+    PolicyReport,
+    Rejection,
+    Snapshot,
+    decoder,
+)
 
 TABLES: dict[type[Event], str] = {
+    PolicyReport: "policy_reports",
     Rejection: "rejections",
     Attempt: "attempts",
     Snapshot: "snapshots",
@@ -40,6 +51,7 @@ _EVENTS_AT_ONCE = 2048  # Few enough to stay in the processor's cache between de
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
 _ts = attrgetter("ts")
+_SECOND_TIME = {Heartbeat: "complete_until", PolicyReport: "since"}
 
 
 @dataclass(frozen=True)
@@ -113,7 +125,7 @@ class Batch:
     def add_events(self, events: Iterable[Event]) -> None:
         for event in events:
             try:
-                if not EARLIEST <= event.ts <= self._latest or type(event) is Heartbeat:
+                if not EARLIEST <= event.ts <= self._latest or type(event) in _SECOND_TIME:
                     self._check_times(event)
             except ValueError as error:
                 self._set_aside(f"{event.source}:{event.seq}", error, msgspec.json.encode(event))
@@ -131,7 +143,7 @@ class Batch:
         except _UNREADABLE:
             return False
         times = list(map(_ts, events))
-        times += [event.complete_until for event in events if type(event) is Heartbeat]
+        times += [getattr(event, _SECOND_TIME[type(event)]) for event in events if type(event) in _SECOND_TIME]
         if len(events) != lines or min(times) < EARLIEST or max(times) > self._latest:
             return False
         self._unconverted += events
@@ -181,7 +193,7 @@ class Batch:
         return len(self._unconverted) + sum(len(part) for parts in self._columns.values() for part in parts)
 
     def _check_times(self, event: Event) -> None:
-        for name in ("ts", "complete_until"):
+        for name in ("ts", *_SECOND_TIME.values()):
             if not EARLIEST <= (time := getattr(event, name, event.ts)) <= self._latest:
                 fault = "before the year 2000" if time < EARLIEST else "more than 24 hours ahead"
                 raise ValueError(f"`{name}` is {time.isoformat()}, {fault}: check the sender's clock")

@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 
 from throttlewatch.analytics.engine.store import ConnectionLost, EventStore, StoreError, StoreUnavailable
 from throttlewatch.analytics.writing.batch import TABLES, BadLine, Batch
+from throttlewatch.analytics.writing.changes import record_changes
 from throttlewatch.analytics.writing.identities import new_rows
 from throttlewatch.analytics.writing.probes import split_probes
 from throttlewatch.events import Event, Origin
@@ -80,7 +81,8 @@ class EventWriter:
     def write(self, batch: Batch, origin: Origin, owned_until: float | None = None) -> WriteReport:
         """`owned_until` is the `time.monotonic` up to which no other worker can have the batch's sources."""
         report = WriteReport(bad_lines=batch.bad_lines)
-        for table, rows in batch.tables().items():
+        tables = batch.tables()
+        for table, rows in tables.items():
             rows, probes = split_probes(rows) if table == "heartbeats" else (rows, ())
             if self._geoip and "ip" in rows.column_names:
                 rows = self._geoip.with_locations(rows)
@@ -90,6 +92,9 @@ class EventWriter:
             if len(probes) and origin == "live":
                 with self._recording_outcome("probes"):
                     self._store.insert_arrow("probes", probes)
+        if reports := tables.get("policy_reports"):
+            with self._recording_outcome("change_entries"):
+                record_changes(self._store, pc.min(reports["ts"]).value, reports["service"].unique().to_pylist())
         for start in range(0, len(batch.bad_lines), _DIGESTS_AT_ONCE):
             with self._recording_outcome("dead_letters"):
                 self._keep(batch.bad_lines[start : start + _DIGESTS_AT_ONCE], origin)

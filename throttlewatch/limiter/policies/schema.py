@@ -232,6 +232,8 @@ class LimiterConfig(_Section):
 
     service: Annotated[str, Field(min_length=1, max_length=256)] = "app"
     """The application's name in events and in Redis keys."""
+    release: Annotated[str, Field(max_length=256), BeforeValidator(values.version)] = ""
+    """The application's version. Charts show when it changes."""
     mode: Mode = "enforce"
     """For policies with no mode of their own."""
     events: Annotated[str | None, Field(repr=False)] = None

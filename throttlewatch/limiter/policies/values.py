@@ -83,6 +83,12 @@ def word(value: object) -> object:
     return re.sub(r"[- ]", "_", value.strip().lower()) if isinstance(value, str) else value
 
 
+def version(value: object) -> object:
+    if isinstance(value, float):
+        raise ValueError("put it in quotes: as a number, 1.10 would be 1.1")
+    return value
+
+
 def network(text: str) -> str:
     """An address, a network or the name of a range, normalized."""
     if (name := text.strip().lower()) in NAMED_RANGES:

@@ -18,6 +18,7 @@ from throttlewatch.limiter.reporting import describing
 from throttlewatch.limiter.reporting.demand import DemandMeter
 from throttlewatch.limiter.reporting.recorder import Recorder
 from throttlewatch.limiter.reporting.tally import Tally, new_counts
+from throttlewatch.limiter.reporting.versions import VersionReporter
 from throttlewatch.limiter.stores.protocol import Store
 
 log = logging.getLogger("throttlewatch.limiter")
@@ -44,6 +45,7 @@ class Emitter:
         self._recorder, self._store, self._open_sink = recorder, store, open_sink
         self._misconfigurations = misconfigurations
         self._live = simulated_source is None
+        self.versions = VersionReporter(config)
         self.lock = threading.Lock()
         self.new_run(simulated_source)
 
@@ -57,6 +59,7 @@ class Emitter:
         self._vouched_until: int | None = None
         self._lost: Counter[type[Event]] = Counter()
         self._failing = False
+        self.versions.new_run()
 
     def flush(self, policies: Collection[Policy], *, serving: bool = True, final: bool = False) -> None:
         """Send the rejections so far and the intervals that have ended; with `final`, everything, and end the run.
@@ -76,6 +79,10 @@ class Emitter:
             events += self._demand(taken.tallies, policies, now, final)
             if self._vouched_until is None and not serving:
                 self._vouched_until = current
+            if self._live or taken.tallies:  # A simulation's clock means nothing before its first request.
+                self.versions.begin(min([now, *(tally.second for tally in taken.tallies)]))
+            if serving or final or current != self._vouched_until:
+                events += self.versions.due(self.source, self._seq, now, final)
             if self._live and (final or current != self._vouched_until):
                 self._vouched_until = current
                 events.append(self._heartbeat(now if final else current, final, bool(policies)))
