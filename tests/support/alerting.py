@@ -3,7 +3,7 @@
 import itertools
 import json
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import copy
 from dataclasses import dataclass
 from datetime import timedelta
@@ -43,6 +43,7 @@ class Call:
     path: str
     headers: Message
     body: bytes
+    answer: object
 
     @property
     def json(self):
@@ -50,7 +51,7 @@ class Call:
 
 
 class Hook(ThreadingHTTPServer):
-    """Records calls. `answers` holds the next `(status, headers)` to give, or "hang"; after those it answers 200."""
+    """Records calls. `answers` holds the next `(status, headers)` to give, "hang" or "trickle"; then it answers 200."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -79,9 +80,15 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         answer = self.server.answers.pop(0) if self.server.answers else (200, {})
-        self.server.calls.append(Call(self.path, self.headers, body))
+        self.server.calls.append(Call(self.path, self.headers, body, answer))
         if answer == "hang":
             self.server.released.wait()
+            return
+        if answer == "trickle":
+            with suppress(OSError):
+                self.wfile.write(b"HTTP/1.1 200 OK\r\nX-Slow: ")
+                while not self.server.released.wait(0.5):
+                    self.wfile.write(b"a")
             return
         self.send_response(answer[0])
         for name, value in {"Content-Length": "2", **answer[1]}.items():
