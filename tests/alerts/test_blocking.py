@@ -84,6 +84,7 @@ def test_no_choice_of_client_id_gets_a_victim_blocked(watch, option, by_name):
             flood(watch, ip, client="acme", client_kind="client", key_kind="client")
         flood(watch, VICTIM, client="ann", client_kind="user", key_kind="target")
         flood(watch, "2001:db8::{n}", client="2001:db8::/64")
+        flood(watch, "192.0.2.51", policy="application", key_kind="")  # Its limit may be one for all callers.
     watch.run(0)
     assert blocked(watch) == ["2001:db8::/64", THIEF, *by_name]
     [locked_out] = (alert for alert in watch.alert_api.firing() if alert.labels == {"client": "ann"})
@@ -109,7 +110,7 @@ def test_guards_the_cap_and_people_come_before_a_rule(watch):
         "1": "192.0.2.1/32 is in `never_block`",
         "2": "it is blocked already",
         "3": "a person has changed its limit or unlocked it",
-        "4": "5 or more signed-in users share it",
+        "4": "it is no attacker: it is shared by 5 users who signed in there",
         "5": "",
         "6": "",
         "7": "the cap of 2 blocks in force is reached",

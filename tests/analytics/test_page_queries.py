@@ -18,8 +18,9 @@ from throttlewatch.analytics.admin.forget import forget
 from throttlewatch.analytics.admin.person import Name
 from throttlewatch.analytics.engine import migrate
 from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.analytics.queries.evidence import Subject, gather
 from throttlewatch.analytics.queries.pages import coverage, narrowing, offenders, ranking, search, traffic
-from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, Scope
+from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, Scope, unit_of
 from throttlewatch.analytics.queries.pages.sharing import shared
 from throttlewatch.analytics.writing.writer import EventWriter
 
@@ -37,6 +38,7 @@ FILTERS = [
     {"client": "nobody"},
     {"client": "client-1", "policy": "api"},
     {"ip": "192.0.2.4"},
+    {"ip": "2001:db8::/64"},
     {"network": "192.0.2.0/24"},
     {"network": "2001:db8::/48", "q": "ACME"},
     {"user": "bob"},
@@ -87,6 +89,8 @@ def passes(row, name, value):
     callers, ids = [row[column].lower() for column in ("client", "ip", "user", "target")], [row["request_id"]]
     if name == "q":
         return any(value.lower() in text for text in [*callers, *ids, row["path"], row["user_agent"]])
+    if name == "ip":
+        return value in (row["ip"], unit_of(row["ip"]))
     if name == "exact":
         return value.lower() in callers or value in ids
     return value == {**row, "network": network(row["ip"]), "mode": "enforced" if row["enforced"] else "log_only"}[name]
@@ -104,13 +108,24 @@ def listed(answer):
 
 def waits_and_early(rows):
     keys = defaultdict(lambda: defaultdict(list))
-    for row in (row for row in rows if row["enforced"] and row["retry_after"]):
+    for row in (row for row in rows if row["enforced"]):
         ms = round(row["ts"].timestamp() * 1000)
-        seconds = keys[row["service"], row["policy"], row["key"], row["client"]]
-        seconds[ms // 1000].append((ms, ms + math.ceil(row["retry_after"]) * 1000))
+        seconds = keys[row["service"], row["policy"], row["key_kind"], row["key"]]
+        seconds[ms // 1000].append((ms, ms + math.ceil(row["retry_after"] or 0) * 1000))
     pairs = [pair for seconds in keys.values() for pair in pairwise(seconds[second] for second in sorted(seconds))]
     early = sum(min(later)[0] + 1 < max(until for _, until in earlier) for earlier, later in pairs)
     return sum(map(len, keys.values())), early
+
+
+def check_retries(store, everything):
+    """Of each client on each day."""
+    rows = defaultdict(list)
+    for row in everything:
+        day = int(row["ts"].timestamp()) // DAY_SECONDS * DAY_SECONDS
+        rows[Subject("client", row["client"], day * 1000, (day + DAY_SECONDS) * 1000)].append(row)
+    for subject, found in gather(store, "client", rows, ["live"]).items():
+        figures = sum(one.seconds for one in found.policies), sum(one.early for one in found.policies)
+        assert figures == waits_and_early(rows[subject]), subject
 
 
 def stored(store):
@@ -122,7 +137,9 @@ def check_rankings(store, scope, rows, limit):
     own = [row for row in rows if row["key_kind"] != "global"]
     tops = ranking.top_of_each(store, scope, ["ip", "network"], limit)
     for by, top in {**tops, "client": ranking.top(store, scope, "client", limit)}.items():
-        expected = ranked(own, lambda row, by=by: network(row["ip"]) if by == "network" else row[by])
+        expected = ranked(
+            own, lambda row, by=by: {"network": network, "ip": unit_of}.get(by, str)(row[by.replace("network", "ip")])
+        )
         assert top["count"] == len(expected)
         assert set(listed(top)) <= set(expected)
         shown = slice(by == "network", None)  # Networks that tie go by number.
@@ -143,7 +160,6 @@ def check(store, everything, scope):
     profile = offenders.profile(store, scope)
     assert (profile["rejections"], profile["log_only"]) == (enforced, len(rows) - enforced)
     assert (profile["last_seen"], profile["first_seen"]) == ((rows[0]["ts"], rows[-1]["ts"]) if rows else (None, None))
-    assert (profile["waits"], profile["early"]) == waits_and_early(rows)
     for column in ("user_agent", "target"):
         assert listed(offenders.facet(store, scope, column, 100)) == ranked(rows, lambda row, at=column: row[at])
     first = search.page(store, scope, 5)
@@ -172,6 +188,7 @@ def test_rankings_are_exact_whether_or_not_the_months_settle_them(store, monkeyp
     chance, outcomes, by_months = random.Random(2), [], ranking._by_months
     EventWriter(store).write_events(made_up(chance), "live")
     everything = stored(store)
+    check_retries(store, everything)
     monkeypatch.setattr(ranking, "RUNNERS_UP", 4)
     monkeypatch.setattr(ranking, "_by_months", lambda *given: outcomes.append(by_months(*given)) or outcomes[-1])
     for _ in range(12):

@@ -32,7 +32,7 @@ def test_from_a_firing_alert_to_a_silence(site, opened):
 
         page.get_by_role("link", name="Deny list").click()
         with page.expect_download() as deny_list:
-            page.get_by_role("link", name="Download", exact=True).click()
+            page.get_by_role("button", name="Download", exact=True).click()
         assert re.findall(r"^deny (.*?);", deny_list.value.path().read_text(), re.MULTILINE) == ["203.0.113.7"]
         page.go_back()
 
@@ -138,7 +138,7 @@ def test_the_deny_lists_ticks_are_downloaded_blocked_and_ended(site, opened):
         page.get_by_role("checkbox", name="203.0.113.7").uncheck()
         page.get_by_role("checkbox", name="192.0.2.9").check()
         with page.expect_download() as deny_list:
-            page.get_by_role("link", name="Download", exact=True).click()
+            page.get_by_role("button", name="Download", exact=True).click()
         assert re.findall(r"^deny (.*?);", deny_list.value.path().read_text(), re.MULTILINE) == ["192.0.2.9"]
         page.reload()
         expect(page.get_by_role("checkbox", name="192.0.2.9")).to_be_checked()

@@ -100,10 +100,9 @@ def test_the_forms_open_with_the_customer_ticked(site):
     site.write([rejection(client="192.0.2.9", target="ann", key_kind="target")])
     for path, link, subject in [
         ("/customer?client=acme", "Change a limit", "client=acme"),
-        ("/customer?client=ann", "Unlock", "client=ann"),
-        ("/customer?client=ann", "Unlock", "target=ann"),
+        ("/customer?client=ann", "Unlock", "policy=login service=shop target=ann"),
         ("/customer?client=192.0.2.7", "Block", "ip=192.0.2.7"),
-        ("/panels/customer-refusals?client=ann", "Unlock the account", "target=ann"),
+        ("/panels/customer-refusals?client=ann", "Unlock the account", "policy=login service=shop target=ann"),
     ]:
         [query] = re.findall(rf'href="/overrides/new\?([^"]*)">{link}<', site.admin.get(path).text)
         assert offered(site, **dict(parse_qsl(html.unescape(query))))[subject]

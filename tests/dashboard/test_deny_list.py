@@ -1,5 +1,3 @@
-import re
-
 import httpx
 
 from tests.support.attack import at
@@ -24,32 +22,31 @@ def retrying(ip, count=101, every=1, **fields):
         yield rejection(ts=at(n * every - 2900), **own)
 
 
-def test_only_evidence_of_abuse_puts_an_address_on_the_list(site):
+def test_only_attackers_are_proposed_each_with_all_of_its_refusals(site):
     site.write(
         [
             *retrying("192.0.2.1"),
-            *retrying("192.0.2.2", retry_after=None),  # From a proxy's log.
             *retrying("192.0.2.3", user_agent="browser-{n}", forwarded_for="198.18.0.{n}", client="made-up-{n}"),
             *retrying("192.0.2.4", 1),
-            *(attempt(ip="192.0.2.4", target=f"account-{n}") for n in range(11)),
-            *retrying("2001:db8::{n}", 400, client="2001:db8::/64"),
-            *retrying("203.0.113.1", 3, client="paying", key_kind="client"),
+            *(attempt(ip="192.0.2.4", target=f"account-{n}", refunded=n < 6) for n in range(100)),
+            *retrying("2001:db8::{n}", 330, client="2001:db8::/64", key="2001:db8::/64"),
+            *retrying("203.0.113.1", client="eager", key_kind="client"),
             *retrying("203.0.113.2", key_kind="target", target="ann"),  # She is locked out by somebody else.
-            *retrying("203.0.113.3", every=31),
-            *retrying("203.0.113.4", 100),
-            *retrying("203.0.113.4", policy="blocked", status=403, key_kind="", target="account-{n}"),
+            *retrying("203.0.113.3", retry_after=None, key_kind=""),  # From a proxy's log.
             *retrying("203.0.113.5", enforced=False),
         ]
     )
     denied, left_out = deny_list(site)
-    assert denied == {"192.0.2.1", "192.0.2.2", "192.0.2.3", "192.0.2.4", "2001:db8::/64"}
-    assert left_out == {f"203.0.113.{n}": "no evidence of abuse" for n in range(1, 5)}
+    assert denied == {"192.0.2.1", "192.0.2.3", "192.0.2.4", "2001:db8::/64"}
+    assert left_out.keys() == {f"203.0.113.{n}" for n in range(1, 4)}
     assert deny_list(site, by="client") == deny_list(site, range="30d") == (denied, left_out)
-    assert deny_list(site, by="network", client="paying")[0] == {"203.0.113.0/24"}
-    rows = {row["address"]: row for row in site.panel("deny-list", by="ip", limit=1000)["denied"]}
-    assert (rows["2001:db8::/64"]["rejections"], rows["2001:db8::/64"]["clients"]) == (400, [])
-    assert len(rows["192.0.2.3"]["clients"]) == 3
-    assert rows["192.0.2.4"]["reason"] == "failed or was refused on 11 accounts"
+    assert deny_list(site, by="network", client="eager")[0] == set()
+    rows = {row["address"]: row for row in site.panel("deny-list", by="ip", limit=1)["denied"]}
+    assert (rows["2001:db8::/64"]["rejections"], rows["2001:db8::/64"]["clients"]) == (330, [])
+    assert rows["192.0.2.4"]["reason"] == "failed or was refused on 94 accounts, and logged in to 6"
+    assert site.panel("offenders", by="ip")["rows"][0]["name"] == "2001:db8::/64"
+    profile = site.panel("profile", ip="2001:db8::/64", range="7d")
+    assert (profile["rejections"], profile["assessment"]["verdict"]) == (330, "attacker")
 
 
 def test_addresses_that_guess_under_every_limit_are_proposed(site):
@@ -63,6 +60,7 @@ def test_addresses_that_guess_under_every_limit_are_proposed(site):
     rows = [(row["address"], row["rejections"]) for row in found["denied"]]
     assert rows == [("192.0.2.1", 101), ("192.0.2.2", 2), ("2001:db8::/64", 0)]
     assert [row["address"] for row in found["left_out"]] == ["192.0.2.9"]
+    assert deny_list(site, by="network", untick="2001:db8::/64")[0] == set()
     assert deny_list(site, service="other") == (set(), {})
     assert deny_list(site, q="account-", exact="2001:db8::1") == (set(), {})
     assert deny_list(site, network="2001:db8::/48", by="network")[0] == {"2001:db8::/48"}
@@ -81,21 +79,21 @@ def test_the_list_spares_and_names_the_innocent_whatever_the_range(site):
         "::/64": "private or local",
         "198.51.100.200": "198.51.100.128/25 is in `never_block`",
         "173.245.48.1": "173.245.48.0/20 is an edge of Cloudflare, with many callers behind it",
-        "192.0.2.1": "shared by 5 signed-in users",
-        "192.0.2.2": "shared by 5 signed-in users",
+        "192.0.2.1": "is shared by 5 users who signed in there",
+        "192.0.2.2": "is shared by 5 users who signed in there",
         JUNK: "not an address",
     }
     assert deny_list(site, by="network")[0] == set()
     ticks = {"tick": ",".join([*left_out, "203.0.113.9"]), "untick": "198.51.100.1"}
     assert deny_list(site, **ticks)[0] == {"192.0.2.1", "192.0.2.2"}
-    form = site.admin.get("/overrides/new", params={"by": "ip", "ticked": 1, **ticks}).text
-    assert re.findall(r"""data-subject='{"ip": "(.*?)"}' checked""", form) == ["192.0.2.1", "192.0.2.2"]
+    refused = site.viewer.post("/api/deny-list.conf", json={"ticked": ["192.0.2.1", JUNK]})
+    assert (refused.status_code, "not an address" in refused.text) == (400, True)
 
 
 def test_nginx_denies_through_a_proxy_with_the_lines_that_the_file_gives(site, tmp_path):
     api = site.app.state.override_api
     feed.note_report(api.state, FeedReport("s", "shop", "web-1", 7, "", ["127.0.0.1", "unix"], {}), api.now())
-    site.write([*retrying("203.0.113.7", client=JUNK), *retrying(JUNK)])
+    site.write([*retrying("203.0.113.7", client=JUNK, target="ann"), *retrying(JUNK)])
     text = site.viewer.get("/api/deny-list.conf?by=ip").text
     assert [line.split(";")[0] for line in text.splitlines() if not line.startswith("#")] == ["deny 203.0.113.7"]
     (tmp_path / "deny.conf").write_text(text.replace("#   ", ""))

@@ -69,8 +69,8 @@ def check(site, minutes_ago, minutes, filters):
     for by in ("client", "ip", "network"):
         expected = Counter()
         for name, count in plain(f"SELECT {'client' if by == 'client' else 'ip'}, count() FROM {own} GROUP BY 1"):
-            prefix = 48 if ":" in name else 24
-            expected[str(ip_network((name, prefix), strict=False)) if by == "network" else name] += count
+            prefix = {"network": 48 if ":" in name else 24, "ip": 64 if ":" in name else 0, "client": 0}[by]
+            expected[str(ip_network((name, prefix), strict=False)) if prefix else name] += count
         top = site.panel("offenders", by=by, limit=1000, **query)
         if by != "client":
             assert site.panel("addresses", limit=1000, **query)[by]["rows"] == top["rows"]

@@ -19,6 +19,7 @@ from throttlewatch.limiter.policies.keys import fingerprint
 from throttlewatch.limiter.policies.override_index import OverrideIndex
 from throttlewatch.limiter.reporting.describing import describe_other
 from throttlewatch.overrides import feed
+from throttlewatch.overrides.links import form_link
 from throttlewatch.overrides.requests import OverrideRequest, to_override
 
 BLOCK = {"action": "block", "duration": "4h", "reason": "stuffing"}
@@ -29,10 +30,21 @@ def preview(site, *subjects):
     return site.admin.post("/api/overrides/preview", json=requests).raise_for_status().json()
 
 
-def offered(site, **query):
-    html = site.admin.get("/overrides/new", params=query).raise_for_status().text
+def offered(site, link="/overrides/new", **query):
+    html = site.admin.get(link, params=query or None).raise_for_status().text
     boxes = re.findall(r"data-subject='(.*?)' (checked)?", html)
-    return {"{}={}".format(*json.loads(subject).popitem()): bool(ticked) for subject, ticked in boxes}
+    return {" ".join(map("=".join, json.loads(subject).items())): bool(ticked) for subject, ticked in boxes}
+
+
+def filled(site, link):
+    """The service, the policy and the new limit."""
+    html = site.admin.get(link).raise_for_status().text
+    patterns = [
+        'value="([^"]*)" selected>(?!Address|Client|Account)',
+        'size="10" value="(.*?)"',
+        'limit" value="(.*?)"',
+    ]
+    return tuple("".join(re.findall(pattern, html)) for pattern in patterns)
 
 
 def test_the_preview_counts_a_month_of_clients_users_and_logins(site):
@@ -86,18 +98,57 @@ def test_the_preview_matches_the_requests_that_the_limiter_would(site):
         assert preview(site, *chosen)["refusals"] == expected > 0, chosen
 
 
-def test_the_form_ticks_whom_an_alert_names_and_never_a_claimed_address(site):
-    site.write(attack())
-    site.write(rejection(ts=at(n), client="192.0.2.50", client_kind="client", ip="2001:db8::5") for n in range(101))
+def test_block_ticks_only_attackers_and_never_a_name_or_a_claimed_address(site):
+    def flood(**fields):
+        return (rejection(ts=at(n), retry_after=30.0, **fields) for n in range(101))
+
+    site.write(
+        [
+            *attack(),
+            *flood(client="192.0.2.50", client_kind="client", ip="2001:db8::5", key_kind="ip"),
+            *flood(client="ann", ip="192.0.2.7", key_kind="target", target="ann"),
+            *flood(client="sync-job", ip="192.0.2.8", key_kind="client"),
+        ]
+    )
     site.evaluate()
     alerts = {alert.labels.get("client"): alert.id for alert in site.alert_api.firing()}
-    assert offered(site, alert=alerts["guesser"]) == {"client=guesser": True, "ip=203.0.113.7": False}
-    ticked = [name for name, ticked in offered(site, alert=alerts["guesser"], action="reset").items() if ticked]
-    assert ticked == [f"target=account-{n}" for n in range(3)]
-    assert (
-        offered(site, alert=alerts["192.0.2.50"]) == offered(site, client="192.0.2.50") == {"ip=2001:db8::/64": False}
+    assert offered(site, alert=alerts["guesser"]) == {"ip=203.0.113.7": True, "client=guesser": False}
+    assert offered(site, alert=alerts["192.0.2.50"]) == offered(site, client="192.0.2.50") == {"ip=2001:db8::/64": True}
+    innocent = offered(site, form_link("block", alerts=[alerts["ann"], alerts["sync-job"]]))
+    assert innocent == dict.fromkeys(["client=ann", "client=sync-job", "ip=192.0.2.7", "ip=192.0.2.8"], False)
+    assert offered(site, ip="192.0.2.8") == {"ip=192.0.2.8": False}
+    assert offered(site, ip="192.0.2.99") == {"ip=192.0.2.99": True}
+
+
+def test_a_link_fills_in_the_form(site):
+    link = form_link("limit", clients=["a,b%2C", "\n"], ips=["192.0.2.0/24"], service="s", policy="api", limit="9/hour")
+    assert offered(site, link) == {"ip=192.0.2.0/24": True, "client=a,b%2C": True, "client=\n": True}
+    assert filled(site, link) == ("s", "api", "9/hour")
+
+
+def test_unlock_and_change_a_limit_offer_the_counters_that_refused(site):
+    lock = {"policy": "account", "key_kind": "target", "ip": "203.0.113.7", "client": "203.0.113.7"}
+    ann = {"client": "ann", "ip": "192.0.2.7", "key_kind": "client"}
+    site.write(
+        [
+            *(rejection(ts=at(n), target=f"user-{n}", retry_after=900.0, **lock) for n in range(11)),
+            *(attempt(ip="203.0.113.7", target="ann") for _ in range(5)),
+            *(
+                rejection(ts=at(n), target="ann", retry_after=900.0, **lock | ann | {"key_kind": "target"})
+                for n in range(9)
+            ),
+            *(rejection(ts=at(n), policy="api", retry_after=9.0, **ann) for n in range(3)),
+            rejection(policy="quota", retry_after=9e5, **ann),
+        ]
     )
-    assert offered(site, network="203.0.113.0/24") == {"ip=203.0.113.0/24": True, "ip=203.0.113.7": False}
+    site.evaluate()
+    [alert] = (one.id for one in site.alert_api.firing() if one.rule == "credential-stuffing")
+    assert [*offered(site, alert=alert, action="reset").values()] == [True] * 12
+    own = {"policy=account service=shop target=ann": True, "client=ann policy=quota service=shop": False}
+    assert offered(site, client="ann", action="reset") == offered(site, ip="192.0.2.7", action="reset") == own
+    assert offered(site, client="ann", action="limit") == {"client=ann": True}
+    assert filled(site, "/overrides/new?action=limit&client=ann") == ("shop", "api", "")
+    assert filled(site, f"/overrides/new?action=limit&alert={alert}") == ("", "", "")
 
 
 def test_a_reset_that_could_unlock_nothing_is_refused(site):

@@ -18,6 +18,7 @@ from throttlewatch.dashboard import assets, figures, formatting
 from throttlewatch.dashboard.view import CurrentView, View, around, between
 from throttlewatch.ingest.bodies import read_body
 from throttlewatch.overrides.api import OverrideApi
+from throttlewatch.overrides.assessment import TITLES
 from throttlewatch.state.database import StateDatabase
 from throttlewatch.state.people_records import Actor, Role
 
@@ -34,7 +35,7 @@ templates = Environment(
     auto_reload=False,
 )
 templates.filters.update(formatting.FILTERS)
-templates.globals.update(asset=assets.url, figures=figures, between=between, around=around)
+templates.globals.update(asset=assets.url, figures=figures, between=between, around=around, verdicts=TITLES)
 
 
 def from_app(path: str) -> Any:

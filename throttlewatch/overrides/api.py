@@ -17,7 +17,7 @@ from throttlewatch.analytics.queries.refused_keys import refused_keys
 from throttlewatch.events.overrides import WIDEST_PREFIX
 from throttlewatch.health.source_listing import present_sources
 from throttlewatch.overrides.allowlist import Allowlist
-from throttlewatch.overrides.requests import OverrideRefused, OverrideRequest, read_network, to_override
+from throttlewatch.overrides.requests import MOST_AT_ONCE, OverrideRefused, OverrideRequest, read_network, to_override
 from throttlewatch.overrides.settings import OverrideSettings
 from throttlewatch.state.database import StateDatabase, Transaction
 from throttlewatch.state.override_records import Follower, Override
@@ -26,7 +26,6 @@ from throttlewatch.state.tables import audit, overrides
 from throttlewatch.times import to_time
 
 MOST_IN_FORCE = 250_000
-MOST_AT_ONCE = 1000
 NAMED_LIMITERS = 10
 PREVIEWED = timedelta(days=30)
 FOLLOWER_GONE_AFTER = timedelta(seconds=75)

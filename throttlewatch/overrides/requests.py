@@ -18,6 +18,7 @@ from throttlewatch.text import fold
 
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
+MOST_AT_ONCE = 1000
 _LONGEST_REASON = 1000
 _Text = Annotated[str, Meta(max_length=4096)]
 
@@ -94,6 +95,10 @@ def read_network(text: str) -> Network | None:
     if first.version == written.version or host_bits > first.max_prefixlen:
         return written
     return ipaddress.ip_network((first, first.max_prefixlen - host_bits), strict=False)
+
+
+def overlaps(one: Network, other: Network) -> bool:
+    return one.version == other.version and one.overlaps(other)
 
 
 def _canonical(network: Network) -> str:

@@ -23,6 +23,7 @@ from throttlewatch.dashboard.routes import (
     events,
     health,
     offenders,
+    override_form,
     overrides,
     overview,
     rules,
@@ -41,7 +42,21 @@ from throttlewatch.server.people.sessions import Sessions
 from throttlewatch.server.people.tokens import Tokens
 from throttlewatch.server.settings import Settings
 
-PAGES = (overview, offenders, customers, deny_list, events, alerts, rules, overrides, tuning, sql, health, audit)
+PAGES = (
+    overview,
+    offenders,
+    customers,
+    deny_list,
+    events,
+    alerts,
+    rules,
+    override_form,
+    overrides,
+    tuning,
+    sql,
+    health,
+    audit,
+)
 
 MAX_PAGE_REQUESTS = 12
 """Requests for pages and panels served at once. The rest wait without a thread, which leaves threads for ingest."""

@@ -14,24 +14,25 @@ import msgspec
 
 from throttlewatch.alerts.rules.fields import BlockAction
 from throttlewatch.alerts.rules.rule import Rule, ScanContext
-from throttlewatch.analytics.queries import abuse
+from throttlewatch.analytics.queries.pages.ranking import Caller
 from throttlewatch.config.durations import format_duration
 from throttlewatch.overrides.allowlist import Allowlist
 from throttlewatch.overrides.api import MOST_IN_FORCE, save
-from throttlewatch.overrides.requests import Network, OverrideRefused, OverrideRequest, to_override
+from throttlewatch.overrides.assessment import Subject, assess
+from throttlewatch.overrides.requests import Network, OverrideRefused, OverrideRequest, overlaps, to_override
 from throttlewatch.state.database import Transaction
 from throttlewatch.state.override_records import Override
 from throttlewatch.state.people_records import Actor
 from throttlewatch.state.records import Block, Episode
 from throttlewatch.state.schema import in_batches
 from throttlewatch.state.tables import alerts, overrides
-from throttlewatch.times import MINUTE_MS, SECOND_MS, to_milliseconds, to_time
+from throttlewatch.times import HOUR_MS, MINUTE_MS, to_milliseconds, to_time
 
 RECENT_MS = 2 * MINUTE_MS
 """A breach that was over this long before it was seen blocks nobody."""
 
 _NOBODY = Block("", "", 0, why_not="no one address passed the threshold by what it did itself")
-_SHARED = f"{abuse.SHARED_FROM} or more signed-in users share it"
+_CLEARED = "it is no attacker: it "
 
 
 class BlockCandidate(NamedTuple):
@@ -44,13 +45,13 @@ class BlockCandidate(NamedTuple):
     value: str = ""
     since_ms: int = 0
     until_ms: int = 0
-    shared_since_ms: int | None = None
+    cleared_because: str = ""
 
 
 def block_candidates(
     context: ScanContext, episodes: Iterable[Episode], start_ms: int, end_ms: int
 ) -> list[BlockCandidate]:
-    """Those of `[start_ms, end_ms]` still to decide on."""
+    """Those of `[start_ms, end_ms]` still to decide on, each assessed as of when it could first be blocked."""
     by_rule: dict[str, list[Episode]] = defaultdict(list)
     for episode in episodes:
         if episode.fired_at_ms <= end_ms and episode.breached_until_ms > start_ms:
@@ -64,13 +65,18 @@ def block_candidates(
             answered = {candidate.episode.id for candidate in theirs}
             found += [candidate for candidate in theirs if _is_open(candidate, end_ms)]
             found += [BlockCandidate(rule, action, one) for one in own if one.id not in answered and not one.blocks]
-    if not (addresses := {candidate.value for candidate in found if candidate.field == "ip"}):
-        return found
-    shared = abuse.sharing(context.store, addresses, start_ms // SECOND_MS, end_ms // SECOND_MS)
+    subjects = [_subject(one, start_ms, end_ms) for one in found]
+    assessed = assess(context.store, (subject for subject in subjects if subject.name), context.origins)
     return [
-        one._replace(shared_since_ms=shared[one.value].since_ms) if one.field == "ip" and one.value in shared else one
-        for one in found
+        one._replace(cleared_because=its.reason) if (its := assessed.get(subject)) and its.is_cleared else one
+        for one, subject in zip(found, subjects, strict=True)
     ]
+
+
+def _subject(candidate: BlockCandidate, start_ms: int, end_ms: int) -> Subject:
+    at_ms = min(max(_not_before_ms(candidate), start_ms) + RECENT_MS, end_ms) + 1
+    by: Caller = "client" if candidate.field == "client" else "ip"
+    return Subject(by, candidate.value, at_ms - max(candidate.rule.reach + RECENT_MS, HOUR_MS), at_ms)
 
 
 class _Judge:
@@ -107,7 +113,8 @@ class _Judge:
             self._remember(draft)
             self.made.append(draft)
             return [*kept, Block(candidate.field, candidate.value, at_ms, at_ms + candidate.action.block)]
-        if any(one.value == candidate.value and one.why_not in (why_not, "") for one in earlier):
+        is_restated = any(one.value == candidate.value and one.why_not in (why_not, "") for one in earlier)
+        if is_restated and not candidate.cleared_because:
             return earlier
         return [*kept, Block(candidate.field, candidate.value, at_ms, why_not=why_not)]
 
@@ -128,8 +135,8 @@ class _Judge:
         network = ipaddress.ip_network(draft.ip) if draft.ip else None
         if network and (guarded := self._allowlist.reason(network)):
             return guarded
-        if candidate.shared_since_ms is not None and candidate.shared_since_ms <= at_ms:
-            return _SHARED
+        if candidate.cleared_because:
+            return _CLEARED + candidate.cleared_because
         for other in self._blocks[draft.client, draft.ip]:
             end_ms = to_milliseconds(other.expires_at)
             if end_ms > at_ms and other.service in ("", draft.service):
@@ -146,8 +153,7 @@ class _Judge:
 
 def _favours(override: Override, episode: Episode, network: Network | None) -> bool:
     if override.ip and network:
-        own = ipaddress.ip_network(override.ip)
-        return own.version == network.version and own.overlaps(network)
+        return overlaps(ipaddress.ip_network(override.ip), network)
     return any(name in ("client", "user") and value == override.client for name, value in episode.labels if value)
 
 
@@ -162,8 +168,10 @@ def _not_before_ms(candidate: BlockCandidate) -> int:
 
 
 def _is_open(candidate: BlockCandidate, by_ms: int) -> bool:
-    is_shared = any((one.value, one.why_not) == (candidate.value, _SHARED) for one in candidate.episode.blocks)
-    return not is_shared and _not_before_ms(candidate) < min(candidate.until_ms, by_ms + 1)
+    """One that was cleared is assessed again now and then, and not at every evaluation."""
+    its_own = (one for one in candidate.episode.blocks if one.value == candidate.value)
+    is_cleared = any(one.why_not.startswith(_CLEARED) and by_ms < one.at_ms + RECENT_MS for one in its_own)
+    return not is_cleared and _not_before_ms(candidate) < min(candidate.until_ms, by_ms + 1)
 
 
 def actor(rule: str) -> Actor:

@@ -28,9 +28,6 @@ _OUTCOME_NAMES = {"refusals": "refusals", "failures": "failed logins", "successe
 
 
 class GroupedRule(Rule):
-    def selection(self, origins: Sequence[str]) -> Selection:
-        raise NotImplementedError
-
     @property
     def group_fields(self) -> Sequence[str]:
         return self.selection(()).group_by

@@ -16,7 +16,7 @@ from throttlewatch.alerts.ranges import Ranges, floor, merge_ranges
 from throttlewatch.alerts.records import Alert, Chart
 from throttlewatch.alerts.rules.fields import BlockAction, lowered
 from throttlewatch.analytics.queries.alerting.activity import Activity
-from throttlewatch.analytics.queries.alerting.selection import Group, ip_prefix
+from throttlewatch.analytics.queries.alerting.selection import Group, Selection, ip_prefix
 from throttlewatch.config.fields import Duration, HttpUrl
 from throttlewatch.state.records import Episode, Labels
 from throttlewatch.times import DAY_MS, HOUR_MS, MINUTE_MS, to_milliseconds, to_time
@@ -127,6 +127,10 @@ class Rule(BaseModel):
     def group_fields(self) -> Sequence[str] | None:
         """The fields of events that are its alerts' labels, if it has such."""
         return None
+
+    def selection(self, origins: Sequence[str]) -> Selection:
+        """The events that it looks at."""
+        return Selection(origins, True, [])
 
     def possible_labels(self, asked: Collection[str]) -> Collection[str]:
         """Those that its alerts can have. A kind that cannot list them picks among the `asked`."""

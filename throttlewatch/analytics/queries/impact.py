@@ -10,8 +10,6 @@ from datetime import datetime
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.alerting.selection import during_ms, list_literal
 from throttlewatch.analytics.queries.name_forms import folded_sql
-from throttlewatch.analytics.queries.pages.narrowing import narrow
-from throttlewatch.analytics.queries.pages.scope import Scope
 from throttlewatch.analytics.queries.settings import WITH_LONG_LISTS
 from throttlewatch.state.override_records import Override
 from throttlewatch.text import fold
@@ -119,16 +117,3 @@ def within(networks: Collection[str]) -> Iterator[str]:
             starts = {_ALIKE.sub(r"\1", each) for each in firsts}
             narrowed = f"startsWith(ip, '{starts.pop() if len(starts) == 1 else ''}')"
             yield f"({narrowed} AND isIPv{version}String(ip) AND {first} IN ({', '.join(map(repr, firsts))}))"
-
-
-def addresses_and_accounts(store: EventStore, scope: Scope) -> dict[str, list[tuple[str, int]]]:
-    """The commonest `ip` and `target` among a view's rejections, in the form of an alert's `top`."""
-    sql = f"""
-        SELECT field, value, sum(events) AS total
-        FROM (SELECT ip, target, count() AS events FROM rejections WHERE {narrow(store, scope).where} GROUP BY ALL)
-        ARRAY JOIN ['ip', 'target'] AS field, [ip, target] AS value
-        WHERE value != '' GROUP BY field, value ORDER BY total DESC, value LIMIT 5 BY field"""
-    top: dict[str, list[tuple[str, int]]] = {}
-    for row in scope.query(store, sql):
-        top.setdefault(row["field"], []).append((row["value"], row["total"]))
-    return top

@@ -7,18 +7,10 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Depends, Query, Request, Response
 
 from throttlewatch import NotFound
-from throttlewatch.alerts.records import Alert
 from throttlewatch.analytics.engine.store import StoreError
-from throttlewatch.analytics.queries.impact import addresses_and_accounts
-from throttlewatch.analytics.queries.pages.ranking import Caller
-from throttlewatch.dashboard.routes import deny_list
-from throttlewatch.dashboard.routes.alerts import found_alert
-from throttlewatch.dashboard.routes.offenders import DEFAULT_LIMIT
 from throttlewatch.dashboard.view import CurrentView
 from throttlewatch.dashboard.web import (
-    CurrentAlertApi,
     CurrentOverrideApi,
-    CurrentStore,
     Limit,
     Page,
     Responder,
@@ -28,9 +20,8 @@ from throttlewatch.dashboard.web import (
 )
 from throttlewatch.events.overrides import OverrideAction
 from throttlewatch.ingest.bodies import decode_body, read_body
-from throttlewatch.overrides.api import MOST_AT_ONCE, MOST_IN_FORCE, NAMED_LIMITERS, OverrideApi
+from throttlewatch.overrides.api import MOST_IN_FORCE, NAMED_LIMITERS, OverrideApi
 from throttlewatch.overrides.requests import OverrideRequest
-from throttlewatch.overrides.suggestions import Suggestion, suggest
 
 _LARGEST_BODY_BYTES = 4 * 2**20
 _PAST = {"active": False, "past": True, "all": None}
@@ -67,53 +58,6 @@ def _not_fetching(api: OverrideApi) -> list[dict[str, Any]] | None:
 @router.get("/overrides")
 def overrides_page(request: Request, view: CurrentView) -> Response:
     return render(request, "overrides.html", view)
-
-
-@router.get("/overrides/new")
-def form(
-    _: Responder,
-    request: Request,
-    view: CurrentView,
-    store: CurrentStore,
-    api: CurrentOverrideApi,
-    alert_api: CurrentAlertApi,
-    action: OverrideAction = "block",
-    by: Caller = "client",
-    limit: Limit = DEFAULT_LIMIT,
-) -> Response:
-    """Filled in from an `alert`, from the `ticked` rows of the deny list, or from the caller that the filters name."""
-    alert: Alert | None = None
-    named, top, left_off = dict(view.scope.filters), {}, 0
-    if "alert" in view.query:
-        alert = found_alert(alert_api, view.query["alert"])
-        named, top = alert.labels, alert.top
-    elif "ticked" not in view.query and named.keys() & {"client", "ip", "network"}:
-        with suppress(StoreError):
-            top = addresses_and_accounts(store, view.scope)
-    if "ticked" in view.query:
-        denied = deny_list.chosen(view, store, api, by, limit).denied
-        suggestions = [Suggestion("ip", row.address, True, row.reason) for row in denied[:MOST_AT_ONCE]]
-        left_off = len(denied) - len(suggestions)
-    else:
-        for_accounts = alert is not None or "target" in named
-        if action == "reset" and "customer" in view.query and "client" in named:
-            named["target"] = named["client"]  # A locked login counts under the account, not under the caller.
-        suggestions = suggest(action, named, top, for_accounts)
-    followers = api.followers()
-    policies = {name: policy for each in followers for name, policy in sorted(each.policies.items())}
-    likely = [named.get("policy"), *(name for name, _ in top.get("policy", ())), *policies]
-    return render(
-        request,
-        "new_override.html",
-        view,
-        action=action,
-        alert=alert,
-        suggestions=suggestions,
-        left_off=left_off,
-        services=sorted({each.service for each in followers}),
-        policies=policies,
-        policy=next((name for name in likely if name in policies), ""),
-    )
 
 
 @router.post("/panels/preview")

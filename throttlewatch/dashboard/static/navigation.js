@@ -81,7 +81,21 @@ const pages = (() => {
     return show(withLaterChoices(href, origin, changes), { onRefusal });
   }
 
+  // Adds a choice that the page shows already to its URL, and to every way on from here.
+  function note(changes) {
+    const links = [...document.querySelectorAll("main a")].filter((link) => link.pathname === location.pathname || link.matches(".json"));
+    for (const link of links) link.search = panels.withParameters(link.href, changes).search;
+    for (const name of ["data-navigate", "data-panel", "data-drawn-for"]) {
+      for (const element of document.querySelectorAll(`[${name}]`)) {
+        const url = panels.withParameters(element.getAttribute(name), changes);
+        element.setAttribute(name, name === "data-panel" ? url.pathname + url.search : url);
+      }
+    }
+    latest = panels.withParameters(latest, changes);
+    history.replaceState(null, "", panels.withParameters(location.href, changes));
+  }
+
   document.body.dataset.drawnFor = location.href;
   addEventListener("popstate", () => show(new URL(location.href), { remember: false }));
-  return { go };
+  return { go, note };
 })();

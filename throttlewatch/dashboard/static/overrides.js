@@ -1,6 +1,7 @@
 // The form for overrides with its preview, and the deny list's ticks.
 (() => {
   const form = () => document.getElementById("override");
+  const listed = location.hash.slice(1).split(",").filter((ip) => /^[\da-f]*[.:][\da-f.:/]*$/i.test(ip));
   let previewing, typing;
 
   // One for each subject. Those are JSON, because HTML would change a caller's control characters.
@@ -48,19 +49,52 @@
     problem.hidden = false;
   }
 
-  // The URL keeps how the ticks differ from the proposal.
-  function noteTicks() {
-    const changed = (name, state) => [...document.querySelectorAll(`[data-tick=${name}]${state}`)].map((box) => box.value).join();
-    const ticks = { tick: changed("tick", ":checked"), untick: changed("untick", ":not(:checked)") };
-    for (const link of document.querySelectorAll("a[data-ticks], a.json[href*='/deny-list']")) {
-      link.href = panels.withParameters(link.href, ticks);
-    }
-    history.replaceState(null, "", panels.withParameters(location.href, ticks));
+  const addresses = (state) => [...document.querySelectorAll(`[data-tick]${state}`)].map((box) => box.value);
+
+  // The URL keeps each choice, also while its address is out of view.
+  function noteTick(box) {
+    const changed = (name, isIn) => {
+      const others = (new URL(location.href).searchParams.get(name)?.split(",") ?? []).filter((each) => each !== box.value);
+      return (isIn ? [...others, box.value] : others).join();
+    };
+    pages.note({ tick: changed("tick", box.checked), untick: changed("untick", !box.checked) });
+    const link = document.querySelector("[data-deny-form]");
+    if (link) link.hash = addresses(":checked").join();
   }
 
+  async function downloadTicked(button) {
+    const problem = button.parentElement.querySelector(".problem");
+    const shown = { ticked: addresses(":checked"), unticked: addresses(":not(:checked)") };
+    const response = await panels.send("POST", button.dataset.denyFile, shown).catch(() => null);
+    problem.hidden = Boolean(response?.ok);
+    if (!response?.ok) return (problem.textContent = response ? await panels.problemOf(response) : "The server does not answer.");
+    const href = URL.createObjectURL(await response.blob());
+    Object.assign(document.createElement("a"), { href, download: "deny-list.conf" }).click();
+    URL.revokeObjectURL(href);
+  }
+
+  // The deny list's addresses come after the `#`, since a thousand are too long for a proxy's request line.
+  function listAddresses() {
+    const template = document.getElementById("listed");
+    if (!template || !listed.length) return;
+    const fieldset = template.content.cloneNode(true);
+    const model = fieldset.querySelector("label");
+    model.replaceWith(...listed.map((ip) => {
+      const label = model.cloneNode(true);
+      label.querySelector("input").dataset.subject = JSON.stringify({ ip });
+      label.querySelector("bdi").textContent = ip;
+      return label;
+    }));
+    template.replaceWith(fieldset);
+  }
+
+  document.addEventListener("click", ({ target }) => {
+    if (target.dataset.denyFile) downloadTicked(target);
+    if (target.matches("[data-reload]")) panels.reloadAll();
+  });
   document.addEventListener("input", ({ target }) => {
-    if (target.dataset.tick) noteTicks();
-    if (!target.closest("#override") || ["reason", "duration", "limit"].includes(target.name)) return;
+    if (target.matches("[data-tick]")) noteTick(target);
+    if (!target.closest("#override") || target.name === "reason" || target.matches("[data-choice]")) return;
     document.querySelector("[data-preview]").ariaBusy = "true";
     previewing?.abort();
     clearTimeout(typing);
@@ -71,6 +105,7 @@
     event.preventDefault();
     save();
   });
-  document.addEventListener("page:replaced", preview);
-  preview();
+  const start = () => (listAddresses(), preview());
+  document.addEventListener("page:replaced", start);
+  start();
 })();

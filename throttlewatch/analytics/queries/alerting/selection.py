@@ -21,11 +21,11 @@ LABEL_PREFIX = "label_"
 Group = tuple[str, ...]
 Outcome = Literal["refusals", "failures", "successes"]
 
-OWN_BUDGET = """(key_kind = '' OR hasAny(splitByChar('+', key_kind), ['ip', 'user', 'auto', 'api_key'])
+OWN_BUDGET = """(hasAny(splitByChar('+', key_kind), ['ip', 'user', 'auto', 'api_key'])
     OR (has(splitByChar('+', key_kind), 'client') AND client_kind != 'client'))"""
-"""The refused caller spent the budget itself. Others can spend that of an account, a client id or a global limit."""
+"""The refused caller spent the budget itself. Others can spend an account's, a client id's, or any unknown one."""
 OWN_DOING = f"(toString(status) = '' OR {OWN_BUDGET})"  # An attempt has no status.
-NOT_BY_OTHERS = "(toString(status) = '' OR key_kind NOT IN ('global', 'target'))"
+NOT_BY_OTHERS = "(toString(status) = '' OR key_kind NOT IN ('', 'global', 'target'))"
 
 _OPTIONAL = {"client", "ip", "ip_prefix", "key", "user", "target", "country", "asn", "as_name", "trace_id"}
 _AS_TEXT = {

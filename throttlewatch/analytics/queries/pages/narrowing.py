@@ -79,8 +79,8 @@ def narrow(store: EventStore, scope: Scope) -> Scope:
 def _rewrite(store: EventStore, scope: Scope, name: str) -> Narrowed:
     if name in SEARCHES:
         return _search(store, scope, SEARCHES[name])
-    if name in ("client", "user", "network"):
-        return by_addresses(store, scope, name, CONDITIONS[name])
+    if name in ("client", "user", "network") or scope.condition(name) != CONDITIONS[name]:
+        return by_addresses(store, scope, name, scope.condition(name))
     by_hour = name in (*TRAFFIC_FILTERS, "mode", "target")
     return Narrowed(CONDITIONS[name], by_address=name == "ip", by_hour=by_hour, by_target=name == "target")
 

@@ -11,7 +11,15 @@ from typing import Any, Literal, NamedTuple
 
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.pages.narrowing import by_addresses, can_narrow, has_caller_rollups, narrow
-from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, NETWORK, TRAFFIC_FILTERS, Scope, any_of, moment
+from throttlewatch.analytics.queries.pages.scope import (
+    ADDRESS_UNIT,
+    DAY_SECONDS,
+    NETWORK,
+    TRAFFIC_FILTERS,
+    Scope,
+    any_of,
+    moment,
+)
 
 Caller = Literal["client", "ip", "network"]
 
@@ -33,7 +41,7 @@ class _CallerColumn(NamedTuple):
 
 _KEYS = {
     "client": _CallerColumn("client"),
-    "ip": _CallerColumn("ip"),
+    "ip": _CallerColumn(ADDRESS_UNIT),
     "network": _CallerColumn(NETWORK, "IPv6", "toIPv6('::')"),
 }
 
@@ -117,8 +125,10 @@ def top_of_each(
 
 def among_callers(store: EventStore, scope: Scope, by: Caller, names: Sequence[str]) -> str:
     """The condition that a rejection is one of these callers'. Its query needs `names` as the parameter `BY_names`."""
-    condition = _is_among(by)
-    if by == "ip" or scope.by_target or not can_narrow(store, scope):
+    if by == "ip" and not any(name.endswith("/64") for name in names):
+        return "ip IN {ip_names:Array(String)}"
+    condition = f"{_KEYS[by].sql} IN {{{by}_names:Array({_KEYS[by].type})}}"
+    if scope.by_target or not can_narrow(store, scope):
         return condition
     return by_addresses(store, scope.only(), by, condition, **{f"{by}_names": names}).sql
 
@@ -214,10 +224,6 @@ def _count_over_time(
         sql = f"SELECT {_KEYS[by].sql} AS name, enforced, bucket, sum(part) AS events FROM {cells} GROUP BY ALL"
         for cell in scope.query(store, sql, **{f"{by}_names": names}):
             events[cell["name"]][cell["enforced"], cell["bucket"]] = cell["events"]
-
-
-def _is_among(by: Caller) -> str:
-    return f"{_KEYS[by].sql} IN {{{by}_names:Array({_KEYS[by].type})}}"
 
 
 def _network_name(first: IPv6Address) -> str:

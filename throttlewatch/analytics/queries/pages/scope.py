@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from ipaddress import IPv6Network
 from typing import Any
 
 from clickhouse_connect.driver.binding import format_str
@@ -17,6 +19,20 @@ MINUTE_SECONDS, HOUR_SECONDS, DAY_SECONDS = 60, 3600, 86_400
 
 NETWORK = "IPv6CIDRToRange(toIPv6OrDefault(ip), if(ip LIKE '%.%', 120, 48)).1"
 """The first address of a row's /24 or /48, or `::` where `ip` is no address."""
+
+_SHARED_PREFIXES = ("2001:0:", "64:ff9b:1:")
+ADDRESS_UNIT = f"""if(ip LIKE '%:%' AND ip NOT LIKE '%.%' AND isIPv6String(ip)
+    AND NOT match(ip, '^({"|".join(_SHARED_PREFIXES)})'),
+    concat(toString(IPv6CIDRToRange(toIPv6OrDefault(ip), 64).1), '/64'), ip)"""
+"""What is ranked and blocked as one. Whoever has an IPv6 address has its /64, but for Teredo or a local NAT64."""
+
+
+def unit_of(ip: str) -> str:
+    """The `ADDRESS_UNIT` of a row with this `ip`."""
+    with suppress(ValueError):
+        if "." not in ip and not ip.startswith(_SHARED_PREFIXES):
+            return str(IPv6Network((ip, 64), strict=False))
+    return ip
 
 
 def any_of(conditions: Iterable[str]) -> str:
@@ -127,7 +143,11 @@ class Scope:
 
     @property
     def conditions(self) -> list[str]:
-        return [self.rewritten.get(name, CONDITIONS[name]) for name in self.filters]
+        return [self.rewritten.get(name) or self.condition(name) for name in self.filters]
+
+    def condition(self, name: str) -> str:
+        is_unit = name == "ip" and self.filters[name].endswith("/64")
+        return f"{ADDRESS_UNIT} = {{ip:String}}" if is_unit else CONDITIONS[name]
 
     @property
     def months(self) -> str:
