@@ -16,5 +16,5 @@ policies:
     manual: true
     key: target
     count: failures
-    algorithm: fixed_window
+    algorithm: sliding_window
     limit: 5/15m

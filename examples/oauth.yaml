@@ -33,7 +33,7 @@ policies:
     manual: true
     key: target
     count: failures
-    algorithm: fixed_window
+    algorithm: sliding_window
     limit: 5/15m
     status: 423
 

@@ -232,3 +232,44 @@ def test_clickhouse_unreachable_is_the_only_news_while_it_lasts(tmp_path, hook):
             ("sustained-429-rate", "resolved"),
         ]
         watch.service.stop()
+
+
+def test_limiter_degraded_gives_the_limiter_s_cause_and_next_step(watch):
+    for minute in (0, 1):
+        watch.beat(minute, degraded=True, store_faults=["The counters were damaged. Next step: keep cleaners away"])
+        watch.run(minute)
+    (alert,) = watch.alerts("limiter-degraded")
+    assert alert.summary.startswith("The counters were damaged (1 source")
+    assert alert.summary.endswith("Next step: keep cleaners away")
+
+
+def test_quotas_lost(watch):
+    def ms(minute):
+        return round(at(minute).timestamp() * 1000)
+
+    old = ms(-600)
+    watch.beat(0, source="kept-1", service="kept", quotas_since=old, final=True)
+    watch.beat(0, source="lost-1", service="lost", quotas_since=old, final=True)
+    for minute in range(3):
+        watch.beat(minute, source="wiped-1", service="wiped", quotas_since=old if minute < 2 else ms(2))
+        watch.beat(minute, source="grown-1", service="grown", quotas_since=old)
+        watch.beat(minute, source="rolled-1", service="rolled", quotas_since=old, final=minute == 2)
+        for service in ("kept", "lost", "grown", "rolled", "first") if minute else ():
+            watch.beat(minute, source=f"{service}-2", service=service, quotas_since=old if service == "kept" else ms(1))
+        watch.run(minute)
+    alerts = watch.alerts("quotas-lost")
+    assert sorted(alert.labels["service"] for alert in alerts) == ["lost", "rolled", "wiped"]
+    assert "`THROTTLEWATCH_SPOOL_DIR` on a volume" in alerts[0].summary
+    for minute in (4, 20):
+        watch.beat(minute, source="lost-2", service="lost", quotas_since=ms(1))
+        watch.run(minute)
+    assert stages(watch, "quotas-lost") == ["resolved"] * 3
+
+
+def test_quotas_lost_after_a_long_stop(watch):
+    watch.beat(0, source="before", quotas_since=1, final=True)
+    for minute in (0, 60):
+        watch.run(minute)
+    watch.beat(61, source="after", quotas_since=round(at(61).timestamp() * 1000))
+    watch.run(61)
+    assert watch.firing() == ["quotas-lost"]

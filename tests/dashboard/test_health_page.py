@@ -67,7 +67,7 @@ def test_a_fault_has_its_cause_start_cost_and_next_step_and_goes_when_it_is_over
         assert (fault["rule"], fault["since"]) == ("limiter-degraded", "2026-06-01T12:10:00Z")
         assert fault["alert"] == site.alert_api.firing()[0].id
         assert "1 source" in fault["what"]
-        assert "cannot reach" in fault["cost"]
+        assert "cannot use its store" in fault["cost"]
     shown = site.html("faults") + site.html("pipeline")
     assert "<code>store</code>" in shown
     assert "<b>-host" not in shown

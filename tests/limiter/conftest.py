@@ -88,4 +88,4 @@ def limited(build, store):
         return made[-1]
 
     yield make
-    assert not any(limiter.engine.store.was_degraded() for limiter in made)
+    assert not any(limiter.engine.store.faults() for limiter in made)

@@ -4,6 +4,8 @@ import json
 import math
 import re
 import runpy
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -11,11 +13,12 @@ import httpx
 import pytest
 from starlette.testclient import TestClient
 
-from tests.support.limiter import call, echo, write_manual_files
+from tests.support.limiter import admitted, call, echo, write_manual_files
 from tests.support.manual import LIMITER_PAGES, blocks, page
 from tests.support.services import ROOT
 from throttlewatch.config.yaml_file import parse_yaml
-from throttlewatch.limiter import LimiterConfig, RateLimitMiddleware
+from throttlewatch.events.delivery.sink import spool_root
+from throttlewatch.limiter import Limiter, LimiterConfig, RateLimitMiddleware
 from throttlewatch.limiter.coroutines import run_blocking
 from throttlewatch.limiter.policies.schema import FIXED_AT_START, KEY_PARTS, PolicyConfig, json_schema, load_config
 from throttlewatch.limiter.web.adapter import Adapter
@@ -132,3 +135,78 @@ def test_flask_knows_the_session_s_user(load):
             with client.session_transaction() as session:
                 session["user"] = user
             assert [client.get("/").status_code for _ in range(11)] == [200] * 10 + [429]
+
+
+LOCKOUTS = {
+    path.name: policy
+    for path in [*ROOT.glob("examples/*.yaml"), ROOT / "throttlewatch/demo/limits.yaml"]
+    for policy in parse_yaml(path.read_text(), path.name).data.get("policies", {}).values()
+    if policy.get("count") == "failures"
+} | {
+    f"{path.name}-{number}": parse_yaml(text, path.name).data
+    for path in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
+    for number, text in enumerate(re.findall(r"^ +[\w-]+: (\{.*count: failures.*\})$", path.read_text(), re.MULTILINE))
+}
+
+
+@pytest.mark.parametrize("policy", LOCKOUTS.values(), ids=LOCKOUTS)
+def test_every_lockout_holds_at_a_window_s_edge(build, clock, policy):
+    limiter = build({"p": {**policy, "mode": "enforce"}})
+    limit = limiter.config.policies["p"].limit
+    limiter.hit("p", "ann")
+    clock.advance(limit.period - 1)
+    before = admitted(lambda: limiter.hit("p", "ann"), 20)
+    clock.advance(2)
+    assert (before, admitted(lambda: limiter.hit("p", "ann"), 20)) == (limit.amount - 1, 1)
+
+
+ADMIN = """
+import django
+from django.conf import settings
+
+apps = [f"django.contrib.{name}" for name in ("admin", "auth", "contenttypes", "sessions", "messages")]
+settings.configure(
+    SECRET_KEY="test", ALLOWED_HOSTS=["*"], ROOT_URLCONF="__main__", INSTALLED_APPS=apps, STATIC_URL="/static/",
+    DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}},
+    MIGRATION_MODULES={app.rpartition(".")[2]: None for app in apps},
+    PASSWORD_HASHERS=["django.contrib.auth.hashers.MD5PasswordHasher"],
+    TEMPLATES=[{"BACKEND": "django.template.backends.django.DjangoTemplates", "APP_DIRS": True}],
+    MIDDLEWARE=[
+        "django.contrib.sessions.middleware.SessionMiddleware",
+        "django.contrib.auth.middleware.AuthenticationMiddleware",
+        "throttlewatch.limiter.django.RateLimitMiddleware",
+    ],
+    THROTTLEWATCH_LIMITER="admin.yaml", THROTTLEWATCH_IDENTIFY="admin_limits.identify",
+)
+django.setup()
+from django import test, urls
+from django.contrib import admin, auth
+from django.core.management import call_command
+
+call_command("migrate", run_syncdb=True, verbosity=0)
+urlpatterns = [urls.path("admin/", admin.site.urls)]
+for name in ("ann", "bob"):
+    auth.get_user_model().objects.create_superuser(name, password="right")
+tries = [("ann", "right")] * 6 + [("ann", "wrong")] * 5 + [(" \\uff41nn", "wrong"), ("ann", "right"), ("bob", "right")]
+client = test.Client()
+print([client.post("/admin/login/", {"username": n, "password": p}).status_code for n, p in tries])
+"""
+
+
+def test_django_s_admin_login(tmp_path):
+    write_manual_files(tmp_path)
+    run = subprocess.run([sys.executable, "-c", ADMIN], cwd=tmp_path, capture_output=True, text=True)
+    assert run.stdout == f"{[302] * 6 + [200] * 5 + [429, 429, 302]}\n", run.stderr
+
+
+@pytest.mark.parametrize("word", ["off", "OFF"])
+def test_the_settings_for_other_test_runners_send_and_keep_nothing(tmp_path, monkeypatch, word):
+    (line,) = blocks(page("how-to/test-your-limits.md"), "sh")
+    for pair in line.replace("=off", f"={word}").split()[1:]:
+        monkeypatch.setenv(*pair.split("="))
+    monkeypatch.chdir(tmp_path)
+    (path := tmp_path / "limits.yaml").write_text("{events: events.jsonl, policies: {p: {limit: 1/month}}}")
+    with Limiter.from_file(path) as limiter:
+        assert admitted(lambda: limiter.hit("p", "k"), 2) == 1
+        assert (limiter.config.events, limiter.config.overrides_url) == (None, None)
+    assert (list(tmp_path.iterdir()), spool_root().exists()) == ([path], False)

@@ -37,7 +37,7 @@ def test_a_child_leaves_its_parent_s_event_loop_connected_to_redis(build, redis_
         return (await limiter.ahit("p", "k")).remaining
 
     assert asyncio.run(serve()) == 7
-    assert not limiter.engine.store.was_degraded()
+    assert not limiter.engine.store.faults()
 
 
 def test_a_child_starts_while_its_parent_is_reading_overrides(build):

@@ -340,3 +340,15 @@ def test_close_does_not_ask_a_frozen_server_again(build):
             assert connection.recv(4096).startswith(b"POST")
             limiter.close()
         assert select.select([frozen], [], [], 0)[0] == []
+
+
+def test_an_override_with_no_period_follows_the_policy_s(limited, server, clock):
+    limiter = limited({"p": {"limit": "10/hour"}}, overrides=server.url)
+    server.create("limit", client="acme", policy="p", limit="100")
+    sync(limiter)
+    assert admitted(lambda: limiter.hit("p", "acme"), 101) == 100
+    settings = {"service": limiter.config.service, "policies": {"p": {"limit": "10/second"}}}
+    limiter.engine.apply(LimiterConfig.model_validate(settings))
+    for _ in range(2):
+        clock.advance(1)
+        assert admitted(lambda: limiter.hit("p", "acme"), 101) == 100

@@ -12,7 +12,7 @@ policies:
     match: {path: /login, methods: [POST]}
     key: target
     count: failures
-    algorithm: fixed_window
+    algorithm: sliding_window
     limit: 5/15m
   api:
     match: {path: /api}

@@ -110,7 +110,7 @@ class Heartbeat(_BaseEvent, tag="heartbeat"):
     host: str = ""
     pid: Count = 0
     store: Annotated[str, Meta(description="Where a limiter counts: memory, host, redis or none.")] = ""
-    degraded: Annotated[bool, Meta(description="The store was unavailable, so limits were shared less widely.")] = False
+    degraded: Annotated[bool, Meta(description="Limits were weaker than the policy file asks.")] = False
     dropped_rejections: Count = 0
     dropped_snapshots: Count = 0
     dropped_attempts: Count = 0
@@ -118,6 +118,13 @@ class Heartbeat(_BaseEvent, tag="heartbeat"):
         list[Annotated[str, Meta(max_length=1024)]],
         Meta(max_length=8, description="Why the limiter cannot tell callers apart, each with its fix."),
     ] = []
+    store_faults: Annotated[
+        list[Annotated[str, Meta(max_length=1024)]],
+        Meta(max_length=8, description="Why the limiter is degraded, each with its fix."),
+    ] = []
+    quotas_since: Annotated[
+        int, Meta(ge=0, le=2**53, description="Epoch milliseconds at which its host's record of quotas began, if any.")
+    ] = 0
 
 
 HEARTBEAT_WAIT_SECONDS = 60

@@ -46,6 +46,9 @@ class Source(msgspec.Struct):
     degraded: bool = False
     store: str = ""
     misconfigurations: list[str] = []
+    store_faults: list[str] = []
+    quotas_since: int = 0
+    quotas_lost_at_ms: int = 0
     dropped: int = 0
     dropped_at_ms: int | None = msgspec.field(default=None, name="dropped_at")
 
@@ -58,6 +61,8 @@ class Source(msgspec.Struct):
         self.first_sent_ms = self.first_sent_ms or self.last_sent_ms
         self.sends_heartbeats, self.last_seq, self.last_seen_ms = True, row["seq"], seen_ms
         self.watermark_ms, self.period_ms = to_milliseconds(row["complete_until"]), row["seconds"] * SECOND_MS
+        if self.quotas_since and row["quotas_since"] not in (0, self.quotas_since):
+            self.quotas_lost_at_ms = seen_ms
         for name in _FROM_HEARTBEAT:
             setattr(self, name, row[name])
         if (dropped := sum(row[name] for name in DROP_COUNTS)) > self.dropped:
@@ -142,7 +147,24 @@ def update(
                 source.watermark_ms = max(source.watermark_ms, row["reach"])
     for key, source in sources.items():
         source.catching_up = key in reached and source.watermark_ms - reached[key] > elapsed_ms + source.period_ms
+    _find_lost_quotas(sources.values(), now_ms)
     _forget(sources, now_ms)
+
+
+def _find_lost_quotas(sources: Collection[Source], now_ms: int) -> None:
+    """A record of quotas that nobody uses any more was lost if a new one began around its end, or later."""
+    by_service: dict[str, list[Source]] = defaultdict(list)
+    for source in sources:
+        if source.quotas_since:
+            by_service[source.service].append(source)
+    for own in by_service.values():
+        running = [source for source in own if not (source.final or source.overdue(now_ms))]
+        in_use = {source.quotas_since for source in running}
+        for old in own:
+            if old.quotas_since not in in_use:
+                after_ms = max(old.quotas_since, old.last_sent_ms - REPLACED_AFTER_MS)
+                for new in (source for source in running if source.quotas_since > after_ms):
+                    new.quotas_lost_at_ms, old.quotas_since = now_ms, 0
 
 
 def hold_up(sources: Iterable[Source], now_ms: int) -> None:
@@ -159,8 +181,11 @@ def _forget(sources: dict[str, Source], now_ms: int) -> None:
     for source in sources.values():
         outlives = 0 if source.final or not source.sends_heartbeats else HEARTBEAT_WAIT_MS
         newest[source.service] = max(newest[source.service], source.watermark_ms - outlives)
+    with_quotas = sorted((each for each in sources.values() if each.quotas_since), key=lambda each: each.last_seen_ms)
+    last_with_quotas = {source.service: source for source in with_quotas}
     for key, source in list(sources.items()):
         replaced = source.final or source.watermark_ms < newest[source.service]
+        replaced &= not (source.final and last_with_quotas.get(source.service) is source)  # The next may lack them.
         if now_ms - source.last_seen_ms > (REPLACED_AFTER_MS if replaced else FORGOTTEN_AFTER_MS):
             del sources[key]
 

@@ -1,7 +1,11 @@
 """The limiter as applications call it, and as simulations do."""
 
+import asyncio
+import os
+import sys
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 from uuid import UUID
@@ -12,15 +16,17 @@ from throttlewatch.config.file_watch import FileWatch
 from throttlewatch.config.yaml_file import YamlFile
 from throttlewatch.events import Sink
 from throttlewatch.limiter.admission import Admission
+from throttlewatch.limiter.coroutines import run_blocking
 from throttlewatch.limiter.decision import Decision
 from throttlewatch.limiter.engine import Engine
-from throttlewatch.limiter.policies.schema import LimiterConfig, load_config
+from throttlewatch.limiter.policies.schema import DEFAULT_SERVICE, LimiterConfig, load_config
 from throttlewatch.limiter.reporting.emitter import Emitter
 from throttlewatch.limiter.reporting.recorder import Recorder
 from throttlewatch.limiter.request import Request, read_cost
 from throttlewatch.limiter.runtime import Runtime
 from throttlewatch.limiter.stores.memory import MemoryStore
 
+_REAL_CLOCK = time.time
 _TEXT = {str, type(None)}
 
 
@@ -78,6 +84,22 @@ class _Calls:
             return self.hit(policy, key, cost)
         return await self.engine.adecide(self.engine.begin_hit(hit, cost))
 
+    def peek(self, policy: str, key: str | int | UUID, cost: int = 1) -> Decision:
+        """Whether `hit` would admit it, and what remains now. It charges and reports nothing."""
+        return run_blocking(self.engine.peek(self.engine.policies.read_hit(policy, key), cost, True))
+
+    async def apeek(self, policy: str, key: str | int | UUID, cost: int = 1) -> Decision:
+        """`peek` without blocking the event loop."""
+        return await self.engine.peek(self.engine.policies.read_hit(policy, key), cost, False)
+
+    def reset(self, policy: str, key: str | int | UUID) -> None:
+        """Empty one key's counter, for all who count together. Requests in flight keep their slots."""
+        self.engine.reset(self.engine.policies.read_hit(policy, key))
+
+    async def areset(self, policy: str, key: str | int | UUID) -> None:
+        """`reset` without blocking the event loop."""
+        await asyncio.to_thread(self.reset, policy, key)
+
     def _begin(self, request: Request) -> Admission | None:
         if request.cost != 1:
             request = replace(request, cost=read_cost(request.cost))
@@ -105,7 +127,8 @@ class _Calls:
 class Limiter(_Calls):
     """Decides on requests and reports what it refuses. It is safe across threads, event loops and forks.
 
-    `clock` returns epoch seconds. A `sink` takes the events in place of the policy file's `events`.
+    `clock` returns epoch seconds. A `sink` takes the events in place of the policy file's `events`. `origin` is the
+    file that `config` comes from, and by default the caller's.
     """
 
     def __init__(
@@ -114,15 +137,21 @@ class Limiter(_Calls):
         *,
         clock: Callable[[], float] = time.time,
         sink: Sink | None = None,
+        origin: str | Path | None = None,
     ) -> None:
-        self.runtime = Runtime(_validated(config), clock, sink)
+        config, file = _validated(config), Path(origin or sys._getframe(1).f_code.co_filename)
+        application = f"service {config.service}"
+        if config.service == DEFAULT_SERVICE:  # Unnamed applications are told apart by their files.
+            with suppress(FileNotFoundError):  # The working directory has been removed.
+                application = f"file {os.path.abspath(file)} {'' if origin else Path.cwd()}"  # noqa: PTH100
+        self.runtime = Runtime(config, clock, sink, file, application if clock is _REAL_CLOCK else None)
         self.engine = self.runtime.engine
 
     @classmethod
     def from_file(cls, path: str | Path, *, clock: Callable[[], float] = time.time, sink: Sink | None = None) -> Self:
         """Raises `ConfigError`. Later edits of the file take effect within a second."""
         watch = FileWatch(path)
-        limiter = cls(load_config(path), clock=clock, sink=sink)
+        limiter = cls(load_config(path), clock=clock, sink=sink, origin=path)
         limiter.runtime.watch(watch)
         return limiter
 

@@ -55,6 +55,10 @@ class Engine:
         self.policies = policies
         policies.follow_overrides()  # They may have changed meanwhile.
 
+    def rewire(self, store: Store, recorder: Recorder, clock: Callable[[], float]) -> None:
+        self.store, self.recorder, self.clock = store, recorder, clock
+        self.apply(self.policies.config)
+
     def after_fork(self) -> None:
         """Forget the parent's requests in flight, the one whose handler forked among them."""
         self._queues = Queues()
@@ -113,7 +117,7 @@ class Engine:
             admission.claims = [claim for claim in admission.claims if claim.policy.name not in applied]
         return admission
 
-    def begin_hit(self, hit: HitKey, cost: int) -> Admission:
+    def begin_hit(self, hit: HitKey, cost: int, records: bool = True) -> Admission:
         """Inside a request, the request says who the caller is, and which network's limit applies."""
         policy, cost = hit.rate.policy, read_cost(cost)
         admission = Admission(hit.request, hit.address, policy.endpoint, [])
@@ -128,18 +132,35 @@ class Engine:
             if admission.outer is not None:
                 overrides = [*overrides, *self.overrides.find(admission.request, admission.address)]
             overrides = self.policies.in_force(overrides, admission.address, self.clock())
-        if not (overrides and self._blocks(admission, overrides)) and policy.on:
+        if not (overrides and self._blocks(admission, overrides, records)) and policy.on:
             rate = policy.rate_for(hit.address if hit.address.number >= 0 else admission.address, overrides)
             admission.claims, admission.may_queue = [rate.claim(hit.key, cost)], policy.queue > 0 and self._waits
         return admission
 
-    def _blocks(self, admission: Admission, overrides: Sequence[OverrideEntry]) -> bool:
+    def _blocks(self, admission: Admission, overrides: Sequence[OverrideEntry], records: bool = True) -> bool:
         """Refuse a caller who is blocked."""
         wait = max((each.expires_at for each in overrides if each.action == "block"), default=-inf) - self.clock()
         if wait > 0:
-            self.recorder.record_other(admission, BLOCKED, 403, microseconds(wait))
             admission.decision = Decision(False, 0, BLOCKED, 403, wait)
+            if records:
+                self.recorder.record_other(admission, BLOCKED, 403, microseconds(wait))
         return wait > 0
+
+    async def peek(self, hit: HitKey, cost: int, blocking: bool) -> Decision:
+        admission = self.begin_hit(hit, cost, records=False)
+        if admission.decision is not None or not hit.rate.policy.enforced:
+            return Decision(True) if admission.decision is None else admission.decision
+        if type(taken := self.store.take(admission.claims, False, blocking)) is not bool:
+            await taken
+        [claim] = admission.claims
+        if not claim.wait_us:
+            return Decision(True, claim.remaining)
+        return Decision(False, claim.remaining, claim.policy.name, claim.policy.status, claim.wait_us / 1e6, [claim])
+
+    def reset(self, hit: HitKey) -> None:
+        if not (policy := hit.rate.policy).concurrent:
+            self.store.reset(claims := [rate.claim(hit.key) for rate in policy.rates()], None)
+            self._queues.wake(claims)
 
     def decide(self, admission: Admission) -> Decision:
         """Blocks for the store, and while the request waits in a queue."""

@@ -34,6 +34,10 @@ def enrol(runtime: ForkAware) -> None:
         _hear_of_uwsgi_forks()
 
 
+def enrolled() -> list[ForkAware]:
+    return list(_enrolled)
+
+
 def abandon(inherited: object) -> None:
     """Keep a parent's connection unused for good, so that no finaliser in the child closes it.
 
@@ -74,19 +78,19 @@ def begin_serving() -> bool:
         threading.Thread(target=_close_after_main_thread, name="throttlewatch-exit", daemon=False).start()
         _exit_hook_pid = os.getpid()
     if (signals := sys.modules.get("celery.signals")) is not None:  # Nor does Celery's pool run `atexit`.
-        signals.worker_process_shutdown.connect(_close_all)
-    workarounds.after_uvicorn_shutdown(_close_all)
+        signals.worker_process_shutdown.connect(close_all)
+    workarounds.after_uvicorn_shutdown(close_all)
     under_gunicorn = os.environ.get("SERVER_SOFTWARE", "").startswith("gunicorn")
     return is_child or under_gunicorn or os.getpid() != _imported_by_pid
 
 
 def _close_after_main_thread() -> None:
     threading.main_thread().join()
-    _close_all()
+    close_all()
 
 
-def _close_all(**_signal: object) -> None:
-    for runtime in list(_enrolled):
+def close_all(**_signal: object) -> None:
+    for runtime in enrolled():
         runtime.close()
 
 
@@ -102,7 +106,7 @@ def _after_fork(in_child: bool) -> None:
         runtime.after_fork(in_child)
 
 
-atexit.register(_close_all)
+atexit.register(close_all)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_before_fork, after_in_parent=lambda: _after_fork(False), after_in_child=lambda: _after_fork(True)

@@ -3,12 +3,14 @@
 import logging
 import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 from throttlewatch.config.file_watch import FileWatch
 from throttlewatch.events import Sink, delivery
-from throttlewatch.limiter import lifecycle
+from throttlewatch.limiter import isolation, lifecycle
 from throttlewatch.limiter.engine import Engine
 from throttlewatch.limiter.overrides.follower import OverrideFollower
 from throttlewatch.limiter.policies.schema import FIXED_AT_START, ConfigError, LimiterConfig, load_config
@@ -16,6 +18,7 @@ from throttlewatch.limiter.reporting.emitter import Emitter
 from throttlewatch.limiter.reporting.recorder import Recorder
 from throttlewatch.limiter.stores.factory import open_store
 from throttlewatch.limiter.stores.memory import MemoryStore
+from throttlewatch.limiter.stores.protocol import Store
 from throttlewatch.limiter.ticker import Ticker
 
 log = logging.getLogger("throttlewatch.limiter")
@@ -26,16 +29,20 @@ TICK_SECONDS = 0.2
 class Runtime:
     """Events go to `sink`, or without one to the policy file's `events`."""
 
-    def __init__(self, config: LimiterConfig, clock: Callable[[], float], sink: Sink | None) -> None:
-        store, sends = open_store(config, clock), sink is not None or bool(config.events)
+    def __init__(
+        self,
+        config: LimiterConfig,
+        clock: Callable[[], float],
+        sink: Sink | None,
+        origin: Path,
+        application: str | None,
+    ) -> None:
+        """`config` comes from the file `origin`. Quotas are kept under the name `application`, if there is one."""
+        self._stated, config = config, isolation.isolated(config, origin)
         self._ticker = Ticker("throttlewatch-emitter", TICK_SECONDS, self._tick)
-        recorder = Recorder(
-            config.service, clock, keeps=sends, on_activity=self._begin_second, on_backlog=self._ticker.hurry
-        )
-        self.engine = Engine(config, store, recorder, clock)
-        open_sink = partial(delivery.open_sink, config.events or "", config.service) if sink is None else lambda: sink
-        found = self.engine.misconfigurations.found
-        self._emitter = Emitter(config, recorder, store, open_sink, found) if sends else None
+        self._sink, store = sink, open_store(config, clock, application)
+        self.engine = Engine(config, store, self._new_recorder(config, clock, sink), clock)
+        self._emitter = self._new_emitter(sink)
         self._own_source = secrets.token_hex(12)
         url = config.overrides_url
         self.follower = OverrideFollower(self.engine, url, self._source) if url else None
@@ -44,6 +51,36 @@ class Runtime:
         self._run_is_open = True
         lifecycle.enrol(self)
         self._start_ticking()
+        for hear in isolation.on_new_runtime:
+            hear(self)
+
+    def _new_recorder(self, config: LimiterConfig, clock: Callable[[], float], sink: Sink | None) -> Recorder:
+        keeps = sink is not None or bool(config.events)
+        return Recorder(
+            config.service, clock, keeps=keeps, on_activity=self._begin_second, on_backlog=self._ticker.hurry
+        )
+
+    def _new_emitter(self, sink: Sink | None) -> Emitter | None:
+        engine, config = self.engine, self.engine.policies.config
+        if sink is None and not config.events:
+            return None
+        open_sink = partial(delivery.open_sink, config.events or "") if sink is None else lambda: sink
+        return Emitter(config, engine.recorder, engine.store, open_sink, engine.misconfigurations.found)
+
+    @contextmanager
+    def under_test(self, clock: Callable[[], float], sink: Sink) -> Iterator[None]:
+        """For a while, count in empty memory on this clock, and send to this sink."""
+        before = self.engine.store, self.engine.clock, self._sink
+        self._rewire(MemoryStore(clock), clock, sink)
+        try:
+            yield
+        finally:
+            self._rewire(*before)
+
+    def _rewire(self, store: Store, clock: Callable[[], float], sink: Sink | None) -> None:
+        self.close()
+        self.engine.rewire(store, self._new_recorder(self.engine.policies.config, clock, sink), clock)
+        self._emitter = self._new_emitter(sink)
 
     def _source(self) -> str:
         return self._emitter.source if self._emitter else f"{self._own_source}-{os.getpid()}"
@@ -56,9 +93,9 @@ class Runtime:
         if self._watch is None:
             raise ConfigError("this limiter was not made from a file")
         config, old = load_config(self._watch.path), self.engine.policies.config
-        if fixed := [key for key in FIXED_AT_START if getattr(config, key) != getattr(old, key)]:
+        if fixed := [key for key in FIXED_AT_START if getattr(config, key) != getattr(self._stated, key)]:
             log.warning("%s: a change to %s takes effect at the next restart", self._watch.path, ", ".join(fixed))
-        config, now = config.model_copy(update={key: getattr(old, key) for key in fixed}), self.engine.clock()
+        config, now = config.model_copy(update={key: getattr(old, key) for key in FIXED_AT_START}), self.engine.clock()
         self.engine.apply(config)
         if self._emitter is not None:
             self._emitter.versions.apply(config, now)
@@ -109,10 +146,10 @@ class Runtime:
         if self.follower is not None:
             self.follower.stop()
         with self.engine.recorder.lock:
-            was_open = self._run_is_open
+            was_open, was_serving = self._run_is_open, self._serving
             self._rest()
         if self._emitter is not None and was_open:
-            self._emitter.flush(self.engine.policies.by_name.values(), final=True)
+            self._emitter.flush(self.engine.policies.by_name.values(), serving=was_serving, final=True)
         self.engine.store.close()
 
     def _rest(self) -> None:

@@ -1,6 +1,7 @@
 """A background thread that does one thing at a steady pace."""
 
 import logging
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -26,6 +27,7 @@ class Ticker:
             return
         with self._lock:
             if self._thread is None:
+                handled = sys.exception()
                 try:
                     self._thread = thread = threading.Thread(target=self._run, name=self._name, daemon=True)
                     thread.start()
@@ -33,6 +35,8 @@ class Ticker:
                     self._thread = None
                     if type(error) is not RuntimeError:
                         raise
+                    if (cause := error.__context__) and cause is not handled:  # A signal handler's, in `start`.
+                        raise cause from None
                     log.warning("Could not start the thread %s: %s", self._name, error)
 
     def hurry(self) -> None:

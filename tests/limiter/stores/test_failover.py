@@ -25,7 +25,7 @@ def assert_shared(build, hit, url, **settings):
     hit(hosts[0], key).refund()
     assert [hit(hosts[number % 2], key).allowed for number in range(5)] == [True] * 3 + [False] * 2
     assert sum(admitted(lambda one=one: one.check(Request(user=f"{key}!", ip=ANN)), 2) for one in hosts) == 3
-    assert not any(one.engine.store.was_degraded() for one in hosts)
+    assert not any(one.engine.store.faults() for one in hosts)
 
 
 def assert_soak_is_exact(statuses, log):
@@ -80,7 +80,7 @@ def test_a_planned_failover_is_followed_with_passwords_and_a_database(build, tmp
             )
         )
         assert "db2" in group.replica.client.info("keyspace")
-        assert not limiter.engine.store.was_degraded()
+        assert not limiter.engine.store.faults()
 
 
 @pytest.mark.parametrize(

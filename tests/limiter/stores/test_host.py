@@ -2,24 +2,26 @@
 
 import errno
 import fcntl
-import multiprocessing
 import os
+import shutil
 import signal
 import stat
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 from random import Random
 from time import time
 
 import pytest
 
+from tests.support.forks import fork
 from tests.support.limiter import admitted
 from throttlewatch.events import Heartbeat
+from throttlewatch.events.delivery.sink import spool_root
 from throttlewatch.limiter import Limiter, Request
 from throttlewatch.limiter.stores.host import directory, media, shared_file
 
-fork = multiprocessing.get_context("fork")
 RATES = ["fixed_window", "sliding_window", "token_bucket"]
 
 
@@ -50,9 +52,9 @@ def own_directory(tmp_path, monkeypatch):
     return lambda: next(tmp_path.glob("throttlewatch-counters-*"))
 
 
-@pytest.mark.parametrize("algorithm", RATES)
-def test_four_processes_admit_exactly_the_limit_and_keep_what_their_parent_counted(build, algorithm):
-    limiter = build({"p": {"algorithm": algorithm, "limit": "900/day"}}, clock=time)
+@pytest.mark.parametrize(("algorithm", "period"), [*((name, "23h") for name in RATES), ("sliding_window", "day")])
+def test_four_processes_admit_exactly_the_limit_and_keep_what_their_parent_counted(build, algorithm, period):
+    limiter = build({"p": {"algorithm": algorithm, "limit": f"900/{period}"}}, clock=time)
     limiter.hit("p", "k", 100)
     assert sum(in_children(4, lambda: admitted(lambda: limiter.hit("p", "k"), 600))) == 800
 
@@ -139,6 +141,63 @@ def test_a_flood_of_keys_is_capped_and_frees_nobody(build, clock, as_worker, own
     assert not any(limiter.hit("p", f"refused-{number}") for number in range(150))
     assert 500 < sum(count_keys(file) for file in own_directory().iterdir()) <= 1000
     assert not any(counters.unshared for counters in limiter.engine.store.counters.values())
+    assert "The policy p has more keys than `max_keys`" in limiter.engine.store.faults()[0]
+
+
+def test_an_eviction_is_reported_and_the_dropping_of_spent_keys_is_not(build, clock, sink):
+    limiter = build({"p": {"limit": "2/second"}}, sink, max_keys=1000)
+    for seconds_apart in (0.01, 0):
+        for number in range(2000):
+            clock.advance(seconds_apart)
+            limiter.hit("p", f"{seconds_apart}-{number}")
+        limiter.close()
+        assert sink.of(Heartbeat)[-1].degraded == (not seconds_apart)
+    assert "Next step: raise `max_keys`" in sink.of(Heartbeat)[-1].store_faults[0]
+
+
+def garble(path):
+    with path.open("r+b") as file:
+        file.write(Random(1).randbytes(path.stat().st_size))
+
+
+DAMAGE = {
+    "emptied": lambda path: os.truncate(path, 0),
+    "cut short": lambda path: os.truncate(path, 5000),
+    "garbage": garble,
+    "removed with its directory": lambda path: shutil.rmtree(path.parent),
+}
+
+
+@pytest.mark.parametrize("period", ["hour", "day"])
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_a_damaged_file_is_replaced_shared_again_and_reported(build, as_worker, own_directory, damage, period):
+    limiter = build({"p": {"limit": f"5/{period}"}}, clock=time)
+    limiter.hit("p", "k")
+    (path,) = own_directory().iterdir() if period == "hour" else spool_root().glob("quotas-*/*-[0-9]")
+    damage(path)
+    assert in_children(1, lambda: admitted(lambda: limiter.hit("p", "k"), 2)) == [2]
+    limiter.engine.store._keep_up()
+    assert admitted(lambda: limiter.hit("p", "k"), 5) == 3
+    assert "were damaged or removed" in limiter.engine.store.faults()[0]
+    damage(path)
+    assert limiter.hit("p", "k").remaining in (0, 4)
+
+
+@pytest.mark.parametrize("is_worker", [False, True])
+def test_a_renamed_policy_s_counters_are_freed(request, tmp_path, own_directory, is_worker):
+    if is_worker:
+        request.getfixturevalue("as_worker")
+    path, sizes = tmp_path / "limits.yaml", []
+    path.write_text("policies: {}")
+    with Limiter.from_file(path) as limiter:
+        for name in "abcdef":
+            path.write_text(f"policies: {{{name}: {{limit: 5/hour}}}}")
+            limiter.reload()
+            assert all(limiter.hit(name, str(number)) for number in range(100))
+            mapped = Path("/proc/self/maps").read_text().count(str(tmp_path))
+            sizes.append((len(limiter.engine.store.counters), len(list(tmp_path.glob("*/*"))), mapped))
+        assert not limiter.engine.store.faults()
+    assert sizes == [(1, 4, 8) if is_worker else (1, 0, 0)] * 6
 
 
 def test_the_files_are_private_and_hold_no_caller_s_name(build, as_worker, own_directory):
@@ -159,24 +218,34 @@ def test_a_directory_that_others_could_use_is_refused_and_reported(
     limiter = build({"p": {"limit": "3/hour"}})
     assert admitted(lambda: limiter.hit("p", "k"), 5) == 3
     assert list(path.iterdir()) == []
-    assert "so it counts by itself" in caplog.text
-    assert [limiter.engine.store.was_degraded() for _ in range(2)] == [True, True]
+    assert caplog.text.count("another user has access to it") == 1
+    for _ in range(2):
+        assert "each worker counts by itself" in limiter.engine.store.faults()[0]
 
 
 def test_a_full_file_system_frees_nobody_and_fails_no_request(build, as_worker, own_directory, monkeypatch, caplog):
     def no_space(*_):
+        tries.append(None)
         raise OSError(errno.ENOSPC, "No space left on device")
 
     limiter = build({"p": {"limit": "3/hour"}, "later": {"limit": "3/hour"}})
     admitted(lambda: limiter.hit("p", "locked"), 3)
     limiter.hit("p", "begun")
     assert all(limiter.hit("p", f"early-{number}") for number in range(100))
+    extend, tries = media.PlainFile.extend, []
     monkeypatch.setattr(media.PlainFile, "extend", no_space)
+    limiter.engine.store._upkeep.stop()
+    monkeypatch.setattr(limiter.engine.store._upkeep, "start", lambda: None)
     assert all(limiter.hit("p", str(number)) for number in range(3000))
+    assert len(tries) == 1
     assert [admitted(lambda key=key: limiter.hit("p", key), 5) for key in ("locked", "begun", "new")] == [0, 2, 3]
     assert admitted(lambda: limiter.hit("later", "k"), 5) == 3
     assert caplog.text.count("No space left on device") == 1
-    assert limiter.engine.store.was_degraded()
+    assert limiter.engine.store.faults()
+
+    monkeypatch.setattr(media.PlainFile, "extend", extend)
+    limiter.engine.store._keep_up()
+    assert in_children(1, lambda: [limiter.peek("p", key).remaining for key in ("new", "2999")]) == [[0, 2]]
 
 
 def test_a_new_server_removes_what_dead_ones_left_and_nothing_else(build, as_worker, own_directory, tmp_path):

@@ -79,3 +79,11 @@ def test_spellings_of_a_month(limit):
 def test_what_is_no_calendar_month_is_refused_with_the_cause(policy, cause):
     with pytest.raises(ConfigError, match=cause):
         Limiter({"networks": {"office": ["10.0.0.0/8"]}, "policies": {"p": policy}})
+
+
+def test_a_clock_that_steps_across_the_start_of_a_month_renews_no_quota(limited, clock):
+    limiter, passed = limited({"p": {"limit": "3/month"}}), []
+    for date in [(1, 31, 23, 59, 59), (2, 1)] * 3:
+        move_to(clock, 2027, *date)
+        passed.append(admitted(lambda: limiter.hit("p", "k"), 2))
+    assert passed == [2, 2, 1, 1, 0, 0]

@@ -114,7 +114,7 @@ def test_a_flushed_script_or_a_restart_between_requests_goes_unnoticed(build, se
     server.kill()
     server.start()
     assert hit(limiter, "k").remaining == 2
-    assert not limiter.engine.store.was_degraded()
+    assert not limiter.engine.store.faults()
 
 
 def test_a_slow_redis_holds_up_no_other_request_on_the_loop(build, server):

@@ -2,6 +2,7 @@
 
 import asyncio
 import multiprocessing
+import re
 import time
 from contextlib import contextmanager
 
@@ -9,6 +10,7 @@ import pytest
 from hypothesis import strategies as st
 
 from tests.support.limiter import ANN, admitted, sampled
+from tests.support.manual import page
 from tests.support.redis_servers import Node
 from tests.support.services import wait_for
 from throttlewatch.limiter import Request
@@ -40,7 +42,7 @@ def host(build, node):
 
 
 def recovered(limiter):
-    wait_for(lambda: not limiter.engine.store.was_degraded(), "Redis to be back")
+    wait_for(lambda: not limiter.engine.store.faults(), "Redis to be back")
 
 
 @contextmanager
@@ -186,7 +188,7 @@ def test_a_blocked_event_loop_is_no_outage(host):
         return connecting[0].remaining, connected[0].remaining
 
     assert asyncio.run(scenario()) == (4, 3)
-    assert not limiter.engine.store.was_degraded()
+    assert not limiter.engine.store.faults()
 
 
 def test_on_store_error_refuses_only_under_its_policy_and_charges_no_other(host, node):
@@ -247,3 +249,34 @@ def test_the_fallback_never_has_more_room_than_redis_had_for_it(build, store, cl
         for later_us in range(now_us, now_us + 5_000_001, 250_000):
             assert rate.algorithm.peek(copy, later_us)[0] <= rate.algorithm.peek(truth, later_us + 1)[0]
         assert rate.algorithm.peek(copy, later_us) == (6, 0)
+
+
+def test_a_reset_reaches_other_hosts_even_if_redis_was_unavailable(host, node):
+    here, there = host(), host()
+    for name in ("ann", "bob"):
+        admitted(lambda name=name: there.hit("p", name), 5)
+        assert not here.hit("p", name)
+    here.reset("p", "ann")
+    with node.paused():
+        here.reset("p", "bob")
+        assert here.peek("p", "bob").remaining == 5
+    recovered(here)
+    assert [host().peek("p", name).remaining for name in ("ann", "bob")] == [5, 5]
+    wait_for(lambda: there.peek("p", "ann") and there.peek("p", "bob"), "the host that saw the lock")
+
+
+@pytest.mark.parametrize("without", ["", "+time"])
+def test_the_manual_s_rights_are_enough_and_a_missing_one_is_named(host, node, caplog, without):
+    (rights,) = re.findall(r"^~throttlewatch:.*", page("stores.md"), re.MULTILINE)
+    node.run("ACL", "SETUSER", "shop", "reset", "on", ">secret", *(each for each in rights.split() if each != without))
+    policies = {name: {**LOGIN["p"], "algorithm": name} for name in RATES}
+    policies |= {"month": {"limit": "5/month"}, "slots": {"algorithm": "concurrency", "limit": 5}}
+    limiter = host(policies, store=node.url.replace("//", "//shop:secret@"), store_timeout=30)
+    for name in policies:
+        limiter.hit(name, "ann").refund()
+        limiter.hit(name, "ann").release()
+        assert admitted(lambda name=name: limiter.hit(name, "bob"), 6) == 5
+        limiter.reset(name, "bob")
+    cause = "The Redis user may not run TIME, so each host applies the limits by itself"
+    assert [fault.partition(". ")[0] for fault in limiter.engine.store.faults()] == ([cause] if without else [])
+    assert (cause in caplog.text, "unavailable" in caplog.text) == (bool(without), False)

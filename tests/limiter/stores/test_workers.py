@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 
+import httpx
 import pytest
 
 from tests.support.limiter import Collector
@@ -62,17 +63,22 @@ def test_two_servers_in_one_directory_share_nothing(tmp_path):
             assert other.statuses("/hit/p/ann", workers=1)[200] == 10
 
 
-TWO_IN_CHILDREN = """
+IN_CHILDREN = """
 import multiprocessing, sys, uvicorn
-from tests.support.worker_app import asgi
+from tests.support.worker_app import asgi, limiter
+
+def serve(port):
+    uvicorn.Server(uvicorn.Config(asgi, port=port)).run()
+
+limiter.hit("p", "ann")
 for port in sys.argv[1:]:
-    multiprocessing.get_context("fork").Process(target=uvicorn.run, args=(asgi,), kwargs={"port": int(port)}).start()
+    multiprocessing.get_context("fork").Process(target=serve, args=(int(port),)).start()
 """
 
 
-def test_servers_that_a_test_run_starts_as_its_children_share_nothing(tmp_path):
+def test_servers_that_a_test_run_starts_as_its_children_each_start_empty(tmp_path):
     servers = [Server(UVICORN, tmp_path, policies=POLICIES) for _ in range(2)]
-    command = [sys.executable, "-c", TWO_IN_CHILDREN, *(server.port for server in servers)]
+    command = [sys.executable, "-c", IN_CHILDREN, *(server.port for server in servers)]
     with Process(command, tmp_path / "log", env={"PYTHONPATH": str(ROOT)}, cwd=tmp_path):
         for server in servers:
             wait_for(lambda server=server: server.answers("/pid")[0])
@@ -84,3 +90,23 @@ def test_wrk_is_admitted_exactly_the_limit_while_workers_are_killed_and_recycled
     assert (run.admitted, run.spent_twice) == (1200, 0)
     assert run.workers > 8
     assert run.recycled > 3
+
+
+FORK_FOR_EACH_REQUEST = """
+import sys, flask
+from throttlewatch.limiter import Limiter, WSGIRateLimitMiddleware
+app = flask.Flask("shop")
+app.get("/")(lambda: "1")
+app.wsgi_app = WSGIRateLimitMiddleware(app.wsgi_app, Limiter.from_file("limits.yaml"))
+app.run(port=int(sys.argv[1]), processes=4, threaded=False)
+"""
+
+
+def test_flask_s_own_server_with_several_processes(tmp_path):
+    (tmp_path / "shop.py").write_text(FORK_FOR_EACH_REQUEST)
+    events = tmp_path / "events.jsonl"
+    with Server("shop.py {port}", tmp_path, policies={"p": {"limit": "3/hour"}}, events=str(events)) as server:
+        url = f"http://127.0.0.1:{server.port}/"
+        assert [httpx.get(url, trust_env=False, verify=False).status_code for _ in range(5)] == [200] * 3 + [429] * 2
+        wait_for(lambda: Collector(events).counts().get(("*", "/")) == (5, 2, 0), "each child's events")
+    assert len(Collector(events).rejections) == 2

@@ -13,7 +13,7 @@ from throttlewatch.health.sources import LONGEST_LAG_MS, Liveness, Source
 from throttlewatch.notify.markup import escape_error, escape_markup
 from throttlewatch.state.records import Labels
 from throttlewatch.text import counted
-from throttlewatch.times import SECOND_MS, iso, to_time
+from throttlewatch.times import MINUTE_MS, SECOND_MS, iso, to_time
 
 _PROXIES_LINE = re.compile(r'(`trusted_proxies: \[(?:[0-9a-f.:/", ]|private|cloudflare|fastly|unix)*\]`)')
 _MOST_MISCONFIGURATIONS, _LATEST_STARTS = 3, 20
@@ -118,13 +118,32 @@ def events_dropped(senders: Senders) -> Iterator[Fault]:
 @check(
     "limiter-degraded",
     Senders,
-    description="A limiter cannot reach its shared store, so each host or process counts by itself.",
+    description="A limiter cannot use its store or has lost counters, so callers may get more than their limit.",
     labels=("service",),
 )
 def limiter_degraded(senders: Senders) -> Iterator[Fault]:
     step = "check Redis and `store` in the policy file; with no Redis, make room in /dev/shm"
     for labels, own in senders.running(lambda source: source.degraded):
-        yield Fault(f"The shared store cannot be used by {_which(own)}", step, labels=labels, value=len(own))
+        causes, steps = _in_their_words([message for source in own for message in source.store_faults])
+        cause = f"{causes} ({_which(own)})" if causes else f"The shared store cannot be used by {_which(own)}"
+        yield Fault(cause, steps or step, labels=labels, value=len(own))
+
+
+@check(
+    "quotas-lost",
+    Senders,
+    description="A service started without its earlier quota counters, so every caller has a new quota.",
+    window="0",
+    resolve_after="15m",
+    labels=("service",),
+)
+def quotas_lost(senders: Senders) -> Iterator[Fault]:
+    step = (
+        "name the `service` in its policy file and put `THROTTLEWATCH_SPOOL_DIR` on a volume that outlasts a "
+        "deployment, or set `store: redis://HOST:6379`"
+    )
+    for labels, own in senders.by_service(lambda source: senders.now_ms - source.quotas_lost_at_ms < MINUTE_MS):
+        yield Fault(f"Quotas started from zero for {_which(own)}", step, labels=labels, value=len(own))
 
 
 @check(
@@ -158,13 +177,16 @@ def _stores(sources: list[Source]) -> int:
     labels=("service",),
 )
 def limiter_misconfigured(senders: Senders) -> Iterator[Fault]:
-    """In the words of the limiters' own logs, the commonest first. A heartbeat has each cause and fix as one text."""
     for labels, own in senders.running(lambda source: source.misconfigurations):
-        reported = Counter(message for source in own for message in source.misconfigurations)
-        parts = [message.partition(NEXT_STEP) for message, _ in reported.most_common(_MOST_MISCONFIGURATIONS)]
-        causes = ". ".join(dict.fromkeys(escape_error(cause) for cause, _, _ in parts))
-        steps = "; and ".join(dict.fromkeys(_as_step(step) for _, _, step in parts if step))
+        causes, steps = _in_their_words([message for source in own for message in source.misconfigurations])
         yield Fault(f"{causes} ({_which(own)})", steps or "read the application's log", labels=labels, value=len(own))
+
+
+def _in_their_words(messages: list[str]) -> tuple[str, str]:
+    """The causes and the fixes as the limiters' own logs have them, the commonest first."""
+    parts = [message.partition(NEXT_STEP) for message, _ in Counter(messages).most_common(_MOST_MISCONFIGURATIONS)]
+    causes = ". ".join(dict.fromkeys(escape_error(cause) for cause, _, _ in parts))
+    return causes, "; and ".join(dict.fromkeys(_as_step(step) for _, _, step in parts if step))
 
 
 def _as_step(step: str) -> str:

@@ -23,6 +23,7 @@ PREFLIGHT = "|preflight"
 SLOT_BITS = 32
 """A concurrency slot's id is its process's id, then this many bits."""
 
+_DAY_SECONDS = 86_400
 _slots = itertools.count()
 
 
@@ -92,6 +93,7 @@ class PolicyRate:
         self.burst = -(-(burst or config.limit.amount) * self.limit // config.limit.amount)
         self.algorithm = ALGORITHMS[self.kind](self.limit, round(self.period * SECOND_US), self.burst)
         self.counter = f"{policy.name}|{variant}|{self.kind}|{policy.key_kind}"
+        self.is_quota = (base or self).period >= _DAY_SECONDS and variant != PREFLIGHT
         self.counts_attempts = policy.refundable and "target" in config.key and variant != PREFLIGHT
         self.terms: dict[str, Any] = {"algorithm": config.algorithm, "key_kind": policy.key_kind}
         self.terms |= {"limit": self.limit, "period": self.period, "burst": self.burst, "enforced": policy.enforced}

@@ -31,7 +31,7 @@ from throttlewatch.limiter.policies.values import Amount, HeaderName, Limit, Man
 __all__ = ["ConfigError", "LimiterConfig", "MatchConfig", "PolicyConfig", "json_schema", "load_config"]
 
 KEY_PARTS = ("ip", "user", "client", "api_key", "auto", "global", "target", "captures")
-DEFAULT_GROUP = "default"
+DEFAULT_GROUP, DEFAULT_SERVICE = "default", "app"
 FIXED_AT_START = ("service", "events", "overrides", "store", "store_timeout", "lease", "snapshot_seconds")
 
 _Word = BeforeValidator(values.word)
@@ -230,14 +230,14 @@ class IdentityConfig(_Section):
 class LimiterConfig(_Section):
     """A Throttlewatch policy file."""
 
-    service: Annotated[str, Field(min_length=1, max_length=256)] = "app"
-    """The application's name in events and in Redis keys."""
+    service: Annotated[str, Field(min_length=1, max_length=256)] = DEFAULT_SERVICE
+    """The application's name in events, in Redis keys and for its quotas."""
     release: Annotated[str, Field(max_length=256), BeforeValidator(values.version)] = ""
     """The application's version. Charts show when it changes."""
     mode: Mode = "enforce"
     """For policies with no mode of their own."""
     events: Annotated[str | None, Field(repr=False)] = None
-    """An http(s):// or kafka:// URL, or a file path. Without it nothing is sent."""
+    """An http(s):// or kafka:// URL, or a file path. With `off`, or without it, nothing is sent."""
     overrides: Annotated[str | None, Field(repr=False)] = None
     """The http(s):// URL of the server that hands out overrides, or `off`. By default `events`, if that is HTTP."""
     observe: bool = True
@@ -247,7 +247,7 @@ class LimiterConfig(_Section):
     store: Annotated[str, Field(repr=False)] = "host"
     """`host` for the workers of one server, `memory` for each process alone, or the URL of Redis or Valkey."""
     store_timeout: Annotated[Seconds, Field(ge=0.001, le=30)] = 0.25
-    """How long Redis may take before limits fall back to each host."""
+    """The longest wait for Redis or for another worker. After it, a host or a worker counts by itself."""
     lease: Annotated[Seconds, Field(ge=1, le=3600)] = 15.0
     """How long a dead worker's concurrency slots stay taken in Redis."""
     max_keys: Annotated[int, Field(ge=100, le=10**8)] = 250_000
@@ -285,9 +285,10 @@ class LimiterConfig(_Section):
     @field_validator("events")
     @classmethod
     def _check_events(cls, url: str | None) -> str | None:
-        if url:
-            check_destination(url)
-        return url or None
+        if not url or url.lower() == "off":
+            return None
+        check_destination(url)
+        return url
 
     @field_validator("overrides")
     @classmethod

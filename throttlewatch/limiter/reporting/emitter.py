@@ -85,7 +85,7 @@ class Emitter:
                 events += self.versions.due(self.source, self._seq, now, final)
             if self._live and (final or current != self._vouched_until):
                 self._vouched_until = current
-                events.append(self._heartbeat(now if final else current, final, bool(policies)))
+                events.append(self._heartbeat(now if final else current, final, bool(policies), serving))
             self._send(events)
             if final:
                 sink = self.sink
@@ -130,9 +130,9 @@ class Emitter:
                 del self._meters[terms]
         return events
 
-    def _heartbeat(self, complete_until: float, final: bool, counts: bool) -> Heartbeat:
+    def _heartbeat(self, complete_until: float, final: bool, counts: bool, serving: bool) -> Heartbeat:
         dropped_rejections, dropped_snapshots = self.sink.dropped() if self.sink is not None else (0, 0)
-        moment = datetime.fromtimestamp(complete_until, UTC)
+        moment, faults = datetime.fromtimestamp(complete_until, UTC), self._store.faults()
         return Heartbeat(
             v=1,
             source=self.source,
@@ -145,11 +145,13 @@ class Emitter:
             host=socket.gethostname(),
             pid=os.getpid(),
             store=self._store.name if counts else NO_STORE,
-            degraded=self._store.was_degraded(),
+            degraded=bool(faults),
             dropped_rejections=dropped_rejections + self._lost[Rejection] + self._recorder.dropped,
             dropped_snapshots=dropped_snapshots + self._lost[Snapshot],
             dropped_attempts=self._lost[Attempt] + self._recorder.attempts.dropped,
             misconfigurations=self._misconfigurations(),
+            store_faults=faults,
+            quotas_since=self._store.quotas_since_ms() if serving else 0,
         )
 
     def _send(self, events: Sequence[Event]) -> None:

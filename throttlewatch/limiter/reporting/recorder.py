@@ -102,8 +102,8 @@ class Recorder:
             if _HAS_GIL():
                 shortcut.tally, shortcut.tallied_keys = tally, keys
             if refused is not None:
-                tally.refused[shortcut] += 1
                 self._add_rejection(refused, wait_us, now_us)
+                tally.refused[shortcut] += 1
 
     def _add_rejection(self, described: Rejection | HitKey, wait_us: int, now_us: int) -> None:
         self._room = room = self._room - 1
@@ -150,14 +150,14 @@ class Recorder:
                     asked[claim.key] = max(asked[claim.key], in_flight, claim.peak)
                 if claim is refusing:
                     if not whole.refused:
+                        self._reject(admission, claim, status, now_us)  # First, as it alone can be interrupted.
                         counts[REJECTED] += 1
                         traffic[REJECTED] += 1
-                        self._reject(admission, claim, status, now_us)
                 elif not policy.enforced and (claim.wait_us or claim.oversize):
+                    self._reject(admission, claim, policy.status if claim.wait_us else 413, now_us)
                     counts[WOULD_REJECT] += 1
                     traffic[WOULD_REJECT] += not whole.would_reject
                     whole.would_reject = True
-                    self._reject(admission, claim, policy.status if claim.wait_us else 413, now_us)
             return tally.asked
 
     def record_other(self, admission: Admission, policy: str, status: int, wait_us: int) -> None:
@@ -168,11 +168,11 @@ class Recorder:
             traffic, counts = tally.counts[ALL_POLICIES, admission.endpoint], tally.counts[policy, admission.endpoint]
             traffic[REQUESTS] += is_blocked and whole is admission
             if not whole.refused:
+                self._add_rejection(describe_other(self._service, admission, policy, status), wait_us, now_us)
                 whole.refused = True
                 traffic[REJECTED] += 1
                 counts[REQUESTS] += is_blocked
                 counts[REJECTED] += 1
-                self._add_rejection(describe_other(self._service, admission, policy, status), wait_us, now_us)
 
     def record_attempts(self, admission: Admission, hold: Hold) -> None:
         if self._keeps:

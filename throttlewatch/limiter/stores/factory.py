@@ -16,9 +16,13 @@ else:
     _CAN_SHARE = True
 
 
-def open_store(config: LimiterConfig, clock: Callable[[], float]) -> Store:
-    """`clock` returns epoch seconds. Raises `ConfigError`; does no I/O."""
-    local = HostStore(config, clock) if _CAN_SHARE and config.store != "memory" else MemoryStore(clock)
+def open_store(config: LimiterConfig, clock: Callable[[], float], application: str | None) -> Store:
+    """`clock` returns epoch seconds. Quotas are kept under the name `application`, if any. Raises `ConfigError`."""
+    application = application if config.store == "host" else None
+    if _CAN_SHARE and config.store != "memory":
+        local: MemoryStore = HostStore(config, clock, application)
+    else:
+        local = MemoryStore(clock, should_keep_quotas=application is not None)
     if config.store in ("host", "memory"):
         return local
     try:

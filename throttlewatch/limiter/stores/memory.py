@@ -1,6 +1,7 @@
 """Counters in this process, and the steps that every store on this host takes with them."""
 
 import threading
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from math import floor
 from operator import countOf
@@ -8,7 +9,7 @@ from typing import Any
 
 from throttlewatch.limiter.algorithms import State
 from throttlewatch.limiter.policies.policy import Claim, PolicyRate
-from throttlewatch.limiter.stores.degradation import LOSS_SECONDS, Degradation
+from throttlewatch.limiter.stores.degradation import LOSS_SECONDS, Degradation, StoreFault
 from throttlewatch.limiter.stores.protocol import Action, Argument, Result
 
 REFUSED = 1
@@ -16,7 +17,11 @@ REFUSED = 1
 FIRST_SWEEP_KEYS = 32_768
 
 _SWEEP_BATCH = 256
-_EVICTED = "The policy %s has more keys than `max_keys`, so counters that were in use have been dropped. Raise it."
+_EVICTED = StoreFault(
+    "The policy {} has more keys than `max_keys`, so counters that were in use have been evicted",
+    "raise `max_keys`, or put a policy by address in front of keys that callers can invent",
+    LOSS_SECONDS,
+)
 
 
 def answer(claims: Sequence[Claim], now_us: int, charge: bool) -> bool:
@@ -42,10 +47,11 @@ def _undo(claims: Sequence[Claim], now_us: int, _: None) -> None:
         claim.rate.algorithm.give_back(claim.state, claim.taken_at_us, claim.cost)
 
 
-def _empty_once(claims: Sequence[Claim], now_us: int, _: None) -> None:
-    if answer(claims[:1], now_us, True):
-        for claim in claims[1:]:
-            claim.rate.algorithm.clear(claim.state)
+def _empty(claims: Sequence[Claim], now_us: int, once: Claim | None) -> None:
+    if once is None or answer([once], now_us, True):
+        for claim in claims:
+            if claim is not once:
+                claim.rate.algorithm.clear(claim.state)
 
 
 class MemoryCounters:
@@ -92,11 +98,17 @@ class MemoryCounters:
         state = states[key] = rate.algorithm.blank[:]
         return state
 
+    def free(self) -> None:
+        """Now, since the policies that lead here may wait long for the garbage collector."""
+        self.states, self._batches = {}, []
+
 
 class MemoryStore:
     """`clock` returns epoch seconds. It is read under the lock, so that the times for a key come in order."""
 
-    def __init__(self, clock: Callable[[], float]) -> None:
+    def __init__(self, clock: Callable[[], float], *, should_keep_quotas: bool = False) -> None:
+        self._should_keep_quotas, self.has_quotas = should_keep_quotas, False
+        self._made_at_ms = round(time.time() * 1000)
         self.clock, self.lock = clock, threading.RLock()
         self.counters: dict[str, Any] = {}
         """By the name of the counter. `open` adds one."""
@@ -108,10 +120,10 @@ class MemoryStore:
     def configure(self, rates: Collection[PolicyRate], max_keys: int) -> None:
         names = {rate.counter for rate in rates}
         with self.lock:
-            self.counters = {
-                name: counters for name, counters in self.counters.items() if name in names or "||done|" in name
-            }
+            for name in [name for name in self.counters if name not in names and "||done|" not in name]:
+                self.counters.pop(name).free()
             self.max_keys = max_keys
+            self.has_quotas = self._should_keep_quotas and any(rate.is_quota for rate in rates)
 
     def open(self, rate: PolicyRate) -> Any:
         with self.lock:
@@ -123,8 +135,12 @@ class MemoryStore:
             now_us = floor(self.clock() * 1e6 + 0.5)
             for claim in claims:
                 counters = self.counters.get(claim.rate.counter) or self.open(claim.rate)
+                if type(counters) is not MemoryCounters:
+                    break
                 claim.state = counters.states.get(claim.key) or counters.add(claim.rate, claim.key, now_us)
-            return action(claims, now_us, argument)
+            else:
+                return action(claims, now_us, argument)
+        return self.update(action, argument, claims)  # A subclass has opened a file, and put its own in place.
 
     def take(self, claims: Sequence[Claim], charge: bool, blocking: bool = True) -> bool:
         if len(claims) != 1 or not charge:
@@ -143,8 +159,8 @@ class MemoryStore:
     def abandon(self, claims: Sequence[Claim]) -> None:
         self.give_back([claim for claim in claims if claim.policy.concurrent])
 
-    def reset(self, claims: Sequence[Claim], once: Claim) -> bool:
-        self.update(_empty_once, None, [once, *claims])
+    def reset(self, claims: Sequence[Claim], once: Claim | None) -> bool:
+        self.update(_empty, once, [once, *claims] if once else claims)
         return True
 
     def to_drop(self, rate: PolicyRate, states: Mapping[Any, State], now_us: int, excess: int) -> list[Any]:
@@ -161,11 +177,14 @@ class MemoryStore:
         if spent >= excess or spent == len(rank) or rate.policy.concurrent:
             return ranked[:spent]
         if self.reports_evictions:
-            self.degradation.report(_EVICTED, rate.policy.name, LOSS_SECONDS)
+            self.degradation.report(_EVICTED, rate.policy.name)
         return ranked[: spent + (len(rank) - spent) // 3 + 1]
 
-    def was_degraded(self) -> bool:
+    def faults(self) -> list[str]:
         return self.degradation.take()
+
+    def quotas_since_ms(self) -> int:
+        return self._made_at_ms if self.has_quotas else 0
 
     def start(self) -> None:
         pass

@@ -37,14 +37,17 @@ class Store(Protocol):
     def abandon(self, claims: Sequence[Claim]) -> None:
         """A decision was interrupted. Free whatever its claims may hold."""
 
-    def reset(self, claims: Sequence[Claim], once: Claim) -> bool:
-        """Empty these counters if `once` is admitted, so that a reset happens once however many hear of it.
+    def reset(self, claims: Sequence[Claim], once: Claim | None) -> bool:
+        """Empty these counters. With `once`, only if that is admitted, so it happens once however many hear of it.
 
-        False if it is done on this host alone, and must be asked for again.
+        False if it is done on this host alone. With `once` it must then be asked for again.
         """
 
-    def was_degraded(self) -> bool:
-        """Whether limits have been weaker than the policy file asks, since the last call."""
+    def faults(self) -> list[str]:
+        """Why limits have been weaker than the policy file asks, since the last call."""
+
+    def quotas_since_ms(self) -> int:
+        """When this host's record of quotas began; 0 if it is not meant to keep one. It may read the disk."""
 
     def start(self) -> None:
         """Start any thread that `close` or a fork has ended."""

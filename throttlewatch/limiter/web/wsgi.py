@@ -20,6 +20,8 @@ from throttlewatch.limiter.web.limits_endpoint import Absolute
 
 Result = TypeVar("Result")
 
+_CLOSES = "throttlewatch.closes"
+
 
 def _text(value: str) -> str:
     """WSGI gives bytes as Latin-1."""
@@ -139,6 +141,11 @@ class WSGIRateLimitMiddleware:
         self._adapter = WsgiAdapter(app, limiter, identify, absolute)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        if "werkzeug.socket" in environ and environ.get("wsgi.multiprocess") and environ.get(_CLOSES) is not self:
+            environ[_CLOSES] = (
+                self  # Flask's `run(processes=N)` forks for each request, and ends the child by `os._exit`.
+            )
+            return _Closing(self(environ, start_response), self.limiter.close)
         adapter, path = self._adapter, environ.get("PATH_INFO") or "/"
         admission = adapter.admit_blocking(environ, path if path.isascii() else _text(path), environ)
         if admission is None:

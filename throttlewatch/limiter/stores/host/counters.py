@@ -1,7 +1,6 @@
 """One counter's keys in files that processes share, and what this process counts alone when it cannot use them."""
 
 import os
-from collections.abc import Mapping
 from contextlib import suppress
 from hashlib import blake2s
 from math import floor
@@ -9,6 +8,7 @@ from math import floor
 from throttlewatch.limiter.algorithms import Algorithm, State
 from throttlewatch.limiter.cache import Cache
 from throttlewatch.limiter.policies.policy import SLOT_BITS, Claim, PolicyRate
+from throttlewatch.limiter.stores.degradation import StoreFault
 from throttlewatch.limiter.stores.host.directory import CounterDirectory
 from throttlewatch.limiter.stores.host.media import DamagedFile
 from throttlewatch.limiter.stores.host.server import is_running
@@ -18,7 +18,10 @@ from throttlewatch.limiter.stores.memory import REFUSED, MemoryCounters, MemoryS
 SHARDS = 4
 """Keys are spread over this many files, each with its own lock, so that workers seldom wait for each other."""
 
-_UNWRITABLE = "This worker cannot write shared counters (%s), so it counts by itself. Make room, or lower `max_keys`."
+_UNWRITABLE = StoreFault(
+    "The counters cannot be written ({}), so each worker counts by itself what does not fit",
+    "make room in /dev/shm and beside the spool, or lower `max_keys`",
+)
 _MOST_HASHES = 16_384
 
 Hashed = tuple[bytes, int, int]
@@ -32,12 +35,15 @@ class FileCounters:
     """
 
     def __init__(
-        self, store: MemoryStore, rate: PolicyRate, directory: CounterDirectory, earlier: Mapping[str, State]
+        self,
+        store: MemoryStore,
+        rate: PolicyRate,
+        directory: CounterDirectory,
+        earlier: "dict[str, State] | FileCounters",
     ) -> None:
         self._store, self._lock, self._clock = store, store.lock, store.clock
         self.directory, self._earlier, self._are_slots = directory, earlier, rate.policy.concurrent
-        name = blake2s(rate.counter.encode(), digest_size=8).hexdigest()
-        self.names = [f"{name}-{shard}" for shard in range(SHARDS)]
+        self.names, self._algorithm = file_names(rate.counter), rate.algorithm
         self.maps: dict[int, SharedMap | None] = {}
         """By shard. None if it could not be opened."""
         self.hashes: Cache[str, Hashed] = Cache(_MOST_HASHES)
@@ -45,6 +51,18 @@ class FileCounters:
         self.unshared: dict[str, tuple[PolicyRate, State]] = {}
         """For each key that this process has counted alone, its state before that."""
         self.is_full = False
+
+    def get(self, key: str) -> State | None:
+        """As `earlier` counters, which nobody writes any more."""
+        digest, shard, number = self.hash(key)
+        with suppress(DamagedFile):
+            if (shared := self.maps.get(shard)) and (value := shared.read(digest, number)):
+                return self._algorithm.decode(value)
+        return None
+
+    def free(self) -> None:
+        self.maps, self.hashes, self.unshared = {}, Cache(_MOST_HASHES), {}
+        self._alone.free()
 
     def hash(self, key: str) -> Hashed:
         hashed = blake2s(key.encode("utf-8", "surrogatepass")).digest()
@@ -116,7 +134,7 @@ class FileCounters:
         if self.unshared and state is self._alone.states.get(key):
             return
         new = rate.algorithm.encode(state)
-        is_due = new != value if value else rate.algorithm.used(state, now_us) or key in self._earlier
+        is_due = new != value if value else rate.algorithm.used(state, now_us) or self._earlier.get(key)
         if is_due and shared and not shared.is_stuck and (value or not self.is_full):
             try:
                 if shared.found[0] is not hashed[0]:
@@ -152,6 +170,11 @@ class FileCounters:
         if self.is_full or shared.is_sweep_due(max_keys):
             with suppress(DamagedFile):  # The next decision deals with it.
                 shared.sweep(max_keys, choose)
+
+
+def file_names(counter: str) -> list[str]:
+    name = blake2s(counter.encode(), digest_size=8).hexdigest()
+    return [f"{name}-{shard}" for shard in range(SHARDS)]
 
 
 def _without_dead_workers(state: State) -> State:

@@ -7,6 +7,7 @@ import shutil
 import stat
 import sys
 import tempfile
+import time
 import weakref
 from contextlib import suppress
 from functools import partial
@@ -14,14 +15,18 @@ from pathlib import Path
 from typing import Any
 
 from throttlewatch.events.delivery.spool import is_private
-from throttlewatch.limiter.stores.degradation import LOSS_SECONDS, Degradation
+from throttlewatch.limiter.stores.degradation import LOSS_SECONDS, Degradation, StoreFault
 from throttlewatch.limiter.stores.host.media import DamagedFile, MappedFile, PlainFile
 from throttlewatch.limiter.stores.host.server import is_running
 from throttlewatch.limiter.stores.host.shared_file import SharedMap, initialise
 
 IN_MEMORY: type[PlainFile] = MappedFile if sys.platform == "linux" else PlainFile
 
-_DAMAGED = "Shared counters were damaged or removed (%s). They have been replaced, and those keys start from zero."
+_DAMAGED = StoreFault(
+    "The counters in {} were damaged or removed, so some keys have started from zero",
+    "keep cleaners away from that directory; under systemd, set `RemoveIPC=no`",
+    LOSS_SECONDS,
+)
 
 
 class CounterDirectory:
@@ -33,8 +38,8 @@ class CounterDirectory:
 
     def open(self, name: str, max_keys: int) -> SharedMap:
         """Makes the file, or replaces a damaged one. Raises `OSError`."""
-        self.path.mkdir(mode=0o700, exist_ok=True)
-        directory = _open_private(self.path)
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        directory = _open_private(self.path) if self.path.parent == _base() else os.open(self.path, os.O_RDONLY)
         let_go, self._let_go = self._let_go, weakref.finalize(self, os.close, directory)
         fcntl.flock(directory, fcntl.LOCK_SH | fcntl.LOCK_NB)
         let_go()
@@ -82,11 +87,20 @@ class CounterDirectory:
             self._path_of(name).chmod(0)
             self._path_of(name).unlink()
 
+    def since_ms(self) -> int:
+        """When it was first used, which a symbolic link holds, since one is made whole or not at all."""
+        with suppress(OSError, ValueError):
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with suppress(FileExistsError):
+                self._path_of("since").symlink_to(str(round(time.time() * 1000)))
+            return int(str(self._path_of("since").readlink()))
+        return 0
+
     def _path_of(self, name: str) -> Path:
         return self.path / f"{self._stem}-{name}"
 
     def _report(self, name: str) -> None:
-        self._degradation.report(_DAMAGED, self._path_of(name), LOSS_SECONDS)
+        self._degradation.report(_DAMAGED, self.path)
 
 
 def server_directory(pid: int) -> Path:

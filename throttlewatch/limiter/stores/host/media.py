@@ -75,6 +75,9 @@ class PlainFile:
         self._content[0] = MAGIC
 
     def try_lock(self) -> bool:
+        """Raises `DamagedFile`."""
+        if self.words[0] != MAGIC:
+            raise DamagedFile
         return not _libc.flock(self.descriptor, LOCK_EX | LOCK_NB)
 
     def extend(self, at: int, content: bytes) -> None:

@@ -79,6 +79,13 @@ class SharedMap:
         self.found = digest, link, 0, 0, 0, first
         return None
 
+    def read(self, digest: bytes, number: int) -> bytes | None:
+        """`get`, for a caller that has not tried the lock."""
+        try:
+            return self.get(digest, number, self.file.try_lock())
+        finally:
+            self.file.unlock()
+
     def put(self, value: bytes) -> bool:
         """For the key that was last `found`. Returns whether it is new. On `OSError` the old value stays."""
         (digest, link, old, onward, old_length, first), file, length = self.found, self.file, len(value)

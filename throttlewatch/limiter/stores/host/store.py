@@ -1,5 +1,9 @@
-"""The store of a policy file that names none: a lone process's own memory, or files that a server's workers share."""
+"""The store of a policy file that names none.
 
+Quotas are on disk. Other counters are in a lone process's own memory, or in files that a server's workers share.
+"""
+
+import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -9,28 +13,33 @@ from operator import methodcaller
 from time import monotonic, sleep
 from typing import Any
 
+from throttlewatch.events.delivery.sink import spool_root
 from throttlewatch.limiter.policies.policy import Claim, PolicyRate
 from throttlewatch.limiter.policies.schema import LimiterConfig
+from throttlewatch.limiter.stores.degradation import StoreFault
 from throttlewatch.limiter.stores.host import server
-from throttlewatch.limiter.stores.host.counters import FileCounters
+from throttlewatch.limiter.stores.host.counters import FileCounters, file_names
 from throttlewatch.limiter.stores.host.directory import IN_MEMORY, CounterDirectory, server_directory
 from throttlewatch.limiter.stores.host.media import DamagedFile, PlainFile
+from throttlewatch.limiter.stores.host.quotas import quota_directory
 from throttlewatch.limiter.stores.host.shared_file import SharedMap
 from throttlewatch.limiter.stores.memory import MemoryCounters, MemoryStore
 from throttlewatch.limiter.stores.protocol import Action, Argument, Result
 from throttlewatch.limiter.ticker import Ticker
 
+log = logging.getLogger("throttlewatch.limiter")
+
 FORMAT = 3
-"""Workers of two releases can meet in a graceful restart. Raise this with any change to the files' layout."""
+"""Of the files. Quotas outlast a release, so a new format must carry them over."""
 UPKEEP_SECONDS = 0.25
 
 _TRIES_BEFORE_SLEEP = 4
 _KEYS_SHARED_AT_ONCE = 5000
 _MOST_OPEN_FILES = 256
 _unlock = methodcaller("unlock")
-_STUCK = (
-    "Another worker has held the lock on the shared counters for %s s, as a paused one does. "
-    "Until it lets go, this worker counts by itself."
+_STUCK = StoreFault(
+    "A worker has held a lock on the shared counters for over {} s, so the others count by themselves",
+    "resume or end the worker that is paused",
 )
 
 _limiters_made: Counter[tuple[str, str]] = Counter()
@@ -39,43 +48,79 @@ _limiters_made: Counter[tuple[str, str]] = Counter()
 class HostStore(MemoryStore):
     """A process learns at its first decision whose worker it is."""
 
-    def __init__(self, config: LimiterConfig, clock: Callable[[], float]) -> None:
-        super().__init__(clock)
-        self._stem, self._timeout_seconds = _stem(config), config.store_timeout
+    def __init__(self, config: LimiterConfig, clock: Callable[[], float], application: str | None) -> None:
+        """Quotas are kept on disk under the name `application`, if there is one."""
+        super().__init__(clock, should_keep_quotas=application is not None)
+        self._service, self._application, self._timeout_seconds = config.service, application, config.store_timeout
+        self._number = _number(f"service {config.service}", config)
+        self._quota_number = _number(f"application {application}", config) if application else 0
+        self._is_quota: dict[str, bool] = {}
         self._upkeep = Ticker("throttlewatch-counters", UPKEEP_SECONDS, self._keep_up)
         self._begin()
 
     def _begin(self) -> None:
         self._inherited, self.counters = self.counters, {}
-        self._directory: CounterDirectory | None = None
+        """Counters from before a fork, or from before a policy became a quota or ceased to be one."""
+        self._shared: CounterDirectory | None = None
+        self._quotas: CounterDirectory | None = None
+        self._has_tried_disk = False
         self.name, self.poll_seconds = "host" if server.may_be_worker() else "memory", 0.02
         self.update = self._update_shared  # type: ignore[method-assign]
 
+    def _directory(self, is_quota: bool) -> CounterDirectory | None:
+        """Where such counters belong. None is this process's memory."""
+        if self._shared is None and self.name == "host":
+            if (pid := server.server_pid()) is not None:
+                # Each test has its own spool, and so its own counters.
+                scope = blake2s(f"{self._service} {spool_root()}".encode(errors="replace"), digest_size=8).hexdigest()
+                stem = f"v{FORMAT}-{scope}-{self._number}"
+                self._shared = CounterDirectory(server_directory(pid), stem, IN_MEMORY, self.degradation)
+            else:
+                self._inherited, self.name = {} if server.has_own_port() else self._inherited, "memory"
+        if is_quota and self._application is not None and not self._has_tried_disk:
+            try:
+                path, stem = quota_directory(self._application), f"v{FORMAT}-{self._quota_number}"
+                self._quotas = CounterDirectory(path, stem, PlainFile, self.degradation)
+            except OSError as error:
+                log.error("Quotas will not outlast a restart (%s). Set THROTTLEWATCH_SPOOL_DIR to a volume.", error)
+            self._has_tried_disk = True
+        return (is_quota and self._quotas) or self._shared
+
     def open(self, rate: PolicyRate) -> Any:
         with self.lock:
-            if self._directory is None and self.name == "host":
-                if (pid := server.server_pid()) is None:
-                    self.name = "memory"
-                else:
-                    self._directory = CounterDirectory(server_directory(pid), self._stem, IN_MEMORY, self.degradation)
-                    self.start()
-            if self._directory is None:
-                vars(self).pop("update", None)
             if (counters := self.counters.get(rate.counter)) is None:
-                counters = self._inherited.get(rate.counter) or MemoryCounters(self)
-                if self._directory is not None:
-                    counters = FileCounters(self, rate, self._directory, counters.states)
-                self.counters[rate.counter] = counters
+                directory, counters = (
+                    self._directory(self._is_quota.get(rate.counter, False)),
+                    self._inherited.get(rate.counter),
+                )
+                if directory is not None:
+                    earlier = counters.states if type(counters) is MemoryCounters else counters
+                    counters = FileCounters(self, rate, directory, earlier or {})
+                    self.update = self._update_shared  # type: ignore[method-assign]
+                    self.start()
+                elif self._quotas is None:
+                    vars(self).pop("update", None)  # With no file, the base class's is quicker.
+                counters = self.counters[rate.counter] = counters or MemoryCounters(self)
             return counters
 
     def configure(self, rates: Collection[PolicyRate], max_keys: int) -> None:
+        """The quotas of a policy that has gone stay on disk, in case it comes back."""
         with self.lock:
-            before = self.counters
             super().configure(rates, max_keys)
-            self._inherited = {rate.counter: self._inherited.get(rate.counter) for rate in rates}
-            for name in before.keys() - self.counters.keys():
-                for file_name in before[name].names if type(before[name]) is FileCounters else ():
-                    before[name].directory.remove(file_name)
+            before, self._is_quota = self._is_quota, {rate.counter: rate.is_quota for rate in rates}
+            self._inherited = {name: counters for name, counters in self._inherited.items() if name in self._is_quota}
+            for rate in rates:
+                counters = self.counters.get(rate.counter)
+                if counters and getattr(counters, "directory", None) is not self._directory(rate.is_quota):
+                    self._inherited[rate.counter] = self.counters.pop(rate.counter)
+            for name in (name for counter in before.keys() - self._is_quota for name in file_names(counter)):
+                if self._shared is not None:
+                    self._shared.remove(name)
+
+    def quotas_since_ms(self) -> int:
+        with self.lock:
+            directory = self._directory(True) if self.has_quotas else None
+        return super().quotas_since_ms() if directory is None else directory.since_ms()
 
     def _update_shared(self, action: Action[Argument, Result], argument: Argument, claims: Sequence[Claim]) -> Result:
         """It takes all of its locks or none, so a worker that waits holds up no other, and none can deadlock."""
@@ -162,7 +207,7 @@ class HostStore(MemoryStore):
         return [counters for counters in list(self.counters.values()) if type(counters) is FileCounters]
 
     def start(self) -> None:
-        if self._directory is not None:
+        if self._shared or self._quotas:
             self._upkeep.start()
 
     def after_fork(self) -> None:
@@ -176,13 +221,14 @@ class HostStore(MemoryStore):
     def close(self) -> None:
         """The files stay open, since requests in flight still have slots to give back."""
         self._upkeep.stop()
-        self._keep_up()
+        if any(counters.unshared for counters in self._in_files()):
+            self._keep_up()
 
 
-def _stem(config: LimiterConfig) -> str:
-    """Limiters of one process never share counters. So those alike in service and a policy's name go by their order."""
-    names = [(config.service, policy) for policy in config.policies]
+def _number(scope: str, config: LimiterConfig) -> int:
+    """Limiters of one process never share counters. So those alike in scope and a policy's name go by their order."""
+    names = [(scope, policy) for policy in config.policies]
     number = max((_limiters_made[name] for name in names), default=0)
     for name in names:
         _limiters_made[name] = number + 1
-    return f"v{FORMAT}-{blake2s(config.service.encode(), digest_size=8).hexdigest()}-{number}"
+    return number

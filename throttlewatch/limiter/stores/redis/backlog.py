@@ -1,4 +1,4 @@
-"""What Redis missed while it was unavailable: refunds, freed slots, and the failures that were counted here."""
+"""What Redis missed while it was unavailable: refunds, freed slots, resets, and the failures that were counted here."""
 
 from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
@@ -31,6 +31,15 @@ class Backlog:
     def add_refunds(self, claims: Sequence[Claim]) -> None:
         if sent := [claim for claim in claims if claim.policy.holds and self._charges.pop(claim, None) is None]:
             self._calls.append(partial(self._remote.give_back, sent, True))
+
+    def add_reset(self, claims: Sequence[Claim], idempotency_key: bytes) -> None:
+        self._calls.append(partial(self._remote.reset, claims, idempotency_key))
+
+    def cancel_charges(self, claims: Sequence[Claim]) -> None:
+        """Those on the same counters, which have been reset."""
+        reset = {(claim.rate.counter, claim.key) for claim in claims}
+        for charge in [each for each in self._charges.copy() if (each.rate.counter, each.key) in reset]:
+            self._charges.pop(charge, None)
 
     def send(self) -> None:
         """Refunds go first, so that they leave room for the charges. Raises `RedisUnavailable`, and keeps the rest."""

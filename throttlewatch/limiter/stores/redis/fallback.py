@@ -8,6 +8,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Collection, Sequence
 from contextlib import suppress
+from math import inf
 from operator import attrgetter
 from secrets import token_hex
 
@@ -17,6 +18,7 @@ from throttlewatch.limiter.algorithms import SECOND_US, microseconds
 from throttlewatch.limiter.coroutines import run_blocking, start
 from throttlewatch.limiter.policies.policy import Claim, PolicyRate
 from throttlewatch.limiter.policies.schema import LimiterConfig
+from throttlewatch.limiter.stores.degradation import Degradation, StoreFault
 from throttlewatch.limiter.stores.memory import MemoryStore
 from throttlewatch.limiter.stores.protocol import Taken
 from throttlewatch.limiter.stores.redis import mirror
@@ -28,6 +30,14 @@ from throttlewatch.limiter.ticker import Ticker
 log = logging.getLogger("throttlewatch.limiter")
 
 RECONNECT_SECONDS = 0.25
+_UNAVAILABLE = StoreFault(
+    "Redis is unavailable ({}), so each host applies the limits by itself",
+    "check Redis, and `store` in the policy file",
+    inf,
+)
+_FORBIDDEN = StoreFault(
+    "The Redis user may not run {}, so each host applies the limits by itself", "allow that in the user's ACL", inf
+)
 _holds = attrgetter("policy.holds")
 
 
@@ -38,7 +48,9 @@ class FallbackStore:
         self._remote, self.local = RedisStore(config), local
         self._recovery = Ticker("throttlewatch-fallback", RECONNECT_SECONDS, self._recover)
         self._refusals, self._backlog = RecentRefusals(), Backlog(self._remote)
-        self._is_unavailable = self._was_unavailable = local.reports_evictions = False
+        self._is_unavailable = local.reports_evictions = False
+        self._degradation = Degradation()
+        self._ended: list[str] = []
 
     def configure(self, rates: Collection[PolicyRate], max_keys: int) -> None:
         self.local.configure(rates, max_keys)
@@ -125,19 +137,23 @@ class FallbackStore:
 
     def _fall_back(self, error: RedisUnavailable) -> None:
         self._recovery.start()
-        is_new, self._is_unavailable, self._was_unavailable = not self._is_unavailable, True, True
-        if is_new:
-            log.warning("Redis is unavailable (%s). Until it is back, this host applies the limits by itself.", error)
+        self._degradation.report(_FORBIDDEN if error.command else _UNAVAILABLE, error.command or error)
+        self._is_unavailable = True
 
-    def reset(self, claims: Sequence[Claim], once: Claim) -> bool:
+    def reset(self, claims: Sequence[Claim], once: Claim | None) -> bool:
         self.local.reset(claims, once)
-        if claims and not self._is_unavailable:
-            try:
-                self._remote.reset(claims, f"reset-{once.key}".encode())
-            except RedisUnavailable as error:
-                self._fall_back(error)
+        self._backlog.cancel_charges(claims)
+        key = f"reset-{once.key if once else token_hex(12)}".encode()
+        try:
+            if (is_done := not (claims and self._is_unavailable)) and claims:
+                run_blocking(self._remote.reset(claims, key))
+        except RedisUnavailable as error:
+            is_done = False
+            self._fall_back(error)
+        if not is_done and once is None:
+            self._backlog.add_reset(claims, key)
         self._refusals.clear()
-        return not (claims and self._is_unavailable)
+        return is_done
 
     def _recover(self) -> None:
         try:
@@ -148,12 +164,15 @@ class FallbackStore:
             self._fall_back(error)
             return
         if was_unavailable:
-            self._is_unavailable = False
+            self._is_unavailable, self._degradation, self._ended = False, Degradation(), self._degradation.take()
             log.warning("Redis is back, and limits are shared again.")
 
-    def was_degraded(self) -> bool:
-        was_unavailable, self._was_unavailable = self._was_unavailable, self._is_unavailable
-        return self.local.was_degraded() or was_unavailable
+    def faults(self) -> list[str]:
+        ended, self._ended = self._ended, []
+        return [*(self._degradation.take() or ended), *self.local.faults()]
+
+    def quotas_since_ms(self) -> int:
+        return 0
 
     def start(self) -> None:
         self.local.start()
@@ -163,7 +182,7 @@ class FallbackStore:
         self._remote.after_fork()
         self.local.after_fork()
         self._backlog = Backlog(self._remote)
-        self._is_unavailable = self._was_unavailable = False
+        self._is_unavailable, self._degradation, self._ended = False, Degradation(), []
 
     def close(self) -> None:
         self._recovery.stop()
@@ -171,7 +190,7 @@ class FallbackStore:
             self._backlog.send()
         self._remote.close()
         self.local.close()
-        self._is_unavailable = False
+        self._is_unavailable, self._degradation = False, Degradation()
 
 
 def _idempotency_key(claims: Sequence[Claim]) -> bytes:

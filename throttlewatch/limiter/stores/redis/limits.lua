@@ -25,11 +25,11 @@ end
 
 -- Each algorithm returns wait, remaining and reset. It charges only for 'take', which follows a 'look' that had room.
 
-local function window(opens, ended, action, key, state, limit, period, cost)
-  local opened, used = opens, 0
+local function fixed_window(action, key, state, limit, period, _, _, _, cost)
+  local opened, used = now, 0
   if state then
     opened, used = unpack('<dd', state)
-    if ended(opened) then opened, used = opens, 0 end
+    if now - opened >= period then opened, used = now, 0 end
   end
   local reset = opened + period - now
   if action == 'look' then
@@ -43,10 +43,6 @@ local function window(opens, ended, action, key, state, limit, period, cost)
   return 0, limit - used, reset
 end
 
-local function fixed_window(action, key, state, limit, period, _, _, _, cost)
-  return window(now, function(opened) return now - opened >= period end, action, key, state, limit, period, cost)
-end
-
 -- The day on which a month begins, with months counted from March of the year 0, so that a leap day ends its year.
 local function first_day(month)
   local year = floor(month / 12)
@@ -54,13 +50,27 @@ local function first_day(month)
   return 365 * year + leap_days + floor((153 * (month % 12) + 2) / 5) - 719468
 end
 
+-- The state is the start and the use of the month that was last charged, and perhaps of another.
 local function calendar_month(action, key, state, limit, _, _, _, _, cost)
   local today = floor(now / DAY)
   local month = floor((today + 719468) / 30.436875) + 1
   while first_day(month) > today do month = month - 1 end
   local start = first_day(month) * DAY
-  local period = first_day(month + 1) * DAY - start
-  return window(start, function(opened) return opened ~= start end, action, key, state, limit, period, cost)
+  local reset = first_day(month + 1) * DAY - now
+  local used, other, used_then = 0, 0, 0
+  if state then
+    local opened
+    opened, used, other, used_then = unpack('<dddd', state .. pack('<dd', 0, 0))
+    if opened ~= start then used, other, used_then = other == start and used_then or 0, opened, used end
+  end
+  if action == 'look' then
+    return used + cost > limit and reset or 0, max(0, limit - used), used > 0 and reset or 0
+  elseif action == 'give' and start > taken_at then
+    return
+  end
+  used = max(0, used + (action == 'take' and cost or -cost))
+  redis.call('SET', key, pack('<dddd', start, used, other, used_then), 'PX', ttl(max(start, other) + 32 * DAY - now))
+  return 0, limit - used, reset
 end
 
 -- The state is the total, then a time and a cost for each entry, oldest first.

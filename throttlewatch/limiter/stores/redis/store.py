@@ -1,6 +1,7 @@
 """Puts claims to the limits script, on whichever server takes writes."""
 
 import asyncio
+import re
 import struct
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -17,7 +18,7 @@ from throttlewatch.limiter.coroutines import run_blocking
 from throttlewatch.limiter.policies.policy import Claim, PolicyRate
 from throttlewatch.limiter.policies.schema import ConfigError, LimiterConfig
 from throttlewatch.limiter.policies.store_url import parse_store_url
-from throttlewatch.limiter.stores.redis.link import FAILURES, Call, Link
+from throttlewatch.limiter.stores.redis.link import FAILURES, SCRIPT, Call, Link
 from throttlewatch.limiter.stores.redis.topology import Topology
 from throttlewatch.limiter.ticker import Ticker
 
@@ -36,6 +37,16 @@ _MakeCall = Callable[[int], Call]
 
 class RedisUnavailable(Exception):
     """The fallback catches this, so the engine never sees it."""
+
+    @property
+    def command(self) -> str:
+        """The one that an ACL forbids, if any. Before 7.2, Redis names only the script's line."""
+        if named := re.search(r"permissions to run the '([\w|]+)'", text := str(self)):
+            return named[1].upper()
+        if "can't run this command" in text and (line := re.search(r"user_script:(\d+)", text)):
+            source = SCRIPT.decode().splitlines()[int(line[1]) - 1]
+            return " or ".join(re.findall(r"redis\.call\('(\w+)'", source))
+        return ""
 
 
 class Answer(Struct, gc=False):
@@ -94,10 +105,10 @@ class RedisStore:
         key, taken_at_us = claims[0].idempotency_key, claims[0].taken_at_us
         return await self._run(lambda _: self._call(b"give", claims, key, taken_at_us), blocking)
 
-    def reset(self, claims: Sequence[Claim], idempotency_key: bytes) -> None:
+    async def reset(self, claims: Sequence[Claim], idempotency_key: bytes) -> None:
         """Empty these counters, unless that has been done under this key. No host's refusal of them stands."""
         kept_us = 2 * RESET_SECONDS * SECOND_US
-        run_blocking(self._run(lambda _: self._call(b"reset", claims, idempotency_key, kept_us), True))
+        await self._run(lambda _: self._call(b"reset", claims, idempotency_key, kept_us), True)
 
     def _call(self, action: bytes, claims: Sequence[Claim], idempotency_key: bytes, time_us: int) -> Call:
         keys, terms, known_waits = [], b"", b""
