@@ -13,8 +13,17 @@ from tests.support.forks import in_child
 from tests.support.limiter import ANN, BOB, admitted, call, echo
 from tests.support.overrides import TOKENS, FeedServer
 from tests.support.services import redis_server, wait_for
+from tests.support.trickle import Trickler
+from throttlewatch.events.delivery.transports import ServerConnection
 from throttlewatch.events.overrides import OverrideEntry
-from throttlewatch.limiter import ConfigError, LimiterConfig, RateLimitMiddleware, Request, WSGIRateLimitMiddleware
+from throttlewatch.limiter import (
+    ConfigError,
+    Limiter,
+    LimiterConfig,
+    RateLimitMiddleware,
+    Request,
+    WSGIRateLimitMiddleware,
+)
 from throttlewatch.limiter.fastapi import RateLimit
 from throttlewatch.limiter.overrides import follower
 from throttlewatch.limiter.policies.addresses import Addresses
@@ -128,6 +137,34 @@ def test_overrides_outlast_an_outage_and_a_restart(build, server, caplog):
     server.start()
     sync(second)
     assert [second.hit("p", ip).status for ip in (ANN, "192.0.2.0")] == [200, 403]
+
+
+@pytest.mark.parametrize("ahead", [900, -900])
+def test_a_block_lasts_its_length_whatever_the_application_s_clock_says(build, server, clock, ahead):
+    def start():
+        return Limiter({"service": "shop", "overrides": server.url, "policies": LOOSE}, clock=lambda: clock() + ahead)
+
+    server.create("block", "10m", ip=ANN)
+    with start() as first:
+        sync(first)
+        assert first.hit("p", ANN).retry_after == 600
+    clock.advance(300)
+    with start() as second:
+        assert second.hit("p", ANN).retry_after == 300  # From the copy on disk.
+        ahead = 0
+        sync(second)
+        assert second.hit("p", ANN).retry_after == 300
+    with start() as third:
+        assert third.hit("p", ANN).retry_after == 300
+        clock.advance(300)
+        assert third.hit("p", ANN)
+
+
+def test_a_server_that_trickles_is_cut_off():
+    with Trickler() as slow:
+        with pytest.raises(TimeoutError):
+            ServerConnection(f"http://127.0.0.1:{slow.port}", 0.2).ask("GET", "/")
+        assert not slow.connected.is_set() or slow.hung_up.wait(60)
 
 
 def test_a_limiter_never_blocks_its_own_proxy(build, server):

@@ -38,6 +38,10 @@ class Feed(Struct, omit_defaults=True):
     whole: bool = False
     added: list[OverrideEntry] = []
     ended: list[str] = []
+    now: float = 0
+    """By the server's clock, as it answered. Servers before 0.3.0 leave it out."""
+    clock_ahead: float = 0
+    """In a limiter's copy, whose times are by its own clock: the seconds by which that was ahead of the server's."""
 
 
 class PolicySummary(Struct):

@@ -48,6 +48,11 @@ class _Feed:
             raise HTTPException(503, str(error)) from None
 
     async def answer(self, service: str, after: str) -> bytes:
+        """The time goes in afterwards, since the rest is shared and may have been encoded long ago."""
+        changes = await self._changes(service, after)
+        return b'{"now":%.3f,%b' % (self._clock(), changes[1:])
+
+    async def _changes(self, service: str, after: str) -> bytes:
         async with self._turn:
             if time.monotonic() >= self._fresh_until:
                 self._latest = await self.offload(partial(feed.latest_cursor, self.state))

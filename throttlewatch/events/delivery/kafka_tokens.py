@@ -19,7 +19,7 @@ import msgspec
 
 from throttlewatch import deadlines
 
-_TIMEOUT_SECONDS = 4
+_TIMEOUT_SECONDS, _AWS_TIMEOUT_SECONDS = 4, 20
 _RETRY_SECONDS = 2
 _MAX_ANSWER_BYTES = 2**20
 
@@ -132,8 +132,24 @@ class MskIam:
 
     region: str
     _credentials: Any = field(default=None, repr=False)
+    _searching: threading.Lock = field(default_factory=threading.Lock, repr=False, compare=False)
 
     def __call__(self) -> Token:
+        """botocore's connections cannot be shut down, so a search that is late is left to end by itself."""
+        try:
+            return deadlines.within(_AWS_TIMEOUT_SECONDS, self._sign)
+        except TimeoutError:
+            raise TokenError(f"AWS credentials for MSK were not found within {_AWS_TIMEOUT_SECONDS} s") from None
+
+    def _sign(self) -> Token:
+        if not self._searching.acquire(blocking=False):
+            raise TimeoutError
+        try:
+            return self._sign_alone()
+        finally:
+            self._searching.release()
+
+    def _sign_alone(self) -> Token:
         from aws_msk_iam_sasl_signer.MSKAuthTokenProvider import generate_auth_token_from_credentials_provider
         from botocore.credentials import CredentialProvider
         from botocore.exceptions import BotoCoreError, ClientError

@@ -14,6 +14,7 @@ from urllib.parse import unquote, urlsplit
 
 import msgspec
 
+from throttlewatch import deadlines
 from throttlewatch.events.delivery.kafka_url import KafkaUrl
 from throttlewatch.events.delivery.spool import SpooledBatch
 from throttlewatch.workarounds import keep_kafka_producer_open_at_exit
@@ -24,6 +25,7 @@ RECORD_BYTES = 700_000
 ONE_SERVICE_SUFFIX = "_scoped"
 """Ends a token for one service."""
 _EVENTS_PATH = "/api/events"
+_Request = tuple[str, str, bytes | None, dict[str, str]]
 
 
 class Transport(Protocol):
@@ -38,7 +40,10 @@ class Transport(Protocol):
 
 
 class ServerConnection:
-    """A connection to a Throttlewatch server, with the ingest token, that is kept open."""
+    """A connection to a Throttlewatch server, with the ingest token, that is kept open.
+
+    `timeout_seconds` is for a whole question and its answer.
+    """
 
     def __init__(self, url: str, timeout_seconds: float, connect_seconds: float = inf) -> None:
         parts, self._connect_seconds = urlsplit(url), connect_seconds
@@ -74,31 +79,39 @@ class ServerConnection:
     def ask(self, method: str, path: str, body: bytes | None = None, headers: dict[str, str] | None = None) -> bytes:
         """The body of a 2xx answer. Any other raises `OSError`."""
         request = method, self._root + path, body, self._headers | (headers or {})
-        answer = None
-        if self.connection.sock:
-            with suppress(OSError):  # The server may have closed a connection that was idle.
-                answer = self._exchange(*request)
-        if answer is None:
-            self.close()
-            answer = self._exchange(*request)
-        response, content = answer
+        try:
+            response, content = deadlines.within(self._timeout_seconds, partial(self._ask, self.connection, request))
+        except TimeoutError:
+            self.connection = self._new_connection(timeout=self.connection.timeout)  # The old one's thread may live on.
+            raise
         if response.status in (401, 403):
             raise OSError(f"it answered {response.status}: set THROTTLEWATCH_INGEST_TOKEN to a token for this service")
         if not 200 <= response.status < 300:
             raise OSError(f"it answered {response.status} {response.reason}")
         return content
 
+    def _ask(self, connection: http.client.HTTPConnection, request: _Request) -> tuple[http.client.HTTPResponse, bytes]:
+        if connection.sock:
+            with suppress(OSError):  # The server may have closed a connection that was idle.
+                return self._exchange(connection, request)
+        return self._exchange(connection, request)
+
     def _exchange(
-        self, method: str, path: str, body: bytes | None, headers: dict[str, str]
+        self, connection: http.client.HTTPConnection, request: _Request
     ) -> tuple[http.client.HTTPResponse, bytes]:
-        if not self.connection.sock and not self._interrupted:
-            self.connection.connect()
-            self.connection.sock.settimeout(self._timeout_seconds)
-        if self._interrupted:
-            raise ConnectionAbortedError
-        self.connection.request(method, path, body, headers)
-        response = self.connection.getresponse()
-        return response, response.read()
+        try:
+            if not connection.sock and connection is self.connection and not self._interrupted:
+                connection.connect()
+                connection.sock.settimeout(self._timeout_seconds)
+            if self._interrupted or not connection.sock:
+                raise ConnectionAbortedError
+            deadlines.watch(connection.sock)
+            connection.request(*request)
+            response = connection.getresponse()
+            return response, response.read()
+        except BaseException:
+            connection.close()
+            raise
 
     def close(self) -> None:
         self.connection.close()

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import tempfile
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlencode
@@ -12,7 +11,7 @@ import msgspec
 
 from throttlewatch.events.delivery.sink import spool_root
 from throttlewatch.events.delivery.transports import ServerConnection
-from throttlewatch.events.overrides import FEED_PATH, Feed, FeedReport, OverrideEntry
+from throttlewatch.events.overrides import FEED_PATH, Feed, FeedReport
 from throttlewatch.limiter import lifecycle
 
 _TIMEOUT_SECONDS, _LAST_TIMEOUT_SECONDS = 10, 1
@@ -43,16 +42,16 @@ class FeedClient:
                 return _decode(file.read())
         return None
 
-    def save(self, cursor: str, entries: Iterable[OverrideEntry]) -> None:
+    def save(self, feed: Feed, *, even_if_current: bool) -> None:
         """A host's workers share the copy, and the first to hear of a change writes it."""
         with suppress(OSError), self._copy.open("rb") as file:
-            if file.readline().strip() == cursor.encode():
+            if file.readline().strip() == feed.cursor.encode() and not even_if_current:
                 return
         self._copy.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self._copy.parent) as scratch:
             new = Path(scratch, "copy")
             with open(new, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-                file.write(b"%b\n%b" % (cursor.encode(), msgspec.json.encode(Feed(cursor, True, list(entries)))))
+                file.write(b"%b\n%b" % (feed.cursor.encode(), msgspec.json.encode(feed)))
                 file.flush()
                 os.fsync(file.fileno())
             new.replace(self._copy)

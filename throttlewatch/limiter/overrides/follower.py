@@ -19,6 +19,7 @@ log = logging.getLogger("throttlewatch.limiter")
 POLL_SECONDS = 1.0
 REPORT_SECONDS = 30
 _SWEEP_SECONDS = 5
+_CLOCK_TOLERANCE_SECONDS = 1
 
 
 class OverrideFollower:
@@ -34,6 +35,7 @@ class OverrideFollower:
         self._reported: tuple[str, str, LimiterConfig] | None = None
         self._report_at = self._sweep_at = 0.0
         self._complaints: dict[str, str] = {}
+        self._clock_ahead = self._saved_clock_ahead = 0.0
         self._stopping = False
         self._load_copy()
 
@@ -65,16 +67,14 @@ class OverrideFollower:
         if (feed := self._client.load(unless_at=self._cursor)) is not None:
             self._take(feed)
             self._saved_cursor = feed.cursor
+            self._clock_ahead = self._saved_clock_ahead = feed.clock_ahead
 
     def sync(self) -> None:
-        fetched = self._attempt(
-            "fetch",
-            lambda: self._take(self._client.fetch(self._cursor)),
-            f"cannot fetch overrides from {self._client.name}, so the last ones stay in force",
-        )
+        complaint = f"cannot fetch overrides from {self._client.name}, so the last ones stay in force"
+        fetched = self._attempt("fetch", self._fetch, complaint)
         self._apply_resets()
         self._sweep()
-        if fetched and self._saved_cursor != self._cursor:
+        if fetched and (self._saved_cursor, self._saved_clock_ahead) != (self._cursor, self._clock_ahead):
             self._attempt("save", self._save, "cannot keep overrides on disk, so a restart needs the server")
         state = self._source(), self._applied_cursor, self._engine.policies.config
         if fetched and (state != self._reported or time.monotonic() >= self._report_at):
@@ -97,6 +97,18 @@ class OverrideFollower:
         self._complaints.pop(step, None)
         return True
 
+    def _fetch(self) -> None:
+        """The server's times are moved to this clock. When either clock is set, all are moved again."""
+        before, feed, after = self._engine.clock(), self._client.fetch(self._cursor), self._engine.clock()
+        ahead = self._clock_ahead
+        if feed.now and not before - _CLOCK_TOLERANCE_SECONDS <= feed.now + ahead <= after + _CLOCK_TOLERANCE_SECONDS:
+            ahead = (before + after) / 2 - feed.now
+            feed = feed if feed.whole else self._client.fetch("")
+        for entry in feed.added:
+            entry.expires_at += ahead
+        self._take(feed)
+        self._clock_ahead = ahead
+
     def _take(self, feed: Feed) -> None:
         index, now = self._engine.overrides, self._engine.clock()
         added = {entry.id: entry for entry in feed.added if entry.expires_at > now}
@@ -105,8 +117,10 @@ class OverrideFollower:
             if entry.action != "reset":
                 if index.by_id.get(entry.id) != entry:
                     index.add(entry)
-            elif entry.id not in self._kept_resets:
-                self._kept_resets[entry.id] = self._due_resets[entry.id] = entry
+            else:
+                if entry.id not in self._kept_resets:
+                    self._due_resets[entry.id] = entry
+                self._kept_resets[entry.id] = entry
         for override_id in ended:
             index.remove(override_id)
             self._kept_resets.pop(override_id, None)
@@ -133,8 +147,10 @@ class OverrideFollower:
             self._take(Feed(self._cursor, ended=[*index.expired(now), *resets]))
 
     def _save(self) -> None:
-        self._client.save(self._cursor, [*self._engine.overrides.by_id.values(), *self._kept_resets.values()])
-        self._saved_cursor = self._cursor
+        entries = [*self._engine.overrides.by_id.values(), *self._kept_resets.values()]
+        whole = Feed(self._cursor, True, entries, clock_ahead=self._clock_ahead)
+        self._client.save(whole, even_if_current=self._saved_clock_ahead != self._clock_ahead)
+        self._saved_cursor, self._saved_clock_ahead = self._cursor, self._clock_ahead
 
     def _report(self, source: str, final: bool = False) -> None:
         config = self._engine.policies.config
