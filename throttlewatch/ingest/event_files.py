@@ -6,6 +6,7 @@ from typing import BinaryIO
 
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.batch import FULL_LINES
+from throttlewatch.analytics.writing.reconciler import Reconciler
 from throttlewatch.analytics.writing.writer import Batch, EventWriter, WriteReport
 from throttlewatch.events import MAX_LINE_BYTES
 
@@ -26,6 +27,7 @@ def import_events(store: EventStore, stream: BinaryIO, name: str) -> WriteReport
             writing = inserter.submit(writer.write, batch, "import")
         if writing:
             report += writing.result()
+    Reconciler(store).run()
     return report
 
 

@@ -12,6 +12,7 @@ from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.queries.demand.summaries import summarise
 from throttlewatch.analytics.writing.maintenance import repair, set_retention
 from throttlewatch.analytics.writing.pipeline_health import HealthRecord, write_health
+from throttlewatch.analytics.writing.reconciler import Reconciler
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events.delivery.kafka_url import KafkaUrl
 from throttlewatch.health.monitor import Prober
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_RECONCILE_SECONDS = 1
 _MAINTENANCE_SECONDS = 10
 _REPAIR_SECONDS = 60
 _SUMMARY_SECONDS = 600
@@ -42,6 +44,7 @@ class IngestService:
         self.router = self._intake.router
         self.refused_posts = RefusedPosts(self._jobs.clock)
         self._duplicates_recorded, self._is_retention_set = 0, False
+        self._jobs.add("matching logs and traces", Reconciler(store).run, _RECONCILE_SECONDS)
         self._jobs.add("the maintenance of retention", self._set_retention, _MAINTENANCE_SECONDS)
         self._jobs.add("the maintenance of counts", self._record_duplicates, _MAINTENANCE_SECONDS)
         self._jobs.add("the repair of duplicates", self._repair, _REPAIR_SECONDS, is_delayed=True)

@@ -27,7 +27,7 @@ class IngestSettings(BaseModel):
 
     def retention(self) -> dict[str, int]:
         """Days by table, where they are set."""
-        names = "rejections", "attempts", "heartbeats", "demand", "dead_letters", "log_refusals"
+        names = "rejections", "attempts", "heartbeats", "demand", "dead_letters", "log_refusals", "matched_refusals"
         tables = dict.fromkeys(names, self.retention_days)
         tables |= dict.fromkeys(("snapshots", "policy_reports", "change_entries"), self.snapshot_retention_days)
         return {table: days for table, days in tables.items() if days}

@@ -11,7 +11,7 @@ import pytest
 from tests.support.logs import START, access, append, error, import_log, text, totals, write
 from tests.support.variants import long
 from throttlewatch.analytics.engine.store import EventStore, StoreUnavailable
-from throttlewatch.analytics.writing.log_ledger import LogLedger
+from throttlewatch.analytics.writing.reconciler import Reconciler
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.cli.log_reports import FollowReport
 from throttlewatch.events import decoder
@@ -194,7 +194,7 @@ def test_a_follower_killed_at_each_write_in_turn_ends_exact(store, tmp_path, mon
     for owner, name in (
         (EventStore, "insert"),
         (EventStore, "insert_arrow"),
-        (LogLedger, "retract"),
+        (Reconciler, "retract"),
         (RemoteDestination, "write"),
     ):
         monkeypatch.setattr(owner, name, dying(getattr(owner, name)))

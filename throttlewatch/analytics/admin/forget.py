@@ -8,6 +8,7 @@ from throttlewatch.analytics.admin.person import Name, Person, is_named_by_sql
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.demand import summaries
 from throttlewatch.analytics.user_sql.sandbox.snapshots import remaining_snapshots
+from throttlewatch.analytics.writing import reconciler
 from throttlewatch.analytics.writing.identities import string_literal
 from throttlewatch.analytics.writing.maintenance import delete_rows, kill_mutations, mutate
 from throttlewatch.events import clip
@@ -20,6 +21,7 @@ _TABLES = (
     "demand",
     "dead_letters",
     "log_refusals",
+    "held_events",
     "alert_versions",
     "audit_entries",
     summaries.TABLE,
@@ -43,6 +45,9 @@ def forget(store: EventStore, person: Person) -> Counter[str]:
     still counts. Attempts on their account are their own, since their logins are among those.
     """
     counts: Counter[str] = Counter()
+    with store.lock(reconciler.LOCK):  # First, or they could be stored after the rest are gone.
+        fields = [f"JSONExtractString(event, '{name}')" for name in ("client", "user", "ip", "target")]
+        delete_rows(store, "held_events", person.owns_row_sql(fields))
     counts["rejections"] = delete_rows(store, "rejections", person.owns_row_sql(["client", "user", "ip"]))
     counts["attempts"] = delete_rows(store, "attempts", person.owns_row_sql(["client", "user", "ip", "target"]))
 

@@ -18,6 +18,7 @@ class WriteCounters:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._totals: Counter[tuple[str, ...]] = Counter()
+        self._owed: Counter[tuple[str, ...]] = Counter()
         self.kafka_lag: dict[tuple[str], int] = {}
         """Records behind, by partition. Unlike the copy in the store, it moves while ClickHouse is away."""
         self.on_stored: Callable[[], None] = lambda: None
@@ -38,14 +39,17 @@ class WriteCounters:
             return next((error for at, error in self._write_errors.values() if error and at > since), "")
 
     def add(self, count: int, *key: str) -> None:
+        """A total never falls, which Prometheus would take for a restart. What is taken back comes off later counts."""
         with self._lock:
-            self._totals[key] += count
+            net = count - self._owed[key]
+            self._totals[key] += max(0, net)
+            self._owed[key] = min(max(0, -net), self._totals[key])
 
-    def add_traffic(self, snapshots: "pa.Table") -> None:
+    def add_traffic(self, snapshots: "pa.Table", sign: int = 1) -> None:
         sums = snapshots.group_by(["service", "policy"], use_threads=False).aggregate([(n, "sum") for n in _TRAFFIC])
         for row in sums.to_pylist():
             for name in _TRAFFIC:
-                self.add(row[f"{name}_sum"] or 0, name, row["service"], row["policy"])
+                self.add(sign * (row[f"{name}_sum"] or 0), name, row["service"], row["policy"])
 
     def read(self, name: str) -> dict[tuple[str, ...], int]:
         """The totals under `name`, by their labels."""

@@ -219,11 +219,11 @@ class Batch:
         kinds = set(map(type, events))
         for kind in kinds:
             same_kind = events if len(kinds) == 1 else [event for event in events if type(event) is kind]
-            self._columns[TABLES[kind]].append(_transpose(same_kind, kind))
+            self._columns[TABLES[kind]].append(transpose(same_kind, kind))
         events.clear()
 
 
-def _transpose(events: Sequence[Event], kind: type[Event]) -> pa.RecordBatch:
+def transpose(events: Sequence[Event], kind: type[Event]) -> pa.RecordBatch:
     values: list[Any] = []
     for row in map(astuple, events):
         values += row

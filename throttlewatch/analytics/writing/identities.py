@@ -12,21 +12,24 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.analytics.writing.reporters import HISTORY_PREFIX, LOG_PREFIX, TRACE_PREFIX
 
 _LITERAL_BYTES = 100_000  # ClickHouse reads at most 256 KiB of a statement.
 _MOST_ITEMS = 2000  # And at most 50,000 elements of syntax.
 Range = tuple[str, int, int]
 Item = TypeVar("Item")
 
+_IS_OBSERVER = " OR ".join(f"startsWith(source, '{prefix}')" for prefix in (HISTORY_PREFIX, LOG_PREFIX, TRACE_PREFIX))
 _OVERLAPS = """
-WITH {ranges}
-SELECT toUnixTimestamp64Micro(now64(6)), groupUniqArray(source),
-    toUnixTimestamp64Milli(min(first_ts)), toUnixTimestamp64Milli(max(last_ts))
+WITH {ranges}, has(sources, source) AND last_seq >= transform(source, sources, lows, 0)
+    AND first_seq <= transform(source, sources, highs, 0) AS overlaps
+SELECT toUnixTimestamp64Micro(now64(6)), groupUniqArrayIf(source, overlaps),
+    toUnixTimestamp64Milli(minIf(first_ts, overlaps)), toUnixTimestamp64Milli(maxIf(last_ts, overlaps)),
+    countIf(NOT has(sources, source)) + (SELECT count() FROM held_events)
 FROM (
     SELECT source, min(seq) AS first_seq, max(seq) AS last_seq, min(ts) AS first_ts, max(ts) AS last_ts
-    FROM {table} WHERE source IN sources GROUP BY source, toStartOfHour(ts)
+    FROM {table} WHERE source IN sources OR {is_observer} GROUP BY source, toStartOfHour(ts)
 )
-WHERE last_seq >= transform(source, sources, lows, 0) AND first_seq <= transform(source, sources, highs, 0)
 SETTINGS preferred_optimize_projection_name = 'by_source'
 """
 _STORED = """
@@ -37,23 +40,27 @@ WHERE ts BETWEEN fromUnixTimestamp64Milli(toInt64({first_ms})) AND fromUnixTimes
 """
 
 
-def new_rows(store: EventStore, table: str, rows: pa.Table) -> tuple[pa.Table, float]:
-    """The rows that are neither stored nor repeats, and ClickHouse's clock as it was during the look-up."""
+def new_rows(store: EventStore, table: str, rows: pa.Table) -> tuple[pa.Table, float, bool]:
+    """The rows that are neither stored nor repeats, and ClickHouse's clock as it was during the look-up.
+
+    The last value is whether a log or a trace has reported too. Asking that here spares most writes a second query.
+    """
     summary = rows.group_by("source", use_threads=False).aggregate(
         [("seq", "min"), ("seq", "max"), ("seq", "count_distinct")]
     )
     if pc.sum(summary["seq_count_distinct"]).as_py() < len(rows):
         rows = _without_repeats(rows)
     ranges = list(zip(*(summary[name].to_pylist() for name in ("source", "seq_min", "seq_max")), strict=True))
-    engine_time = 0.0
+    engine_time, observed = 0.0, 0
     for group in statement_sized(ranges, lambda each: len(string_literal(each[0])) + 44):
-        microseconds, sources, first_ms, last_ms = store.query(_OVERLAPS.format(ranges=_define(group), table=table))[0]
+        sql = _OVERLAPS.format(ranges=_define(group), table=table, is_observer=_IS_OBSERVER)
+        [(microseconds, sources, first_ms, last_ms, observed)] = store.query(sql)
         engine_time = microseconds / 1e6
         if overlapping := set(sources):
             wanted = _define([each for each in group if each[0] in overlapping])
             stored = store.arrow(_STORED.format(ranges=wanted, table=table, first_ms=first_ms, last_ms=last_ms))
             rows = _without(rows, stored.rename_columns(["source", "seq"]))
-    return rows, engine_time
+    return rows, engine_time, bool(observed)
 
 
 def _numbered(rows: pa.Table) -> pa.Table:

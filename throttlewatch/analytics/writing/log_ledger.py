@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.identities import string_literal
-from throttlewatch.analytics.writing.maintenance import delete_events, delete_rows
+from throttlewatch.analytics.writing.maintenance import delete_rows
 from throttlewatch.events import encode_lines
 
 
@@ -159,10 +159,6 @@ class LogLedger:
         if refusals:
             self._store.insert("log_refusals", encode_lines(refusals))
         self._store.insert("log_pieces", msgspec.json.encode(piece))
-
-    def retract(self, retraction: Retraction) -> None:
-        table = "rejections" if retraction.rejections else "snapshots"
-        delete_events(self._store, table, retraction.source, retraction.seqs)
 
     def stems(self, log: str) -> list[str]:
         rows = self._store.query("SELECT DISTINCT stem FROM log_pieces WHERE log = {log:String}", {"log": log})

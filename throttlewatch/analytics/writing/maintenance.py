@@ -67,11 +67,13 @@ def delete_rows(store: EventStore, table: str, condition: str) -> int:
 def delete_sources(store: EventStore, sources: Iterable[str]) -> int:
     """Delete every event of these sources, so that they can be written afresh. Returns how many there were."""
     conditions = list(map(_of_source, sources))
+    for table in ("held_events", "matched_refusals"):
+        _delete_any_of(store, table, conditions)
     return sum(_delete_any_of(store, table, conditions) for table in TABLES.values())
 
 
-def delete_events(store: EventStore, table: str, source: str, seqs: Sequence[int]) -> None:
-    _delete_any_of(store, table, _of_events(source, seqs))
+def delete_events(store: EventStore, table: str, source: str, seqs: Sequence[int], among: str = "true") -> None:
+    _delete_any_of(store, table, (f"{among} AND {events}" for events in _of_events(source, seqs)))
 
 
 def repair(store: EventStore, unless_within_seconds: float = 0) -> int:

@@ -18,14 +18,13 @@ import pyarrow.compute as pc
 from throttlewatch.analytics.engine.store import ConnectionLost, EventStore, StoreError, StoreUnavailable
 from throttlewatch.analytics.writing.batch import TABLES, BadLine, Batch
 from throttlewatch.analytics.writing.changes import record_changes
+from throttlewatch.analytics.writing.held_events import hold_contested
 from throttlewatch.analytics.writing.identities import new_rows
 from throttlewatch.analytics.writing.probes import split_probes
+from throttlewatch.analytics.writing.reporters import HISTORY_PREFIX
 from throttlewatch.events import Event, Origin
 
 __all__ = ["HISTORY_PREFIX", "TABLES", "BadLine", "Batch", "EventWriter", "WriteReport"]
-
-HISTORY_PREFIX = "import:"
-"""Events whose `source` starts with this are never stored as live, however they come."""
 
 INSERT_SECONDS = 10.0
 """How long after its look-up an insert may reach ClickHouse."""
@@ -84,41 +83,46 @@ class EventWriter:
         tables = batch.tables()
         for table, rows in tables.items():
             rows, probes = split_probes(rows) if table == "heartbeats" else (rows, ())
-            if self._geoip and "ip" in rows.column_names:
-                rows = self._geoip.with_locations(rows)
             if len(rows):
-                with self._recording_outcome(table):
-                    report += self.write_rows(table, _with_origin(rows, origin), owned_until)
+                with self.recording_outcome(table):
+                    report += self.write_rows(table, _with_origin(rows, origin), owned_until, is_settled=False)
             if len(probes) and origin == "live":
-                with self._recording_outcome("probes"):
+                with self.recording_outcome("probes"):
                     self._store.insert_arrow("probes", probes)
         if reports := tables.get("policy_reports"):
-            with self._recording_outcome("change_entries"):
+            with self.recording_outcome("change_entries"):
                 record_changes(self._store, pc.min(reports["ts"]).value, reports["service"].unique().to_pylist())
         for start in range(0, len(batch.bad_lines), _DIGESTS_AT_ONCE):
-            with self._recording_outcome("dead_letters"):
+            with self.recording_outcome("dead_letters"):
                 self._keep(batch.bad_lines[start : start + _DIGESTS_AT_ONCE], origin)
         return report
 
-    def write_rows(self, table: str, rows: pa.Table, owned_until: float | None = None) -> WriteReport:
-        """Store checked rows that have an `origin` column."""
+    def write_rows(
+        self, table: str, rows: pa.Table, owned_until: float | None = None, *, is_settled: bool = True
+    ) -> WriteReport:
+        """Store checked rows that have an `origin` column. Unless they are settled, some may wait in `held_events`."""
+        if self._geoip and "ip" in rows.column_names and "country" not in rows.column_names:
+            rows = self._geoip.with_locations(rows)
         with nullcontext() if owned_until and self._store.url else self._turn(rows):
-            new, engine_time = new_rows(self._store, table, rows)
+            new, engine_time, has_observers = new_rows(self._store, table, rows)
+            report = WriteReport(len(new), len(rows) - len(new))
+            if not is_settled:
+                new = hold_contested(self._store, table, new, self._clock(), has_observers=has_observers)
             if len(new):
                 self._insert(table, new, engine_time, owned_until or time.monotonic() + INSERT_SECONDS)
         counters = self._store.counters
         counters.add(len(new), "stored", table)
-        counters.add(len(rows) - len(new), "duplicates")
+        counters.add(report.duplicates, "duplicates")
         if table == "snapshots":
             counters.add_traffic(new.filter(pc.equal(new["origin"], "live")))
-        return WriteReport(len(new), len(rows) - len(new))
+        return report
 
     def _turn(self, rows: pa.Table) -> AbstractContextManager[None]:
         """Only writers of the same source can have the same event."""
         return self._store.lock("write", rows["source"].unique().to_pylist(), _TURN_SECONDS)
 
     @contextmanager
-    def _recording_outcome(self, table: str) -> Iterator[None]:
+    def recording_outcome(self, table: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:

@@ -16,7 +16,8 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from throttlewatch.analytics.writing.log_ledger import LoggedRefusal, LogLedger, Piece, Retraction
-from throttlewatch.analytics.writing.writer import HISTORY_PREFIX
+from throttlewatch.analytics.writing.matching import OBSERVED_SECONDS
+from throttlewatch.analytics.writing.reporters import HISTORY_PREFIX, LOG_PREFIX
 from throttlewatch.events import ALL_POLICIES, Origin, Rejection, Snapshot, clip
 from throttlewatch.ingest.logs.entries import Entry, Record, Totals
 from throttlewatch.ingest.logs.formats import combined
@@ -26,8 +27,7 @@ from throttlewatch.ingest.logs.pairing import NGINX_STATUSES, joined, partners, 
 from throttlewatch.ingest.logs.rejections import DEFAULT_STATUS, RejectionBuilder
 from throttlewatch.limiter.policies.paths import OTHER
 
-SNAPSHOT_SECONDS = 10
-SOURCE_PREFIXES: dict[Origin, str] = {"import": HISTORY_PREFIX, "live": "log:"}
+SOURCE_PREFIXES: dict[Origin, str] = {"import": HISTORY_PREFIX, "live": LOG_PREFIX}
 
 
 @dataclass
@@ -124,11 +124,11 @@ class ChangeBuilder:
                 counts.uncounted_429 += entry.status == DEFAULT_STATUS
                 counts.uncounted_503 += entry.status == 503
             if counted:
-                rejected[entry.epoch_seconds // SNAPSHOT_SECONDS, endpoints[entry.path], entry.policy] += 1
+                rejected[entry.epoch_seconds // OBSERVED_SECONDS, endpoints[entry.path], entry.policy] += 1
                 counts.from_proxies += not entry.forwarded_for and self.rejections.is_proxy(entry.ip)
                 counts.from_unlisted_proxies += self.rejections.is_unlisted_proxy(entry)
         requests = Counter(
-            [(entry.epoch_seconds // SNAPSHOT_SECONDS, endpoints[entry.path], entry.policy) for entry in entries]
+            [(entry.epoch_seconds // OBSERVED_SECONDS, endpoints[entry.path], entry.policy) for entry in entries]
         )
         for group, count in requests.items():
             self._add_counts(*group, count, rejected.get(group, 0))
@@ -153,7 +153,7 @@ class ChangeBuilder:
         log_only: Counter[tuple[float, str, str]] = Counter()
         to_count: dict[tuple[float, str, str, int | None], list[LoggedRefusal]] = defaultdict(list)
         for at, entry in enumerate(entries):
-            interval, endpoint, own = entry.epoch_seconds // SNAPSHOT_SECONDS, endpoints[entry.path], logged.get(at)
+            interval, endpoint, own = entry.epoch_seconds // OBSERVED_SECONDS, endpoints[entry.path], logged.get(at)
             if not own:
                 self._add_rejection(entry, self.rejections.assumed_status)
                 log_only[interval, endpoint, entry.policy] += 1
@@ -166,7 +166,7 @@ class ChangeBuilder:
                 counts.refused -= partner.counted and partner.log in self.same_file
                 counts.in_both_logs += 1
                 if not partner.counted:  # The request is counted already, as one that was admitted.
-                    interval = partner.second // SNAPSHOT_SECONDS
+                    interval = partner.second // OBSERVED_SECONDS
                     to_count[interval, endpoint, combined.FORMAT.policy, 0].append(own)
             elif self.access_log_follows:
                 own.rejection_seq, own.deferred = self._take_seqs(1), True
@@ -191,7 +191,7 @@ class ChangeBuilder:
                 for policy, enforced, count in record.counts:
                     self.counts.in_totals += count * enforced
                     rejected, would_reject = (count, 0) if enforced else (0, count)
-                    start = record.epoch_seconds / SNAPSHOT_SECONDS
+                    start = record.epoch_seconds / OBSERVED_SECONDS
                     self._add_counts(start, OTHER, policy, None, rejected, would_reject, record.seconds)
             else:
                 for _ in range(record.repeats):
@@ -245,11 +245,11 @@ class ChangeBuilder:
         requests: int | None,
         rejected: int,
         would_reject: int = 0,
-        seconds: int = SNAPSHOT_SECONDS,
+        seconds: int = OBSERVED_SECONDS,
     ) -> None:
         """Two snapshots: the policy's, and its share of all traffic."""
         source, seq, service = self._source, self._take_seqs(2), self.rejections.service
-        start = datetime.fromtimestamp(interval * SNAPSHOT_SECONDS, UTC)
+        start = datetime.fromtimestamp(interval * OBSERVED_SECONDS, UTC)
         name = clip(policy) if policy and policy != ALL_POLICIES else self.format.policy
         self.change.events += (
             Snapshot(1, source, seq, start, service, seconds, name, endpoint, requests, rejected, would_reject),

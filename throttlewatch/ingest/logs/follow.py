@@ -19,6 +19,8 @@ from typing import Protocol
 from throttlewatch import ThrottlewatchError
 from throttlewatch.analytics.engine.store import StoreUnavailable
 from throttlewatch.analytics.writing.log_ledger import Piece
+from throttlewatch.analytics.writing.reconciler import LONGEST_HOLD_SECONDS
+from throttlewatch.analytics.writing.reporters import LOG_PREFIX
 from throttlewatch.events import Heartbeat, Origin
 from throttlewatch.ingest.logs.destinations import DestinationUnavailable
 from throttlewatch.ingest.logs.entries import LogError
@@ -60,7 +62,7 @@ class LogFollower:
             Tail(path, importer.state_file("followed", str(path.absolute())), self._new_job, listener.ended, clock())
             for path in paths
         ]
-        self._source, self._seq = secrets.token_hex(12), count(1)
+        self._source, self._seq = LOG_PREFIX + secrets.token_hex(12), count(1)
         self._beat_at = self._complete_until = 0.0
         self._interrupted = False
         self._deferred: deque[tuple[float, list[Piece]]] = deque()
@@ -108,6 +110,7 @@ class LogFollower:
             if now // HEARTBEAT_SECONDS != self._beat_at // HEARTBEAT_SECONDS:
                 self._beat(final=False)
                 self._beat_at = now
+                self._importer.reconciler.run(LONGEST_HOLD_SECONDS)  # In case no server is running.
         self._listener.polled(jobs, caught_up)
         return caught_up
 

@@ -9,6 +9,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 
 import msgspec
@@ -16,6 +17,7 @@ import msgspec
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.writing.log_ledger import LogLedger, Piece
 from throttlewatch.analytics.writing.maintenance import delete_sources
+from throttlewatch.analytics.writing.reconciler import Reconciler
 from throttlewatch.events import Rejection
 from throttlewatch.ingest.logs.changes import SOURCE_PREFIXES, Change
 from throttlewatch.ingest.logs.destinations import Destination, StoreDestination
@@ -32,6 +34,7 @@ class Importer:
     def __init__(self, store: EventStore, options: ImportOptions, destination: Destination | None = None) -> None:
         self.options = options
         self.ledger = LogLedger(store)
+        self.reconciler = Reconciler(store)
         self.rejections = RejectionBuilder(options)
         self.destination = destination or StoreDestination(store)
         self.following = False
@@ -83,12 +86,17 @@ class Importer:
         self._apply(change)
 
     def _apply(self, change: Change) -> None:
-        for retraction in change.retractions:
-            self.ledger.retract(retraction)
+        for taken_back in change.retractions:
+            start = datetime.fromtimestamp(change.piece.first_second - 2 * MAX_LAG_SECONDS, UTC)
+            end = datetime.fromtimestamp(change.piece.last_second + 2 * MAX_LAG_SECONDS, UTC)
+            table = "rejections" if taken_back.rejections else "snapshots"
+            self.reconciler.retract(table, taken_back.source, taken_back.seqs, start, end)
         self._write_for_error_logs(change.completed)
         self.destination.write(change.events, change.origin)
         self.ledger.add(change.piece, change.logged_refusals)
         self._journal.unlink()
+        if change.origin != "live":
+            self.reconciler.run()
 
     def write_deferred(self, pieces: Sequence[Piece]) -> None:
         """Write the rejections of these pieces whose access lines never came. A second time changes nothing."""
