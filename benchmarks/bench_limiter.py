@@ -17,6 +17,7 @@ import gc
 import itertools
 import logging
 import os
+import random
 import sys
 import tempfile
 import time
@@ -137,6 +138,22 @@ def hits(algorithm: str, admitted: bool, count: int, rounds: int, keys: list[str
     return against_best(what, least(trials, rounds), 4 if admitted else 2)
 
 
+def mostly_refused(count: int, rounds: int) -> Row:
+    """7,000 keys at 3 an hour, so about six calls in seven are refused."""
+    keys = random.Random(1).choices(KEYS[:7000], k=count)
+
+    def ours() -> float:
+        limiter = limiter_with({"p": {"algorithm": "fixed_window", "limit": "3/hour"}})
+        return timed(limiter.hit, ("p", keys), count, end=limiter.close)
+
+    def with_limits() -> float:
+        strategy = limits.strategies.FixedWindowRateLimiter(storage := limits.storage.MemoryStorage())
+        return timed(strategy.hit, (limits.parse("3/hour"), keys), count, end=lambda: storage.timer.join())
+
+    costs = least({"ours": ours, "limits fixed-window": with_limits}, rounds)
+    return against_best("`hit`, fixed_window, mostly refused, 7,000 keys", costs, 1)
+
+
 def on_redis(url: str, admitted: bool, count: int, rounds: int) -> Row:
     rate, addresses = ("1000000/hour", ADDRESSES) if admitted else ("1/hour", ADDRESSES[:1])
     names, run = ("a", "b", "c"), itertools.count()
@@ -176,7 +193,7 @@ def many_policies(count: int, rounds: int) -> Row:
 
 
 def memory(keys: int, max_keys: int) -> float:
-    limiter = limiter_with({"p": {"algorithm": "token_bucket", "limit": "100/day"}}, max_keys=max_keys)
+    limiter = limiter_with({"p": {"algorithm": "token_bucket", "limit": "4/hour"}}, max_keys=max_keys)
     tracemalloc.start()
     most = 0
     for number in range(1, keys + 1):
@@ -196,6 +213,7 @@ def run(quick: bool) -> Iterator[Row]:
         for admitted, algorithm in itertools.product((True, False), PEER_FORMS):
             yield hits(algorithm, admitted, count, rounds)
         yield hits("fixed_window", True, count, rounds, [f"user-{number}" for number in range(30_000)])
+        yield mostly_refused(150_000, rounds)
         yield on_redis(redis_url, True, count // 30, rounds)
         yield on_redis(redis_url, False, count // 30, rounds)
         yield many_policies(count // 3, rounds)

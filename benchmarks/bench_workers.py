@@ -32,8 +32,8 @@ Contender = tuple[Hit, Callable[[], None]]
 """Its `hit`, and whatever work that leaves for later."""
 
 
-def ours(algorithm: str, **settings: str) -> Contender:
-    limiter = limiter_with({"p": {"algorithm": algorithm, "limit": "1000/hour"}}, **settings)
+def ours(algorithm: str, limit: str = "1000/hour", **settings: str) -> Contender:
+    limiter = limiter_with({"p": {"algorithm": algorithm, "limit": limit}}, **settings)
     return partial(limiter.hit, "p"), partial(settle, limiter)
 
 
@@ -109,11 +109,13 @@ def run(quick: bool) -> Iterator[Row]:
         for algorithm, form in PEER_FORMS.items():
             trials = {
                 "ours": partial(cost_us, partial(ours, algorithm), 5 * calls),
+                "quota": partial(cost_us, partial(ours, algorithm, "1000/day"), calls),
                 "limits": partial(cost_us, partial(theirs, algorithm, url), calls),
             }
             costs = least(trials, rounds)
             what, peer = f"A decision shared by four workers, {algorithm}", f"limits {form} on Redis"
             yield Row(what, costs["ours"], costs["limits"], "µs", peer, 10)
+            yield Row("The same for a quota, on disk", costs["quota"], costs["limits"], "µs", peer)
         shared = busy_p99_ms(partial(ours, algorithm), seconds)
         for name, make in {
             peer: partial(theirs, algorithm, url),

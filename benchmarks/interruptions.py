@@ -22,7 +22,9 @@ def main() -> None:
     is_sound = True
     with surroundings():
         for name, options in RUNS.items():
-            run = disturb(interruptions=10_000, pauses=100, events=os.environ["BENCH_INTAKE"], **options)
+            run = disturb(
+                interruptions=10_000, pauses=100, events=os.environ["BENCH_INTAKE"], overrides="off", **options
+            )
             print(f"{name}: {', '.join(f'{key} {value}' for key, value in vars(run).items())}")
             is_exact = run.was_degraded or not (run.spent_twice or run.refused)
             is_sound &= is_exact and not (run.lost or run.invented or run.held_slots) and run.longest_seconds < 1

@@ -21,7 +21,7 @@ POLICIES = {
 }
 RATES = ["fixed", "quota", "sliding"]
 _INTERRUPTED, _ADMITTED = 0, len(RATES)
-_CALLS, _REFUSED, _SPENT_TWICE, _FAULTS, _LONGEST_US, _FIELDS = range(2 * len(RATES), 2 * len(RATES) + 6)
+_CALLS, _REFUSED, _SPENT_TWICE, _FAULTS, _LONGEST_US, _RESUMED, _FIELDS = range(2 * len(RATES), 2 * len(RATES) + 7)
 
 
 class Interrupted(Exception):
@@ -35,16 +35,11 @@ def _work(limiter, own, spent, control, seed):
         if frame.f_code is not _work.__code__ and is_deciding:
             raise Interrupted
 
-    def resume(*_):
-        nonlocal began
-        began = None  # Its own pause is no wait for another.
-
-    chance, request, is_deciding, began = random.Random(seed), Request(user="k"), False, None
+    chance, request, is_deciding = random.Random(seed), Request(user="k"), False
     signal.signal(signal.SIGALRM, interrupt)
-    signal.signal(signal.SIGCONT, resume)
     logging.disable()
     while control[0]:
-        rate, decision, began = chance.randrange(len(RATES)), None, time.monotonic()
+        rate, decision, resumed, began = chance.randrange(len(RATES)), None, own[_RESUMED], time.monotonic()
         if control[1]:
             signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-6, 1e-4))
         try:
@@ -62,8 +57,8 @@ def _work(limiter, own, spent, control, seed):
             if decision and RATES[rate] != "sliding":
                 own[_SPENT_TWICE] += spent[rate * LIMIT + decision.remaining]
                 spent[rate * LIMIT + decision.remaining] = 1
-        if start := began:
-            own[_LONGEST_US] = max(own[_LONGEST_US], round((time.monotonic() - start) * 1e6))
+        if (took_us := round((time.monotonic() - began) * 1e6)) and own[_RESUMED] == resumed:  # Not its own pause.
+            own[_LONGEST_US] = max(own[_LONGEST_US], took_us)
         own[_FAULTS] += bool(limiter.engine.store.faults())
         own[_CALLS] += 1
     signal.setitimer(signal.ITIMER_REAL, 0)
@@ -91,7 +86,8 @@ def disturb(*, interruptions, pauses, kills, pause_seconds, seed, **settings):
 
     def carry_on(numbers):
         due = {number: rows[number][_CALLS] + 20 for number in numbers}
-        wait_for(lambda: all(rows[number][_CALLS] > calls for number, calls in due.items()), "workers to carry on")
+        wait_for(lambda: all(rows[each][_CALLS] > due[each] or workers[each].exitcode for each in due), "progress")
+        assert [worker.exitcode for worker in workers] == [None] * WORKERS
 
     workers, faults = [start(number) for number in range(WORKERS)], ["pause"] * pauses + ["kill"] * kills
     try:
@@ -104,6 +100,8 @@ def disturb(*, interruptions, pauses, kills, pause_seconds, seed, **settings):
                 workers[number] = start(number)
                 continue
             os.kill(worker.pid, signal.SIGSTOP)
+            os.waitid(os.P_PID, worker.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+            rows[number][_RESUMED] += 1
             if pause_seconds:
                 time.sleep(chance.uniform(*pause_seconds))
                 carry_on(set(range(WORKERS)) - {number})

@@ -1,5 +1,6 @@
 """The hash map that workers share: against a dict, with its writer stopped at any step, and damaged."""
 
+import errno
 import os
 import random
 import signal
@@ -140,6 +141,21 @@ def test_four_processes_lose_no_update_and_one_that_is_killed_leaves_no_lock(tmp
     for adder in adders:
         adder.join()
     assert add(1) == 12_001
+
+
+def test_an_exception_just_as_a_dead_holder_s_lock_is_taken_leaves_it_usable(tmp_path):
+    def take_and_raise():
+        assert take() == errno.EOWNERDEAD
+        raise Killed
+
+    view = View(MappedFile, tmp_path / "file")
+    holder = fork.Process(target=lambda: view.file.try_lock() and os._exit(0))
+    holder.start()
+    holder.join()
+    take, view.file._try_lock = view.file._try_lock, take_and_raise
+    with pytest.raises(Killed):
+        view.map.read(DIGESTS[0], 0)
+    assert View(MappedFile, tmp_path / "file").contents() == {}
 
 
 @either_kind

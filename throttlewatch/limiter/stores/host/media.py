@@ -115,13 +115,17 @@ class MappedFile(PlainFile):
     def try_lock(self) -> bool:
         if self.size() != self._size:
             self.follow()
-        if outcome := self._try_lock() if self.words[0] == MAGIC else errno.EINVAL:
-            if outcome == errno.EBUSY:
-                return False
-            if outcome != errno.EOWNERDEAD:
-                self.unlock = int
-                raise DamagedFile
-            _libc.pthread_mutex_consistent(self._mutex)  # It is ours now, and what it guards is whole at every step.
+        try:
+            if outcome := self._try_lock() if self.words[0] == MAGIC else errno.EINVAL:
+                if outcome == errno.EBUSY:
+                    return False
+                if outcome != errno.EOWNERDEAD:
+                    self.unlock = int
+                    raise DamagedFile
+                _libc.pthread_mutex_consistent(self._mutex)  # It is ours now, and what it guards is always whole.
+        except BaseException:  # A dead holder's mutex that is unlocked without this can never be locked again.
+            _libc.pthread_mutex_consistent(self._mutex)
+            raise
         if self.words[1] > self._size >> 2:  # Another worker has extended it since.
             self.follow()
         return True
