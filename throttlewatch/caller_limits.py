@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.queries.demand.reports import ReportedPolicy, reported_policies
+from throttlewatch.analytics.queries.changes import unreported_policies
+from throttlewatch.analytics.queries.demand.reports import ReportedPolicy
 from throttlewatch.analytics.writing.versions import Version, read_runs, read_versions, succession
-from throttlewatch.events.overrides import OverrideEntry
 from throttlewatch.limiter.policies.keys import fingerprint
 from throttlewatch.limiter.policies.matching import Policies
 from throttlewatch.limiter.policies.override_index import OverrideIndex
@@ -39,7 +39,7 @@ class Caller:
     """Of its API key."""
     target: str = ""
     counted_by: Collection[str] = ()
-    """Policies that have counted it. Events carry no groups, so these are the evidence of its group."""
+    """Policies that have counted it, the latest first. Events carry no groups, so only these can tell its group."""
 
     @property
     def request(self) -> Request:
@@ -62,6 +62,7 @@ class CallerLimit:
     applies: bool | None
     """None where that depends on something unknown."""
     why: str
+    """Completes "by", as in "by the network office"."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,11 @@ class PolicyVersion:
     policies: Policies
     is_reported: bool = True
     """False if only `demand` tells of them: then idle policies, matches, networks and exclusions are missing."""
+
+    @classmethod
+    def unknown(cls, service: str) -> Self:
+        """For a service of which nothing tells. It still says which overrides name a caller."""
+        return cls(service, to_time(0), _from_demand(service, []), False)
 
     @property
     def config(self) -> LimiterConfig:
@@ -91,16 +97,19 @@ class PolicyVersion:
         found = self.policies.in_force(index.find(caller.request, address), address, at.timestamp())
         return [by_id[each] for each in dict.fromkeys(entry.id for entry in found)]
 
+    def excludes(self, caller: Caller) -> bool:
+        return self.policies.excludes(Request(user=user_digest(caller.user)), self.policies.address(caller.request))
+
     def limits(self, caller: Caller, overrides: Iterable[Override], at: datetime) -> list[CallerLimit]:
         """One for each policy."""
         theirs, address = self.overrides_of(caller, overrides, at), self.policies.address(caller.request)
-        entries: list[OverrideEntry] = [override.directive() for override in theirs]
-        is_excluded = self.policies.excludes(Request(user=user_digest(caller.user)), address)
-        requests, limits = self._possible_requests(caller), []
+        entries = [override.directive() for override in theirs]
+        is_excluded, requests, limits = self.excludes(caller), self._possible_requests(caller), []
         for name, policy in self.policies.by_name.items():
             rate = policy.rate_for(address, entries)
             override = next((each for each in theirs if (each.action, each.policy) == ("limit", name)), None)
             covered = {self._covers(policy, request) for request in requests}
+            covered |= {True} if name in caller.counted_by else set()
             applies = not is_excluded and policy.on and (covered.pop() if len(covered) == 1 else None)
             reasons = [f"an override for {', '.join(override.subject.values())}"] if override else []
             reasons += [f"the network {rate.variant}"] if rate.variant else []
@@ -116,7 +125,7 @@ class PolicyVersion:
                     rate.variant,
                     override,
                     applies,
-                    "the policy file excludes them" if is_excluded else why,
+                    "an exclusion" if is_excluded else why,
                 )
             )
         return limits
@@ -125,14 +134,14 @@ class PolicyVersion:
         return self.policies.covers_caller(policy, request) and bool(request.user or "user" not in policy.config.key)
 
     def _possible_requests(self, caller: Caller) -> list[Request]:
-        """In each group, and signed in or not: those that best explain which policies have counted the caller."""
+        """In each group, and signed in or not: those that fit which policies have counted the caller."""
         named = {group for policy in self.config.policies.values() for group in policy.match.groups}
         groups: list[list[str]] = [*(self.config.groups.values() or ([name] for name in named - {DEFAULT_GROUP})), []]
         users = [caller.user] if caller.user else [None, "someone"]
         requests = [Request(user=user, groups=own) for own in groups for user in users]
-        evidence = [policy for name, policy in self.policies.by_name.items() if name in caller.counted_by]
-        explained = [{policy for policy in evidence if self._covers(policy, request)} for request in requests]
-        return [one for one, its in zip(requests, explained, strict=True) if not any(its < more for more in explained)]
+        for policy in filter(None, map(self.policies.by_name.get, caller.counted_by)):
+            requests = [request for request in requests if self._covers(policy, request)] or requests
+        return requests
 
 
 class PolicyHistory:
@@ -140,24 +149,28 @@ class PolicyHistory:
 
     def __init__(self, store: EventStore, start: datetime, end: datetime, service: str = "") -> None:
         first, last = to_milliseconds(start), to_milliseconds(end)
-        timelines = {}
+        timelines, stopped = {}, {}
         for name, runs in read_runs(store, [service] if service else (), first).items():
             turns = [turn for turn in succession(runs, {run.version: run.version for run in runs}) if turn[0] <= last]
-            if max(run.ended for run in runs) >= first - _RECENT // timedelta(milliseconds=1):
+            stopped[name] = to_time(max(run.ended for run in runs))
+            if turns and stopped[name] >= start - _RECENT:
                 timelines[name] = turns[max(bisect_right(turns, first, key=lambda turn: turn[0]) - 1, 0) :]
         reports = read_versions(store, {version for turns in timelines.values() for _, version in turns})
+        unreported = unreported_policies(store, start if start < end else end - _RECENT, end)
         self.versions: dict[str, list[PolicyVersion]] = {}
         """By service, oldest first."""
-        in_demand = reported_policies(store, min(start, end - _RECENT), end)
-        for name in sorted({*timelines, *(terms.service for terms in in_demand if service in ("", terms.service))}):
-            versions, inferred = [], _from_demand(name, [terms for terms in in_demand if terms.service == name])
+        for name in sorted({*timelines, *(terms.service for terms in unreported if service in ("", terms.service))}):
+            versions = self.versions[name] = []
+            inferred = _from_demand(name, unreported)
             for at, version in timelines.get(name, ()):
                 policies = _reported(name, reports[version])
                 versions.append(PolicyVersion(name, to_time(at), policies or inferred, policies is not None))
-            if inferred.by_name and not (versions and versions[0].since <= start):
+            if not versions or (inferred.by_name and versions[0].since > start):
                 versions.insert(0, PolicyVersion(name, to_time(0), inferred, False))
-            if versions:
-                self.versions[name] = versions
+            if inferred.by_name and name in timelines and stopped[name] < end:  # An older limiter may have come back.
+                since = stopped[name]
+                if (later := _from_demand(name, unreported_policies(store, since, end))).by_name:
+                    versions.append(PolicyVersion(name, since, later, False))
 
     def at(self, service: str, time: datetime) -> PolicyVersion | None:
         versions = self.versions.get(service, [])
@@ -181,7 +194,7 @@ def _reported(service: str, version: Version) -> Policies | None:
 
 def _from_demand(service: str, reported: Sequence[ReportedPolicy]) -> Policies:
     policies: dict[str, Any] = {}
-    for terms in reported:
+    for terms in (terms for terms in reported if terms.service == service):
         parts = terms.key_kind.split("+")
         captures = "".join(f"/{{{part.replace('captures', 'any')}}}" for part in parts if part not in KEY_PARTS[:-1])
         keys: dict[str, Any] = {"limit": str(Rate(terms.limit, terms.period)), "algorithm": terms.algorithm}

@@ -7,13 +7,14 @@ from types import SimpleNamespace
 from urllib.parse import parse_qsl
 
 import pytest
+from msgspec.structs import replace
 from playwright.sync_api import expect
 
 from tests.dashboard.test_overrides import offered
 from tests.dashboard.test_panels import HOSTILE, every_panel, valid_figures
 from tests.support.attack import at
 from tests.support.browser import settled
-from tests.support.events import rejection
+from tests.support.events import rejection, reported
 from tests.support.variants import long
 from throttlewatch.advice.explaining import rate_in_words
 from throttlewatch.events import Demand
@@ -94,6 +95,68 @@ def test_each_cause_has_its_own_words(site, fields, words):
     site.write([rejection(**{"client": "ann"} | fields), rejection(client="joann")])
     [sentence] = sentences(site, "ann")
     assert words in sentence
+
+
+def override(site, action, **fields):
+    body = {"action": action, "duration": "1h", "reason": "a reason for staff"} | fields
+    site.admin.post("/api/overrides", json=body).raise_for_status()
+
+
+def test_they_have_the_limits_that_the_limiter_holds_them_to_and_no_others(site):
+    key, office = fingerprint("secret"), {"networks": {"office": "192.0.2.0/24"}, "exclude": {"users": "monitor"}}
+    policies = {name: {"limit": "5/minute", "key": "client", "match": {"groups": name}} for name in ("api", "free")}
+    policies["keyed"] = {"limit": "5/minute", "key": "api_key"}
+    policies["wide"] = {"limit": "20/minute", "key": "ip", "networks": {"office": "200/minute"}}
+    refused = {"ip": "192.0.2.7", "client_kind": "client", "ts": at(30)}
+    site.write(
+        [
+            reported(at(-60), "web", policies=policies | {"removed": {"limit": "1/hour"}}, **office),
+            reported(at(0), "web", policies=policies, **office),
+            report(0, ["acme"]),
+            rejection(policy="keyed", key=key, key_kind="api_key", limit=5, **refused),
+            rejection(policy="wide", limit=200, **refused),
+            rejection(service="legacy"),
+        ]
+    )
+    override(site, "limit", client=key, policy="keyed", limit=40)
+    override(site, "limit", client="acme", policy="api", limit="50/minute")
+    override(site, "limit", ip="192.0.2.0/24", policy="api", limit="2/minute")
+    found = site.panel("customer-limits", client="acme")
+    assert {row["policy"]: (row["their_limit"], row["why"]) for row in found["rows"]} == {
+        "api": ("50/minute", "an override for acme"),
+        "keyed": ("40/minute", f"an override for {key}"),
+        "wide": ("200/minute", "the network office"),
+    }
+    assert found["unreported"] == ["legacy"]
+    assert any("200 requests per minute" in sentence for sentence in sentences(site, "acme"))
+    assert "or <bdi>200/minute from the network office" in site.html("customer-limits", client="stranger")
+    assert "so have no limit, in <bdi>shop" in site.html("customer-limits", client="Monitor")
+
+
+def test_their_chart_has_the_limit_of_each_time(site):
+    def bucket(limit):
+        return {"api": {"limit": f"{limit}/minute", "key": "client", "algorithm": "token_bucket"}}
+
+    events = []
+    for minute, limit in (0, 100), (5, 6):
+        demand = replace(report(minute, ["acme"]), algorithm="token_bucket", limit=limit, burst=limit)
+        events += [reported(at(60 * minute), "web", policies=bucket(limit)), demand]
+    site.write(events)
+    found = site.panel("customer-limits", client="acme", range="12m")
+    demand = found["rows"][0]["demand"]
+    assert demand["limits"] == [None, *[100] * 5, *[6] * 6]
+    assert [peak for peak in demand["peaks"] if peak] == [7, 7]
+    assert [change["text"] for change in found["changes"]] == ["api: limit 100/minute → 6/minute"]
+
+
+def test_a_user_who_is_caught_by_a_networks_block_is_shown_that_block(site):
+    for network in "192.0.2.0/24", "203.0.113.0/24":
+        override(site, "block", ip=network)
+    site.write([rejection(client="ann", user="ann", ip="192.0.2.7", policy="blocked", status=403, ts=at(601))])
+    [row] = site.panel("customer-refusals", client="ann")["rows"]
+    assert [block["ip"] for block in row["blocks"]] == ["192.0.2.0/24"]
+    assert row["sentence"].endswith("because access from your IP address was blocked.")
+    assert "block of <bdi>192.0.2.0/24</bdi></a>, in force" in site.html("customer-refusals", client="ann")
 
 
 def test_the_forms_open_with_the_customer_ticked(site):

@@ -1,13 +1,12 @@
 """Why a customer was refused, in sentences that can be sent to them. No I/O."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from datetime import datetime, tzinfo
 
 from throttlewatch.analytics.queries.customers import RefusalGroup
-from throttlewatch.analytics.queries.demand.reports import ReportedPolicy
 from throttlewatch.events import APPLICATION, BLOCKED
-from throttlewatch.limiter.policies.values import Rate, parse_rate
+from throttlewatch.limiter.policies.values import Rate
 from throttlewatch.state.override_records import Override
 from throttlewatch.text import counted
 
@@ -24,32 +23,14 @@ def rate_in_words(rate: Rate) -> str:
     return f"{counted(rate.amount, 'request')} {period}"
 
 
-def changed_rate(override: Override, terms: ReportedPolicy) -> Rate:
-    """A plain number keeps the policy's period."""
-    amount, period = parse_rate(override.limit)
-    return Rate(amount, period if period and terms.period else terms.period)
-
-
-def limit_override(overrides: Iterable[Override], service: str, policy: str, at: datetime) -> Override | None:
-    """The newest of those that changed this policy's limit at that time."""
-    held = (
-        override
-        for override in overrides
-        if (override.action, override.policy) == ("limit", policy)
-        and override.service in ("", service)
-        and override.created_at <= at < override.expires_at
-    )
-    return max(held, key=lambda override: override.created_at, default=None)
-
-
-def explain(refusals: RefusalGroup, terms: ReportedPolicy | None, overrides: Sequence[Override], zone: tzinfo) -> str:
-    """It tells nothing that is for staff alone, such as the reason for a block."""
+def explain(refusals: RefusalGroup, rate: Rate | None, blocks: Sequence[Override], zone: tzinfo) -> str:
+    """`rate` is the limit that they met, if known. It tells nothing that is for staff alone, such as a reason."""
     requests = counted(refusals.requests, "request")
     whose = f"{requests} for your account" if refusals.of_account else f"{requests} from you"
     elsewhere = f" and {counted(refusals.endpoints - 1, 'other endpoint')}" if refusals.endpoints > 1 else ""
     where = f" to {refusals.endpoint}{elsewhere}" if refusals.endpoint.startswith("/") else ""
     opening = f"{_when(refusals.first.astimezone(zone), refusals.last.astimezone(zone))}, {whose}{where}"
-    cause = _cause(refusals, terms, overrides)
+    cause = _cause(refusals, rate, blocks)
     if not refusals.enforced:
         return f"{opening} would have been refused because {cause}. That limit was only on trial, and refused nothing."
     sentence = f"{opening} {'was' if refusals.requests == 1 else 'were'} refused because {cause}."
@@ -61,17 +42,15 @@ def explain(refusals: RefusalGroup, terms: ReportedPolicy | None, overrides: Seq
     return sentence
 
 
-def _cause(refusals: RefusalGroup, terms: ReportedPolicy | None, overrides: Sequence[Override]) -> str:
+def _cause(refusals: RefusalGroup, rate: Rate | None, blocks: Sequence[Override]) -> str:
     if refusals.policy == BLOCKED:
-        return "your access was blocked"
+        is_by_address = blocks and all(block.ip for block in blocks)
+        return "access from your IP address was blocked" if is_by_address else "your access was blocked"
     if refusals.policy == APPLICATION:
         return "a limit inside the application had been reached"
     limit = "a rate limit" if refusals.limit is None else f"the limit of {counted(refusals.limit, 'request')}"
-    if terms:
-        override = limit_override(overrides, refusals.service, refusals.policy, refusals.last)
-        rate = changed_rate(override, terms) if override else Rate(terms.limit, terms.period)
-        if rate.amount == refusals.limit:  # Or else the policy has been changed since, and its period may have too.
-            limit = f"the limit of {rate_in_words(rate)}"
+    if rate:
+        limit = f"the limit of {rate_in_words(rate)}"
     if refusals.is_oversize:
         return f"one request alone would cost more than {limit} allows"
     scope = _COUNTED_BY.get(refusals.key_kind, "")

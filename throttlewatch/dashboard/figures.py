@@ -9,19 +9,21 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta, timezone
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any
 
 from throttlewatch.advice.recommend import Advice
 from throttlewatch.alerts.records import Alert, Chart
 from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, Scope
-from throttlewatch.dashboard.formatting import duration
+from throttlewatch.dashboard.annotations import Annotation
+from throttlewatch.dashboard.formatting import duration, visible
 from throttlewatch.dashboard.view import View
 
 Figure = dict[str, Any]
 
 RATE_THRESHOLD = 0.25
 _LANE_PIXELS, _MOST_LANES = 16, 4
+_MOST_FLAGS, _MOST_LINES_OF_FLAG, _LONGEST_LINE = 60, 8, 90
 _THRESHOLD_LINE = {"color": "var(--muted)", "width": 1, "dash": "4px,3px"}
 _MARGIN = {"l": 48, "r": 10, "t": 6, "b": 44}
 _LOG_ONLY_PATTERN = {"shape": "/", "size": 5, "solidity": 0.45, "fgcolor": "var(--log-only)", "bgcolor": "var(--card)"}
@@ -183,7 +185,7 @@ def customer_demand(data: dict[str, Any], view: View, height: int) -> Figure:
     """One customer's peaks, against the limit that held for them at each time."""
     place = _columns(data, view)
     pairs = list(zip(data["peaks"], data["limits"], strict=True))
-    colours = ["var(--rejected)" if (peak or 0) > limit else "var(--requests)" for peak, limit in pairs]
+    colours = ["var(--rejected)" if limit and (peak or 0) > limit else "var(--requests)" for peak, limit in pairs]
     limit = _line(data, view, "Limit", data["limits"], "var(--text)", "dot")
     limit["line"]["shape"] = "hvh"
     traces = [_bars(place, "Peak", data["peaks"], {"color": colours}), limit]
@@ -192,6 +194,33 @@ def customer_demand(data: dict[str, Any], view: View, height: int) -> Figure:
         traces.insert(0, _bars(place, "Only sampled: at most", data["unlisted_at_most"], marker))
     axis = _axis(tickformat="~s", **_whole_ticks(traces))
     return {"data": traces, "layout": _layout(view, height, data["step"], barmode="overlay", yaxis=axis)}
+
+
+def annotated(figure: Figure, annotations: Sequence[Annotation], view: View) -> Figure:
+    """A time chart with a line and a flag at each annotation. Those too close to tell apart share one."""
+    layout = figure["layout"]
+    start, end = (datetime.fromisoformat(text) for text in layout["xaxis"]["range"])
+    width = (end - start).total_seconds() / _MOST_FLAGS
+    for _, group in groupby(annotations, lambda each: each.ts.timestamp() // width):
+        near = sorted(group, key=lambda each: each.kind == "override")
+        lines = [f"{view.local(each.ts):%H:%M:%S} {each.service or 'All'}: {each.text}" for each in near]
+        lines = [html.escape(visible(line[:_LONGEST_LINE])) + "…" * (len(line) > _LONGEST_LINE) for line in lines]
+        if len(lines) > _MOST_LINES_OF_FLAG:
+            lines[_MOST_LINES_OF_FLAG - 1 :] = [f"and {len(lines) - _MOST_LINES_OF_FLAG + 1:,} more"]
+        [x], is_override = _axis_times(view, [near[0].ts]), near[0].kind == "override"
+        colour = "var(--good)" if is_override else "var(--link)"
+        line = {"color": colour, "width": 1, "dash": "2px,3px" if is_override else "solid"}
+        layout["shapes"].append({"type": "line", "x0": x, "x1": x, "y0": 0, "y1": 1, "yref": "paper", "line": line})
+        layout["annotations"].append(
+            {
+                "text": "●" if is_override else "▼",
+                "hovertext": "<br>".join(lines),
+                "hoverlabel": {"bgcolor": "var(--card)"},
+            }
+            | {"x": x, "y": 1, "yref": "paper", "yshift": 6, "showarrow": False, "font": {"color": colour, "size": 12}}
+        )
+        layout["margin"] = layout["margin"] | {"t": 16}
+    return figure
 
 
 def trend(series: dict[str, Any]) -> dict[str, str]:

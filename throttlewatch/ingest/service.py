@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from throttlewatch.analytics.admin.masking import PasswordMasker
 from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.queries.demand.summaries import summarise
+from throttlewatch.analytics.writing.changes import record_changes
 from throttlewatch.analytics.writing.maintenance import repair, set_retention
 from throttlewatch.analytics.writing.pipeline_health import HealthRecord, write_health
 from throttlewatch.analytics.writing.reconciler import Reconciler
@@ -32,6 +33,7 @@ _MAINTENANCE_SECONDS = 10
 _REPAIR_SECONDS = 60
 _SUMMARY_SECONDS = 600
 _MASKING_SECONDS = 60
+_CHANGES_SECONDS = 30
 _STOP_SECONDS = 20
 
 
@@ -50,6 +52,7 @@ class IngestService:
         self._jobs.add("the repair of duplicates", self._repair, _REPAIR_SECONDS, is_delayed=True)
         self._jobs.add("summing up demand", self._summarise_demand, _SUMMARY_SECONDS, is_delayed=True)
         self._jobs.add("masking passwords", PasswordMasker(store).run, _MASKING_SECONDS, is_delayed=True)
+        self._jobs.add("finding changes", self._find_changes, _CHANGES_SECONDS, is_delayed=True)
         self._worker: KafkaWorker | None = None
         self._consuming: threading.Thread | None = None
         if settings.kafka:
@@ -90,6 +93,10 @@ class IngestService:
     def _repair(self) -> None:
         if removed := repair(self._store, unless_within_seconds=_REPAIR_SECONDS - _MAINTENANCE_SECONDS):
             log.warning("removed events that two writers had both stored", extra={"rows": removed})
+
+    def _find_changes(self) -> None:
+        """A version may be withdrawn with no new report, and then only heartbeats show it."""
+        record_changes(self._store, round(self._jobs.clock() * 1000))
 
     def _summarise_demand(self) -> None:
         summarise(self._store, time.time(), self._jobs.stopping)

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 
 from throttlewatch import ThrottlewatchError
 from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.analytics.writing.changes import record_changes
 from throttlewatch.analytics.writing.log_ledger import has_rows, replayed_requests
-from throttlewatch.analytics.writing.maintenance import delete_sources
+from throttlewatch.analytics.writing.maintenance import delete_rows, delete_sources
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import Event, Sink
 from throttlewatch.ingest.logs.entries import Entry
@@ -43,12 +44,18 @@ def store_replay(
                 outcome = simulate(batches, config, sink, source)
             others = replayed_requests(store)
         except BaseException:
-            delete_sources(store, [source])
+            _remove(store, [source])
             raise
         own = others.pop(source, {})
         earlier = [name for name in others if name.partition("-")[0] in names or _share_lines(own, others[name])]
-        delete_sources(store, earlier)
+        _remove(store, earlier)
         return outcome, bool(earlier)
+
+
+def _remove(store: EventStore, sources: Sequence[str]) -> None:
+    """With the changes that only their policies made."""
+    if delete_sources(store, sources) and delete_rows(store, "change_entries", "kind != 'mark'"):
+        record_changes(store)
 
 
 def _share_lines(one: Mapping[int, int], other: Mapping[int, int]) -> bool:

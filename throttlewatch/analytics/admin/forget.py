@@ -24,6 +24,7 @@ _TABLES = (
     "held_events",
     "alert_versions",
     "audit_entries",
+    "change_entries",
     summaries.TABLE,
 )
 _KEY_PART, _ESCAPED = string_literal(r"(?:\\.|[^|\\])+"), string_literal(r"\\(.)")
@@ -67,6 +68,8 @@ def forget(store: EventStore, person: Person) -> Counter[str]:
     in_log = f"({person.is_value_sql('ip')} OR {person.is_in_text_sql('forwarded_for')})"
     blanks = dict.fromkeys(("ip", "forwarded_for", "user_agent", "request_id", "path"), (in_log, "''"))
     counts["mentions"] += _update(store, "log_refusals", blanks | {"deferred": (in_log, "false")})
+
+    counts["mentions"] += delete_rows(store, "change_entries", f"kind = 'mark' AND {person.is_in_text_sql('text')}")
 
     theirs = f"arrayExists(part -> {person.is_value_sql('part')}, {key_parts('k')})"
     without_them = {

@@ -3,18 +3,19 @@
 from datetime import datetime
 
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.queries.demand.reports import IN_RANGE
-from throttlewatch.analytics.writing.changes import Change
-from throttlewatch.times import to_time
+from throttlewatch.analytics.queries.demand.reports import IN_RANGE, ReportedPolicy, reported_policies
+from throttlewatch.analytics.writing.changes import Change, select_changes
 
-__all__ = ["Change", "read_changes"]
+__all__ = ["Change", "read_changes", "unreported_policies"]
 
 
 def read_changes(store: EventStore, start: datetime, end: datetime, service: str = "") -> list[Change]:
     """Oldest first: those of one service, with the marks on all; or with no `service`, every one."""
-    rows = store.query(
-        f"""SELECT toUnixTimestamp64Milli(ts), * EXCEPT ts FROM changes
-            WHERE {IN_RANGE} AND ({{service:String}} = '' OR service IN ('', {{service:String}})) ORDER BY ALL""",
-        {"start": start, "end": end, "service": service},
-    )
-    return [Change(to_time(at), *rest) for at, *rest in rows]
+    of_service = "service IN ('', {service:String})" if service else "true"
+    return select_changes(store, f"{IN_RANGE} AND {of_service}", start=start, end=end, service=service)
+
+
+def unreported_policies(store: EventStore, start: datetime, end: datetime) -> list[ReportedPolicy]:
+    """What `demand` says of the policies of sources that report no policy file."""
+    unreported = "source NOT IN (SELECT source FROM policy_reports WHERE notEmpty(config))"
+    return reported_policies(store, start, end, where=unreported)

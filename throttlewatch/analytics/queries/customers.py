@@ -36,6 +36,11 @@ class RefusalGroup:
     last_wait_seconds: float | None
     endpoint: str
     endpoints: int
+    addresses: list[str]
+    """Some of those that they came from, the latest first."""
+    as_client: bool
+    as_user: bool
+    """Whether the name was the client id in any of them, and the user."""
 
 
 def find(store: EventStore, scope: Scope, text: str) -> set[str]:
@@ -90,14 +95,18 @@ class CustomerQueries:
         parts = (
             f"""SELECT service, policy, enforced, {of_account} AS of_account, key_kind, `limit`,
                        toBool(status = 413) AS is_oversize, endpoint AS its_endpoint, count() AS refused,
-                       min(ts) AS earliest, max(ts) AS latest, argMax((retry_after,), ts) AS wait
+                       min(ts) AS earliest, max(ts) AS latest, argMax((retry_after, ip), ts) AS newest,
+                       groupUniqArray(10)(ip) AS ips, max(user = {{folded:String}}) AS is_user,
+                       max(client = {{name:String}} AND client_kind = 'client') AS is_client
                 FROM rejections WHERE {self._scope.where} AND {condition} GROUP BY ALL"""
             for of_account, condition in causes
         )
         rows = self._ask(f"""
             SELECT service, policy, enforced, of_account, key_kind, `limit`, is_oversize, sum(refused) AS requests,
-                   min(earliest) AS first, max(latest) AS last, argMax(wait, latest).1 AS last_wait_seconds,
-                   argMax(its_endpoint, refused) AS endpoint, count() AS endpoints
+                   min(earliest) AS first, max(latest) AS last, argMax(newest, latest).1 AS last_wait_seconds,
+                   argMax(its_endpoint, refused) AS endpoint, count() AS endpoints,
+                   arrayDistinct([argMax(newest, latest).2] || groupUniqArrayArray(10)(ips)) AS addresses,
+                   toBool(max(is_client)) AS as_client, toBool(max(is_user)) AS as_user
             FROM ({" UNION ALL ".join(parts)}) GROUP BY ALL ORDER BY last DESC LIMIT {MOST_LISTED}""")
         return [RefusalGroup(**row) for row in rows]
 

@@ -35,40 +35,34 @@ class Change(NamedTuple):
 def add_mark(store: EventStore, text: str, at: datetime, service: str = "") -> Change:
     if not 1 <= len(text := text.strip()) <= LONGEST_MARK:
         raise ThrottlewatchError(f"a mark needs a text, of at most {LONGEST_MARK:,} characters")
+    if not 2000 <= at.year < 2100:
+        raise ThrottlewatchError("the year of a mark must be from 2000 to 2099")
     mark = Change(at, clip(service.strip()), "mark", "", "", "", "", clip(text, 8 * LONGEST_MARK))
     _write(store, [mark])
     return mark
 
 
-def record_changes(store: EventStore, reported_ms: int = 0, services: Collection[str] = ()) -> bool:
+def record_changes(store: EventStore, reported_ms: int = 0, services: Collection[str] = ()) -> None:
     """Bring the table up to date with the reports from `reported_ms` on, whatever the order in which they came.
 
-    Returns whether a service has two versions running, so that heartbeats alone can bring a change to light.
+    It takes no lock: two writers find the same changes, and the next call corrects one that read too early.
     """
+    changed = store.query("SELECT service FROM policy_reports GROUP BY service HAVING min(version) != max(version)")
+    if not (services := [service for (service,) in changed if service in services or not services]):
+        return
     since_ms = max(reported_ms - _REVISED_MS, 0)
-    if services and store.value(
-        "SELECT uniqExact(service, version) = uniqExact(service) FROM policy_reports "
-        "WHERE has({services:Array(String)}, service)",
-        {"services": list(services)},
-    ):
-        return False
-    with store.lock("changes"):
-        by_service, since = read_runs(store, services, since_ms), to_time(since_ms)
-        versions = read_versions(store, {run.version for runs in by_service.values() for run in runs})
-        found = {
-            change
-            for service, runs in by_service.items()
-            for change in _changes(service, runs, versions)
-            if change.ts >= since
-        }
-        stored = store.query(
-            "SELECT toUnixTimestamp64Milli(ts), * EXCEPT ts FROM changes WHERE kind != 'mark' "
-            "AND ts >= {since:DateTime64(3, 'UTC')} AND has({services:Array(String)}, service)",
-            {"since": since, "services": list(by_service)},
-        )
-        known = {Change(to_time(at), *rest) for at, *rest in stored}
-        _write(store, found - known, known - found)
-    return any(sum(run.ended >= reported_ms for run in runs) > 1 for runs in by_service.values())
+    by_service, since = read_runs(store, services, since_ms), to_time(since_ms)
+    versions = read_versions(store, {run.version for runs in by_service.values() for run in runs})
+    found = {each for name, runs in by_service.items() for each in _changes(name, runs, versions) if each.ts >= since}
+    recent = "kind != 'mark' AND ts >= {since:DateTime64(3, 'UTC')} AND has({services:Array(String)}, service)"
+    known = set(select_changes(store, recent, since=since, services=services))
+    _write(store, found - known, known - found)
+
+
+def select_changes(store: EventStore, condition: str, **parameters: object) -> list[Change]:
+    """Oldest first."""
+    sql = f"SELECT toUnixTimestamp64Milli(ts), * EXCEPT ts FROM changes WHERE {condition} ORDER BY ALL"
+    return [Change(to_time(at), *rest) for at, *rest in store.query(sql, parameters)]
 
 
 def _write(store: EventStore, added: Iterable[Change], retracted: Collection[Change] = ()) -> None:

@@ -13,9 +13,11 @@ from throttlewatch.alerts.relevance import allows, event_fields
 from throttlewatch.alerts.report import incident_report
 from throttlewatch.alerts.settings import SEVERITIES
 from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, Scope, utc_datetime
+from throttlewatch.dashboard.annotations import annotations_between
 from throttlewatch.dashboard.view import CurrentView
 from throttlewatch.dashboard.web import (
     CurrentAlertApi,
+    CurrentOverrideApi,
     CurrentStore,
     Limit,
     Page,
@@ -113,11 +115,14 @@ def firing(view: CurrentView, alert_api: CurrentAlertApi, limit: Limit = 20) -> 
 
 
 @panel(router, "alert")
-def detail(alert_api: CurrentAlertApi, alert: FoundAlert) -> dict[str, Any]:
-    rule = alert_api.rule_of(alert)
+def detail(
+    alert_api: CurrentAlertApi, alert: FoundAlert, store: CurrentStore, api: CurrentOverrideApi
+) -> dict[str, Any]:
+    rule, chart = alert_api.rule_of(alert), alert_api.chart(alert)
     return {
         "alert": alert,
-        "chart": alert_api.chart(alert),
+        "chart": chart,
+        "changes": annotations_between(store, api, chart.times, alert.labels) if chart else [],
         "condition": rule and rule.condition,
         "send_again": alert_api.sendable_again(alert.id),
         "writable": alert_api.writable,

@@ -5,8 +5,9 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.responses import RedirectResponse
 
-from throttlewatch.advice import customer
+from throttlewatch.advice.customer import Customer
 from throttlewatch.analytics.queries.customers import MOST_LISTED, CustomerQueries, find
+from throttlewatch.dashboard.annotations import read_annotations
 from throttlewatch.dashboard.routes.tuning import to_latest_week
 from throttlewatch.dashboard.view import CurrentView
 from throttlewatch.dashboard.web import CurrentOverrideApi, CurrentStore, panel, render
@@ -59,7 +60,7 @@ def matches(view: CurrentView, store: CurrentStore, api: CurrentOverrideApi) -> 
 
 @panel(router, "customer-refusals")
 def refusals(view: CurrentView, store: CurrentStore, api: CurrentOverrideApi, name: Name) -> dict[str, Any]:
-    return {"rows": customer.refusals(store, api, view.scope, name, view.zone)}
+    return {"rows": Customer(store, api, view.scope, name).refusals(view.zone)}
 
 
 @panel(router, "customer-keys")
@@ -69,4 +70,5 @@ def api_keys(view: CurrentView, store: CurrentStore, name: Name) -> dict[str, An
 
 @panel(router, "customer-limits")
 def limits(view: CurrentView, store: CurrentStore, api: CurrentOverrideApi, name: Name) -> dict[str, Any]:
-    return {"rows": customer.limits(store, api, view.scope, name)}
+    customer = Customer(store, api, view.scope, name)
+    return customer.limits() | {"changes": read_annotations(store, api, view.scope, customer.overrides)}

@@ -10,8 +10,9 @@ from throttlewatch.alerts.faults import present_faults
 from throttlewatch.analytics.queries.pages import coverage
 from throttlewatch.analytics.queries.pages.scope import utc_datetime
 from throttlewatch.analytics.writing.pipeline_health import read_health
+from throttlewatch.dashboard.annotations import read_annotations
 from throttlewatch.dashboard.view import CurrentView
-from throttlewatch.dashboard.web import CurrentAlertApi, CurrentStore, panel, render
+from throttlewatch.dashboard.web import CurrentAlertApi, CurrentOverrideApi, CurrentStore, panel, render
 from throttlewatch.health.checks import blinding
 from throttlewatch.health.readiness import Readiness
 from throttlewatch.health.source_listing import losses, present_sources
@@ -80,8 +81,8 @@ def _process(report: ProcessReport) -> dict[str, Any]:
 
 
 @panel(router, "lag")
-def lag(view: CurrentView, store: CurrentStore) -> dict[str, Any]:
-    return coverage.lag(store, view.scope.only())
+def lag(view: CurrentView, store: CurrentStore, api: CurrentOverrideApi) -> dict[str, Any]:
+    return coverage.lag(store, view.scope.only()) | {"changes": read_annotations(store, api, view.scope.only())}
 
 
 @panel(router, "dead-letters")

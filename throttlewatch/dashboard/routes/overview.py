@@ -5,18 +5,29 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
 
 from throttlewatch.alerts.api import AlertApi
 from throttlewatch.alerts.records import Alert
 from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.analytics.queries.changes import read_changes
 from throttlewatch.analytics.queries.pages import coverage, ranking, traffic
 from throttlewatch.analytics.queries.pages.scope import TRAFFIC_FILTERS, Scope, utc_datetime
 from throttlewatch.analytics.queries.pages.sharing import shared
 from throttlewatch.analytics.writing.pipeline_health import read_health
+from throttlewatch.dashboard.annotations import read_annotations
 from throttlewatch.dashboard.routes.alerts import alerts_in
 from throttlewatch.dashboard.view import CurrentView
-from throttlewatch.dashboard.web import CurrentAlertApi, CurrentStore, Limit, latest_range, page, panel
+from throttlewatch.dashboard.web import (
+    CurrentAlertApi,
+    CurrentOverrideApi,
+    CurrentStore,
+    Limit,
+    json_response,
+    latest_range,
+    page,
+    panel,
+)
 from throttlewatch.state import StateUnavailable
 
 NOTICEABLE_LAG_SECONDS = 30
@@ -60,15 +71,18 @@ def _alert_counts(alerts: list[Alert]) -> dict[str, int | None]:
 
 
 @panel(router, "timeline")
-def timeline(view: CurrentView, store: CurrentStore, alert_api: CurrentAlertApi) -> dict[str, Any]:
+def timeline(
+    view: CurrentView, store: CurrentStore, alert_api: CurrentAlertApi, api: CurrentOverrideApi
+) -> dict[str, Any]:
+    series = traffic.timeline(store, view.scope) | {"changes": read_annotations(store, api, view.scope)}
     try:
         found, by_rule = _alerts(alert_api, view.scope), defaultdict(list)
     except StateUnavailable:
-        return traffic.timeline(store, view.scope) | {"spans": None, "rate_spans": None}
+        return series | {"spans": None, "rate_spans": None}
     for alert in found:
         by_rule[alert.rule].append(alert)
     rate_rules = {rule.name for rule in alert_api.rules() if rule.watches_refusal_rate} if by_rule else ()
-    return traffic.timeline(store, view.scope) | {
+    return series | {
         "spans": {rule: _spans(alerts, view.scope, view.now) for rule, alerts in by_rule.items()},
         "rate_spans": _spans((alert for rule in rate_rules for alert in by_rule.get(rule, [])), view.scope, view.now),
     }
@@ -98,8 +112,14 @@ def breakdown(
 
 
 @panel(router, "waits")
-def waits(view: CurrentView, store: CurrentStore) -> dict[str, Any]:
-    return traffic.waits(store, view.scope)
+def waits(view: CurrentView, store: CurrentStore, api: CurrentOverrideApi) -> dict[str, Any]:
+    return traffic.waits(store, view.scope) | {"changes": read_annotations(store, api, view.scope)}
+
+
+@router.get("/api/changes")
+def changes(view: CurrentView, store: CurrentStore) -> Response:
+    start, end = utc_datetime(view.scope.start), utc_datetime(view.scope.end)
+    return json_response([each._asdict() for each in read_changes(store, start, end, view.query.get("service", ""))])
 
 
 @panel(router, "choices")

@@ -105,6 +105,11 @@ def of_subjects(db: sa.Connection, field: str, values: list[str]) -> list[Overri
     return _select(db, _c[field].in_(values), *([_c.ip == ""] if field != "ip" else []))
 
 
+def made_or_ended(db: sa.Connection, start: datetime, end: datetime, limit: int) -> list[Override]:
+    is_within = _c.created_at.between(start, end) | (_c.expires_at <= end)
+    return _select(db, _c.expires_at >= start, is_within, limit=limit)
+
+
 def everything(db: sa.Connection) -> list[Override]:
     return _select(db)
 

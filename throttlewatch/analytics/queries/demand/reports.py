@@ -85,12 +85,12 @@ class Hour:
 
 
 def reported_policies(
-    store: EventStore, start: datetime, end: datetime, *, past_terms: bool = False
+    store: EventStore, start: datetime, end: datetime, *, past_terms: bool = False, where: str = "true"
 ) -> list[ReportedPolicy]:
     """Each as last reported in the range. With `past_terms`, once for each way in which it has been measured."""
     rows = store.query(
         f"""SELECT service, policy, untuple(argMax((algorithm, `limit`, period, burst, key_kind, enforced), (ts, seq)))
-        FROM demand WHERE {IN_RANGE} GROUP BY service, policy{f", {MEASURE}" if past_terms else ""}
+        FROM demand WHERE {IN_RANGE} AND {where} GROUP BY service, policy{f", {MEASURE}" if past_terms else ""}
         ORDER BY service, policy""",
         {"start": start, "end": end},
     )
