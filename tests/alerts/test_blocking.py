@@ -96,7 +96,7 @@ def test_guards_the_cap_and_people_come_before_a_rule(watch):
     api = overrides(watch)
     longer = OverrideRequest("block", "by hand", ip="192.0.2.2", duration="1d")
     raised = OverrideRequest("limit", "a migration", ip="192.0.2.3", policy="login", limit=99, duration="1d")
-    theirs = api.create([longer, raised], responder())
+    theirs = [saved.override for saved in api.create([longer, raised], responder())]
     watch.write([attempt(ts=at(-9000), ip="192.0.2.4", target=f"user-{n}", refunded=True) for n in range(5)])
     with watch.one_insert():
         for n in range(1, 8):

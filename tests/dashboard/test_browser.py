@@ -137,21 +137,34 @@ def test_the_deny_lists_ticks_are_downloaded_blocked_and_ended(site, opened):
     with opened("/offenders?by=ip") as page:
         page.get_by_role("checkbox", name="203.0.113.7").uncheck()
         page.get_by_role("checkbox", name="192.0.2.9").check()
+        for view in ("Networks", "Top 10", "Clients"):
+            page.get_by_role("link", name=view, exact=True).click()
+            expect(page.get_by_role("link", name=view, exact=True)).to_have_attribute("aria-current", "true")
+        expect(settled(page).locator("[data-tick]:checked")).to_have_value("192.0.2.9")
+        site.write(rejection(ts=at(n), ip="192.0.2.66", target=f"account-{n}") for n in range(20))
         with page.expect_download() as deny_list:
             page.get_by_role("button", name="Download", exact=True).click()
         assert re.findall(r"^deny (.*?);", deny_list.value.path().read_text(), re.MULTILINE) == ["192.0.2.9"]
-        page.reload()
-        expect(page.get_by_role("checkbox", name="192.0.2.9")).to_be_checked()
+
+        site.now += 180
+        let_refresh_fall_due(page)
+        expect(page.locator("#range")).to_contain_text("12:14")
 
         page.get_by_role("link", name="Block the ticked").click()
         preview = page.get_by_role("region", name="Preview")
         expect(preview).to_contain_text("10 refusals")
         page.get_by_label("Name or address").fill("198.51.100.200")
-        expect(preview).to_contain_text("never_block")
+        expect(page.locator("#effects")).to_contain_text("never_block")
         page.get_by_label("Name or address").fill("203.0.113.0/24")
         expect(preview).to_contain_text("310 refusals")
         page.get_by_label("Reason").fill("bots")
+        longer = {"action": "block", "ip": "192.0.2.9", "duration": "30d", "reason": "in another tab"}
+        site.admin.post("/api/overrides", json=longer).raise_for_status()
+        page.get_by_label("For", exact=True).fill("1h")
+        page.get_by_role("checkbox", name="End the longer one now").check()
         page.get_by_role("button", name="Block").click()
+        expect(page.locator("#saved")).to_contain_text("It replaced the block that admin put on 192.0.2.9")
+        page.get_by_role("link", name="Continue").click()
         page.get_by_role("row").filter(has_text="192.0.2.9").get_by_role("button", name="End now").click()
         expect(page.get_by_role("button", name="End now")).to_have_count(1)
         assert site.viewer.get("/api/overrides").json()[0]["ip"] == "203.0.113.0/24"

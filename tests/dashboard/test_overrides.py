@@ -10,14 +10,15 @@ from msgspec import structs
 
 from tests.support.attack import at, attack
 from tests.support.events import NOON, attempt, rejection
-from throttlewatch.events import Heartbeat
-from throttlewatch.events.overrides import FeedReport, PolicySummary
-from throttlewatch.limiter import Limiter, Request
+from throttlewatch.events import Demand, Heartbeat
+from throttlewatch.events.overrides import FeedReport
+from throttlewatch.limiter import Limiter, LimiterConfig, Request
 from throttlewatch.limiter.admission import Admission
 from throttlewatch.limiter.policies.addresses import Addresses
 from throttlewatch.limiter.policies.keys import fingerprint
 from throttlewatch.limiter.policies.override_index import OverrideIndex
 from throttlewatch.limiter.reporting.describing import describe_other
+from throttlewatch.limiter.reporting.versions import policy_report
 from throttlewatch.overrides import feed
 from throttlewatch.overrides.links import form_link
 from throttlewatch.overrides.requests import OverrideRequest, to_override
@@ -151,18 +152,34 @@ def test_unlock_and_change_a_limit_offer_the_counters_that_refused(site):
     assert filled(site, f"/overrides/new?action=limit&alert={alert}") == ("", "", "")
 
 
-def test_a_reset_that_could_unlock_nothing_is_refused(site):
-    api, kinds = site.app.state.override_api, {"api": "auto", "account": "target", "pair": "ip+target"}
-    policies = {name: PolicySummary("5/minute", "fixed_window", kind, "enforce") for name, kind in kinds.items()}
-    feed.note_report(api.state, FeedReport("s", "shop", "web", 7, "", [], policies), api.now())
-    request = {"action": "reset", "reason": "locked out"}
-    refused = {
-        (field, policy)
-        for field in ("client", "target")
-        for policy in ["", *kinds]
-        if site.admin.post("/api/overrides", json=request | {field: "ann", "policy": policy}).status_code == 400
+def test_an_override_that_would_not_do_what_is_meant_needs_force(site):
+    kinds = {"api": "client", "account": "target", "pair": ["ip", "target"]}
+    policies = {name: {"limit": "5/minute", "key": kind} for name, kind in kinds.items()}
+    config = LimiterConfig(service="shop", policies=policies | {"old": {"limit": "1/day", "mode": "off"}})
+    demand = Demand(1, "d", 0, NOON, "shop", 60, "api", "", 5, 60, 0, "client", True, 1, ["hooli"], [1], [1])
+    site.write([policy_report(config, "web", 0, site.now - 9), demand, rejection(client="ann", user="ann")])
+    limit, reset = {"action": "limit", "limit": 9, "policy": "api"}, {"action": "reset"}
+    doubts = {
+        "did you mean hooli": {"client": "Hooli"},
+        "no service is named shpo; there are: shop": {"client": "hooli", "service": "shpo"},
+        "no alert with the id": {"client": "hooli", "alert": "0" * 16},
+        "the policy apo; there are: account, api, old, pair": limit | {"client": "hooli", "policy": "apo"},
+        "is off": limit | {"client": "hooli", "policy": "old"},
+        "locks accounts": limit | {"client": "hooli", "policy": "account"},
+        "by target, so this would unlock nothing": reset | {"client": "ann", "policy": "account"},
+        "by client, so this would unlock nothing": reset | {"target": "ann", "policy": "api"},
     }
-    assert refused == {("client", "account"), ("target", "api")}
+    for words, fields in doubts.items():
+        response = site.admin.post("/api/overrides", json=BLOCK | fields)
+        assert (response.status_code, words in response.text) == (400, True), response.text
+    sound = [{"client": "Ann"}, {"client": "new"}, reset | {"target": "ann", "policy": "pair"}]
+    forced = [fields | {"force": True} for fields in doubts.values()]
+    site.admin.post("/api/overrides", json=[BLOCK | fields for fields in sound + forced]).raise_for_status()
+    assert preview(site, limit | {"client": "hooli"}, reset | {"client": "hooli"})["notes"] == [
+        "Until now, shop/api allows them 5/minute: the policy's own limit.",
+        "It empties counters of shop/api, which allows 5/minute.",
+        "It empties counters of shop/old, which allows 1/day.",
+    ]
 
 
 def test_the_list_is_searched_and_paged(site):

@@ -205,6 +205,16 @@ def test_a_changed_limit_expires_by_itself_and_survives_a_reload(limited, server
     assert admitted(lambda: limiter.hit("p", "acme"), 9) == 2
 
 
+def test_a_longer_changed_limit_holds_again_after_a_shorter_one(build, server, clock):
+    limiter = build(LOOSE, overrides=server.url)
+    for duration, limit in [("30d", 500), ("5s", 2)]:
+        server.create("limit", duration, ip=ANN, policy="p", limit=limit)
+    sync(limiter)
+    assert limiter.hit("p", ANN).remaining == 1
+    clock.advance(5)
+    assert limiter.hit("p", ANN).remaining > 400
+
+
 def test_slots_and_monthly_quotas_can_be_raised_and_are_shown(limited, server):
     policies = {
         "slots": {"algorithm": "concurrency", "limit": 1},

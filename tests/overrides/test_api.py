@@ -14,7 +14,7 @@ from throttlewatch import NotFound
 from throttlewatch.alerts.erasure import forget_everywhere
 from throttlewatch.analytics.admin.person import Address, Name
 from throttlewatch.analytics.writing.writer import EventWriter
-from throttlewatch.events.overrides import FeedReport, PolicySummary
+from throttlewatch.events.overrides import FeedReport
 from throttlewatch.overrides import feed
 from throttlewatch.overrides.requests import OverrideRefused, OverrideRequest
 from throttlewatch.state import transfer
@@ -31,9 +31,8 @@ def clock():
     return clock
 
 
-def running(server, proxies=(), **key_kinds):
-    policies = {name: PolicySummary("9/minute", "fixed_window", kind, "enforce") for name, kind in key_kinds.items()}
-    feed.note_report(server.state, FeedReport("s", "shop", "web-1", 7, "", list(proxies), policies), server.api.now())
+def running(server, proxies, service="shop", final=False):
+    feed.note_report(server.state, FeedReport(service, service, "web-1", 7, "", proxies, {}, final), server.api.now())
 
 
 @pytest.mark.parametrize(
@@ -50,10 +49,7 @@ def running(server, proxies=(), **key_kinds):
         ({"ip": ANN, "policy": "api"}, "takes no `policy`"),
         ({"ip": ANN, "action": "limit", "policy": "api"}, "needs a `policy` and a `limit`"),
         ({"ip": ANN, "action": "limit", "policy": "api", "limit": "lots"}, "write a limit like"),
-        (
-            {"ip": ANN, "action": "limit", "policy": "apo", "limit": 9},
-            "no running limiter has the policy apo; there are: api",
-        ),
+        ({"ip": ANN, "duration": "1M"}, "minutes or months"),
         ({"ip": "203.0.0.0/15"}, "too wide"),
         ({"ip": "2001:db8::/31"}, "too wide"),
         ({"ip": "::ffff:0:0/96"}, "too wide"),
@@ -67,7 +63,7 @@ def running(server, proxies=(), **key_kinds):
 )
 def test_a_bad_or_harmful_request_is_refused_with_its_cause(clock, fields, cause):
     server = FeedServer(MemoryState(), clock, never_block=["198.51.100.0/24"])
-    running(server, ["private", "unix"], api="auto")
+    running(server, ["private", "unix"])
     with pytest.raises(OverrideRefused, match=cause):
         server.api.create([OverrideRequest(**BLOCK, ip="192.0.2.1"), OverrideRequest(**BLOCK | fields)], RESPONDER)
     assert server.api.listed(past=False, limit=9) == ([], 0)
@@ -91,12 +87,60 @@ def test_a_newer_override_replaces_its_like_and_all_is_on_record(state, clock, t
         assert [entry.sentence.partition(" until")[0] for entry in audit.latest(db, 9)] == [
             f"on-call ended the block of ip={ANN}",
             f"on-call blocked ip={ANN}",
+            f"on-call replaced the block of ip={ANN}: it was to last",
             "on-call changed the limit of client=a\0, policy=api, limit=5000/minute",
             f"on-call blocked ip={ANN}",
         ]
     transfer.save(state, tmp_path / "backup")
     assert transfer.copy(SqliteState(tmp_path / "backup"), restored := MemoryState())
     assert FeedServer(restored, clock).api.listed(past=True, limit=9) == (past, 3)
+
+
+def test_a_longer_override_stays_unless_it_is_to_be_replaced(clock):
+    server = FeedServer(MemoryState(), clock)
+
+    def block(duration, **fields):
+        [saved] = server.api.create([OverrideRequest(**BLOCK | {"duration": duration}, ip=ANN, **fields)], RESPONDER)
+        return saved
+
+    month = block("30d").override
+    assert block("5s", replace=["another-id"])[1:] == ([], [month])
+    clock.advance(5)
+    assert server.api.listed(past=False, limit=9) == ([month], 1)
+    assert [*block("5s", replace=[month.id]).notes()] == [
+        f"It replaced the block that on-call put on {ANN} until 2026-07-01T12:01:00Z."
+    ]
+    clock.advance(5)
+    assert server.api.listed(past=False, limit=9) == ([], 0)
+
+
+def test_never_block_lifts_the_blocks_that_it_overlaps(clock):
+    server = FeedServer(state := MemoryState(), clock)
+    *_, other = (server.create("block", ip=ip) for ip in (ANN, "203.0.113.0/24", "203.0.114.7"))
+    FeedServer(state, clock, never_block=[ANN]).api.lift_allowlisted()
+    assert server.api.listed(past=False, limit=9) == ([other], 1)
+    with state.reading() as db:
+        assert audit.latest(db, 1)[0].sentence.startswith("the setting never_block ended the block of ip=203.0.113.")
+
+
+def test_a_service_s_proxies_guard_it_alone_within_a_cap_until_they_are_cleared(clock):
+    server = FeedServer(MemoryState(), clock)
+
+    def guarded(ip):
+        allowlist = server.api.allowlist()
+        return {service for service in ("", "shop", "blog") if allowlist.reason(ipaddress.ip_network(ip), service)}
+
+    slices = [f"{n}.0.0.0/10" for n in range(20, 99)]
+    running(server, ["0.0.0.0/0", "::/0", "192.0.2.1", "private", *slices])
+    assert [*map(guarded, (ANN, "2001:db8::1", "98.0.0.1", "192.0.2.1", "10.0.0.1"))] == [{"shop"}] * 3 + [
+        {"", "shop"}
+    ] * 2
+    assert "0.0.0.0/0" not in server.api.allowlist().proxies_of()
+    assert "shop trusts" in server.api.preview([OverrideRequest("block", ip=ANN)]).warnings[0]
+    clock.advance(86_400)
+    assert [*map(guarded, (ANN, "192.0.2.1"))] == [set(), {"", "shop"}]
+    server.api.clear_proxies("shop", RESPONDER)
+    assert guarded("192.0.2.1") == set()
 
 
 def test_the_feed_gives_changes_and_starts_again_for_a_cursor_that_it_no_longer_knows(state, clock):
@@ -120,13 +164,12 @@ def test_the_feed_gives_changes_and_starts_again_for_a_cursor_that_it_no_longer_
 
 def test_a_reset_finds_combined_keys_and_a_network_s_in_stored_refusals(store, clock):
     server, caller = FeedServer(MemoryState(), clock, store), {"client": "acme", "ip": ANN, "target": "ann"}
-    running(server, token="client+ip")
     keys = {"client+ip": f"acme|{ANN}", "ip": ANN, "target": "ann", "global": "global"}
     refusals = [rejection(policy=kind, key_kind=kind, key=key, **caller) for kind, key in keys.items()]
     EventWriter(store).write_events(refusals, "live")
     subjects = [{"client": "acme"}, {"ip": "203.0.113.0/24"}, {"target": "ann"}, {"client": "acme", "service": "other"}]
     assert [{policy for policy, _ in server.create("reset", **subject).keys} for subject in subjects] == [
-        {"client+ip"}, {"client+ip", "ip"}, {"target"}, set(),
+        {"client+ip"}, {"client+ip", "ip"}, set(), set(),
     ]  # fmt: skip
 
 

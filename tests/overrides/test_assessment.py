@@ -6,6 +6,8 @@ from tests.support.attack import at
 from tests.support.events import attempt, rejection
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import Demand
+from throttlewatch.limiter import LimiterConfig
+from throttlewatch.limiter.reporting.versions import policy_report
 from throttlewatch.overrides.assessment import Subject, assess
 from throttlewatch.times import HOUR_MS, to_milliseconds
 
@@ -78,6 +80,7 @@ CALLERS = {
         "refused by a global limit": [refused(key_kind="global")],
         "refused by a lowered limit": [refused(policy="lowered")],
         "refused since log-only ended": [refused(policy="enforced")],
+        "refused by a new policy": [refused(service="blog", policy="new")],
         "patient": [refused(110, 31, -500)],
         "a little over its plan": [refused(200, 12, client="acme", key_kind="client")],
         "forgetful": [tried(4, name="person-0"), logins(1, start=60)],
@@ -91,6 +94,7 @@ CALLERS = {
         "retrying against the application's own 429": [refused(600, policy="application", key_kind="")],
         "page with many pictures": [refused(150, 0.02)],
         "trying three names during a spray": [tried(3, 20)],
+        "browser in a loop since a release": [refused(service="blog")],
         "blocked already": [refused(policy="blocked", key_kind="", target="account-{n}")],
         "in log-only mode": [refused(enforced=False)],
     },
@@ -107,6 +111,11 @@ def test_attackers_are_told_from_their_look_alikes(store):
     events += [*refused()("203.0.113.1"), *refused(3)("203.0.113.2")]
     events += [limit("api", 60, 0, 0), limit("lowered", 100, -DAY, 0), limit("lowered", 10, 0, 1)]
     events += [limit("enforced", 10, -3600, 0, enforced=False), limit("enforced", 10, 0, 1)]
+    for seq, names in enumerate([["api"], ["api", "new"]]):
+        config = LimiterConfig(
+            service="blog", release=f"v{seq}", policies={name: {"limit": "9/hour"} for name in names}
+        )
+        events.append(policy_report(config, "blog", seq, at(3600 * seq - 3660).timestamp()))
     EventWriter(store).write_events(events, "live")
 
     def verdicts(by, names, start_ms=NOW_MS - HOUR_MS, end_ms=NOW_MS, **options):

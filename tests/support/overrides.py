@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 
 from tests.support.services import free_port
+from throttlewatch.analytics.engine.store import StoreUnavailable
 from throttlewatch.overrides.api import OverrideApi
 from throttlewatch.overrides.requests import OverrideRequest
 from throttlewatch.overrides.settings import OverrideSettings
@@ -17,6 +18,13 @@ RESPONDER = Actor("on-call", "responder", "token")
 TOKENS = Tokens("ingest-token", "viewer-token", "admin-token")
 
 
+class _Unavailable:
+    """Overrides work while ClickHouse does not."""
+
+    def __getattr__(self, name):
+        raise StoreUnavailable("ClickHouse is unavailable")
+
+
 class FeedServer(ExitStack):
     """`close` stops it, and `start` brings it back on the same port."""
 
@@ -24,7 +32,7 @@ class FeedServer(ExitStack):
         super().__init__()
         self.state, self._clock, self._port = state, clock, free_port()
         self.url = f"http://127.0.0.1:{self._port}"
-        self.api = OverrideApi(state, events, OverrideSettings(**settings), clock)
+        self.api = OverrideApi(state, events or _Unavailable(), OverrideSettings(**settings), clock)
 
     def start(self):
         app = create_app(Sessions(self.state, TOKENS, None, self._clock), self._clock)
@@ -33,8 +41,8 @@ class FeedServer(ExitStack):
         return self
 
     def create(self, action, duration="1h", **fields):
-        [override] = self.api.create([OverrideRequest(action, "a test", duration=duration, **fields)], RESPONDER)
-        return override
+        [saved] = self.api.create([OverrideRequest(action, "a test", duration=duration, **fields)], RESPONDER)
+        return saved.override
 
     def end(self, override):
         self.api.end(override.id, RESPONDER)

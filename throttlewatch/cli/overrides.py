@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from throttlewatch.server.settings import Settings
 
 _DURATION = click.option("--for", "duration", default="", help="How long it lasts, such as 4h or 3d.")
+_REPLACE = click.option("--replace", is_flag=True, help="End a longer one with the same terms, which otherwise stays.")
 _ORDER: list[Callable[..., Any]] = [
     click.option("--client", default="", help="A client id, user or API key fingerprint, as the dashboard shows it."),
     click.option("--ip", default="", help="An address or a network."),
@@ -27,6 +28,7 @@ _ORDER: list[Callable[..., Any]] = [
     click.option("--reason", default="", help="Why. Needed, except with --preview."),
     click.option("--alert", default="", help="The id of the alert that it answers."),
     click.option("--preview", is_flag=True, help="Only show whom it would have hit in the last 30 days."),
+    click.option("--force", is_flag=True, help="Save it in spite of a doubt, such as an unknown service or policy."),
     with_settings,
 ]
 
@@ -39,8 +41,14 @@ def _with_order(command: Callable[..., None]) -> Callable[..., None]:
 def _api(settings: "Settings") -> Iterator["OverrideApi"]:
     from throttlewatch.overrides.api import OverrideApi
 
+    def is_alert(alert_id: str) -> object:
+        from throttlewatch.alerts.api import AlertApi
+
+        with (alert_api := AlertApi(store, settings)).state:
+            return alert_api.get(alert_id)
+
     with settings.open_existing_state() as state, settings.open_store() as store:
-        yield OverrideApi(state, store, settings, time.time)
+        yield OverrideApi(state, store, settings, time.time, is_alert)
 
 
 def _create(settings: "Settings", preview: bool, **fields: Any) -> None:
@@ -52,8 +60,11 @@ def _create(settings: "Settings", preview: bool, **fields: Any) -> None:
         if preview:
             _show(api.preview([order]))
             return
-        [override] = api.describe(api.create([order], local_actor()))
+        [saved] = api.create([order], local_actor())
+        [override] = api.describe([saved.override])
         click.echo(override["id"])
+        for note in saved.notes():
+            click.echo(printable(note), err=True)
         if not override["applied"] and not override["not_yet_applied"]:
             click.echo("Warning: no limiter that it concerns is fetching overrides now.", err=True)
         with suppress(StoreError):  # It is in force, whatever has become of ClickHouse.
@@ -65,7 +76,10 @@ def _create(settings: "Settings", preview: bool, **fields: Any) -> None:
 def _show(preview: "Preview") -> None:
     from throttlewatch.overrides.requests import OverrideRefused
 
-    found = preview.impact
+    for sentence in (*preview.notes, *preview.warnings, *(f"Needs --force: {doubt}" for doubt in preview.doubts)):
+        click.echo(printable(sentence))
+    if (found := preview.impact) is None:
+        raise OverrideRefused("ClickHouse is unavailable, so there is no preview")
     events = [(found.refusals, "refusal"), (found.failed_logins, "failed login"), (found.logins, "successful login")]
     click.echo(f"In the last 30 days: {', '.join(counted(*pair) for pair in events)}.")
     lists = {"clients": found.clients, "signed-in users": found.users, "accounts logged in to": found.accounts}
@@ -85,6 +99,7 @@ def overrides() -> None:
 
 @overrides.command()
 @_DURATION
+@_REPLACE
 @_with_order
 def block(settings: "Settings", **order: Any) -> None:
     """Refuse every request of a caller with 403."""
@@ -95,6 +110,7 @@ def block(settings: "Settings", **order: Any) -> None:
 @click.argument("limit")
 @click.option("--policy", required=True)
 @_DURATION
+@_REPLACE
 @_with_order
 def limit(settings: "Settings", **order: Any) -> None:
     """Give a caller another LIMIT under one policy, such as 5000/minute."""
@@ -146,3 +162,12 @@ def end(settings: "Settings", override_id: str) -> None:
     """End an override before its time."""
     with _api(settings) as api:
         api.end(override_id, local_actor())
+
+
+@overrides.command("clear-proxies")
+@click.argument("service")
+@with_settings
+def clear_proxies(settings: "Settings", service: str) -> None:
+    """Take the proxies that SERVICE has trusted off the allowlist."""
+    with _api(settings) as api:
+        api.clear_proxies(service, local_actor())

@@ -62,6 +62,8 @@ def parse_duration(value: object) -> int:
 
 def parse_lifetime(value: object) -> timedelta:
     """How long a silence, an override or a token lasts."""
+    if re.fullmatch(r"[\d.]*\s*M", str(value).strip()):
+        raise ValueError("`M` could mean minutes or months: write a length like 1m or 30d")
     if (length_ms := parse_duration(value)) < SECOND_MS:
         raise ValueError("it must be above 0, and at least a second")
     return timedelta(milliseconds=length_ms)

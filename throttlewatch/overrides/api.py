@@ -2,38 +2,65 @@
 
 import ipaddress
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import structs
 
 from throttlewatch import NotFound
-from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.queries.impact import Impact, impact
-from throttlewatch.analytics.queries.refused_keys import refused_keys
+from throttlewatch.analytics.queries.refused_keys import with_refused_keys
 from throttlewatch.events.overrides import WIDEST_PREFIX
 from throttlewatch.health.source_listing import present_sources
-from throttlewatch.overrides.allowlist import Allowlist
-from throttlewatch.overrides.requests import MOST_AT_ONCE, OverrideRefused, OverrideRequest, read_network, to_override
+from throttlewatch.overrides.allowlist import FOLLOWER_GONE_AFTER, PROXY_KNOWN_FOR, Allowlist
+from throttlewatch.overrides.assessment import Subject, assess
+from throttlewatch.overrides.doubts import Doubts
+from throttlewatch.overrides.requests import (
+    MOST_AT_ONCE,
+    OverrideRefused,
+    OverrideRequest,
+    overlaps,
+    read_network,
+    to_override,
+)
 from throttlewatch.overrides.settings import OverrideSettings
 from throttlewatch.state.database import StateDatabase, Transaction
 from throttlewatch.state.override_records import Follower, Override
 from throttlewatch.state.people_records import Actor, AuditAction, AuditEntry
 from throttlewatch.state.tables import audit, overrides
-from throttlewatch.times import to_time
+from throttlewatch.times import iso, to_milliseconds, to_time
 
 MOST_IN_FORCE = 250_000
 NAMED_LIMITERS = 10
 PREVIEWED = timedelta(days=30)
-FOLLOWER_GONE_AFTER = timedelta(seconds=75)
-"""A limiter reports every 30 seconds."""
 
 _PROCESS = ("source", "service", "host", "pid")
 _SUMMARIES = {"block": "blocked", "limit": "changed the limit of", "reset": "reset the counters of"}
 _ENDINGS = {"block": "ended the block of", "limit": "ended the changed limit of", "reset": "withdrew the reset of"}
+_REPLACINGS = {"block": "replaced the block of", "limit": "replaced the changed limit of"}
+_NEVER_BLOCK = Actor("the setting never_block", None, "rule")
+_TERMS = ("action", "client", "ip", "target", "service", "policy")
+
+
+class Saved(NamedTuple):
+    """Of those in force with the same terms, the `replaced` are ended, and the `kept` would outlast it, and stay."""
+
+    override: Override
+    replaced: list[Override]
+    kept: list[Override]
+
+    def notes(self, *, is_done: bool = True) -> Iterator[str]:
+        for old in self.replaced:
+            yield f"It {'replaced' if is_done else 'replaces'} {_in_words(old)}."
+        for old in self.kept:
+            then = "holds again afterwards" if old.action == "limit" else "stays in force"
+            yield f"It is shorter than {_in_words(old)}, which {then}."
 
 
 @dataclass(frozen=True)
@@ -43,14 +70,29 @@ class Preview:
     start: datetime
     end: datetime
     refused: list[str]
-    impact: Impact
+    doubts: list[str]
+    """Why saving needs `force`."""
+    warnings: list[str]
+    """About callers who seem innocent, and services that would not enforce a block."""
+    notes: list[str]
+    """What they would change."""
+    longer: list[str]
+    """The ids of the overrides that would outlast them, and that `replace` can end."""
+    impact: Impact | None
+    """None while ClickHouse is unavailable."""
 
 
 class OverrideApi:
     def __init__(
-        self, state: StateDatabase, store: EventStore, settings: OverrideSettings, clock: Callable[[], float]
+        self,
+        state: StateDatabase,
+        store: EventStore,
+        settings: OverrideSettings,
+        clock: Callable[[], float],
+        is_alert: Callable[[str], object] = bool,
     ) -> None:
         self.state, self._store, self._settings, self._clock = state, store, settings, clock
+        self._is_alert = is_alert
 
     def now(self) -> datetime:
         return to_time(round(self._clock() * 1000))
@@ -78,48 +120,108 @@ class OverrideApi:
             if each["last_seen"] >= exempt_until.get((each["service"], each["host"], each["pid"]), each["last_seen"])
         ]
 
+    def doubts(self) -> Doubts:
+        with self.state.reading() as db:
+            fetching = overrides.followers_since(db, self.now() - PROXY_KNOWN_FOR)
+        return Doubts(self._store, {follower.service for follower in fetching}, self._is_alert, self.now())
+
     def preview(self, requests: Sequence[OverrideRequest]) -> Preview:
-        """It needs no reason, duration or limit yet. Raises `StoreError`."""
+        """It needs no reason, duration or limit yet."""
         _check_count(requests)
-        now, allowlist, followers = self.now(), self.allowlist(), self.followers()
-        drafts, refused = [], []
+        now, allowlist, doubts = self.now(), self.allowlist(), self.doubts()
+        asked, refused = [], []
         for request in requests:
             limit = request.limit or (1 if request.action == "limit" else "")
             whole = structs.replace(request, reason="preview", duration=request.duration or "1h", limit=limit)
             try:
-                drafts.append(to_override(whole, "", now))
-                _check(drafts[-1], allowlist, followers)
+                asked.append((to_override(whole, "", now), request))
+                _guard(asked[-1][0], allowlist)
             except OverrideRefused as error:
                 refused.append(str(error))
-        start = now - PREVIEWED
-        return Preview(start, now, list(dict.fromkeys(refused)), impact(self._store, drafts, start, now))
+        drafts, start = [draft for draft, _ in asked], now - PREVIEWED
+        with self.state.reading() as db:
+            plans, limits = _plan(db, asked, now), overrides.in_force(db, now, action="limit")
+        notes = [note for plan in plans for note in plan.notes(is_done=False)]
+        notes += (
+            note
+            for draft in drafts[:NAMED_LIMITERS]
+            if draft.action != "block"
+            for note in doubts.effects(draft, limits)
+        )
+        blocks, found = [draft for draft in drafts if draft.action == "block"], None
+        warnings = [
+            f"{service} trusts every such address as a proxy, so it will not enforce the block of {block.ip}."
+            for block in blocks
+            if block.ip and not block.service
+            for service in allowlist.unenforced_in(ipaddress.ip_network(block.ip))
+        ]
+        with suppress(StoreError):
+            found = impact(self._store, drafts, start, now)
+            period = to_milliseconds(start) // 1000 * 1000, to_milliseconds(now) // 1000 * 1000 + 1000
+            subjects = (Subject("client", name, *period) for one in blocks if (name := one.ip or one.client))
+            innocent = (
+                one for one in assess(self._store, subjects).values() if one.verdict not in ("attacker", "unknown")
+            )
+            warnings += (f"{one.title}: {one.name} {one.reason}." for one in innocent)
+        longer = [old.id for plan in plans for old in (*plan.kept, *plan.replaced) if _outlasts(old, plan.override)]
+        refused, notes = list(dict.fromkeys(refused)), list(dict.fromkeys(notes))
+        return Preview(start, now, refused, doubts.about(drafts), warnings, notes, longer, found)
 
-    def create(self, requests: Sequence[OverrideRequest], actor: Actor) -> list[Override]:
-        """All of them or none. Each takes the place of any with the same action, subject, service and policy."""
+    def create(self, requests: Sequence[OverrideRequest], actor: Actor) -> list[Saved]:
+        """All of them or none."""
         _check_count(requests)
-        now, allowlist, followers = self.now(), self.allowlist(), self.followers()
-        drafts = {
-            _terms(draft): draft for draft in (to_override(request, actor.signature, now) for request in requests)
-        }
-        for draft in drafts.values():
-            _check(draft, allowlist, followers)
-        ready = [self._with_keys(draft, followers) if draft.action == "reset" else draft for draft in drafts.values()]
+        now, allowlist = self.now(), self.allowlist()
+        drafts = [to_override(request, actor.signature, now) for request in requests]
+        for draft in drafts:
+            _guard(draft, allowlist)
+        if doubts := self.doubts().about([one for one, its in zip(drafts, requests, strict=True) if not its.force]):
+            raise OverrideRefused(f"{doubts[0]} (`force` saves it anyway)")
+        if resets := [draft for draft in drafts if draft.action == "reset"]:
+            try:
+                with_keys = {one.id: one for one in with_refused_keys(self._store, resets, to_milliseconds(now))}
+                drafts = [with_keys.get(draft.id, draft) for draft in drafts]
+            except StoreError:
+                if any("/" in reset.ip for reset in resets):  # A limiter knows none of a network's keys by itself.
+                    raise
         with self.state.writing() as db:
             now = self.now()
-            for terms in drafts:
-                for earlier in overrides.in_force(db, now, **dict(terms)):
-                    overrides.end(db, earlier, actor.signature, now)
-            if overrides.count_in_force(db, now) + len(ready) > MOST_IN_FORCE:
+            plans = _plan(db, list(zip(drafts, requests, strict=True)), now)
+            for plan in plans:
+                for old in plan.replaced:
+                    _end(db, old, actor, now, _REPLACINGS)
+            if overrides.count_in_force(db, now) + len(plans) > MOST_IN_FORCE:
                 raise OverrideRefused(f"at most {MOST_IN_FORCE:,} overrides can be in force")
-            return save(db, ready, actor, now)
+            made = save(db, [plan.override for plan in plans], actor, now)
+            return [plan._replace(override=override) for plan, override in zip(plans, made, strict=True)]
 
     def end(self, override_id: str, actor: Actor) -> Override:
         with self.state.writing() as db:
             now, override = self.now(), overrides.with_id(db, override_id)
             if override is None or override.expires_at <= now:
                 raise NotFound(f"no override in force has the id {override_id}")
-            audit.add(db, replace(_entry(override, actor, now, "end-override", _ENDINGS, ""), until=None))
-            return overrides.end(db, override, actor.signature, now)
+            return _end(db, override, actor, now, _ENDINGS)
+
+    def lift_allowlisted(self) -> None:
+        """End the blocks that `never_block` has come to overlap."""
+        with self.state.reading() as db:
+            blocks = [one for one in overrides.in_force(db, self.now(), action="block") if one.ip]
+        for block in blocks:
+            network = ipaddress.ip_network(block.ip)
+            if any(overlaps(listed, network) for listed in self._settings.never_block):
+                with suppress(NotFound):  # Another process came first.
+                    self.end(block.id, _NEVER_BLOCK)
+
+    def clear_proxies(self, service: str, actor: Actor) -> None:
+        """Take a service's trusted proxies off the allowlist. Its running limiters report theirs again."""
+        with self.state.writing() as db:
+            now = self.now()
+            if not (proxies := Allowlist(db, [], now).proxies.get(service)):
+                raise NotFound(f"the allowlist has no proxy of a service named {service}")
+            overrides.clear_proxies(db, service)
+            labels, listed = {"service": service}, ", ".join(map(str, proxies[:100]))
+            audit.add(
+                db, AuditEntry(now, actor, "clear-proxies", "cleared the proxies of", labels=labels, detail=listed)
+            )
 
     def describe(self, found: Sequence[Override], named: int | None = NAMED_LIMITERS) -> list[dict[str, Any]]:
         """As the API gives them: with how many running limiters have applied each, and how many have yet to.
@@ -159,20 +261,43 @@ class OverrideApi:
         with self.state.reading() as db:
             return overrides.search(db, self.now(), search, limit, offset)
 
-    def _with_keys(self, reset: Override, followers: Sequence[Follower]) -> Override:
-        """A limiter can build a key of one part. Other keys, and those of a network, are found in stored refusals."""
-        kinds = [policy.key_kind for follower in followers for policy in follower.policies.values()]
-        if kinds and "/" not in reset.ip and not any("+" in kind for kind in kinds):
-            return reset
-        return replace(reset, keys=refused_keys(self._store, reset.subject, reset.service, reset.created_at))
-
 
 def _name(follower: Follower) -> dict[str, Any]:
     return {name: getattr(follower, name) for name in _PROCESS}
 
 
-def _terms(override: Override) -> tuple[tuple[str, str], ...]:
-    return tuple((name, getattr(override, name)) for name in ("action", "client", "ip", "target", "service", "policy"))
+def _plan(db: Transaction, asked: Sequence[tuple[Override, OverrideRequest]], now: datetime) -> list[Saved]:
+    """Of drafts with the same terms, the last counts. A reset has done its work at once, so nothing replaces it."""
+
+    def terms(override: Override) -> tuple[str, ...]:
+        return tuple(getattr(override, name) for name in _TERMS)
+
+    rivals: dict[tuple[str, ...], list[Override]] = defaultdict(list)
+    for old in overrides.in_force(db, now, **{name: [*{getattr(one, name) for one, _ in asked}] for name in _TERMS}):
+        rivals[terms(old)] += [old] * (old.action != "reset")
+    plans = {}
+    for draft, request in asked:
+        plan = plans[terms(draft)] = Saved(draft, [], [])
+        for old in rivals[terms(draft)]:
+            is_chosen = request.replace is True or old.id in (request.replace or ())
+            (plan.kept if _outlasts(old, draft) and not is_chosen else plan.replaced).append(old)
+    return list(plans.values())
+
+
+def _outlasts(old: Override, new: Override) -> bool:
+    return old.expires_at > new.expires_at
+
+
+def _in_words(override: Override) -> str:
+    what = "the block" if override.action == "block" else f"the limit of {override.limit}"
+    until = iso(override.expires_at.replace(microsecond=0))
+    return f"{what} that {override.created_by} put on {' '.join(override.subject.values())} until {until}"
+
+
+def _end(db: Transaction, override: Override, actor: Actor, now: datetime, summaries: dict[str, str]) -> Override:
+    detail = f"it was to last until {iso(override.expires_at)}" if summaries is _REPLACINGS else ""
+    audit.add(db, replace(_entry(override, actor, now, "end-override", summaries, detail), until=None))
+    return overrides.end(db, override, actor.signature, now)
 
 
 def save(db: Transaction, drafts: Sequence[Override], actor: Actor, now: datetime) -> list[Override]:
@@ -196,25 +321,10 @@ def _check_count(requests: Sequence[OverrideRequest]) -> None:
         raise OverrideRefused(f"name from 1 to {MOST_AT_ONCE:,} callers or accounts at once")
 
 
-def _check(override: Override, allowlist: Allowlist, followers: Sequence[Follower]) -> None:
-    """A mistyped policy would change nothing, in silence. It is known only while some limiter is running."""
-    if override.action == "block" and override.ip and (why := allowlist.reason(ipaddress.ip_network(override.ip))):
-        raise OverrideRefused(f"{override.ip} cannot be blocked: {why}")
-    concerned = [follower for follower in followers if override.service in ("", follower.service)]
-    names = sorted({name for follower in concerned for name in follower.policies})
-    if override.policy and concerned and override.policy not in names:
-        raise OverrideRefused(
-            f"no running limiter has the policy {override.policy}; there are: {', '.join(names) or 'none'}"
-        )
-    kinds = {
-        follower.policies[override.policy].key_kind for follower in concerned if override.policy in follower.policies
-    }
-    if override.action != "reset" or not kinds:
-        return
-    if override.target and not any("target" in kind.split("+") for kind in kinds):
-        raise OverrideRefused(f"the policy {override.policy} does not count by account, so this would unlock nothing")
-    if not override.target and kinds == {"target"}:
-        raise OverrideRefused(f"the policy {override.policy} counts by account: name the account, as `target`")
+def _guard(draft: Override, allowlist: Allowlist) -> None:
+    network = ipaddress.ip_network(draft.ip) if draft.action == "block" and draft.ip else None
+    if network and (why := allowlist.reason(network, draft.service)):
+        raise OverrideRefused(f"{draft.ip} cannot be blocked: {why}")
 
 
 def _entry(

@@ -14,12 +14,13 @@ from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.alerting.logins import FAILURES_PER_LOGIN
 from throttlewatch.analytics.queries.alerting.selection import EVERY_ORIGIN
 from throttlewatch.analytics.queries.callers import SEVERAL_ACCOUNTS
+from throttlewatch.analytics.queries.changes import Change
 from throttlewatch.analytics.queries.evidence import MANY_ACCOUNTS, Evidence, PolicyRefusals, Subject, gather
 from throttlewatch.analytics.queries.pages.scope import unit_of
 from throttlewatch.events import APPLICATION
 from throttlewatch.overrides.requests import read_network
 from throttlewatch.text import counted
-from throttlewatch.times import DAY_MS, HOUR_MS, MINUTE_MS
+from throttlewatch.times import DAY_MS, HOUR_MS, MINUTE_MS, to_milliseconds
 
 __all__ = ["SEVERAL", "TITLES", "Assessment", "Subject", "Verdict", "assess", "judge"]
 
@@ -41,6 +42,7 @@ _SESSION_MS = 3 * MINUTE_MS
 """Within this, one person may try several names."""
 _ARRIVAL_MS = 90_000
 """For so long, staff who arrive together may all have mistyped, and be kept from trying again by a limit."""
+_ROLLOUT_MS = 15 * MINUTE_MS
 _NAME_KEYS = {"user", "auto", "api_key", "client"}
 
 
@@ -174,7 +176,7 @@ def _by_refusals(subject: Subject, evidence: Evidence, pace: Pace) -> _Finding:
     if not pace.main:
         if evidence.policies and evidence.failed_accounts < SEVERAL_ACCOUNTS:
             return _Finding(
-                "customer", "was refused only by a global limit, an account's lock or a lowered limit", True
+                "customer", "was refused only by a global limit, an account's lock, or a new or lowered limit", True
             )
         if evidence.people and not evidence.accounts:
             return _Finding("customer", "logged in, and was not refused")
@@ -203,6 +205,8 @@ def _by_refusals(subject: Subject, evidence: Evidence, pace: Pace) -> _Finding:
         return _Finding("runaway", flooding, is_vouched and subject.by != "client")
     if is_crowd and not (pace.peak > 10 * _MANY_REFUSALS and (pace.times_limit or 0) >= 10):
         return _Finding("unknown", f"{flooding}, but has {crowd}, as an office would")
+    if any(one.kind == "release" for one in _changes(evidence, pace.main, pace.main.first_ms + 1, _ROLLOUT_MS)):
+        return _Finding("unknown", f"{flooding}, but began just after a release")
     if pace.per_minute < 10:
         return _Finding("unknown", f"{flooding}, but at a gentle pace")
     return _Finding("attacker", f"{flooding}, under {crowd}" if is_disguised else flooding)
@@ -243,11 +247,19 @@ def _against_limit(subject: Subject, evidence: Evidence, refused: PolicyRefusals
         for one in evidence.limits.get((refused.service, refused.policy), ())
         if one.first_ms < end_ms and one.last_ms > end_ms - 7 * DAY_MS and one.period and one.limit
     ]
+    # A policy that is new, or that counts in another way, has no earlier limit to compare with.
+    is_new = any(not one.enforced and one.last_ms > end_ms - DAY_MS for one in stated) or any(
+        one.policy == refused.policy and not (one.setting == "limit" and one.before)
+        for one in _changes(evidence, refused, end_ms, DAY_MS)
+    )
     if not (enforced := [one for one in stated if one.enforced]):
-        return None, any(one.last_ms > end_ms - DAY_MS for one in stated)
+        return None, is_new
     now = max(enforced, key=lambda one: (min(one.last_ms, end_ms), one.first_ms))
-    allowed = now.limit / now.period
+    allowed, earlier = now.limit / now.period, max(one.limit / one.period for one in enforced)
     sent = allowed + refused.count / min(60 * refused.minutes, max(now.period, 1) * refused.seconds)
-    was_log_only = any(not one.enforced and one.last_ms > end_ms - DAY_MS for one in stated)
-    earlier = max(one.limit / one.period for one in enforced)
-    return sent / allowed, was_log_only or (earlier > allowed and sent < 2 * earlier)
+    return sent / allowed, is_new or (earlier > allowed and sent < 2 * earlier)
+
+
+def _changes(evidence: Evidence, refused: PolicyRefusals, end_ms: int, length_ms: int) -> list[Change]:
+    changes = evidence.changes.get(refused.service, ())
+    return [one for one in changes if end_ms - length_ms <= to_milliseconds(one.ts) < end_ms]

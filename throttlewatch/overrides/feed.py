@@ -5,8 +5,7 @@ from datetime import datetime
 
 from throttlewatch.events.overrides import Feed, FeedReport
 from throttlewatch.overrides import nginx
-from throttlewatch.overrides.allowlist import Allowlist
-from throttlewatch.overrides.api import FOLLOWER_GONE_AFTER
+from throttlewatch.overrides.allowlist import FOLLOWER_GONE_AFTER, Allowlist
 from throttlewatch.state.database import StateDatabase
 from throttlewatch.state.override_records import Follower
 from throttlewatch.state.tables import overrides

@@ -38,6 +38,10 @@ class OverrideRequest(Struct, forbid_unknown_fields=True):
     limit: _Text | int = ""
     duration: _Text | int = ""
     alert: _Text = ""
+    replace: bool | list[_Text] = False
+    """Whether to end overrides with the same terms that would outlast it, or the ids of those to end."""
+    force: bool = False
+    """Whether to save it in spite of doubts."""
 
 
 def to_override(request: OverrideRequest, author: str, now: datetime, rule: str = "") -> Override:

@@ -109,7 +109,11 @@ def _resets(used: Sequence[CounterUse], named: Sequence[Suggestion], now_ms: int
     locks: dict[tuple[str, str, str], list[CounterUse]] = {}
     others: dict[tuple[str, ...], Suggestion] = {}
     for one in used:
-        if _is_lock(one):
+        if _is_lock(one) and "ip" in one.key_kind.split("+") and len(named) == 1 and named[0].field == "ip":
+            # By their account, this would also give its attackers fresh guesses.
+            offered = Suggestion("ip", named[0].value, True, "its locks on accounts", one.service, one.policy)
+            others["ip", one.service, one.policy] = offered
+        elif _is_lock(one):
             locks.setdefault((one.target, one.service, one.policy), []).append(one)
         elif one.key_kind not in ("", "global") and one.until_ms > now_ms and (caller := _caller(one, named)):
             is_ticked = not others and one.until_ms <= now_ms + HOUR_MS

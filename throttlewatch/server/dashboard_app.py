@@ -83,7 +83,7 @@ def create_dashboard_app(
     app = create_app(Sessions(alert_api.state, tokens, settings.oidc, clock), clock, _error_page)
     app.add_middleware(AuditExports, access=app.state.access)
     app.state.store, app.state.alert_api, app.state.settings = store, alert_api, settings
-    app.state.override_api = OverrideApi(alert_api.state, store, settings, clock)
+    app.state.override_api = OverrideApi(alert_api.state, store, settings, clock, alert_api.get)
     # Replaced by whoever runs a monitor.
     app.state.readiness = Readiness(Monitor(store, "dashboard", ["dashboard"], {}, clock=clock))
     app.include_router(assets.router)

@@ -27,7 +27,7 @@ from throttlewatch.server.people.sessions import Sessions
 from throttlewatch.server.people.tokens import Tokens
 from throttlewatch.server.settings import Settings
 
-_AUDIT_COPY_SECONDS = 2
+_AUDIT_COPY_SECONDS, _LIFT_SECONDS = 2, 300
 
 log = logging.getLogger("throttlewatch")
 
@@ -122,6 +122,11 @@ def pipeline(
     if alert_api:
         services.append(jobs := new_jobs())
         jobs.add("copying the audit to ClickHouse", partial(copy_audit, alert_api.state, store), _AUDIT_COPY_SECONDS)
+    if alert_api and settings.never_block:
+        from throttlewatch.overrides.api import OverrideApi
+
+        lift = OverrideApi(alert_api.state, store, settings, clock).lift_allowlisted
+        jobs.add("lifting allowlisted blocks", lift, _LIFT_SECONDS, retry_seconds=_AUDIT_COPY_SECONDS)
     probers: dict[str, Prober] = {}
     if "ingest" in parts:
         from throttlewatch.ingest.service import IngestService

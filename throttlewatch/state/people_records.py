@@ -18,7 +18,7 @@ Via = Literal["sso", "token", "shared token", "link", "command", "rule", "unveri
 AuditAction = Literal[
     "login", "login-refused", "logout", "end-session", "create-token", "revoke-token",
     "acknowledge", "unacknowledge", "send-again", "silence", "expire", "query", "export", "forget",
-    "block", "limit", "reset", "end-override", "mark",
+    "block", "limit", "reset", "end-override", "clear-proxies", "mark",
 ]  # fmt: skip
 ERASED = "(erased)"
 

@@ -133,7 +133,7 @@ class _Judge:
 
     def _objection(self, candidate: BlockCandidate, draft: Override, at_ms: int) -> str:
         network = ipaddress.ip_network(draft.ip) if draft.ip else None
-        if network and (guarded := self._allowlist.reason(network)):
+        if network and (guarded := self._allowlist.reason(network, draft.service)):
             return guarded
         if candidate.cleared_because:
             return _CLEARED + candidate.cleared_because

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.alerting.selection import SETTINGS, during_ms, list_literal, of_origin, periods
 from throttlewatch.analytics.queries.callers import ENFORCED, SEVERAL_ACCOUNTS, among_units, unit_sql
+from throttlewatch.analytics.queries.changes import Change, read_changes
 from throttlewatch.analytics.queries.pages.narrowing import by_addresses, can_narrow
 from throttlewatch.analytics.queries.pages.ranking import Caller
 from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, Scope, any_of, during
-from throttlewatch.times import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS
+from throttlewatch.times import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS, to_time
 
 HISTORY_MS = 30 * DAY_MS
 MANY_ACCOUNTS = 10
@@ -40,6 +41,7 @@ class PolicyRefusals(NamedTuple):
     policy: str
     key_kind: str
     count: int  # type: ignore[assignment]
+    first_ms: int
     by_hour: dict[int, int]
     minutes: int
     """In which a key was refused, added up over the keys. So are `seconds`."""
@@ -74,6 +76,8 @@ class Evidence:
     """A network's addresses that were refused far less than its worst."""
     policies: list[PolicyRefusals] = field(default_factory=list)
     limits: dict[tuple[str, str], list[StatedLimit]] = field(default_factory=dict)
+    changes: dict[str, list[Change]] = field(default_factory=dict)
+    """By service. Like `limits`, they may go on past the period."""
 
     accounts: int = 0
     """The strange ones that it failed or was refused on. It failed on `failed_accounts`."""
@@ -190,8 +194,9 @@ class _Gathering:
                 AND {listed if len(together) <= _MOST_PERIODS_LISTED else "true"}"""
         group = "owner, since, until, service, policy, key_kind"
         sql = f"""
-            SELECT {group}, sum(events), sumMap(map(intDiv(chunk_ms, {HOUR_MS}), events)), sum(minutes), sum(seconds),
-                sumIf(seconds, has_wait), sum(own_early) + countIf(has_wait AND back_ms > 0 AND back_ms + 1 < until_ms)
+            SELECT {group}, sum(events), min(first_ms), sumMap(map(intDiv(chunk_ms, {HOUR_MS}), events)),
+                sum(minutes), sum(seconds), sumIf(seconds, has_wait),
+                sum(own_early) + countIf(has_wait AND back_ms > 0 AND back_ms + 1 < until_ms)
             FROM (
                 SELECT *, leadInFrame(first_ms) OVER (
                     PARTITION BY {group}, counter ORDER BY chunk_ms ROWS BETWEEN CURRENT ROW AND 1 FOLLOWING) AS back_ms
@@ -227,8 +232,11 @@ class _Gathering:
         stated = defaultdict(list)
         for service, policy, *rest in self._store.query(sql, settings=SETTINGS):
             stated[service, policy].append(StatedLimit(*rest))
+        changes = defaultdict(list)
+        for change in read_changes(self._store, to_time(max(self._start_ms - DAY_MS, 0)), to_time(self._end_ms)):
+            changes[change.service].append(change)
         for evidence in self._found.values():
-            evidence.limits = stated
+            evidence.limits, evidence.changes = stated, changes
 
     def _logins(self, refused: Collection[Subject]) -> None:
         """A `sort` is a signed-in user (0), a login (1), a failure (2), a refusal (3), a lock (4) or a browser (5)."""

@@ -1,10 +1,14 @@
 """One user's name in several forms, as limiters of 0.1.0 and other senders may have stored them."""
 
+from collections.abc import Collection
+from datetime import datetime
 from typing import Any
 
 from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.analytics.queries.alerting.selection import list_literal
 from throttlewatch.analytics.queries.pages.narrowing import by_addresses, can_narrow
 from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, Scope
+from throttlewatch.analytics.queries.settings import WITH_LONG_LISTS
 
 _LISTED = 10
 
@@ -28,3 +32,24 @@ def other_forms(store: EventStore, scope: Scope) -> list[dict[str, Any]]:
     rows = anyone.rollup("rejections", "client", "count() AS part", grain=DAY_SECONDS, also=alike)
     sql = f"SELECT client AS name, sum(part) AS events FROM {rows} GROUP BY name ORDER BY events DESC, name"
     return scope.query(store, f"{sql} LIMIT {_LISTED}")
+
+
+def clients_alike(store: EventStore, names: Collection[str], now: datetime) -> dict[str, dict[str, bool]]:
+    """By each name in lower case, its forms among the past week's callers, and whether each form is a user's."""
+    scope = Scope(max(int(now.timestamp()) - 7 * DAY_SECONDS, 0), int(now.timestamp()) + DAY_SECONDS)
+    alike = f"lowerUTF8(name) IN {list_literal([name.lower() for name in names])}"
+    sql = f"""
+        SELECT name, max(is_user) FROM (
+            SELECT client AS name, client = user AS is_user FROM (
+                SELECT client, user, count() FROM rejections WHERE {scope.months} GROUP BY ALL)
+            UNION ALL SELECT client, client = user FROM attempts WHERE {scope.where}
+            UNION ALL
+            SELECT replaceRegexpOne(arrayJoin(splitByChar('|', key)), '^client:', ''), key_kind IN ('auto', 'user')
+            FROM (
+                SELECT DISTINCT arrayJoin(keys) AS key, key_kind FROM demand
+                WHERE {scope.where} AND match(key_kind, 'client|api_key|auto|user')))
+        WHERE {alike} GROUP BY name"""
+    found: dict[str, dict[str, bool]] = {}
+    for name, is_user in store.query(sql, settings=WITH_LONG_LISTS):
+        found.setdefault(name.lower(), {})[name] = bool(is_user)
+    return found

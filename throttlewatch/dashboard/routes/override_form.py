@@ -57,7 +57,7 @@ def form(
 
 def render_form(request: Request, view: View, api: OverrideApi, filled: FilledForm, alert: Alert | None) -> Response:
     """The overrides will answer `alert`."""
-    followers = api.followers()
+    versions = api.doubts().versions
     return render(
         request,
         "new_override.html",
@@ -65,8 +65,10 @@ def render_form(request: Request, view: View, api: OverrideApi, filled: FilledFo
         form=replace(filled, suggestions=filled.suggestions[:MOST_AT_ONCE]),
         left_off=sum(one.ticked for one in filled.suggestions[MOST_AT_ONCE:]),
         alert=alert,
-        services=sorted({each.service for each in followers} | {filled.service} - {""}),
-        policies={name: policy for each in followers for name, policy in sorted(each.policies.items())},
+        services=sorted(
+            {each.service for each in api.followers()} | {each.service for each in versions} | {filled.service} - {""}
+        ),
+        policies={name: policy for each in versions for name, policy in each.policies.by_name.items()},
     )
 
 

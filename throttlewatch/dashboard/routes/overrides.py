@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Depends, Query, Request, Response
 
 from throttlewatch import NotFound
-from throttlewatch.analytics.engine.store import StoreError
+from throttlewatch.analytics.engine.store import StoreError, StoreUnavailable
 from throttlewatch.dashboard.view import CurrentView
 from throttlewatch.dashboard.web import (
+    Admin,
     CurrentOverrideApi,
     Limit,
     Page,
@@ -105,6 +106,15 @@ def limiters(request: Request, api: CurrentOverrideApi) -> dict[str, Any]:
     }
 
 
+@panel(router, "proxies")
+def proxies(api: CurrentOverrideApi) -> dict[str, Any]:
+    allowlist = api.allowlist()
+    lists = {"proxies": allowlist.proxies, "past_the_cap": allowlist.past_the_cap}
+    services = sorted({name for each in lists.values() for name in each if each[name]})
+    rows = [{"service": name} | {key: [*map(str, each[name])] for key, each in lists.items()} for name in services]
+    return {"rows": rows}
+
+
 @router.get("/api/overrides")
 def listed(
     api: CurrentOverrideApi, state: State = "active", limit: Annotated[int, Query(ge=1, le=MOST_IN_FORCE)] = 1000
@@ -125,13 +135,28 @@ def all_limiters(api: CurrentOverrideApi, override_id: str) -> Response:
 @router.post("/api/overrides/preview")
 def preview(api: CurrentOverrideApi, asked: Asked) -> Response:
     found = api.preview(_as_list(asked))
-    return json_response({"from": found.start, "to": found.end, "refused": found.refused, **vars(found.impact)})
+    if found.impact is None:
+        raise StoreUnavailable("ClickHouse is unavailable, so there is no preview")
+    said = {name: getattr(found, name) for name in ("doubts", "warnings", "notes")}
+    refused = found.refused + ([] if all(one.force for one in _as_list(asked)) else found.doubts)
+    return json_response({"from": found.start, "to": found.end, "refused": refused, **said, **vars(found.impact)})
 
 
 @router.post("/api/overrides")
 def create(api: CurrentOverrideApi, actor: Responder, asked: Asked) -> Response:
-    made = api.describe(api.create(_as_list(asked), actor))
+    saved = api.create(_as_list(asked), actor)
+    made = [
+        row
+        | {"replaced": [old.id for old in one.replaced], "kept": [old.id for old in one.kept], "notes": [*one.notes()]}
+        for row, one in zip(api.describe([one.override for one in saved]), saved, strict=True)
+    ]
     return json_response(made if isinstance(asked, list) else made[0], 201)
+
+
+@router.delete("/api/overrides/proxies")
+def clear_proxies(api: CurrentOverrideApi, actor: Admin, service: Text) -> Response:
+    api.clear_proxies(service, actor)
+    return Response(status_code=204)
 
 
 @router.delete("/api/overrides/{override_id}")

@@ -122,6 +122,12 @@ def changes(view: CurrentView, store: CurrentStore) -> Response:
     return json_response([each._asdict() for each in read_changes(store, start, end, view.query.get("service", ""))])
 
 
+@panel(router, "time")
+def time_range() -> dict[str, Any]:
+    """The range is all that it shows. It is a panel so that it moves with the numbers."""
+    return {}
+
+
 @panel(router, "choices")
 def choices(view: CurrentView, store: CurrentStore) -> dict[str, Any]:
     return traffic.choices(store, view.scope)

@@ -37,7 +37,7 @@ const pages = (() => {
     keepingPlace(document.body, () => {
       document.body.replaceChildren(...page.body.children);
       keepChoices(menus);
-      for (const panel of panels.all().filter((panel) => !panel.matches(".filters"))) {
+      for (const panel of panels.all().filter((panel) => !panel.matches(panels.TOOLBAR))) {
         const index = old.findIndex((other) => route(other) === route(panel));
         if (index < 0) continue;
         const [former] = old.splice(index, 1);

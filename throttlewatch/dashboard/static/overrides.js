@@ -2,6 +2,7 @@
 (() => {
   const form = () => document.getElementById("override");
   const listed = location.hash.slice(1).split(",").filter((ip) => /^[\da-f]*[.:][\da-f.:/]*$/i.test(ip));
+  const effects = () => document.getElementById("effects");
   let previewing, typing;
 
   // One for each subject. Those are JSON, because HTML would change a caller's control characters.
@@ -10,7 +11,8 @@
     const typed = document.getElementById("typed").value.trim();
     if (typed) subjects.push({ [document.getElementById("kind").value]: typed });
     const terms = Object.fromEntries(new FormData(form()));
-    return subjects.map((subject) => ({ ...terms, ...subject }));
+    const choices = [...form().querySelectorAll("[data-choice]:checked")].map((box) => JSON.parse(box.dataset.choice));
+    return subjects.map((subject) => Object.assign({}, terms, subject, ...choices));
   }
 
   function say(box, className, textContent) {
@@ -24,12 +26,17 @@
     const { signal } = (previewing = new AbortController());
     const asked = orders();
     box.ariaBusy = String(asked.length > 0);
+    if (!asked.length) effects().replaceChildren();
     if (!asked.length) return say(box, "nothing", "Tick or type a caller.");
     if (!box.children.length) say(box, "nothing", "Looking through the last 30 days…");
     try {
       const response = await panels.send("POST", box.dataset.preview, asked, signal);
       if (!response.ok) throw new Error(await panels.problemOf(response));
       box.innerHTML = await response.text();
+      // A choice stays ticked only while it is about the same thing.
+      const chosen = [...effects().querySelectorAll(":checked")].map((choice) => choice.value);
+      keepingPlace(effects(), () => effects().replaceChildren(box.firstElementChild));
+      effects().querySelectorAll("input").forEach((choice) => (choice.checked = chosen.includes(choice.value)));
     } catch (error) {
       if (error.name === "AbortError") return;
       say(box, "problem", `No preview: ${error instanceof TypeError ? "the server does not answer." : error.message}`);
@@ -38,15 +45,26 @@
   }
 
   async function save() {
-    const [button, problem] = ["button", ".problem"].map((selector) => form().querySelector(selector));
+    const [button, problem] = ["button", "#refusal"].map((selector) => form().querySelector(selector));
     const asked = orders();
     button.disabled = true;
     const response = asked.length ? await panels.send("POST", "/api/overrides", asked).catch(() => null) : null;
+    if (response?.ok) return finish((await response.json()).flatMap((made) => made.notes));
     button.disabled = false;
-    if (response?.ok) return location.assign(form().dataset.then);
-    if (response) problem.textContent = await panels.problemOf(response);
+    if (response) problem.textContent = (await panels.problemOf(response)).replace(" (`force` saves it anyway)", "");
     else problem.textContent = asked.length ? "The server does not answer." : "Tick or type a caller.";
     problem.hidden = false;
+    preview();
+  }
+
+  // What it replaced or left in force is said, since another tab may have changed that since the preview.
+  function finish(notes) {
+    if (!notes.length) return location.assign(form().dataset.then);
+    const saved = document.getElementById("saved");
+    saved.querySelector("div").replaceChildren(...notes.map((textContent) => Object.assign(document.createElement("p"), { textContent })));
+    saved.hidden = false;
+    form().remove();
+    saved.querySelector("a").focus();
   }
 
   const addresses = (state) => [...document.querySelectorAll(`[data-tick]${state}`)].map((box) => box.value);
@@ -94,7 +112,9 @@
   });
   document.addEventListener("input", ({ target }) => {
     if (target.matches("[data-tick]")) noteTick(target);
-    if (!target.closest("#override") || target.name === "reason" || target.matches("[data-choice]")) return;
+    if (!target.closest("#override") || target.name === "reason") return;
+    if (!target.dataset.choice) effects().querySelectorAll("[data-choice*=force]").forEach((box) => (box.checked = false));
+    document.getElementById("refusal").hidden = true;
     document.querySelector("[data-preview]").ariaBusy = "true";
     previewing?.abort();
     clearTimeout(typing);

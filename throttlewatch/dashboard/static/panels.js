@@ -1,5 +1,6 @@
 // Loads each element with a `data-panel` on its own and keeps it fresh.
 const panels = (() => {
+  const TOOLBAR = ".filters, .time";
   const loads = new WeakMap();
   const all = (root = document) => [...root.querySelectorAll("[data-panel]")];
 
@@ -37,7 +38,7 @@ const panels = (() => {
     panel.querySelector(":scope > .failure")?.remove();
     const note = Object.assign(document.createElement("p"), { className: "problem failure", role: "alert" });
     note.textContent = panel.children.length ? `Not up to date: ${message}` : message;
-    if (!panel.matches(".filters")) panel.prepend(note);
+    if (!panel.matches(TOOLBAR)) panel.prepend(note);
   }
 
   function send(method, url, body, signal) {
@@ -76,7 +77,7 @@ const panels = (() => {
   function pauseOf(panel) {
     const selection = getSelection();
     if (!selection.isCollapsed && selection.containsNode(panel, true)) return "while text is selected";
-    if (panel.querySelector(":popover-open")) return "while the details are open";
+    if (panel.querySelector(":popover-open, .menu[open]")) return "while the details are open";
     if (panel.querySelector(":is(input, select, textarea):focus")) return "while a field is in use";
     const pointing = matchMedia("(hover: hover)").matches && panel.querySelector(".chart:hover");
     return pointing || document.querySelector(".dragcover") ? "while the pointer is on a chart" : "";
@@ -92,14 +93,15 @@ const panels = (() => {
       if (!isDue) continue;
       const pause = pauseOf(panel);
       if (!pause) load(panel, { isRefresh: true });
-      else if (!panel.matches(".filters")) notice = `Updates are paused ${pause}.`;
+      else if (!panel.matches(TOOLBAR)) notice = `Updates are paused ${pause}.`;
     }
     const status = document.getElementById("paused");
     if (status.textContent !== notice) status.textContent = notice;
   }
 
-  const reloadAll = () => Promise.all(all().map((panel) => load(panel)));
+  // The page brings its range with it.
+  const reloadAll = () => Promise.all(all().map((panel) => (panel.matches(".time") ? loads.set(panel, { finishedAt: Date.now() }) : load(panel))));
   setInterval(refreshWhatIsDue, 500);
   reloadAll();
-  return { abort, all, problemOf, reloadAll, send, withParameters };
+  return { TOOLBAR, abort, all, problemOf, reloadAll, send, withParameters };
 })();

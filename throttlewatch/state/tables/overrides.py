@@ -185,6 +185,10 @@ def set_follower(db: sa.Connection, follower: Follower) -> None:
     db.execute(followers.insert().values(vars(follower)))
 
 
+def clear_proxies(db: sa.Connection, service: str) -> None:
+    db.execute(followers.update().where(followers.c.service == service).values(trusted_proxies=[]))
+
+
 def prune(db: sa.Connection, before: datetime, changes_before: datetime) -> None:
     """The last change stays, since it is what every cursor comes to."""
     db.execute(table.delete().where(_c.expires_at < before))
