@@ -122,5 +122,9 @@ def run(quick: bool) -> Iterator[Row]:
             "`store: memory`": partial(ours, algorithm, store="memory"),
         }.items():
             yield Row(
-                "The same with eight busy threads in each worker, p99", shared, busy_p99_ms(make, seconds), "ms", name
+                "A shared decision with eight busy threads in each worker, p99",
+                shared,
+                busy_p99_ms(make, seconds),
+                "ms",
+                name,
             )

@@ -1,6 +1,7 @@
 """A signal handler's exception, or a paused worker, hangs nobody and spoils no counter."""
 
 import fcntl
+import gc
 import itertools
 import os
 import signal
@@ -16,7 +17,7 @@ from tests.support.limiter import admitted, call, echo
 from tests.support.services import Process, wait_for
 from throttlewatch.events import Heartbeat
 from throttlewatch.events.delivery.sink import spool_root
-from throttlewatch.limiter import RateLimitMiddleware, Request
+from throttlewatch.limiter import Limiter, RateLimitMiddleware, Request
 from throttlewatch.limiter.stores.host import store as host_store
 
 
@@ -124,15 +125,16 @@ def test_an_exception_anywhere_in_a_request_leaves_no_lock_slot_or_place_in_a_qu
 
 
 @pytest.mark.parametrize("step", [7, pytest.param(1, marks=pytest.mark.long)])
-def test_an_exception_in_a_worker_s_first_decision_leaves_it_working(build, sink, as_worker, elsewhere, step):
+def test_an_exception_in_a_worker_s_first_decision_leaves_it_working(sink, as_worker, elsewhere, step):
     for at in itertools.count(0, step):
-        limiter = build({"p": {"limit": "3/hour"}}, sink, store_timeout=30)
-        was_interrupted = is_interrupted(lambda limiter=limiter: limiter.hit("p", "k"), at)
-        assert admitted(lambda limiter=limiter: elsewhere(limiter.hit, "p", "k"), 4) in (2, 3)
+        limiter = Limiter({"store_timeout": 30, "policies": {"first": {"limit": "3/hour"}}}, sink=sink)
+        was_interrupted = is_interrupted(lambda limiter=limiter: limiter.hit("first", "k"), at)
+        assert admitted(lambda limiter=limiter: elsewhere(limiter.hit, "first", "k"), 4) in (2, 3)
         elsewhere(limiter.close)
         assert not limiter.engine.store.faults()
         if not was_interrupted:
             break
+    gc.collect()  # Closes the limiters' files.
 
 
 @pytest.mark.parametrize("seed", [1, pytest.param(2, marks=pytest.mark.long)])
