@@ -94,6 +94,7 @@ def test_counts_are_exact_and_both_alerts_page(
 
             wait_for(lambda: rows(client, "SELECT count() FROM heartbeats WHERE final") == [[1]], "the last event")
             assert rows(client, "SELECT sum(requests), sum(rejected) FROM traffic") == [[270, refused]]
+            assert client.get("/api/panels/customer-limits?client=203.0.113.7").json()["unreported"] == []
             offenders = run(
                 "sql", "SELECT client, count() n FROM rejections GROUP BY 1", "--format", "json", cwd=tmp_path
             )

@@ -20,7 +20,7 @@ from throttlewatch.limiter.policies.paths import EndpointNames
 from throttlewatch.limiter.policies.policy import Policy
 from throttlewatch.limiter.policies.schema import DEFAULT_GROUP, KEY_PARTS, LimiterConfig
 from throttlewatch.limiter.policies.values import Rate
-from throttlewatch.limiter.reporting.versions import user_digest
+from throttlewatch.limiter.reporting.versions import REPORTED_KEYS, user_digest
 from throttlewatch.limiter.request import Request
 from throttlewatch.state.override_records import Override
 from throttlewatch.times import to_milliseconds, to_time
@@ -62,7 +62,6 @@ class CallerLimit:
     applies: bool | None
     """None where that depends on something unknown."""
     why: str
-    """Completes "by", as in "by the network office"."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +112,8 @@ class PolicyVersion:
             applies = not is_excluded and policy.on and (covered.pop() if len(covered) == 1 else None)
             reasons = [f"an override for {', '.join(override.subject.values())}"] if override else []
             reasons += [f"the network {rate.variant}"] if rate.variant else []
-            why = " on top of ".join(reasons) or "the policy's own limit"
+            own = "the policy's own limit" + f", under the profile {self.config.profile}" * bool(self.config.profile)
+            why = " on top of ".join(reasons) or own
             limits.append(
                 CallerLimit(
                     name,
@@ -149,13 +149,14 @@ class PolicyHistory:
 
     def __init__(self, store: EventStore, start: datetime, end: datetime, service: str = "") -> None:
         first, last = to_milliseconds(start), to_milliseconds(end)
-        timelines, stopped = {}, {}
-        for name, runs in read_runs(store, [service] if service else (), first).items():
-            turns = [turn for turn in succession(runs, {run.version: run.version for run in runs}) if turn[0] <= last]
+        by_service, timelines, stopped = read_runs(store, [service] if service else (), first), {}, {}
+        reports = read_versions(store, {run.version for runs in by_service.values() for run in runs})
+        files = {number: version._replace(release="") for number, version in reports.items()}
+        for name, runs in by_service.items():
+            turns = [turn for turn in succession(runs, files) if turn[0] <= last]
             stopped[name] = to_time(max(run.ended for run in runs))
             if turns and stopped[name] >= start - _RECENT:
                 timelines[name] = turns[max(bisect_right(turns, first, key=lambda turn: turn[0]) - 1, 0) :]
-        reports = read_versions(store, {version for turns in timelines.values() for _, version in turns})
         unreported = unreported_policies(store, start if start < end else end - _RECENT, end)
         self.versions: dict[str, list[PolicyVersion]] = {}
         """By service, oldest first."""
@@ -163,7 +164,7 @@ class PolicyHistory:
             versions = self.versions[name] = []
             inferred = _from_demand(name, unreported)
             for at, version in timelines.get(name, ()):
-                policies = _reported(name, reports[version])
+                policies = _reported(version)
                 versions.append(PolicyVersion(name, to_time(at), policies or inferred, policies is not None))
             if not versions or (inferred.by_name and versions[0].since > start):
                 versions.insert(0, PolicyVersion(name, to_time(0), inferred, False))
@@ -183,10 +184,12 @@ def policies_at(store: EventStore, at: datetime, service: str = "") -> list[Poli
 
 
 @lru_cache(64)
-def _reported(service: str, version: Version) -> Policies | None:
+def _reported(version: Version) -> Policies | None:
     """None if it has no policy file, or one that only a newer release can read."""
     try:
-        keys = msgspec.json.decode(version.config) | {"service": service, "release": version.release}
+        keys = msgspec.json.decode(version.config or "{}")
+        if keys.keys() - REPORTED_KEYS:
+            return None
         return _ready(LimiterConfig.model_validate(keys).model_copy(update={"profile": version.profile or None}))
     except ValueError:
         return None
@@ -204,7 +207,7 @@ def _from_demand(service: str, reported: Sequence[ReportedPolicy]) -> Policies:
             policies |= LimiterConfig.model_validate({"policies": {terms.policy: keys}}).policies
         except ValueError:  # Another sender's policy, which is like none of ours.
             continue
-    return _ready(LimiterConfig(service=service, policies=policies))
+    return _ready(LimiterConfig(policies=policies))
 
 
 def _ready(config: LimiterConfig) -> Policies:

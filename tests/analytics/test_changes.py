@@ -1,3 +1,4 @@
+import json
 import random
 from datetime import timedelta
 
@@ -6,9 +7,11 @@ from msgspec.structs import replace
 
 from tests.support.events import NOON, reported
 from tests.support.variants import long
+from throttlewatch.analytics.queries.alerting.sql_rules import sql_values
 from throttlewatch.analytics.queries.changes import read_changes
 from throttlewatch.analytics.writing.writer import EventWriter
-from throttlewatch.events import Heartbeat
+from throttlewatch.events import Heartbeat, encode_lines
+from throttlewatch.times import to_milliseconds
 
 DAY = 86_400
 LIMITS = {"A": "100/minute", "B": "20/minute", "C": "50/minute"}
@@ -120,3 +123,19 @@ def test_an_edit_during_a_rollout_is_one_change_under_both_releases(store):
         [e for n, life in enumerate(lives) for e in worker("shop", n, life, versions)], "live"
     )
     assert [change.text for change in changes(store)] == ["release 1 → 2", "api: limit 100/minute → 20/minute"]
+
+
+def test_a_report_that_is_malformed_or_too_large_costs_no_other(store, caplog):
+    networks = {"wide": [f"10.{n // 256}.{n % 256}.0/24" for n in range(16_000)]}
+    events = [reported(at(n), release=n, policies={}, networks=networks if n == 1 else {}) for n in range(3)]
+    events[2].config = '{"policies": {"a": {"limit": [1e30, null]}, "b": {}}, "mode": 100000000000000000000000}'
+    lines = encode_lines(events)
+    for config in "{", "[]", '{"policies": {"a": 1}}', '{"policies": {}, "a": %s}' % ("[" * 900 + "]" * 900):
+        lines += json.dumps(json.loads(encode_lines(events[:1])) | {"config": config}).encode() + b"\n"
+    report = EventWriter(store).write_lines(lines, "live", "test")
+    assert [bad.reason.startswith("`config` is not a policy file") for bad in report.bad_lines] == [True] * 4
+    assert [change.after for change in changes(store) if change.kind == "release"] == ["1", "2"]
+    assert "too large" in caplog.text
+    assert sql_values(
+        store, "SELECT count() AS value FROM changes", ["live"], *map(to_milliseconds, (at(1), at(2)))
+    ) == [({}, 1)]

@@ -66,7 +66,7 @@ def test_a_report_holds_no_secret_and_outlasts_retention_while_its_version_runs(
     assert (first.ts, repeat.since, sink.of(PolicyReport)[-1].final) == (started, started, True)
     EventWriter(store, clock).write_events([repeat], "live")
     [version] = policies_at(store, started)
-    assert (version.config.release, str(version.config.policies["api"].limit)) == ("7", "9/minute")
+    assert (repeat.release, str(version.config.policies["api"].limit)) == ("7", "9/minute")
 
 
 def test_changes_are_replayed_backed_up_erased_and_expired(store, tmp_path):

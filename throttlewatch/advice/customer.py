@@ -113,6 +113,7 @@ class Customer:
         caller = self._callers(self._addresses)[0]
         return {
             "rows": rows,
+            "profiles": {version.service: version.config.profile for version in versions if version.config.profile},
             "excluded": [version.service for version in versions if version.excludes(caller)],
             "unreported": sorted(services - {version.service for version in versions if version.is_reported}),
         }

@@ -213,7 +213,7 @@ def annotated(figure: Figure, annotations: Sequence[Annotation], view: View) -> 
         layout["shapes"].append({"type": "line", "x0": x, "x1": x, "y0": 0, "y1": 1, "yref": "paper", "line": line})
         layout["annotations"].append(
             {
-                "text": "●" if is_override else "▼",
+                "text": "●" if is_override else "◆",
                 "hovertext": "<br>".join(lines),
                 "hoverlabel": {"bgcolor": "var(--card)"},
             }

@@ -164,6 +164,14 @@ POLICY_REPORT_SECONDS = 6 * 3600
 """How often a limiter repeats the report of its policies."""
 
 
+def _json_type(depth: int) -> Any:
+    scalar = str | float | int | bool | None
+    return scalar | list[inner := _json_type(depth - 1)] | dict[str, inner] if depth else scalar  # type: ignore[misc, valid-type]
+
+
+_shallow_json = msgspec.json.Decoder(_json_type(6))
+
+
 class _PolicyFile(Struct):
     policies: dict[Name, dict[str, Any]]
 
@@ -183,7 +191,7 @@ class PolicyReport(_BaseEvent, tag="policies"):
         if self.config:
             try:
                 msgspec.json.decode(self.config, type=_PolicyFile)
-                msgspec.json.decode(self.config)
+                _shallow_json.decode(self.config)
             except msgspec.DecodeError as error:
                 raise ValueError(f"`config` is not a policy file as JSON: {error}") from None
 

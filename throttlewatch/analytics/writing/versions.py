@@ -17,6 +17,7 @@ RESTART_MS = 5 * MINUTE_MS
 SILENCE_MS = 90_000
 """A source that stopped without a final report is taken to have run for this long after its last sign of life."""
 _CONTEXT_MS = 7 * DAY_MS
+"""How much is read before a service's last report before a range. Running sources repeat theirs within it."""
 
 _RUNS = f"""
 SELECT service, version, arraySort(groupArray(began)), max(seen), max(ended) FROM (
@@ -32,7 +33,9 @@ SELECT service, version, arraySort(groupArray(began)), max(seen), max(ended) FRO
             FROM (
                 SELECT service, source, toUnixTimestamp64Milli(since) AS began, argMax(version, seq) AS version,
                        toUnixTimestamp64Milli(max(ts)) AS last, max(final) AS is_final
-                FROM policy_reports WHERE {{services}} GROUP BY service, source, since
+                FROM policy_reports WHERE has({{services:Array(String)}}, service) AND toUnixTimestamp64Milli(ts)
+                    >= transform(service, {{services:Array(String)}}, {{firsts:Array(Int64)}}, toInt64(0))
+                GROUP BY service, source, since
             ) AS spans ANY LEFT JOIN (
                 SELECT source, toUnixTimestamp64Milli(max(ts)) AS beat FROM heartbeats GROUP BY source
             ) AS beats USING source)))
@@ -59,13 +62,15 @@ class Run:
 
 def read_runs(store: EventStore, services: Collection[str] = (), since_ms: int = 0) -> dict[str, list[Run]]:
     """By service, oldest first: those of the named services, or of all, that bear on the time from `since_ms` on."""
+    latest = store.query(
+        f"""SELECT service, toUnixTimestamp64Milli(maxIf(ts, toUnixTimestamp64Milli(ts) < {since_ms:d}))
+            FROM policy_reports GROUP BY service"""
+    )
+    firsts = {service: last - _CONTEXT_MS for service, last in latest if service in services or not services}
     found = defaultdict(list)
-    named = "(empty({services:Array(String)}) OR has({services:Array(String)}, service))"
-    for service, *run in store.query(_RUNS.format(services=named), {"services": list(services)}):
-        found[service].append(Run(*run))
-    for runs in found.values():
-        last_before = max((run.ended for run in runs if run.ended < since_ms), default=0)
-        runs[:] = [run for run in runs if run.ended >= last_before - _CONTEXT_MS]
+    if firsts:
+        for service, *run in store.query(_RUNS, {"services": list(firsts), "firsts": list(firsts.values())}):
+            found[service].append(Run(*run))
     return found
 
 
@@ -73,7 +78,7 @@ def read_versions(store: EventStore, versions: Collection[int]) -> dict[int, Ver
     rows = store.query(
         """SELECT version, release, profile, config FROM policy_reports WHERE (service, ts, version) IN (
                SELECT any((service, ts, version)) FROM policy_reports
-               WHERE has({versions:Array(UInt64)}, version) GROUP BY version)""",
+               WHERE version IN {versions:Array(UInt64)} GROUP BY version)""",
         {"versions": list(versions)},
     )
     return {version: Version(*rest) for version, *rest in rows}

@@ -14,8 +14,8 @@ from throttlewatch.text import fold
 
 log = logging.getLogger("throttlewatch.limiter")
 
-_REPORTED = {"mode", "policies", "networks", "groups", "exclude", "identity"}
-_REPORTED |= {"trusted_proxies", "client_address_header", "ipv6_prefix", "nat64_prefixes"}
+REPORTED_KEYS = {"mode", "policies", "networks", "groups", "exclude", "identity"}
+REPORTED_KEYS |= {"trusted_proxies", "client_address_header", "ipv6_prefix", "nat64_prefixes"}
 """What decides a caller's limit. A new key is not sent until it is listed, so no URL's password can be."""
 
 
@@ -26,7 +26,7 @@ def user_digest(user: str) -> str:
 
 def policy_report(config: LimiterConfig, source: str, seq: int, since: float) -> PolicyReport:
     """The report of a version that takes effect at `since`, in epoch seconds."""
-    keys = config.model_dump(mode="json", include=_REPORTED, exclude_defaults=True)
+    keys = config.model_dump(mode="json", include=REPORTED_KEYS, exclude_defaults=True)
     if config.exclude.users:
         keys["exclude"]["users"] = list(map(user_digest, config.exclude.users))
     time, text = datetime.fromtimestamp(since, UTC), msgspec.json.encode(keys).decode()

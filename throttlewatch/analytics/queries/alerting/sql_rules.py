@@ -21,6 +21,7 @@ def sql_values(
         for table in TABLES
         if table in ("rejections", "attempts", "snapshots", "heartbeats", "demand")
     )
+    tables += f", changes AS (SELECT * FROM changes WHERE {during_ms(start, end)})"
     canonical, _ = check_query(store, sql)
     if named := re.search(rf"\b{re.escape(store.database)}`?\.({'|'.join(TABLES)})\b", canonical):
         raise QueryRefused(f"write {named[1]} without the database's name, so that it holds only the window's rows")
