@@ -156,6 +156,8 @@ def test_a_user_who_is_caught_by_a_networks_block_is_shown_that_block(site):
     [row] = site.panel("customer-refusals", client="ann")["rows"]
     assert [block["ip"] for block in row["blocks"]] == ["192.0.2.0/24"]
     assert row["sentence"].endswith("because access from your IP address was blocked.")
+    assert [each["ip"] for each in site.panel("customer-overrides", client="ann")["rows"]] == ["192.0.2.0/24"]
+    assert "End now" in site.admin.get("/panels/customer-overrides?client=ann&caller_name=ann&brief=1").text
     assert "block of <bdi>192.0.2.0/24</bdi></a>, in force" in site.html("customer-refusals", client="ann")
 
 

@@ -92,7 +92,7 @@ def test_the_list_spares_and_names_the_innocent_whatever_the_range(site):
 
 def test_nginx_denies_through_a_proxy_with_the_lines_that_the_file_gives(site, tmp_path):
     api = site.app.state.override_api
-    feed.note_report(api.state, FeedReport("s", "shop", "web-1", 7, "", ["127.0.0.1", "unix"], {}), api.now())
+    feed.note_report(api.state, FeedReport("s", "shop", "web-1", 7, "", ["127.0.0.1", "unix"]), api.now())
     site.write([*retrying("203.0.113.7", client=JUNK, target="ann"), *retrying(JUNK)])
     text = site.viewer.get("/api/deny-list.conf?by=ip").text
     assert [line.split(";")[0] for line in text.splitlines() if not line.startswith("#")] == ["deny 203.0.113.7"]

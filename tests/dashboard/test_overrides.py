@@ -208,7 +208,7 @@ def test_a_limiter_that_fetches_nothing_is_shown_with_the_line_to_add(site):
     site.write(Heartbeat(1, host, 0, now, "shop", now, host=host, pid=7, store="host") for host in ("web-1", "web-2"))
     site.write([Heartbeat(1, "nginx-log", 0, now, "edge", now)])
     site.admin.post("/api/overrides", json=BLOCK | {"client": "acme"}).raise_for_status()
-    feed.note_report(api.state, FeedReport("web-1", "shop", "web-1", 7, feed.latest_cursor(api.state), [], {}), now)
+    feed.note_report(api.state, FeedReport("web-1", "shop", "web-1", 7, feed.latest_cursor(api.state), []), now)
     [row] = site.panel("overrides")["rows"]
     assert [[each["host"] for each in row[name]] for name in ("applied_by", "not_fetching")] == [["web-1"], ["web-2"]]
     assert "1 of 2 limiters" in site.html("overrides")
@@ -234,7 +234,7 @@ def test_a_list_counts_every_limiter_and_names_ten_and_one_override_names_all(si
 
     def report(pids, service="shop"):
         for pid in pids:
-            seen = FeedReport(f"s{pid}", service, "web", pid, feed.latest_cursor(api.state), [], {})
+            seen = FeedReport(f"s{pid}", service, "web", pid, feed.latest_cursor(api.state), [])
             feed.note_report(api.state, seen, api.now())
 
     first = site.admin.post("/api/overrides", json=BLOCK | {"client": "first"}).json()["id"]

@@ -58,7 +58,7 @@ def test_it_reads_only_the_overrides_that_hold_for_its_service_and_nothing_else(
         site.admin.post("/api/overrides", json=block).raise_for_status()
 
     def report(token, service, proxy):
-        body = msgspec.json.encode(FeedReport(service, service, "web", 7, "", [proxy], {}))
+        body = msgspec.json.encode(FeedReport(service, service, "web", 7, "", [proxy]))
         return ask(site, token, FEED_PATH, body).status_code
 
     assert [report("ingest-token", "shop", "10.1.0.0/16"), report(site.staging, "staging", "10.2.0.0/16")] == [204, 204]

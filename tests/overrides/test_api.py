@@ -32,7 +32,7 @@ def clock():
 
 
 def running(server, proxies, service="shop", final=False):
-    feed.note_report(server.state, FeedReport(service, service, "web-1", 7, "", proxies, {}, final), server.api.now())
+    feed.note_report(server.state, FeedReport(service, service, "web-1", 7, "", proxies, final), server.api.now())
 
 
 @pytest.mark.parametrize(

@@ -44,13 +44,6 @@ class Feed(Struct, omit_defaults=True):
     """In a limiter's copy, whose times are by its own clock: the seconds by which that was ahead of the server's."""
 
 
-class PolicySummary(Struct):
-    limit: _Name
-    algorithm: _Name
-    key_kind: _Name
-    mode: _Name
-
-
 class FeedReport(Struct):
     """A limiter's word on how far it has applied the feed, and on what the server's guards must know of it."""
 
@@ -60,6 +53,5 @@ class FeedReport(Struct):
     pid: Annotated[int, Meta(ge=0, le=2**40)]
     cursor: _Name
     trusted_proxies: Annotated[list[_Name], Meta(max_length=10_000)]
-    policies: Annotated[dict[_Name, PolicySummary], Meta(max_length=10_000)]
     final: bool = False
     """The limiter is shutting down."""

@@ -39,7 +39,6 @@ def note_report(state: StateDatabase, report: FeedReport, now: datetime) -> None
             change=overrides.change_at(db, report.cursor) or 0,
             seen_at=now - 2 * FOLLOWER_GONE_AFTER if report.final else now,
             trusted_proxies=report.trusted_proxies,
-            policies=report.policies,
         )
         overrides.set_follower(db, follower)
 

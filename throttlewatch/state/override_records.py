@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from throttlewatch.events.overrides import OverrideAction, OverrideEntry, PolicySummary
+from throttlewatch.events.overrides import OverrideAction, OverrideEntry
 
 
 @dataclass(frozen=True)
@@ -63,4 +63,3 @@ class Follower:
     """It has applied every change up to this number."""
     seen_at: datetime
     trusted_proxies: list[str]
-    policies: dict[str, PolicySummary]

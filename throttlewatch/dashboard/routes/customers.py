@@ -8,13 +8,14 @@ from fastapi.responses import RedirectResponse
 from throttlewatch.advice.customer import Customer
 from throttlewatch.analytics.queries.customers import MOST_LISTED, CustomerQueries, find
 from throttlewatch.dashboard.annotations import read_annotations
+from throttlewatch.dashboard.routes.overrides import override_rows
 from throttlewatch.dashboard.routes.tuning import to_latest_week
 from throttlewatch.dashboard.view import CurrentView
 from throttlewatch.dashboard.web import CurrentOverrideApi, CurrentStore, panel, render
 from throttlewatch.overrides.requests import read_network
 from throttlewatch.text import fold
 
-_MOST_OVERRIDES = 1000
+_MOST_OVERRIDES, _MOST_SHOWN = 1000, 10
 
 router = APIRouter()
 
@@ -56,6 +57,12 @@ def matches(view: CurrentView, store: CurrentStore, api: CurrentOverrideApi) -> 
         names = find(store, view.scope, text) | {name for name in subjects if fold(text) in fold(name)}
     nearest = sorted(names, key=lambda name: (name != text, len(name), name))
     return {"text": text, "names": nearest[:MOST_LISTED], "has_more": len(nearest) > MOST_LISTED}
+
+
+@panel(router, "customer-overrides")
+def overrides(view: CurrentView, store: CurrentStore, api: CurrentOverrideApi, name: Name) -> dict[str, Any]:
+    found = [each for each in Customer(store, api, view.scope, name).overrides if each.expires_at > api.now()]
+    return {"count": len(found), "limit": _MOST_SHOWN, "rows": override_rows(api, found[:_MOST_SHOWN])}
 
 
 @panel(router, "customer-refusals")

@@ -1,6 +1,7 @@
 """Blocks, changed limits and resets."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -23,6 +24,7 @@ from throttlewatch.events.overrides import OverrideAction
 from throttlewatch.ingest.bodies import decode_body, read_body
 from throttlewatch.overrides.api import MOST_IN_FORCE, NAMED_LIMITERS, OverrideApi
 from throttlewatch.overrides.requests import OverrideRequest
+from throttlewatch.state.override_records import Override
 
 _LARGEST_BODY_BYTES = 4 * 2**20
 _PAST = {"active": False, "past": True, "all": None}
@@ -81,6 +83,10 @@ def overrides_panel(
     found, count = api.listed(
         past=_PAST[state], limit=limit, offset=(number - 1) * limit, text=q, caller=caller_name, **fields
     )
+    return {"count": count, "page": number, "limit": limit, "rows": override_rows(api, found)}
+
+
+def override_rows(api: OverrideApi, found: Sequence[Override]) -> list[dict[str, Any]]:
     rows = api.describe(found)
     not_fetching = (_not_fetching(api) or []) if any(row["state"] == "active" for row in rows) else []
     for row in rows:
@@ -88,7 +94,7 @@ def overrides_panel(
             each for each in not_fetching if row["state"] == "active" and row["service"] in ("", each["service"])
         ]
         row.update(not_fetching=concerned[:NAMED_LIMITERS], not_fetching_count=len(concerned))
-    return {"count": count, "page": number, "limit": limit, "rows": rows}
+    return rows
 
 
 @panel(router, "limiters")

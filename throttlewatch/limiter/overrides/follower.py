@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from throttlewatch.events.overrides import Feed, FeedReport, OverrideEntry, PolicySummary
+from throttlewatch.events.overrides import Feed, FeedReport, OverrideEntry
 from throttlewatch.limiter.engine import Engine
 from throttlewatch.limiter.overrides.client import FeedClient
 from throttlewatch.limiter.overrides.reset_keys import claims_to_reset, resets_done
@@ -154,10 +154,6 @@ class OverrideFollower:
 
     def _report(self, source: str, final: bool = False) -> None:
         config = self._engine.policies.config
-        policies = {
-            name: PolicySummary(str(policy.limit), policy.algorithm, "+".join(policy.key), policy.mode or config.mode)
-            for name, policy in config.policies.items()
-        }
         report = FeedReport(
             source=source,
             service=config.service,
@@ -165,7 +161,6 @@ class OverrideFollower:
             pid=os.getpid(),
             cursor=self._applied_cursor,
             trusted_proxies=config.trusted_proxies if isinstance(config.trusted_proxies, list) else [],
-            policies=policies,
             final=final,
         )
         self._client.report(report)

@@ -8,7 +8,6 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from throttlewatch.events.overrides import PolicySummary
 from throttlewatch.state.override_records import Follower, Override
 from throttlewatch.state.schema import Json, Moment, Text, in_batches, metadata
 from throttlewatch.text import fold
@@ -44,7 +43,6 @@ followers = sa.Table(
     *(sa.Column(name, sa.BigInteger, nullable=False) for name in ("pid", "change")),
     sa.Column("seen_at_ms", Moment, key="seen_at", nullable=False),
     sa.Column("trusted_proxies", Json(list[str]), nullable=False),
-    sa.Column("policies", Json(dict[str, PolicySummary]), nullable=False),
     info={"transient": True},
 )
 _c = table.c
