@@ -15,6 +15,7 @@ from throttlewatch.analytics.engine.store import ConnectionLost, EventStore, Sto
 from throttlewatch.analytics.writing.maintenance import delete_rows
 from throttlewatch.analytics.writing.probes import probe_line
 from throttlewatch.analytics.writing.writer import EventWriter
+from throttlewatch.times import to_time
 
 
 def test_options_on_the_url_reach_the_driver_or_every_statement(tmp_path, clickhouse_url):
@@ -156,3 +157,8 @@ def test_the_http_interface_behaves_as_clickhouse_documents(clickhouse_server):
         assert form.text == "é\\r\n"
         answer = http.post("/", params={"query_id": "mine"}, content="SELECT 1 FORMAT JSON", headers=key)
         assert (answer.headers["X-ClickHouse-Query-Id"], answer.headers["X-ClickHouse-Format"]) == ("mine", "JSON")
+
+
+def test_a_time_beside_a_long_parameter_reaches_a_server_whole(server_store):
+    sql = "SELECT toUnixTimestamp64Milli({at:DateTime64(3, 'UTC')}), length({text:String})"
+    assert server_store.query(sql, {"at": to_time(1_800_000_000_123), "text": "x" * 999}) == [(1_800_000_000_123, 999)]

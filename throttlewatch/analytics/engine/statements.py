@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from typing import Any
 
 from clickhouse_connect.driver.binding import format_query_value, format_str, quote_identifier
@@ -27,6 +28,8 @@ def for_a_server(
 
     def literal(found: re.Match[str]) -> str:
         name, kind = found.groups()
-        return f"CAST({format_query_value(parameters[name])}, '{kind}')" if name in parameters else found[0]
+        if isinstance(value := parameters.get(name), datetime):  # The driver would drop its fraction of a second.
+            value = f"{value.astimezone(UTC):%F %T.%f}"
+        return f"CAST({format_query_value(value)}, {format_str(kind)})" if name in parameters else found[0]
 
-    return re.sub(r"\{(\w+):([\w(), ]+)\}", literal, sql), {}, {"max_query_size": 256 * 2**20, **settings}
+    return re.sub(r"\{(\w+):([\w(), ']+)\}", literal, sql), {}, {"max_query_size": 256 * 2**20, **settings}
