@@ -3,6 +3,8 @@
 import json
 from datetime import UTC, datetime
 
+import pytest
+
 from tests.support.limiter import Clock, Collector
 from tests.support.pipeline import TOKENS, api, rows, run
 from tests.support.services import THROTTLEWATCH, Process, free_port, wait_for
@@ -27,6 +29,7 @@ def policy_file(limit, **keys):
     return {"service": "shop", "policies": {"api": {"limit": limit}}, **keys}
 
 
+@pytest.mark.long
 def test_workers_edits_and_marks_reach_sql(tmp_path, monkeypatch):
     port, file = free_port(), tmp_path / "limits.yaml"
     url, token = f"http://127.0.0.1:{port}", TOKENS["THROTTLEWATCH_INGEST_TOKEN"]
@@ -37,8 +40,7 @@ def test_workers_edits_and_marks_reach_sql(tmp_path, monkeypatch):
         api(url, token) as deploy,
     ):
         mark = {"text": "deployed", "at": "2020-01-01T00:00:00Z"}
-        posts = (deploy, mark), (deploy, mark), (viewer, mark), (deploy, {"text": " "}), (deploy, {"txt": "a"})
-        assert [one.post("/api/changes", json=body).status_code for one, body in posts] == [201, 201, 403, 400, 400]
+        deploy.post("/api/changes", json=mark).raise_for_status()
         run("mark", "new", "CDN", "--at", "1h", cwd=tmp_path)
 
         file.write_text(json.dumps(policy_file("9/minute", events=url)))
@@ -51,8 +53,23 @@ def test_workers_edits_and_marks_reach_sql(tmp_path, monkeypatch):
         wait_for(lambda: rows(viewer, TEXTS) == expected, "the changes")
 
 
+def test_a_reload_is_reported_with_its_time_and_a_mark_needs_the_servers_directory(tmp_path):
+    clock, sink, file = Clock(), Collector(), tmp_path / "limits.yaml"
+    file.write_text(json.dumps(policy_file("9/minute")))
+    with Limiter.from_file(file, clock=clock, sink=sink) as limiter:
+        clock.advance(0.5)
+        file.write_text(json.dumps(policy_file("2/minute")))
+        limiter.reload()
+    assert [(each.since.microsecond, "2/minute" in each.config) for each in sink.of(PolicyReport)[:2]] == [
+        (0, False),
+        (500_000, True),
+    ]
+    assert "`serve` has not run in" in run("mark", "new CDN", cwd=tmp_path, status=1).stderr
+
+
 def test_a_report_holds_no_secret_and_outlasts_retention_while_its_version_runs(store):
     clock, sink = Clock(), Collector()
+    clock.advance(0.5)
     started = datetime.fromtimestamp(clock(), UTC)
     secrets = {"store": "redis://:hunter2@127.0.0.1:1", "events": "kafka://me:hunter2@127.0.0.1:1/t"}
     config = LimiterConfig(**policy_file("9/minute", release=7, exclude={"users": "hunter2"}, **secrets))

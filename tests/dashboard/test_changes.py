@@ -8,6 +8,7 @@ from tests.dashboard.test_panels import HOSTILE, heartbeat, valid_figures
 from tests.support.attack import at, attack
 from tests.support.events import reported
 from throttlewatch.analytics.writing.changes import add_mark
+from throttlewatch.server import marks
 
 
 def flags(shown):
@@ -37,3 +38,15 @@ def test_every_time_chart_flags_the_changes_and_overrides_that_concern_it(site):
     ]:
         assert [each["kind"] for each in site.panel("timeline", **filters)["changes"]] == kinds
     assert [each["after"] for each in site.viewer.get("/api/changes?service=shop").json()] == ["20/hour", "v20", ""]
+
+
+def test_a_deploy_script_may_mark_and_retry_and_a_viewer_may_not(site):
+    site.app.include_router(marks.router(site.store, site.app.state.access, site.clock))
+    mark = {"text": "deployed", "at": "2026-06-01T14:00:00+02:00"}
+    posts = [("ingest", mark), ("ingest", mark), ("viewer", mark), ("admin", {"text": " "}), ("admin", {"txt": "a"})]
+    answers = [
+        site.anonymous.post("/api/changes", json=body, headers={"Authorization": f"Bearer {role}-token"})
+        for role, body in posts
+    ]
+    assert [answer.status_code for answer in answers] == [201, 201, 403, 400, 400]
+    assert site.viewer.get("/api/changes").json() == [answers[0].json() | {"ts": "2026-06-01T12:00:00Z"}]

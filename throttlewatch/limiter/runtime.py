@@ -65,7 +65,9 @@ class Runtime:
         if sink is None and not config.events:
             return None
         open_sink = partial(delivery.open_sink, config.events or "") if sink is None else lambda: sink
-        return Emitter(config, engine.recorder, engine.store, open_sink, engine.misconfigurations.found)
+        emitter = Emitter(config, engine.recorder, engine.store, open_sink, engine.misconfigurations.found)
+        emitter.versions.begin(engine.clock())
+        return emitter
 
     @contextmanager
     def under_test(self, clock: Callable[[], float], sink: Sink) -> Iterator[None]:
