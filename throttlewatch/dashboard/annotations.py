@@ -9,6 +9,7 @@ from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.changes import read_changes
 from throttlewatch.analytics.queries.pages.scope import Scope, utc_datetime
 from throttlewatch.analytics.queries.pages.sharing import shared
+from throttlewatch.events import ALL_POLICIES
 from throttlewatch.overrides.api import OverrideApi
 from throttlewatch.state import StateUnavailable
 from throttlewatch.state.override_records import Override
@@ -57,7 +58,8 @@ def annotations_between(
     """For a chart of these times, about whatever an alert's labels name."""
     if not times:
         return []
-    return read_annotations(store, api, Scope(int(times[0].timestamp()), int(times[-1].timestamp()) + 1, labels))
+    filters = {name: value for name, value in labels.items() if (name, value) != ("policy", ALL_POLICIES)}
+    return read_annotations(store, api, Scope(int(times[0].timestamp()), int(times[-1].timestamp()) + 1, filters))
 
 
 def _of(override: Override, now: datetime) -> Iterator[Annotation]:
