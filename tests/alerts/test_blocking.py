@@ -110,7 +110,7 @@ def test_guards_the_cap_and_people_come_before_a_rule(watch):
         "1": "192.0.2.1/32 is in `never_block`",
         "2": "it is blocked already",
         "3": "a person has changed its limit or unlocked it",
-        "4": "it is no attacker: it is shared by 5 users who signed in there",
+        "4": "it seems innocent: it is shared by 5 users who signed in there",
         "5": "",
         "6": "",
         "7": "the cap of 2 blocks in force is reached",

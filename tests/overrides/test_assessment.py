@@ -75,7 +75,7 @@ CALLERS = {
         "script at an address where somebody logs in": [refused(), logins(1, start=-DAY)],
     },
     "customer": {
-        "locked-out victim": [refused(key_kind="target", target="ann")],
+        "locked-out victim": [refused(key_kind="target", target="person-0"), logins(1, start=-DAY)],
         "locked-out staff": [refused(4, key_kind="target", target="person-{n}"), logins(4, start=-DAY)],
         "refused by a global limit": [refused(key_kind="global")],
         "refused by a lowered limit": [refused(policy="lowered")],
@@ -87,6 +87,7 @@ CALLERS = {
     },
     "unknown": {
         "nobody": [],
+        "victim at a new address, or one of a thousand guessers": [refused(key_kind="target", target="ann")],
         "office in its first minute": [refused(start=2800), tried(20, start=2950, agent="browser-{n}")],
         "office with no logins, far over its limit": [refused(user_agent="browser-{few}")],
         "office that a limit keeps from logging in": [refused(40, target="person-{n}", user_agent="browser-{n}")],

@@ -174,14 +174,14 @@ def _by_logins(subject: Subject, evidence: Evidence, guessing: str) -> _Finding 
 
 def _by_refusals(subject: Subject, evidence: Evidence, pace: Pace) -> _Finding:
     if not pace.main:
-        if evidence.policies and evidence.failed_accounts < SEVERAL_ACCOUNTS:
-            return _Finding(
-                "customer", "was refused only by a global limit, an account's lock, or a new or lowered limit", True
-            )
+        if evidence.policies and not evidence.accounts:
+            return _Finding("customer", "was refused only by a global limit, a lock, or a new or lowered limit", True)
+        if evidence.locked_accounts and not evidence.failed_accounts:
+            return _Finding("unknown", "was refused by an account's lock, as its owner would be", True)
         if evidence.people and not evidence.accounts:
             return _Finding("customer", "logged in, and was not refused")
-        failed = f"failed on {counted(evidence.failed_accounts, 'account')}"
-        return _Finding("unknown", failed if evidence.failed_accounts else "was not refused, and failed on no account")
+        failed = f"failed or was refused on {counted(evidence.accounts, 'account')}"
+        return _Finding("unknown", failed if evidence.accounts else "was not refused, and failed on no account")
     refused = f"was refused {counted(evidence.refusals, 'time')}"
     if pace.ignores_retry_after is False and not evidence.accounts:
         return _Finding("customer", f"{refused}, and respects Retry-After", True)
@@ -197,7 +197,7 @@ def _by_refusals(subject: Subject, evidence: Evidence, pace: Pace) -> _Finding:
     if is_crowd and (pace.per_minute < 30 if pace.times_limit is None else pace.times_limit < 2):
         return _Finding("shared", f"{refused} at a gentle pace, with {crowd}", True)
     if not flooding:
-        if (is_named or is_known) and pace.main.key_kind and not evidence.accounts:
+        if (is_known or (is_named and (pace.times_limit or 0) < 2)) and pace.main.key_kind and not evidence.accounts:
             return _Finding("customer", f"{refused}, and sends no flood")
         return _Finding("unknown", refused + ("" if pace.waits else ", with no Retry-After on record"))
     is_vouched = is_known or (is_named and bool(_NAME_KEYS & {*pace.main.key_kind.split("+")}))

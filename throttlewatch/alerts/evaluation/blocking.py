@@ -32,7 +32,7 @@ RECENT_MS = 2 * MINUTE_MS
 """A breach that was over this long before it was seen blocks nobody."""
 
 _NOBODY = Block("", "", 0, why_not="no one address passed the threshold by what it did itself")
-_CLEARED = "it is no attacker: it "
+_CLEARED = "it seems innocent: it "
 
 
 class BlockCandidate(NamedTuple):

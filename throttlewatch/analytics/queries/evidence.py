@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from throttlewatch.analytics.engine.store import EventStore
@@ -18,7 +19,7 @@ HISTORY_MS = 30 * DAY_MS
 MANY_ACCOUNTS = 10
 _SPRAY_ADDRESSES = 20
 _NAMED_CLIENTS = 3
-_MOST_PERIODS_LISTED = 100
+_MOST_PERIODS_LISTED, _MOST_NARROWED = 100, 1000
 _CHUNK_MS = 10 * MINUTE_MS
 _WAIT_BITS = 53
 _MS = "toUnixTimestamp64Milli"
@@ -113,6 +114,7 @@ class _Gathering:
         self._store, self._by, self._origin, self._hindsight_ms = store, by, of_origin(origins), hindsight_ms
         self._found = {subject: Evidence() for subject in subjects}
         self._start_ms, self._end_ms = min(one.start_ms for one in subjects), max(one.end_ms for one in subjects)
+        self._first_ms, self._last_ms = max(self._start_ms - HISTORY_MS, 0), max(self._end_ms, hindsight_ms)
         self._unit = "client" if by == "client" else unit_sql(by == "network")
 
     def run(self) -> dict[Subject, Evidence]:
@@ -133,12 +135,13 @@ class _Gathering:
         names = {one.name for one in subjects}
         return f"client IN {list_literal(list(names))}" if self._by == "client" else among_units(names)
 
-    def _refused(self, subjects: Collection[Subject], start_ms: int, end_ms: int) -> str:
-        """The condition on rejections. Over a long range it lists addresses, so that only their rows are read."""
-        scope, theirs = Scope(max(start_ms, 0) // SECOND_MS, -(-end_ms // SECOND_MS)), self._among(subjects)
-        is_listed = self._by == "ip" and not any("/" in one.name for one in subjects)
-        if not is_listed and len(subjects) <= _MOST_PERIODS_LISTED * 10 and can_narrow(self._store, scope):
-            theirs = by_addresses(self._store, scope, self._by if self._by == "client" else "network", theirs).sql
+    @cached_property
+    def _refused(self) -> str:
+        """The condition on rejections. It lists addresses where it can, so that only their rows are read."""
+        scope, theirs = Scope(self._first_ms // SECOND_MS, -(-self._last_ms // SECOND_MS)), self._among(self._found)
+        is_listed = self._by == "ip" and not any("/" in one.name for one in self._found)
+        if not is_listed and len(self._found) <= _MOST_NARROWED and can_narrow(self._store, scope):
+            theirs = by_addresses(self._store, scope, "client" if self._by == "client" else "network", theirs).sql
         return f"{theirs} AND {self._origin}"
 
     def _joined(self, rows: str, subjects: Iterable[Subject]) -> str:
@@ -150,7 +153,7 @@ class _Gathering:
     def _totals(self) -> dict[Subject, Subject]:
         """Returns each subject that was refused, cut down to its busiest day if it is longer than one."""
         start, end = self._start_ms, self._end_ms
-        keys, theirs = "ip, client, user, user_agent", f"{ENFORCED} AND {self._refused(self._found, start, end)}"
+        keys, theirs = "ip, client, user, user_agent", f"{ENFORCED} AND {self._refused}"
         rows = f"(SELECT {keys}, 1 AS events, ts AS first FROM rejections WHERE {during_ms(start, end)} AND {theirs})"
         if len({one[2:] for one in self._found}) == 1 and not (start % SECOND_MS or end % SECOND_MS):
             scope, sums = Scope(start // SECOND_MS, end // SECOND_MS), "count() AS events, min(ts) AS first"
@@ -190,7 +193,7 @@ class _Gathering:
             SELECT {self._unit} AS unit, {_MS}(ts) AS ms, service, policy, key_kind,
                 if(key_kind = '', client, key) AS counter, toInt64(ceil(ifNull(retry_after, 0))) * 1000 AS wait
             FROM rejections WHERE {during_ms(self._start_ms, self._end_ms)} AND {ENFORCED}
-                AND {self._refused(busiest, self._start_ms, self._end_ms)}
+                AND {self._refused}
                 AND {listed if len(together) <= _MOST_PERIODS_LISTED else "true"}"""
         group = "owner, since, until, service, policy, key_kind"
         sql = f"""
@@ -240,7 +243,7 @@ class _Gathering:
 
     def _logins(self, refused: Collection[Subject]) -> None:
         """A `sort` is a signed-in user (0), a login (1), a failure (2), a refusal (3), a lock (4) or a browser (5)."""
-        first, last = max(self._start_ms - HISTORY_MS, 0), max(self._end_ms, self._hindsight_ms)
+        first, last = self._first_ms, self._last_ms
         days = during(first // DAY_MS * DAY_SECONDS, -(-last // SECOND_MS), "toStartOfDay(ts)")
         history = f"""
             SELECT {self._unit} AS unit, {_MS}(ts) AS ms, sighting.1 AS account, sighting.2 AS sort FROM attempts
@@ -249,7 +252,7 @@ class _Gathering:
             UNION ALL
             SELECT {self._unit}, {_MS}(first), user, 0 FROM (
                 SELECT ip, client, user, toStartOfDay(ts), min(ts) AS first FROM rejections
-                WHERE user != '' AND {days} AND {self._refused(self._found, first, last)} GROUP BY ALL)"""
+                WHERE user != '' AND {days} AND {self._refused} GROUP BY ALL)"""
         columns = "SELECT owner, since, until, account, sort, ms FROM"
         rows = f"""{columns} ({history}) AS rows JOIN {_table(self._found)} AS periods ON rows.unit = periods.owner
             WHERE ms >= since - {HISTORY_MS} AND ms < if(sort < 2, greatest(until, {self._hindsight_ms}), until)"""
@@ -258,7 +261,7 @@ class _Gathering:
                 SELECT {self._unit} AS unit, {_MS}(ts) AS ms, target AS account, 3 + (key_kind = 'target') AS sort
                 FROM rejections WHERE target != '' AND key_kind != 'global' AND {ENFORCED}
                     AND {during_ms(self._start_ms, self._end_ms)}
-                    AND {self._refused(refused, self._start_ms, self._end_ms)}"""
+                    AND {self._refused}"""
             rows += f" UNION ALL {columns} {self._joined(aimed, refused)}"
         sql = f"""
             WITH NOT known_ms AS is_strange
