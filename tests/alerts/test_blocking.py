@@ -85,6 +85,7 @@ def test_no_choice_of_client_id_gets_a_victim_blocked(watch, option, by_name):
         flood(watch, VICTIM, client="ann", client_kind="user", key_kind="target")
         flood(watch, "2001:db8::{n}", client="2001:db8::/64")
         flood(watch, "192.0.2.51", policy="application", key_kind="")  # Its limit may be one for all callers.
+        flood(watch, "192.0.2.52", policy="nginx", key_kind="")  # So may a log's.
     watch.run(0)
     assert blocked(watch) == ["2001:db8::/64", THIEF, *by_name]
     [locked_out] = (alert for alert in watch.alert_api.firing() if alert.labels == {"client": "ann"})

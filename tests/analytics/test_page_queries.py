@@ -103,7 +103,7 @@ def ranked(rows, name_of):
 
 
 def listed(answer):
-    return [(row["name"], row["rejections"], row["log_only"]) for row in answer["rows"]]
+    return [(unit_of(row["name"]), row["rejections"], row["log_only"]) for row in answer["rows"]]
 
 
 def waits_and_early(rows):

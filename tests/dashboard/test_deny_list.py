@@ -33,6 +33,7 @@ def test_only_attackers_are_proposed_each_with_all_of_its_refusals(site):
             *retrying("203.0.113.1", client="eager", key_kind="client"),
             *retrying("203.0.113.2", key_kind="target", target="ann"),  # She is locked out by somebody else.
             *retrying("203.0.113.3", retry_after=None, key_kind=""),  # From a proxy's log.
+            *retrying("2001:db8:1::7", 200, enforced=False),
             *retrying("203.0.113.5", enforced=False),
         ]
     )
@@ -44,7 +45,7 @@ def test_only_attackers_are_proposed_each_with_all_of_its_refusals(site):
     rows = {row["address"]: row for row in site.panel("deny-list", by="ip", limit=1)["denied"]}
     assert (rows["2001:db8::/64"]["rejections"], rows["2001:db8::/64"]["clients"]) == (330, [])
     assert rows["192.0.2.4"]["reason"] == "failed or was refused on 94 accounts, and logged in to 6"
-    assert site.panel("offenders", by="ip")["rows"][0]["name"] == "2001:db8::/64"
+    assert {"2001:db8::/64", "2001:db8:1::7"} < {row["name"] for row in site.panel("offenders", by="ip")["rows"]}
     profile = site.panel("profile", ip="2001:db8::/64", range="7d")
     assert (profile["rejections"], profile["assessment"]["verdict"]) == (330, "attacker")
 

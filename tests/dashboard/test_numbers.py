@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from benchmarks.corpus import END, fill
 from tests.support.variants import long
 from throttlewatch.analytics.queries.pages import coverage, ranking, traffic
-from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, Scope
+from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, Scope, unit_of
 
 FILTERS = [{}, {"service": "shop"}, {"policy": "api"}, {"endpoint": "/login"}, {"service": "api", "policy": "reports"}]
 
@@ -74,7 +74,7 @@ def check(site, minutes_ago, minutes, filters):
         top = site.panel("offenders", by=by, limit=1000, **query)
         if by != "client":
             assert site.panel("addresses", limit=1000, **query)[by]["rows"] == top["rows"]
-        assert Counter({row["name"]: row["rejections"] for row in top["rows"]}) == expected
+        assert Counter({unit_of(row["name"]): row["rejections"] for row in top["rows"]}) == expected
         assert [sum(row["trend"]["rejections"]) for row in top["rows"]] == sorted(
             (row["rejections"] for row in top["rows"]), reverse=True
         )

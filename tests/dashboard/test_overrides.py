@@ -10,6 +10,7 @@ from msgspec import structs
 
 from tests.support.attack import at, attack
 from tests.support.events import NOON, attempt, rejection
+from throttlewatch.analytics.queries.impact import impact
 from throttlewatch.events import Demand, Heartbeat
 from throttlewatch.events.overrides import FeedReport
 from throttlewatch.limiter import Limiter, LimiterConfig, Request
@@ -92,11 +93,11 @@ def test_the_preview_matches_the_requests_that_the_limiter_would(site):
     subjects = [{"ip": each} for each in networks] + [{"target": "ANN"}, {"target": "é" * 300}]
     subjects += [{"client": each} for each in [*names[2:], fingerprint("hunter2")]]
     for chosen in [*([subject] for subject in subjects), subjects[3::2]]:
-        index = OverrideIndex()
-        for subject in chosen:
-            index.add(to_override(OverrideRequest(**BLOCK, **subject), "", NOON).directive())
+        index, drafts = OverrideIndex(), [to_override(OverrideRequest(**BLOCK, **one), "", NOON) for one in chosen]
+        for draft in drafts:
+            index.add(draft.directive())
         expected = sum(bool(index.find(one, addresses[one.ip])) for one in requests)
-        assert preview(site, *chosen)["refusals"] == expected > 0, chosen
+        assert impact(site.store, drafts, NOON, NOON).refusals == expected > 0, chosen
 
 
 def test_block_ticks_only_attackers_and_never_a_name_or_a_claimed_address(site):
@@ -176,9 +177,9 @@ def test_an_override_that_would_not_do_what_is_meant_needs_force(site):
     forced = [fields | {"force": True} for fields in doubts.values()]
     site.admin.post("/api/overrides", json=[BLOCK | fields for fields in sound + forced]).raise_for_status()
     assert preview(site, limit | {"client": "hooli"}, reset | {"client": "hooli"})["notes"] == [
-        "Until now, shop/api allows them 5/minute: the policy's own limit.",
         "It empties counters of shop/api, which allows 5/minute.",
         "It empties counters of shop/old, which allows 1/day.",
+        "Until now, shop/api allows them 5/minute: the policy's own limit.",
     ]
 
 

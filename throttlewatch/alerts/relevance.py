@@ -8,6 +8,7 @@ from throttlewatch.alerts.records import Alert
 from throttlewatch.alerts.rules.rule import Rule, ScanContext
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.alerting.selection import LABEL_PREFIX
+from throttlewatch.analytics.queries.pages.scope import unit_of
 from throttlewatch.overrides.deny_list import network_of
 
 _SNAPSHOT_FIELDS = {"service", "policy", "endpoint"}
@@ -69,7 +70,7 @@ def _names_callers(alert: Alert, filters: Mapping[str, str]) -> bool:
         return [alert.labels[field]] if field in alert.labels else [value for value, _ in alert.top.get(field, [])]
 
     addresses = named("ip") + (named("client") if "client" in alert.labels else [])
-    callers = {"client": named("client"), "target": named("target"), "ip": addresses}
+    callers = {"client": named("client"), "target": named("target"), "ip": [*addresses, *map(unit_of, addresses)]}
     if "network" in filters and filters["network"] not in map(network_of, addresses):
         return False
     return all(filters[name] in values for name, values in callers.items() if name in filters)

@@ -44,6 +44,7 @@ _PROCESS = ("source", "service", "host", "pid")
 _SUMMARIES = {"block": "blocked", "limit": "changed the limit of", "reset": "reset the counters of"}
 _ENDINGS = {"block": "ended the block of", "limit": "ended the changed limit of", "reset": "withdrew the reset of"}
 _REPLACINGS = {"block": "replaced the block of", "limit": "replaced the changed limit of"}
+_MOST_EXPLAINED = 10
 _NEVER_BLOCK = Actor("the setting never_block", None, "rule")
 _TERMS = ("action", "client", "ip", "target", "service", "policy")
 
@@ -142,12 +143,9 @@ class OverrideApi:
         with self.state.reading() as db:
             plans, limits = _plan(db, asked, now), overrides.in_force(db, now, action="limit")
         notes = [note for plan in plans for note in plan.notes(is_done=False)]
-        notes += (
-            note
-            for draft in drafts[:NAMED_LIMITERS]
-            if draft.action != "block"
-            for note in doubts.effects(draft, limits)
-        )
+        resets = {(*one.subject, one.service, one.policy): one for one in drafts if one.action == "reset"}
+        for draft in [*resets.values(), *[one for one in drafts if one.action == "limit"][:_MOST_EXPLAINED]]:
+            notes += doubts.effects(draft, limits)
         blocks, found = [draft for draft in drafts if draft.action == "block"], None
         warnings = [
             f"{service} trusts every such address as a proxy, so it will not enforce the block of {block.ip}."

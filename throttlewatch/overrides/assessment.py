@@ -64,7 +64,7 @@ class Pace(NamedTuple):
     def ignores_retry_after(self) -> bool | None:
         """None if it was given too few waits, or kept some and cut others short."""
         if self.waits < SEVERAL:
-            return True if self.early and self.peak > 3 * _MANY_REFUSALS else None
+            return True if self.waits and self.peak > 3 * _MANY_REFUSALS else None
         return True if 2 * self.early >= self.waits else False if 5 * self.early <= self.waits else None
 
 
@@ -207,6 +207,8 @@ def _by_refusals(subject: Subject, evidence: Evidence, pace: Pace) -> _Finding:
         return _Finding("unknown", f"{flooding}, but has {crowd}, as an office would")
     if any(one.kind == "release" for one in _changes(evidence, pace.main, pace.main.first_ms + 1, _ROLLOUT_MS)):
         return _Finding("unknown", f"{flooding}, but began just after a release")
+    if pace.main.policy == APPLICATION:
+        return _Finding("unknown", f"{flooding}, but by the application, whose limit may be one for all callers")
     if pace.per_minute < 10:
         return _Finding("unknown", f"{flooding}, but at a gentle pace")
     return _Finding("attacker", f"{flooding}, under {crowd}" if is_disguised else flooding)
@@ -219,8 +221,7 @@ def _flooding(pace: Pace) -> str:
     if pace.main.key_kind and pace.waits:
         sends = f"sends {pace.times_limit:,.0f} times its limit and " if pace.times_limit else ""
         return f"{sends}ignores Retry-After, through {pace.refusals:,} refusals" if pace.ignores_retry_after else ""
-    refusals, per_minute = (1000, 300) if pace.main.policy == APPLICATION else (500, 60)
-    is_heavy = pace.peak > refusals and pace.per_minute >= per_minute
+    is_heavy = pace.peak > 5 * _MANY_REFUSALS and pace.per_minute >= 60
     return f"was refused {pace.refusals:,} times, at {pace.per_minute:,.0f} a minute" if is_heavy else ""
 
 

@@ -18,7 +18,7 @@ from throttlewatch.analytics.queries.pages.ranking import Caller
 from throttlewatch.config.durations import format_duration
 from throttlewatch.overrides.allowlist import Allowlist
 from throttlewatch.overrides.api import MOST_IN_FORCE, save
-from throttlewatch.overrides.assessment import Subject, assess
+from throttlewatch.overrides.assessment import Assessment, Subject, assess
 from throttlewatch.overrides.requests import Network, OverrideRefused, OverrideRequest, overlaps, to_override
 from throttlewatch.state.database import Transaction
 from throttlewatch.state.override_records import Override
@@ -45,6 +45,7 @@ class BlockCandidate(NamedTuple):
     value: str = ""
     since_ms: int = 0
     until_ms: int = 0
+    by_refusals: bool = False
     cleared_because: str = ""
 
 
@@ -68,9 +69,17 @@ def block_candidates(
     subjects = [_subject(one, start_ms, end_ms) for one in found]
     assessed = assess(context.store, (subject for subject in subjects if subject.name), context.origins)
     return [
-        one._replace(cleared_because=its.reason) if (its := assessed.get(subject)) and its.is_cleared else one
+        one._replace(cleared_because=_why_cleared(one, assessed[subject])) if subject.name else one
         for one, subject in zip(found, subjects, strict=True)
     ]
+
+
+def _why_cleared(candidate: BlockCandidate, assessment: Assessment) -> str:
+    """The rule's threshold stands in for evidence of abuse, but not where a log does not say what the limit counts."""
+    main = assessment.pace.main
+    if candidate.by_refusals and main and not main.key_kind and assessment.verdict not in ("attacker", "runaway"):
+        return "was refused by a limit that may be one for all callers"
+    return assessment.reason if assessment.is_cleared else ""
 
 
 def _subject(candidate: BlockCandidate, start_ms: int, end_ms: int) -> Subject:

@@ -51,6 +51,7 @@ class Perpetrator(NamedTuple):
     value: str
     since_ms: int
     until_ms: int
+    by_refusals: bool = False  # Their number is what counted, so it matters whose budget was spent.
 
 
 class ChartSeries(NamedTuple):

@@ -12,7 +12,7 @@ from throttlewatch.analytics.queries.alerting.selection import SETTINGS, Outcome
 from throttlewatch.analytics.queries.impact import within
 from throttlewatch.analytics.queries.pages.narrowing import narrow
 from throttlewatch.analytics.queries.pages.ranking import NOT_BY_GLOBAL_LIMIT, Caller, among_callers
-from throttlewatch.analytics.queries.pages.scope import ADDRESS_UNIT, DAY_SECONDS, Scope, any_of
+from throttlewatch.analytics.queries.pages.scope import ADDRESS_UNIT, DAY_SECONDS, Scope, any_of, unit_of
 from throttlewatch.events import BLOCKED
 from throttlewatch.text import fold
 
@@ -49,7 +49,7 @@ def of_caller(field: str, name: str, as_account: bool) -> str:
 
 def addresses_of(store: EventStore, scope: Scope, by: Caller, names: Sequence[str], limit: int) -> list[str]:
     """Behind the named callers' enforced rejections, the most refused first. For networks, those themselves."""
-    names = [name.partition("/")[0] if by == "network" else name for name in names]
+    names = [name.partition("/")[0] if by == "network" else unit_of(name) if by == "ip" else name for name in names]
     chosen = f"{ENFORCED} AND ip != '' AND {NOT_BY_GLOBAL_LIMIT} AND {among_callers(store, scope, by, names)}"
     parts = narrow(store, scope).rollup("rejections", "ip", "count() AS events", grain=DAY_SECONDS, also=chosen)
     sql = f"""SELECT {unit_sql(by == "network")} AS address FROM {parts}

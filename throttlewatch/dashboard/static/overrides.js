@@ -10,6 +10,7 @@
     const subjects = [...form().querySelectorAll("[data-subject]:checked")].map((box) => JSON.parse(box.dataset.subject));
     const typed = document.getElementById("typed").value.trim();
     if (typed) subjects.push({ [document.getElementById("kind").value]: typed });
+    document.getElementById("scope").hidden = subjects.length > 0 && subjects.every((subject) => subject.policy);
     const terms = Object.fromEntries(new FormData(form()));
     const choices = [...form().querySelectorAll("[data-choice]:checked")].map((box) => JSON.parse(box.dataset.choice));
     return subjects.map((subject) => Object.assign({}, terms, subject, ...choices));

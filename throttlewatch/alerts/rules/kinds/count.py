@@ -99,7 +99,7 @@ class CountRule(WindowRule):
                 for one in by_group[group[: len(self.group_by)]]:
                     first, last = max(since, one.fired_at_ms), min(until, one.breached_until_ms)
                     if first < last:
-                        yield Perpetrator(one, *subject, first, last)
+                        yield Perpetrator(one, *subject, first, last, not self.distinct and "refusals" in self.of)
 
     def _believed_name(self, episode: Episode) -> str:
         """A name that reads as an address is an anonymous caller's, or a lie. Either way the real address answers."""

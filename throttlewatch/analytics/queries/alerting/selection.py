@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
-from throttlewatch.events import ALL_POLICIES, BLOCKED
+from throttlewatch.events import ALL_POLICIES, APPLICATION, BLOCKED
 
 if TYPE_CHECKING:
     from throttlewatch.analytics.engine.store import EventStore
@@ -21,11 +21,15 @@ LABEL_PREFIX = "label_"
 Group = tuple[str, ...]
 Outcome = Literal["refusals", "failures", "successes"]
 
-OWN_BUDGET = """(hasAny(splitByChar('+', key_kind), ['ip', 'user', 'auto', 'api_key'])
+_UNKEYED = f"(key_kind = '' AND policy != '{APPLICATION}')"
+OWN_DOING = f"""(toString(status) = '' OR {_UNKEYED}
+    OR hasAny(splitByChar('+', key_kind), ['ip', 'user', 'auto', 'api_key'])
     OR (has(splitByChar('+', key_kind), 'client') AND client_kind != 'client'))"""
-"""The refused caller spent the budget itself. Others can spend an account's, a client id's, or any unknown one."""
-OWN_DOING = f"(toString(status) = '' OR {OWN_BUDGET})"  # An attempt has no status.
-NOT_BY_OTHERS = "(toString(status) = '' OR key_kind NOT IN ('', 'global', 'target'))"
+"""An attempt, which has no status, or a refusal under a budget that the caller may have spent by itself.
+
+Others can spend that of an account, a client id or a global limit, and the application's own 429 may be any of those.
+"""
+NOT_BY_OTHERS = f"(toString(status) = '' OR {_UNKEYED} OR key_kind NOT IN ('', 'global', 'target'))"
 
 _OPTIONAL = {"client", "ip", "ip_prefix", "key", "user", "target", "country", "asn", "as_name", "trace_id"}
 _AS_TEXT = {

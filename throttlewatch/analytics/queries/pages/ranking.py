@@ -61,6 +61,8 @@ class _Ranking(NamedTuple):
     leaders: list[_Entry]
     callers: int
     unsure: int
+    lone: Mapping[Any, str]
+    """The address of each leading /64 in which only one was refused. It is listed under that."""
 
 
 Trends = defaultdict[Any, Counter[tuple[bool, int]]]
@@ -102,7 +104,7 @@ def top_of_each(
 
     def listed(entry: _Entry, by: Caller) -> dict[str, Any]:
         return {
-            "name": _network_name(entry.name) if by == "network" else entry.name,
+            "name": _network_name(entry.name) if by == "network" else rankings[by].lone.get(entry.name, entry.name),
             "rejections": entry.rejections,
             "log_only": entry.log_only,
             "trend": {
@@ -189,23 +191,25 @@ def _rank(store: EventStore, scope: Scope, kinds: Sequence[Caller], limit: int, 
     names = ", ".join(f"the_{by}" for by in kinds)
     # Each grouping set leaves the other's key at its default, which is also what nobody is called.
     is_named = [f"the_{by} != {_KEYS[by].nobody}" for by in kinds]
+    lone = "ifNull(singleValueOrNullIf(ip, position(ip, ':') > 0), '')" if "ip" in kinds else "''"
     rows = scope.query(
         store,
         f"""
         SELECT {is_named[-1]} AS is_last_kind, count() AS callers, sum(doubts) AS unsure,
-            groupArraySorted({limit:d})((-toInt64(rejections), -toInt64(log_only), {names})) AS leaders
+            groupArraySorted({limit:d})((-toInt64(rejections), -toInt64(log_only), {names}, lone)) AS leaders
         FROM (
             SELECT {names}, sumIf(events, enforced) AS rejections, sumIf(events, NOT enforced) AS log_only,
-                countIf(unsure) AS doubts
+                countIf(unsure) AS doubts, {lone} AS lone
             FROM (SELECT *, {", ".join(f"{_KEYS[by].sql} AS the_{by}" for by in kinds)} FROM {source})
             GROUP BY GROUPING SETS ({", ".join(f"(the_{by})" for by in kinds)})
         ) WHERE {any_of(is_named)} GROUP BY is_last_kind""",
     )
-    rankings = dict.fromkeys(kinds, _Ranking([], 0, 0))
+    rankings = dict.fromkeys(kinds, _Ranking([], 0, 0, {}))
     for row in rows:
         place = len(kinds) - 1 if row["is_last_kind"] else 0
         leaders = [_Entry(named[place], -rejections, -log_only) for rejections, log_only, *named in row["leaders"]]
-        rankings[kinds[place]] = _Ranking(leaders, row["callers"], row["unsure"])
+        alone = {named[place]: address for _, _, *named, address in row["leaders"] if address}
+        rankings[kinds[place]] = _Ranking(leaders, row["callers"], row["unsure"], alone)
     return rankings
 
 
