@@ -38,6 +38,23 @@ def test_source_silent(watch):
     assert ". Next step: check that the application runs" in summary
 
 
+def test_gate_down_however_it_stops_and_whatever_else_of_its_service_runs(watch):
+    watch.beat(0, source="killed", service="killed", gate=True, host="edge-1")
+    for service in ("shop", "restarted"):
+        watch.beat(0, source=f"{service}-1", service=service, gate=True, final=True)
+    for minute in (0, 1, 2, 3, 20):
+        watch.beat(minute, source="restarted-2", service="restarted", gate=True)
+        watch.run(minute, beat=True)
+    assert watch.firing() == ["gate-down"] * 2
+    summaries = {alert.labels["service"]: alert.summary for alert in watch.alerts("gate-down")}
+    assert summaries["killed"].startswith("The gate on edge-1 has been silent since")
+    assert "was stopped at" in summaries["shop"]
+    for service in summaries:
+        watch.beat(21, source=f"{service}-2", service=service, gate=True)
+    watch.run(21, beat=True)
+    assert watch.firing() == []
+
+
 @pytest.mark.parametrize("other", ["carries on", "stops cleanly later"])
 def test_one_replica_that_is_killed_pages_nobody(watch, hook, other):
     watch.beat(0, source="killed")

@@ -125,6 +125,7 @@ class Heartbeat(_BaseEvent, tag="heartbeat"):
     quotas_since: Annotated[
         int, Meta(ge=0, le=2**53, description="Epoch milliseconds at which its host's record of quotas began, if any.")
     ] = 0
+    gate: Annotated[bool, Meta(description="The source is a gate, without which its service is not limited.")] = False
 
 
 HEARTBEAT_WAIT_SECONDS = 60

@@ -43,6 +43,7 @@ class Source(msgspec.Struct):
     last_sent_ms: int = 0
     host: str = ""
     final: bool = False
+    gate: bool = False
     degraded: bool = False
     store: str = ""
     misconfigurations: list[str] = []
@@ -176,15 +177,15 @@ def hold_up(sources: Iterable[Source], now_ms: int) -> None:
 
 
 def _forget(sources: dict[str, Source], now_ms: int) -> None:
-    """A source that others have outlived is dropped soon. A service's last one is remembered for a week."""
-    newest: dict[str, int] = defaultdict(int)
+    """A source that others have outlived is dropped soon. A service's last one, or last gate, stays a week."""
+    newest: dict[tuple[str, bool], int] = defaultdict(int)
     for source in sources.values():
         outlives = 0 if source.final or not source.sends_heartbeats else HEARTBEAT_WAIT_MS
-        newest[source.service] = max(newest[source.service], source.watermark_ms - outlives)
+        newest[source.service, source.gate] = max(newest[source.service, source.gate], source.watermark_ms - outlives)
     with_quotas = sorted((each for each in sources.values() if each.quotas_since), key=lambda each: each.last_seen_ms)
     last_with_quotas = {source.service: source for source in with_quotas}
     for key, source in list(sources.items()):
-        replaced = source.final or source.watermark_ms < newest[source.service]
+        replaced = (source.final and not source.gate) or source.watermark_ms < newest[source.service, source.gate]
         replaced &= not (source.final and last_with_quotas.get(source.service) is source)  # The next may lack them.
         if now_ms - source.last_seen_ms > (REPLACED_AFTER_MS if replaced else FORGOTTEN_AFTER_MS):
             del sources[key]

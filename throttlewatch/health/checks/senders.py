@@ -61,15 +61,32 @@ def source_silent(senders: Senders) -> Iterator[Fault]:
 
     def is_missed(source: Source) -> bool:
         state = senders.liveness.of(source)
-        return (state == "silent" and source.sends_heartbeats) or (
-            state in ("silent", "ended") and source.service in quiet
-        )
+        is_starved = state in ("silent", "ended") and source.service in quiet
+        return not source.gate and ((state == "silent" and source.sends_heartbeats) or is_starved)
 
     step = "check that the application runs, and read its log for why it cannot reach its `events` URL"
     for labels, own in senders.by_service(is_missed):
         since = iso(to_time(max(source.watermark_ms for source in own)))
         cause = f"Nothing from {_which(own)} since {since}; with no data, alerts do not resolve"
         yield Fault(cause, step, labels=labels, value=len(own))
+
+
+@check(
+    "gate-down",
+    Senders,
+    description="No gate of a service is running, so its requests are neither limited, blocked nor counted.",
+    resolve_after="0",
+    severity="critical",
+    labels=("service",),
+)
+def gate_down(senders: Senders) -> Iterator[Fault]:
+    step = "start `throttlewatch gate`; if it runs, read its log for why it cannot reach its `events` URL"
+    for labels, own in senders.by_service(lambda source: source.gate):
+        if not any(senders.liveness.of(source) in ("reporting", "held up") for source in own):
+            last = max(own, key=lambda source: source.last_sent_ms)
+            what = "was stopped at" if last.final else "has been silent since"
+            cause = f"The gate on {escape_markup(last.host)} {what} {iso(to_time(last.last_sent_ms))}"
+            yield Fault(f"{cause}; without it, proxies let every request through", step, labels=labels)
 
 
 @check(
