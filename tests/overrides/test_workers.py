@@ -60,7 +60,7 @@ def test_a_shorter_block_ends_on_time_by_the_real_clock_with_the_server_gone(tmp
         shop.statuses("/hit/p/ann", 4)
         for duration in ("1h", "8s"):
             request = {"action": "block", "client": "mallory", "duration": duration, "reason": "stuffing"}
-            made = admin.post("/api/overrides", json=request).json()
+            made = admin.post("/api/overrides", json=request | {"replace": True}).json()
             wait_for(lambda: admin.get("/api/overrides").json()[0]["applied"] == 4, "four workers")
         serve.kill()
         ends_at = datetime.fromisoformat(made["expires_at"]).timestamp()
