@@ -1,6 +1,8 @@
 """An application behind real nginx. Callers come from different loopback addresses, and write what they like."""
 
 import http.client
+import json
+import re
 import sys
 from collections import Counter
 from contextlib import closing, contextmanager
@@ -18,7 +20,7 @@ app = RateLimitMiddleware(Response("welcome"), Limiter.from_file("limits.yaml"))
 NGINX = """
 daemon off; master_process off; pid nginx.pid; events {{}}
 http {{
-    access_log off;
+    {more}
     client_body_temp_path tmp; proxy_temp_path tmp; fastcgi_temp_path tmp; uwsgi_temp_path tmp; scgi_temp_path tmp;
     server {{
         listen 127.0.0.1:{port};
@@ -30,12 +32,14 @@ POLICIES = "service: shop\nsnapshot_seconds: 1\npolicies: {login: {limit: 10/hou
 
 
 @contextmanager
-def behind_nginx(directory, settings, header, source):
+def behind_nginx(directory, settings, header, source, more="access_log off;"):
     """nginx reaches uvicorn from `source`. Yields the application's process, and a function that logs in."""
     port, upstream = free_port(), free_port()
     (directory / "shop.py").write_text(APPLICATION)
     (directory / "limits.yaml").write_text(POLICIES + settings)
-    (directory / "nginx.conf").write_text(NGINX.format(port=port, upstream=upstream, source=source, header=header))
+    (directory / "nginx.conf").write_text(
+        NGINX.format(port=port, upstream=upstream, source=source, header=header, more=more)
+    )
     uvicorn = [sys.executable, "-m", "uvicorn", "shop:app", "--port", upstream, "--no-access-log", "--lifespan", "off"]
     nginx = [require("nginx", "nginx-light"), "-p", directory, "-c", directory / "nginx.conf", "-e", "stderr"]
 
@@ -97,3 +101,35 @@ def test_an_unlisted_proxy_raises_a_health_alert_and_is_no_offender(tmp_path):
             assert [(each["labels"]["alertname"], each["status"]) for each in alerts[1:]] == [
                 ("limiter-misconfigured", "resolved")
             ]
+
+
+@pytest.mark.long
+def test_a_followed_log_and_the_limiter_behind_it_count_each_refusal_once(tmp_path):
+    """The application refuses twelve requests, and nginx five more of the same caller's."""
+    port, count = free_port(), {"kind": "count", "group_by": ["client"], "window": "1h"}
+    (tmp_path / "rules.yaml").write_text(json.dumps({"rules": {f"over-{n}": count | {"above": n} for n in (16, 17)}}))
+    limit = """access_log access.log; error_log error.log; limit_req_zone $binary_remote_addr zone=edge:1m rate=1r/m;
+        limit_req zone=edge burst=21 nodelay; limit_req_status 429;"""
+    settings = f"events: http://127.0.0.1:{port}\ntrusted_proxies: [127.0.0.1]"
+    follow = [*THROTTLEWATCH, "import", "--follow", "access.log", "error.log"]
+    with webhook() as (hook, alerts):
+        (tmp_path / "throttlewatch.yaml").write_text(f"rules: rules.yaml\nreceivers: {{soc: {{webhook: '{hook}'}}}}")
+        with (
+            Process(
+                [*THROTTLEWATCH, "serve", "--port", port], tmp_path / "serve.log", port=port, env=TOKENS, cwd=tmp_path
+            ),
+            behind_nginx(tmp_path, settings, "X-Forwarded-For $remote_addr", "127.0.0.1", limit) as (_, log_in),
+            Process(follow, tmp_path / "follow.log", cwd=tmp_path) as follower,
+            api(f"http://127.0.0.1:{port}") as client,
+        ):
+            wait_for(lambda: "Following" in follower.output(), "the follower")
+            assert Counter(log_in("127.0.1.1") for _ in range(27)) == {200: 10, 429: 17}
+            totals = "SELECT sum(requests), sum(rejected) FROM traffic"
+            wait_for(lambda: (rows(client, totals)[0][0] or 0) >= 27, "the counts")
+            assert rows(client, totals) == [[27, 17]]
+            scraped = re.findall(r'service_rejections_total{service="(.*)"} (.*)', client.get("/metrics").text)
+            assert dict(scraped) == {"shop": "12.0", "web": "5.0"}
+            by_policy = rows(client, "SELECT service, policy, count() FROM rejections GROUP BY ALL ORDER BY ALL")
+            assert by_policy == [["shop", "login", 12], ["web", "edge", 5]]
+            wait_for(lambda: alerts, "the alert")
+    assert {alert["labels"]["alertname"] for alert in alerts} == {"over-16"}

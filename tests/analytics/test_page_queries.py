@@ -220,7 +220,7 @@ def test_an_older_store_answers_before_while_and_after_it_gains_the_rollups(tmp_
     chance, scope = random.Random(4), Scope(START + 60, START + 50 * DAY_SECONDS, {"client": "ann@acme.test"})
     (tmp_path / "clickhouse").mkdir()
     with EventStore(tmp_path) as older, monkeypatch.context() as patch:
-        patch.setattr(migrate, "MIGRATIONS", {number: migrate.MIGRATIONS[number] for number in range(1, 10)})
+        patch.setattr(migrate, "MIGRATIONS", {number: migrate.MIGRATIONS[number] for number in (*range(1, 10), 15)})
         EventWriter(older).write_events(made_up(chance, 200), "live")
         older.command("SYSTEM STOP MERGES rejections")
         with EventStore(tmp_path) as store:

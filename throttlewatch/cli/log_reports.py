@@ -114,6 +114,8 @@ def _import_notes(job: "LogImport", importer: "Importer") -> Iterator[str]:
             "nginx's other log shows the same requests at other times. If both are of the same traffic, they now "
             "count twice: import the error log again with --replace and the server's --timezone."
         )
+    if counts.refused and (matched := sum(map(importer.ledger.matched, job.logs))):
+        yield f"{counted(matched, 'refusal')} that a limiter reported too, and counted once, as the limiter's."
     if counts.uncounted_503 and is_paired and not (importer.has_error_log or _holds(job.reader, "refusals")):
         yield (
             f"Status 503, with which nginx refuses by default, is on {counted(counts.uncounted_503, 'line')}. "

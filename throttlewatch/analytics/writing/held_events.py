@@ -16,7 +16,6 @@ from throttlewatch.analytics.writing.reporters import (
     MAY_BE_RELAYED,
     RANK_SQL,
     RANKS,
-    SOURCE_PATTERNS,
     rank_of,
 )
 from throttlewatch.events import Origin, Rejection, Snapshot, decoder, encode_lines
@@ -47,26 +46,30 @@ def between(start: datetime, end: datetime, time: str = "ts") -> str:
     return f"{time} BETWEEN {first} AND {last}"
 
 
-def hold_contested(store: EventStore, table: str, rows: pa.Table, now: float, *, has_observers: bool) -> pa.Table:
+def hold_contested(
+    store: EventStore, table: str, rows: pa.Table, now: float, ranks_near: set[int], has_held: bool
+) -> pa.Table:
     """Hold the rows that another reporter has, or may yet send. Returns the rest."""
-    ranks = {rank_of(source) for source in rows["source"].unique().to_pylist()}
-    if table not in KINDS or not (has_observers or any(ranks)):
+    sources = rows["source"].unique().to_pylist()
+    ranks = set(map(rank_of, sources))
+    is_live = "live" in rows["origin"].unique().to_pylist()
+    if table not in KINDS or not (len(ranks | ranks_near) > 1 or has_held or (is_live and any(ranks))):
         return rows
-    is_of = {rank: pc.match_substring_regex(pc.field("source"), text) for rank, text in SOURCE_PATTERNS.items()}
-    is_of[LIMITER] = ~pc.match_substring_regex(pc.field("source"), "|".join(SOURCE_PATTERNS.values()))
-    may_match, mark = pc.field("origin") != "replay", pc.field("service")
+    is_of = [
+        pc.field("source").isin(pa.array([s for s in sources if rank_of(s) == rank], pa.string())) for rank in RANKS
+    ]
+    may_match, mark = pc.field("requests").is_valid(), pc.field("service")
     if table == "rejections":
         is_relayed = pc.match_substring_regex(pc.field("policy"), MAY_BE_RELAYED)
-        may_match &= pc.field("enforced") & (is_of[LIMITER] | is_relayed)
+        may_match = pc.field("enforced") & (is_of[LIMITER] | is_relayed)
         mark = pc.replace_substring_regex(pc.field("path"), "(?s)^.*/", "")
+    may_match &= pc.field("origin") != "replay"
     contested = pc.scalar(False)
     for rank in ranks:
         if len(own := rows.filter(is_of[rank] & may_match)):
-            is_expected, marks = _other_reporters(store, table, rank, own, now)
-            is_near = mark.isin(pa.array(marks, pa.string()))
-            contested |= (
-                is_of[rank] & may_match & (is_near | (pc.field("origin") == "live") if is_expected else is_near)
-            )
+            is_expected, marks = _other_reporters(store, table, rank, own, now, has_held)
+            waits = mark.isin(pa.array(marks, pa.string())) | ((pc.field("origin") == "live") & pc.scalar(is_expected))
+            contested |= is_of[rank] & may_match & waits
     if not len(found := rows.filter(contested)):
         return rows
     kind = KINDS[table]
@@ -76,7 +79,9 @@ def hold_contested(store: EventStore, table: str, rows: pa.Table, now: float, *,
     return rows.filter(~contested)
 
 
-def _other_reporters(store: EventStore, table: str, rank: int, rows: pa.Table, now: float) -> tuple[bool, list[str]]:
+def _other_reporters(
+    store: EventStore, table: str, rank: int, rows: pa.Table, now: float, has_held: bool
+) -> tuple[bool, list[str]]:
     """Whether a better reporter has run lately, and the marks of other reporters' events near these rows."""
     first, last = pc.min_max(rows["ts"]).as_py().values()
     age = now - first.timestamp() - (pc.max(rows["seconds"]).as_py() if table == "snapshots" else 0)
@@ -86,11 +91,11 @@ def _other_reporters(store: EventStore, table: str, rank: int, rows: pa.Table, n
         near = between(first - TOLERANCE, last + TOLERANCE)
         waited = f"(source, seq) IN (SELECT source, seq FROM held_events WHERE kind = '{table}' AND origin = 'live')"
         marks = f"SELECT {MARK_SQL} AS mark FROM rejections WHERE {near} AND {others} AND {MAY_MATCH_SQL}"
-        marks += f" AND NOT {waited}" * is_fresh
+        marks += f" AND NOT {waited}" * (is_fresh and has_held)
     else:
         near = between(first - timedelta(seconds=60 if rank else OBSERVED_SECONDS - 1), last + timedelta(minutes=1))
         marks = f"SELECT service AS mark FROM snapshots WHERE {near} AND {others} AND origin != 'replay'"
-    if not is_fresh:
+    if has_held and not is_fresh:
         marks += f" UNION ALL SELECT mark FROM {HELD} AND kind = '{table}' AND {near} AND {others}"
     expected = f"SELECT 1 FROM heartbeats WHERE ts > {int(now) - 86_400} AND origin = 'live' AND {RANK_SQL} < {rank}"
     sql = f"SELECT {f'EXISTS({expected})' if rank else 0}, groupUniqArray(mark) FROM ({marks})"
@@ -100,7 +105,7 @@ def _other_reporters(store: EventStore, table: str, rank: int, rows: pa.Table, n
         found += [a for link in linked for a, b in (link, link[::-1]) if b in found]
         # Refusals that wait may be about to link two services.
         waiting = f"SELECT DISTINCT JSONExtractString(event, 'service') FROM {HELD} AND kind = 'rejections' AND {near}"
-        found += [service for (service,) in store.query(waiting)]
+        found += [service for (service,) in store.query(waiting)] if has_held else []
     return bool(is_expected), found
 
 

@@ -12,23 +12,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.writing.reporters import HISTORY_PREFIX, LOG_PREFIX, TRACE_PREFIX
+from throttlewatch.analytics.writing.reporters import PREFIXES, RANK_SQL, rank_of
 
 _LITERAL_BYTES = 100_000  # ClickHouse reads at most 256 KiB of a statement.
 _MOST_ITEMS = 2000  # And at most 50,000 elements of syntax.
 Range = tuple[str, int, int]
 Item = TypeVar("Item")
 
-_IS_OBSERVER = " OR ".join(f"startsWith(source, '{prefix}')" for prefix in (HISTORY_PREFIX, LOG_PREFIX, TRACE_PREFIX))
+_IS_OBSERVER = " OR ".join(f"startsWith(source, '{prefix}')" for prefix in PREFIXES)
 _OVERLAPS = """
 WITH {ranges}, has(sources, source) AND last_seq >= transform(source, sources, lows, 0)
     AND first_seq <= transform(source, sources, highs, 0) AS overlaps
 SELECT toUnixTimestamp64Micro(now64(6)), groupUniqArrayIf(source, overlaps),
     toUnixTimestamp64Milli(minIf(first_ts, overlaps)), toUnixTimestamp64Milli(maxIf(last_ts, overlaps)),
-    countIf(NOT has(sources, source)) + (SELECT count() FROM held_events)
+    groupUniqArray({rank}), (SELECT count() FROM held_events) > 0
 FROM (
     SELECT source, min(seq) AS first_seq, max(seq) AS last_seq, min(ts) AS first_ts, max(ts) AS last_ts
-    FROM {table} WHERE source IN sources OR {is_observer} GROUP BY source, toStartOfHour(ts)
+    FROM {table} WHERE source IN sources OR {others} GROUP BY source, toStartOfHour(ts)
 )
 SETTINGS preferred_optimize_projection_name = 'by_source'
 """
@@ -40,10 +40,10 @@ WHERE ts BETWEEN fromUnixTimestamp64Milli(toInt64({first_ms})) AND fromUnixTimes
 """
 
 
-def new_rows(store: EventStore, table: str, rows: pa.Table) -> tuple[pa.Table, float, bool]:
+def new_rows(store: EventStore, table: str, rows: pa.Table) -> tuple[pa.Table, float, set[int], bool]:
     """The rows that are neither stored nor repeats, and ClickHouse's clock as it was during the look-up.
 
-    The last value is whether a log or a trace has reported too. Asking that here spares most writes a second query.
+    Then the ranks of reporters that may have rows near these, and whether any were held lately. That spares a query.
     """
     summary = rows.group_by("source", use_threads=False).aggregate(
         [("seq", "min"), ("seq", "max"), ("seq", "count_distinct")]
@@ -51,16 +51,20 @@ def new_rows(store: EventStore, table: str, rows: pa.Table) -> tuple[pa.Table, f
     if pc.sum(summary["seq_count_distinct"]).as_py() < len(rows):
         rows = _without_repeats(rows)
     ranges = list(zip(*(summary[name].to_pylist() for name in ("source", "seq_min", "seq_max")), strict=True))
-    engine_time, observed = 0.0, 0
+    engine_time, ranks, held, others = 0.0, set(), 0, _IS_OBSERVER
+    if any(rank_of(source) for source, _, _ in ranges):
+        first, last = (moment.value // 1000 for moment in pc.min_max(rows["ts"]).values())
+        others = f"toStartOfHour(ts) BETWEEN toDateTime({first - 3700}) AND toDateTime({last + 100})"
     for group in statement_sized(ranges, lambda each: len(string_literal(each[0])) + 44):
-        sql = _OVERLAPS.format(ranges=_define(group), table=table, is_observer=_IS_OBSERVER)
-        [(microseconds, sources, first_ms, last_ms, observed)] = store.query(sql)
+        sql = _OVERLAPS.format(ranges=_define(group), table=table, others=others, rank=RANK_SQL)
+        [(microseconds, sources, first_ms, last_ms, near, held)] = store.query(sql)
+        ranks.update(near)
         engine_time = microseconds / 1e6
         if overlapping := set(sources):
             wanted = _define([each for each in group if each[0] in overlapping])
             stored = store.arrow(_STORED.format(ranges=wanted, table=table, first_ms=first_ms, last_ms=last_ms))
             rows = _without(rows, stored.rename_columns(["source", "seq"]))
-    return rows, engine_time, bool(observed)
+    return rows, engine_time, ranks, bool(held)
 
 
 def _numbered(rows: pa.Table) -> pa.Table:

@@ -164,6 +164,11 @@ class LogLedger:
         rows = self._store.query("SELECT DISTINCT stem FROM log_pieces WHERE log = {log:String}", {"log": log})
         return [stem for (stem,) in rows]
 
+    def matched(self, log: str) -> int:
+        """How many of its refusals are stored as a limiter reported them."""
+        own = "substringIndex(source, ':', -1) IN (SELECT stem FROM log_pieces WHERE log = {log:String})"
+        return int(self._store.value(f"SELECT count() FROM matched_refusals WHERE {own}", {"log": log}))
+
     def forget(self, log: str) -> None:
         for table in ("log_refusals", "log_pieces"):
             delete_rows(self._store, table, f"log = {string_literal(log)}")

@@ -54,6 +54,10 @@ def _hops(event: Rejection) -> Iterable[str]:
     return filter(None, (event.ip, *map(str.strip, event.forwarded_for.split(","))))
 
 
+def _hints(event: Rejection) -> Iterable[str]:
+    return filter(None, (event.user_agent, event.service))
+
+
 def _sees_only_a_proxy(event: Rejection) -> bool:
     return not event.forwarded_for and bool(_is_private(event.ip))
 
@@ -63,8 +67,8 @@ _SAME_CALLER: list[tuple[Callers, Callers]] = [
     (_ids, _ids),
     (lambda seen: [seen.ip], lambda kept: [kept.ip]),
     (_hops, _hops),
-    (lambda seen: [""], lambda kept: [""] * _sees_only_a_proxy(kept)),
-    (lambda seen: [""] * (rank_of(seen.source) == TRACE and _sees_only_a_proxy(seen)), lambda kept: [""]),
+    (_hints, lambda kept: _hints(kept) if _sees_only_a_proxy(kept) else ()),
+    (lambda seen: _hints(seen) if rank_of(seen.source) == TRACE and _sees_only_a_proxy(seen) else (), _hints),
 ]
 """Ways to name the caller of an observer's refusal and of its partner, the surest first."""
 

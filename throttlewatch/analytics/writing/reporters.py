@@ -1,6 +1,5 @@
 """Who reported an event: a limiter, a proxy's log or a trace. Of two that saw one request, the lower rank is kept."""
 
-import re
 from functools import lru_cache
 
 LIMITER, LOG, TRACE = RANKS = range(3)
@@ -12,10 +11,8 @@ GATE_PREFIX = "gate:"
 """Of a limiter that a proxy asks before it calls any backend."""
 TRACE_POLICY = "opentelemetry"
 
-SOURCE_PATTERNS = {LOG: f"^({LOG_PREFIX}|{HISTORY_PREFIX})", TRACE: f"^{TRACE_PREFIX}"}
-RANK_SQL = (
-    f"multiIf(match(source, '{SOURCE_PATTERNS[LOG]}'), {LOG}, match(source, '{SOURCE_PATTERNS[TRACE]}'), {TRACE}, 0)"
-)
+PREFIXES = {LOG_PREFIX: LOG, HISTORY_PREFIX: LOG, TRACE_PREFIX: TRACE}
+RANK_SQL = "({})".format(" + ".join(f"{rank} * startsWith(source, '{prefix}')" for prefix, rank in PREFIXES.items()))
 
 BEFORE_BACKEND = "^traefik$|@"
 """The policies of refusals that no backend gave, and that may be a gate's: Traefik's routers."""
@@ -25,4 +22,4 @@ MAY_BE_RELAYED = f"^(access-log|caddy|alb|cloudfront|{TRACE_POLICY})$|{BEFORE_BA
 
 @lru_cache(maxsize=4096)
 def rank_of(source: str) -> int:
-    return next((rank for rank, pattern in SOURCE_PATTERNS.items() if re.match(pattern, source)), LIMITER)
+    return next((rank for prefix, rank in PREFIXES.items() if source.startswith(prefix)), LIMITER)

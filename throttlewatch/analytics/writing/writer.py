@@ -104,10 +104,10 @@ class EventWriter:
         if self._geoip and "ip" in rows.column_names and "country" not in rows.column_names:
             rows = self._geoip.with_locations(rows)
         with nullcontext() if owned_until and self._store.url else self._turn(rows):
-            new, engine_time, has_observers = new_rows(self._store, table, rows)
+            new, engine_time, ranks_near, has_held = new_rows(self._store, table, rows)
             report = WriteReport(len(new), len(rows) - len(new))
             if not is_settled:
-                new = hold_contested(self._store, table, new, self._clock(), has_observers=has_observers)
+                new = hold_contested(self._store, table, new, self._clock(), ranks_near, has_held)
             if len(new):
                 self._insert(table, new, engine_time, owned_until or time.monotonic() + INSERT_SECONDS)
         counters = self._store.counters

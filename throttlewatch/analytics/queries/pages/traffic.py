@@ -75,6 +75,8 @@ def breakdown(store: EventStore, scope: Scope, by: Part, limit: int) -> dict[str
     for row in _rows(store, scope, by, step):
         groups[row["service"], row[by]].append(row)
     parts = [{"service": service, "name": name, **_total(rows)} for (service, name), rows in sorted(groups.items())]
+    # A log's name for an endpoint is left with nothing where a limiter counts its requests under another.
+    parts = [part for part in parts if part["requests"] != 0 or part["rejections"] or part["log_only"]]
     parts.sort(key=lambda part: (part["rejections"], part["log_only"], part["requests"] or 0), reverse=True)
     for part in parts[:limit]:
         part["trend"] = _series(groups[part["service"], part["name"]], scope, step)
