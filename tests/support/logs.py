@@ -69,6 +69,42 @@ def envoy_json(**fields):
     return json.dumps({**line, **caller, "response_code": 429, "response_flags": "RL", **fields})
 
 
+def alb(client=f"{IP}:2817", statuses="429 429", request="GET https://a.example:443/api/7?key=secret HTTP/2.0"):
+    return (
+        f"h2 2026-03-02T10:00:00.250000Z app/shop/50dc6c49 {client} 10.0.0.1:80 0.001 0.002 0.000 {statuses} "
+        f'34 366 "{request}" '
+        r'"curl/8.5 \x22x\x22" TLS_AES_128_GCM_SHA256 TLSv1.3 arn:aws:elasticloadbalancing:eu-west-1:1:targetgroup/a/7 '
+        '"Root=1-5-3" "a.example" "-" 0 2026-03-02T10:00:00.247000Z "waf,forward" "-" "-" "10.0.0.1:80" "429"'
+    )
+
+
+CLOUDFRONT = {
+    "date": "2026-03-02",
+    "time": "10:00:00",
+    "x-edge-location": "FRA56-P4",
+    "sc-bytes": "392",
+    "c-ip": IP,
+    "cs-method": "GET",
+    "cs(Host)": "d1.cloudfront.net",
+    "cs-uri-stem": "/caf%25C3%25A9/7",
+    "sc-status": "429",
+    "cs(Referer)": "-",
+    "cs(User-Agent)": "curl/8.5%20%22x%22",
+    "cs-uri-query": "key=secret",
+    "cs(Cookie)": "-",
+    "x-edge-result-type": "Error",
+    "x-edge-request-id": "SOX4==",
+    "x-host-header": "a.example",
+    "cs-protocol": "https",
+    "cs-bytes": "23",
+    "time-taken": "0.001",
+    "x-forwarded-for": r"192.0.2.1,\x20192.0.2.2",
+    "ssl-protocol": "TLSv1.3",
+    "ssl-cipher": "TLS_AES_128_GCM_SHA256",
+    "x-edge-response-result-type": "Error",
+}
+
+
 def records_of(reader, lines):
     return [record for parsed in reader.read(lines) for record in parsed.records]
 

@@ -8,9 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.logs import (
+    CLOUDFRONT,
     IP,
     START,
     access,
+    alb,
     caddy,
     envoy,
     envoy_json,
@@ -39,6 +41,8 @@ SAMPLES = {
     "haproxy": haproxy(),
     "nginx-json": nginx_json(),
     "envoy-json": envoy_json(),
+    "alb": alb(),
+    "cloudfront": "\t".join(CLOUDFRONT.values()),
 }
 
 
@@ -93,6 +97,34 @@ def test_each_format_is_recognised_with_or_without_a_syslog_prefix(name, prefix)
 def test_any_request_line_is_a_request(request_line, method, path):
     entry = read(combined(request_line))
     assert (entry.method, entry.path, entry.status) == (method, path, 400)
+
+
+def test_the_load_balancers_lines():
+    entry = read(alb())
+    assert (entry.epoch_seconds, entry.method, entry.path, entry.status) == (START + 0.25, "GET", "/api/7", 429)
+    assert (entry.user_agent, entry.request_id) == ('curl/8.5 "x"', "Root=1-5-3")
+    assert read(alb("2001:db8::1:443")).ip == read(alb("[2001:db8::1]:443")).ip == "2001:db8::1"
+    assert read(alb(statuses="403 -")).status == 403
+    assert read(alb(statuses="- -")).lacks_status
+    assert read(alb(statuses="400 -", request="- http://shop.elb.example:80- -")).path == ""
+    assert read(alb(statuses="200 200", request=r"GET http://a:80/\" 429 429 1 1 \"GET / HTTP/1.1")).status == 200
+
+
+def test_cloudfronts_lines_follow_their_header_or_are_json():
+    chosen = {"timestamp(ms)": f"{START:.0f}000"} | dict(reversed([*CLOUDFRONT.items()][2:]))
+    lines = ["\t".join(CLOUDFRONT.values()), json.dumps(CLOUDFRONT), json.dumps(chosen | {"sc-status": 429})]
+    for fields in (chosen, CLOUDFRONT):
+        lines += ["#Version: 1.0", f"#Fields: {' '.join(fields)}", "\t".join(fields.values())]
+    reader = LogReader("log")
+    first, *others = records_of(reader, [*lines, lines[-1][:-30], "#Fields: date time", "2026-03-02\t10:00:00"])
+    assert others == [first] * 4
+    assert (first.epoch_seconds, first.ip, first.path, first.status) == (START, IP, "/café/7", 429)
+    assert (first.user_agent, first.forwarded_for) == ('curl/8.5 "x"', "192.0.2.1, 192.0.2.2")
+    assert reader.unreadable.first == [
+        (10, "expected 23 fields, separated by tabs"),
+        (12, "it has no field 'c-ip': add that to the distribution's log"),
+    ]
+    assert read(json.dumps(CLOUDFRONT | {"sc-status": "000"})).lacks_status
 
 
 def test_the_variants_of_an_access_line():

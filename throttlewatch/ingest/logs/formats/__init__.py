@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from throttlewatch.ingest.logs.formats import (
+    aws,
     caddy,
     combined,
     envoy,
@@ -21,6 +22,8 @@ FORMATS = {
     format.name: format
     for format in (
         *(module.FORMAT for module in (combined, nginx_error, envoy, caddy, traefik, pleasanter, haproxy)),
+        aws.ALB,
+        aws.CLOUDFRONT,
         field_map.ENVOY,
         field_map.NGINX,
     )
@@ -49,6 +52,7 @@ class AnyTime(TimeParser):
 def formats_for(name: str | None, fields: Mapping[str, str]) -> list[Format]:
     """The formats that lines may be in, given `--format` and `--field`."""
     formats = [FORMATS[each] for each in (FAMILIES.get(name, [name]) if name else FORMATS)]
+    formats = [aws.for_one_log(format) if format is aws.CLOUDFRONT else format for format in formats]
     if list(fields) == ["forwarded_for"] and fields["forwarded_for"].isdecimal():
         placed = combined.with_forwarded_field(int(fields["forwarded_for"]))
         return [placed if format is combined.FORMAT else format for format in formats]

@@ -1,9 +1,9 @@
 """What every format provides, and the parts of a request that several of them write alike."""
 
 import codecs
+import dataclasses
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Literal, cast
 from urllib.parse import unquote
 
@@ -20,11 +20,12 @@ _request_line = re.compile(
 
 ADDRESS = r"(?:\d{1,3}(?:\.\d{1,3}){3}|[0-9A-Fa-f]{0,4}:[0-9A-Fa-f]{0,4}:[0-9A-Fa-f:.]*+)"
 """An IP address with no port."""
+IN_QUOTES = r'[^"\\]*+(?:\\.[^"\\]*+)*+'
 
 _is_address = re.compile(ADDRESS, re.ASCII).fullmatch
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Format:
     """`read` gives a line's record, or None for a line that tells of no request; it raises ValueError with the cause.
 
@@ -34,7 +35,7 @@ class Format:
     """
 
     name: str
-    read: Callable[[str, TimeParser], Record | None]
+    read: Callable[[str, TimeParser], Record | None] = dataclasses.field(compare=False)
     holds: Literal["requests", "refusals", "totals"]
     policy: str
     paired: bool = False

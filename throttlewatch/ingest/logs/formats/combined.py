@@ -5,7 +5,15 @@ from dataclasses import replace
 from functools import partial
 
 from throttlewatch.ingest.logs.entries import Entry
-from throttlewatch.ingest.logs.formats.base import ADDRESS, Format, forwarded_among, given, request_parts, unescape
+from throttlewatch.ingest.logs.formats.base import (
+    ADDRESS,
+    IN_QUOTES,
+    Format,
+    forwarded_among,
+    given,
+    request_parts,
+    unescape,
+)
 from throttlewatch.ingest.logs.times import TimeParser
 
 # A line that was cut off, as by a crash, runs into the next one.
@@ -17,15 +25,14 @@ _plain = re.compile(
     re.ASCII,
 ).match
 
-_TEXT = r'[^"\\]*+(?:\\.[^"\\]*+)*+'
 # Before the address may come a byte order mark, the NULs that a truncation leaves, or the hops before it.
 _PEER = (
     r"(?P<hops>[^ ]*[\0\ufeff,])?+"
     r"(?P<ip>[0-9A-Fa-f.:]++(?:%\w++)?+(?= )|unix:|(?:[\w.-]++|\[[\w.:]++\])(?::\d++)?+)"
 )
 _REST = (
-    rf' \[(?P<time>[^][]{{16,40}}+)\] (?:"(?P<before_request>[^"]*+)" )??"(?P<request>{_TEXT})" '
-    rf'(?P<status>\d\d\d|[0-]) [\d-]++(?: "{_TEXT}" "(?P<user_agent>{_TEXT})")?+{_NOT_RUN_ON}(?P<after>.*)'
+    rf' \[(?P<time>[^][]{{16,40}}+)\] (?:"(?P<before_request>[^"]*+)" )??"(?P<request>{IN_QUOTES})" '
+    rf'(?P<status>\d\d\d|[0-]) [\d-]++(?: "{IN_QUOTES}" "(?P<user_agent>{IN_QUOTES})")?+{_NOT_RUN_ON}(?P<after>.*)'
 )
 _USER = r"(?P<user>[^ ]++)"
 _LIST = rf'(?:(?:[^",]*+, *+){{0,64}}?{ADDRESS}|-)'

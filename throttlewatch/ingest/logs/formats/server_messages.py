@@ -4,6 +4,7 @@ import re
 
 _MESSAGES = (
     r"[IWEF]\d{4} \d\d:\d\d:\d\d\.\d+ +\d+ \S+:\d+\] ",  # Kubernetes controllers
+    r"Enable AccessLog for ELB: ",
     r"-{20,}$|NGINX Ingress controller$|  (?:Release|Build|Repository|nginx version): ",
     r"/docker-entrypoint\.sh: |\d\d-[\w-]+\.sh: |nginx: \[\w+\] ",
     r"\[\d{4}-\d\d-\d\d [\d:.]+\]\[\d+\]\[\w+\]\[",  # Envoy
