@@ -1,5 +1,6 @@
 """`/clickhouse`, as ClickHouse's own drivers use it."""
 
+import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
@@ -12,6 +13,7 @@ import pytest
 from clickhouse_connect.driver.exceptions import DatabaseError
 
 from tests.support.attack import attack
+from tests.support.built import go_program
 from tests.support.maven import java
 from tests.support.queries import UNINTERRUPTIBLE, busy_sandbox
 from tests.support.services import wait_for
@@ -76,6 +78,47 @@ def test_the_jdbc_driver_connects_browses_the_schema_and_reads(port):
     assert seen["guesses"] == "150 2026-06-01T12:05Z"
     assert (seen["sum"], seen["first rows"]) == (str(sum(range(300_000))), "0,1")
     assert "only a SELECT" in seen["drop"]
+
+
+@pytest.mark.long
+def test_clickhouse_go_connects_and_answers_what_grafanas_plugin_asks(port):
+    def ask(*queries, token="viewer-token", compression="gzip"):
+        command = [go_program("clickhouse_go"), f"127.0.0.1:{port}", token, compression, *queries]
+        return list(map(json.loads, subprocess.run(command, capture_output=True, check=True).stdout.splitlines()))
+
+    ping, version, databases, tables, columns, tags, functions, series, everything, many, drop = ask(
+        "ping",
+        "SELECT version()",
+        "SHOW DATABASES",
+        'SHOW TABLES FROM "throttlewatch"',
+        'DESC TABLE "throttlewatch"."traffic"',
+        "SELECT name, type, table FROM system.columns WHERE database IN ('throttlewatch') AND table = 'traffic'",
+        "SELECT name, is_aggregate, origin, description, categories FROM system.functions LIMIT 10000",
+        """/* grafana_user:ann */ SELECT toStartOfInterval(toDateTime(ts), INTERVAL 3600 second) AS time, count()
+           FROM "throttlewatch"."rejections" WHERE ts >= fromUnixTimestamp64Milli(1780315200000) GROUP BY time""",
+        "SELECT * FROM rejections",
+        "SELECT number, toLowCardinality(toString(number % 7)) FROM numbers(70000)",
+        "DROP TABLE rejections",
+    )
+    assert (ping, int(version[0][0].partition(".")[0]) >= 26, ["throttlewatch"] in databases) == (None, True, True)
+    assert [name for (name,) in tables] == sorted(TABLES)
+    assert "requests" in {row[0] for row in columns} & {row[0] for row in tags}
+    assert "uniqExact" in {row[0] for row in functions}
+    assert (series, len(everything), many[-1]) == ([["2026-06-01T12:00:00Z", 330]], 330, [69_999, "6"])
+    assert "only a SELECT" in drop
+    assert ask("SELECT count() FROM rejections", compression="lz4") == [[[330]]]
+    assert "must be a token" in ask("ping", token="wrong")[0]
+
+
+def test_clickhouse_gos_greeting_is_answered_in_its_revision(site):
+    def greet(**options):
+        sql = "SELECT displayName(), version(), revision(), timezone()"
+        return site.viewer.post("/clickhouse", content=sql, params=options).raise_for_status().content
+
+    assert greet().startswith(b"throttlewatch\t")
+    block = greet(default_format="Native", client_protocol_version=54460)
+    assert block.startswith(b"\1\0\2\xff\xff\xff\xff\0\4\1\rdisplayName()\6String\0\rthrottlewatch")
+    assert b"revision()\6UInt32\0\0\0\0\0\ntimezone()" in block
 
 
 def test_the_guard_holds_for_drivers(site, tmp_path):

@@ -1,18 +1,14 @@
 """`oidc-provider`, the certified OpenID provider for Node.js, on loopback."""
 
-import hashlib
 import html
 import re
-import shutil
-import subprocess
-import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
-from filelock import FileLock
 
-from tests.support.services import ROOT, Process, free_port, require, unavailable
+from tests.support.built import npm_packages
+from tests.support.services import Process, free_port, require
 
 HERE = Path(__file__).parent
 SECRET = "the client's secret: 100% +long enough/for HS256"
@@ -25,20 +21,6 @@ USERS = {
     "u5": {"preferred_username": "eve", "realm_access": {"roles": ["soc"]}},
     "fay": {"email": "fay@example.org", "_claim_names": {"groups": "src1"}, "_claim_sources": {"src1": {}}},
 }
-
-
-def _packages():
-    directory = ROOT / ".cache" / f"oidc-{hashlib.sha256((HERE / 'package-lock.json').read_bytes()).hexdigest()[:8]}"
-    directory.parent.mkdir(exist_ok=True)
-    with FileLock(f"{directory}.lock"):
-        if not directory.exists():
-            with tempfile.TemporaryDirectory(dir=directory.parent) as scratch:
-                copy = shutil.copytree(HERE, Path(scratch, "packages"))
-                install = [require("npm"), "ci", "--ignore-scripts", "--no-audit", "--no-fund"]
-                if (result := subprocess.run(install, cwd=copy, capture_output=True, text=True)).returncode:
-                    unavailable(f"needs oidc-provider, which npm could not install:\n{result.stderr[-1000:]}")
-                copy.rename(directory)
-    return directory
 
 
 class OidcProviders:
@@ -69,7 +51,9 @@ class OidcProviders:
 def oidc_providers(directory):
     port = free_port()
     with (
-        Process([require("node", "nodejs"), HERE / "provider.mjs", _packages(), port], directory / "log", port=port),
+        Process(
+            [require("node", "nodejs"), HERE / "provider.mjs", npm_packages(HERE), port], directory / "log", port=port
+        ),
         httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, verify=False, timeout=60) as client,
     ):
         yield OidcProviders(client)

@@ -25,7 +25,7 @@ _TRANSPORT_OPTIONS = {
     *("buffer_size", "cancel_http_readonly_queries_on_client_close", "client_protocol_version", "compress"),
     *("database", "default_format", "enable_http_compression", "http_headers_progress_interval_ms", "password"),
     *("query", "query_id", "quota_key", "send_progress_in_http_headers", "session_check", "session_id"),
-    *("session_timeout", "user", "wait_end_of_query"),
+    *("session_timeout", "user", "wait_end_of_query", "network_compression_method", "network_zstd_compression_level"),
 }
 
 
@@ -40,6 +40,8 @@ class HttpQuery:
     default_format: str
     query_id: str
     compress: bool
+    revision: int
+    """Of the Native format, as the client would like it."""
 
 
 def read_password(query_string: str, headers: Mapping[str, str]) -> str:
@@ -74,6 +76,7 @@ def read_query(query_string: str, headers: Mapping[str, str], body: bytes) -> Ht
         default_format=options.get("default_format") or headers.get("x-clickhouse-format") or "TabSeparated",
         query_id=options.get("query_id") or headers.get("x-clickhouse-query-id") or str(uuid.uuid4()),
         compress=options.get("compress", "0") not in ("0", "false"),
+        revision=int(options.get("client_protocol_version") or 0),
     )
 
 

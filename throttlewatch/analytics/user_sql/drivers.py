@@ -16,6 +16,11 @@ from throttlewatch.analytics.user_sql.statements import read_statement
 
 _UNKNOWN_FORMAT, _UNKNOWN_DATABASE, _BAD_ARGUMENTS = 73, 81, 36
 _BLOCK_BYTES, _LZ4 = 2**20, 0x82
+# clickhouse-go reads this first answer in its own revision of the Native format, and the rest in the one that it names.
+# The embedded engine writes only revision 0, which lacks a block's header and a flag after each column's type.
+_HELLO = "SELECT displayName(), version(), revision(), timezone()"
+_OUR_HELLO = "SELECT 'throttlewatch' AS `displayName()`, version(), toUInt32(0) AS `revision()`, timezone()"
+_CUSTOM_SERIALIZATION_REVISION, _BLOCK_INFO = 54454, struct.pack("<B?BiB", 1, False, 2, -1, 0)
 # Others read a schema or a template from a file, or reach a registry.
 _FORMATS = re.compile(
     r"(?:RowBinary|TabSeparated(?:Raw)?|TSV(?:Raw)?|CSV|JSONCompact(?:Strings)?EachRow)(?:WithNames(?:AndTypes)?)?"
@@ -43,7 +48,10 @@ def run_for_driver(store: EventStore, query: HttpQuery, tables: Collection[str])
         raise QueryRefused("max_execution_time must be a number of seconds", _BAD_ARGUMENTS) from None
     with guard.slot(store):
         sql = query.statement.decode(errors="surrogateescape")
-        statement = read_statement(store, sql, tables, guard.MAX_QUERY_BYTES, from_driver=True)
+        is_hello = sql.strip() == _HELLO
+        statement = read_statement(
+            store, _OUR_HELLO if is_hello else sql, tables, guard.MAX_QUERY_BYTES, from_driver=True
+        )
         format_name = statement.format_name or query.default_format
         if not _FORMATS.fullmatch(format_name):
             raise QueryRefused(f"the format {format_name} is not offered here", _UNKNOWN_FORMAT)
@@ -55,6 +63,8 @@ def run_for_driver(store: EventStore, query: HttpQuery, tables: Collection[str])
             query.settings,
             seconds if 0 < seconds < guard.MAX_SECONDS else None,
         )
+        if is_hello and format_name == "Native" and query.revision >= _CUSTOM_SERIALIZATION_REVISION:
+            result = _BLOCK_INFO + re.sub(rb"\x06(?:String|UInt32)", b"\\g<0>\0", result)
         return (_in_blocks(result) if query.compress else result), format_name
 
 
