@@ -37,7 +37,7 @@ def tokens() -> None:
 @tokens.command()
 @click.argument("name")
 @click.option("--role", type=click.Choice(TOKEN_ROLES, case_sensitive=False), required=True)
-@click.option("--service", default="", help="With the role ingest, the one service that it is for.  [default: all]")
+@click.option("--service", default="", help="With the role ingest or bouncer, the one service that it is for.")
 @click.option("--for", "duration", help="How long it works, such as 90d.  [default: until it is revoked]")
 @with_settings
 def create(settings: "Settings", name: str, role: Role, service: str, duration: str | None) -> None:

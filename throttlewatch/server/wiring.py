@@ -21,7 +21,7 @@ from throttlewatch.health.disks import spending_reserve
 from throttlewatch.health.monitor import Monitor, Prober
 from throttlewatch.health.readiness import Readiness
 from throttlewatch.jobs import Jobs
-from throttlewatch.server import marks, metrics, override_feed, readyz
+from throttlewatch.server import bouncers, marks, metrics, override_feed, readyz
 from throttlewatch.server.app import create_app
 from throttlewatch.server.people.sessions import Sessions
 from throttlewatch.server.people.tokens import Tokens
@@ -146,6 +146,7 @@ def pipeline(
         app.state.readiness = Readiness(monitor, scheduler.faults)
     app.include_router(override_feed.router(app.state.access.sessions.state, app.state.access, clock))
     app.include_router(marks.router(store, app.state.access, clock))
+    app.include_router(bouncers.router(app.state.access.sessions.state, app.state.access))
     app.include_router(readyz.router(app.state.readiness))
     app.include_router(metrics.router(store, app.state.readiness, alert_api), dependencies=[Depends(require("viewer"))])
     # Routes are tried in order, and each is prepared when it is first tried. Posts and probes need not wait for pages'.

@@ -9,10 +9,10 @@ from typing import Literal
 
 from throttlewatch.times import iso
 
-Role = Literal["ingest", "viewer", "responder", "admin"]
+Role = Literal["bouncer", "ingest", "viewer", "responder", "admin"]
 ROLES: tuple[Role, ...] = ("viewer", "responder", "admin")
 """The roles of people. Each may do all that those before it may."""
-TOKEN_ROLES: tuple[Role, ...] = (*ROLES, "ingest")
+TOKEN_ROLES: tuple[Role, ...] = (*ROLES, "ingest", "bouncer")
 
 Via = Literal["sso", "token", "shared token", "link", "command", "rule", "unverified"]
 AuditAction = Literal[
@@ -37,7 +37,7 @@ class Actor:
     address: str = ""
     claimed_name: str = ""
     service: str = ""
-    """The only one that an ingest token may act for, if it names one."""
+    """The only one that an ingest or bouncer token may act for, if it names one."""
 
     @property
     def signature(self) -> str:

@@ -15,7 +15,7 @@ from throttlewatch.server.people.credentials import TOKEN_PREFIX
 from throttlewatch.server.people.sessions import OUTAGE_PASS_SECONDS, REASON_KEPT, Grant, SessionEnded, Sessions
 from throttlewatch.server.people.tokens import same
 from throttlewatch.state import StateUnavailable
-from throttlewatch.state.people_records import Actor, AuditAction, AuditEntry, NamedToken, Role
+from throttlewatch.state.people_records import ROLES, Actor, AuditAction, AuditEntry, NamedToken, Role
 from throttlewatch.state.tables import audit
 
 log = logging.getLogger("throttlewatch")
@@ -95,14 +95,14 @@ class Access:
         return named.actor(address) if named else None
 
     async def _named_token(self, secret: str) -> NamedToken | None:
-        """Every worker of an application asks each second, so an ingest token is looked up only that often."""
+        """Workers and proxies ask all the time, so an ingest or bouncer token is looked up once a second."""
         second = self.sessions.now().replace(microsecond=0)
         if second != self._ingest_tokens[0]:
             self._ingest_tokens = second, {}
         if not (named := (known := self._ingest_tokens[1]).get(secret)):
             with self._hiding_outage():
                 named = await self.offload(self.sessions.named_token, secret)
-            if named and named.role == "ingest":
+            if named and named.role not in ROLES:
                 known[secret] = named
         return named
 

@@ -10,7 +10,16 @@ from throttlewatch.config.durations import parse_lifetime
 from throttlewatch.events.delivery.transports import ONE_SERVICE_SUFFIX
 from throttlewatch.server.people.tokens import SHARED_ROLES
 from throttlewatch.state.database import Transaction
-from throttlewatch.state.people_records import TOKEN_ROLES, Actor, AuditEntry, LoginLink, NamedToken, Role, new_id
+from throttlewatch.state.people_records import (
+    ROLES,
+    TOKEN_ROLES,
+    Actor,
+    AuditEntry,
+    LoginLink,
+    NamedToken,
+    Role,
+    new_id,
+)
 from throttlewatch.state.tables import audit, sessions, tokens
 from throttlewatch.text import fold
 
@@ -38,8 +47,8 @@ def create_token(
         raise ThrottlewatchError(f"a token's name has 1 to {LONGEST_NAME} printable characters")
     if role not in TOKEN_ROLES:
         raise ThrottlewatchError(f"the role is one of {', '.join(TOKEN_ROLES)}")
-    if service and role != "ingest":
-        raise ThrottlewatchError("only a token with the role ingest can be kept to one service")
+    if service and role in ROLES:
+        raise ThrottlewatchError("only a token with the role ingest or bouncer can be kept to one service")
     if len(service) > _LONGEST_SERVICE or not service.isprintable():
         raise ThrottlewatchError(f"a service's name has up to {_LONGEST_SERVICE} printable characters")
     if fold(name) in SHARED_ROLES:
