@@ -59,7 +59,7 @@ def too_slow() -> HTTPException:
 
 
 def too_large(what: str) -> HTTPException:
-    return HTTPException(413, f"the body {what}: send the events in smaller parts")
+    return HTTPException(413, f"the body {what}: send it in smaller parts")
 
 
 def wrong_service(sender: Actor, service: str) -> HTTPException:
@@ -75,8 +75,6 @@ def unpack(body: bytes, encoding: str, most_bytes: int) -> bytes:
             raise HTTPException(400, f"the body is not valid {encoding}: {error}") from None
     elif encoding not in ("", "identity"):
         raise HTTPException(415, "Content-Encoding is zstd, gzip or absent")
-    if body.count(b"\n") > MAX_LINES:
-        raise too_large(f"has more than {MAX_LINES:,} lines")
     return body
 
 

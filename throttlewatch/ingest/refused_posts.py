@@ -7,11 +7,11 @@ from fastapi import Request
 from starlette.exceptions import HTTPException
 
 _REASONS = {
-    400: "a body that does not decompress",
+    400: "a body that cannot be read",
     401: "a wrong or missing token",
     403: "a token that may not write its service's events",
     413: "a body that is too large",
-    415: "an unknown Content-Encoding",
+    415: "an unknown Content-Encoding or Content-Type",
 }
 _RECENT_SECONDS = 5
 """An emitter tries again sooner than this. A stray request is forgotten long before any alert."""

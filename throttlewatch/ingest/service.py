@@ -13,7 +13,7 @@ from throttlewatch.analytics.queries.demand.summaries import summarise
 from throttlewatch.analytics.writing.changes import record_changes
 from throttlewatch.analytics.writing.maintenance import repair, set_retention
 from throttlewatch.analytics.writing.pipeline_health import HealthRecord, write_health
-from throttlewatch.analytics.writing.reconciler import Reconciler
+from throttlewatch.analytics.writing.reconciler import LONGEST_HOLD_SECONDS, Reconciler
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events.delivery.kafka_url import KafkaUrl
 from throttlewatch.health.monitor import Prober
@@ -42,11 +42,12 @@ class IngestService:
 
     def __init__(self, store: EventStore, settings: IngestSettings, jobs: Jobs | None = None) -> None:
         self._store, self._settings, self._jobs = store, settings, jobs or Jobs()
-        self._intake = Intake(EventWriter(store))
+        self._intake = Intake(EventWriter(store), list(map(str, settings.otlp_trusted_proxies)))
         self.router = self._intake.router
         self.refused_posts = RefusedPosts(self._jobs.clock)
         self._duplicates_recorded, self._is_retention_set = 0, False
-        self._jobs.add("matching logs and traces", Reconciler(store).run, _RECONCILE_SECONDS)
+        self._matching = self._jobs.add("matching logs and traces", Reconciler(store).run, _RECONCILE_SECONDS)
+        self._jobs.add("watching the matching", self._watch_matching, _RECONCILE_SECONDS)
         self._jobs.add("the maintenance of retention", self._set_retention, _MAINTENANCE_SECONDS)
         self._jobs.add("the maintenance of counts", self._record_duplicates, _MAINTENANCE_SECONDS)
         self._jobs.add("the repair of duplicates", self._repair, _REPAIR_SECONDS, is_delayed=True)
@@ -84,6 +85,11 @@ class IngestService:
             self._consuming.join(_STOP_SECONDS)
         with suppress(StoreError):
             self._record_duplicates()
+
+    def _watch_matching(self) -> None:
+        """Probes do not pass through the queue, so a pass that hangs must be reported as a write that failed."""
+        if self._matching.running_seconds > LONGEST_HOLD_SECONDS:
+            self._store.counters.wrote("held_events", TimeoutError("matching logs and traces has not finished"))
 
     def _set_retention(self) -> None:
         if not self._is_retention_set:

@@ -17,6 +17,9 @@ from throttlewatch.analytics.engine.store import StoreUnavailable
 from throttlewatch.analytics.writing.reconciler import Reconciler
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import Heartbeat
+from throttlewatch.ingest.service import IngestService
+from throttlewatch.ingest.settings import IngestSettings
+from throttlewatch.jobs import Jobs
 
 REQUEST = {"ip": IP, "client": IP, "method": "POST", "path": "/login"}
 LINES = [access(1)] * 3 + [access(second % 4 + 2, 429) for second in range(17)] + [access(3, path="/app.js")] * 2
@@ -46,22 +49,29 @@ def policies(store):
     [
         ("limiter access", "web"),
         ("access limiter", "shop"),
-        ("limiter access error", "shop"),
-        *long(("limiter access", "shop"), ("access limiter", "web"), ("access error limiter", "web")),
+        *long(
+            ("limiter access error", "shop"),
+            ("limiter access", "shop"),
+            ("access limiter", "web"),
+            ("access error limiter", "web"),
+        ),
         *long(("error limiter access", "shop"), ("limiter access limiter access replace", "web")),
     ],
 )
 def test_each_request_counts_once_in_any_order(store, tmp_path, order, service):
     refusals, counts = limiters()
     logs = {"access": LINES, "replace": LINES, "error": [error(second) for second in (2, 2, 3, 4, 5)]}
+    access_log = None
     for step in order.split():
         if step == "limiter":
             EventWriter(store).write_events(refusals + counts, "live")
             assert store.value(MOST) <= 17
             Reconciler(store).run()
         else:
-            import_log(store, write(tmp_path / step, logs[step]), service=service, replace=step == "replace")
+            job = import_log(store, write(tmp_path / step, logs[step]), service=service, replace=step == "replace")
+            access_log = access_log if step == "error" else job
     assert totals(store) == (22, 17)
+    assert access_log.importer.ledger.matched(*access_log.logs) == 12
     assert store.value("SELECT count() FROM rejections WHERE source = 'test'") == 12
     assert policies(store) == ({"login": 17} if "error" in order else {"login": 12, "access-log": 5})
     assert store.value("SELECT count() FROM held_events FINAL WHERE is_held") == 0
@@ -142,3 +152,19 @@ def test_a_person_who_is_forgotten_is_not_stored_from_the_queue(store):
     live.step(6, live.lines)
     forget(store, Address(ip_network(IP)))
     assert live.step(200) == 0
+
+
+def test_a_pass_that_hangs_is_reported_as_a_write_that_failed(store, monkeypatch):
+    def hang(_):
+        for seconds in (100, 21):
+            elapsed.append(seconds)
+            by_name["watching the matching"].run()
+            errors.append(store.counters.write_error(5))
+
+    elapsed, errors = [], []
+    store.counters.wrote("held_events")
+    monkeypatch.setattr(Reconciler, "run", hang)
+    IngestService(store, IngestSettings(), jobs := Jobs(lambda: sum(elapsed)))
+    by_name = {job.name: job for job in jobs.all}
+    by_name["matching logs and traces"].run()
+    assert errors == ["", "held_events: matching logs and traces has not finished"]

@@ -148,6 +148,7 @@ def notices(view: CurrentView, store: CurrentStore) -> dict[str, Any]:
         "range_is_empty": not matched,
         "latest": latest_range(span) if span else None,
         "origins": sorted(origins),
+        "has_traces": bool(origins) and coverage.has_traces(store, scope),
         "requests_unknown": totals["requests_partial"] or (bool(origins) and totals["requests"] is None),
         "counted_without_event": max(totals["counted"] - totals["rejections"], 0),
         **coverage.source_trouble(store, scope, view.now),

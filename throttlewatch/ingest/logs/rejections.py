@@ -66,8 +66,8 @@ class RejectionBuilder:
         """Whether a private peer forwarded the request, and no proxy is trusted."""
         return bool(entry.forwarded_for) and not self._trusts_any and self._addresses[entry.ip] in _PRIVATE
 
-    def build(self, entry: Entry, source: str, seq: int, policy: str, status: int) -> Rejection:
-        """`endpoints` has seen the entry."""
+    def build(self, entry: Entry, source: str, seq: int, policy: str, status: int, endpoint: str = "") -> Rejection:
+        """With no `endpoint`, `endpoints` has seen the entry."""
         address = self.caller(entry)
         user = entry.user and clip(entry.user.strip())
         if user:
@@ -84,7 +84,7 @@ class RejectionBuilder:
             service=self.service,
             policy=clip(entry.policy) if entry.policy else policy,
             enforced=entry.enforced,
-            endpoint=self._endpoints[entry.path],
+            endpoint=endpoint or self._endpoints[entry.path],
             client=client,
             client_kind=kind,
             status=status,

@@ -6,6 +6,7 @@ from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.pages.narrowing import narrow
 from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, HOUR_SECONDS, MINUTE_SECONDS, Scope, during
 from throttlewatch.analytics.writing.probes import TRANSIENT_TABLES
+from throttlewatch.analytics.writing.reporters import TRACE_POLICY
 from throttlewatch.events import DROP_COUNTS, HEARTBEAT_WAIT_SECONDS
 
 _LAG_MS = "dateDiff('millisecond', ts, stored_at)"
@@ -32,6 +33,11 @@ def origins(store: EventStore, scope: Scope) -> set[str]:
         grain = DAY_SECONDS if its.by_address else HOUR_SECONDS
         parts.append(f"SELECT origin FROM {its.rollup(table, 'origin', sums[table], grain=grain)}")
     return {row["origin"] for row in scope.query(store, " UNION ALL ".join(parts))}
+
+
+def has_traces(store: EventStore, scope: Scope) -> bool:
+    rows = scope.rollup("snapshots", "policy", "sum(rejected)", also=f"policy = '{TRACE_POLICY}'")
+    return bool(scope.query(store, f"SELECT policy FROM {rows} LIMIT 1"))
 
 
 def _tables(store: EventStore, scope: Scope) -> dict[str, Scope]:
