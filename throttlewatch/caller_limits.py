@@ -21,7 +21,7 @@ from throttlewatch.limiter.policies.policy import Policy
 from throttlewatch.limiter.policies.schema import DEFAULT_GROUP, KEY_PARTS, LimiterConfig
 from throttlewatch.limiter.policies.values import Rate
 from throttlewatch.limiter.reporting.versions import REPORTED_KEYS, user_digest
-from throttlewatch.limiter.request import Request
+from throttlewatch.limiter.request import Limits, Request
 from throttlewatch.state.override_records import Override
 from throttlewatch.times import to_milliseconds, to_time
 
@@ -40,6 +40,9 @@ class Caller:
     target: str = ""
     counted_by: Collection[str] = ()
     """Policies that have counted it, the latest first. Events carry no groups, so only these can tell its group."""
+    plan: str = ""
+    limits: Limits | None = None
+    """Its contract. Only the `limit` of its rejections and of its usage tell of one."""
 
     @property
     def request(self) -> Request:
@@ -53,7 +56,7 @@ class CallerLimit:
     mode: str
     key_kind: str
     rate: Rate
-    """What the limiter holds this caller to."""
+    """What the limiter holds this caller to. Its amount may be `UNLIMITED`."""
     burst: int
     stated: Rate
     """The policy's own `limit`."""
@@ -105,12 +108,14 @@ class PolicyVersion:
         entries = [override.directive() for override in theirs]
         is_excluded, requests, limits = self.excludes(caller), self._possible_requests(caller), []
         for name, policy in self.policies.by_name.items():
-            rate = policy.rate_for(address, entries)
+            rate = policy.rate_for(address, entries, caller.plan, caller.limits)
             override = next((each for each in theirs if (each.action, each.policy) == ("limit", name)), None)
             covered = {self._covers(policy, request) for request in requests}
             covered |= {True} if name in caller.counted_by else set()
             applies = not is_excluded and policy.on and (covered.pop() if len(covered) == 1 else None)
             reasons = [f"an override for {', '.join(override.subject.values())}"] if override else []
+            reasons += ["their contract"] if (caller.limits or {}).get(name) is not None else []
+            reasons += [f"the plan {rate.plan}"] if rate.plan in policy.by_plan else []
             reasons += [f"the network {rate.variant}"] if rate.variant else []
             own = "the policy's own limit" + f", under the profile {self.config.profile}" * bool(self.config.profile)
             why = " on top of ".join(reasons) or own

@@ -102,7 +102,7 @@ def test_the_tables_have_the_event_model_s_fields(store):
         columns = {name for each, name, _ in store.query(COLUMNS) if each == table}
         located = ("country", "asn", "as_name") if "ip" in columns else ()
         assert columns - {"pair_hash", "version", "requests_elsewhere", "rejected_elsewhere"} == {
-            *kind.__struct_fields__,
+            *("key" if name == "keys" and table == "usage_entries" else name for name in kind.__struct_fields__),
             *located,
             "origin",
             "stored_at",

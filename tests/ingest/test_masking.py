@@ -18,7 +18,7 @@ PASSWORD = "Hunter2|'\\ok"
 POLICIES = {
     "address": {"limit": "2/minute", "key": "ip"},
     "account": {"limit": "5/15m", "key": "target", "count": "failures"},
-    "pair": {"limit": "5/minute", "key": ["ip", "target"]},
+    "pair": {"limit": "5/day", "key": ["ip", "target"]},
 }
 
 
@@ -48,7 +48,7 @@ def test_it_is_masked_in_every_table_and_counts_stay(request, kind):
     before, masker = store.query(counts), PasswordMasker(store)
 
     masker.run()  # The rest of what its minute brings may still be on its way.
-    assert holding(store, "hunter2") == {"attempts", "rejections", "demand", summaries.TABLE}
+    assert holding(store, "hunter2") == {"attempts", "rejections", "demand", "usage_entries", summaries.TABLE}
     masker.run(settled_after_seconds=0)
 
     assert holding(store, "hunter2") == set()

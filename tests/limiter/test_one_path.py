@@ -8,7 +8,7 @@ from fastapi import Depends, FastAPI
 from msgspec.structs import replace
 
 from tests.support.limiter import ANN, BOB, Clock, Collector, admitted, call, echo
-from throttlewatch.events import Demand, Heartbeat, Rejection
+from throttlewatch.events import Demand, Heartbeat, Rejection, Usage
 from throttlewatch.limiter import Limiter, RateLimitMiddleware, Request, runtime
 from throttlewatch.limiter.fastapi import RateLimit
 from throttlewatch.limiter.reporting.recorder import Recorder
@@ -76,6 +76,7 @@ def some_policy(chance):
         "mode": chance.choice(["enforce", "enforce", "enforce", "log_only", "off"]),
         "match": chance.choice([{}, {}, {"path": "/a"}, {"methods": "POST"}, {"signed_in": chance.random() < 0.5}]),
     }
+    policy |= chance.choice([{}, {}, {"plans": {"pro": "8/day", "top": "unlimited"}}, {"limit": "7/day"}])
     return policy | chance.choice([{}, {}, {"costs": {"/a": 2}}, {"networks": {"office": "9/minute"}}, {"status": 503}])
 
 
@@ -93,6 +94,7 @@ def play(seed):
                 for field in ("user", "client", "api_key", "target")
                 if chance.random() < 0.2
             }
+            caller["plan"] = chance.choice([None, None, "free", "Pro", "top"])
             method, path, ip = (
                 chance.choice(["GET", "POST"]),
                 chance.choice(["/", "/a", "/a/7"]),
@@ -104,15 +106,27 @@ def play(seed):
             if way < 0.6:
                 decision = limiter.check(Request(method, path, ip, **caller))
             else:
-                decision = limiter.hit(chance.choice(list(policies)), chance.choice(NAMES + ADDRESSES))
-            answers.append((repr(decision), decision.remaining, decision or decision.response()))
+                name, key = chance.choice(list(policies)), chance.choice(NAMES + ADDRESSES)
+                decision = limiter.hit(name, key, plan=caller["plan"])
+            if chance.random() < 0.1:
+                decision.settle(dict.fromkeys(policies, chance.randint(0, 3)))
+            answers.append((repr(decision), decision.remaining, decision.allowed or decision.response()))
     events = [replace(event, source="", seq=0) for event in sink.events if type(event) is not Heartbeat]
     demand = {
-        (event.ts, event.policy): (event.requests, set(zip(event.keys, event.peaks, event.asked, strict=True)))
+        (event.ts, event.policy, event.plan): (
+            event.requests,
+            set(zip(event.keys, event.peaks, event.asked, strict=True)),
+        )
         for event in events
         if type(event) is Demand
     }
-    return answers, [event for event in events if type(event) is not Demand], demand
+    usage = {
+        (event.policy, event.plan, event.limit, *row)
+        for event in events
+        if type(event) is Usage
+        for row in zip(event.keys, event.used, event.refused, strict=True)
+    }
+    return answers, [event for event in events if type(event) not in (Demand, Usage)], demand, usage
 
 
 @pytest.mark.parametrize("seeds", [25, pytest.param(100, marks=pytest.mark.long)])

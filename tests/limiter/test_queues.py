@@ -10,7 +10,7 @@ SLOT = {"algorithm": "concurrency", "limit": 1}
 
 
 def waiting(limiter):
-    return sum(map(len, list(limiter.engine._queues.lines.values())))
+    return sum(map(len, list(limiter.engine.queues.lines.values())))
 
 
 async def until_waiting(limiter, count):

@@ -3,7 +3,7 @@
 import itertools
 from datetime import UTC, datetime
 
-from throttlewatch.events import Attempt, Rejection, Snapshot
+from throttlewatch.events import Attempt, Rejection, Snapshot, Usage
 from throttlewatch.limiter.policies.schema import LimiterConfig
 from throttlewatch.limiter.reporting.versions import policy_report
 
@@ -27,6 +27,14 @@ def attempt(**fields):
 def snapshot(**fields):
     counts = {"requests": 1, "rejected": 0, "would_reject": 0}
     return Snapshot(**_common({"policy": "login", "seconds": 10, **counts, **fields}))
+
+
+def usage(keys, refused=None, **fields):
+    """`keys` has what each used, and `refused` how often any was refused."""
+    refusals = [(refused or {}).get(key, 0) for key in keys]
+    lists = {"keys": list(keys), "used": list(keys.values()), "refused": refusals}
+    common = _common({"policy": "quota", "limit": 100, "period": 86_400.0, "key_kind": "user", **lists, **fields})
+    return Usage(**{name: value for name, value in common.items() if name in Usage.__struct_fields__})
 
 
 def reported(ts=NOON, source="test", service="shop", **keys):

@@ -20,6 +20,9 @@ NO_STORE = "none"
 BLOCKED = "blocked"
 """The `policy` of a request that an override has blocked."""
 
+CONTRACT = "(contract)"
+"""The `plan` of the demand of callers whose limit is their contract's."""
+
 MAX_LINE_BYTES = 256 * 1024
 MAX_LABELS = 8
 MAX_COUNT = 2**40
@@ -155,10 +158,34 @@ class Demand(_BaseEvent, tag="demand"):
     asked: Annotated[list[Count], Meta(description="Each listed key's total in the interval.")]
     cutoff: Annotated[Count, Meta(description="No unlisted key peaked higher. 0 when all keys are listed.")] = 0
     sample_bits: Annotated[int, Meta(ge=0, le=32)] = 0
+    plan: Annotated[str, Meta(max_length=256, description="One that the policy lists. Unlimited, its limit is 0.")] = ""
 
     def __post_init__(self) -> None:
         if not len(self.keys) == len(self.peaks) == len(self.asked):
             raise ValueError("`keys`, `peaks` and `asked` differ in length")
+
+
+USAGE_KEY_BITS = 10
+
+
+class Usage(_BaseEvent, tag="usage"):
+    """What keys on one plan have spent of a quota, on the UTC day of `ts`, since the source's last such event."""
+
+    policy: Name
+    limit: Annotated[Count, Meta(description="0 for unlimited.")]
+    period: Annotated[float, Meta(ge=0, le=1e9, description="Seconds.")]
+    keys: Annotated[list[str], Meta(min_length=1, max_length=2**USAGE_KEY_BITS)]
+    used: Annotated[list[Annotated[int, Meta(ge=-MAX_COUNT, le=MAX_COUNT)]], Meta(description="Below 0 for a refund.")]
+    refused: Annotated[list[Count], Meta(description="Requests.")]
+    plan: Annotated[str, Meta(max_length=256)] = ""
+    unit: Annotated[str, Meta(max_length=256)] = ""
+    key_kind: Annotated[str, Meta(max_length=256)] = ""
+
+    def __post_init__(self) -> None:
+        if not len(self.keys) == len(self.used) == len(self.refused):
+            raise ValueError("`keys`, `used` and `refused` differ in length")
+        if self.seq >> 53:
+            raise ValueError("the `seq` of a usage event must be below 2**53")
 
 
 POLICY_REPORT_SECONDS = 6 * 3600
@@ -197,7 +224,7 @@ class PolicyReport(_BaseEvent, tag="policies"):
                 raise ValueError(f"`config` is not a policy file as JSON: {error}") from None
 
 
-Event = Rejection | Attempt | Snapshot | Heartbeat | Demand | PolicyReport
+Event = Rejection | Attempt | Snapshot | Heartbeat | Demand | Usage | PolicyReport
 
 
 class Sink(Protocol):

@@ -18,6 +18,7 @@ class IngestSettings(BaseModel):
     # Unset, these leave the store as it is: a process started without the file must not shorten its retention.
     retention_days: Days | None = None
     snapshot_retention_days: Days | None = None
+    usage_retention_days: Days | None = None
 
     @field_validator("kafka")
     @classmethod
@@ -31,4 +32,5 @@ class IngestSettings(BaseModel):
         names = "rejections", "attempts", "heartbeats", "demand", "dead_letters", "log_refusals", "matched_refusals"
         tables = dict.fromkeys(names, self.retention_days)
         tables |= dict.fromkeys(("snapshots", "policy_reports", "change_entries"), self.snapshot_retention_days)
+        tables |= dict.fromkeys(["usage_entries"], self.usage_retention_days or self.retention_days)
         return {table: days for table, days in tables.items() if days}

@@ -36,6 +36,9 @@ class Admission(Struct):
     """What an adapter sends in the application's place."""
     inner: Sequence[Admission] = ()
     """On the outermost: those of the route's own policies that came after it, and before the handler."""
+    earlier: Sequence[Claim] = ()
+    """The outer request's claims on the policies that this one has left out. Its decision can settle them too."""
+    is_named: bool = False
     refused: bool = False
     would_reject: bool = False
     is_undone: bool = False

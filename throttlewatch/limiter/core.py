@@ -19,15 +19,19 @@ from throttlewatch.limiter.admission import Admission
 from throttlewatch.limiter.coroutines import run_blocking
 from throttlewatch.limiter.decision import Decision
 from throttlewatch.limiter.engine import Engine
+from throttlewatch.limiter.policies.hits import ON_PLAN
 from throttlewatch.limiter.policies.schema import DEFAULT_SERVICE, LimiterConfig, load_config
+from throttlewatch.limiter.policies.values import plan_name
 from throttlewatch.limiter.reporting.emitter import Emitter
 from throttlewatch.limiter.reporting.recorder import Recorder
-from throttlewatch.limiter.request import Request, read_cost
+from throttlewatch.limiter.request import Cost, Limits, Request, read_cost
 from throttlewatch.limiter.runtime import Runtime
 from throttlewatch.limiter.stores.memory import MemoryStore
 
 _REAL_CLOCK = time.time
 _TEXT = {str, type(None)}
+
+Key = str | int | UUID
 
 
 class _Calls:
@@ -55,15 +59,17 @@ class _Calls:
         admission = self._begin(request)
         return Decision(True) if admission is None else await self.engine.adecide(admission)
 
-    def hit(self, policy: str, key: str | int | UUID, cost: int = 1) -> Decision:
+    def hit(
+        self, policy: str, key: Key, cost: Cost = 1, plan: str | None = None, limits: Limits | None = None
+    ) -> Decision:
         """Charge one key under one policy, whatever its `match`. Blocks like `check`."""
         engine = self.engine
         try:
-            hit = engine.policies.hit_keys[policy][key]
+            hit = engine.policies.hit_keys[policy][key if plan is None else (ON_PLAN, key, plan)]
         except KeyError:
-            hit = engine.policies.read_hit(policy, key)
-        if cost != 1 or (shortcut := hit.shortcut) is None or engine.serving.get() is not None:
-            return engine.decide(engine.begin_hit(hit, cost))
+            hit = engine.policies.read_hit(policy, key, plan)
+        if cost != 1 or limits or (shortcut := hit.shortcut) is None or engine.serving.get() is not None:
+            return engine.decide(engine.begin_hit(hit, cost, limits))
         # `decide` for the commonest case, in few steps. A property test holds the two equal.
         if (counters := shortcut.counters) is None:
             counters = shortcut.counters = engine.store.open(hit.rate)  # type: ignore[attr-defined]
@@ -73,30 +79,42 @@ class _Calls:
                 shortcut.tallied_keys.append(key)  # `count`, without the call.
             else:
                 engine.recorder.count(shortcut, key, now_us)
-            return Decision(True, remaining)
+            return Decision(True, remaining, hit, engine, now_us)
         engine.recorder.count(shortcut, key, now_us, hit, -remaining)
-        return Decision(False, 0, rate.policy.name, rate.policy.status, remaining / -1_000_000, rate)
+        return Decision(False, 0, hit, None, 0, rate.policy.name, rate.policy.status, remaining / -1_000_000)
 
-    async def ahit(self, policy: str, key: str | int | UUID, cost: int = 1) -> Decision:
+    async def ahit(
+        self, policy: str, key: Key, cost: Cost = 1, plan: str | None = None, limits: Limits | None = None
+    ) -> Decision:
         """`hit` without blocking the event loop."""
-        hit = self.engine.policies.read_hit(policy, key)
+        hit = self.engine.policies.read_hit(policy, key, plan)
         if hit.shortcut is not None:  # Nothing can make it wait.
-            return self.hit(policy, key, cost)
-        return await self.engine.adecide(self.engine.begin_hit(hit, cost))
+            return self.hit(policy, key, cost, plan, limits)
+        return await self.engine.adecide(self.engine.begin_hit(hit, cost, limits))
 
-    def peek(self, policy: str, key: str | int | UUID, cost: int = 1) -> Decision:
+    def peek(
+        self, policy: str, key: Key, cost: Cost = 1, plan: str | None = None, limits: Limits | None = None
+    ) -> Decision:
         """Whether `hit` would admit it, and what remains now. It charges and reports nothing."""
-        return run_blocking(self.engine.peek(self.engine.policies.read_hit(policy, key), cost, True))
+        return run_blocking(self.engine.peek(self.engine.policies.read_hit(policy, key, plan), cost, limits, True))
 
-    async def apeek(self, policy: str, key: str | int | UUID, cost: int = 1) -> Decision:
+    async def apeek(
+        self, policy: str, key: Key, cost: Cost = 1, plan: str | None = None, limits: Limits | None = None
+    ) -> Decision:
         """`peek` without blocking the event loop."""
-        return await self.engine.peek(self.engine.policies.read_hit(policy, key), cost, False)
+        return await self.engine.peek(self.engine.policies.read_hit(policy, key, plan), cost, limits, False)
 
-    def reset(self, policy: str, key: str | int | UUID) -> None:
+    def current_decision(self) -> Decision:
+        """In a handler, the decision that let its request in, to `settle` or `refund` then or later."""
+        if (outer := self.engine.serving.get()) is None or outer.finished or outer.decision is None:
+            return Decision(True)
+        return replace(outer.decision, claims=outer.all_claims())
+
+    def reset(self, policy: str, key: Key) -> None:
         """Empty one key's counter, for all who count together. Requests in flight keep their slots."""
         self.engine.reset(self.engine.policies.read_hit(policy, key))
 
-    async def areset(self, policy: str, key: str | int | UUID) -> None:
+    async def areset(self, policy: str, key: Key) -> None:
         """`reset` without blocking the event loop."""
         await asyncio.to_thread(self.reset, policy, key)
 
@@ -107,6 +125,8 @@ class _Calls:
         if not (type(user) in _TEXT and type(client) in _TEXT and type(target) in _TEXT and type(ip) in _TEXT):
             ids = {"user": user, "client": client, "target": target, "ip": ip}
             request = replace(request, **{name: str(value) for name, value in ids.items() if value is not None})
+        if request.plan is not None and type(request.plan) is not str:
+            request = replace(request, plan=plan_name(request.plan))
         if "?" in request.path:
             path, _, query = request.path.partition("?")
             request = replace(request, path=path, query=request.query or query)
@@ -145,7 +165,7 @@ class Limiter(_Calls):
             with suppress(FileNotFoundError):  # The working directory has been removed.
                 application = f"file {os.path.abspath(file)} {'' if origin else Path.cwd()}"  # noqa: PTH100
         self.runtime = Runtime(config, clock, sink, file, application if clock is _REAL_CLOCK else None)
-        self.engine = self.runtime.engine
+        self.engine, self.handles = self.runtime.engine, self.runtime.handles
 
     @classmethod
     def from_file(cls, path: str | Path, *, clock: Callable[[], float] = time.time, sink: Sink | None = None) -> Self:

@@ -1,5 +1,6 @@
 """What comes out of a decision, and what the caller is told of it."""
 
+import asyncio
 import math
 from collections.abc import Sequence
 from typing import AnyStr, NamedTuple, Self
@@ -9,8 +10,10 @@ from msgspec import Struct
 
 from throttlewatch.events import BLOCKED
 from throttlewatch.limiter.headers import TEXT, HeaderForm, Headers
-from throttlewatch.limiter.holds import Hold
-from throttlewatch.limiter.policies.policy import Claim, PolicyRate
+from throttlewatch.limiter.holds import Hold, Ledger, Pending, finalize, to_refund, to_settle
+from throttlewatch.limiter.policies.hits import HitKey
+from throttlewatch.limiter.policies.policy import Claim
+from throttlewatch.limiter.request import Cost
 
 QUOTA_EXCEEDED = "https://iana.org/assignments/http-problem-types#quota-exceeded"
 
@@ -29,30 +32,67 @@ class Decision(Struct, gc=False):
     allowed: bool
     remaining: int | None = None
     """What is left under the tightest enforced policy; None if there is none."""
+    claims: Sequence[Claim] | HitKey = ()
+    """A key stands for its one claim, which was taken `at_us`."""
+    ledger: Ledger | None = None
+    """Of an admitted request."""
+    at_us: int = 0
     policy: str | None = None
     """The refusing policy with the longest wait."""
     status: int = 200
     retry_after: float = 0.0
     """Seconds until the same request can be admitted."""
-    claims: Sequence[Claim] | PolicyRate = ()
-    """Those of a refused request. A rate stands for its one claim, with nothing remaining."""
     hold: Hold | None = None
+    is_named: bool = False
+    """Whether the application's code has named the policy."""
 
     def release(self) -> None:
         """Free the request's concurrency slots. A second call does nothing."""
         if self.hold is not None:
             self.hold.release()
 
-    def refund(self) -> None:
-        """Say that the attempt succeeded, so `count: failures` policies do not count it."""
-        if self.hold is not None:
-            self.hold.refund()
+    def refund(self) -> bool:
+        """Give back what the request was charged. Beside a `count: failures` policy, it says that it succeeded.
+
+        Of `refund` and `settle`, only the first call counts, and returns True.
+        """
+        if (ledger := self.ledger) is None:
+            return False
+        costs = to_refund(ledger.policies, self.charges(ledger), self.is_named)
+        held = None if self.hold is None else self.hold.refund()
+        others = finalize(ledger, {claim: 0 for claim in costs if not claim.policy.holds})
+        return held is not None or others is not None
+
+    def settle(self, cost: Cost) -> bool:
+        """Give the real cost, for the policies that have a `unit` or by name. It may exceed what remains.
+
+        On an event loop it does not wait for Redis.
+        """
+        return self._settle(cost) is not None
+
+    async def asettle(self, cost: Cost) -> bool:
+        """`settle`, and wait until the store has it. If this is cancelled, the store gets it all the same."""
+        for giving_back in (pending := self._settle(cost)) or ():
+            await asyncio.shield(giving_back)
+        return pending is not None
+
+    def _settle(self, cost: Cost) -> Pending | None:
+        if (ledger := self.ledger) is None:
+            return None
+        return finalize(ledger, to_settle(ledger.policies, self.charges(ledger), cost, self.is_named))
+
+    def charges(self, ledger: Ledger) -> Sequence[Claim]:
+        with ledger.recorder.lock:
+            if isinstance(hit := self.claims, HitKey):
+                claim = Claim(hit.rate.policy, hit.rate, hit.key, 1, taken_at_us=self.at_us)
+                self.claims, self.is_named = [claim], True
+            return self.claims  # type: ignore[return-value]
 
     def response(self) -> Response:
         """The body, status and headers with which to answer a refused request."""
-        claims = self.claims
-        if isinstance(claims, PolicyRate):
-            claims = [Claim(claims.policy, claims, "", 1, round(self.retry_after * 1e6))]
+        claims = () if self.allowed else self.claims
+        if isinstance(claims, HitKey):
+            claims = [Claim(claims.rate.policy, claims.rate, "", 1, round(self.retry_after * 1e6))]
         violated = [claim.policy.name for claim in claims if claim.wait_us and claim.policy.enforced]
         headers = {"content-type": "application/problem+json", "cache-control": "no-store"}
         headers.update(limit_headers(claims, TEXT))
@@ -87,9 +127,9 @@ class Decision(Struct, gc=False):
 
 
 def limit_headers(claims: Sequence[Claim], form: HeaderForm[AnyStr]) -> Headers[AnyStr]:
-    """Log-only policies stay unseen."""
+    """Log-only policies and unlimited plans stay unseen."""
     headers: Headers[AnyStr] = []
     for claim in claims:
-        if claim.policy.enforced:
+        if claim.rate.is_shown:
             claim.rate.headers[form].add_to(headers, claim.remaining, claim.wait_us or claim.reset_us)
     return headers

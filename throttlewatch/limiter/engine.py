@@ -1,6 +1,6 @@
 """The one place that decides. Every way into the limiter but a plain `hit` ends in `decide` or `adecide`."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from math import inf
 from typing import Any
@@ -13,7 +13,7 @@ from throttlewatch.limiter.admission import Admission, ReadHeader
 from throttlewatch.limiter.algorithms import microseconds
 from throttlewatch.limiter.coroutines import run_blocking
 from throttlewatch.limiter.decision import Decision
-from throttlewatch.limiter.holds import Hold
+from throttlewatch.limiter.holds import Hold, Pending, finalize
 from throttlewatch.limiter.policies.hits import HitKey
 from throttlewatch.limiter.policies.keys import LONGEST_KEY
 from throttlewatch.limiter.policies.matching import MatchedRoute, Policies
@@ -24,7 +24,7 @@ from throttlewatch.limiter.policies.schema import LimiterConfig
 from throttlewatch.limiter.queues import Queues, Ticket
 from throttlewatch.limiter.reporting.misconfigurations import Misconfigurations
 from throttlewatch.limiter.reporting.recorder import Recorder
-from throttlewatch.limiter.request import Request, read_cost
+from throttlewatch.limiter.request import Cost, Limits, Request, read_cost
 from throttlewatch.limiter.stores.memory import MemoryStore
 from throttlewatch.limiter.stores.protocol import Store, Taken
 
@@ -40,10 +40,10 @@ class Engine:
         self.store, self.recorder, self.clock, self._waits = store, recorder, clock, waits
         self.serving: ContextVar[Admission | None] = ContextVar("throttlewatch_serving", default=None)
         """The outermost admission of the request whose handler is running."""
-        self.misconfigurations = Misconfigurations()
+        self.misconfigurations = Misconfigurations(lambda: self.clock())
         self.overrides = OverrideIndex()
         """Whoever changes it calls `policies.follow_overrides`."""
-        self._queues = Queues()
+        self.queues = Queues()
         self._endpoint_names = EndpointNames()
         self.apply(config)
 
@@ -61,7 +61,7 @@ class Engine:
 
     def after_fork(self) -> None:
         """Forget the parent's requests in flight, the one whose handler forked among them."""
-        self._queues = Queues()
+        self.queues = Queues()
         self.serving.set(None)
         self.policies.follow_overrides()  # So that no shortcut leads to the parent's counters.
 
@@ -88,8 +88,12 @@ class Engine:
         overrides = self.overrides.find(request, address) if self.overrides.by_id else ()
         if request.endpoint:
             admission.endpoint = clip(request.endpoint)
-        elif not overrides and outer is None and request.cost == 1 and not request.preflight:
+        if request.limits or request.cost != 1:
+            inspector.inspect_terms(request.limits, request.cost)
+        elif not (overrides or outer or request.endpoint or request.preflight or request.is_unidentified):
             shortcut = route.shortcut if request.user or request.client or request.api_key else route.anonymous_shortcut
+            if request.plan and shortcut is not None:
+                shortcut = shortcut.on_plan(request.plan)
             key = None if shortcut is None else shortcut.key_of(request, address, ())
             if shortcut is not None and key is not None and len(key) <= LONGEST_KEY:
                 # `decide` for the commonest case, with less to write down. A property test holds the two equal.
@@ -101,10 +105,10 @@ class Engine:
                     if claim.wait_us:
                         self._conclude(admission, bool(is_admitted))
                         return admission
-                    if claim.policy.enforced and (least is None or claim.remaining < least):
+                    if claim.rate.is_shown and (least is None or claim.remaining < least):
                         least = claim.remaining
                 self.recorder.count(shortcut, key, claims[0].taken_at_us if claims else microseconds(self.clock()))
-                admission.decision = Decision(True, least)
+                admission.decision = Decision(True, least, claims, self)
                 return admission
         if outer is not None and not outer.finished:
             admission.join(outer)
@@ -113,18 +117,25 @@ class Engine:
         admission.claims = policies.claims(route, request, address, overrides)
         admission.may_queue = route.queues and self._waits
         if admission.outer is not None:
-            applied = {claim.policy.name for claim in admission.outer.all_claims()}
+            applied = {claim.policy.name: claim for claim in admission.outer.all_claims()}
+            names = [claim.policy.name for claim in admission.claims]
+            admission.earlier = [applied[name] for name in names if name in applied and not applied[name].policy.holds]
             admission.claims = [claim for claim in admission.claims if claim.policy.name not in applied]
         return admission
 
-    def begin_hit(self, hit: HitKey, cost: int, records: bool = True) -> Admission:
-        """Inside a request, the request says who the caller is, and which network's limit applies."""
+    def begin_hit(self, hit: HitKey, cost: Cost, limits: Limits | None = None, records: bool = True) -> Admission:
+        """Inside a request, the request says who the caller is, and gives its network, plan and contract."""
         policy, cost = hit.rate.policy, read_cost(cost)
-        admission = Admission(hit.request, hit.address, policy.endpoint, [])
+        admission = Admission(hit.request, hit.address, policy.endpoint, [], is_named=True)
+        if limits or not isinstance(cost, int):
+            self.misconfigurations.inspect_terms(limits, cost)
+            cost = cost if isinstance(cost, int) else cost.get(policy.name, 1)
         if (outer := self.serving.get()) is not None and not outer.finished:
-            admission.request, admission.address = outer.request, outer.address
+            admission.request, admission.address, limits = outer.request, outer.address, limits or outer.request.limits
             if hit.request.target is not None:
                 admission.request = replace(outer.request, target=hit.request.target)
+            if hit.request.plan is not None:
+                admission.request = replace(admission.request, plan=hit.request.plan)
             admission.join(outer)
         overrides: Sequence[OverrideEntry] = ()
         if self.overrides.by_id:
@@ -133,7 +144,8 @@ class Engine:
                 overrides = [*overrides, *self.overrides.find(admission.request, admission.address)]
             overrides = self.policies.in_force(overrides, admission.address, self.clock())
         if not (overrides and self._blocks(admission, overrides, records)) and policy.on:
-            rate = policy.rate_for(hit.address if hit.address.number >= 0 else admission.address, overrides)
+            address = hit.address if hit.address.number >= 0 else admission.address
+            rate = policy.rate_for(address, overrides, admission.request.plan, limits)
             admission.claims, admission.may_queue = [rate.claim(hit.key, cost)], policy.queue > 0 and self._waits
         return admission
 
@@ -141,26 +153,26 @@ class Engine:
         """Refuse a caller who is blocked."""
         wait = max((each.expires_at for each in overrides if each.action == "block"), default=-inf) - self.clock()
         if wait > 0:
-            admission.decision = Decision(False, 0, BLOCKED, 403, wait)
+            admission.decision = Decision(False, 0, policy=BLOCKED, status=403, retry_after=wait)
             if records:
                 self.recorder.record_other(admission, BLOCKED, 403, microseconds(wait))
         return wait > 0
 
-    async def peek(self, hit: HitKey, cost: int, blocking: bool) -> Decision:
-        admission = self.begin_hit(hit, cost, records=False)
+    async def peek(self, hit: HitKey, cost: Cost, limits: Limits | None, blocking: bool) -> Decision:
+        admission = self.begin_hit(hit, cost, limits, records=False)
         if admission.decision is not None or not hit.rate.policy.enforced:
             return Decision(True) if admission.decision is None else admission.decision
         if type(taken := self.store.take(admission.claims, False, blocking)) is not bool:
             await taken
         [claim] = admission.claims
         if not claim.wait_us:
-            return Decision(True, claim.remaining)
-        return Decision(False, claim.remaining, claim.policy.name, claim.policy.status, claim.wait_us / 1e6, [claim])
+            return Decision(True, claim.remaining if claim.rate.is_shown else None)
+        return _refusal([claim], claim, claim.policy.status)
 
     def reset(self, hit: HitKey) -> None:
         if not (policy := hit.rate.policy).concurrent:
             self.store.reset(claims := [rate.claim(hit.key) for rate in policy.rates()], None)
-            self._queues.wake(claims)
+            self.queues.wake(claims)
 
     def decide(self, admission: Admission) -> Decision:
         """Blocks for the store, and while the request waits in a queue."""
@@ -198,7 +210,7 @@ class Engine:
         self, admission: Admission, claims: list[Claim], blocking: bool, on_queued: OnQueued
     ) -> bool:
         """A request that is cancelled in a queue is counted, but not as refused."""
-        ticket = Ticket(self._queues, claims, self.store.poll_seconds)
+        ticket = Ticket(self.queues, claims, self.store.poll_seconds)
         try:
             while True:
                 taken = self.store.take(claims, ticket.is_next(), blocking)
@@ -220,48 +232,51 @@ class Engine:
             refusing, status = _refusing(claims)
             self.recorder.record(admission, refusing, status)
             (admission.outer or admission).refused = True
-            decision = Decision(False, refusing.remaining, refusing.policy.name, status, refusing.wait_us / 1e6, claims)
+            decision = _refusal(claims, refusing, status)
         else:
             asked = self.recorder.record(admission, None, 200)
             held, remaining = [], None
             for claim in claims:
                 policy = claim.policy
-                if policy.enforced and (remaining is None or claim.remaining < remaining):
+                if claim.rate.is_shown and (remaining is None or claim.remaining < remaining):
                     remaining = claim.remaining
                 if policy.holds:
                     held.append(claim)
                 if policy.recent_keys is not None:
                     policy.recent_keys.note(admission.request, admission.address, claim.key, self.clock())
-            hold = Hold(held, self.store, asked, self._queues, self.recorder.lock) if held else None
+            hold = Hold(held, self, asked) if held else None
             if hold is not None and hold.outcomes:
                 self.recorder.record_attempts(admission, hold)
-            decision = Decision(True, remaining, None, 200, 0.0, (), hold)
+            claims = [*claims, *admission.earlier] if admission.earlier else claims
+            decision = Decision(True, remaining, claims, self, 0, None, 200, 0.0, hold, admission.is_named)
         admission.decision = decision
         return decision
 
-    def add_inner(self, outer: Admission, admission: Admission, decision: Decision) -> list[Awaitable[object]]:
+    def add_inner(self, outer: Admission, admission: Admission, decision: Decision) -> Pending:
         """Make a decided admission of the route's own policy part of its request's, charged to all or to none.
 
         If it was refused, the earlier charges go back, and the refusal tells of those policies too. Returns what is
         under way on the event loop.
         """
-        pending = []
+        pending: Pending = []
         if not decision.allowed:
             for earlier in (outer, *outer.inner):
                 if not earlier.decision or earlier.is_undone:
                     continue
                 earlier.is_undone = True
-                charged = [claim for claim in earlier.claims if not claim.wait_us and not claim.oversize]
                 if earlier.decision.hold is not None:
-                    pending.append(earlier.decision.hold.cancel())
-                if spent := [claim for claim in charged if not claim.policy.holds]:
-                    pending.append(self.store.give_back(spent))
-                    self._queues.wake(spent)
-                for claim in charged:
-                    claim.remaining += 1 if claim.policy.concurrent else claim.cost
+                    pending += earlier.decision.hold.cancel() or ()
+                pending += finalize(self, dict.fromkeys(earlier.claims, 0), {}) or ()
+                for claim in earlier.claims:
+                    if not claim.wait_us and not claim.oversize:
+                        claim.remaining += 1 if claim.policy.concurrent else claim.cost
             decision.claims = [*outer.all_claims(), *admission.claims]
         outer.inner = [*outer.inner, admission]
-        return [each for each in pending if each is not None]
+        return pending
+
+
+def _refusal(claims: list[Claim], refusing: Claim, status: int) -> Decision:
+    return Decision(False, refusing.remaining, claims, None, 0, refusing.policy.name, status, refusing.wait_us / 1e6)
 
 
 def _refusing(claims: list[Claim]) -> tuple[Claim, int]:

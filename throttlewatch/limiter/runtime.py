@@ -12,6 +12,7 @@ from throttlewatch.config.file_watch import FileWatch
 from throttlewatch.events import Sink, delivery
 from throttlewatch.limiter import isolation, lifecycle
 from throttlewatch.limiter.engine import Engine
+from throttlewatch.limiter.handles import Handles
 from throttlewatch.limiter.overrides.follower import OverrideFollower
 from throttlewatch.limiter.policies.schema import FIXED_AT_START, ConfigError, LimiterConfig, load_config
 from throttlewatch.limiter.reporting.emitter import Emitter
@@ -42,7 +43,7 @@ class Runtime:
         self._ticker = Ticker("throttlewatch-emitter", TICK_SECONDS, self._tick)
         self._sink, store = sink, open_store(config, clock, application)
         self.engine = Engine(config, store, self._new_recorder(config, clock, sink), clock)
-        self._emitter = self._new_emitter(sink)
+        self._emitter, self.handles = self._new_emitter(sink), Handles(self.engine)
         self._own_source = secrets.token_hex(12)
         url = config.overrides_url
         self.follower = OverrideFollower(self.engine, url, self._source) if url else None
@@ -144,6 +145,7 @@ class Runtime:
             self._emitter.flush(self.engine.policies.by_name.values(), serving=self._serving)
 
     def close(self) -> None:
+        self.handles.close()
         self._ticker.stop()
         if self.follower is not None:
             self.follower.stop()
@@ -180,6 +182,7 @@ class Runtime:
             self._ticker.after_fork()
             self.engine.store.after_fork()
             self.engine.after_fork()
+            self.handles.after_fork()
         if self._emitter is not None:
             if in_child:
                 lifecycle.abandon(self._emitter.sink)

@@ -119,7 +119,7 @@ def test_an_exception_anywhere_in_a_request_leaves_no_lock_slot_or_place_in_a_qu
             decision.release()  # As `with` does.
         assert elsewhere(limiter.peek, "rate", request.user).remaining in (2, 3)
         wait_for(lambda user=request.user: elsewhere(limiter.peek, "slots", user), f"the slot, at {at}", timeout=20)
-        assert limiter.engine._queues.lines == {}
+        assert limiter.engine.queues.lines == {}
     assert at > 50
     elsewhere(limiter.close)
 

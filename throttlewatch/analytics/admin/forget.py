@@ -9,7 +9,7 @@ from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.demand import summaries
 from throttlewatch.analytics.user_sql.sandbox.snapshots import remaining_snapshots
 from throttlewatch.analytics.writing import reconciler
-from throttlewatch.analytics.writing.identities import string_literal
+from throttlewatch.analytics.writing.identities import statement_sized, string_literal
 from throttlewatch.analytics.writing.maintenance import delete_rows, kill_mutations, mutate
 from throttlewatch.events import clip
 from throttlewatch.state.people_records import ERASED
@@ -19,6 +19,7 @@ _TABLES = (
     "rejections",
     "attempts",
     "demand",
+    "usage_entries",
     "dead_letters",
     "log_refusals",
     "held_events",
@@ -27,6 +28,7 @@ _TABLES = (
     "change_entries",
     summaries.TABLE,
 )
+_AFTER_GROUPING = {"query_plan_filter_push_down": 0}
 _KEY_PART, _ESCAPED = string_literal(r"(?:\\.|[^|\\])+"), string_literal(r"\\(.)")
 
 
@@ -36,6 +38,7 @@ def name_as_stored(store: EventStore, text: str) -> Name:
     if name.is_unique:
         return name
     alike = f"SELECT DISTINCT client FROM rejections WHERE client_kind = 'client' AND {name.is_value_sql('client')}"
+    alike += f" UNION ALL SELECT key FROM usage WHERE key_kind = 'client' AND {name.is_value_sql('key')} GROUP BY key"
     return Name(text, frozenset(client for (client,) in store.query(alike)) - {clip(text), clip(text.strip())})
 
 
@@ -79,6 +82,10 @@ def forget(store: EventStore, person: Person) -> Counter[str]:
     counts["demand"] = _update(store, "demand", without_them)
     with store.lock(summaries.LOCK):  # They are made again from what is left.
         delete_rows(store, summaries.TABLE, f"arrayExists(k -> {theirs}, keys)")
+    # Each key is judged once, in the rollup, and not at each of its rows.
+    keys = store.query(f"SELECT key AS k FROM usage_entries GROUP BY key HAVING {theirs}", settings=_AFTER_GROUPING)
+    for some in statement_sized((string_literal(key) for (key,) in keys), len):
+        counts["usage"] += delete_rows(store, "usage_entries", f"key IN ({','.join(some)})")
     counts["dead_letters"] = delete_rows(store, "dead_letters", person.is_in_text_sql("concat(line, ' ', reason)"))
     return counts
 

@@ -68,7 +68,8 @@ class PasswordMasker:
             for table, its in rows.items()
             if its
         )
-        self._mask_demand(f"(SELECT DISTINCT * FROM ({names}))", near)
+        self._mask_demand(names := f"(SELECT DISTINCT * FROM ({names}))", near)
+        self._mask_usage(names, near)
         for table, its in rows.items():
             changes = {name: f"{name} = target" for name in ("client", "user")} | {"target": "true"}
             if table == "rejections":
@@ -77,6 +78,18 @@ class PasswordMasker:
                 sets = (f"{name} = if({test}, {_lookup(_ID, some, name)}, {name})" for name, test in changes.items())
                 mutate(self._store, table, f"UPDATE {', '.join(sets)} WHERE {near} AND {_among(_ID, some)}")
         return len(found)
+
+    def _mask_usage(self, names: str, near: str) -> None:
+        listed = self._store.query(
+            f"""SELECT DISTINCT {_ID}, mask FROM (
+                SELECT service, source, seq, arrayJoin({key_parts("key")}) AS name FROM usage_entries
+                WHERE {near} AND position(key_kind, 'target') > 0
+            ) AS reported JOIN {names} AS names USING (service, name)""",
+            settings=WITH_LONG_LISTS,
+        )
+        for some in statement_sized(listed, lambda each: 2 * _size(each)):
+            change = f"UPDATE key = {_lookup(_ID, some, 'key')} WHERE {near} AND {_among(_ID, some)}"
+            mutate(self._store, "usage_entries", change)
 
     def _mask_demand(self, names: str, near: str) -> None:
         listed = self._store.query(

@@ -230,7 +230,7 @@ class _Gathering:
         sql = f"""
             SELECT service, policy, {_MS}(min(ts)), {_MS}(max(ts)), `limit`, period, enforced FROM demand
             WHERE {during_ms(self._start_ms - HISTORY_MS, self._end_ms)} AND {self._origin}
-                AND policy IN {list_literal(list(names))}
+                AND policy IN {list_literal(list(names))} AND plan = ''
             GROUP BY service, policy, `limit`, period, enforced, toDate(ts)"""
         stated = defaultdict(list)
         for service, policy, *rest in self._store.query(sql, settings=SETTINGS):

@@ -15,7 +15,7 @@ from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.user_sql.errors import QueryRefused
 
 TABLES = (
-    *("rejections", "attempts", "snapshots", "traffic", "alerts", "changes"),
+    *("rejections", "attempts", "snapshots", "traffic", "alerts", "changes", "usage"),
     *("heartbeats", "demand", "dead_letters", "pipeline_health"),
 )
 ONLY_READING = "only a SELECT query is allowed, or DESCRIBE, EXPLAIN, SHOW TABLES or SHOW COLUMNS"

@@ -16,11 +16,13 @@ from typing import Any
 
 import msgspec
 import pyarrow as pa
+import pyarrow.compute as pc
 from msgspec import inspect
 from msgspec.structs import astuple
 
 from throttlewatch.events import (
     MAX_LINE_BYTES,
+    USAGE_KEY_BITS,
     Attempt,
     Demand,
     Event,
@@ -28,6 +30,7 @@ from throttlewatch.events import (
     PolicyReport,
     Rejection,
     Snapshot,
+    Usage,
     decoder,
 )
 
@@ -37,6 +40,7 @@ TABLES: dict[type[Event], str] = {
     Attempt: "attempts",
     Snapshot: "snapshots",
     Demand: "demand",
+    Usage: "usage_entries",
     Heartbeat: "heartbeats",  # Last, because a heartbeat vouches for what came before it.
 }
 EARLIEST = datetime(2000, 1, 1, tzinfo=UTC)
@@ -74,6 +78,8 @@ def _arrow_type(kind: inspect.Type) -> pa.DataType:
         return pa.list_(_arrow_type(kind.item_type))
     if isinstance(kind, inspect.DictType):
         return pa.map_(_arrow_type(kind.key_type), _arrow_type(kind.value_type))
+    if isinstance(kind, inspect.IntType) and (kind.ge or 0) < 0:
+        return pa.int64()
     return {
         inspect.StrType: pa.string(),
         inspect.IntType: pa.uint64(),
@@ -229,7 +235,19 @@ def transpose(events: Sequence[Event], kind: type[Event]) -> pa.RecordBatch:
         values += row
     names, schema = kind.__struct_fields__, _SCHEMAS[kind]
     columns = [_column(values[names.index(column.name) :: len(names)], column.type) for column in schema]
-    return pa.RecordBatch.from_arrays(columns, schema=schema)
+    rows = pa.RecordBatch.from_arrays(columns, schema=schema)
+    return _by_key(rows) if kind is Usage else rows
+
+
+def _by_key(events: pa.RecordBatch) -> pa.RecordBatch:
+    """A row for each key, so that a rollup can sum them. The key's place ends its `seq`, which still identifies it."""
+    lists = {"key": events["keys"], "used": events["used"], "refused": events["refused"]}
+    owners = pc.list_parent_indices(events["keys"])
+    rows = events.drop_columns(["keys", "used", "refused"]).take(owners)
+    places = pc.subtract(pa.arange(0, len(rows)), events["keys"].offsets.take(owners))
+    seqs = pc.add(pc.shift_left(rows["seq"].cast(pa.int64()), USAGE_KEY_BITS), places).cast(pa.uint64())
+    columns = dict(zip(rows.column_names, rows.columns, strict=True)) | {"seq": seqs}
+    return pa.record_batch(columns | {name: values.flatten() for name, values in lists.items()})
 
 
 def _column(values: list[Any], kind: pa.DataType) -> pa.Array:

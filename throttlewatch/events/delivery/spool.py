@@ -270,7 +270,7 @@ class Spool:
             log.error("the spool %s is full: dropping events, rejections first", self._directory)
         self.dropped_rejections += count_events(lines, "rejection")
         self.dropped_attempts += count_events(lines, "attempt")
-        self.dropped_snapshots += count_events(lines, "snapshot")
+        self.dropped_snapshots += count_events(lines, "snapshot") + count_events(lines, "usage")
 
     def _files(self) -> dict[str, Path]:
         """By name, in order."""

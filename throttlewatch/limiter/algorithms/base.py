@@ -41,7 +41,11 @@ class Algorithm(ABC):
 
     @abstractmethod
     def give_back(self, state: State, taken_at: int, cost: int) -> None:
-        """Undo a `take`."""
+        """Undo a `take`, or part of one."""
+
+    def overdraw(self, state: State, now: int, cost: int) -> None:
+        """Charge `cost` whether or not there is room."""
+        raise NotImplementedError
 
     @abstractmethod
     def peek(self, state: State, now: int) -> tuple[int, int]:

@@ -30,6 +30,10 @@ class FixedWindow(Algorithm):
         if state[1] <= taken_at:
             state[2] = max(0, state[2] - cost)
 
+    def overdraw(self, state: State, now: int, cost: int) -> None:
+        reset_us = self.peek(state, now)[1]
+        self.adopt(state, now, cost + (state[2] if reset_us else 0), reset_us or self.period_us)
+
     def peek(self, state: State, now: int) -> tuple[int, int]:
         if not (used := state[2]) or (reset_us := state[1] + self.period_us - now) <= 0:
             return self.limit, 0
@@ -72,6 +76,9 @@ class CalendarMonth(Algorithm):
     def give_back(self, state: State, taken_at: int, cost: int) -> None:
         if used := self._used_in_month(state, taken_at):
             self._note(state, max(0, used - cost))
+
+    def overdraw(self, state: State, now: int, cost: int) -> None:
+        self._note(state, self._used_in_month(state, now) + cost)
 
     def peek(self, state: State, now: int) -> tuple[int, int]:
         used = self._used_in_month(state, now)

@@ -56,6 +56,13 @@ class SlidingWindow(Algorithm):
             later[index] -= min(cost, charged)
         state[position:] = later if cost < charged else later[2:]
 
+    def overdraw(self, state: State, now: int, cost: int) -> None:
+        state[1] = self.period_us
+        if len(state) > 3 and now <= state[-2]:
+            state[-1] += cost
+        else:
+            state.extend((self._stamp(now), state[-1] + cost))
+
     def peek(self, state: State, now: int) -> tuple[int, int]:
         horizon = now - self.period_us
         if len(state) == 3 or state[-2] <= horizon:

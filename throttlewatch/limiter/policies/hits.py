@@ -5,6 +5,7 @@ from typing import final
 from uuid import UUID
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from throttlewatch import ThrottlewatchError
 from throttlewatch.events import Rejection, clip
@@ -13,7 +14,11 @@ from throttlewatch.limiter.policies.addresses import NO_ADDRESS, Address, Addres
 from throttlewatch.limiter.policies.keys import LONGEST_KEY, NOBODY, key_reader
 from throttlewatch.limiter.policies.override_index import OverrideIndex
 from throttlewatch.limiter.policies.policy import Policy, PolicyRate, Shortcut
+from throttlewatch.limiter.policies.values import plan_name
 from throttlewatch.limiter.request import Request
+
+ON_PLAN = object()
+"""`(ON_PLAN, key, plan)` stands for a key whose caller has that plan."""
 
 _MOST_REMEMBERED = 16_384
 _KEYS_PER_REMEMBERED = 16  # So that `max_keys` bounds this memory too.
@@ -58,6 +63,8 @@ class HitKeys(Cache[object, HitKey]):
     def __missing__(self, given: object) -> HitKey:
         if given is None:
             raise TypeError("a key is text, a number or a UUID, not None")
+        if type(given) is tuple and given[0] is ON_PLAN:
+            return self._on_plan(given, self[given[1]], plan_name(given[2]))
         text, policy = str(given), self._policy
         request, address, captures = (caller := self._read_caller(text)) or (NOBODY, NO_ADDRESS, ())
         if caller is None or (key := policy.key_of(request, address, captures)) is None:
@@ -67,3 +74,9 @@ class HitKeys(Cache[object, HitKey]):
         shortcut = None if is_overridden else self._shortcuts.get(rate)
         found = HitKey(rate, key if len(key) <= LONGEST_KEY else clip(key), request, address, shortcut)
         return self.keep(given if type(given) in (int, UUID) else text, found) if len(text) <= LONGEST_KEY else found
+
+    def _on_plan(self, given: tuple[object, ...], plain: HitKey, plan: str) -> HitKey:
+        rate = plain.rate.on_plan(plan)
+        shortcut = plain.shortcut.on_plan(plan) if plain.shortcut and rate.is_shown else None
+        found = HitKey(rate, plain.key, replace(plain.request, plan=plan), plain.address, shortcut)
+        return self.keep(given, found) if given[1] in self and len(str(given[2])) <= LONGEST_KEY else found

@@ -12,7 +12,7 @@ from throttlewatch.events.overrides import OverrideEntry
 from throttlewatch.limiter.cache import Cache
 from throttlewatch.limiter.policies import paths
 from throttlewatch.limiter.policies.addresses import Address, Addresses, Networks
-from throttlewatch.limiter.policies.hits import HitKey, HitKeys, UnknownPolicy
+from throttlewatch.limiter.policies.hits import ON_PLAN, HitKey, HitKeys, UnknownPolicy
 from throttlewatch.limiter.policies.keys import ADDRESS_IF_ANONYMOUS, LONGEST_KEY, KeyOf, key_function
 from throttlewatch.limiter.policies.override_index import OverrideIndex
 from throttlewatch.limiter.policies.paths import EndpointNames, PathTree
@@ -141,10 +141,10 @@ class Policies:
         )
         """Otherwise nobody asks who is calling until the application refuses, as that may cost it a query."""
 
-    def read_hit(self, policy: str, key: object) -> HitKey:
+    def read_hit(self, policy: str, key: object, plan: object = None) -> HitKey:
         if policy not in self.by_name:
             raise UnknownPolicy(policy, self.by_name) from None
-        return self.hit_keys[policy][key]
+        return self.hit_keys[policy][key if plan is None else (ON_PLAN, key, plan)]
 
     def route(self, method: str, path: str, templates: Templates | None = None) -> MatchedRoute:
         """The middleware gives `templates`."""
@@ -244,14 +244,17 @@ class Policies:
             if matcher.conditional and not (self.covers_caller(policy, request) and _has_query(policy, request)):
                 continue
             key = policy.key_of(request, address, captures)
+            if key is None and request.is_unidentified and not request.user:  # Or an outage would lift the limit.
+                key = policy.key_of(replace(request, user=f"ip:{address.key}"), address, captures)
             if key is None:
                 continue
             if len(key) > LONGEST_KEY:
                 key = clip(key, LONGEST_KEY)
             rate = policy.rate
-            if overrides or policy.by_network or request.preflight:
-                rate = policy.rate_for(address, overrides, request.preflight)
-            claim = rate.claim(key) if policy.concurrent else Claim(policy, rate, key, cost * request.cost)
+            if overrides or policy.by_network or request.preflight or request.plan or request.limits:
+                rate = policy.rate_for(address, overrides, request.plan, request.limits, request.preflight)
+            cost *= request.cost if isinstance(request.cost, int) else request.cost.get(policy.name, 1)
+            claim = rate.claim(key) if policy.concurrent else Claim(policy, rate, key, cost)
             if request.body_size and policy.config.max_body is not None:
                 claim.oversize = request.body_size > policy.config.max_body
             claims.append(claim)
@@ -259,7 +262,8 @@ class Policies:
 
     def covers_caller(self, policy: Policy, request: Request) -> bool:
         match = policy.config.match
-        if match.signed_in is not None and match.signed_in != bool(request.user):
+        may_be_either = request.is_unidentified and not request.user
+        if match.signed_in is not None and match.signed_in != bool(request.user) and not may_be_either:
             return False
         return not match.groups or not self._groups_of(request.groups).isdisjoint(match.groups)
 

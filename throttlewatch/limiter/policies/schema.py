@@ -114,6 +114,10 @@ class PolicyConfig(_Section):
 
     limit: Limit
     """Like `30/minute`, `5/300s` or `1000/month`; for concurrency a plain number."""
+    plans: values.Plans = {}
+    """The limit of each plan, or `unlimited`. Callers with another plan or none have `limit`."""
+    unit: Annotated[str, Field(max_length=32)] = ""
+    """What it counts, such as `tokens`, if not requests. `settle` gives such a policy a request's real cost."""
     algorithm: AlgorithmName = "sliding_window"
     """How requests are counted. A limit for a month has `fixed_window`."""
     burst: Amount | None = None
@@ -148,7 +152,8 @@ class PolicyConfig(_Section):
     @classmethod
     def _month_is_a_fixed_window(cls, data: Any) -> Any:
         with suppress(ValueError, TypeError, KeyError):  # The fields' own checks report these.
-            if values.parse_rate(data["limit"]).period == MONTH_SECONDS and data.get("algorithm") is None:
+            limits = map(values.parse_allowance, [data["limit"], *dict(data.get("plans") or {}).values()])
+            if data.get("algorithm") is None and any(limit.period == MONTH_SECONDS for limit in limits):
                 return {**data, "algorithm": "fixed_window"}
         return data
 
@@ -165,7 +170,8 @@ class PolicyConfig(_Section):
     def _check_limit(self) -> Self:
         concurrent = self.algorithm == "concurrency"
         by_network = [(("networks", name), rate) for name, rate in self.networks.items()]
-        for place, rate in [(("limit",), self.limit), *by_network]:
+        by_plan = [(("plans", name), rate) for name, rate in self.plans.items() if rate.amount != values.UNLIMITED]
+        for place, rate in [(("limit",), self.limit), *by_network, *by_plan]:
             if concurrent and rate.period:
                 _refuse(place, "a concurrency limit is a plain number, with no period")
             if not concurrent and not rate.period:
@@ -179,7 +185,7 @@ class PolicyConfig(_Section):
         if self.failure_statuses and self.count != "failures":
             _refuse(("failure_statuses",), "needs `count: failures`")
         for path, cost in self.costs.items():
-            if cost > (self.burst or self.limit.amount):
+            if cost > max([self.burst or self.limit.amount, *(rate.amount for rate in self.plans.values())]):
                 _refuse(("costs", path), "costs more than the whole budget, so it could never be admitted")
         return self
 
@@ -215,6 +221,8 @@ class IdentityConfig(_Section):
     """Believed only from a trusted proxy."""
     client_header: HeaderName | None = None
     """Believed only from a trusted proxy."""
+    plan_header: HeaderName | None = None
+    """Believed only from a trusted proxy."""
     api_key_header: HeaderName | None = None
     """The header in which callers send their API key."""
     client_from: Many[Annotated[Literal["basic", "query", "form"], _Word]] = []
@@ -224,7 +232,8 @@ class IdentityConfig(_Section):
 
     @property
     def proxy_headers(self) -> list[str]:
-        return [name for name in ("user_header", "groups_header", "client_header") if getattr(self, name)]
+        names = "user_header", "groups_header", "client_header", "plan_header"
+        return [name for name in names if getattr(self, name)]
 
 
 class LimiterConfig(_Section):

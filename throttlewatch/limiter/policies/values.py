@@ -9,9 +9,13 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator, WithJsonSchema
 
 from throttlewatch.config.durations import MONTH_SECONDS, parse_seconds
+from throttlewatch.events import clip
 from throttlewatch.limiter.policies.ranges import NAMED_RANGES
+from throttlewatch.text import fold
 
 MAX_LIMIT = 10**9
+UNLIMITED = 2**50
+"""The amount of an `unlimited` plan. It is counted like any other, and nobody can reach it."""
 MAX_PERIOD_SECONDS = 366 * 86_400
 UNIX_SOCKET = "unix"
 
@@ -28,6 +32,8 @@ class Rate(NamedTuple):
     period: float
 
     def __str__(self) -> str:
+        if self.amount == UNLIMITED:
+            return "unlimited"
         if not self.period:
             return str(self.amount)
         units = {1.0: "second", 60.0: "minute", 3600.0: "hour", 86_400.0: "day", MONTH_SECONDS: "month"}
@@ -63,6 +69,25 @@ def parse_rate(value: object) -> Rate:
     if not 0.001 <= period <= MAX_PERIOD_SECONDS:
         raise ValueError("the period must be from 1 millisecond to 366 days")
     return Rate(amount, period)
+
+
+def parse_allowance(value: object) -> Rate:
+    """The limit of a plan or a contract, which may be `unlimited`."""
+    return Rate(UNLIMITED, 0.0) if lower_case(value) == "unlimited" else parse_rate(value)
+
+
+def plan_name(plan: object) -> str:
+    """`Pro` is `pro`, and a member of an enum is its value."""
+    return clip(fold(str(getattr(plan, "value", plan))), 64)
+
+
+def _plans(plans: object) -> object:
+    if not isinstance(plans, Mapping):
+        return plans
+    named = {plan_name(name): limit for name, limit in plans.items()}
+    if len(named) < len(plans) or "" in named:
+        raise ValueError("each plan needs a name of its own, and letter case makes no difference")
+    return named
 
 
 def _listed(value: object) -> object:
@@ -168,6 +193,13 @@ Limit = Annotated[
     PlainSerializer(str),
     WithJsonSchema({"type": ["string", "integer"], "minimum": 1, "examples": ["30/minute", "5/300s", "1000/month", 4]}),
 ]
+_Allowance = Annotated[
+    Rate,
+    PlainValidator(parse_allowance),
+    PlainSerializer(str),
+    WithJsonSchema({"type": ["string", "integer"], "minimum": 1, "examples": ["1000/month", "unlimited"]}),
+]
+Plans = Annotated[dict[str, _Allowance], BeforeValidator(_plans)]
 Amount = Annotated[int, Field(ge=1, le=MAX_LIMIT)]
 Network = Annotated[str, AfterValidator(network)]
 Nat64Prefix = Annotated[str, AfterValidator(_nat64_prefix)]

@@ -26,6 +26,7 @@ class Attempts:
 
     def __init__(self) -> None:
         self._waiting: list[_Waiting] = []
+        self.ended: list[Attempt] = []
         self.dropped = 0
 
     def add(self, event: Attempt, outcome: AttemptOutcome, hold: Hold, admission: Admission) -> None:
@@ -37,7 +38,7 @@ class Attempts:
 
     def take(self, now: float, final: bool) -> list[Attempt]:
         """Those whose outcome is known, in the order in which they were made."""
-        waiting, self._waiting, known = self._waiting, [], []
+        waiting, known, self._waiting, self.ended = self._waiting, self.ended, [], []
         for entry in waiting:
             event, outcome, hold, request = entry
             if outcome.cancelled:

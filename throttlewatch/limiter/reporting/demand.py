@@ -23,28 +23,28 @@ KEY_LENGTH = 80
 
 _SLICES = 60
 _SPARE_KEYS = 20_000  # Idle keys tend to come back, so some are kept.
-_peak, _asked = attrgetter("peak"), attrgetter("asked")
+_peak, _asked, _credit = attrgetter("peak"), attrgetter("asked"), attrgetter("credit")
 
 
 class _KeyDemand:
-    __slots__ = ("asked", "in_slice", "level", "name", "peak", "since")
+    __slots__ = ("asked", "credit", "in_slice", "level", "name", "peak", "since")
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.level: float = 0
         self.since = -math.inf
         self.peak: float = 0
-        self.asked = self.in_slice = 0
+        self.asked = self.in_slice = self.credit = 0
 
 
 class DemandMeter:
     """Not thread-safe. It follows at most `MAX_KEYS` keys; past that it forgets the lightest, and says how light."""
 
     def __init__(self, service: str, policy: str, **terms: Any) -> None:
-        """`terms` are the report's `algorithm`, `limit`, `period`, `burst`, `key_kind` and `enforced`."""
+        """`terms` are the report's `algorithm`, `limit`, `period`, `burst`, `key_kind`, `enforced` and `plan`."""
         self._terms = {"service": service, "policy": policy, **terms}
         self._algorithm, self._period = terms["algorithm"], (period := terms["period"])
-        self._refill_per_second = terms["limit"] / period if period else 0
+        self._refill_per_second = (terms["limit"] or MAX_COUNT) / period if period else 0
         self._slice_seconds = max(1, math.ceil(period / _SLICES))
         self._slices: deque[tuple[int, list[_KeyDemand], list[int]]] = deque()
         self._slice_start = 0
@@ -59,7 +59,10 @@ class DemandMeter:
         self._closed: list[Demand] = []
 
     def add(self, second: int, asked: Mapping[str, int]) -> None:
-        """Count one clock second. For a concurrency policy, `asked` is each key's most requests at once."""
+        """Count one clock second. For a concurrency policy, `asked` is each key's most requests at once.
+
+        A negative count was asked earlier and has been given back.
+        """
         if second >= self._start + INTERVAL_SECONDS or not self._active:
             self._close_interval()
             self._start = second - second % INTERVAL_SECONDS
@@ -70,9 +73,11 @@ class DemandMeter:
         if period == MONTH_SECONDS:
             opens, period = month_bounds(second)[0], 1  # A window that opened before this month has ended.
         for name, count in asked.items():
-            if count <= 0:
-                continue
             key = keys.get(name)
+            if count <= 0:
+                if count and key is not None:
+                    self._give_back(key, -count)
+                continue
             if key is None:
                 if len(keys) >= self._sweep_at:
                     self._sweep(second)
@@ -105,11 +110,21 @@ class DemandMeter:
             report.source, report.seq = source, next(seq)
         return closed
 
+    def _give_back(self, key: _KeyDemand, count: int) -> None:
+        key.credit += count
+        count = min(count, max(0, math.floor(key.level)))
+        key.level -= count
+        if self._algorithm == "sliding_window" and count:
+            if not key.in_slice:
+                self._in_slice.append(key)
+            key.in_slice -= count
+
     def _slide(self, second: int) -> None:
         start = second - second % self._slice_seconds
         if start > self._slice_start:
-            self._slices.append((self._slice_start, self._in_slice, [key.in_slice for key in self._in_slice]))
-            for key in self._in_slice:
+            keys = list(dict.fromkeys(self._in_slice))  # One whose count has passed through 0 is listed twice.
+            self._slices.append((self._slice_start, keys, [key.in_slice for key in keys]))
+            for key in keys:
                 key.in_slice = 0
             self._slice_start, self._in_slice = start, []
         while self._slices and start - self._slices[0][0] >= self._period:
@@ -151,6 +166,9 @@ class DemandMeter:
     def _close_interval(self) -> None:
         if not (active := self._active):
             return
+        for key in filter(_credit, active):
+            paid = min(key.credit, key.asked)
+            key.asked, key.credit = key.asked - paid, key.credit - paid
         listed, cutoff, sample_bits = active, 0, 0
         if len(active) > HEAVIEST_KEYS + SAMPLED_KEYS:
             active.sort(key=_asked, reverse=True)

@@ -13,6 +13,7 @@ from throttlewatch.limiter.policies import keys
 from throttlewatch.limiter.policies.addresses import NO_ADDRESS
 from throttlewatch.limiter.policies.hits import HitKey
 from throttlewatch.limiter.policies.policy import Claim, PolicyRate
+from throttlewatch.limiter.policies.values import plan_name
 from throttlewatch.text import fold
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -38,7 +39,9 @@ def _add_caller(event: Rejection | Attempt, admission: Admission, key: str, key_
         event.target = key
     elif request.target:
         event.target = clip(fold(request.target))
-    if request.labels:
+    if request.plan and (plan := plan_name(request.plan)):
+        event.labels = clip_labels({"plan": plan, **(request.labels or {})} | {"plan": plan})
+    elif request.labels:
         event.labels = clip_labels(request.labels)
     if (header := admission.header) is None:
         forwarded_for, user_agent = request.forwarded_for, request.user_agent
@@ -61,7 +64,7 @@ def describe(service: str, admission: Admission, rate: PolicyRate, key: str, sta
     """A refusal, but for its source, number, time and wait."""
     policy = rate.policy
     event = Rejection(1, "", 0, _EPOCH, service, policy.name, policy.enforced, admission.endpoint, "", status)
-    event.algorithm, event.limit = policy.config.algorithm, rate.limit
+    event.algorithm, event.limit = policy.config.algorithm, None if rate.is_unlimited else rate.limit
     event.key, event.key_kind = clip(key), policy.key_kind
     _add_caller(event, admission, event.key, policy.key_kind)
     return event

@@ -11,13 +11,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 
-from throttlewatch.events import NO_STORE, Attempt, Event, Heartbeat, Rejection, Sink, Snapshot
+from throttlewatch.events import NO_STORE, Attempt, Event, Heartbeat, Rejection, Sink, Snapshot, Usage
 from throttlewatch.limiter.policies.policy import Policy, PolicyRate
 from throttlewatch.limiter.policies.schema import LimiterConfig
 from throttlewatch.limiter.reporting import describing
 from throttlewatch.limiter.reporting.demand import DemandMeter
 from throttlewatch.limiter.reporting.recorder import Recorder
 from throttlewatch.limiter.reporting.tally import Tally, new_counts
+from throttlewatch.limiter.reporting.usage import usage_events
 from throttlewatch.limiter.reporting.versions import VersionReporter
 from throttlewatch.limiter.stores.protocol import Store
 
@@ -76,6 +77,7 @@ class Emitter:
             now, current = taken.now, int(taken.now // self._seconds) * self._seconds
             self._count(taken.tallies)
             events: list[Event] = list(self._snapshots(None if final else current))
+            events += usage_events(taken.tallies, self._service, self.source, self._seq)
             events += self._demand(taken.tallies, policies, now, final)
             if self._vouched_until is None and not serving:
                 self._vouched_until = current
@@ -120,7 +122,11 @@ class Emitter:
             if (name := (rate.policy.name, *rate.terms.values())) not in self._meters:
                 self._meters[name] = DemandMeter(self._service, rate.policy.name, **rate.terms)
             self._meters[name].add(second, asked)
-        in_force = {(policy.name, *policy.rate.terms.values()): policy for policy in policies}
+        in_force = {
+            (policy.name, *rate.terms.values()): policy
+            for policy in (policies if self._meters else ())
+            for rate in (policy.rate, policy.contracts, *policy.by_plan.values())
+        }
         events: list[Event] = []
         for terms, meter in list(self._meters.items()):
             current = in_force.get(terms)
@@ -147,7 +153,7 @@ class Emitter:
             store=self._store.name if counts else NO_STORE,
             degraded=bool(faults),
             dropped_rejections=dropped_rejections + self._lost[Rejection] + self._recorder.dropped,
-            dropped_snapshots=dropped_snapshots + self._lost[Snapshot],
+            dropped_snapshots=dropped_snapshots + self._lost[Snapshot] + self._lost[Usage],
             dropped_attempts=self._lost[Attempt] + self._recorder.attempts.dropped,
             misconfigurations=self._misconfigurations(),
             store_faults=faults,
@@ -173,14 +179,16 @@ class Emitter:
 
 
 def _asked(tally: Tally) -> Iterator[tuple[int, PolicyRate, Mapping[str, int]]]:
-    """A second's cost by key, in one or more parts for each policy."""
+    """A second's cost by key, for each rate."""
     # A meter takes one second of all its endpoints much faster than each by itself.
     together: defaultdict[tuple[PolicyRate, int], list[list[str]]] = defaultdict(list)
     for shortcut, keys in tally.keys.items():
-        for charge in shortcut.charges:
-            together[charge].append(keys)
+        for rate, cost in shortcut.charges:
+            together[rate.base, cost].append(keys)
+    by_rate: dict[PolicyRate, dict[str, int]] = dict(tally.asked)
     for (rate, cost), lists in together.items():
         hits = Counter(itertools.chain.from_iterable(lists))
-        yield tally.second, rate, hits if cost == 1 else {key: n * cost for key, n in hits.items()}
-    for rate, asked in tally.asked.items():
-        yield tally.second, rate, asked
+        asked = hits if cost == 1 else Counter({key: n * cost for key, n in hits.items()})
+        asked.update(by_rate.get(rate))
+        by_rate[rate] = asked
+    return ((tally.second, rate, asked) for rate, asked in by_rate.items())

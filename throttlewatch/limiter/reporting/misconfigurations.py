@@ -12,13 +12,15 @@ from throttlewatch.limiter.policies.matching import MatchedRoute, Policies
 from throttlewatch.limiter.policies.proxies import entries_from_the_right
 from throttlewatch.limiter.policies.ranges import NAMED_RANGES
 from throttlewatch.limiter.policies.values import UNIX_SOCKET
-from throttlewatch.limiter.request import Request
+from throttlewatch.limiter.request import Cost, Limits, Request
 
 log = logging.getLogger("throttlewatch.limiter")
 
 SAMPLES_PER_SECOND = 50
 ENOUGH_SAMPLES = 10
 """For a fault that one request cannot show."""
+IDENTIFY_FAILURES, QUIET_SECONDS = 5, 120
+"""`identify` keeps failing once it has done so this often with no such pause. The pause ends a recurring fault."""
 
 _LONGEST_MESSAGE = 1024  # That a heartbeat takes.
 _RECENT_SAMPLES = 1000
@@ -48,7 +50,10 @@ class Misconfigurations:
     Threads may race in here. That can cost a sample or repeat a log line, and no more.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._recurring: dict[str, tuple[int, float]] = {}
+        """How often each has been seen, and when last."""
         self.samples_due = SAMPLES_PER_SECOND
         self.awaits_user = True
         self.identifies = False
@@ -80,7 +85,34 @@ class Misconfigurations:
 
     def found(self) -> list[str]:
         """Each is a fault, then `Next step:` and its fix."""
+        for kind, (_, seen_at) in self._recurring.copy().items():
+            if abs(self._clock() - seen_at) >= QUIET_SECONDS:
+                self._forget(kind)
         return [clip(message, _LONGEST_MESSAGE) for message in self._found.values()]
+
+    def note_identify_failure(self, error: Exception) -> None:
+        fault = f"`identify` keeps failing with {type(error).__name__}, so callers lose their names and plans"
+        self._recur("identify", fault, "read its traceback in the application's log", IDENTIFY_FAILURES)
+
+    def inspect_terms(self, limits: Limits | None, cost: Cost) -> None:
+        """A contract comes from the application's database, so a mistake in one must fail no request."""
+        for name in () if isinstance(cost, int) else cost.keys() - self._policies.by_name.keys():
+            self._recur("terms", f"A `cost` names the unknown policy {name!r}, and is ignored", "correct the name")
+        for name, limit in limits.items() if limits else ():
+            try:
+                if (policy := self._policies.by_name.get(name)) is None:
+                    raise ValueError("the policy file has no such policy")
+                if limit is not None:
+                    policy.rate.changed_to(str(limit))
+            except ValueError as error:
+                self._recur("terms", f"A caller's limit of {limit!r} for {name!r} is ignored", str(error))
+
+    def _recur(self, kind: str, fault: str, fix: str, enough: int = 1) -> None:
+        (count, seen_at), now = self._recurring.get(kind, (0, 0.0)), self._clock()
+        count = count + 1 if abs(now - seen_at) < QUIET_SECONDS else 1
+        self._recurring[kind] = count, now
+        if count >= enough:
+            self._report(kind, fault, fix)
 
     def inspect(
         self, route: MatchedRoute, request: Request, address: Address, header: ReadHeader | None, raw: Any

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from throttlewatch.events import ALL_POLICIES, BLOCKED, Attempt, Rejection
 from throttlewatch.limiter.admission import Admission
-from throttlewatch.limiter.algorithms import microseconds
+from throttlewatch.limiter.algorithms import SECOND_US, microseconds
 from throttlewatch.limiter.holds import Asked, Hold
 from throttlewatch.limiter.policies.hits import HitKey
 from throttlewatch.limiter.policies.policy import Claim, Shortcut
@@ -91,7 +91,7 @@ class Recorder:
         tally = shortcut.tally
         if tally is not None and tally.start_us <= now_us < tally.end_us and (refused is None or self._room > 0):
             if refused is not None:
-                tally.refused[shortcut] += 1
+                tally.refused[shortcut] += (key,)
                 self._room -= 1
                 self._backlog += refused, wait_us, now_us
             shortcut.tallied_keys.append(key)
@@ -103,7 +103,7 @@ class Recorder:
                 shortcut.tally, shortcut.tallied_keys = tally, keys
             if refused is not None:
                 self._add_rejection(refused, wait_us, now_us)
-                tally.refused[shortcut] += 1
+                tally.refused[shortcut].append(key)
 
     def _add_rejection(self, described: Rejection | HitKey, wait_us: int, now_us: int) -> None:
         self._room = room = self._room - 1
@@ -145,6 +145,9 @@ class Recorder:
                 counts[REQUESTS] += 1
                 if not policy.concurrent:
                     asked[claim.key] += claim.cost
+                    if claim.rate.is_quota and status == 200:
+                        tally.usage[claim.rate, tally.second][0][claim.key] += claim.cost
+                        claim.recorded_at_us = now_us
                 else:
                     in_flight = claim.rate.limit - claim.remaining + bool(refusing or claim.wait_us)
                     asked[claim.key] = max(asked[claim.key], in_flight, claim.peak)
@@ -153,12 +156,28 @@ class Recorder:
                         self._reject(admission, claim, status, now_us)  # First, as it alone can be interrupted.
                         counts[REJECTED] += 1
                         traffic[REJECTED] += 1
+                        if claim.rate.is_quota and claim.wait_us:
+                            tally.usage[claim.rate, tally.second][1][claim.key] += 1
                 elif not policy.enforced and (claim.wait_us or claim.oversize):
                     self._reject(admission, claim, policy.status if claim.wait_us else 413, now_us)
                     counts[WOULD_REJECT] += 1
                     traffic[WOULD_REJECT] += not whole.would_reject
                     whole.would_reject = True
             return tally.asked
+
+    def correct(self, claim: Claim, change: int, asked: Asked) -> None:
+        """An admitted request has cost this much more, or less. Call it with the lock held.
+
+        `asked` is the demand that a failures-only policy has held back for refunds.
+        """
+        rate, key, (_, tally) = claim.rate, claim.key, self._present()
+        if not claim.policy.refundable:
+            tally.asked[rate.base][key] += change
+        elif key in asked.get(rate.base, ()):
+            asked[rate.base][key] += change
+        if rate.is_quota:
+            second = tally.second if change > 0 else (claim.recorded_at_us or claim.taken_at_us) // SECOND_US
+            tally.usage[rate, second][0][key] += change
 
     def record_other(self, admission: Admission, policy: str, status: int, wait_us: int) -> None:
         """A request has been refused by a block, or by the application once the middleware had let it through."""
@@ -179,9 +198,15 @@ class Recorder:
             with self.lock:
                 now_us, _ = self._present()
                 for claim, outcome in hold.outcomes.items():
-                    self.attempts.add(
-                        describe_attempt(self._service, admission, claim, now_us), outcome, hold, admission
-                    )
+                    outcome.event = describe_attempt(self._service, admission, claim, now_us)
+                    self.attempts.add(outcome.event, outcome, hold, admission)
+
+    def record_ended(self, attempts: list[Attempt]) -> None:
+        """Attempts whose outcome is known, wherever they were made."""
+        if self._keeps and attempts:
+            with self.lock:
+                self._present()
+                self.attempts.ended += attempts
 
     def _reject(self, admission: Admission, claim: Claim, status: int, now_us: int) -> None:
         self._add_rejection(describe(self._service, admission, claim.rate, claim.key, status), claim.wait_us, now_us)

@@ -1,6 +1,6 @@
-"""What the request path writes down for snapshots and demand."""
+"""What the request path writes down for snapshots, demand and usage."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import partial
 
 from throttlewatch.events import ALL_POLICIES
@@ -14,10 +14,15 @@ def new_counts() -> list[int]:
     return [0, 0, 0]
 
 
+def new_usage() -> tuple[Counter[str], Counter[str]]:
+    """By key: the cost that was spent, and the requests that were refused."""
+    return Counter(), Counter()
+
+
 class Tally:
     """One clock second's requests. It is written by the recorder, and read once it is closed."""
 
-    __slots__ = ("asked", "counts", "end_us", "keys", "refused", "second", "start_us")
+    __slots__ = ("asked", "counts", "end_us", "keys", "refused", "second", "start_us", "usage")
 
     def __init__(self, now_us: int) -> None:
         self.second = now_us // SECOND_US
@@ -28,8 +33,10 @@ class Tally:
         """The cost by key; for concurrency, the peak."""
         self.keys: dict[Shortcut, list[str]] = {}
         """The key of each request that a shortcut decided. Those requests are in neither `counts` nor `asked`."""
-        self.refused: defaultdict[Shortcut, int] = defaultdict(int)
-        """How many of them it refused."""
+        self.refused: defaultdict[Shortcut, list[str]] = defaultdict(list)
+        """Those of them that it refused."""
+        self.usage: defaultdict[tuple[PolicyRate, int], tuple[Counter[str], Counter[str]]] = defaultdict(new_usage)
+        """Of quotas, by rate and second. What is given back belongs to the second of its charge."""
 
     def size(self) -> int:
         return sum(map(len, [*self.keys.values(), *self.asked.values()]))
@@ -39,16 +46,21 @@ class Tally:
         self.end_us = self.start_us
 
     def count_shortcuts(self) -> None:
-        """Add them to `counts`, once."""
+        """Add them to `counts` and `usage`, once."""
         for shortcut, keys in self.keys.items():
             names = ALL_POLICIES, shortcut.observed_as, *[rate.policy.name for rate, _ in shortcut.charges]
             for name in filter(None, names):
                 counts = self.counts[name, shortcut.endpoint]
                 counts[REQUESTS] += len(keys)
-                counts[REJECTED] += self.refused[shortcut]
+                counts[REJECTED] += len(self.refused[shortcut])
+            for rate, cost in shortcut.charges:
+                if rate.is_quota:
+                    (used, refused), its_refused = self.usage[rate, self.second], Counter(self.refused[shortcut])
+                    refused.update(its_refused)
+                    used.update({key: (n - its_refused.get(key, 0)) * cost for key, n in Counter(keys).items()})
 
     def forget_keys(self) -> None:
-        """Give up demand, to save memory. The counts stay exact."""
+        """Give up demand, to save memory. The counts and usage stay exact."""
         self.count_shortcuts()
         self.keys.clear()
         self.asked.clear()

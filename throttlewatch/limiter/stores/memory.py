@@ -44,7 +44,10 @@ def answer(claims: Sequence[Claim], now_us: int, charge: bool) -> bool:
 
 def _undo(claims: Sequence[Claim], now_us: int, _: None) -> None:
     for claim in claims:
-        claim.rate.algorithm.give_back(claim.state, claim.taken_at_us, claim.cost)
+        if claim.cost < 0:
+            claim.rate.algorithm.overdraw(claim.state, now_us, -claim.cost)
+        else:
+            claim.rate.algorithm.give_back(claim.state, claim.taken_at_us, claim.cost)
 
 
 def _empty(claims: Sequence[Claim], now_us: int, once: Claim | None) -> None:
@@ -155,6 +158,9 @@ class MemoryStore:
 
     def give_back(self, claims: Sequence[Claim]) -> None:
         self.update(_undo, None, claims)
+
+    def hand_over(self, claims: Sequence[Claim]) -> None:
+        pass
 
     def abandon(self, claims: Sequence[Claim]) -> None:
         self.give_back([claim for claim in claims if claim.policy.concurrent])

@@ -32,7 +32,13 @@ class Store(Protocol):
         """Answer every claim at one instant. If `charge` is set and no enforced policy refuses, charge them."""
 
     def give_back(self, claims: Sequence[Claim]) -> Awaitable[object] | None:
-        """Undo charges of one `take`. Where that takes I/O on an event loop, it is under way and may be awaited."""
+        """Undo charges of one `take`: of policies that hold, or of others. A negative cost is charged, into debt.
+
+        Where that takes I/O on an event loop, it is under way and may be awaited.
+        """
+
+    def hand_over(self, claims: Sequence[Claim]) -> None:
+        """Another host may give these back, and this one will not hear of it."""
 
     def abandon(self, claims: Sequence[Claim]) -> None:
         """A decision was interrupted. Free whatever its claims may hold."""

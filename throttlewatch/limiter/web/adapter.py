@@ -25,7 +25,7 @@ log = logging.getLogger("throttlewatch.limiter")
 
 HEADER_NAME = itemgetter(0)
 
-_CALLER = ("user", "client", "api_key", "groups", "target", "labels")
+_CALLER = ("user", "client", "api_key", "groups", "target", "labels", "plan", "limits", "is_unidentified")
 _LONGEST_WAIT_SECONDS = 10**9
 
 Fields = dict[str, Any]
@@ -112,6 +112,8 @@ class Adapter(ABC):
                 await pending
         if self.only is not None and outer is not None:
             fields |= {name: getattr(outer.request, name) for name in _CALLER if not fields.get(name)}
+            if not isinstance(outer.request.cost, int):
+                fields.setdefault("cost", outer.request.cost)
         if method == "OPTIONS" and header(raw, "access-control-request-method") and header(raw, "origin"):
             fields["preflight"] = not header(raw, "transfer-encoding") and not self._declared_length(raw)
         if policies.behind_proxies:
@@ -129,6 +131,8 @@ class Adapter(ABC):
             return None
         if (decision := admission.decision) is None:
             decision = engine.decide(admission) if self.blocks else await self.decide(admission, connection)
+        if self.only is not None:
+            decision.is_named = True
         if admission.outer is not None:
             for giving_back in engine.add_inner(admission.outer, admission, decision):
                 if not self.blocks:
@@ -184,18 +188,20 @@ class Adapter(ABC):
             if not self.blocks and type(found) is not identity.Identity and hasattr(found, "__await__"):
                 return self._await_identity(found, fields)
             identity.add_identity(found, fields)
-        except Exception:
-            self._identify_failed()
+        except Exception as error:
+            self._identify_failed(error, fields)
         return None
 
     async def _await_identity(self, found: Awaitable[identity.Identified], fields: Fields) -> None:
         try:
             identity.add_identity(await found, fields)
-        except Exception:
-            self._identify_failed()
+        except Exception as error:
+            self._identify_failed(error, fields)
 
-    def _identify_failed(self) -> None:
-        self.say_once("`identify` failed. Requests for which it fails are limited as anonymous ones.", True)
+    def _identify_failed(self, error: Exception, fields: Fields) -> None:
+        fields["is_unidentified"] = True
+        self.say_once("`identify` failed. Such requests have each policy's own `limit`, by address if need be.", True)
+        self.engine.misconfigurations.note_identify_failure(error)
 
     async def _show_limits(self, policies: Policies, route: MatchedRoute, request: Request) -> Admission | None:
         """None for a caller who is blocked."""

@@ -182,8 +182,8 @@ def _settling(hold: Hold, send: Send) -> Send:
             pending = hold.refund(message.get("status", 101))
         elif message["type"] in _RESPONSE_BODIES and not message.get("more_body"):
             pending = hold.release()
-        if pending is not None:
-            await pending
+        for giving_back in pending or ():
+            await giving_back
         await send(message)
 
     return settle_and_send

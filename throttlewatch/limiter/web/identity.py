@@ -8,7 +8,8 @@ from urllib.parse import parse_qsl, unquote_plus
 from msgspec import Struct
 
 from throttlewatch.limiter.policies.schema import IdentityConfig
-from throttlewatch.limiter.request import read_cost
+from throttlewatch.limiter.policies.values import plan_name
+from throttlewatch.limiter.request import Cost, Limits, read_cost
 
 MAX_FORM_BYTES = 16_384
 
@@ -24,9 +25,11 @@ class Identity(Struct, frozen=True):
     groups: Collection[str] = ()
     api_key: str | None = None
     target: str | None = None
-    cost: int = 1
+    cost: Cost = 1
     labels: Mapping[str, object] | None = None
-    """A few facts of the application's own, such as a plan, which its events carry."""
+    """A few facts of the application's own, which its events carry."""
+    plan: str | None = None
+    limits: Limits | None = None
 
 
 Identified = Identity | Mapping[str, Any] | None
@@ -37,8 +40,10 @@ def add_identity(found: Identified, fields: dict[str, Any]) -> None:
     if found is None:
         return
     identity = found if isinstance(found, Identity) else Identity(**found)
-    if identity.labels and not isinstance(identity.labels, Mapping):
-        raise TypeError(f"labels are a dict, not {type(identity.labels).__name__}")
+    if (identity.labels or identity.limits) and not all(
+        isinstance(each or {}, Mapping) for each in (identity.labels, identity.limits)
+    ):
+        raise TypeError("labels are a dict, and so are limits")
     if identity.cost != 1:
         fields["cost"] = read_cost(identity.cost)
     if identity.user is not None:
@@ -49,6 +54,10 @@ def add_identity(found: Identified, fields: dict[str, Any]) -> None:
         fields["api_key"] = str(identity.api_key)
     if identity.target is not None:
         fields["target"] = str(identity.target)
+    if (plan := identity.plan) is not None:
+        fields["plan"] = plan if type(plan) is str else plan_name(plan)
+    if identity.limits:
+        fields["limits"] = identity.limits
     if identity.labels:
         fields["labels"] = identity.labels
     if identity.groups:
@@ -73,7 +82,7 @@ def preferred(header: str) -> list[str]:
 
 def from_proxy(config: IdentityConfig, header: Header) -> dict[str, Any]:
     fields: dict[str, Any] = {}
-    for field, name in (("user", config.user_header), ("client", config.client_header)):
+    for field, name in (("user", config.user_header), ("client", config.client_header), ("plan", config.plan_header)):
         if name and (values := preferred(header(name))):
             fields[field] = values[0]
     if config.groups_header:

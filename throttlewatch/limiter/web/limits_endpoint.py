@@ -31,7 +31,8 @@ def claims_to_show(
         key = policy.key_of(request, address, ())
         if policy.enforced and policies.covers_caller(policy, request) and key is not None:
             keys = policy.recent_keys.of(request, address, _MOST_COUNTERS_SHOWN) if policy.recent_keys else []
-            claims += map(policy.rate_for(address, overrides).claim, keys or [key])
+            rate = policy.rate_for(address, overrides, request.plan, request.limits)
+            claims += map(rate.claim, keys or [key]) if rate.is_shown else ()
     return claims
 
 

@@ -22,7 +22,7 @@ HANDOVER_SECONDS = 120
 # Peaks can be compared while these stay the same. A bucket's burst depends on its rate too.
 MEASURE = "(algorithm, period, key_kind, if(algorithm = 'token_bucket', `limit`, 0))"
 _ONE_POLICY = f"""{IN_RANGE} AND service = {{service:String}} AND policy = {{policy:String}}
-    AND {MEASURE} = ({{algorithm:String}}, {{period:Float64}}, {{key_kind:String}},
+    AND plan = {{plan:String}} AND {MEASURE} = ({{algorithm:String}}, {{period:Float64}}, {{key_kind:String}},
                      if({{algorithm:String}} = 'token_bucket', {{limit:UInt64}}, 0))"""
 # An idle worker reports no demand, but its heartbeats show that it runs.
 _LIVES = """
@@ -47,6 +47,7 @@ class ReportedPolicy:
     burst: int
     key_kind: str
     enforced: bool
+    plan: str = ""
 
     @property
     def is_monthly(self) -> bool:
@@ -85,13 +86,23 @@ class Hour:
 
 
 def reported_policies(
-    store: EventStore, start: datetime, end: datetime, *, past_terms: bool = False, where: str = "true"
+    store: EventStore,
+    start: datetime,
+    end: datetime,
+    *,
+    past_terms: bool = False,
+    where: str = "true",
+    plans: bool = False,
 ) -> list[ReportedPolicy]:
-    """Each as last reported in the range. With `past_terms`, once for each way in which it has been measured."""
+    """Each as last reported in the range. With `past_terms`, once for each way in which it has been measured.
+
+    With `plans`, also once for each plan that it lists, and for callers with a contract.
+    """
     rows = store.query(
-        f"""SELECT service, policy, untuple(argMax((algorithm, `limit`, period, burst, key_kind, enforced), (ts, seq)))
-        FROM demand WHERE {IN_RANGE} AND {where} GROUP BY service, policy{f", {MEASURE}" if past_terms else ""}
-        ORDER BY service, policy""",
+        f"""SELECT service, policy, untuple(argMax((algorithm, `limit`, period, burst, key_kind, enforced), (ts, seq))),
+            plan
+        FROM demand WHERE {IN_RANGE} AND {where} AND {"true" if plans else "plan = ''"}
+        GROUP BY service, policy, plan{f", {MEASURE}" if past_terms else ""} ORDER BY service, policy, plan""",
         {"start": start, "end": end},
     )
     return [ReportedPolicy(*row) for row in rows]

@@ -90,7 +90,7 @@ class HostStore(MemoryStore):
         with self.lock:
             if (counters := self.counters.get(rate.counter)) is None:
                 directory, counters = (
-                    self._directory(self._is_quota.get(rate.counter, False)),
+                    self._directory(self._is_quota.get(rate.counter, rate.is_quota)),
                     self._inherited.get(rate.counter),
                 )
                 if directory is not None:

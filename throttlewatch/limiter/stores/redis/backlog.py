@@ -1,4 +1,4 @@
-"""What Redis missed while it was unavailable: refunds, freed slots, resets, and the failures that were counted here."""
+"""What Redis missed while it was unavailable: refunds, settlements, freed slots, resets and failures."""
 
 from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
@@ -29,7 +29,7 @@ class Backlog:
         self._charges.update(dict.fromkeys(claims, monotonic()))
 
     def add_refunds(self, claims: Sequence[Claim]) -> None:
-        if sent := [claim for claim in claims if claim.policy.holds and self._charges.pop(claim, None) is None]:
+        if sent := [claim for claim in claims if self._charges.pop(claim, None) is None]:
             self._calls.append(partial(self._remote.give_back, sent, True))
 
     def add_reset(self, claims: Sequence[Claim], idempotency_key: bytes) -> None:

@@ -71,7 +71,7 @@ class FallbackStore:
             answer = await self._remote.take(claims, charge, blocking)
         except RedisUnavailable as error:
             # Redis may have charged them all the same. Copies, since the local store is about to charge these.
-            self._backlog.add_refunds([replace(claim) for claim in claims])
+            self._backlog.add_refunds([replace(claim) for claim in claims if claim.policy.holds])
             self._fall_back(error)
             return self._take_locally(claims, charge)
         fill(claims, answer.rows, 0)
@@ -110,9 +110,11 @@ class FallbackStore:
         if slots := [claim for claim in claims if claim.policy.concurrent]:
             self.local.give_back(slots)
             self._remote.leases.pop(slots[0].idempotency_key, None)
-        if not all(map(_holds, claims)):
+        may_block = not claims[0].is_on_loop
+        if not claims[0].policy.holds:
+            claims[0].idempotency_key, may_block = claims[0].idempotency_key or token_hex(12).encode(), False
             self._refusals.clear()
-        return start(self._give_back_remotely(claims, not (claims[0].is_on_loop and _is_on_a_loop())))
+        return start(self._give_back_remotely(claims, may_block or not _is_on_a_loop()))
 
     async def _give_back_remotely(self, claims: Sequence[Claim], blocking: bool) -> None:
         asked_at_us, answer = microseconds(self.local.clock()), None
@@ -128,6 +130,9 @@ class FallbackStore:
                 self._recovery.start()
                 counted = [claim for claim in claims if claim.taken_at_us and not claim.policy.concurrent]
                 self.local.update(mirror.uncount, None, counted)
+
+    def hand_over(self, claims: Sequence[Claim]) -> None:
+        self.local.abandon([claim for claim in claims if claim.is_remote])
 
     def abandon(self, claims: Sequence[Claim]) -> None:
         if held := [claim for claim in claims if claim.policy.holds and claim.is_remote]:

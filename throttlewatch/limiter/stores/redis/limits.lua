@@ -23,7 +23,7 @@ local function ttl(microseconds)
   return ceil(microseconds / 1000) + 1000
 end
 
--- Each algorithm returns wait, remaining and reset. It charges only for 'take', which follows a 'look' that had room.
+-- Each algorithm returns wait, remaining and reset. For 'take' it charges, whether or not there is room.
 
 local function fixed_window(action, key, state, limit, period, _, _, _, cost)
   local opened, used = now, 0
@@ -111,22 +111,23 @@ local function sliding_window(action, key, state, limit, period, _, grain, _, co
   return 0, limit - used - cost, (oldest or at) + period - now
 end
 
--- The state is a time, the ticks owed then, and the ticks in a token then.
+-- The state is a time, the ticks owed then, and the ticks in a token then. One more byte marks a debt.
 local function token_bucket(action, key, state, _, period, capacity, ticks_per_us, token_ticks, cost)
   local full, owed = capacity * token_ticks, 0
   if state then
     local at, owed_then, token_ticks_then = unpack('<ddd', state)
     if token_ticks_then ~= token_ticks then owed_then = floor(owed_then * token_ticks / token_ticks_then) end
-    owed = max(0, min(owed_then, full) - max(0, now - at) * ticks_per_us)
+    owed = max(0, (#state > 24 and owed_then or min(owed_then, full)) - max(0, now - at) * ticks_per_us)
   end
   local wait = 0
   if action == 'look' then
     wait = cost > capacity and period or max(0, ceil((owed + cost * token_ticks - full) / ticks_per_us))
   else
-    owed = max(0, owed + (action == 'take' and cost or -cost) * token_ticks)
-    redis.call('SET', key, pack('<ddd', now, owed, token_ticks), 'PX', ttl(owed / ticks_per_us))
+    owed = max(0, min(owed + (action == 'take' and cost or -cost) * token_ticks, full + 366 * DAY * ticks_per_us))
+    state = pack('<ddd', now, owed, token_ticks) .. (owed > full and '-' or '')
+    redis.call('SET', key, state, 'PX', ttl(owed / ticks_per_us))
   end
-  local remaining = floor((full - owed) / token_ticks)
+  local remaining = max(0, floor((full - owed) / token_ticks))
   return wait, remaining, owed > 0 and ceil(((remaining + 1) * token_ticks - (full - owed)) / ticks_per_us) or 0
 end
 
@@ -164,7 +165,7 @@ end
 
 local function run(action, i)
   local algorithm, _, _, limit, period, capacity, step, token_ticks, cost = terms(i)
-  return algorithms[algorithm](action, KEYS[i], states[i], limit, period, capacity, step, token_ticks, cost)
+  return algorithms[algorithm](action, KEYS[i], states[i], limit, period, capacity, step, token_ticks, math.abs(cost))
 end
 
 local function keep(key, microseconds)
@@ -185,22 +186,26 @@ if action == 'reset' then
   return table.concat(reply)
 end
 
--- A record holds, by counter, when a refundable charge was taken; or 0 if its refund came first.
+-- A record holds, by counter, when a refundable charge was taken; or 0 if its refund came first. For any other charge
+-- it holds 0 once that has been settled. A negative cost is one to add.
 if action == 'give' then
   for i = 1, claims do
-    local refundable = select(3, terms(i)) == 1
+    local algorithm, _, refundable, _, _, _, _, _, cost = terms(i)
+    local is_due = true
+    refundable = refundable == 1
     taken_at = tonumber(refundable and (redis.call('HGET', record, KEYS[i]) or 0) or ARGV[4])
-    if refundable and taken_at == 0 then
-      redis.call('HSET', record, KEYS[i], 0)
-      keep(record, MINUTE)
-    else
+    if algorithms[algorithm] ~= concurrency and (not refundable or taken_at == 0) then
+      is_due = redis.call('HSET', record, KEYS[i], 0) == 1 and not refundable
+      keep(record, refundable and MINUTE or 15 * MINUTE)
+    end
+    if is_due then
       local _, remaining, reset = run('look', i)
-      if remaining == 0 and reset > 0 then
+      if remaining == 0 and reset > 0 and cost > 0 then
         redis.call('ZADD', reopened, now + reset, KEYS[i])
         redis.call('ZREMRANGEBYSCORE', reopened, '-inf', now)
         keep(reopened, reset)
       end
-      run('give', i)
+      run(cost > 0 and 'give' or 'take', i)
       if refundable then redis.call('HDEL', record, KEYS[i]) end
       states[i] = redis.call('MGET', KEYS[i])[1]
     end

@@ -36,6 +36,7 @@ def adopt(claims: Sequence[Claim], _: int, asked: tuple[int, Answer]) -> None:
 
 
 def uncount(claims: Sequence[Claim], now_us: int, _: None) -> None:
-    """Take off charges that Redis made, and cannot be asked to refund for now."""
+    """Correct charges that Redis made, and cannot be told of for now."""
     for claim in claims:
-        claim.rate.algorithm.adjust(claim.state, now_us, -claim.cost)
+        algorithm = claim.rate.algorithm
+        (algorithm.overdraw if claim.cost < 0 else algorithm.adjust)(claim.state, now_us, -claim.cost)

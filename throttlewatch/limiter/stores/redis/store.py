@@ -60,8 +60,8 @@ class Answer(Struct, gc=False):
 class RedisStore:
     """It leaves claims as they are, and raises `RedisUnavailable` when it gets no answer.
 
-    A call that failed may yet have run. Under their idempotency key, the claims that `hold` are charged once and given
-    back once at most, however often and in whichever order the calls arrive.
+    A call that failed may yet have run. Under their idempotency key, the claims that `hold` are charged once, and all
+    are given back once at most, however often and in whichever order the calls arrive.
     """
 
     def __init__(self, config: LimiterConfig) -> None:
