@@ -179,10 +179,10 @@ class FollowReport:
         self._shown[job] = len(job.reader.unreadable.first)
 
 
-def report_blind_spots(path: Path, config: "LimiterConfig") -> None:
+def report_blind_spots(path: Path, config: "LimiterConfig", has_plans: bool) -> None:
     from throttlewatch.replay.simulation import beyond_a_log
 
-    for name, reason in beyond_a_log(config).items():
+    for name, reason in beyond_a_log(config, has_plans).items():
         warn(f"{path}: the policy {name} will not behave as it would live: {reason}")
 
 
@@ -202,6 +202,16 @@ def report_replay(reader: LogReader, outcome: "ReplayResult", replaced: bool) ->
         click.echo()
         rows = [(name, outcome.refused[name], outcome.would_refuse[name]) for name, _ in counts]
         print_table(["policy", "refused", "log-only"], rows)
+
+
+def report_plans(outcome: "ReplayResult", config: "LimiterConfig") -> None:
+    listed, rows = {plan for policy in config.policies.values() for plan in policy.plans}, []
+    for plan, requests in outcome.requests_by_plan.most_common():
+        name, refused = plan if plan in listed else f"{plan or 'none'} (not listed)", +outcome.refused_by_plan[plan]
+        rows.append((name, requests, refused.total(), len(refused)))
+    if rows:
+        click.echo()
+        print_table(["plan", "requests", "refused", "clients refused"], rows)
 
 
 def report_comparison(

@@ -235,6 +235,8 @@ def _follow(importer: "Importer", paths: Sequence[Path]) -> None:
     default="table",
     help="The form of a comparison.",
 )
+@click.option("--plans", "plans_file", type=click.Path(path_type=Path), help="A CSV file of callers and their plans.")
+@click.option("--plan", default="", help="The plan of every caller that --plans does not list.")
 @log_options
 @with_settings
 def replay(
@@ -243,6 +245,8 @@ def replay(
     policy: Path,
     other: Path | None,
     output: str,
+    plans_file: Path | None,
+    plan: str,
     format: str | None,
     fields: dict[str, str],
     zone: tzinfo | None,
@@ -252,16 +256,18 @@ def replay(
     LOG is plain or compressed, or - for standard input. A second replay of the same log replaces the first.
     """
     from throttlewatch.limiter.policies.schema import load_config
+    from throttlewatch.replay.plans import CallerPlans
     from throttlewatch.replay.simulation import compare
 
     if output != "table" and not other:
         raise click.UsageError("--output is the form of a comparison, so it needs --compare")
     config, reader = load_config(policy), LogReader(log, format, zone, fields)
-    reports.report_blind_spots(policy, config)
+    plans = CallerPlans.read(plans_file, plan) if plans_file or plan else None
+    reports.report_blind_spots(policy, config, bool(plans))
     if other:
         other_config = load_config(other)
-        reports.report_blind_spots(other, other_config)
-        comparison = with_requests(reader, lambda batches: compare(batches, config, other_config))
+        reports.report_blind_spots(other, other_config, bool(plans))
+        comparison = with_requests(reader, lambda batches: compare(batches, config, other_config, plans))
         reports.report_comparison((str(policy), str(other)), *comparison, output)
         return
 
@@ -270,8 +276,9 @@ def replay(
     with interrupted_by_sigterm(), settings.open_store() as store:
         if not can_read_ahead(reader):
             require_no_real_events(store)  # Before the long wait.
-        replayed = with_requests(reader, lambda batches: store_replay(store, batches, reader.opening, config))
+        replayed = with_requests(reader, lambda batches: store_replay(store, batches, reader.opening, config, plans))
     reports.report_replay(reader, *replayed)
+    reports.report_plans(replayed[0], config)
 
 
 def with_requests(reader: LogReader, use: Callable[[Iterator[list["Entry"]]], Result]) -> Result:

@@ -1,9 +1,11 @@
 """Running an access log's requests through the limiter, on the log's clock. Nothing here stores anything."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+
+from msgspec.structs import replace
 
 from throttlewatch.events import Event, Rejection, Sink
 from throttlewatch.ingest.logs.entries import Entry
@@ -11,6 +13,7 @@ from throttlewatch.limiter import Request
 from throttlewatch.limiter.core import SimulatedLimiter
 from throttlewatch.limiter.policies.keys import client_of
 from throttlewatch.limiter.policies.schema import LimiterConfig
+from throttlewatch.replay.plans import CallerPlans
 
 
 @dataclass
@@ -20,6 +23,9 @@ class ReplayResult:
     """By policy."""
     would_refuse: Counter[str] = field(default_factory=Counter)
     """By log-only policy."""
+    requests_by_plan: Counter[str] = field(default_factory=Counter)
+    refused_by_plan: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    """Each client's refusals, where callers have plans."""
     first_time: float = 0
     last_time: float = 0
 
@@ -27,9 +33,11 @@ class ReplayResult:
 class Simulation:
     """A limiter whose clock is the time of the request in hand. It is that limiter's sink, and passes events on."""
 
-    def __init__(self, config: LimiterConfig, sink: Sink | None = None, source: str = "replay") -> None:
+    def __init__(
+        self, config: LimiterConfig, sink: Sink | None = None, source: str = "replay", plans: CallerPlans | None = None
+    ) -> None:
         self.outcome = ReplayResult()
-        self._sink = sink
+        self._sink, self._plans = sink, plans
         self._now = [0.0]
         self._limiter = SimulatedLimiter(config, clock=partial(self._now.__getitem__, 0), sink=self, source=source)
 
@@ -41,7 +49,7 @@ class Simulation:
         check, now, refused = self._limiter.check, self._now, set()
         for at, entry in enumerate(entries):
             now[0] = entry.epoch_seconds
-            decision = check(_request(entry))
+            decision = check(_request(entry) if self._plans is None else self._on_plan(self._plans, entry))
             if not decision.allowed:
                 refused.add(at)
             elif decision.hold is not None:
@@ -53,6 +61,12 @@ class Simulation:
             self.outcome.first_time = self.outcome.first_time or entries[0].epoch_seconds
             self.outcome.last_time = entries[-1].epoch_seconds
         return refused
+
+    def _on_plan(self, plans: CallerPlans, entry: Entry) -> Request:
+        request = _request(entry)
+        plan = plans.of(request.user, self._limiter.engine.policies.address(request))
+        self.outcome.requests_by_plan[plan] += 1
+        return replace(request, plan=plan)
 
     def client(self, entry: Entry) -> str:
         request = _request(entry)
@@ -69,6 +83,8 @@ class Simulation:
         rejections = [event for event in events if type(event) is Rejection]
         self.outcome.refused.update([event.policy for event in rejections if event.enforced])
         self.outcome.would_refuse.update([event.policy for event in rejections if not event.enforced])
+        for event in rejections if self._plans else ():
+            self.outcome.refused_by_plan[event.labels.get("plan", "")][event.client] += event.enforced
         if self._sink is not None:
             self._sink.send(events)
 
@@ -88,10 +104,14 @@ def _request(entry: Entry) -> Request:
 
 
 def simulate(
-    batches: Iterable[Sequence[Entry]], config: LimiterConfig, sink: Sink | None = None, source: str = "replay"
+    batches: Iterable[Sequence[Entry]],
+    config: LimiterConfig,
+    sink: Sink | None = None,
+    source: str = "replay",
+    plans: CallerPlans | None = None,
 ) -> ReplayResult:
     """Every event goes to `sink`, which is closed at the end. The policy file's `events` and `store` are not used."""
-    simulation = Simulation(config, sink, source)
+    simulation = Simulation(config, sink, source, plans)
     for entries in batches:
         simulation.run(entries)
     return simulation.finish()
@@ -108,10 +128,10 @@ class Difference:
 
 
 def compare(
-    batches: Iterable[Sequence[Entry]], first: LimiterConfig, second: LimiterConfig
+    batches: Iterable[Sequence[Entry]], first: LimiterConfig, second: LimiterConfig, plans: CallerPlans | None = None
 ) -> tuple[ReplayResult, ReplayResult, list[Difference]]:
     """Each outcome, and every client with a request that only one of the two refuses, the most affected first."""
-    one, other = Simulation(first), Simulation(second)
+    one, other = Simulation(first, plans=plans), Simulation(second, plans=plans)
     only_first: Counter[str] = Counter()
     only_second: Counter[str] = Counter()
     both: Counter[str] = Counter()
@@ -133,7 +153,7 @@ def compare(
     return one.finish(), other.finish(), differences
 
 
-def beyond_a_log(config: LimiterConfig) -> dict[str, str]:
+def beyond_a_log(config: LimiterConfig, has_plans: bool = False) -> dict[str, str]:
     """The policies whose refusals a log cannot show, each with the reason."""
     reasons = {}
     for name, policy in config.policies.items():
@@ -145,6 +165,10 @@ def beyond_a_log(config: LimiterConfig) -> dict[str, str]:
             reasons[name] = f"a log has no `{unknown[0]}`"
         elif policy.match.groups:
             reasons[name] = "a log has no groups"
+        elif policy.unit and not policy.costs:
+            reasons[name] = f"a log has no {policy.unit}, so each request costs 1"
+        elif policy.plans and not has_plans:
+            reasons[name] = "a log has no plans, so everybody has its `limit`; give --plan or --plans"
         elif policy.queue:
             reasons[name] = "requests that would wait in its queue are counted as refused"
     return reasons

@@ -15,6 +15,7 @@ from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import Event, Sink
 from throttlewatch.ingest.logs.entries import Entry
 from throttlewatch.limiter.policies.schema import LimiterConfig
+from throttlewatch.replay.plans import CallerPlans
 from throttlewatch.replay.simulation import ReplayResult, simulate
 
 EVENTS_IN_A_WRITE = 25_000
@@ -29,7 +30,11 @@ def require_no_real_events(store: EventStore) -> None:
 
 
 def store_replay(
-    store: EventStore, batches: Iterable[Sequence[Entry]], opening: Sequence[str], config: LimiterConfig
+    store: EventStore,
+    batches: Iterable[Sequence[Entry]],
+    opening: Sequence[str],
+    config: LimiterConfig,
+    plans: CallerPlans | None = None,
 ) -> tuple[ReplayResult, bool]:
     """Returns the outcome, and whether it replaced another. One that fails leaves the store as it was.
 
@@ -41,7 +46,7 @@ def store_replay(
         require_no_real_events(store)
         try:
             with replay_sink(store) as sink:
-                outcome = simulate(batches, config, sink, source)
+                outcome = simulate(batches, config, sink, source, plans)
             others = replayed_requests(store)
         except BaseException:
             _remove(store, [source])
