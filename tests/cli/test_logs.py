@@ -121,6 +121,16 @@ def test_a_gateways_log_is_replayed(name, line):
     assert sql("SELECT client, path FROM rejections") == [[IP, "/api/7"]] * 2
 
 
+def test_a_replay_puts_each_caller_on_its_plan():
+    Path("plans.yaml").write_text("policies:\n  p: {limit: 1/hour, plans: {pro: 3/hour}}")
+    Path("plans.csv").write_bytes(f"\ufeffcustomer,plan\r\n\r\n::ffff:{IP}, Pro\r\n".encode())
+    lines, arguments = text([access(0), access(0, ip="192.0.2.1")] * 5), ("replay", "-", "--policy", "plans.yaml")
+    said = command(*arguments, "--plans", "plans.csv", "--plan", "free", input=lines).stdout
+    assert [" ".join(line.split()) for line in said.splitlines()[-2:]] == ["pro 5 2 1", "free (not listed) 5 4 1"]
+    assert sql("SELECT plan, peaks FROM demand ORDER BY plan") == [["", [5]], ["pro", [5]]]
+    assert "line 1 must be" in command(*arguments, "--plans", "plans.yaml", input=lines, status=1).stderr
+
+
 def test_a_terminal_shows_progress_through_the_file_as_it_is_on_disk(monkeypatch):
     log, terminal = write(Path("log.gz"), [access()] * 100), io.StringIO()
     terminal.isatty = lambda: True
@@ -205,7 +215,7 @@ def test_a_long_log_that_is_read_ahead_gives_what_a_whole_sort_does(monkeypatch,
 
 
 def test_sigterm_undoes_a_replay(monkeypatch):
-    def simulate_until_terminated(batches, config, sink, source):
+    def simulate_until_terminated(batches, config, sink, source, plans):
         simulate(batches, config, sink, source)
         signal.raise_signal(signal.SIGTERM)
 

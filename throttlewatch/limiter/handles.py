@@ -79,11 +79,16 @@ class Handles:
         self._watched: list[tuple[float, _Handle]] = []
         """Those with slots or attempts, by when to look at them next."""
 
-    def export(self, decision: Decision, seconds: int = 900) -> str | None:
-        """None if it charged nothing. From now on use only the handle. After `seconds`, its slots are freed."""
+    def export(self, decision: Decision, seconds: int = 900, *, for_refund: bool = False) -> str | None:
+        """From now on use only the handle. After `seconds`, its slots are freed.
+
+        None if the decision holds nothing and has no policy with a unit, unless it is wanted `for_refund`.
+        """
         if not 1 <= seconds <= LONGEST_SECONDS:
             raise ValueError(f"a handle lasts from 1 to {LONGEST_SECONDS} seconds")
         if decision.ledger is None or not (claims := decision.charges(decision.ledger)):
+            return None
+        if not (for_refund or decision.hold or any(claim.policy.unit for claim in claims)):
             return None
         handle = _Handle(secrets.token_hex(12), self._engine.clock(), int(seconds), decision.is_named, [], [])
         for claim in [claim for claim in claims if not claim.is_final]:

@@ -30,6 +30,9 @@ TICK_SECONDS = 0.2
 class Runtime:
     """Events go to `sink`, or without one to the policy file's `events`."""
 
+    is_gate = False
+    """Heartbeats say so. Set it before the first request."""
+
     def __init__(
         self,
         config: LimiterConfig,
@@ -48,6 +51,7 @@ class Runtime:
         url = config.overrides_url
         self.follower = OverrideFollower(self.engine, url, self._source) if url else None
         self._watch: FileWatch | None = None
+        self.load: Callable[[Path], LimiterConfig] = load_config
         self._serving = False
         self._run_is_open = True
         lifecycle.enrol(self)
@@ -66,7 +70,9 @@ class Runtime:
         if sink is None and not config.events:
             return None
         open_sink = partial(delivery.open_sink, config.events or "") if sink is None else lambda: sink
-        emitter = Emitter(config, engine.recorder, engine.store, open_sink, engine.misconfigurations.found)
+        emitter = Emitter(
+            config, engine.recorder, engine.store, open_sink, engine.misconfigurations.found, lambda: self.is_gate
+        )
         emitter.versions.begin(engine.clock())
         return emitter
 
@@ -95,7 +101,7 @@ class Runtime:
     def reload(self) -> None:
         if self._watch is None:
             raise ConfigError("this limiter was not made from a file")
-        config, old = load_config(self._watch.path), self.engine.policies.config
+        config, old = self.load(self._watch.path), self.engine.policies.config
         if fixed := [key for key in FIXED_AT_START if getattr(config, key) != getattr(self._stated, key)]:
             log.warning("%s: a change to %s takes effect at the next restart", self._watch.path, ", ".join(fixed))
         config, now = config.model_copy(update={key: getattr(old, key) for key in FIXED_AT_START}), self.engine.clock()

@@ -38,13 +38,14 @@ class Emitter:
         store: Store,
         open_sink: Callable[[], Sink],
         misconfigurations: Callable[[], list[str]] = list,
+        is_gate: Callable[[], bool] = bool,
         *,
         simulated_source: str | None = None,
     ) -> None:
         """A simulation names its source. It sends no heartbeats, and an error of its sink is raised."""
         self._service, self._seconds = config.service, config.snapshot_seconds
         self._recorder, self._store, self._open_sink = recorder, store, open_sink
-        self._misconfigurations = misconfigurations
+        self._misconfigurations, self._is_gate = misconfigurations, is_gate
         self._live = simulated_source is None
         self.versions = VersionReporter(config)
         self.lock = threading.Lock()
@@ -157,6 +158,7 @@ class Emitter:
             dropped_attempts=self._lost[Attempt] + self._recorder.attempts.dropped,
             misconfigurations=self._misconfigurations(),
             store_faults=faults,
+            gate=self._is_gate(),
             quotas_since=self._store.quotas_since_ms() if serving else 0,
         )
 

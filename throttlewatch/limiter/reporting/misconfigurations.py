@@ -56,6 +56,7 @@ class Misconfigurations:
         """How often each has been seen, and when last."""
         self.samples_due = SAMPLES_PER_SECOND
         self.awaits_user = True
+        self.add_a_user = _ADD_A_USER
         self.identifies = False
         """Whether the application has given the limiter any way to learn of a user."""
         self._found: dict[str, str] = {}
@@ -137,7 +138,7 @@ class Misconfigurations:
             self._anonymous_samples += 1
             if self._anonymous_samples >= ENOUGH_SAMPLES:
                 fault = f"The policy {names[0]} limits nobody, because no request has had a user"
-                self._report("no user", fault, _ADD_A_USER)
+                self._report("no user", fault, self.add_a_user)
 
     def _inspect_address(self, request: Request, address: Address, read: _Read | None) -> bool:
         """Whether `address` is a proxy's, and no caller's."""

@@ -8,7 +8,7 @@ from datetime import UTC
 from email.utils import parsedate_to_datetime
 from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
@@ -48,7 +48,7 @@ class Adapter(ABC):
     ) -> None:
         self._app, self.engine, self._identify, self._absolute = app, limiter.engine, identify, absolute
         self.engine.misconfigurations.identifies |= identify is not None
-        self._templates: Templates | None = None
+        self._templates: Templates | Literal[False] | None = False
         self._said: set[str] = set()
 
     @abstractmethod
@@ -66,8 +66,8 @@ class Adapter(ABC):
     def socket_peer(self, raw: Any, connection: Any) -> str | None:
         """Only it can vouch for identity headers. The server may have replaced the request's own peer."""
 
-    def read_templates(self, raw: Any) -> Templates:
-        """Called at the first request, by when the application's routes are all there."""
+    def read_templates(self, raw: Any) -> Templates | None:
+        """Called at the first request, when the routes are all there. None if it sees no application's responses."""
         return routes.wsgi_templates(self._app)
 
     def add_user(self, raw: Any, fields: Fields) -> None:  # noqa: B027
@@ -95,7 +95,7 @@ class Adapter(ABC):
         """
         engine, header = self.engine, self.header
         policies = engine.policies
-        if (templates := self._templates) is None:
+        if (templates := self._templates) is False:
             templates = self._templates = self.read_templates(raw)
         if self.only is None:
             route = policies.route(method, path, templates)
