@@ -127,7 +127,7 @@ def test_ordinary_queries_run(filled, sql, rows):
         ("DROP TABLE rejections", "only a SELECT"),
         ("INSERT INTO rejections (seq) SELECT 1", "only a SELECT"),
         ("SYSTEM STOP MERGES", "only a SELECT"),
-        ("SELEC 1", "Syntax error: failed at position 7"),
+        ("SELEC 1", "position 1 .SELEC.. Maybe you meant: SELECT"),
         ("SELECT nope FROM rejections", "nope"),
         ("SELECT nope()", "no function nope"),
         (" ", "empty"),
@@ -182,6 +182,9 @@ def test_a_caller_reads_only_the_tables_that_it_is_given(filled):
         ("SELECT 'é😀', 1 AS a b", 1, "b"),
         ("\ufeffSELECT 1\r\nFROM rejections\r\nWHERE ORDER BY ts", 3, "BY"),
         ("SELECT 1 FROM\n", 1, ""),
+        ("SELECT 'é', * FORM rejections", 1, "FORM"),
+        ("SELECT ip FROM rejections\ngropu BY ip LIMT 5", 2, "gropu"),
+        ("SELECT 1 FROM rejections orders x", 1, "x"),
         ("-- nope\nSELECT 'a nope',\n  nope FROM rejections", 3, "nope"),
         ("SELECT r.nope\nFROM rejections r", 1, "nope"),
         ("SELECT 1\nFROM Rejection", 2, "Rejection"),
@@ -201,6 +204,11 @@ def test_an_error_points_at_its_place(filled, sql, line, fault):
     place = place_of(refusal.value, sql)
     assert (place.line, place.text[place.column - 1 :][: place.length]) == (line, fault)
     assert "n scope" not in str(refusal.value)
+
+
+def test_a_column_in_the_wrong_case_gets_a_hint(filled):
+    with pytest.raises(QueryRefused, match="Maybe you meant: user"):
+        run_query(filled, "SELECT User FROM rejections")
 
 
 def test_truncation_is_shown(filled):

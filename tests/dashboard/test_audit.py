@@ -89,6 +89,9 @@ def test_pages_of_entries_made_at_one_moment_leave_none_out(site):
         answer = site.admin.get("/api/panels/audit", params={"limit": 2, "before": before}).json()
         seen, before = seen + [row["detail"] for row in answer["rows"]], answer["older"]
     assert seen == list("43210")
+    site.admin.post("/api/silences", json=SILENCE | {"by": "Robert", "reason": "100% sure"})
+    for query in {"q": "rob"}, {"actor": "rob"}, {"q": "0% SURE"}:
+        assert len(audited(site, "id", **query)) == 1
     assert audited(site, "id", actor="ann") == audited(site, "id", to="2020-01-01") == []
 
 

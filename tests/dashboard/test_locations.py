@@ -36,13 +36,13 @@ def test_locations_are_listed_and_filter_like_labels_and_trace_ids(site, tmp_pat
         assert len(found["rows"]) == site.panel("summary", **query)["current"]["rejections"] == count
         assert len(site.viewer.post("/api/sql", content=found["sql"]).json()["rows"]) == count
     shown = site.html("events")
-    assert [text in shown for text in ("<th>From", "a=&lt;b&gt;", TRACE)] == [True] * 3
+    assert [text in shown for text in ("/events?country=", "a=&lt;b&gt;", TRACE)] == [True] * 3
 
 
 def test_without_geoip_nothing_shows_empty(site):
     write_callers(site)
     assert not site.html("locations").strip()
-    assert [text for text in ("<th>From", "<dt>asn", "<dt>country") if text in site.html("events")] == []
+    assert [text for text in ("/events?country=", "<dt>asn", "<dt>country") if text in site.html("events")] == []
 
 
 def test_an_address_that_was_never_refused_shows_its_attempts(site):

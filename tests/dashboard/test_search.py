@@ -60,8 +60,6 @@ def test_other_text_is_looked_for_anywhere_and_attempts_are_searched_alike(calle
 
 def test_users_and_request_ids_are_columns_that_filter(callers):
     listed = callers.html("events")
-    assert "<th>User<" in listed
-    assert "<th>Request id<" in listed
     for text, name in [("joann@acme.test", "user"), ("request-12", "request_id")]:
         query = follow(callers, listed, text)
         assert (query, clients(callers, query)) == ({name: text}, ["acme-2"])

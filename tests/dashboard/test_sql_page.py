@@ -27,14 +27,14 @@ def run(page, sql):
 
 def downloaded_rows(page):
     with page.expect_download() as download:
-        page.get_by_role("link", name="Download CSV").click()
+        page.get_by_role("button", name="Download CSV").click()
     assert download.value.suggested_filename == "query.csv"
     with download.value.path().open(newline="") as file:
         return list(csv.reader(file))[1:]
 
 
 def test_a_download_holds_every_row_of_a_search_and_of_a_long_query(opened):
-    with opened("/events", "viewer") as page:
+    with opened("/events", "viewer", refusals=1) as page:
         settled(page).get_by_role("link", name="Open as SQL").click()
         expect(page.get_by_role("heading", name="The first 1,000 rows")).to_contain_text("Truncated")
         assert len(downloaded_rows(page)) == 1926
@@ -46,7 +46,12 @@ def test_a_download_holds_every_row_of_a_search_and_of_a_long_query(opened):
         assert downloaded_rows(page) == [["1926"]]
         page.reload()
         expect(page.get_by_role("cell")).to_have_text("1926")
+        expect(page.get_by_text("too long for a URL")).to_be_visible()
         expect(page.get_by_label("Query", exact=True)).to_have_value(sql)
+
+        result = run(page, "SELECT 1 % (number - 90000) FROM numbers(100000)")
+        result.get_by_role("button", name="Download JSON").click()
+        expect(result.get_by_role("alert")).to_contain_text("The download failed: Division by zero")
 
 
 def test_typed_text_stays_through_a_range_an_example_and_going_back(opened):

@@ -197,11 +197,13 @@ class _Checker:
         if first in self.catalog.tables:  # As in `x IN rejections`.
             self.names.tables.add(first)
         if first.lower() in self.catalog.forbidden_functions and not rest and not self._asks_for_session(first):
-            if first != "user":
+            if first.lower() != "user":
                 message = f"{first} names a function that is not allowed; as an alias, choose another word"
                 raise QueryRefused(message, word=first)
             if not self.has_user_column:
                 raise QueryRefused("only the table rejections and the table attempts have the column user", word=first)
+            if first != "user":
+                raise QueryRefused(f"there is no column {first}. Maybe you meant: user", word=first)
 
     def _function(self, name: str) -> None:
         base = name.lower()

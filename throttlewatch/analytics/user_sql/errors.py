@@ -1,7 +1,9 @@
 """Why a user's query gave no result, and where in its text the fault lies."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from difflib import get_close_matches
 
 from throttlewatch import ThrottlewatchError
 
@@ -11,6 +13,8 @@ NOT_ALLOWED = 497
 _POSITION = re.compile(r"failed at position (\d+)")
 _NAMED = (re.compile(r"(?<!\w)[`'](.+?)[`']"), re.compile(r"[Ff]unction (\w+)"))
 _TOKEN = re.compile(r"""--[^\n]*|/\*.*?(?:\*/|\Z)|(['"`])(?:\\.|(?!\1).)*+\1?|\w+|\S""", re.DOTALL)
+_KEYWORDS = "SELECT DISTINCT FROM WHERE GROUP ORDER BY HAVING LIMIT OFFSET JOIN LEFT INNER USING UNION WITH"
+_KEYWORDS += " AND NOT LIKE ILIKE BETWEEN INTERVAL ASC DESC CASE WHEN THEN ELSE END"
 
 
 class QueryRefused(ThrottlewatchError):
@@ -39,10 +43,29 @@ class Place:
     text: str
 
 
+def _failed_at(message: str, sql: str) -> int | None:
+    found = _POSITION.search(message)
+    return len(sql.encode(errors="replace")[: int(found[1]) - 1].decode(errors="ignore")) if found else None
+
+
+def name_the_typo(message: str, sql: str, syntax_error_of: Callable[[str], str]) -> str:
+    """The parser takes a mistyped keyword for an alias, and blames the next word. A guess must get it further."""
+    if (failed_at := _failed_at(message, sql)) is None:
+        return message
+    for token in [token for token in _TOKEN.finditer(sql) if token.start() <= failed_at][-2:]:
+        word, before, keywords = token[0].upper(), sql[: token.start()], _KEYWORDS.split()
+        for keyword in get_close_matches(word, keywords, 2, 0.65) if word not in keywords else ():
+            fixed = before + keyword + sql[token.end() :]
+            still_at = _failed_at(syntax_error_of(fixed), fixed)
+            if still_at is None or still_at - len(fixed) > failed_at - len(sql) + len(word):
+                where = f"position {len(before.encode()) + 1} ({token[0]})"
+                return f"Syntax error: failed at {where}. Maybe you meant: {keyword}"
+    return message
+
+
 def place_of(error: QueryRefused, sql: str) -> Place | None:
     sql = sql.removeprefix("\ufeff")
-    if found := _POSITION.search(str(error)):
-        start = len(sql.encode(errors="replace")[: int(found[1]) - 1].decode(errors="ignore"))
+    if (start := _failed_at(str(error), sql)) is not None:
         token = _TOKEN.search(sql, start)
         start, end = token.span() if token else (len(sql.rstrip()), len(sql.rstrip()))
     elif token := _find_word(error, sql):

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import msgspec
 
 from throttlewatch.analytics.engine.store import EventStore, StoreError, StoreUnavailable
 from throttlewatch.analytics.user_sql.allow_list import ONLY_READING, Names, check_tree, read_catalog
-from throttlewatch.analytics.user_sql.errors import QueryRefused
+from throttlewatch.analytics.user_sql.errors import QueryRefused, name_the_typo
 
 _UNKNOWN_FUNCTION, _SYNTAX_ERROR = 46, 62
 # DESCRIBE and its kin have no tree of their own. Each is allowed where a SELECT from the same place would be.
@@ -40,6 +41,14 @@ class Statement:
         return replace(self, sql=_QUOTED.sub(parsed, self.sql))
 
 
+def _syntax_error(store: EventStore, sql: str) -> str:
+    try:
+        store.query(_PARSE, {"sql": sql})
+    except StoreError as error:
+        return str(error)
+    return ""
+
+
 def read_statement(
     store: EventStore, sql: str, tables: Collection[str], max_bytes: int, *, from_driver: bool = False
 ) -> Statement:
@@ -52,8 +61,9 @@ def read_statement(
         raise QueryRefused("the query is not valid UTF-8", _SYNTAX_ERROR) from None
     if not sql.strip():
         raise QueryRefused("the query is empty", _SYNTAX_ERROR)
+    sql = sql.removeprefix("\ufeff")
     try:
-        [(canonical, format_name, tree)] = store.query(_PARSE, {"sql": sql.removeprefix("\ufeff")})
+        [(canonical, format_name, tree)] = store.query(_PARSE, {"sql": sql})
     except StoreUnavailable:
         raise
     except StoreError as error:
@@ -61,7 +71,8 @@ def read_statement(
             raise StoreError("SQL queries need ClickHouse 26.8 or newer") from None
         if "does not support JSON serialization" in str(error):
             raise QueryRefused(ONLY_READING) from None
-        raise QueryRefused(_PARSER_NOISE.sub("", str(error)), error.code or _SYNTAX_ERROR) from None
+        message = name_the_typo(_PARSER_NOISE.sub("", str(error)), sql, partial(_syntax_error, store))
+        raise QueryRefused(message, error.code or _SYNTAX_ERROR) from None
     try:
         names = check_tree(msgspec.json.decode(tree), read_catalog(store, tables), from_driver=from_driver)
     except RecursionError:

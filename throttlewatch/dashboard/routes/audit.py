@@ -25,9 +25,10 @@ def entries(
     """Of all time, unless a range is given."""
     ends = (view.scope.start, view.scope.end)
     start, end = (to_time(time * SECOND_MS) if view.names_a_range else None for time in ends)
+    actions, text = [action] if action else [], view.scope.filters.get("q", "")
     with state.reading() as db:
         found = audit.latest(
-            db, limit + 1, start=start, end=end, actor=actor, actions=[action] if action else [], before=before
+            db, limit + 1, start=start, end=end, actor=actor, actions=actions, text=text, before=before
         )
     rows = [entry.as_row() | {"sentence": entry.sentence} for entry in found[:limit]]
     return {"rows": rows, "older": found[limit - 1].id if len(found) > limit else None}

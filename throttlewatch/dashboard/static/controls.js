@@ -89,6 +89,10 @@
     if (!control) return;
     if (control.id === "theme") switchTheme();
     if (control.id === "range") offerZones();
+    if (control.matches("a[download]")) {
+      event.preventDefault();
+      return panels.download(control, control.href);
+    }
     const staysOnPage = control.pathname === location.pathname && control.origin === location.origin;
     if (!staysOnPage || event.ctrlKey || event.metaKey || event.shiftKey || event.altKey) return;
     if (control.hash && !control.dataset.skip) return;

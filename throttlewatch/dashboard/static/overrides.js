@@ -81,17 +81,6 @@
     if (link) link.hash = addresses(":checked").join();
   }
 
-  async function downloadTicked(button) {
-    const problem = button.parentElement.querySelector(".problem");
-    const shown = { ticked: addresses(":checked"), unticked: addresses(":not(:checked)") };
-    const response = await panels.send("POST", button.dataset.denyFile, shown).catch(() => null);
-    problem.hidden = Boolean(response?.ok);
-    if (!response?.ok) return (problem.textContent = response ? await panels.problemOf(response) : "The server does not answer.");
-    const href = URL.createObjectURL(await response.blob());
-    Object.assign(document.createElement("a"), { href, download: "deny-list.conf" }).click();
-    URL.revokeObjectURL(href);
-  }
-
   // The deny list's addresses come after the `#`, since a thousand are too long for a proxy's request line.
   function listAddresses() {
     const template = document.getElementById("listed");
@@ -108,7 +97,7 @@
   }
 
   document.addEventListener("click", ({ target }) => {
-    if (target.dataset.denyFile) downloadTicked(target);
+    if (target.dataset.denyFile) panels.download(target, target.dataset.denyFile, { ticked: addresses(":checked"), unticked: addresses(":not(:checked)") });
     if (target.matches("[data-reload]")) panels.reloadAll();
   });
   document.addEventListener("input", ({ target }) => {

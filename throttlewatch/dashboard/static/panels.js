@@ -43,12 +43,31 @@ const panels = (() => {
 
   function send(method, url, body, signal) {
     const token = document.querySelector("meta[name=csrf-token]").content;
-    return fetch(url, { method, body: JSON.stringify(body), headers: { "X-CSRF-Token": token }, signal });
+    return fetch(url, { method, body: typeof body === "string" ? body : JSON.stringify(body), headers: { "X-CSRF-Token": token }, signal });
   }
 
   async function problemOf(response) {
     if (response.status === 401) location.reload();
     return (await response.json().catch(() => ({}))).detail ?? `The server answered ${response.status}.`;
+  }
+
+  // A link would fail in silence. With a `body`, it is a POST.
+  async function download(control, url, body) {
+    const place = control.closest(".card > header") ?? control.parentElement;
+    place.parentElement.querySelector(":scope > .download")?.remove();
+    control.ariaBusy = "true";
+    try {
+      const response = await send(body ? "POST" : "GET", url, body);
+      if (!response.ok) throw new Error(await problemOf(response));
+      const [, name] = response.headers.get("Content-Disposition").match(/filename="(.+)"/);
+      const href = URL.createObjectURL(await response.blob());
+      Object.assign(document.createElement("a"), { href, download: name }).click();
+      URL.revokeObjectURL(href);
+    } catch (error) {
+      const textContent = `The download failed: ${error instanceof TypeError ? "the server does not answer." : error.message}`;
+      place.after(Object.assign(document.createElement("p"), { className: "problem download", role: "alert", textContent }));
+    }
+    control.ariaBusy = "false";
   }
 
   const abort = (panel) => loads.get(panel)?.controller?.abort();
@@ -103,5 +122,5 @@ const panels = (() => {
   const reloadAll = () => Promise.all(all().map((panel) => (panel.matches(".time") ? loads.set(panel, { finishedAt: Date.now() }) : load(panel))));
   setInterval(refreshWhatIsDue, 500);
   reloadAll();
-  return { TOOLBAR, abort, all, problemOf, reloadAll, send, withParameters };
+  return { TOOLBAR, abort, all, download, problemOf, reloadAll, send, withParameters };
 })();

@@ -6,8 +6,6 @@
   let running;
   let saving;
 
-  const post = (path, sql, signal) =>
-    fetch(path, { method: "POST", body: sql, signal, headers: { "X-CSRF-Token": document.querySelector("meta[name=csrf-token]").content } });
   const fits = (url) => url.href.length <= LONGEST_URL;
   const note = (className, role, textContent) => Object.assign(document.createElement("p"), { className, role, textContent });
   const problem = (error) => note("problem", "alert", error instanceof TypeError ? "The server does not answer." : error.message);
@@ -22,6 +20,7 @@
   function remember(how) {
     clearTimeout(saving);
     const url = panels.withParameters(location.href, { sql: shown });
+    document.getElementById("unlinked").hidden = fits(url);
     history[how]({ sql: shown, typed: editor.value }, "", fits(url) ? url : panels.withParameters(url, { sql: "" }));
   }
 
@@ -34,13 +33,6 @@
     editor.setSelectionRange(offset(column - 1), offset(column - 1 + Number(length)));
   }
 
-  function linkDownloads() {
-    for (const link of result.querySelectorAll("[data-download]")) {
-      const url = panels.withParameters(link.href, { sql: shown });
-      if (fits(url)) link.href = url;
-    }
-  }
-
   async function run(sql, { isExample = false } = {}) {
     running?.abort();
     const own = (running = new AbortController());
@@ -51,10 +43,9 @@
     result.ariaBusy = "true";
     result.replaceChildren(note("nothing", "status", "Running…"));
     try {
-      const response = await post("/panels/result", sql, own.signal);
+      const response = await panels.send("POST", "/panels/result", sql, own.signal);
       if (!response.ok) throw new Error(await panels.problemOf(response));
       result.innerHTML = await response.text();
-      linkDownloads();
       selectFault();
     } catch (error) {
       if (running !== own) return;
@@ -70,19 +61,6 @@
     const isNew = sql !== shown;
     run(sql, options);
     remember(isNew ? "pushState" : "replaceState");
-  }
-
-  async function downloadByPost(link) {
-    try {
-      const response = await post(link.pathname, shown);
-      if (!response.ok) throw new Error(await panels.problemOf(response));
-      const [, download] = response.headers.get("Content-Disposition").match(/filename="(.+)"/);
-      const href = URL.createObjectURL(await response.blob());
-      Object.assign(document.createElement("a"), { href, download }).click();
-      URL.revokeObjectURL(href);
-    } catch (error) {
-      result.prepend(problem(error));
-    }
   }
 
   // An example never takes the place of text that the history does not hold.
@@ -102,6 +80,7 @@
     editor.value = history.state?.typed ?? sql;
     fitEditor();
     if (sql !== shown) run(sql);
+    remember("replaceState");
   }
 
   editor.form.addEventListener("submit", (event) => {
@@ -123,7 +102,7 @@
     else if (control.matches(".place")) selectFault();
     else if (control.dataset.insert) insert(control.dataset.insert);
     else if (control.matches("[data-example]")) openExample(new URLSearchParams(control.search).get("sql"));
-    else if (control.matches("[data-download]") && !control.search) downloadByPost(control);
+    else if (control.dataset.download) panels.download(control, control.dataset.download, shown);
     else if (control.id === "edit-example") {
       editor.select();
       insert(shown);

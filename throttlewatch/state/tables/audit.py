@@ -60,13 +60,21 @@ def latest(
     end: datetime | None = None,
     actor: str = "",
     actions: Collection[str] = (),
+    text: str = "",
     before: str = "",
 ) -> list[AuditEntry]:
-    """Newest first. `before` is the id of the entry that the last page ended with."""
+    """Newest first. `before` is the id of the entry that the last page ended with.
+
+    `actor` is a whole name or, if nobody has that name, a part of one. `text` is a part of anything.
+    """
+    is_whole = actor and db.execute(sa.select(_c.id).where(_c.actor == actor).limit(1)).first()
+    names = [_c.actor, _c.claimed_name]
+    others = [_c.address, _c.summary, _c.subject, _c.detail, sa.cast(_c.labels, sa.Text)]
     query = _SELECT.where(
         *([_c.at >= start] if start else []),
         *([_c.at < end] if end else []),
-        *([_c.actor == actor] if actor else []),
+        *([_c.actor == actor if is_whole else _holds(names, actor)] if actor else []),
+        *([_holds(names + others, text)] if text else []),
         *([_c.action.in_(actions)] if actions else []),
     )
     if before:
@@ -74,6 +82,10 @@ def latest(
             return []
         query = query.where(_c.at <= last[0], (_c.at < last[0]) | (_c.number < last[1]))
     return list(map(_entry, db.execute(query.order_by(*_NEWEST_FIRST).limit(limit))))
+
+
+def _holds(columns: Iterable[sa.ColumnElement[Any]], text: str) -> sa.ColumnElement[bool]:
+    return sa.or_(*(column.icontains(text.strip(), autoescape=True) for column in columns))
 
 
 def with_ids(db: sa.Connection, ids: Iterable[str]) -> list[AuditEntry]:
