@@ -27,6 +27,7 @@ from tests.support.variants import long
 from throttlewatch.analytics.writing.reconciler import Reconciler
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.ingest.intake import MAX_TRACES_BYTES, Intake
+from throttlewatch.ingest.settings import IngestSettings
 from throttlewatch.server.wiring import listen, serving, url_of
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
@@ -42,8 +43,9 @@ _ids = count(1)
 
 
 @pytest.fixture
-def site(store):
-    with dashboard(store) as site, closing(Intake(EventWriter(store))) as intake:
+def site(store, request):
+    proxies = getattr(request, "param", ["private"])
+    with dashboard(store) as site, closing(Intake(EventWriter(store), proxies)) as intake:
         site.app.include_router(intake.router, dependencies=[Depends(site.app.state.access.require("ingest"))])
         yield site
 
@@ -102,6 +104,12 @@ def test_server_spans_count_once_under_both_names_and_nothing_else_is_kept(site)
     assert "secret" not in str([site.store.query(f"SELECT * FROM {table}") for table in ("rejections", "snapshots")])
     assert "may be sampled" in site.html("notices")
     assert "may be sampled" not in site.html("notices", service="shop")
+
+
+@pytest.mark.parametrize("site", [IngestSettings().otlp_trusted_proxies], indirect=True)
+def test_by_default_neither_a_proxy_nor_the_address_that_it_forwards_is_blamed(site):
+    post(site, encoded([span(OLDER | {"http.status_code": 429})], JSON), JSON)
+    assert site.store.query("SELECT client, ip, forwarded_for FROM rejections") == [("", "", CALLER)]
 
 
 def test_what_is_refused_is_answered_as_otlp_has_it(site):

@@ -71,7 +71,7 @@ class _OtlpRoute(APIRoute):
 
 
 class Intake:
-    def __init__(self, writer: EventWriter, otlp_trusted_proxies: Sequence[str] = ("private",)) -> None:
+    def __init__(self, writer: EventWriter, otlp_trusted_proxies: Sequence[str] = ()) -> None:
         self.router = APIRouter()
         self.router.add_api_route("/api/events", self.post_events, methods=["POST"])
         self.router.add_api_route("/v1/traces", self.post_traces, methods=["POST"], route_class_override=_OtlpRoute)

@@ -14,7 +14,7 @@ class IngestSettings(BaseModel):
     kafka_group: Annotated[str, Field(min_length=1)] | None = None
     kafka_partitions: Annotated[int, Field(ge=1, le=10_000)] = 12
     kafka_session_seconds: Annotated[int, Field(ge=6, le=300)] = 10
-    otlp_trusted_proxies: list[Literal["private", "cloudflare", "fastly"] | IPvAnyNetwork] = ["private"]
+    otlp_trusted_proxies: list[Literal["private", "cloudflare", "fastly"] | IPvAnyNetwork] = []
     # Unset, these leave the store as it is: a process started without the file must not shorten its retention.
     retention_days: Days | None = None
     snapshot_retention_days: Days | None = None

@@ -171,6 +171,8 @@ class SpanReader:
             identity = _identity(service, seconds, 0.001, digest)
             event = self._rejections.build(entry, *identity, TRACE_POLICY, DEFAULT_STATUS, name)
             event.service, event.trace_id = service, trace_id[:16].hex()
+            if self._rejections.is_unlisted_proxy(entry):  # Neither address is known to be the caller's.
+                event.client = event.ip = ""
             batch.add_events([event])
 
     def _shape(self, service: str, route: str, shape: str) -> str:
