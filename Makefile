@@ -26,7 +26,7 @@ test-quick: .venv/.dev
 # Users get the dependencies that pyproject.toml allows, not our pins. Each target is named for how uv resolves them.
 smoke-highest smoke-lowest-direct: smoke-%: .venv/.dev
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .cache/$@
-	$(BIN)/uv pip compile --quiet --resolution $* $(addprefix --extra=,msk postgres redis server) pyproject.toml \
+	$(BIN)/uv pip compile --quiet --resolution $* $(addprefix --extra=,gate msk postgres redis server) pyproject.toml \
 		> .cache/$@/pins.txt
 	$(BIN)/uv pip install --quiet --python .cache/$@ --constraint .cache/$@/pins.txt --editable '.[server,redis,dev]'
 	.cache/$@/bin/pytest $(PARALLEL) --quick -rfE
@@ -44,11 +44,12 @@ bench: .venv/.dev
 bench-quick: .venv/.dev
 	@$(BIN)/python -m benchmarks --quick
 
-# The secrets and the settings file for docker compose. Those that exist are kept.
+# The secrets and the settings and policy files for docker compose. Those that exist are kept.
 .PHONY: .env
 .env:
 	@install -d -m 755 config; [ -e config/throttlewatch.yaml ] || install -m 644 /dev/null config/throttlewatch.yaml
-	@umask 077; for name in CLICKHOUSE_PASSWORD POSTGRES_PASSWORD REDIS_PASSWORD \
+	@[ -e config/limits.yaml ] || { echo '{service: gate, policies: {}}' > config/limits.yaml; chmod 644 config/limits.yaml; }
+	@umask 077; for name in CLICKHOUSE_PASSWORD POSTGRES_PASSWORD REDIS_PASSWORD THROTTLEWATCH_GATE_TOKEN \
 		THROTTLEWATCH_INGEST_TOKEN THROTTLEWATCH_VIEWER_TOKEN THROTTLEWATCH_ADMIN_TOKEN; do \
 		grep -qs "^$$name=" $@ || printf '\n%s=%s' $$name "$$($(PYTHON) -c 'import secrets; print(secrets.token_hex(24))')" >> $@; \
 	done; echo >> $@

@@ -1,4 +1,4 @@
-# `make .env` writes the secrets and an empty config/throttlewatch.yaml; `docker compose up` starts everything.
+# `make .env` writes the secrets and empty files in config/; `docker compose up` starts everything.
 name: throttlewatch
 
 x-throttlewatch: &throttlewatch
@@ -111,12 +111,25 @@ services:
   shop:
     <<: *throttlewatch
     command: [demo, --app-only, --port, "8429"]
-    environment:
+    environment: &limiter
       THROTTLEWATCH_LIMITS__EVENTS: kafka://kafka:9092/throttlewatch.events
       THROTTLEWATCH_LIMITS__OVERRIDES: http://dashboard:8429
       THROTTLEWATCH_INGEST_TOKEN: ${THROTTLEWATCH_INGEST_TOKEN:?run make .env}
       THROTTLEWATCH_LIMITS__STORE: redis://:${REDIS_PASSWORD:?run make .env}@redis:6379
     volumes: [shop:/data]
+    depends_on:
+      ingest: {condition: service_healthy}
+      redis: {condition: service_healthy}
+
+  gate:
+    <<: *throttlewatch
+    command: [gate, limits.yaml, --host, 0.0.0.0, --port, "8429"]
+    environment:
+      <<: *limiter
+      THROTTLEWATCH_GATE_TOKEN: ${THROTTLEWATCH_GATE_TOKEN:-}
+    working_dir: /config
+    ports: ["127.0.0.1:8431:8429"]
+    volumes: [gate:/data, ./config:/config:ro]
     depends_on:
       ingest: {condition: service_healthy}
       redis: {condition: service_healthy}
@@ -130,3 +143,4 @@ volumes:
   alerts:
   dashboard:
   shop:
+  gate:

@@ -10,7 +10,7 @@ import pytest
 from tests.support.pipeline import api, rows, run
 from tests.support.services import ROOT, THROTTLEWATCH, Process, free_port, redis_server, require, unavailable, wait_for
 
-OURS = ("ingest", "alerts", "dashboard", "shop")
+OURS = ("ingest", "alerts", "dashboard", "shop", "gate")
 
 
 @pytest.fixture(scope="module")
@@ -80,12 +80,17 @@ def test_the_services_commands_work_together(compose, tmp_path, kafka_url, click
         with api(dashboard, token) as client:
             refused = "SELECT DISTINCT client FROM rejections WHERE policy = 'login'"
             assert wait_for(lambda: rows(client, refused), "a rejection") == [["203.0.113.66"]]
-            assert wait_for(lambda: rows(client, "SELECT DISTINCT store FROM heartbeats"), "a heartbeat") == [["redis"]]
+            sources = "SELECT DISTINCT store, gate FROM heartbeats ORDER BY gate"
+            wait_for(lambda: rows(client, sources) == [["redis", False], ["none", True]], "the heartbeats")
         with api(dashboard, services["dashboard"]["environment"]["THROTTLEWATCH_ADMIN_TOKEN"]) as admin:
             block = {"action": "block", "duration": "1h", "reason": "a test"}
             assert "never_block" in admin.post("/api/overrides", json=block | {"ip": "198.51.100.9"}).text
             admin.post("/api/overrides", json=block | {"ip": "203.0.113.66"}).raise_for_status()
             wait_for(lambda: admin.get("/api/overrides").json()[0]["applied_by"], "the shop to apply the block")
+        with api(
+            f"http://127.0.0.1:{ports['gate']}", services["gate"]["environment"]["THROTTLEWATCH_GATE_TOKEN"]
+        ) as gate:
+            wait_for(lambda: gate.post("/v1/check", json={"ip": "203.0.113.66"}).json()["status"] == 403, "the gate")
         link = run("login", env=processes[2].env, cwd=processes[2].cwd).stdout
         assert link.startswith("https://throttlewatch.example/login")
         for process in reversed(processes):

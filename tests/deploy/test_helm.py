@@ -9,8 +9,8 @@ import yaml
 
 from tests.support.kubernetes import CHART, Pod, api_server, manual_values, program, render, tool
 from tests.support.manual import page
-from tests.support.pipeline import TOKENS
-from tests.support.services import free_port, wait_for
+from tests.support.pipeline import TOKENS, api
+from tests.support.services import free_port, redis_server, wait_for
 
 
 def test_helm_finds_no_fault(tmp_path):
@@ -34,8 +34,24 @@ def test_a_container_of_the_chart_runs_with_a_read_only_root(tmp_path, kafka_url
     assert [word for word in ("Traceback", "Read-only") if word in pod.output()] == []
 
 
+@pytest.mark.long
+def test_a_gate_of_the_chart_limits_with_a_read_only_root_and_has_no_secret_of_the_server(tmp_path):
+    objects = render(tmp_path, manual_values() | {"gates": {"shop": "policies: {one: {limit: 1/hour}}"}})
+    with redis_server(tmp_path) as redis:
+        secret = TOKENS | {"THROTTLEWATCH_GATE_TOKEN": (token := "t" * 16), "THROTTLEWATCH_LIMITS__STORE": redis.url}
+        with (
+            Pod(objects, "gate-shop", tmp_path / "pod", secret) as pod,
+            api(f"http://127.0.0.1:{pod.port}", token) as gate,
+        ):
+            assert (pod.passes("readinessProbe"), "envFrom" in pod.container) == (True, False)
+            assert [gate.post("/v1/check", json={}).json()["allowed"] for _ in range(2)] == [True, False]
+            assert pod.stop(60) == 0
+    assert [word for word in ("Traceback", "Read-only") if word in pod.output()] == []
+
+
 def test_the_manual_s_steps_install_restricted_pods_on_a_real_api_server(tmp_path):
     more = {
+        "gates": {"shop": "policies: {}"},
         "extraVolumes": [{"name": "geoip", "emptyDir": {}}],
         "extraVolumeMounts": [{"name": "geoip", "mountPath": "/geo"}],
     }
@@ -59,7 +75,7 @@ def test_the_manual_s_steps_install_restricted_pods_on_a_real_api_server(tmp_pat
         tool("kubectl", tmp_path, "apply", *strict.split())
         stored = json.loads(tool("kubectl", tmp_path, "get", "deployments", "-o", "json").stdout)["items"]
         keys = json.loads(tool("kubectl", tmp_path, "get", "secret", "throttlewatch", "-o", "json").stdout)["data"]
-    assert [each["spec"]["replicas"] for each in stored] == [2, 2, 2]
+    assert [each["spec"]["replicas"] for each in stored] == [2, 2, 2, 2]
     for each in stored:
         [container] = each["spec"]["template"]["spec"]["containers"]
         assert container["securityContext"]["readOnlyRootFilesystem"]

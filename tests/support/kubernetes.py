@@ -78,17 +78,19 @@ class Pod(Process):
     """One part's container. Its volumes are directories, and every other path is read-only."""
 
     def __init__(self, objects, part, directory, secret):
-        [self.container] = objects["Deployment", f"throttlewatch-{part}"]["spec"]["template"]["spec"]["containers"]
+        pod = objects["Deployment", f"throttlewatch-{part}"]["spec"]["template"]["spec"]
+        [self.container] = pod["containers"]
         volumes = {mount["mountPath"]: directory / mount["name"] for mount in self.container["volumeMounts"]}
         for path in volumes.values():
             path.mkdir(parents=True)
-        for name, text in objects["ConfigMap", "throttlewatch-settings"]["data"].items():
+        for name, text in objects["ConfigMap", pod["volumes"][0]["configMap"]["name"]]["data"].items():
             (directory / "settings" / name).write_text(text)
-        port = free_port()
+        port, unused = free_port(), free_port()
 
         def here(text):
             text = next((f"{new}{text[len(old) :]}" for old, new in volumes.items() if text.startswith(old)), text)
-            return {"0.0.0.0": "127.0.0.1", "8429": str(port)}.get(text, text)
+            text = re.sub(r"throttlewatch-\w+:8429", f"127.0.0.1:{unused}", text)
+            return {"0.0.0.0": "127.0.0.1", "8429": str(port), "8431": str(port)}.get(text, text)
 
         environment = secret | {
             each["name"]: here(each["value"]) if "value" in each else secret[each["valueFrom"]["secretKeyRef"]["key"]]

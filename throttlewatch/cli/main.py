@@ -10,6 +10,7 @@ from throttlewatch import ThrottlewatchError
 COMMANDS = {
     "demo": ("demo:demo", "Run a sample application and the whole pipeline."),
     "serve": ("serve:serve", "Run ingest, alerts and the dashboard."),
+    "gate": ("gate:gate", "Apply a policy file for proxies and other languages."),
     "sql": ("sql:sql", "Run a read-only SQL query."),
     "import": ("logs:import_", "Store event files and other limiters' logs."),
     "replay": ("logs:replay", "Run an access log through a policy file."),
@@ -51,8 +52,9 @@ class _Commands(click.Group):
         except ModuleNotFoundError as error:
             if (error.name or "").startswith("throttlewatch"):
                 raise
+            extra = "gate" if ctx.invoked_subcommand == "gate" else "server"
             raise click.ClickException(
-                f"this command needs the server extra ({error.name} is missing): pip install '.[server]'"
+                f"this command needs the {extra} extra ({error.name} is missing): pip install '.[{extra}]'"
             ) from None
 
 

@@ -18,6 +18,13 @@ rules: {}
 # The addresses or networks of your ingress controller, whose X-Forwarded-For and X-Forwarded-Proto are believed.
 trustedProxies: []
 
+# A gate for each name, with the text of its policy file: --set-file gates.shop=limits.yaml. An edit takes effect with no
+# restart. The Secret must then have THROTTLEWATCH_GATE_TOKEN, and THROTTLEWATCH_LIMITS__STORE with the URL of Redis.
+gates: {}
+
+gate:
+  replicas: 2
+  resources: {requests: {cpu: 250m, memory: 128Mi}, limits: {memory: 1Gi}}
 ingest:
   replicas: 2
   resources: {requests: {cpu: 250m, memory: 512Mi}, limits: {memory: 2Gi}}

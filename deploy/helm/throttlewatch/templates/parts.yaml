@@ -1,8 +1,14 @@
 {{- $secret := required "set existingSecret to the name of a Secret with the URLs and tokens" .Values.existingSecret }}
 {{- $repository := required "set image.repository to where you have pushed the image" .Values.image.repository }}
-{{- range $part := list "ingest" "alerts" "dashboard" }}
+{{- $parts := list "ingest" "alerts" "dashboard" }}
+{{- range $service, $_ := .Values.gates }}
+{{- $parts = append $parts (printf "gate-%s" $service) }}
+{{- end }}
+{{- range $part := $parts }}
 {{- $name := printf "%s-%s" $.Release.Name $part }}
-{{- $values := index $.Values $part }}
+{{- $isGate := hasPrefix "gate-" $part }}
+{{- $values := index $.Values (ternary "gate" $part $isGate) }}
+{{- $port := ternary 8431 8429 $isGate }}
 {{- $labels := dict "app.kubernetes.io/name" "throttlewatch" "app.kubernetes.io/instance" $.Release.Name "app.kubernetes.io/component" $part | toJson }}
 ---
 apiVersion: apps/v1
@@ -42,17 +48,27 @@ spec:
         - name: {{ $part }}
           image: {{ printf "%s:%s" $repository (toString (default $.Chart.AppVersion $.Values.image.tag)) | quote }}
           imagePullPolicy: {{ $.Values.image.pullPolicy }}
-          args: [serve, --only, {{ $part }}, --host, 0.0.0.0, --port, "8429", --config, /etc/throttlewatch/throttlewatch.yaml]
           ports:
-            - {name: http, containerPort: 8429}
+            - {name: http, containerPort: {{ $port }}}
+          {{- $keys := list "CLICKHOUSE" "STATE" "INGEST_TOKEN" "VIEWER_TOKEN" "ADMIN_TOKEN" }}
+          {{- if $isGate }}
+          {{- $keys = list "INGEST_TOKEN" "GATE_TOKEN" "LIMITS__STORE" }}
+          args: [gate, /etc/throttlewatch/{{ $part }}.yaml, --host, 0.0.0.0, --port, "8431"]
+          env:
+            - {name: THROTTLEWATCH_LIMITS__EVENTS, value: "http://{{ $.Release.Name }}-ingest:8429"}
+            - {name: THROTTLEWATCH_LIMITS__OVERRIDES, value: "http://{{ $.Release.Name }}-dashboard:8429"}
+            - {name: THROTTLEWATCH_SPOOL_DIR, value: /data/spool}
+          {{- else }}
+          args: [serve, --only, {{ $part }}, --host, 0.0.0.0, --port, "8429", --config, /etc/throttlewatch/throttlewatch.yaml]
           envFrom:
             - secretRef: {name: {{ $secret | quote }}}
           env:
             - {name: THROTTLEWATCH_DATA, value: /data/throttlewatch}
-            - {name: TMPDIR, value: /tmp}
             - {name: FORWARDED_ALLOW_IPS, value: {{ append $.Values.trustedProxies "127.0.0.1" | join "," | quote }}}
+          {{- end }}
+            - {name: TMPDIR, value: /tmp}
             {{- /* Named, so that a pod cannot start without one and keep its data to itself. */}}
-            {{- range $key := list "CLICKHOUSE" "STATE" "INGEST_TOKEN" "VIEWER_TOKEN" "ADMIN_TOKEN" }}
+            {{- range $key := $keys }}
             - name: THROTTLEWATCH_{{ $key }}
               valueFrom:
                 secretKeyRef: {name: {{ $secret | quote }}, key: THROTTLEWATCH_{{ $key }}}
@@ -67,7 +83,7 @@ spec:
             failureThreshold: 6
           readinessProbe:
             {{- /* A dashboard that has lost ClickHouse still says so, and still hands out overrides. */}}
-            httpGet: {path: {{ eq $part "dashboard" | ternary "/healthz" (printf "/readyz?part=%s" $part) | quote }}, port: http}
+            httpGet: {path: {{ or $isGate (eq $part "dashboard") | ternary "/healthz" (printf "/readyz?part=%s" $part) | quote }}, port: http}
             timeoutSeconds: 5
           lifecycle:
             preStop:
@@ -85,7 +101,7 @@ spec:
             - {{ toJson . }}
             {{- end }}
       volumes:
-        - {name: settings, configMap: {name: {{ $.Release.Name }}-settings}}
+        - {name: settings, configMap: {name: {{ $.Release.Name }}-{{ ternary "gates" "settings" $isGate }}}}
         - {name: data, emptyDir: {}}
         - {name: tmp, emptyDir: {}}
         {{- range $.Values.extraVolumes }}
@@ -100,7 +116,7 @@ metadata:
 spec:
   selector: {{ $labels }}
   ports:
-    - {name: http, port: 8429, targetPort: http}
+    - {name: http, port: {{ $port }}, targetPort: http}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
