@@ -21,9 +21,9 @@ CREATE TABLE IF NOT EXISTS usage_entries
     PROJECTION by_source (SELECT source, toStartOfHour(ts), min(seq), max(seq), min(ts), max(ts) GROUP BY source, toStartOfHour(ts)),
     PROJECTION by_day
     (
-        SELECT toDate(ts), service, policy, key, plan, sum(used), sum(refused), argMax(`limit`, ts), argMax(period, ts),
-            argMax(unit, ts), argMax(key_kind, ts), max(ts)
-        GROUP BY toDate(ts), service, policy, key, plan
+        SELECT toDate(ts), service, policy, key, plan, `limit`, period, unit, key_kind, origin, sum(used), sum(refused),
+            argMax(`limit`, ts), argMax(period, ts), min(ts), max(ts)
+        GROUP BY toDate(ts), service, policy, key, plan, `limit`, period, unit, key_kind, origin
     )
 )
 ENGINE = MergeTree
@@ -36,8 +36,7 @@ SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_aft
 
 CREATE VIEW IF NOT EXISTS usage AS
 SELECT toDate(ts) AS day, service, policy, key, plan, sum(used) AS used, sum(refused) AS refused,
-    nullIf(argMax(`limit`, ts), 0) AS `limit`, argMax(period, ts) AS period, argMax(unit, ts) AS unit,
-    argMax(key_kind, ts) AS key_kind, max(ts) AS last_seen
-FROM usage_entries GROUP BY day, service, policy, key, plan;
+    nullIf(argMax(`limit`, ts), 0) AS `limit`, argMax(period, ts) AS period, unit, key_kind, max(ts) AS last_seen
+FROM usage_entries GROUP BY day, service, policy, key, plan, unit, key_kind;
 
 ALTER TABLE demand ADD COLUMN IF NOT EXISTS plan LowCardinality(String) AFTER sample_bits;
