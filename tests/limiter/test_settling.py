@@ -70,7 +70,7 @@ def test_what_is_given_back_belongs_to_the_day_of_its_charge_and_more_to_the_pre
         clock.advance(86_400)
         less.settle(100), more.settle(700)
         assert limiter.peek("p", "ann").remaining == 700
-    assert usage(sink, by=lambda event, _: event.ts.timestamp() - START) == {0: 500, 86_400: 300}
+    assert usage(sink, by=lambda event, _: int(event.ts.timestamp()) - START) == {0: 500, 86_400: 300}
 
 
 def test_a_refund_or_a_settlement_that_cannot_apply_says_so(build, caplog):

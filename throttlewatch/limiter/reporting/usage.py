@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
+from math import log2
 
 from throttlewatch.events import MAX_COUNT, Usage, clip
 from throttlewatch.limiter.policies.policy import PolicyRate
@@ -24,7 +25,9 @@ def usage_events(tallies: Iterable[Tally], service: str, source: str, seq: Itera
             used.update(tally.usage[rate, second][0])
             refused.update(tally.usage[rate, second][1])
         keys = [key for key in {**used, **refused} if used[key] or key in refused]
-        ts, policy = datetime.fromtimestamp(max(second for second, _ in parts), UTC), rate.policy
+        # Nothing orders the plans or limits of one second, so the higher counts as the later, as after an upgrade.
+        rank = timedelta(milliseconds=int(19 * log2(rate.limit)))
+        ts, policy = datetime.fromtimestamp(max(second for second, _ in parts), UTC) + rank, rate.policy
         terms = policy.name, rate.terms["limit"], rate.period
         for start in range(0, len(keys), KEYS_IN_AN_EVENT):
             some = keys[start : start + KEYS_IN_AN_EVENT]
