@@ -58,6 +58,7 @@ class Case:
     start: float
     end: float
     taken: set[str] = field(default_factory=set)
+    addresses: set[str] = field(default_factory=set)  # The attacker's own.
 
 
 class Service:
@@ -165,10 +166,12 @@ class Service:
         return self.guesses(start, self.between(10, 120) * MINUTE, addresses, (1, 1))
 
     def scraping_by_many_clients(self, start: float) -> Iterator[Call]:
+        """Anonymous, or each under a client id of its own."""
         length, calls = self.between(5, 60) * MINUTE, self.random.randint(13, 30)
-        for ip in self.addresses(self.between(50, 600)):
+        addresses = self.addresses(self.between(50, 600))
+        for ip in addresses:
             for time in self.times(start, length, self.random.randint(1, 3)):
-                yield from self.api_session(time, ip, f"scraper-{ip}@{self.name}", calls)
+                yield from self.api_session(time, ip, f"scraper-{ip}@{self.name}" * (len(addresses) % 2), calls)
 
     def office(self, start: float) -> Iterator[Call]:
         """A new customer's staff arrive together, and many of them mistype."""
@@ -211,6 +214,16 @@ KINDS: dict[Callable[[Service, float], Iterator[Call]], str] = {
 }
 
 
+CAUSES = {
+    "office": "shared-address",
+    "mobile carrier": "shared-address",
+    "launch day": "growth",
+    "expired password in a script": "one-caller",
+    "an ordinary week": "unknown",
+}
+"""Of the look-alikes' alerts. Every other case is an `attack`."""
+
+
 def service_at(address: str) -> str:
     """Each service is visited from ranges of its own."""
     number = int(address.split(":")[2], 16) - 1 if ":" in address else int(IPv4Address(address)) >> 19 & 31
@@ -227,7 +240,9 @@ def fill(store: EventStore, seed: int, services: int) -> list[Case]:
         for slot, kind in zip(range(QUIET_DAYS * DAY, DAYS * DAY, SLOT), kinds, strict=False):
             start = START + slot
             cases.append(Case(kind.__name__.replace("_", " "), KINDS[kind], service.name, start, start + SLOT))
-            calls += [(call, cases[-1]) for call in kind(service, start + random.uniform(0, 2) * HOUR)]
+            own = list(kind(service, start + random.uniform(0, 2) * HOUR))
+            calls += [(call, cases[-1]) for call in own]
+            cases[-1].addresses = {call.ip for call in own if KINDS[kind]} - {*service.carriers}
         _play(store, service.name, calls, random)
     return cases
 
@@ -244,7 +259,7 @@ def _play(store: EventStore, service: str, calls: list[tuple[Call, Case | None]]
                 limiter.flush()
             now, _, call, case = heapq.heappop(waiting)
             if not call.account:
-                limiter.check(Request("GET", "/api", call.ip, client=call.client))
+                limiter.check(Request("GET", "/api", call.ip, client=call.client or None))
             elif limiter.check(Request("POST", "/login", call.ip)):
                 attempt = limiter.check(
                     Request("POST", "/password", call.ip, target=call.account, user_agent=call.user_agent)

@@ -124,15 +124,16 @@ def answer_an_attack(reader, shop, ours):
     assert [log_in(ours, ATTACKER) for _ in range(106)] == [401] * 5 + [429] * 101
     alert = wait_for(lambda: reader.alerts, "the page")[0]
     assert (alert["labels"]["alertname"], alert["labels"]["client"]) == ("client-throttles", ATTACKER)
-    read, block, unlock, report = examples("answer-an-attack", "sh")
-    assert "is acknowledged" in reader.type(read, alert["fingerprint"])
-    assert "101 refusals, 5 failed logins, 0 successful logins" in reader.type(block, alert["fingerprint"])
+    read, block, unlock, report = examples("answer-a-page", "sh")
+    incident = alert["annotations"]["incident_id"]
+    assert f"The incident {incident} is acknowledged" in reader.type(read, incident)
+    assert "101 refusals, 5 failed logins, 0 successful logins" in reader.type(block, incident)
     wait_for(lambda: log_in(shop, ATTACKER) == log_in(ours, ATTACKER) == 403, "the block")
     assert log_in(ours, CUSTOMER, "right") == 429
-    reader.type(unlock, alert["fingerprint"])
+    reader.type(unlock, incident)
     wait_for(lambda: reader.newest_override()["applied"] == 2, "the unlock")
     assert log_in(ours, CUSTOMER, "right") == 200
-    reader.type(report, alert["fingerprint"])
+    reader.type(report, incident)
     story = (reader.directory / "incident.md").read_text()
     assert all(part in story for part in ("looking into it", "credential stuffing", "locked out by an attack"))
 

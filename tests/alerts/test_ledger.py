@@ -126,40 +126,6 @@ def test_the_refreshes_of_an_alertmanager_do_not_fill_the_ledger(pager, hook):
     assert (len(hook.calls), [entry[0] for entry in ledger(pager)]) == (4, ["firing", "reminder"])
 
 
-@on_both_databases
-def test_each_new_offender_opens_a_pagerduty_incident_that_closes_with_its_last_alert(pager, chat):
-    pager.start(receivers=PAGERDUTY)
-    pager.breach(client="first")
-    pager.breach(minutes=1, client="with the first")
-    pager.run(1, 30)
-    pager.breach(minutes=10, client="second")
-    seen = []
-    for minute in (11, 65, 68, 80):
-        pager.run(minute)
-        seen.append([(call.json["event_action"], call.json["dedup_key"]) for call in chat.calls[1:]])
-    first, second = (call.json["dedup_key"] for call in chat.calls[:2])
-    assert first != second
-    assert seen[0] == seen[1] == [("trigger", second)]
-    assert seen[3] == [*seen[2], ("resolve", second)] == [("trigger", second), ("resolve", first), ("resolve", second)]
-    assert [entry[:2] for entry in ledger(pager, "first")] == [("firing", "delivered"), ("resolved", "skipped")]
-
-
-@on_both_databases
-def test_an_incident_closes_once_its_last_alert_is_erased(pager, chat):
-    pager.start(receivers=PAGERDUTY)
-    pager.breach(client="goes-first")
-    pager.breach(client="goes-last")
-    pager.run(1)
-    seen = []
-    for minute, name in ((2, "goes-first"), (3, "goes-last")):
-        forget_in_state(pager.alert_api.state, Name(name))
-        pager.run(minute)
-        seen.append([call.json["event_action"] for call in chat.calls])
-    assert seen == [["trigger"], ["trigger", "resolve"]]
-    assert chat.calls[0].json["dedup_key"] == chat.calls[1].json["dedup_key"]
-    assert b"goes-" not in chat.calls[1].body
-
-
 @pytest.mark.parametrize(
     ("send_resolved", "answers", "minutes", "ends"),
     [(True, [], [1], 1), (False, [], [1], 0), (True, [], [1, 70], 0), (True, [(200, {}), (503, {})], [1, 70], 1)],

@@ -34,9 +34,9 @@ def test_from_an_email_to_a_silence(inbox, tmp_path):
         events = [rejection(ts=datetime.now(UTC), ip="203.0.113.7") for _ in range(101)]
         client.post("/api/events", content=msgspec.json.Encoder().encode_lines(events)).raise_for_status()
         mail = wait_for(lambda: inbox)[0][1]
-        assert mail["Subject"] == "FIRING (warning) client-throttles: client=acme"
+        assert mail["Subject"] == "FIRING (warning) one-caller: acme on shop/login"
         links = re.findall(r"http://\S+", mail.get_content())
-        assert ["acme" in client.get(link).raise_for_status().text for link in links] == [True, True]
+        assert ["acme" in client.get(link).raise_for_status().text for link in links] == [True] * 3
         command = re.search(r"throttlewatch alerts acknowledge (\w+)", mail.get_content())
         assert "is acknowledged" in typed(command[0]).stdout
         require("curl")

@@ -30,19 +30,9 @@ def play(config, alerts, seconds):
         raised = [one for one in alerts if one.episode.fired_at_ms <= now_ms]
         recent = [one for one in queued if one.created_at_ms >= now_ms - planning.BURST_PERIOD_MS]
         for notification in planning.plan(raised, latest, recent, [], config, now_ms).notifications:
-            facts = (
-                notification.receiver,
-                notification.rule,
-                notification.kind,
-                now_ms,
-                notification.key,
-                notification.incident,
-            )
-            queued.append(
-                StoredNotification(
-                    len(queued) + 1, *facts, len(notification.alerts), notification.late, finished_at_ms=now_ms
-                )
-            )
+            _, receiver, queue, kind, thread, late, alerts_, told = notification
+            facts = receiver, queue, kind, now_ms, notification.key, thread, 1 if told.cause else len(alerts_), late
+            queued.append(StoredNotification(len(queued) + 1, *facts, 0, 0, now_ms, "delivered", "", *told[:2]))
             latest |= {one.episode.id: {notification.receiver: queued[-1]} for one in notification.alerts}
             planned.append((second, notification))
     return planned
@@ -71,5 +61,5 @@ def test_every_offender_opens_an_incident_and_half_an_hour_has_a_handful(seconds
     assert sorted(one.episode.value for _, notification in sent for one in notification.alerts) == list(
         range(len(seconds))
     )
-    assert len({notification.incident for _, notification in sent}) == len(sent) <= 7
+    assert len({notification.thread for _, notification in sent}) == len(sent) <= 7
     assert all(later - earlier >= 900 for (earlier, _), (later, _) in pairwise(sent[3:]))

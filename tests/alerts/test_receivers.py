@@ -16,7 +16,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.alerting import at, responder
-from tests.support.manual import RECEIVERS_PAGE
 from tests.support.services import Process, free_port, require, wait_for
 from throttlewatch import ThrottlewatchError
 from throttlewatch.alerts.paging import messages
@@ -61,9 +60,10 @@ def deliver(message, **receiver):
     send(Receiver(**receiver), message, DASHBOARD, round(time.time() * 1000))
 
 
-def test_a_notification_reads_as_the_manual_shows():
-    title, text, _ = notification().message(DASHBOARD)
-    assert f"```text\n{title}\n{text}\n```" in RECEIVERS_PAGE
+def test_a_webhooks_text_says_what_fired_and_when():
+    title, text, *_ = notification().message(DASHBOARD)
+    assert title == "FIRING (warning) client-throttles: client=acme"
+    assert "Top endpoints: /token (140), /users/{id} (10)\nCounted by: service shop; policy token, api\n" in text
     assert "Since 2026-06-01 12:00:00 UTC (reported late)." in notification(late=True).message(DASHBOARD).text
     over = notification("resolved").message(DASHBOARD).text
     assert over.startswith("This is over")

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.events import NOON, attempt, rejection
-from throttlewatch.analytics.queries.incident import Evidence
+from throttlewatch.analytics.queries.incident import AlertRows
 from throttlewatch.analytics.writing.writer import EventWriter
 
 
@@ -15,6 +15,6 @@ def test_any_field_that_a_rule_groups_by_leaves_bystanders_out(store, labels):
     ]
     EventWriter(store).write_events([make(ts=NOON, **who) for make in (rejection, attempt) for who in callers], "live")
     for table in ("rejections", "attempts"):
-        evidence = Evidence(store, table, {**labels, "shift": "night"}, ["live"], NOON, NOON)
+        evidence = AlertRows(store, table, [{**labels, "shift": "night"}], ["live"], NOON, NOON)
         assert [row["name"] for row in evidence.by("client", 5).rows] == ["mallory"]
         assert evidence.ignored == ["shift"]

@@ -21,7 +21,9 @@ def test_from_a_firing_alert_to_a_silence(site, opened):
             "Alerts": "2",
         }
         assert {label: tile(page, label).inner_text() for label in totals} == totals
+        page.get_by_role("region", name="Incidents").get_by_role("link", name="refusals on shop/login").click()
         page.get_by_role("link", name="client-throttles").click()
+        expect(page.get_by_text("Rule: more than 100")).to_be_visible()
         expect(page.locator(".chart .scatterlayer .trace")).to_be_visible()
         alert_page = page.url
 

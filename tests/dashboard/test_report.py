@@ -74,12 +74,12 @@ def test_it_tells_the_timeline_callers_accounts_notifications_and_who_did_what(s
 
     report, day = answer.text, f"{at(0):%F}"
     assert answer.headers["Content-Type"].startswith("text/markdown")
-    assert f"| `guesser` | 300 | 0 | {day} 12:00:00 | {day} 12:09:58 |" in section(report, "Refusals by client")
+    assert f"| `guesser` | 300 | 0 | 0 | {day} 12:00:00 | {day} 12:09:58 |" in section(report, "Refusals by client")
     assert re.findall(r"`(.*)` \| (\d+) \| (\d+)", section(report, "Login attempts by account")) == [
         ("zoe", "0", "1"),
         ("account-0", "3", "0"),
     ]
-    assert section(report, "Refusals by targeted account").count("| 100 | 0 |") == 3
+    assert section(report, "Refusals by targeted account").count("| 100 | 0 | 0 |") == 3
     assert f"| `soc` | firing | delivered {day} 12:10:05 | 2 | `answered 503` |" in section(report, "Notifications")
     assert re.findall(r":\d\d \| (.*?) \| responder", section(report, "Who did what")) == [
         "`ann` acknowledged the alert: `on it`",

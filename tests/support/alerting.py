@@ -11,10 +11,14 @@ from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from msgspec.structs import replace
 
 from tests.support.events import NOON, rejection, snapshot
 from throttlewatch.alerts.api import AlertApi
 from throttlewatch.alerts.evaluation.episodes import fold
+from throttlewatch.alerts.evaluation.explaining import carry_acknowledgements
+from throttlewatch.alerts.incidents.grouping import group
+from throttlewatch.alerts.incidents.sentences import unexplained
 from throttlewatch.alerts.paging.queueing import enqueue_alerts
 from throttlewatch.alerts.rules.rule import Breach
 from throttlewatch.alerts.service import AlertService
@@ -191,15 +195,16 @@ class Pager(Watch):
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        self._breaches = []
+        self._breaches, self._findings = [], {}
 
-    def breach(self, client="acme", minutes=0, value=101):
+    def breach(self, client="acme", minutes=0, value=101, finding=None):
         """As that many refusals in ten seconds are: it fires at their end, and resolves 65 minutes after they began."""
-        self.breach_of("client-throttles", {"client": client}, minutes + 1 / 6, minutes + 60, value)
+        self.breach_of("client-throttles", {"client": client}, minutes + 1 / 6, minutes + 60, value, finding)
 
-    def breach_of(self, rule, labels, first_minute, last_minute, value):
+    def breach_of(self, rule, labels, first_minute, last_minute, value, finding=None):
         since, until = (to_milliseconds(at(minute)) for minute in (first_minute, last_minute))
         self._breaches.append((rule, Breach(tuple(sorted(labels.items())), since, until, since, value)))
+        self._findings[rule, *sorted(labels.items())] = finding or unexplained(rule, *labels.values())
 
     def run(self, minutes, seconds=5):
         self.now = at(minutes, seconds)
@@ -207,7 +212,8 @@ class Pager(Watch):
         due = [(name, one) for name, one in self._breaches if one.start_ms <= now_ms]
         self._breaches = [one for one in self._breaches if one not in due]
         with self.service.campaign().writing() as db:
-            before = [alert.episode for alert in alerts.everything(db)]
+            stored = alerts.everything(db)
+            before = [alert.episode for alert in stored]
             after, started = list(map(copy, before)), []
             for rule in rules:
                 own = [one for one in after if one.rule == rule.name]
@@ -216,8 +222,13 @@ class Pager(Watch):
                 one.late = now_ms - one.fired_at_ms > 2 * MINUTE_MS
             for one in after + started:
                 one.resolved = one.resolves_at_ms <= now_ms
+            group(
+                after + started,
+                {one.id: replace(self._findings[one.rule, *one.labels], raised_ms=now_ms) for one in started},
+            )
             alerts.update(db, zip(before, after, strict=True))
             alerts.add(db, started, None)
+            carry_acknowledgements(db, stored, started)
             enqueue_alerts(db, self.settings, rules, now_ms)
         self.deliver()
 

@@ -10,6 +10,12 @@ from tests.support.pipeline import api, rows, run
 from tests.support.services import Process, wait_for
 
 
+def settled_incidents(client):
+    found = client.get("/api/incidents", params={"state": "firing", "range": "10m"}).raise_for_status().json()
+    is_whole = sorted(one["cause"] for one in found) == ["attack", "limit-changed", "one-caller", "shared-address"]
+    return is_whole and "logged in" in str(found) and {one["cause"]: one for one in found}
+
+
 def check_demo(program, directory):
     temporary = directory / "tmp"
     temporary.mkdir()
@@ -27,6 +33,10 @@ def check_demo(program, directory):
             firing = "SELECT DISTINCT rule FROM alerts WHERE state = 'firing'"
             wanted = {"sustained-429-rate", "client-throttles", "credential-stuffing", "password-spray"}
             wait_for(lambda: wanted <= {rule for [rule] in rows(client, firing)}, "the alerts")
+            incidents = wait_for(lambda: settled_incidents(client), "one incident for each cause")
+            assert "the attacker logged in to 1 account" in incidents["attack"]["summary"]
+            for incident in incidents.values():
+                wait_for(lambda one=incident: f"Incident: {url}/incidents/{one['id']}" in demo.output(), "its page")
             taken_over = "SELECT labels['target'] FROM alerts WHERE rule = 'login-after-attack'"
             assert wait_for(lambda: rows(client, taken_over), "the takeover") == [["customer-17"]]
             hours = dict(rows(client, "SELECT origin, dateDiff('hour', min(ts), max(ts)) FROM traffic GROUP BY 1"))

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 from datetime import UTC, datetime
+from itertools import filterfalse
 
 import msgspec
 
@@ -20,7 +21,7 @@ from throttlewatch.notify.audit import AuditNotification
 from throttlewatch.notify.notification import decode_notification
 from throttlewatch.state.database import StateDatabase, Transaction
 from throttlewatch.state.people_records import ERASED, AuditEntry
-from throttlewatch.state.records import Block, Episode, LedgerEntry
+from throttlewatch.state.records import Block, Episode, Finding, LedgerEntry, StoredNotification, counterpart
 from throttlewatch.state.tables import alerts, audit, notifications, overrides, sessions, silences, tokens
 from throttlewatch.times import to_milliseconds
 
@@ -41,7 +42,7 @@ def forget_in_state(state: StateDatabase, person: Person) -> dict[str, set[str]]
     """Returns the ids of what was erased or changed, by what it is."""
     with state.writing() as db:
         ids = _erase_alerts(db, person), _erase_silences(db, person), _erase_overrides(db, person)
-        entry_ids = _erase_audit(db, person, subjects := set[str]().union(*ids))
+        entry_ids = _erase_audit(db, person, subjects := set(map(counterpart, ids[0])).union(*ids))
         _erase_notifications(db, person, subjects)
         _erase_logins(db, person)
     return {"alerts": ids[0], "silences": ids[1], "audit": entry_ids, "overrides": ids[2]}
@@ -64,6 +65,14 @@ def _others(person: Person, blocks: list[Block]) -> list[Block]:
     return [block for block in blocks if not person.is_value(block.value)]
 
 
+def _nameless(person: Person, finding: Finding | None) -> Finding | None:
+    if not finding:
+        return None
+    names = {name: ERASED if is_named_by(person, name, value) else value for name, value in finding.names.items()}
+    names |= {name: person.erased_from(names[name]) for name in ("change", "before") if name in names}
+    return msgspec.structs.replace(finding, names=names, attackers=[*filterfalse(person.is_value, finding.attackers)])
+
+
 def _erase_alerts(db: Transaction, person: Person) -> set[str]:
     stored = alerts.everything(db)
     episodes = [alert.episode for alert in stored]
@@ -71,7 +80,12 @@ def _erase_alerts(db: Transaction, person: Person) -> set[str]:
     _tell_receivers(db, [episode for episode in episodes if episode.id in erased])
     alerts.delete(db, erased)
     cleaned = (
-        msgspec.structs.replace(one, top=_without(person, one.top), blocks=_others(person, one.blocks))
+        msgspec.structs.replace(
+            one,
+            top=_without(person, one.top),
+            blocks=_others(person, one.blocks),
+            finding=_nameless(person, one.finding),
+        )
         for one in episodes
     )
     alerts.update(db, zip(episodes, cleaned, strict=True))
@@ -101,26 +115,22 @@ def _tell_receivers(db: Transaction, erased: list[Episode]) -> None:
             resolved=True,
             resolves_at_ms=episode.resolves_at_ms if episode.resolved else now_ms,
         )
-        for receiver, incident in _open_at(ledgers[episode.id], episode.id in unsettled).items():
-            ends[receiver, episode.rule, incident].append(as_alert(nameless))
-    for (receiver, rule, incident), ended in ends.items():
-        notification = AlertNotification(str(uuid.uuid4()), receiver, rule, "", "resolved", ended, len(ended), incident)
+        for last in _open_at(ledgers[episode.id], episode.id in unsettled):
+            ends[last.receiver, last.queue, last.thread].append(as_alert(nameless))
+    for (receiver, rule, thread), ended in ends.items():
+        notification = AlertNotification(str(uuid.uuid4()), receiver, rule, "", "resolved", ended, len(ended), thread)
         outbox.add(db, notification, now_ms)
 
 
-def _open_at(ledger: list[LedgerEntry], is_unsettled: bool) -> dict[str, str]:
-    """The receivers that have heard of an alert and have yet to hear of its end, each with its PagerDuty incident.
+def _open_at(ledger: list[LedgerEntry], is_unsettled: bool) -> list[StoredNotification]:
+    """The last notification to each receiver that has heard of an alert and has yet to hear of its end.
 
-    An incident counts even if its notification was not seen to arrive: closing one that never opened does no harm.
+    A page counts even if it was not seen to arrive: closing a PagerDuty incident that never opened does no harm.
     """
     sent = [entry.notification for entry in ledger if not entry.held]
-    told = {one.receiver for one in sent if one.kind != "resolved" and (one.outcome == "delivered" or one.incident)}
+    told = {one.receiver for one in sent if one.kind != "resolved" and (one.outcome == "delivered" or one.thread)}
     latest = {one.receiver: one for one in sent if one.receiver in told}
-    return {
-        name: one.incident
-        for name, one in latest.items()
-        if (not one.outcome if one.kind == "resolved" else is_unsettled)
-    }
+    return [one for one in latest.values() if (not one.outcome if one.kind == "resolved" else is_unsettled)]
 
 
 def _erase_silences(db: Transaction, person: Person) -> set[str]:

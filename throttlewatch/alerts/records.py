@@ -1,15 +1,18 @@
 """What the alert API tells the dashboard and the command line. Times are in UTC; label values come from callers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
+from throttlewatch.health.checks import CHECKS
 from throttlewatch.state.people_records import AuditEntry
 from throttlewatch.state.records import (
     Block,
+    Cause,
     DeliveryAttempt,
     Episode,
+    Finding,
     NotificationKind,
     NotSent,
     Outcome,
@@ -18,7 +21,8 @@ from throttlewatch.state.records import (
 )
 from throttlewatch.times import to_time
 
-DeliveryStatus = Literal["queued", "retrying", Outcome]
+CALLER_LABELS = ("client", "user", "ip", "ip_prefix")
+DeliveryStatus = Literal["queued", "retrying", "grouped", Outcome]
 
 NOT_SENT: dict[NotSent, str] = {
     "silenced": "Not sent, because it was silenced.",
@@ -26,11 +30,13 @@ NOT_SENT: dict[NotSent, str] = {
     "no_receivers": "Not sent, because the settings file names no receiver.",
     "grouping": "Not sent yet. It will go out together with other alerts of its rule.",
 }
+_TROUBLE = ("failed", "retrying")
 _EXPLANATIONS = {
     "failed": "The receiver never got this notification.",
     "resent": "The receiver refused this notification, and someone had it sent again.",
     "held": "A silence held this notification back.",
-    "skipped": "Its PagerDuty incident stays open for other alerts.",
+    "skipped": "Other alerts of its incident were still firing.",
+    "grouped": "The receiver had been paged for its incident, and this alert made it no worse.",
 }
 
 
@@ -52,6 +58,17 @@ class Delivery:
     @property
     def explanation(self) -> str:
         return _EXPLANATIONS.get(self.status, "")
+
+
+def troubled_first(deliveries: Iterable[Delivery]) -> list[Delivery]:
+    return sorted(deliveries, key=lambda one: one.status not in _TROUBLE)
+
+
+def statuses_of(deliveries: Iterable[Delivery]) -> dict[str, DeliveryStatus]:
+    """One word for each receiver, those in trouble first. A later success does not hide a notification that failed."""
+    made = [one for one in deliveries if one.status not in ("skipped", "resent")]
+    made.sort(key=lambda one: (one.receiver, one.status == "retrying", one.status == "failed"))
+    return {one.receiver: one.status for one in troubled_first({one.receiver: one for one in made}.values())}
 
 
 @dataclass(frozen=True)
@@ -77,6 +94,13 @@ class Alert:
     deliveries: list[Delivery] = field(default_factory=list)  # Every notification, by receiver and then oldest first.
     not_sent: NotSent = ""
     blocks: list[Block] = field(default_factory=list)  # Those of a rule with an `action`.
+    incident: str = ""  # Its id.
+    cause: Cause = "unknown"
+
+    @property
+    def finding(self) -> Finding | None:
+        """`as_alert` sets it. It is no field, and so in no JSON."""
+        return vars(self).get("_finding")
 
     @property
     def acknowledged(self) -> bool:
@@ -84,14 +108,11 @@ class Alert:
 
     @property
     def all_labels(self) -> dict[str, str]:
-        return matchable(self.rule, self.severity, self.labels)
+        return matchable(self.rule, self.severity, self.labels, self.incident, self.cause)
 
     @property
     def delivery_statuses(self) -> dict[str, DeliveryStatus]:
-        """One word for each receiver. A later success does not hide a notification that never came."""
-        made = [one for one in self.deliveries if one.status not in ("skipped", "resent")]
-        made.sort(key=lambda one: (one.receiver, one.status == "retrying", one.status == "failed"))
-        return {one.receiver: one.status for one in made}
+        return statuses_of(self.deliveries)
 
     def blocks_in_words(self, quote: Callable[[str], str] = str, most: int = 5) -> list[str]:
         """The latest, those that were made first. `quote` is for a caller's text."""
@@ -143,7 +164,7 @@ class Action:
     at: datetime
     by: str
     action: str  # acknowledge, unacknowledge, silence or expire
-    subject: str  # The id of the alert or the silence.
+    subject: str  # The id of the alert, the incident or the silence.
     detail: str
 
 
@@ -155,7 +176,7 @@ def as_action(entry: AuditEntry) -> Action:
 def as_alert(source: Episode | StoredAlert, **more: Any) -> Alert:
     stored = source if isinstance(source, StoredAlert) else StoredAlert(source)
     episode = stored.episode
-    return Alert(
+    alert = Alert(
         id=episode.id,
         rule=episode.rule,
         labels=dict(episode.labels),
@@ -170,8 +191,12 @@ def as_alert(source: Episode | StoredAlert, **more: Any) -> Alert:
         runbook=episode.runbook,
         top=episode.top,
         blocks=episode.blocks,
+        incident=episode.incident_id,
+        cause="pipeline" if episode.rule in CHECKS else episode.cause,
         acknowledged_at=stored.acknowledged_at,
         acknowledged_by=stored.acknowledged_by,
         not_sent=stored.not_sent,
         **more,
     )
+    vars(alert)["_finding"] = episode.finding
+    return alert

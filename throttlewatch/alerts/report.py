@@ -1,4 +1,4 @@
-"""The incident report of an alert, in Markdown."""
+"""The report of an incident, or of one of its alerts, in Markdown."""
 
 import ipaddress
 import re
@@ -8,21 +8,28 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
-from throttlewatch.alerts.api import HISTORY_ORIGINS, AlertApi
-from throttlewatch.alerts.paging.messages import alert_link
-from throttlewatch.alerts.records import Alert
+from throttlewatch.alerts.api import AlertApi
+from throttlewatch.alerts.incidents.incident import Incident
+from throttlewatch.alerts.paging.messages import incident_link
+from throttlewatch.alerts.reading import HISTORY_ORIGINS
 from throttlewatch.analytics.engine.store import EventStore, StoreError
-from throttlewatch.analytics.queries.incident import Breakdown, Evidence
+from throttlewatch.analytics.queries.incident import AlertRows, Breakdown, requests_of
 from throttlewatch.state.database import Transaction
 from throttlewatch.state.people_records import AuditEntry
-from throttlewatch.state.tables import audit, silences
+from throttlewatch.state.tables import audit
 from throttlewatch.text import printable
 
 LISTED = 25
 _BAR = r"\|"
 _AFTERMATH = timedelta(hours=1)
 _CALLER_LABELS = ("client", "ip", "user", "target")
-_SUMS = {"refused": "Refused", "log_only": "Log-only", "failed": "Failed", "succeeded": "Succeeded"}
+_SUMS = {
+    "limited": "Limited",
+    "blocked": "Blocked",
+    "log_only": "Log-only",
+    "failed": "Failed",
+    "succeeded": "Succeeded",
+}
 _LISTS = {
     "Callers": [
         ("rejections", "client", "Client", "Refusals by client"),
@@ -34,70 +41,91 @@ _LISTS = {
         ("rejections", "target", "Account", "Refusals by targeted account"),
         ("rejections", "user", "User", "Refusals by signed-in user"),
     ],
-    "Endpoints": [("rejections", "endpoint", "Endpoint", "Refusals by endpoint")],
+    "Endpoints": [
+        ("rejections", "endpoint", "Endpoint", "Refusals by endpoint"),
+        ("attempts", "endpoint", "Endpoint", "Login attempts by endpoint"),
+    ],
 }
 
 Moment = tuple[datetime, str]
 
 
 @dataclass
-class _Findings:
+class _Sections:
     blocks: list[str]
     moments: list[Moment]
     callers: set[str]
 
 
-def incident_report(alert_api: AlertApi, store: EventStore, alert: Alert, public_url: str, now: datetime) -> str:
+def incident_report(alert_api: AlertApi, store: EventStore, incident: Incident, public_url: str, now: datetime) -> str:
     """Whatever a caller or a user wrote is in a code span, where no Markdown, HTML, link or mention acts."""
-    rule = alert_api.rule_of(alert)
-    start = alert.fired_at - timedelta(milliseconds=rule.window if rule else 0)
-    end = alert.resolved_at or max(now, alert.fired_at)
-    found = _Findings([], [], set())
+    alerts = incident.alerts
+    rules = {name: alert_api.rule_of(one) for name, one in {one.rule: one for one in alerts}.items()}
+    windows = {name: timedelta(milliseconds=rule.reach if rule else 0) for name, rule in rules.items()}
+    start = min(one.fired_at - windows[one.rule] for one in alerts)
+    end = incident.resolved_at or max(now, alerts[-1].fired_at)
+    found = _Sections([], [], set())
     try:
-        found = found if rule and not rule.reads_events else _findings(store, alert, start, end)
+        found = found if incident.cause == "pipeline" else _sections(store, incident, start, end)
     except StoreError as error:
         found.blocks = ["## Callers", f"Callers and accounts are missing from this report: {_code(str(error))}"]
-    found.callers |= {alert.labels[name] for name in _CALLER_LABELS if name in alert.labels}
+    found.callers |= {one.labels[name] for one in alerts for name in _CALLER_LABELS if name in one.labels}
     with alert_api.state.reading() as db:
-        actions = _actions(db, alert, found.callers, end)
+        on_callers = _on_callers(db, found.callers, incident.started_at, end)
+    actions = sorted(
+        {one.id: one for one in [*alert_api.record_of(alerts)[1], *on_callers]}.values(), key=lambda one: one.at
+    )
     facts = {
-        "About": _labels(alert.labels),
-        "What happened": _prose(alert.summary),
-        "Rule": rule and _prose(rule.condition),
-        "Severity": alert.severity,
-        "Fired": _time(alert.fired_at),
-        "Resolved": _time(alert.resolved_at) if alert.resolved_at else "not yet",
-        "Alert": f"<{alert_link(alert, public_url)}>",
+        "What happened": _prose(incident.summary),
+        "Affected": incident.affected and _prose(incident.affected),
+        "Severity": incident.severity,
+        "Started": _time(incident.started_at),
+        "Resolved": _time(incident.resolved_at) if incident.resolved_at else "not yet",
+        "Incident": f"<{incident_link(incident.id, public_url)}>",
     }
-    moments = sorted([*found.moments, *_moments(alert), *((one.at, _sentence(one)) for one in actions)], key=_when)
+    moments = [*found.moments, *_moments(incident), *((one.at, _sentence(one)) for one in actions)]
+    listed = (
+        [
+            _time(one.fired_at),
+            _prose(one.rule),
+            _labels(one.labels),
+            _prose(one.summary),
+            _prose(rule.condition if (rule := rules[one.rule]) else ""),
+        ]
+        for one in alerts[:LISTED]
+    )
     blocks = [
-        f"# Incident report: {_prose(alert.rule)}",
+        f"# Incident report: {incident.cause}",
         "\n".join(f"- **{name}:** {value}" for name, value in facts.items() if value),
         f"Written {_time(now)}. Times are in UTC.",
         "## Timeline",
-        _table(["Time", "What"], ([_time(at), what] for at, what in moments)),
+        _table(["Time", "What"], ([_time(at), what] for at, what in sorted(moments, key=_when))),
+        "## Alerts",
+        _table(["Fired", "Rule", "About", "Summary", "Condition"], listed),
+        *[f"These are the first {LISTED} of {len(alerts):,}."] * (len(alerts) > LISTED),
         *found.blocks,
         "## Notifications",
-        _notifications(alert),
+        _notifications(incident),
         "## Who did what",
         _table(["Time", "What", "Role", "Known by"], map(_action_row, actions)) if actions else "Nothing is on record.",
     ]
     return "\n\n".join(blocks) + "\n"
 
 
-def _findings(store: EventStore, alert: Alert, start: datetime, end: datetime) -> _Findings:
-    origins = HISTORY_ORIGINS if alert.history else ["live"]
-    tables = {name: Evidence(store, name, alert.labels, origins, start, end) for name in ("rejections", "attempts")}
-    # Attempts that cannot be narrowed to this alert's labels would be other people's.
+def _sections(store: EventStore, incident: Incident, start: datetime, end: datetime) -> _Sections:
+    origins, labels = HISTORY_ORIGINS if incident.history else ["live"], [one.labels for one in incident.alerts]
+    tables = {name: AlertRows(store, name, labels, origins, start, end) for name in ("rejections", "attempts")}
+    # Attempts that cannot be narrowed to these labels would be other people's.
     if set(tables["attempts"].ignored) - set(tables["rejections"].ignored):
         del tables["attempts"]
-    totals = {name: total for name, evidence in tables.items() if (total := evidence.total())["rows"]}
-    found = _Findings([], [], set())
-    scope = f"These are the stored rows from {_time(start)} to {_time(end)} that have the alert's labels"
+    totals = {name: total for name, rows in tables.items() if (total := rows.total())["rows"]}
+    found = _Sections([], [], set())
+    scope = f"These are the stored rows from {_time(start)} to {_time(end)} that have the labels of one of these alerts"
     if ignored := tables["rejections"].ignored:
         scope += f", apart from {', '.join(map(_code, ignored))}, which no column holds"
     found.blocks += ["## Totals", f"{scope}."]
-    lines = []
+    requests = requests_of(store, labels, origins, start, end)
+    lines = [f"- Requests to {_labels(own)}: {count:,}" for own, count in requests]
     for name, total in totals.items():
         noun = "refusal" if name == "rejections" else "login attempt"
         found.moments += [(total["first"], f"First {noun}"), (total["last"], f"Last {noun}")]
@@ -125,23 +153,15 @@ def _breakdown(breakdown: Breakdown, noun: str) -> Iterator[str]:
         yield f"These are the first {len(breakdown.rows)} of {breakdown.count:,}."
 
 
-def _actions(db: Transaction, alert: Alert, callers: set[str], end: datetime) -> list[AuditEntry]:
-    """What was done from the alert, the silences that covered it, and what was done about its callers meanwhile."""
-    covering = [
-        silence.id
-        for silence in silences.everything(db)
-        if silence.covers(alert.all_labels) and silence.created_at <= end and silence.expires_at >= alert.fired_at
-    ]
-    about_callers = [
+def _on_callers(db: Transaction, callers: set[str], start: datetime, end: datetime) -> list[AuditEntry]:
+    """What was done about its callers meanwhile, from whichever page."""
+    subjects = {
         entry.subject
-        for entry in audit.in_effect(db, alert.fired_at, end + _AFTERMATH)
+        for entry in audit.in_effect(db, start, end + _AFTERMATH)
         if entry.action not in ("acknowledge", "unacknowledge", "send-again", "silence", "expire")
         and any(_is_among(entry.labels[name], callers) for name in _CALLER_LABELS if name in entry.labels)
-    ]
-    own = audit.of_alerts(db, [alert.id])
-    subjects = {*covering, *about_callers, *(entry.subject for entry in own)} - {""}
-    entries = {entry.id: entry for entry in [*audit.of_subjects(db, subjects), *own]}
-    return sorted(entries.values(), key=lambda entry: entry.at)
+    }
+    return audit.of_subjects(db, subjects)
 
 
 def _is_among(value: str, callers: set[str]) -> bool:
@@ -153,17 +173,18 @@ def _is_among(value: str, callers: set[str]) -> bool:
     return False
 
 
-def _moments(alert: Alert) -> Iterator[Moment]:
-    late = " (reported late)" if alert.late else ""
-    yield alert.fired_at, "The alert would have fired" if alert.history else f"The alert fired{late}"
-    if alert.resolved_at:
-        yield alert.resolved_at, "The alert resolved"
-    for sent in alert.deliveries:
+def _moments(incident: Incident) -> Iterator[Moment]:
+    for alert in {one.rule: one for one in reversed(incident.alerts)}.values():
+        late = " (reported late)" if alert.late else ""
+        yield alert.fired_at, f"The first {_prose(alert.rule)} alert {'would have ' * alert.history}fired{late}"
+    if incident.resolved_at:
+        yield incident.resolved_at, "The last alert resolved"
+    for sent in incident.deliveries:
         if sent.delivered_at and sent.notice != "reminder":
             yield sent.delivered_at, f"{_code(sent.receiver)} got the {sent.notice} notification"
 
 
-def _notifications(alert: Alert) -> str:
+def _notifications(incident: Incident) -> str:
     rows = [
         [
             _time(sent.queued_at),
@@ -175,10 +196,10 @@ def _notifications(alert: Alert) -> str:
             if (error := sent.error or next((a.error for a in sent.attempt_log[::-1] if a.error), ""))
             else "",
         ]
-        for sent in sorted(alert.deliveries, key=lambda sent: sent.queued_at)
+        for sent in sorted(incident.deliveries, key=lambda sent: sent.queued_at)
     ]
     if not rows:
-        return alert.why_not_sent or "None was sent."
+        return incident.alerts[0].why_not_sent or "None was sent."
     return _table(["Queued", "Receiver", "Notification", "Outcome", "Attempts", "Last error"], rows)
 
 
@@ -188,7 +209,7 @@ def _action_row(entry: AuditEntry) -> list[str]:
 
 def _sentence(entry: AuditEntry) -> str:
     claim = entry.actor.claimed_name and f"(as {_code(entry.actor.claimed_name)})"
-    about = "" if entry.subject == entry.alert else _labels(entry.labels)
+    about = "" if entry.action.endswith("acknowledge") else _labels(entry.labels)
     until = f"until {_time(entry.until)}" if entry.until else ""
     words = [
         _code(entry.actor.name),

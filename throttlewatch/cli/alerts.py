@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import click
 import msgspec
 
-from throttlewatch.alerts.records import Alert, Delivery
+from throttlewatch.alerts.records import Alert, Delivery, troubled_first
 from throttlewatch.cli.options import TIME, record_command, with_format, with_settings
 from throttlewatch.cli.output import print_json, print_table
 from throttlewatch.state.people_records import local_actor
@@ -21,11 +21,15 @@ from throttlewatch.times import iso
 
 if TYPE_CHECKING:
     from throttlewatch.alerts.api import AlertApi
+    from throttlewatch.alerts.incidents.incident import Incident
     from throttlewatch.server.settings import Settings
 
+_ALERT_COLUMNS = ["rule", "labels", "fired_at", "resolved_at", "summary"]
+_INCIDENT_COLUMNS = ["cause", "severity", "started_at", "resolved_at", "alerts", "summary"]
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _by = click.option("--by", default="", help="A name to sign with. The audit keeps your user name beside it.")
 _note = click.option("--note", default="", help="What others should know.")
+_incidents = click.option("--incidents", is_flag=True, help="Group the alerts into incidents, each with its cause.")
 _offline = click.option(
     "--offline", is_flag=True, help="Store it although no scheduler is running, for one that will start here."
 )
@@ -33,7 +37,7 @@ _offline = click.option(
 
 @click.group()
 def alerts() -> None:
-    """Backtest, test, silence and acknowledge alerts."""
+    """List, acknowledge and silence incidents and alerts; backtest and test rules."""
 
 
 @contextmanager
@@ -49,45 +53,62 @@ def _alert_api(settings: "Settings", offline: bool = False) -> Iterator["AlertAp
 @click.option("--from", "start", type=TIME, help="[default: the first stored event]")
 @click.option("--to", "end", type=TIME, help="[default: the last stored event]")
 @click.option("--rules", type=_FILE, help="A candidate rules file, in place of the one in the settings.")
+@_incidents
 @with_format
 @with_settings
-def backtest(settings: "Settings", start: datetime | None, end: datetime | None, rules: Path | None, form: str) -> None:
+def backtest(
+    settings: "Settings", start: datetime | None, end: datetime | None, rules: Path | None, incidents: bool, form: str
+) -> None:
     """Show what the rules would have raised. Sends nothing."""
     from throttlewatch.alerts.api import AlertApi
+    from throttlewatch.alerts.incidents.incident import incidents_of
     from throttlewatch.alerts.rules.loading import load_rules
 
     candidates = load_rules(rules or settings.rules)
     with settings.read_store() as store:
-        found = AlertApi(store, settings).backtest(start, end, candidates)
-    if form == "json":
-        names = ("rule", "labels", "fired_at", "resolved_at")
-        print_json([{name: getattr(one, name) for name in (*names, *["blocks"] * bool(one.blocks))} for one in found])
+        found = AlertApi(store, settings).backtest(start, end, candidates, explained=incidents)
+    grouped = incidents_of(found) if incidents else []
+    if incidents and form == "json":
+        names = ("id", "cause", "summary", "started_at", "resolved_at")
+        print_json([_fields(one, names) | {"alerts": [*map(_tested, one.alerts)]} for one in grouped])
+    elif form == "json":
+        print_json([*map(_tested, found)])
+    elif grouped:
+        print_table(_INCIDENT_COLUMNS, map(_incident_row, grouped))
     elif found:
-        print_table(["rule", "labels", "fired_at", "resolved_at", "summary"], map(_row, found))
+        print_table(_ALERT_COLUMNS, map(_row, found))
     made = sum(bool(block.until_ms) for alert in found for block in alert.blocks)
     blocks = f" and made {counted(made, 'block')}" if any(alert.blocks for alert in found) else ""
-    click.echo(f"The rules would have raised {counted(len(found), 'alert')}{blocks}.", err=True)
+    within = f" in {counted(len(grouped), 'incident')}" * incidents
+    click.echo(f"The rules would have raised {counted(len(found), 'alert')}{within}{blocks}.", err=True)
 
 
 @alerts.command("list")
 @click.option("--from", "start", type=TIME, help="Also list the alerts that have resolved since this time.")
+@_incidents
 @with_format
 @with_settings
-def list_(settings: "Settings", start: datetime | None, form: str) -> None:
-    """List the alerts that are firing."""
+def list_(settings: "Settings", start: datetime | None, incidents: bool, form: str) -> None:
+    """List the alerts, or the incidents, that are firing."""
     with _alert_api(settings) as alert_api:
         found = alert_api.alerts(start, datetime.now(UTC) + timedelta(days=1)) if start else alert_api.firing()
         evaluated_at = alert_api.evaluated_at()
+        grouped = alert_api.incidents(found) if incidents else []
     if form == "json":
-        print_json(found)
+        print_json(grouped if incidents else found)
+    elif grouped:
+        print_table(
+            ["id", *_INCIDENT_COLUMNS, "notes"], ([one.id, *_incident_row(one), _notes(one)] for one in grouped)
+        )
     elif found:
         rows = ([alert.id, *_row(alert), _notes(alert)] for alert in found)
-        print_table(["id", "rule", "labels", "fired_at", "resolved_at", "summary", "notes"], rows)
+        print_table(["id", *_ALERT_COLUMNS, "notes"], rows)
     if evaluated_at:
         source = f"The rules were last evaluated at {iso(evaluated_at.replace(microsecond=0))}."
     else:
         source = f"No scheduler has evaluated rules in {printable(str(settings.data))}; --data names another directory."
-    click.echo(f"{counted(len(found), 'alert')}. {source}", err=True)
+    within = f" in {counted(len(grouped), 'incident')}" * incidents
+    click.echo(f"{counted(len(found), 'alert')}{within}. {source}", err=True)
 
 
 @alerts.command()
@@ -95,22 +116,41 @@ def list_(settings: "Settings", start: datetime | None, form: str) -> None:
 @with_format
 @with_settings
 def show(settings: "Settings", alert_id: str, form: str) -> None:
-    """Show one alert, with who was refused most and each of its notifications."""
+    """Show an incident and what to do about it, or an alert and who was refused most, with each notification."""
     with _alert_api(settings) as alert_api:
-        alert = _found(alert_api, alert_id)
+        found = _found(alert_api, alert_id)
     if form == "json":
-        print_json(alert)
+        print_json(found)
         return
-    facts = dict(zip(["rule", "labels", "fired_at", "resolved_at", "summary"], _row(alert), strict=True))
+    if isinstance(found, Alert):
+        _show_alert(found)
+    else:
+        _show_incident(found, settings)
+    if found.deliveries:
+        click.echo()
+        rows = (row for delivery in troubled_first(found.deliveries) for row in _ledger_rows(delivery))
+        print_table(["receiver", "notification", "status", "at", "detail"], rows)
+
+
+def _show_incident(incident: "Incident", settings: "Settings") -> None:
+    from throttlewatch.server.invitation import dashboard_url
+
+    facts = [*zip(_INCIDENT_COLUMNS, _incident_row(incident), strict=True), ("affected", incident.affected)]
+    print_table(["incident", incident.id], (fact for fact in [*facts, ("notes", _notes(incident))] if fact[1]))
+    for offer in incident.offers:
+        link = f": {dashboard_url(settings).rstrip('/')}{offer.link}" if offer.link else ""
+        click.echo("\n    ".join(map(printable, [f"- {offer.title}{link}", *offer.text.splitlines()])))
+    click.echo()
+    print_table(["id", *_ALERT_COLUMNS], ([one.id, *_row(one)] for one in incident.alerts))
+
+
+def _show_alert(alert: Alert) -> None:
+    facts = dict(zip(_ALERT_COLUMNS, _row(alert), strict=True))
     facts |= {"severity": alert.severity, "runbook": alert.runbook, "acknowledged_by": alert.acknowledged_by}
-    facts |= {"acknowledged_note": alert.acknowledged_note}
+    facts |= {"acknowledged_note": alert.acknowledged_note, "incident": f"{alert.incident} ({alert.cause})"}
     facts |= {f"top {field}": ", ".join(f"{name} ({n:,})" for name, n in top) for field, top in alert.top.items()}
     facts |= {"notes": _notes(alert), "delivery": alert.why_not_sent}
     print_table(["id", alert.id], (fact for fact in facts.items() if fact[1]))
-    if alert.deliveries:
-        click.echo()
-        rows = (row for delivery in alert.deliveries for row in _ledger_rows(delivery))
-        print_table(["receiver", "notification", "status", "at", "detail"], rows)
 
 
 @alerts.command()
@@ -176,10 +216,10 @@ def send_test(settings: "Settings", receiver: str) -> None:
 @_offline
 @with_settings
 def acknowledge(settings: "Settings", alert_id: str, note: str, by: str, offline: bool) -> None:
-    """Say that an alert is being dealt with, which stops its reminders."""
+    """Say that an incident or an alert is being dealt with, which stops its reminders."""
     with _alert_api(settings, offline) as alert_api:
         alert = alert_api.acknowledge(alert_id, local_actor(by), note)
-    click.echo(printable(f"{alert.rule} {_pairs(alert.labels)} is acknowledged by {alert.acknowledged_by}."))
+    click.echo(printable(f"{_name(alert, alert_id)} is acknowledged by {alert.acknowledged_by}."))
 
 
 @alerts.command()
@@ -192,7 +232,7 @@ def unacknowledge(settings: "Settings", alert_id: str, note: str, by: str, offli
     """Undo an acknowledgement, so that reminders go out again."""
     with _alert_api(settings, offline) as alert_api:
         alert = alert_api.unacknowledge(alert_id, local_actor(by), note)
-    click.echo(printable(f"{alert.rule} {_pairs(alert.labels)} is no longer acknowledged."))
+    click.echo(printable(f"{_name(alert, alert_id)} is no longer acknowledged."))
 
 
 @alerts.command("send-again")
@@ -202,7 +242,7 @@ def unacknowledge(settings: "Settings", alert_id: str, note: str, by: str, offli
 @_offline
 @with_settings
 def send_again(settings: "Settings", alert_id: str, receiver: str, by: str, offline: bool) -> None:
-    """Queue an alert's failed notifications again."""
+    """Queue an incident's or an alert's failed notifications again."""
     with _alert_api(settings, offline) as alert_api:
         for name, count in alert_api.send_again(alert_id, local_actor(by), receiver).items():
             click.echo(printable(f"Queued {counted(count, 'notification')} for {name}."))
@@ -212,15 +252,17 @@ def send_again(settings: "Settings", alert_id: str, receiver: str, by: str, offl
 @click.argument("alert_id", metavar="ID")
 @with_settings
 def report(settings: "Settings", alert_id: str) -> None:
-    """Print an alert's incident report, as Markdown."""
+    """Print the report of an incident, or of the one that an alert is in, as Markdown."""
     from throttlewatch.alerts.api import AlertApi
     from throttlewatch.alerts.report import incident_report
     from throttlewatch.server.invitation import dashboard_url
 
     with settings.open_store() as store:
-        alert = _found(alert_api := AlertApi(store, settings), alert_id)
-        text = incident_report(alert_api, store, alert, dashboard_url(settings), datetime.now(UTC))
-        record_command(alert_api.state, "export", "exported the incident report", alert=alert.id)
+        found = _found(alert_api := AlertApi(store, settings), alert_id)
+        if not (incident := alert_api.incident(found.incident) if isinstance(found, Alert) else found):
+            raise click.ClickException("its incident has just been erased")
+        text = incident_report(alert_api, store, incident, dashboard_url(settings), datetime.now(UTC))
+        record_command(alert_api.state, "export", "exported the incident report", alert=incident.alerts[0].id)
     click.echo(text.encode(), nl=False)
 
 
@@ -234,20 +276,20 @@ def report(settings: "Settings", alert_id: str) -> None:
 def silence(
     settings: "Settings", matchers: tuple[str, ...], duration: str, reason: str, by: str, offline: bool
 ) -> None:
-    """Page nobody for the alerts that have all of these labels, or the rule and labels of alert ID.
+    """Page nobody for incident ID, for the rule and labels of alert ID, or for alerts with all of these labels.
 
     Prints the silence's id.
     """
     labels = {name: value for name, equals, value in (matcher.partition("=") for matcher in matchers) if equals}
     is_id = len(matchers) == 1 and not labels and len(matchers[0]) == 16
     if len(labels) != len(matchers) and not is_id:
-        raise click.UsageError("give an alert's id, or matchers as LABEL=VALUE, such as client=acme, each label once")
+        raise click.UsageError("give an id, or matchers as LABEL=VALUE, such as client=acme, each label once")
     with _alert_api(settings, offline) as alert_api:
         if is_id:
-            alert = _found(alert_api, matchers[0])
-            labels = {"rule": alert.rule} | alert.labels
+            found = _found(alert_api, matchers[0])
+            labels = {"rule": found.rule} | found.labels if isinstance(found, Alert) else found.matchers
         made = alert_api.silence(labels, duration, reason, local_actor(by))
-        covered = sum(made.covers(alert.all_labels) for alert in alert_api.firing())
+        covered = sum(made.covers(alert) for alert in alert_api.firing())
     click.echo(made.id)
     click.echo(f"Silenced until {iso(made.expires_at)}. Firing alerts that it matches: {covered:,}.", err=True)
 
@@ -283,14 +325,38 @@ def actions(settings: "Settings", form: str) -> None:
         _print(["at", "by", "action", "subject", "detail"], alert_api.actions(), form)
 
 
-def _found(alert_api: "AlertApi", alert_id: str) -> Alert:
-    if alert := alert_api.get(alert_id):
-        return alert
-    raise click.ClickException(f"no alert has the id {alert_id!r}; `throttlewatch alerts list` shows them")
+def _found(alert_api: "AlertApi", id: str) -> "Alert | Incident":
+    if found := alert_api.find(id):
+        return found
+    raise click.ClickException(f"no alert has the id {id!r}, and no incident; `throttlewatch alerts list` shows them")
+
+
+def _name(first: Alert, id: str) -> str:
+    return f"{first.rule} {_pairs(first.labels)}" if id == first.id else f"The incident {first.incident}"
+
+
+def _fields(item: object, names: Sequence[str]) -> dict[str, object]:
+    return {name: getattr(item, name) for name in names}
+
+
+def _tested(alert: Alert) -> dict[str, object]:
+    return _fields(alert, [*_ALERT_COLUMNS[:4], *["blocks"] * bool(alert.blocks)])
+
+
+def _incident_row(incident: "Incident") -> list[object]:
+    resolved_at = iso(incident.resolved_at) if incident.resolved_at else ""
+    return [
+        incident.cause,
+        incident.severity,
+        iso(incident.started_at),
+        resolved_at,
+        len(incident.alerts),
+        incident.summary,
+    ]
 
 
 def _print(columns: list[str], items: Sequence[object], form: str) -> None:
-    records = [{name: getattr(item, name) for name in columns} for item in items]
+    records = [_fields(item, columns) for item in items]
     if form == "json":
         print_json(records)
     else:
@@ -308,12 +374,11 @@ def _row(alert: Alert) -> list[str]:
     return [alert.rule, _pairs(alert.labels), iso(alert.fired_at), resolved_at, summary]
 
 
-def _notes(alert: Alert) -> str:
-    marks = [name for name in ("history", "late", "acknowledged", "silenced") if getattr(alert, name)]
-    statuses = [f"{receiver}: {status}" for receiver, status in alert.delivery_statuses.items()]
-    return ", ".join(
-        marks + statuses + ([alert.not_sent.replace("_", " ")] if alert.not_sent not in ("", *marks) else [])
-    )
+def _notes(one: "Alert | Incident") -> str:
+    marks = [name for name in ("history", "late", "acknowledged", "silenced") if getattr(one, name, False)]
+    statuses = [f"{receiver}: {status}" for receiver, status in one.delivery_statuses.items()]
+    not_sent = one.not_sent if isinstance(one, Alert) else ""
+    return ", ".join(marks + statuses + ([not_sent.replace("_", " ")] if not_sent not in ("", *marks) else []))
 
 
 def _ledger_rows(delivery: Delivery) -> Iterator[list[str]]:

@@ -26,7 +26,7 @@ _ORDER: list[Callable[..., Any]] = [
     click.option("--target", default="", help="An account or resource that requests are aimed at."),
     click.option("--service", default="", help="Only in this service.  [default: in all]"),
     click.option("--reason", default="", help="Why. Needed, except with --preview."),
-    click.option("--alert", default="", help="The id of the alert that it answers."),
+    click.option("--alert", default="", help="The id of the incident or alert that it answers."),
     click.option("--preview", is_flag=True, help="Only show whom it would have hit in the last 30 days."),
     click.option("--force", is_flag=True, help="Save it in spite of a doubt, such as an unknown service or policy."),
     with_settings,
@@ -45,7 +45,7 @@ def _api(settings: "Settings") -> Iterator["OverrideApi"]:
         from throttlewatch.alerts.api import AlertApi
 
         with (alert_api := AlertApi(store, settings)).state:
-            return alert_api.get(alert_id)
+            return alert_api.find(alert_id)
 
     with settings.open_existing_state() as state, settings.open_store() as store:
         yield OverrideApi(state, store, settings, time.time, is_alert)

@@ -11,6 +11,7 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from throttlewatch.alerts.api import AlertApi
+from throttlewatch.alerts.records import troubled_first
 from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.queries.pages import coverage
 from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS
@@ -35,7 +36,9 @@ templates = Environment(
     auto_reload=False,
 )
 templates.filters.update(formatting.FILTERS)
-templates.globals.update(asset=assets.url, figures=figures, between=between, around=around, verdicts=TITLES)
+templates.globals.update(
+    asset=assets.url, figures=figures, between=between, around=around, troubled_first=troubled_first, verdicts=TITLES
+)
 
 
 def from_app(path: str) -> Any:

@@ -19,6 +19,16 @@ policies:
     key: client
     algorithm: sliding_window
     limit: 60/minute
+  feeds:
+    match: {path: /feeds}
+    key: client
+    algorithm: sliding_window
+    limit: 60/minute   # the demo lowers this one
+  products:
+    match: {path: /products}
+    key: ip
+    algorithm: sliding_window
+    limit: 40/minute
   search:
     match: {path: /search}
     key: auto

@@ -1,6 +1,6 @@
-"""The sample application."""
+"""The sample application, and its pager."""
 
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from typing import Annotated, Any
 
 from fastapi import FastAPI, Header, Response
@@ -19,6 +19,17 @@ def identify(scope: MutableMapping[str, Any]) -> Identity:
     return Identity(user=headers.get("x-user"), client=client, target=headers.get("x-account"), labels=labels)
 
 
+def create_pager(show: Callable[[str], None]) -> FastAPI:
+    """Stands for a chat or a phone. It takes what Apprise posts to a `json://` URL."""
+    app = FastAPI(openapi_url=None)
+
+    @app.post("/")
+    async def page(body: dict[str, Any]) -> None:
+        show(f"\n{body['title']}\n{body['message']}")
+
+    return app
+
+
 def create_shop(limiter: Limiter) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.add_middleware(RateLimitMiddleware, limiter=limiter, identify=identify)
@@ -29,6 +40,7 @@ def create_shop(limiter: Limiter) -> FastAPI:
     @app.get("/products/{id}")
     @app.get("/api/orders")
     @app.get("/api/stock/{id}")
+    @app.get("/feeds/prices")
     @app.post("/checkout")
     async def page() -> dict[str, bool]:
         return {"ok": True}

@@ -43,7 +43,7 @@ def past_day(end: float) -> Visits:
 
 
 def under_attack(start: float) -> Visits:
-    """From `start` on, without end."""
+    """From `start` on, without end: an attack on logins, a runaway client, an office, and readers of the feeds."""
     random = Random(2)
     return _merged(
         *_everyday(start, math.inf, random),
@@ -51,7 +51,9 @@ def under_attack(start: float) -> Visits:
         itertools.chain.from_iterable(
             _spray(start + hour * HOUR_SECONDS, f"customer-{17 + hour}", random) for hour in itertools.count()
         ),
-        _integration("inventory-sync", "192.0.2.51", start, math.inf, 2.5, random),
+        _integration("inventory-sync", "192.0.2.51", start, math.inf, 4, random),
+        _office("192.0.2.200", start, random),
+        *(_feed_reader(n, start, random) for n in range(1, 7)),
     )
 
 
@@ -79,10 +81,10 @@ def _everyday(start: float, end: float, random: Random) -> list[Visits]:
 
 def _customers(start: float, end: float, random: Random) -> Visits:
     """Busiest in the afternoon. A customer looks at a few pages; one in three is signed in."""
-    for time in _times(start, end, 1.6, random):
+    for time in _times(start, end, 1.0, random):
         if random.random() > 0.6 - 0.4 * math.cos((time / HOUR_SECONDS - 3) / 24 * math.tau):
             continue
-        number = Random(time // 300 * 16 + random.randrange(16)).randrange(CUSTOMERS)
+        number = (int(time // 300) * 16 + random.randrange(16)) * 167 % CUSTOMERS
         method, endpoint = random.choices(
             [("GET", "/"), ("GET", "/products/{id}"), ("GET", "/search"), ("POST", "/login"), ("POST", "/checkout")],
             [20, 50, 20, 6, 4],
@@ -126,6 +128,19 @@ def _integration(client: str, ip: str, start: float, end: float, per_second: flo
         endpoint = random.choice(("/api/orders", "/api/stock/{id}", "/api/stock/{id}"))
         path = endpoint.format(id=random.randrange(500))
         yield Visit(time, Request("GET", path, ip, client=client, user_agent=f"{client}/2.1", endpoint=endpoint))
+
+
+def _office(ip: str, start: float, random: Random) -> Visits:
+    """A new customer's forty staff share one address."""
+    for time in _times(start, math.inf, 1.2, random):
+        number, endpoint = random.randrange(40), "/products/{id}"
+        path, user_agent = endpoint.format(id=random.randrange(500)), _BROWSERS[number % 2]
+        yield Visit(time, Request("GET", path, ip, user=f"staff-{number}", user_agent=user_agent, endpoint=endpoint))
+
+
+def _feed_reader(number: int, start: float, random: Random) -> Visits:
+    for time in _times(start, math.inf, 0.25 + number / 30, random):
+        yield Visit(time, Request("GET", "/feeds/prices", f"192.0.2.{12 + number}", client=f"reseller-{number}"))
 
 
 def _scraper(ip: str, start: float, end: float, random: Random) -> Visits:

@@ -1,6 +1,6 @@
 """What every kind of notification provides. A subclass gives its `tag`, and is stored as JSON under it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple, Union
 
@@ -19,6 +19,7 @@ class Message(NamedTuple):
     title: str
     text: str
     tone: str = "info"  # A severity, or "resolved".
+    pagerduty_keys: Sequence[str] = ()  # It is sent under each.
 
 
 class CefEvent(NamedTuple):
@@ -55,8 +56,11 @@ class Notification(msgspec.Struct):
         """Asked before each attempt. If it is out of date, the change to the outbox that is made instead."""
         return None
 
+    def prepare(self, db: Transaction, queued: StoredNotification) -> None:
+        """Before each attempt, read whatever its message shows as it is at that time."""
+
 
 def decode_notification(body: bytes) -> Notification:
-    kinds: Any = Union[*Notification.__subclasses__()]
+    kinds: Any = Union[*(kind for base in Notification.__subclasses__() for kind in (base, *base.__subclasses__()))]
     notification: Notification = msgspec.json.decode(body, type=kinds)
     return notification

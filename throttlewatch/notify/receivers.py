@@ -24,7 +24,7 @@ from urllib3.util import Retry
 
 from throttlewatch import ThrottlewatchError, deadlines
 from throttlewatch.notify import syslog
-from throttlewatch.notify.notification import Notification
+from throttlewatch.notify.notification import Message, Notification
 from throttlewatch.notify.settings import Receiver
 from throttlewatch.times import SECOND_MS, to_time
 
@@ -80,7 +80,7 @@ def send(receiver: Receiver, notification: Notification, public_url: str, now_ms
         elif receiver.syslog:
             _within(seconds, syslog.send, receiver.syslog, notification.cef(public_url), now, seconds)
         else:
-            _within(seconds, _notify, _apprise_service(receiver), notification, public_url, now_ms)
+            _within(seconds, _notify, _apprise_service(receiver), notification.message(public_url))
 
 
 def ping(url: str) -> None:
@@ -158,12 +158,18 @@ def _apprise_service(receiver: Receiver) -> apprise.NotifyBase:
     return service
 
 
-def _notify(service: apprise.NotifyBase, notification: Notification, public_url: str, now_ms: int) -> None:
-    if isinstance(service, NotifyPagerDuty):
-        stored = notification.stored(now_ms)
-        parts = [stored.incident and service.dedup, "throttlewatch", stored.queue, stored.incident]
-        service.action, service.dedup = "map", "/".join(filter(None, parts))
-    title, body, tone = notification.message(public_url)
+def _notify(service: apprise.NotifyBase, message: Message) -> None:
+    if not isinstance(service, NotifyPagerDuty):
+        _hand_over(service, message)
+        return
+    prefix = f"{service.dedup}/" if service.dedup else ""
+    for key in message.pagerduty_keys:  # One that 0.1.0 opened is a rule's name alone, and had no prefix.
+        service.action, service.dedup = "map", f"{prefix * ('/' in key)}throttlewatch/{key}"
+        _hand_over(service, message)
+
+
+def _hand_over(service: apprise.NotifyBase, message: Message) -> None:
+    title, body, tone, _ = message
     with _responses() as responses:
         taken = apprise.Apprise(service).notify(
             title=title, body=body, notify_type=_NOTIFY_TYPES[tone], body_format=apprise.NotifyFormat.TEXT

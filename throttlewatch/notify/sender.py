@@ -46,6 +46,8 @@ class Sender:
                     return False
                 notification = decode_notification(notifications.body(db, queued.id))
                 revise = notification.revision(db, queued, self._receiver, self._clock_ms())
+                if not revise and self._receiver.is_for_people:
+                    notification.prepare(db, queued)
             if revise:
                 with term.writing() as db:
                     revise(db)

@@ -35,6 +35,11 @@ class Receiver(BaseModel):
     timeout: Annotated[Duration, Field(gt=0)] = 10 * SECOND_MS
 
     @property
+    def is_for_people(self) -> bool:
+        """People are paged for incidents, where programs get every alert."""
+        return bool(self.apprise)
+
+    @property
     def is_pagerduty(self) -> bool:
         return bool(self.apprise and self.apprise.get_secret_value().strip().lower().startswith("pagerduty:"))
 

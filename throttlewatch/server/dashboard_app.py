@@ -22,6 +22,7 @@ from throttlewatch.dashboard.routes import (
     deny_list,
     events,
     health,
+    incidents,
     offenders,
     override_form,
     overrides,
@@ -48,6 +49,7 @@ PAGES = (
     customers,
     deny_list,
     events,
+    incidents,
     alerts,
     rules,
     override_form,
@@ -83,7 +85,7 @@ def create_dashboard_app(
     app = create_app(Sessions(alert_api.state, tokens, settings.oidc, clock), clock, _error_page)
     app.add_middleware(AuditExports, access=app.state.access)
     app.state.store, app.state.alert_api, app.state.settings = store, alert_api, settings
-    app.state.override_api = OverrideApi(alert_api.state, store, settings, clock, alert_api.get)
+    app.state.override_api = OverrideApi(alert_api.state, store, settings, clock, alert_api.find)
     # Replaced by whoever runs a monitor.
     app.state.readiness = Readiness(Monitor(store, "dashboard", ["dashboard"], {}, clock=clock))
     app.include_router(assets.router)

@@ -3,21 +3,32 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 import msgspec
 
 from throttlewatch.text import fold
+from throttlewatch.times import to_milliseconds
 
 Labels = tuple[tuple[str, str], ...]
 NotificationKind = Literal["firing", "reminder", "resolved"]
 Outcome = Literal["delivered", "failed", "held", "skipped", "resent"]
 NotSent = Literal["", "silenced", "unrouted", "no_receivers", "grouping"]
+Cause = Literal["attack", "one-caller", "shared-address", "limit-changed", "release", "growth", "pipeline", "unknown"]
+LoginSign = Literal["", "accounts", "addresses", "takeover"]
+"""What an alert shows of an attack on logins: many accounts are tried, many addresses try, or one got in."""
+
+_COMPLEMENT = str.maketrans("0123456789abcdef", "fedcba9876543210")
 
 
-def matchable(rule: str, severity: str, labels: dict[str, str]) -> dict[str, str]:
+def counterpart(id: str) -> str:
+    """The id of the incident that an alert opens, and the other way round. So an old link always finds its alert."""
+    return id.translate(_COMPLEMENT)
+
+
+def matchable(rule: str, severity: str, labels: dict[str, str], incident: str, cause: Cause) -> dict[str, str]:
     """The labels that routes and silences match."""
-    return labels | {"rule": rule, "alertname": rule, "severity": severity}
+    return {"incident": incident, "cause": cause} | labels | {"rule": rule, "alertname": rule, "severity": severity}
 
 
 def matched_forms(label: str, values: Sequence[str]) -> list[str]:
@@ -34,6 +45,21 @@ class Block(msgspec.Struct, frozen=True):
     at_ms: int
     until_ms: int = 0
     why_not: str = ""
+
+
+class Finding(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Why an alert fired. `summary` and `affected` are our own words, with a `{place}` for each of the `names`."""
+
+    cause: Cause
+    key: str  # Alerts with one key that fire together are one incident.
+    summary: str = ""
+    affected: str = ""
+    names: dict[str, str] = {}
+    related: list[str] = []  # The keys of findings that may be the same trouble, seen less or more clearly.
+    attackers: list[str] = []  # The addresses that may be offered for blocking.
+    sign: LoginSign = ""
+    until_ms: int = 0  # The end of its evidence.
+    raised_ms: int = 0  # When the scheduler raised its alert.
 
 
 class Episode(msgspec.Struct):
@@ -58,10 +84,24 @@ class Episode(msgspec.Struct):
     top: dict[str, list[tuple[str, int]]] = {}
     measure_digest: str = ""  # Of what its rule measured when it fired.
     blocks: list[Block] = []
+    incident: str = ""  # Empty for one that resolved under an earlier release.
+    finding: Finding | None = None
+
+    @property
+    def incident_id(self) -> str:
+        return self.incident or counterpart(self.id)
+
+    @property
+    def cause(self) -> Cause:
+        return self.finding.cause if self.finding else "unknown"
+
+    @property
+    def is_takeover(self) -> bool:
+        return bool(self.finding and self.finding.sign == "takeover")
 
     @property
     def all_labels(self) -> dict[str, str]:
-        return matchable(self.rule, self.severity, dict(self.labels))
+        return matchable(self.rule, self.severity, dict(self.labels), self.incident_id, self.cause)
 
     @property
     def services(self) -> set[str]:
@@ -86,7 +126,7 @@ class StoredNotification(NamedTuple):
     kind: NotificationKind
     created_at_ms: int
     idempotency_key: str = ""
-    incident: str = ""  # For PagerDuty: the one that it opens or belongs to.
+    thread: str = ""  # For people: what ties a page to its reminders and its end.
     alert_count: int = 1
     late: bool = False  # It announces alerts that were raised from late events.
     attempts: int = 0
@@ -94,6 +134,8 @@ class StoredNotification(NamedTuple):
     finished_at_ms: int | None = None
     outcome: Outcome | None = None
     error: str = ""  # Of the last attempt.
+    cause: str = ""  # For people: this and the next are what they have now been told of its incident.
+    severity: str = ""
 
 
 class LedgerEntry(NamedTuple):
@@ -101,12 +143,21 @@ class LedgerEntry(NamedTuple):
 
     notification: StoredNotification
     held: bool
+    joined: bool = False  # The alert came later, to an incident that this notification is about.
 
 
 @dataclass(frozen=True)
 class DeliveryAttempt:
     at: datetime
     error: str  # Empty if the receiver took the notification.
+
+
+class Silenceable(Protocol):
+    @property
+    def all_labels(self) -> dict[str, str]: ...
+
+    @property
+    def finding(self) -> Finding | None: ...
 
 
 @dataclass(frozen=True)
@@ -118,5 +169,10 @@ class Silence:
     created_at: datetime
     expires_at: datetime
 
-    def covers(self, labels: dict[str, str]) -> bool:
+    def covers(self, alert: Silenceable) -> bool:
+        """The silence of an incident does not hide an account that is taken afterwards."""
+        labels, finding = alert.all_labels, alert.finding
+        taken_ms = finding.raised_ms if finding and finding.sign == "takeover" else 0
+        if "incident" in self.matchers and taken_ms > to_milliseconds(self.created_at):
+            return False
         return all(labels.get(name) in matched_forms(name, [value]) for name, value in self.matchers.items())

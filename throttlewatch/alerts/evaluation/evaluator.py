@@ -5,6 +5,7 @@ from itertools import chain
 
 from throttlewatch.alerts.evaluation import blocking, health
 from throttlewatch.alerts.evaluation.arrivals import StoreCursor
+from throttlewatch.alerts.evaluation.explaining import Explainer
 from throttlewatch.alerts.evaluation.one_pass import Evaluation
 from throttlewatch.alerts.evaluation.progress import load_progress
 from throttlewatch.alerts.evaluation.scans import ScanExecutor
@@ -44,6 +45,7 @@ class Evaluator:
         self.is_behind = False
         """Whether late events have left more to do at once."""
         self.scans = ScanExecutor()
+        self._explainer = Explainer(self.scans)
         self._catch_up_next = False
         self._cursor = StoreCursor()
         self._hourly_peaks: HourlyPeaks = {}
@@ -88,6 +90,7 @@ class Evaluator:
         is_stalled = not (answered and pipeline.is_proven) or blinding(chain(*pipeline_faults.values()))
         evaluation.suppress_silence_alerts(stalled=bool(is_stalled))
         evaluation.evaluate_health_rules(pipeline_faults | faults | (evaluation.source_faults() if answered else {}))
+        evaluation.form_incidents(self._explainer, store_answers=answered)
         unheard = evaluation.firing_count("receiver-failing") >= len(self._settings.receivers)
         self.obstacles = health.obstacles(faults, unheard)
         with term.writing() as db:

@@ -11,8 +11,10 @@ from throttlewatch import ThrottlewatchError
 from throttlewatch.alerts.evaluation import backlog, blocking, health
 from throttlewatch.alerts.evaluation.arrivals import StoreCursor
 from throttlewatch.alerts.evaluation.episodes import fold
+from throttlewatch.alerts.evaluation.explaining import Explainer, carry_acknowledgements
 from throttlewatch.alerts.evaluation.progress import Progress, RuleProgress, save_progress
 from throttlewatch.alerts.evaluation.scans import Scan, ScanExecutor, in_order
+from throttlewatch.alerts.incidents.grouping import group
 from throttlewatch.alerts.ranges import Ranges, floor, merge_ranges
 from throttlewatch.alerts.rules.rule import Breach, HourlyPeaks, Rule, ScanContext
 from throttlewatch.analytics.engine.store import EventStore, StoreError, StoreUnavailable
@@ -257,11 +259,27 @@ class Evaluation:
         rules = (rule for rule in self._rules if not rule.reads_events)
         health.advance(rules, faults, self._progress, self._episodes, self._now_ms)
 
+    def _all(self) -> list[Episode]:
+        return [one for episodes in self._episodes.values() for one in episodes]
+
+    def form_incidents(self, explainer: Explainer, *, store_answers: bool) -> None:
+        """Every alert leaves this in an incident, whether or not its cause can be found."""
+        before = self._before
+        open_alerts = [
+            one for one in self._all() if not (one.resolved and one.id in before and before[one.id].resolved)
+        ]
+        findings = explainer.findings(self._context if store_answers else None, open_alerts, self._now_ms)
+        if found := [one for one in open_alerts if one.id in findings]:
+            self._load(min(one.fired_at_ms for one in found), max(one.resolves_at_ms for one in found))
+            group(self._all(), findings)
+
     def save(self, db: Transaction) -> None:
-        loaded = (one for episodes in self._episodes.values() for one in episodes if one.id in self._before)
+        loaded, new = ([one for one in self._all() if (one.id in self._before) == is_old] for is_old in (True, False))
+        earlier = alerts.unsettled(db) if new else []
         alerts.update(db, ((self._before[episode.id], episode) for episode in loaded))
         for rule in self._rules:
             if started := [episode for episode in self._episodes[rule.name] if episode.id not in self._before]:
                 alerts.add(db, started, rule.model_dump_json())
                 log.info("%s: %d new, the first at %s", rule.name, len(started), to_time(started[0].fired_at_ms))
+        carry_acknowledgements(db, earlier, new)
         save_progress(db, self._progress)

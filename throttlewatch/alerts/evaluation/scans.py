@@ -4,11 +4,13 @@ from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextvars import copy_context
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from throttlewatch.alerts.ranges import Ranges, merge_ranges
 from throttlewatch.alerts.rules.rule import Breach, Rule, ScanContext
 from throttlewatch.analytics.user_sql.guard import QueryCancelled
 
+Result = TypeVar("Result")
 _AT_ONCE = 2  # Most of a small query, and the end of a large one, runs on one thread.
 _PATIENCE_SECONDS = 0.1
 
@@ -49,7 +51,7 @@ class ScanExecutor:
     def __init__(self) -> None:
         self.wake: Callable[[], None] | None = None
         """Asks for another evaluation. Without it, each one waits for the slow scans that it starts."""
-        self._threads: dict[bool, ThreadPoolExecutor] = {}
+        self._threads: dict[object, ThreadPoolExecutor] = {}
         self._slow: dict[str, Scan] = {}
         self._last_slow: dict[str, Scan] = {}
 
@@ -61,6 +63,11 @@ class ScanExecutor:
                 own = context if first == start else replace(context, up_to_date=False)
                 passes.append(threads.submit(copy_context().run, _scan, rule, own, first, last))
         return Scan(context, rule, due, later or [], until, passes)
+
+    def beside(self, work: Callable[[], Result]) -> Future[Result]:
+        """Other work on the store, which holds up no scan and may outlast an evaluation."""
+        threads = self._threads.setdefault("beside", ThreadPoolExecutor(_AT_ONCE, "causes"))
+        return threads.submit(copy_context().run, work)
 
     def finished_slow(
         self, context: ScanContext, wanted: Iterable[tuple[Rule, Ranges, Ranges, int]]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from throttlewatch.alerts.incidents.sentences import of_health
 from throttlewatch.alerts.paging.planning import BURST_PERIOD_MS
 from throttlewatch.alerts.paging.queueing import enqueue_alerts
 from throttlewatch.alerts.settings import AlertSettings
@@ -102,7 +103,7 @@ class DirectNotifier:
                     alerts.add(db, [alert.episode], None)
                     alerts.mark_settled(db, [alert_id])
                     alerts.mark_not_sent(db, {alert_id: alert.not_sent})
-                    for notification, _ in ledger[alert_id]:
+                    for notification, *_ in ledger[alert_id]:
                         notifications.add_attempts(
                             db, notifications.add(db, notification, None, [alert_id]), attempts[notification.id]
                         )
@@ -113,4 +114,6 @@ class DirectNotifier:
 
 def _start(rule: DirectRule, summary: str, now_ms: int) -> Episode:
     labels = (("host", socket.gethostname()),)
-    return Episode(secrets.token_hex(8), rule.name, labels, "critical", 0, "", now_ms, now_ms, now_ms, 1, summary)
+    episode = Episode(secrets.token_hex(8), rule.name, labels, "critical", 0, "", now_ms, now_ms, now_ms, 1, summary)
+    episode.incident, episode.finding = episode.incident_id, of_health(rule.name)
+    return episode

@@ -16,17 +16,17 @@ def to_hold(db: Transaction, queued: StoredNotification, receiver: Receiver, now
     if not in_force or (receiver.alertmanager and queued.kind == "reminder"):
         return []
     episodes = (alert.episode for alert in alerts.with_ids(db, notifications.alert_ids(db, queued.id)))
-    return [one.id for one in episodes if any(silence.covers(one.all_labels) for silence in in_force)]
+    return [one.id for one in episodes if any(silence.covers(one) for silence in in_force)]
 
 
 def skips_end(db: Transaction, queued: StoredNotification, receiver: Receiver) -> bool:
-    """`forget` queues resolved notifications without knowing which receivers take them."""
+    """People hear of the last end in a thread. `forget` queues ends without knowing which receivers take them."""
     return queued.kind == "resolved" and (
-        not receiver.send_resolved or (receiver.is_pagerduty and notifications.left_in_incident(db, queued) > 0)
+        not receiver.send_resolved or (bool(queued.thread) and notifications.left_in_thread(db, queued))
     )
 
 
 def _start_was_held(entries: list[LedgerEntry], end: StoredNotification) -> bool:
     earlier = [one for one in entries if one.notification.receiver == end.receiver and one.notification.id < end.id]
-    starts = [one for one in earlier if one.notification.kind == "firing"]
-    return bool(starts) and starts[-1].held
+    heard = [one.notification.kind for one in earlier if not one.held]
+    return any(one.held for one in earlier) and heard[-1:] in ([], ["resolved"])

@@ -1,7 +1,7 @@
 """What became of each notification, as people and metrics see it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from throttlewatch.alerts.records import Delivery, DeliveryStatus
@@ -26,7 +26,7 @@ def deliveries(
     """Each alert's notifications, by receiver and then oldest first. `silenced` are the alerts under a silence."""
     entries = notifications.ledger(db, alert_ids)
     attempts = notifications.attempts(
-        db, (one.notification.id for own in entries.values() for one in own if with_attempts)
+        db, {one.notification.id for own in entries.values() for one in own if with_attempts}
     )
     obstacles = {
         (notification.receiver, notification.queue): notification
@@ -48,6 +48,8 @@ def _delivery(
     status: DeliveryStatus
     if entry.held or (silenced and not notification.outcome and notification.kind == "firing"):
         status, error = "held", ""
+    elif entry.joined and notification.outcome == "delivered":
+        status = "grouped"
     elif notification.outcome:
         status = notification.outcome
     elif obstacle and not notification.attempts:
@@ -74,12 +76,14 @@ def lately_refused(db: Transaction, now_ms: int) -> list[StoredNotification]:
     return [one for one in refused if one.queue not in (NOTIFICATION_FAILED, "receiver-failing")]
 
 
-def to_send_again(db: Transaction, episode: Episode, now_ms: int) -> list[StoredNotification]:
-    """The alert's own notifications that were given up; for `notification-failed`, those that it is about."""
-    if episode.rule != NOTIFICATION_FAILED:
-        return notifications.refused(db, about=episode.id)
-    receiver = None if episode.resolved else dict(episode.labels).get("receiver")
-    return [one for one in lately_refused(db, now_ms) if one.receiver == receiver]
+def to_send_again(db: Transaction, episodes: Sequence[Episode], now_ms: int) -> list[StoredNotification]:
+    """The alerts' own notifications that were given up; for `notification-failed`, those that it is about."""
+    if all(one.rule != NOTIFICATION_FAILED for one in episodes):
+        entries = notifications.ledger(db, (one.id for one in episodes)).values()
+        carried = {one.notification.id for own in entries for one in own if not one.held}
+        return [one for one in notifications.refused(db) if one.id in carried]
+    receivers = {dict(one.labels).get("receiver") for one in episodes if not one.resolved}
+    return [one for one in lately_refused(db, now_ms) if one.receiver in receivers]
 
 
 def delivery_counts(db: Transaction, receivers: Iterable[str], now_ms: int) -> dict[str, DeliveryCounts]:

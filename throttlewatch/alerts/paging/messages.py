@@ -24,12 +24,12 @@ ALERTMANAGER_EXPIRY = timedelta(minutes=10)
 _TOP_NAMES = {"client": "clients", "ip": "addresses", "endpoint": "endpoints", "target": "accounts"}
 _CALLER_PAGES = {"client": "offender", "ip": "offender", "target": "events"}
 _COUNTERS = ("service", "policy")
-_TIME = "%Y-%m-%d %H:%M:%S UTC"
+TIME = "%Y-%m-%d %H:%M:%S UTC"
 _MARGIN = timedelta(minutes=15)
 _NOT_ENDED = "0001-01-01T00:00:00Z"
 
 
-class AlertNotification(Notification, tag="alerts"):
+class AlertNotification(Notification, tag="alerts", dict=True):
     """About one rule. `alerts` are the worst of `total`."""
 
     rule: str
@@ -37,7 +37,7 @@ class AlertNotification(Notification, tag="alerts"):
     kind: NotificationKind
     alerts: list[Alert]
     total: int
-    incident: str  # For PagerDuty.
+    thread: str = msgspec.field(name="incident")
     late: bool = False
 
     @property
@@ -50,7 +50,7 @@ class AlertNotification(Notification, tag="alerts"):
 
     def stored(self, now_ms: int) -> StoredNotification:
         return StoredNotification(
-            0, self.receiver, self.rule, self.kind, now_ms, self.key, self.incident, self.total, self.late
+            0, self.receiver, self.rule, self.kind, now_ms, self.key, self.thread, self.total, self.late
         )
 
     def revision(self, db: Transaction, queued: StoredNotification, receiver: Receiver, now_ms: int) -> Revision | None:
@@ -71,13 +71,26 @@ class AlertNotification(Notification, tag="alerts"):
         else:
             notifications.finish(db, queued.id, "held", queued.attempts, now_ms)
 
+    def prepare(self, db: Transaction, queued: StoredNotification) -> None:
+        """PagerDuty does not page again under a key that is acknowledged, so each page of a thread has its own."""
+        pages = notifications.pages(db, queued) if self.thread else []
+        keys = [self.thread, *(one.idempotency_key.replace("-", "")[:12] for one in pages if one.outcome != "held")]
+        self.pagerduty_ids = list(dict.fromkeys(keys)) if self.kind == "resolved" else keys[-1:]
+
     def message(self, public_url: str) -> Message:
-        return Message(self._title(), self._text(public_url), "resolved" if self.kind == "resolved" else self.severity)
+        return self._message(self._title(), self._text(public_url), self.severity)
+
+    def _message(self, title: str, text: str, severity: str) -> Message:
+        keys = [f"{self.rule}/{id}".rstrip("/") for id in vars(self).get("pagerduty_ids", [self.thread])]
+        return Message(title, text, "resolved" if self.kind == "resolved" else severity, keys)
+
+    @property
+    def headline(self) -> str:
+        return "STILL FIRING" if self.kind == "reminder" else self.kind.upper()
 
     def _title(self) -> str:
         what = subject(self.alerts[0]) if self.total == 1 else f"{self.total:,} alerts"
-        state = "STILL FIRING" if self.kind == "reminder" else self.kind.upper()
-        return f"{state} ({self.severity}) {self.rule}" + (f": {what}" if what else "")
+        return f"{self.headline} ({self.severity}) {self.rule}" + (f": {what}" if what else "")
 
     def _text(self, public_url: str) -> str:
         """For people. The links come early, because some services cut a long message short."""
@@ -88,14 +101,14 @@ class AlertNotification(Notification, tag="alerts"):
             self.description,
             f"{worst.summary}.",
             f"{_since(self, worst)}.",
-            _blocks(worst),
+            blocks(worst),
             f"Alert: {alert_link(worst, public_url)}",
             f"Runbook: {worst.runbook}" if worst.runbook else "",
-            *(f"Top {name}: {values}" for name, values in _tops(worst).items()),
-            f"From: {locations}" if (locations := _locations(worst)) else "",
+            *(f"Top {name}: {values}" for name, values in tops(worst).items()),
+            f"From: {locations}" if (locations := locations_of(worst)) else "",
             f"Counted by: {counters}" if (counters := _counters(worst)) else "",
             f"Dashboard: {moment_link(worst, public_url)}",
-            *(f"Also {subject(alert)}: {alert.summary}. {_blocks(alert)}".rstrip() for alert in others),
+            *(f"Also {subject(alert)}: {alert.summary}. {blocks(alert)}".rstrip() for alert in others),
         ]
         if self.total > 1:
             lines.append(f"All {self.total:,}: {public_url.rstrip('/')}/alerts")
@@ -136,7 +149,7 @@ class AlertNotification(Notification, tag="alerts"):
         for alert in self.alerts:
             address = alert.labels.get("ip", "")
             custom = {"client": alert.labels.get("client"), "labels": subject(alert), "key": self.key}
-            custom |= {f"top {name}": values for name, values in _tops(alert).items()}
+            custom |= {f"top {name}": values for name, values in tops(alert).items()}
             fields = {
                 "externalId": alert.id,
                 "act": self.kind,
@@ -150,7 +163,12 @@ class AlertNotification(Notification, tag="alerts"):
                 "cfp2Label": "threshold",
                 "cfp2": f"{alert.threshold:.12g}",
                 "request": alert_link(alert, public_url),
-                "msg": f"{alert.summary}. {_since(self, alert)}. {_blocks(alert)}".rstrip(),
+                "cat": alert.incident and alert.cause,
+                "flexString1Label": alert.incident and "incident",
+                "flexString1": alert.incident,
+                "flexString2Label": alert.incident and "incident link",
+                "flexString2": incident_link(alert.incident, public_url),
+                "msg": f"{alert.summary}. {_since(self, alert)}. {blocks(alert)}".rstrip(),
             }
             for number, (name, value) in zip(range(1, 7), custom.items(), strict=False):  # CEF has six.
                 fields |= {f"cs{number}Label": name, f"cs{number}": value} if value else {}
@@ -171,6 +189,11 @@ def alert_link(alert: Alert, public_url: str) -> str:
     return f"{public_url.rstrip('/')}/alerts/{alert.id}"
 
 
+def incident_link(incident_id: str, public_url: str) -> str:
+    """Empty for an alert that an earlier release queued."""
+    return incident_id and f"{public_url.rstrip('/')}/incidents/{incident_id}"
+
+
 def moment_link(alert: Alert, public_url: str) -> str:
     """The dashboard around the time of an alert, showing its offender, its account or its policy; or Health."""
     if alert.rule in CHECKS:
@@ -185,12 +208,12 @@ def moment_link(alert: Alert, public_url: str) -> str:
 
 
 def _since(notification: AlertNotification, alert: Alert) -> str:
-    ended = f" until {alert.resolved_at:{_TIME}}" if alert.resolved_at else ""
+    ended = f" until {alert.resolved_at:{TIME}}" if alert.resolved_at else ""
     late = " (reported late)" if alert.late and notification.kind == "firing" else ""
-    return f"{'From' if ended else 'Since'} {alert.fired_at:{_TIME}}{ended}{late}"
+    return f"{'From' if ended else 'Since'} {alert.fired_at:{TIME}}{ended}{late}"
 
 
-def _tops(alert: Alert) -> dict[str, str]:
+def tops(alert: Alert) -> dict[str, str]:
     return {
         name: ", ".join(f"{escape_markup(value, 60)} ({count:,})" for value, count in alert.top[field])
         for field, name in _TOP_NAMES.items()
@@ -198,10 +221,10 @@ def _tops(alert: Alert) -> dict[str, str]:
     }
 
 
-def _locations(alert: Alert) -> str:
+def locations_of(alert: Alert) -> str:
     """The countries and autonomous systems behind an alert. Empty without `geoip`."""
-    tops = (alert.top[field][:3] for field in ("country", "asn") if alert.top.get(field))
-    return "; ".join(", ".join(f"{escape_markup(value, 60)} ({count:,})" for value, count in top) for top in tops)
+    places = (alert.top[field][:3] for field in ("country", "asn") if alert.top.get(field))
+    return "; ".join(", ".join(f"{escape_markup(value, 60)} ({count:,})" for value, count in top) for top in places)
 
 
 def _counters(alert: Alert) -> str:
@@ -213,7 +236,7 @@ def _counters(alert: Alert) -> str:
     )
 
 
-def _blocks(alert: Alert) -> str:
+def blocks(alert: Alert) -> str:
     return " ".join(alert.blocks_in_words(escape_markup, 3))
 
 
@@ -225,10 +248,13 @@ def _entry(notification: AlertNotification, alert: Alert, public_url: str, ends_
         "threshold": f"{alert.threshold:.12g}",
         "late": "true" if alert.late else "",
         "runbook_url": alert.runbook,
-        "blocks": _blocks(alert),
-        "locations": _locations(alert),
+        "blocks": blocks(alert),
+        "locations": locations_of(alert),
         "dashboard_url": moment_link(alert, public_url),
-        **{f"top_{name}": values for name, values in _tops(alert).items()},
+        "incident_id": alert.incident,
+        "incident_cause": alert.incident and alert.cause,
+        "incident_url": incident_link(alert.incident, public_url),
+        **{f"top_{name}": values for name, values in tops(alert).items()},
     }
     return {
         "labels": alert.labels | {"alertname": alert.rule, "severity": alert.severity},

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from throttlewatch.alerts.paging import planning
 from throttlewatch.alerts.paging.messages import AlertNotification, listed
+from throttlewatch.alerts.paging.pages import IncidentNotification
 from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.notify import outbox
 from throttlewatch.state.database import Transaction
@@ -36,10 +37,14 @@ def enqueue_alerts(db: Transaction, settings: AlertSettings, rules: Sequence[Des
     )
     alerts.mark_settled(db, plan.settled)
     alerts.mark_not_sent(db, plan.not_sent)
+    for notification_id, alert_ids in plan.joined.items():
+        notifications.link(db, notification_id, alert_ids, joined=True)
     descriptions = {rule.name: rule.description for rule in rules}
-    for key, name, rule, kind, incident, late, group in plan.notifications:
+    for key, name, queue, kind, thread, late, group, told in plan.notifications:
         receiver, alert_ids = settings.receivers[name], [alert.episode.id for alert in group]
         if receiver.alertmanager and kind == "reminder":  # It is refreshed every few minutes.
             notifications.forget_reminders(db, name, alert_ids)
-        about = rule, descriptions.get(rule, ""), kind, listed(group, receiver), len(group), incident, late
-        outbox.add(db, AlertNotification(key, name, *about), now_ms, alert_ids)
+        about = key, name, queue, descriptions.get(queue, ""), kind, listed(group, receiver), len(group), thread, late
+        outbox.add(
+            db, IncidentNotification(*about, *told) if told.cause else AlertNotification(*about), now_ms, alert_ids
+        )

@@ -16,7 +16,7 @@ from throttlewatch.analytics.queries.alerting.window_count import Inhibition, Wi
 from throttlewatch.config.durations import format_duration
 from throttlewatch.config.fields import Duration, as_list
 from throttlewatch.events import ALL_POLICIES
-from throttlewatch.state.records import Episode, Labels
+from throttlewatch.state.records import Episode, Labels, LoginSign
 from throttlewatch.times import SECOND_MS, to_milliseconds
 
 TOP_COUNT = 5
@@ -112,6 +112,14 @@ class WindowRule(GroupedRule):
     @property
     def tables(self) -> set[str]:
         return {"rejections" if outcome == "refusals" else "attempts" for outcome in self.of}
+
+    @property
+    def login_sign(self) -> LoginSign:
+        """Without `forgive`, an office's mistakes would count."""
+        if not self.forgive or not self.enforced:
+            return ""
+        is_of_account = "target" in self.group_by and self.distinct in ("ip", "ip_prefix")
+        return "accounts" if self.distinct == "target" else "addresses" if is_of_account else ""
 
     @property
     def fewest_events(self) -> int:

@@ -1,10 +1,12 @@
 """Whether a silence or a route can match any alert. A mistyped one would seem to work until a page goes astray."""
 
 from collections.abc import Collection, Iterator, Sequence
+from typing import get_args
 
 from throttlewatch.alerts.rules.rule import Rule
 from throttlewatch.alerts.settings import Route
 from throttlewatch.health.checks import CHECKS
+from throttlewatch.state.records import Cause
 
 RULE_LABELS = ("rule", "alertname")
 _SCHEDULER_ALERTS, _SCHEDULER_LABEL = {name for name, check in CHECKS.items() if check.is_direct}, "host"
@@ -19,7 +21,7 @@ def why_unmatchable(
     """
     if unknown := sorted(set(names) - {rule.name for rule in rules}):
         return f"no rule is named {unknown[0]!r}"
-    known = {*RULE_LABELS, "severity", *seen}
+    known = {*RULE_LABELS, "severity", "incident", "cause", *seen}
     for rule in rules:
         if not names or rule.name in names:
             known.update(rule.possible_labels(labels))
@@ -37,3 +39,5 @@ def route_warnings(routes: Sequence[Route], rules: Sequence[Rule]) -> Iterator[s
         takes_scheduler_alerts = not names or len(names) < len(named)
         if why := why_unmatchable(rules, names, route.match, [_SCHEDULER_LABEL] * takes_scheduler_alerts):
             yield f"routes.{number}.match: {why}"
+        if unknown := sorted({*route.match.get("cause", ())} - {*get_args(Cause)}):
+            yield f"routes.{number}.match: {unknown[0]!r} is no cause; the causes are {', '.join(get_args(Cause))}"

@@ -18,7 +18,7 @@ from throttlewatch.alerts.rules.fields import BlockAction, lowered
 from throttlewatch.analytics.queries.alerting.activity import Activity
 from throttlewatch.analytics.queries.alerting.selection import Group, Selection, ip_prefix
 from throttlewatch.config.fields import Duration, HttpUrl
-from throttlewatch.state.records import Episode, Labels
+from throttlewatch.state.records import Episode, Labels, LoginSign
 from throttlewatch.times import DAY_MS, HOUR_MS, MINUTE_MS, to_milliseconds, to_time
 
 if TYPE_CHECKING:
@@ -232,6 +232,13 @@ class Rule(BaseModel):
     def series(self, context: ScanContext, alert: Alert, start: int, end: int) -> ChartSeries | None:
         """What it measured for an alert's labels."""
         return None
+
+    # Finding its cause
+
+    @property
+    def login_sign(self) -> LoginSign:
+        """What its alerts show, if they show an attack on logins whatever else is known."""
+        return ""
 
     # Blocking
 

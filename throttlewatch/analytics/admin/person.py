@@ -23,7 +23,7 @@ SHORTEST_IPV6_PREFIX = 16
 _CUT = r"^(.{8,})…[0-9a-f]{16}$"  # What `clip` leaves of a long name.
 _OPERATORS_LABELS = {
     *("name", "rule", "alertname", "severity", "service", "policy", "limit", "endpoint", "method", "country"),
-    *("host", "topic", "receiver", "failing_rule", "intake", "disk"),
+    *("host", "topic", "receiver", "failing_rule", "intake", "disk", "cause", "setting", "key_kind"),
 }
 _ADDRESS_IN_TEXT = {
     4: r"\d+(?:\.\d+){3}",

@@ -5,16 +5,18 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
+from fastapi.responses import RedirectResponse
 
 from throttlewatch import NotFound
 from throttlewatch.alerts.api import AlertApi
+from throttlewatch.alerts.incidents.incident import Incident
 from throttlewatch.alerts.records import Alert
 from throttlewatch.alerts.relevance import allows, event_fields
 from throttlewatch.alerts.report import incident_report
 from throttlewatch.alerts.settings import SEVERITIES
 from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, Scope, utc_datetime
 from throttlewatch.dashboard.annotations import annotations_between
-from throttlewatch.dashboard.view import CurrentView
+from throttlewatch.dashboard.view import CurrentView, View
 from throttlewatch.dashboard.web import (
     CurrentAlertApi,
     CurrentOverrideApi,
@@ -86,11 +88,22 @@ def found_alert(alert_api: CurrentAlertApi, id: str) -> Alert:
     raise NotFound("there is no alert with this id")
 
 
+def found_incident(alert_api: CurrentAlertApi, id: str) -> Incident:
+    """An alert's id gives the incident that it is in."""
+    if incident := alert_api.incident(id) or ((alert := alert_api.get(id)) and alert_api.incident(alert.incident)):
+        return incident
+    raise NotFound("there is no incident with this id")
+
+
 FoundAlert = Annotated[Alert, Depends(found_alert)]
+FoundIncident = Annotated[Incident, Depends(found_incident)]
 
 
 @router.get("/alerts/{id}")
-def alert_page(request: Request, view: CurrentView, alert_api: CurrentAlertApi, alert: FoundAlert) -> Response:
+def alert_page(request: Request, view: CurrentView, alert_api: CurrentAlertApi, id: str) -> Response:
+    if not (alert := alert_api.get(id)) and alert_api.incident(id):  # An override can answer either.
+        return RedirectResponse(view.here(f"/incidents/{id}"))
+    alert = alert or found_alert(alert_api, id)
     return render(request, "alert.html", view, alert=alert, writable=alert_api.writable)
 
 
@@ -100,10 +113,12 @@ def listed(
     alert_api: CurrentAlertApi,
     show: Literal["all", "firing", "past"] = "all",
     rule: str = "",
+    incident: str = "",
     number: Page = 1,
     limit: Limit = 50,
 ) -> dict[str, Any]:
-    alerts = [alert for alert in alerts_in(alert_api, view.scope) if rule in ("", alert.rule)]
+    found = found_incident(alert_api, incident).alerts if incident else alerts_in(alert_api, view.scope)
+    alerts = [alert for alert in found if rule in ("", alert.rule)]
     return paged([alert for alert in alerts if show in ("all", "past" if _is_past(alert) else "firing")], number, limit)
 
 
@@ -123,6 +138,7 @@ def detail(
         "alert": alert,
         "chart": chart,
         "changes": annotations_between(store, api, chart.times, alert.labels) if chart else [],
+        "incident": next(({"id": one.id, "summary": one.summary} for one in alert_api.incidents([alert])), None),
         "condition": rule and rule.condition,
         "send_again": alert_api.sendable_again(alert.id),
         "writable": alert_api.writable,
@@ -134,10 +150,32 @@ def silences_panel(alert_api: CurrentAlertApi) -> dict[str, Any]:
     return {"silences": alert_api.silences(), "actions": alert_api.actions(10)}
 
 
+@panel(router, "record")
+def record(view: CurrentView, alert_api: CurrentAlertApi, id: str) -> dict[str, Any]:
+    """Of one alert or incident."""
+    alert = alert_api.get(id)
+    silences, entries = alert_api.record_of([alert] if alert else found_incident(alert_api, id).alerts)
+    done = [
+        {
+            "at": one.at,
+            "by": one.actor.signature,
+            "summary": one.summary,
+            "detail": one.detail if one.action.endswith("acknowledge") else one.particulars,
+        }
+        for one in reversed(entries)
+        if one.action != "export"
+    ]
+    return {"silences": [one for one in silences if one.expires_at.timestamp() > view.now], "done": done}
+
+
+def asked_scope(view: View) -> Scope:
+    """All time, unless a range is given."""
+    return view.scope if view.names_a_range else Scope(0, int(view.now) + 2 * DAY_SECONDS, view.scope.filters)
+
+
 @router.get("/api/alerts")
 def all_alerts(view: CurrentView, alert_api: CurrentAlertApi, state: State | None = None, rule: str = "") -> Response:
-    scope = view.scope if view.names_a_range else Scope(0, int(view.now) + 2 * DAY_SECONDS, view.scope.filters)
-    alerts = alerts_in(alert_api, scope)
+    alerts = alerts_in(alert_api, asked_scope(view))
     return json_response([alert for alert in alerts if state in (None, alert.state) and rule in ("", alert.rule)])
 
 
@@ -146,6 +184,7 @@ def one_alert(alert: FoundAlert) -> Response:
     return json_response(alert)
 
 
+@router.get("/api/incidents/{id}/report.md")
 @router.get("/api/alerts/{id}/report.md")
 def report(
     _: Responder,
@@ -153,25 +192,32 @@ def report(
     view: CurrentView,
     store: CurrentStore,
     alert_api: CurrentAlertApi,
-    alert: FoundAlert,
+    incident: FoundIncident,
 ) -> Response:
-    request.state.export = {"summary": "exported the incident report", "alert": alert.id}
-    text = incident_report(alert_api, store, alert, request.app.state.settings.public_url, utc_datetime(view.now))
-    return download(text, f"incident-{alert.fired_at:%F}-{alert.id}.md", "text/markdown")
+    request.state.export = {"summary": "exported the incident report", "alert": incident.alerts[0].id}
+    text = incident_report(alert_api, store, incident, request.app.state.settings.public_url, utc_datetime(view.now))
+    return download(text, f"incident-{incident.started_at:%F}-{incident.id}.md", "text/markdown")
 
 
+def _after(alert_api: AlertApi, id: str, first: Alert) -> Response:
+    return json_response(first if id == first.id else alert_api.incident(id))
+
+
+@router.post("/api/incidents/{id}/acknowledge")
 @router.post("/api/alerts/{id}/acknowledge")
 def acknowledge(actor: Responder, alert_api: CurrentAlertApi, id: str, body: RawBody) -> Response:
     asked = decode_body(body, WithNote)
-    return json_response(alert_api.acknowledge(id, asked.author(actor), asked.note))
+    return _after(alert_api, id, alert_api.acknowledge(id, asked.author(actor), asked.note))
 
 
+@router.delete("/api/incidents/{id}/acknowledge")
 @router.delete("/api/alerts/{id}/acknowledge")
 def unacknowledge(actor: Responder, alert_api: CurrentAlertApi, id: str, body: RawBody) -> Response:
     asked = decode_body(body, WithNote)
-    return json_response(alert_api.unacknowledge(id, asked.author(actor), asked.note))
+    return _after(alert_api, id, alert_api.unacknowledge(id, asked.author(actor), asked.note))
 
 
+@router.post("/api/incidents/{id}/send-again")
 @router.post("/api/alerts/{id}/send-again")
 def send_again(actor: Responder, alert_api: CurrentAlertApi, id: str, body: RawBody) -> Response:
     asked = decode_body(body, SendAgain)

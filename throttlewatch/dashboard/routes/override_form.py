@@ -1,5 +1,6 @@
 """The form for overrides, filled in from its link."""
 
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from throttlewatch.alerts.rules.fields import EVENT_FIELDS
 from throttlewatch.analytics.engine.store import StoreError
 from throttlewatch.analytics.queries.alerting.selection import EVERY_ORIGIN, LABEL_PREFIX, Selection
 from throttlewatch.analytics.queries.callers import of_caller
-from throttlewatch.dashboard.routes.alerts import found_alert
+from throttlewatch.dashboard.routes.alerts import found_alert, found_incident
 from throttlewatch.dashboard.view import CurrentView, View
 from throttlewatch.dashboard.web import CurrentAlertApi, CurrentOverrideApi, CurrentStore, Responder, render
 from throttlewatch.events import ALL_POLICIES
@@ -39,6 +40,8 @@ def form(
 ) -> Response:
     """With the callers that `form_link` lists, or else those of its alerts, or the one that the filters name."""
     alerts = [found_alert(alert_api, each) for each in listed(view.query, "alert")[:_MOST_ALERTS]]
+    if "incident" in view.query:
+        alerts = found_incident(alert_api, view.query["incident"]).telling_alerts
     given = [
         Suggestion(field, name) for field in ("ip", "client", "target") for name in listed(view.query, f"{field}s")
     ]
@@ -75,17 +78,19 @@ def render_form(request: Request, view: View, api: OverrideApi, filled: FilledFo
 def occasion_of(alert_api: AlertApi, alerts: list[Alert], now_ms: int) -> Occasion:
     """What their rules counted, from the window that raised the first until the last was over."""
     origins = [each for each in EVERY_ORIGIN if (each != "live") == alerts[0].history]
-    rows, starts = [], []
+    rows, starts, alike = [], [], defaultdict(list)
     for alert in alerts:
-        rule = alert_api.rule_of(alert)
+        alike[alert.rule, *alert.labels].append(alert)
+    for own in alike.values():
+        rule = alert_api.rule_of(alert := min(own, key=lambda one: one.fired_at))
         labels = {
-            name: value
+            name: list({one.labels[name] for one in own})
             for name, value in alert.labels.items()
             if (name in EVENT_FIELDS or name.startswith(LABEL_PREFIX)) and (name, value) != ("policy", ALL_POLICIES)
         }
         selection = rule.selection(origins) if rule else Selection(origins, True, [])
         where = {name: values for name, values in selection.where.items() if ALL_POLICIES not in values}
-        rows.append(replace(selection, where=where).narrowed(labels))
+        rows.append(replace(selection, where=where | labels))
         starts.append(to_milliseconds(alert.fired_at) - max(rule.reach + rule.lead if rule else 0, HOUR_MS))
     end_ms = max(to_milliseconds(one.resolved_at) if one.resolved_at else now_ms + 1 for one in alerts)
     return Occasion(rows, min(starts), end_ms, [alert.labels for alert in alerts], is_alert=True)

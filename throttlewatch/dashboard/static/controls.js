@@ -87,6 +87,8 @@
     closeMenus(event.target.closest(".menu"));
     const control = event.target.closest("a, button, summary");
     if (!control) return;
+    // By the second click of a double click, the panel may show another button in the first one's place.
+    if (event.detail > 1 && control.form?.dataset.send) return event.preventDefault();
     if (control.id === "theme") switchTheme();
     if (control.id === "range") offerZones();
     if (control.matches("a[download]")) {

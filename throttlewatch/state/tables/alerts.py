@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from throttlewatch.state.records import Episode, NotSent, StoredAlert
+from throttlewatch.state.records import Episode, NotSent, StoredAlert, counterpart
 from throttlewatch.state.schema import Json, Moment, Text, in_batches, metadata
 
 table = sa.Table(
@@ -24,6 +24,8 @@ table = sa.Table(
     sa.Column("settled", sa.Boolean, nullable=False, default=False),  # Resolved, with nothing left to send.
     sa.Column("uncopied_changes", sa.Integer, nullable=False, default=1),
     sa.Column("not_sent", Text, nullable=False, default=""),
+    sa.Column("incident", Text, nullable=False, server_default=""),
+    sa.Index("alerts_by_incident", "incident"),
     sa.Index("alerts_by_end", "resolved", "resolves_at_ms"),
     sa.Index("alerts_by_settled", "settled"),
     sa.Index("alerts_by_uncopied_changes", "uncopied_changes"),
@@ -43,6 +45,14 @@ def get(db: sa.Connection, alert_id: str) -> StoredAlert | None:
 
 def with_ids(db: sa.Connection, alert_ids: Iterable[str]) -> list[StoredAlert]:
     return [alert for batch in in_batches(alert_ids) for alert in _select(db, _c.id.in_(batch))]
+
+
+def of_incidents(db: sa.Connection, incident_ids: Iterable[str]) -> list[StoredAlert]:
+    found = []
+    for batch in in_batches(set(incident_ids)):
+        found += _select(db, _c.incident.in_(batch))
+        found += [one for one in with_ids(db, map(counterpart, batch)) if not one.episode.incident]
+    return found
 
 
 def everything(db: sa.Connection) -> list[StoredAlert]:
@@ -75,7 +85,7 @@ def rule_definition(db: sa.Connection, alert_id: str) -> str | None:
 
 
 def _columns(episode: Episode) -> dict[str, Any]:
-    indexed = {name: getattr(episode, name) for name in ("fired_at_ms", "resolves_at_ms", "resolved")}
+    indexed = {name: getattr(episode, name) for name in ("fired_at_ms", "resolves_at_ms", "resolved", "incident")}
     return {"episode": episode, **indexed}
 
 
@@ -96,7 +106,7 @@ def update(db: sa.Connection, changes: Iterable[tuple[Episode, Episode]]) -> Non
     rows = [
         {
             "alert": after.id,
-            "to_copy": int(after.resolved or before.resolved or before.fired_at_ms != after.fired_at_ms),
+            "to_copy": int(after.resolved or before.resolved or _landmarks(before) != _landmarks(after)),
             "stays_settled": after.resolved,
             **_columns(after),
         }
@@ -109,6 +119,10 @@ def update(db: sa.Connection, changes: Iterable[tuple[Episode, Episode]]) -> Non
             settled=_c.settled & sa.bindparam("stays_settled", type_=sa.Boolean),
         )
         db.execute(statement, rows)
+
+
+def _landmarks(episode: Episode) -> tuple[int, str, str]:
+    return episode.fired_at_ms, episode.incident, episode.cause
 
 
 def acknowledge(db: sa.Connection, alert_id: str, at: datetime, by: str) -> bool:

@@ -18,7 +18,7 @@ table = sa.Table(
     sa.Column("rule", Text, key="queue", nullable=False),
     sa.Column("kind", Text, nullable=False),
     sa.Column("idempotency_key", Text, nullable=False),
-    sa.Column("incident", Text, nullable=False),
+    sa.Column("incident", Text, key="thread", nullable=False),
     sa.Column("body", sa.LargeBinary),  # Dropped once it is finished, unless it may be sent again.
     sa.Column("alert_count", sa.Integer, nullable=False),
     sa.Column("late", sa.Boolean, nullable=False),
@@ -29,6 +29,9 @@ table = sa.Table(
     sa.Column("outcome", Text),
     sa.Column("error", Text, nullable=False),
     sa.Column("not_before_ms", sa.BigInteger, nullable=False, server_default="0"),  # Even if it is hurried.
+    sa.Column("cause", Text, nullable=False, server_default=""),
+    sa.Column("severity", Text, nullable=False, server_default=""),
+    sa.Index("notices_by_incident", "thread"),
     sa.Index("notices_by_end", "finished_at_ms"),
     sa.Index("notices_by_start", "created_at_ms"),
     sqlite_autoincrement=True,
@@ -39,6 +42,7 @@ _about = sa.Table(
     sa.Column("alert", Text, sa.ForeignKey(alerts.table.c.id, ondelete="CASCADE"), primary_key=True),
     sa.Column("notice", sa.BigInteger, sa.ForeignKey(table.c.id, ondelete="CASCADE"), primary_key=True),
     sa.Column("held", sa.Boolean, nullable=False, default=False),  # A silence took the alert out of the notification.
+    sa.Column("joined", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Index("notice_alerts_by_notice", "notice"),
 )
 _attempts = sa.Table(
@@ -77,10 +81,9 @@ def with_bodies(db: sa.Connection) -> list[StoredNotification]:
     return _select(db, _c.body.is_not(None))
 
 
-def refused(db: sa.Connection, *, since_ms: int = 0, about: str | None = None) -> list[StoredNotification]:
-    """Those that were given up and can be sent again; with `about`, of that alert."""
-    carried = sa.select(_about.c.notice).where(_about.c.alert == about, _counts)
-    return _select(db, _c.finished_at_ms > since_ms, _c.body.is_not(None), *([_c.id.in_(carried)] if about else []))
+def refused(db: sa.Connection, *, since_ms: int = 0) -> list[StoredNotification]:
+    """Those that were given up and can be sent again."""
+    return _select(db, _c.finished_at_ms > since_ms, _c.body.is_not(None))
 
 
 def last_attempt_at(db: sa.Connection, receiver: str) -> datetime | None:
@@ -124,8 +127,8 @@ def ledger(db: sa.Connection, alert_ids: Iterable[str]) -> defaultdict[str, list
     links = [row for batch in in_batches(alert_ids) for row in db.execute(query.where(_about.c.alert.in_(batch)))]
     stored = _by_id(db, (link.notice for link in links))
     found: defaultdict[str, list[LedgerEntry]] = defaultdict(list)
-    for alert_id, notification_id, held in links:
-        found[alert_id].append(LedgerEntry(stored[notification_id], held))
+    for alert_id, notification_id, held, joined in links:
+        found[alert_id].append(LedgerEntry(stored[notification_id], held, joined))
     return found
 
 
@@ -156,23 +159,39 @@ def alert_ids(db: sa.Connection, notification_id: int) -> list[str]:
     return list(db.scalars(sa.select(_about.c.alert).where(_about.c.notice == notification_id, _counts)))
 
 
-def left_in_incident(db: sa.Connection, notification: StoredNotification) -> int:
-    """How many alerts of a notification's incident have not been resolved by it or by an earlier one."""
-    carried = sa.select(_about.c.alert).select_from(_linked).where(_counts, _c.id <= notification.id)
-    carried = carried.where(
-        _c.receiver == notification.receiver, _c.queue == notification.queue, _c.incident == notification.incident
+def _in_thread(notification: StoredNotification) -> sa.ColumnElement[bool]:
+    return sa.and_(
+        _c.thread == notification.thread, _c.receiver == notification.receiver, _c.queue == notification.queue
     )
-    unresolved = carried.where(_c.kind != "resolved").except_(carried.where(_c.kind == "resolved"))
-    return db.execute(sa.select(sa.func.count()).select_from(unresolved.subquery())).scalar_one()
+
+
+def left_in_thread(db: sa.Connection, end: StoredNotification) -> bool:
+    """Whether its thread has an alert that neither this notification nor an earlier one resolves."""
+    is_end = _c.kind == "resolved"
+    carried = (
+        sa.select(_about.c.alert).select_from(_linked).where(_counts, _in_thread(end), ~is_end | (_c.id <= end.id))
+    )
+    left = carried.group_by(_about.c.alert).having(sa.func.max(_c.id) > sa.func.max(sa.case((is_end, _c.id), else_=0)))
+    return db.scalar(left.limit(1)) is not None
+
+
+def pages(db: sa.Connection, latest: StoredNotification) -> list[StoredNotification]:
+    """The firing notifications of its thread, up to itself."""
+    return _select(db, _in_thread(latest), _c.kind == "firing", _c.id <= latest.id)
 
 
 def add(db: sa.Connection, notification: StoredNotification, body: bytes | None, alert_ids: Iterable[str] = ()) -> int:
     """Returns the id that it is given, whatever its own was."""
     fields = {name: value for name, value in notification._asdict().items() if name != "id"}
     notification_id: int = db.execute(table.insert().values(body=body, **fields).returning(_c.id)).scalar_one()
-    for batch in in_batches(alert_ids):
-        db.execute(_about.insert(), [{"alert": alert_id, "notice": notification_id} for alert_id in batch])
+    link(db, notification_id, alert_ids)
     return notification_id
+
+
+def link(db: sa.Connection, notification_id: int, alert_ids: Iterable[str], *, joined: bool = False) -> None:
+    for batch in in_batches(alert_ids):
+        db.execute(_about.delete().where(_about.c.notice == notification_id, _about.c.alert.in_(batch)))
+        db.execute(_about.insert(), [{"alert": one, "notice": notification_id, "joined": joined} for one in batch])
 
 
 def add_attempts(db: sa.Connection, notification_id: int, made: Sequence[DeliveryAttempt]) -> None:

@@ -22,7 +22,7 @@ from throttlewatch.analytics.queries.alerting.selection import Group, Selection,
 from throttlewatch.analytics.queries.alerting.window_count import Interval, WindowCount
 from throttlewatch.config.durations import format_duration
 from throttlewatch.config.fields import Duration
-from throttlewatch.state.records import Episode, Labels
+from throttlewatch.state.records import Episode, Labels, LoginSign
 from throttlewatch.text import counted
 from throttlewatch.times import HOUR_MS, SECOND_MS
 
@@ -51,6 +51,10 @@ class TakeoverRule(GroupedRule):
 
     def selection(self, origins: Sequence[str]) -> Selection:
         return Selection(origins, True, ["ip", "target"], self.where, self.exclude, ["successes"])
+
+    @property
+    def login_sign(self) -> LoginSign:
+        return "takeover"
 
     @property
     def needs(self) -> list[str]:
