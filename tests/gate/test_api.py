@@ -152,8 +152,8 @@ def test_a_caller_who_hangs_up_leaves_the_queue_and_is_counted_but_not_refused(l
     async def talk(reader, writer):
         writer.write(ASK * 2)
         await reader.readuntil(b"\r\n\r\n")
-        writer.close()
-        await asyncio.wait(asyncio.all_tasks() - {asyncio.current_task()})
+        writer.write_eof()
+        await reader.read()
 
     exchange(limiter, talk)
     assert limiter.events().counts()["queued", "/queued"] == (2, 0, 0)

@@ -2,23 +2,21 @@
 
 import asyncio
 from collections import defaultdict, deque
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from http import HTTPStatus
 from typing import Any
 
 import httptools
 import msgspec
 
-from throttlewatch.limiter.coroutines import start
-
 MOST_BYTES = 4 * 2**20
 """Of unanswered requests on a connection. It is above what any of the proxies lets a caller send as headers."""
 
 _STATUS_LINES = {int(status): f"HTTP/1.1 {status} {status.phrase}\r\n".encode() for status in HTTPStatus}
-_JOIN_HEADER = b": ".join
 
-Answer = tuple[int, Iterable[tuple[bytes, bytes]], bytes]
-"""The status, the headers but for the length, and the body."""
+Answer = tuple[int, Iterable[bytes], bytes]
+"""The status, the lines of the headers but for the length, and the body."""
+_Step = Coroutine[asyncio.Future[Any], None, Answer]
 
 
 class Call(msgspec.Struct, gc=False):
@@ -34,7 +32,7 @@ class Call(msgspec.Struct, gc=False):
 
 
 def json_answer(status: int, content: object) -> Answer:
-    return status, [(b"content-type", b"application/json")], msgspec.json.encode(content)
+    return status, [b"content-type: application/json"], msgspec.json.encode(content)
 
 
 def error(status: int, cause: str) -> Answer:
@@ -44,21 +42,22 @@ def error(status: int, cause: str) -> Answer:
 class GateConnection(asyncio.Protocol):
     """Answers its calls in order. It never closes an idle connection, since a proxy takes that for an outage."""
 
-    def __init__(self, answer: Callable[[Call], Awaitable[Answer]]) -> None:
+    def __init__(self, answer: Callable[[Call], _Step]) -> None:
         self._answer, self._call = answer, Call(defaultdict(list))
         self._body: list[bytes] = []
         self.on_body = self._body.append
         self._parser = httptools.HttpRequestParser(self)
         self._calls: deque[Call] = deque()
-        self._waiting: Any = None
+        self._step: _Step | None = None
         self._unanswered_bytes, self._is_broken = 0, False
 
     def connection_made(self, transport: Any) -> None:
         self._transport: asyncio.Transport = transport
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self._waiting is not None and self._calls[0].may_queue:
-            self._waiting.cancel()
+        if self._step is not None and self._calls[0].may_queue:
+            self._calls.clear()
+            self._step.close()
         del self._parser
 
     def pause_writing(self) -> None:
@@ -76,11 +75,11 @@ class GateConnection(asyncio.Protocol):
         except httptools.HttpParserUpgrade as upgrade:  # Java's client offers HTTP/2, and the parser skips the body.
             return self.data_received(_without_upgrade(self._calls.pop()) + data[upgrade.args[0] :])
         except httptools.HttpParserError as cause:
-            return self._give_up(error(400, f"this is not HTTP/1.1: {cause}"))
+            return self._give_up(400, f"this is not HTTP/1.1: {cause}")
         if self._unanswered_bytes > MOST_BYTES:
-            self._give_up(error(413, f"a request may have {MOST_BYTES // 2**20} MiB at most"))
-        elif self._calls and self._waiting is None:
-            self._waiting = start(self._answer_calls())
+            self._give_up(413, f"a request may have {MOST_BYTES // 2**20} MiB at most")
+        elif self._calls and self._step is None:
+            self._resume()
         return None
 
     def on_url(self, part: bytes) -> None:
@@ -97,23 +96,28 @@ class GateConnection(asyncio.Protocol):
             self._body.clear()
         self._calls.append(call)
 
-    async def _answer_calls(self) -> None:
+    def _resume(self, _awaited: object = None) -> None:
+        """Run the answers up to their next wait. A task for each would cost as much as the decision."""
         calls, transport = self._calls, self._transport
         while calls:
-            answer = await self._answer(calls[0])
-            call = calls.popleft()
-            if self._is_broken or transport.is_closing():
-                break
-            transport.write(_encode(answer, call.method != b"HEAD"))
-            if not call.keeps_alive:
-                transport.close()
-                break
-        self._waiting, self._unanswered_bytes = None, 0
+            step = self._step = self._step or self._answer(calls[0])
+            try:
+                return step.send(None).add_done_callback(self._resume)
+            except StopIteration as end:
+                call, self._step = calls.popleft(), None
+                if self._is_broken or transport.is_closing():
+                    return calls.clear()
+                transport.write(_encode(end.value, call.method != b"HEAD"))
+                if not call.keeps_alive:
+                    calls.clear()
+                    transport.close()
+        self._unanswered_bytes = 0
+        return None
 
-    def _give_up(self, answer: Answer) -> None:
+    def _give_up(self, status: int, cause: str) -> None:
         """The rest is read and dropped. A reset would look like an outage, and the proxy would admit the request."""
-        self._is_broken = True
-        self._transport.write(_encode((answer[0], [*answer[1], (b"connection", b"close")], answer[2]), True))
+        self._is_broken, (_, headers, body) = True, error(status, cause)
+        self._transport.write(_encode((status, [*headers, b"connection: close"], body), True))
         self._transport.write_eof()
 
 
@@ -124,5 +128,5 @@ def _without_upgrade(call: Call) -> bytes:
 
 def _encode(answer: Answer, with_body: bool) -> bytes:
     status, headers, body = answer
-    lines = b"\r\n".join([*map(_JOIN_HEADER, headers), b"content-length: %d\r\n\r\n" % len(body)])
+    lines = b"\r\n".join([*headers, b"content-length: %d\r\n\r\n" % len(body)])
     return (_STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status) + lines + (body if with_body else b"")

@@ -39,20 +39,21 @@ async def answer_proxy(adapter: GateAdapter, call: Call, proxy: bytes, seconds: 
 
 def admitted(proxy: bytes, headers: list[tuple[bytes, bytes]]) -> Answer:
     """After a 2xx, Caddy cannot copy headers to the caller's response."""
-    return 304 if proxy == b"caddy" else 200, headers, b""
+    return 304 if proxy == b"caddy" else 200, map(b": ".join, headers), b""
 
 
 def _in_place_of_the_service(proxy: bytes, response: Response) -> Answer:
     """A status that the proxy would take for consent or an outage goes as another. nginx reads headers alone."""
     body, status, fields = response
-    headers = [(name.encode(), value.encode()) for name, value in fields.items() if name != "content-length"]
+    del fields["content-length"]
+    headers = ["\r\n".join(map(": ".join, fields.items())).encode()]
     if proxy == b"traefik":
         return 503 if status in _TRAEFIK_OUTAGES else status, headers, body
     if proxy == b"caddy":
         return 300 if status == 200 else status, headers, body
     if proxy == b"nginx":
-        headers.append((b"throttlewatch-body", body))
+        headers.append(b"throttlewatch-body: " + body)
         body = b""
     elif 400 <= status < 500:
         return status, headers, body
-    return 403, [*headers, (b"throttlewatch-status", b"%d" % status)], body
+    return 403, [*headers, b"throttlewatch-status: %d" % status], body

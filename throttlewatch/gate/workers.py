@@ -20,7 +20,7 @@ log = logging.getLogger("throttlewatch.gate")
 
 BACKLOG = 4096
 _SIGNALS = signal.SIGINT, signal.SIGTERM
-_DRAIN_SECONDS, _RESTART_SECONDS, _LONGEST_STOP_SECONDS = 2, 0.2, 25
+_DRAIN_SECONDS, _RESTART_SECONDS, _LONGEST_STOP_SECONDS = 0.3, 0.2, 25
 
 
 def supervise(limiter: Limiter, gate: Gate, listener: socket.socket, count: int) -> None:
@@ -62,5 +62,4 @@ async def _work(limiter: Limiter, gate: Gate, listener: socket.socket) -> None:
     await stop.wait()
     loop.remove_reader(parent)
     server.close()
-    if waiting := asyncio.all_tasks() - {asyncio.current_task()}:
-        await asyncio.wait(waiting, timeout=_DRAIN_SECONDS)
+    await asyncio.sleep(_DRAIN_SECONDS)
