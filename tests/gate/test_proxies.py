@@ -115,15 +115,17 @@ def test_nothing_that_a_caller_sends_changes_their_address_path_or_identity(site
         ("/login", f"X-Forwarded-For: 192.0.2.1, {BALANCER}", f"X-Forwarded-For: {BALANCER}", "X-User: bob"),
         ("/login", *elsewhere),
         ("/login", f"Connection: {ours}", *elsewhere),
+        ("/login", "Transfer-Encoding: chunked"),
+        ("/login#a",) if name in ("nginx", "envoy") else ("/login?#a",),  # Go takes it for part of the path.
         ("/login", "Connection: Upgrade", "Upgrade: websocket"),
         ("/login", "Expect: 100-continue", *(f"X-Long-{number}: {'é' * 7000}" for number in range(4))),
         *[(target,) for target in ("http://other.example/login", "//login", "/ready/../login")],
     ]
     attempts += [("/login/../../../../healthz",)] * (name != "traefik")  # It resolves this for the service too.
     assert send(port, "/login", method="POST", caller=caller).status == 200
-    statuses = [send(port, *attempt, method="POST", caller=caller, body=b"x").status for attempt in attempts]
+    statuses = [send(port, *attempt, method="POST", caller=caller, body=b"0\r\n\r\n").status for attempt in attempts]
     assert statuses.count(429) + statuses.count(400) == len(attempts)
-    assert statuses.count(400) <= 1  # The proxy's own
+    assert statuses.count(400) <= 2  # The proxy's own
     assert send(port, "/login", "X-Odd: a\x01b", method="POST", caller=caller).status >= 400
 
     behind = f"X-Forwarded-For: 192.0.2.{PROXIES.index(name) + 10}"

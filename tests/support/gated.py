@@ -27,7 +27,7 @@ class Reply(NamedTuple):
 def send(port, target="/", *lines, method="GET", caller="127.0.0.1", body=b""):
     """`lines` are headers, as typed. `caller` is the loopback address to call from."""
     head = [f"{method} {target} HTTP/1.1", "Host: shop.example", *lines]
-    head += [f"Content-Length: {len(body)}"] * (bool(body) or method == "POST")
+    head += [f"Content-Length: {len(body)}"] * (method == "POST" and "Transfer-Encoding: chunked" not in lines)
     with socket.create_connection(("127.0.0.1", port), 60, (caller, 0)) as connection:
         connection.sendall("\r\n".join([*head, "\r\n"]).encode("latin-1") + body)
         (response := http.client.HTTPResponse(connection, method=method)).begin()
