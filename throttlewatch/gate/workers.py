@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import multiprocessing
+import resource
 import signal
 import socket
 import time
@@ -26,6 +27,8 @@ _DRAIN_SECONDS, _RESTART_SECONDS, _LONGEST_STOP_SECONDS = 0.3, 0.2, 25
 def supervise(limiter: Limiter, gate: Gate, listener: socket.socket, count: int) -> None:
     """Until SIGINT or SIGTERM. Even one worker is a child, so that its counters outlast it."""
     workers: list[BaseProcess] = []
+    with suppress(ValueError, OSError):  # In a flood, a proxy opens a connection for each request in flight.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         while True:
