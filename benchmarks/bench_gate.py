@@ -1,6 +1,6 @@
 """The CPU that a decision costs behind one Envoy: the gate, and envoyproxy/ratelimit with its Redis.
 
-Set `RATELIMIT_BINARY` to that program. Without it, the gate is set beside a bound. Each has a listener of its own, one
+Set `RATELIMIT_BINARY` to that program. Without it, the bound is half its usual cost. Each has its own listener, one
 fixed window for each of 10,000 addresses, and sends limit headers. The gate has events on. `wrk` calls with a
 browser's headers. A figure is the CPU time of the service's processes and its Redis over the requests answered: the
 least of several runs, taken in turns.
@@ -27,7 +27,7 @@ from tests.support.log_writers import program
 from tests.support.pipeline import run as command
 from tests.support.services import Process, free_port, redis_server
 
-BOUND_US, BACKEND = 75, free_port()
+BOUND_US, BACKEND = 40, free_port()
 LIMITS = {"admitted": 10**6, "refused": 1}
 SCRIPT = """n, requests = 0, {}
 function init()
