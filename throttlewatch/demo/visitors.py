@@ -140,7 +140,8 @@ def _office(ip: str, start: float, random: Random) -> Visits:
 
 def _feed_reader(number: int, start: float, random: Random) -> Visits:
     for time in _times(start, math.inf, 0.25 + number / 30, random):
-        yield Visit(time, Request("GET", "/feeds/prices", f"192.0.2.{12 + number}", client=f"reseller-{number}"))
+        path, client = "/feeds/prices", f"reseller-{number}"
+        yield Visit(time, Request("GET", path, f"192.0.2.{12 + number}", client=client, endpoint=path))
 
 
 def _scraper(ip: str, start: float, end: float, random: Random) -> Visits:

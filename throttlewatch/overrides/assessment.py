@@ -43,6 +43,7 @@ _SESSION_MS = 3 * MINUTE_MS
 _ARRIVAL_MS = 90_000
 """For so long, staff who arrive together may all have mistyped, and be kept from trying again by a limit."""
 _ROLLOUT_MS = 15 * MINUTE_MS
+_AFTER_RELEASE = ", but began just after a release"
 _NAME_KEYS = {"user", "auto", "api_key", "client"}
 
 
@@ -91,6 +92,11 @@ class Assessment:
     @property
     def title(self) -> str:
         return TITLES[self.verdict]
+
+    @property
+    def floods_anonymously(self) -> bool:
+        """As an attacker does, or as a browser may after a faulty release."""
+        return self.verdict == "attacker" or self.reason.endswith(_AFTER_RELEASE)
 
     @property
     def may_block(self) -> bool:
@@ -203,10 +209,12 @@ def _by_refusals(subject: Subject, evidence: Evidence, pace: Pace) -> _Finding:
     is_vouched = is_known or (is_named and bool(_NAME_KEYS & {*pace.main.key_kind.split("+")}))
     if is_vouched or (is_named and (subject.by == "client" or not evidence.accounts)):
         return _Finding("runaway", flooding, is_vouched and subject.by != "client")
-    if is_crowd and not (pace.peak > 10 * _MANY_REFUSALS and (pace.times_limit or 0) >= 10):
+    if is_crowd:
         return _Finding("unknown", f"{flooding}, but has {crowd}, as an office would")
-    if any(one.kind == "release" for one in _changes(evidence, pace.main, pace.main.first_ms + 1, _ROLLOUT_MS)):
-        return _Finding("unknown", f"{flooding}, but began just after a release")
+    if any(
+        one.kind in ("release", "mark") for one in _changes(evidence, pace.main, pace.main.first_ms + 1, _ROLLOUT_MS)
+    ):
+        return _Finding("unknown", f"{flooding}{_AFTER_RELEASE}")
     if pace.main.policy == APPLICATION:
         return _Finding("unknown", f"{flooding}, but by the application, whose limit may be one for all callers")
     if pace.per_minute < 10:

@@ -14,7 +14,7 @@ from throttlewatch.alerts.evaluation.episodes import fold
 from throttlewatch.alerts.evaluation.explaining import Explainer, carry_acknowledgements
 from throttlewatch.alerts.evaluation.progress import Progress, RuleProgress, save_progress
 from throttlewatch.alerts.evaluation.scans import Scan, ScanExecutor, in_order
-from throttlewatch.alerts.incidents.grouping import group
+from throttlewatch.alerts.incidents.grouping import LULL_MS, group
 from throttlewatch.alerts.ranges import Ranges, floor, merge_ranges
 from throttlewatch.alerts.rules.rule import Breach, HourlyPeaks, Rule, ScanContext
 from throttlewatch.analytics.engine.store import EventStore, StoreError, StoreUnavailable
@@ -270,7 +270,9 @@ class Evaluation:
         ]
         findings = explainer.findings(self._context if store_answers else None, open_alerts, self._now_ms)
         if found := [one for one in open_alerts if one.id in findings]:
-            self._load(min(one.fired_at_ms for one in found), max(one.resolves_at_ms for one in found))
+            self._load(
+                min(one.fired_at_ms for one in found) - LULL_MS, max(one.resolves_at_ms for one in found) + LULL_MS
+            )
             group(self._all(), findings)
 
     def save(self, db: Transaction) -> None:

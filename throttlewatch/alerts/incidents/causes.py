@@ -41,6 +41,7 @@ def for_scene(now: Situation, left_out: Collection[str] = ()) -> Finding:
     if scene.address and 2 * scene.from_one_address > total > 2 * leaders[0].refusals and total == scene.refusals:
         leaders = [leaders[0]._replace(refusals=scene.from_one_address, name=scene.address, client="")]
     heavy = [one for one in leaders[:4] if 8 * one.refusals >= total]
+    now.assess(heavy)  # All at once.
     parts = [(_of_caller(now, one), one.refusals) for one in heavy]
     if 4 * (rest := total - sum(one.refusals for one in heavy)) >= total:
         parts.append((_of_crowd(now, leaders[len(heavy) :]), rest))
@@ -65,7 +66,7 @@ def _of_caller(now: Situation, caller: Leader, since: int | None = None) -> Find
     verdict, is_own_doing = assessed.verdict, bool(assessed.pace.main) or not (now.is_crowd and now.enforced)
     stands_out = is_own_doing and now.stands_out(caller)
     is_shared = verdict == "shared" and scene.key_kind in ("ip", "auto", "") and not caller.client
-    is_apart = stands_out and (is_shared or verdict in ("runaway", "attacker"))
+    is_apart = stands_out and (is_shared or verdict == "runaway" or assessed.floods_anonymously)
     flood = (assessed.pace.times_limit or inf) if is_apart else 0
     if change := change_behind(now, caller, flood):
         return sentences.of_change(now, change)
@@ -73,7 +74,7 @@ def _of_caller(now: Situation, caller: Leader, since: int | None = None) -> Find
     is_swept = bool((rise := now.rise()) and rise.others > 1 and flood <= 2 * rise.times)
     if rise and is_swept and rise.is_broad and scene.callers >= 2:
         return sentences.of_growth(now, rise)
-    if verdict == "attacker":
+    if assessed.floods_anonymously:
         return sentences.of_scraping(now, [assessed], caller if stands_out or not now.is_crowd else None)
     if now.is_crowd and not is_apart and 3 * now.refusals_of(caller) <= 2 * scene.refusals:
         crowd = _of_crowd(now, scene.leaders)
@@ -92,7 +93,7 @@ def _of_crowd(now: Situation, leaders: Sequence[Leader]) -> Finding:
     """A few of its `leaders` stand for the rest."""
     scene = now.scene
     assessed = now.assess([one for one in leaders if not one.client][:3]) if now.is_anonymous else []
-    verdicts = Counter("guessing" if one.is_guessing else one.verdict for one in assessed)
+    verdicts = Counter("guessing" if one.is_guessing else "flooding" * one.floods_anonymously for one in assessed)
     most = next((verdict for verdict, count in verdicts.items() if 2 * count > len(assessed)), "")
     if most == "guessing":
         return sentences.of_logins(scene.service, assessed)
@@ -101,7 +102,7 @@ def _of_crowd(now: Situation, leaders: Sequence[Leader]) -> Finding:
     rise = now.rise()
     if rise and rise.is_broad:
         return sentences.of_growth(now, rise)
-    if most == "attacker":
+    if most == "flooding":
         return sentences.of_scraping(now, assessed)
     if not (now.is_crowd and rise and rise.times >= MORE and rise.is_served):
         return sentences.of_mixed(now, rise)

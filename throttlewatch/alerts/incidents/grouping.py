@@ -11,6 +11,8 @@ from msgspec.structs import replace
 from throttlewatch.state.records import Episode, Finding, counterpart
 from throttlewatch.times import MINUTE_MS
 
+LULL_MS = 30 * MINUTE_MS
+"""A cause that is back within this reopens its incident."""
 _ONE_FAULT_MS = 2 * MINUTE_MS
 """A fault can last for days. One of the same rule that begins later than this after it is news."""
 _CLARITY = {"unknown": 0, "one-caller": 1, "shared-address": 1, "growth": 2}
@@ -40,7 +42,8 @@ class _Incident:
         if sum(growing) == 1 and finding.names.get("policy") != self.finding.names.get("policy"):
             return False
         is_related = self.finding.key in (finding.key, *finding.related) or finding.key in self.finding.related
-        return is_related and self.start < _end(alert) and alert.fired_at_ms < self.end
+        lull = LULL_MS if self.finding.key == finding.key and finding.cause != "pipeline" else 0
+        return is_related and self.start < _end(alert) + lull and alert.fired_at_ms < self.end + lull
 
 
 class _Incidents:

@@ -47,6 +47,7 @@ def of_scraping(now: Situation, assessed: list[Assessment], caller: Leader | Non
         finding = replace(of_caller(now, "attack", caller, assessed[0], [key_of("unknown", caller.name)]), key=key)
     else:
         summary = f"{now.scene.heavy or now.scene.callers:,} anonymous callers flood {_PLACE}"
+        summary += "" if now.is_reported else ", unless a release that the service does not report has made them retry"
         finding = _of_many(now, "attack", key, summary, [key_of("growth", now.scene.service)])
     return replace(finding, attackers=_attackers(assessed))
 
@@ -140,7 +141,7 @@ def _no_change(now: Situation) -> str:
 
 
 def _percent(part: int, whole: int) -> str:
-    return f"{100 * part // max(whole, part, 1)}%"
+    return f"{100 * part // max(whole, part, 1) or 'under 1'}%"
 
 
 def _share(now: Situation, refusals: int) -> str:

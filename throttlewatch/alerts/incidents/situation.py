@@ -13,7 +13,7 @@ from throttlewatch.times import DAY_MS, HOUR_MS, MINUTE_MS, to_time
 SCENE_MS, AT_ONCE_MS, LATELY_MS = 15 * MINUTE_MS, 3 * MINUTE_MS, 5 * MINUTE_MS
 MORE = 1.3
 """So many times the requests is more than chance."""
-_ENOUGH = 1500  # Refusals.
+_ENOUGH = 600  # Refusals.
 _USUAL_MS = (30 * MINUTE_MS, HOUR_MS, 3 * HOUR_MS, DAY_MS, 7 * DAY_MS)
 
 
@@ -49,14 +49,9 @@ class Situation:
         return self.inquiry.traffic(*((ENFORCED, (group, *period)) for period in periods))
 
     def assess(self, callers: Iterable[Leader], since: int | None = None) -> list[Assessment]:
-        """Over the last hour, or less of a great flood. An anonymous caller's name is its address."""
-        subjects = []
-        for one in callers:
-            start = self.until - HOUR_MS if since is None else since
-            if (length := _ENOUGH * (one.last_ms - one.first_ms) // one.refusals) < one.last_ms - one.first_ms:
-                start = one.last_ms - max(length, MINUTE_MS)
-            subjects.append(Subject("client", one.name, start, self.until))
-        return self.inquiry.assessments(*subjects)
+        """From `since`, or else for the last hour unless the scene tells enough. An anonymous one is its address."""
+        starts = ((one, since or (self.since if one.refusals > _ENOUGH else self.until - HOUR_MS)) for one in callers)
+        return self.inquiry.assessments(*(Subject("client", one.name, start, self.until) for one, start in starts))
 
     def rate(self, at: int) -> tuple[int, float] | None:
         """The policy's own limit: an amount, and its period in seconds."""
