@@ -47,7 +47,7 @@ def test_a_filter_narrows_the_alerts_and_back_undoes_it_after_the_skip_link(open
         expect(page.get_by_role("main")).to_be_focused()
         page.get_by_label("Service", exact=True).select_option("maps")
         expect(tile(page, "Alerts")).to_have_text("1")
-        expect(page.locator(".brief li")).to_have_text([re.compile("scraper")])
+        expect(page.locator(".incidents li")).to_have_text([re.compile("scraper")])
         page.go_back()
         expect(tile(page, "Alerts")).to_have_text(everything)
         expect(tile(page, "Rejections")).to_have_text("461")

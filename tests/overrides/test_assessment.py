@@ -65,6 +65,7 @@ CALLERS = {
         "carrier with a stuffer behind it": [logins(9, start=-9 * DAY), tried(450), logins(6, name="taken-{n}")],
         "carrier that was attacked weeks ago": [tried(450, start=-20 * DAY), logins(9, start=-DAY), tried(20)],
         "office that is signed in": [refused(user="person-{few}")],
+        "office whose pages have pictures": [refused(200, 1, n / 10, user_agent="browser-{few}") for n in range(3)],
         "office in a log": [refused(150, 20, user_agent="browser-{few}", **LOG)],
     },
     "runaway": {
@@ -89,6 +90,9 @@ CALLERS = {
         "victim at a new address, or one of a thousand guessers": [refused(key_kind="target", target="ann")],
         "office in its first minute": [refused(start=2800), tried(20, start=2950, agent="browser-{n}")],
         "carrier in a rush, or a forger with a list": [refused(1100, 0.08, user_agent="browser-{few}")],
+        "forger who draws from a short list": [
+            refused(300, 1, n / 10, user_agent=f"browser-{n % 6}") for n in range(9)
+        ],
         "office with no logins, far over its limit": [refused(user_agent="browser-{few}")],
         "office that a limit keeps from logging in": [refused(40, target="person-{n}", user_agent="browser-{n}")],
         "poller in a log": [refused(150, 1, **LOG)],

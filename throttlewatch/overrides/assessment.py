@@ -202,6 +202,8 @@ def _by_refusals(subject: Subject, evidence: Evidence, pace: Pace) -> _Finding:
     flooding = _flooding(pace)
     if is_crowd and (pace.per_minute < 30 if pace.times_limit is None else pace.times_limit < 2):
         return _Finding("shared", f"{refused} at a gentle pace, with {crowd}", True)
+    if is_crowd and _has_real_browsers(pace.main, guises):
+        return _Finding("shared", f"{refused}, with {crowd} that each behave as a browser does")
     if not flooding:
         if (is_known or (is_named and (pace.times_limit or 0) < 2)) and pace.main.key_kind and not evidence.accounts:
             return _Finding("customer", f"{refused}, and sends no flood")
@@ -220,6 +222,12 @@ def _by_refusals(subject: Subject, evidence: Evidence, pace: Pace) -> _Finding:
     if pace.per_minute < 10:
         return _Finding("unknown", f"{flooding}, but at a gentle pace")
     return _Finding("attacker", f"{flooding}, under {crowd}" if is_disguised else flooding)
+
+
+def _has_real_browsers(refused: PolicyRefusals, guises: int) -> bool:
+    """A browser sends several requests at once. Agents that are drawn from a list meet in a second only by chance."""
+    chance = refused.count / refused.seconds / guises
+    return refused.repeats > max(chance, 0.1) * refused.count
 
 
 def _flooding(pace: Pace) -> str:

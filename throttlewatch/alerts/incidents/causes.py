@@ -110,7 +110,7 @@ def _of_crowd(now: Situation, leaders: Sequence[Leader]) -> Finding:
     has_people = scene.on_accounts or 2 * sum(one.evidence.user_agents > 2 for one in assessed) > len(assessed)
     if now.is_anonymous and not has_people and rise.lost > 0.1 and rise.times > 5:
         return sentences.of_scraping(now, assessed)
-    return sentences.of_growth(now, rise)
+    return sentences.of_mixed(now, rise) if rise.lost > 0.1 and rise.times > 100 else sentences.of_growth(now, rise)
 
 
 def _of_locks(now: Situation) -> Finding:

@@ -50,6 +50,8 @@ class PolicyRefusals(NamedTuple):
     waits: int
     """That `Retry-After` asked for. The caller cut `early` of them short."""
     early: int
+    repeats: int
+    """Refusals that came in the same second as another with their key and user agent."""
 
 
 class StatedLimit(NamedTuple):
@@ -190,7 +192,7 @@ class _Gathering:
             together[one[2:]].append(one)
         listed = any_of(f"({during_ms(*period)} AND {self._among(some)})" for period, some in together.items())
         rows = f"""
-            SELECT {self._unit} AS unit, {_MS}(ts) AS ms, service, policy, key_kind,
+            SELECT {self._unit} AS unit, {_MS}(ts) AS ms, service, policy, key_kind, cityHash64(user_agent) AS agent,
                 if(key_kind = '', client, key) AS counter, toInt64(ceil(ifNull(retry_after, 0))) * 1000 AS wait
             FROM rejections WHERE {during_ms(self._start_ms, self._end_ms)} AND {ENFORCED}
                 AND {self._refused}
@@ -199,7 +201,7 @@ class _Gathering:
         sql = f"""
             SELECT {group}, sum(events), min(first_ms), sumMap(map(intDiv(chunk_ms, {HOUR_MS}), events)),
                 sum(minutes), sum(seconds), sumIf(seconds, has_wait),
-                sum(own_early) + countIf(has_wait AND back_ms > 0 AND back_ms + 1 < until_ms)
+                sum(own_early) + countIf(has_wait AND back_ms > 0 AND back_ms + 1 < until_ms), sum(repeats)
             FROM (
                 SELECT *, leadInFrame(first_ms) OVER (
                     PARTITION BY {group}, counter ORDER BY chunk_ms ROWS BETWEEN CURRENT ROW AND 1 FOLLOWING) AS back_ms
@@ -212,6 +214,7 @@ class _Gathering:
                     SELECT {group}, counter, intDiv(ms, {_CHUNK_MS}) * {_CHUNK_MS} AS chunk_ms, count() AS events,
                         bitCount(groupBitOr(bitShiftLeft(toUInt16(1), intDiv(offset, {MINUTE_MS})))) AS minutes,
                         arraySum(lasts) + 1 AS seconds, max(wait) > 0 AS has_wait,
+                        events - arrayUniq(groupArray(agent + toUInt64(second))) AS repeats,
                         arrayCount((last, back, end) -> last AND back + 1 < end, lasts, backs, arrayPopBack(ends))
                             AS own_early,
                         chunk_ms + came[1] AS first_ms, chunk_ms + toInt64(ends[-1]) AS until_ms
