@@ -89,6 +89,7 @@ def test_any_worker_finishes_a_decision_once_and_a_killed_one_is_replaced(tmp_pa
         os.kill(parent.pid, signal.SIGKILL)
         wait_for(lambda: not listening(gate.port), "the orphans to stop")
     assert [attempt.refunded for attempt in Collector(events).of(Attempt)] == [True]
+    assert all(event.source.startswith("gate:") for event in Collector(events).events), "or a proxy's log doubles them"
     assert "Traceback" not in gate.output()
 
 

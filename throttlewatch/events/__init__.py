@@ -23,6 +23,9 @@ BLOCKED = "blocked"
 CONTRACT = "(contract)"
 """The `plan` of the demand of callers whose limit is their contract's."""
 
+GATE_PREFIX = "gate:"
+"""The start of the `source` of a limiter that a proxy asks before it calls any backend."""
+
 MAX_LINE_BYTES = 256 * 1024
 MAX_LABELS = 8
 MAX_COUNT = 2**40

@@ -14,8 +14,8 @@ from operator import attrgetter
 
 from msgspec import Struct
 
-from throttlewatch.analytics.writing.reporters import BEFORE_BACKEND, GATE_PREFIX, TRACE, rank_of
-from throttlewatch.events import ALL_POLICIES, Rejection, Snapshot
+from throttlewatch.analytics.writing.reporters import BEFORE_BACKEND, TRACE, rank_of
+from throttlewatch.events import ALL_POLICIES, GATE_PREFIX, Rejection, Snapshot
 
 TOLERANCE = timedelta(seconds=5)
 """How far apart two reporters may date one refusal."""

@@ -7,8 +7,6 @@ LIMITER, LOG, TRACE = RANKS = range(3)
 HISTORY_PREFIX = "import:"
 """Events whose `source` starts with this are never stored as live, however they come."""
 LOG_PREFIX, TRACE_PREFIX = "log:", "trace:"
-GATE_PREFIX = "gate:"
-"""Of a limiter that a proxy asks before it calls any backend."""
 TRACE_POLICY = "opentelemetry"
 
 PREFIXES = {LOG_PREFIX: LOG, HISTORY_PREFIX: LOG, TRACE_PREFIX: TRACE}

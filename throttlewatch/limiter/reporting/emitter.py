@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 
-from throttlewatch.events import NO_STORE, Attempt, Event, Heartbeat, Rejection, Sink, Snapshot, Usage
+from throttlewatch.events import GATE_PREFIX, NO_STORE, Attempt, Event, Heartbeat, Rejection, Sink, Snapshot, Usage
 from throttlewatch.limiter.policies.policy import Policy, PolicyRate
 from throttlewatch.limiter.policies.schema import LimiterConfig
 from throttlewatch.limiter.reporting import describing
@@ -51,8 +51,12 @@ class Emitter:
         self.lock = threading.Lock()
         self.new_run(simulated_source)
 
+    @property
+    def source(self) -> str:
+        return GATE_PREFIX + self._source if self._is_gate() else self._source
+
     def new_run(self, source: str | None = None) -> None:
-        self.source = source or secrets.token_hex(12)
+        self._source = source or secrets.token_hex(12)
         self.sink: Sink | None = None
         self._seq: Iterator[int] = itertools.count(1)
         self._rows: defaultdict[tuple[int, str, str], list[int]] = defaultdict(new_counts)
