@@ -22,6 +22,7 @@ KEY_LENGTH = 80
 """A full report stays under the limit of an event line, even if every character needs a six-byte escape."""
 
 _SLICES = 60
+_NEVER = -(2**40)
 _SPARE_KEYS = 20_000  # Idle keys tend to come back, so some are kept.
 _peak, _asked, _credit = attrgetter("peak"), attrgetter("asked"), attrgetter("credit")
 
@@ -30,9 +31,8 @@ class _KeyDemand:
     __slots__ = ("asked", "credit", "in_slice", "level", "name", "peak", "since")
 
     def __init__(self, name: str) -> None:
-        self.name = name
+        self.name, self.since = name, _NEVER
         self.level: float = 0
-        self.since = -math.inf
         self.peak: float = 0
         self.asked = self.in_slice = self.credit = 0
 
@@ -72,6 +72,10 @@ class DemandMeter:
         opens = second
         if period == MONTH_SECONDS:
             opens, period = month_bounds(second)[0], 1  # A window that opened before this month has ended.
+        is_fixed, is_bucket, is_sliding = (
+            algorithm == each for each in ("fixed_window", "token_bucket", "sliding_window")
+        )
+        ended_at, active = opens - period, self._active
         for name, count in asked.items():
             key = keys.get(name)
             if count <= 0:
@@ -81,24 +85,25 @@ class DemandMeter:
             if key is None:
                 if len(keys) >= self._sweep_at:
                     self._sweep(second)
+                    active = self._active
                 key = keys[name] = _KeyDemand(name)
-            if algorithm == "fixed_window":
-                if opens - key.since >= period:
+            if is_fixed:
+                if key.since <= ended_at:
                     key.level, key.since = 0, opens
-            elif algorithm == "token_bucket":
-                left = key.level - max(0, second - key.since) * refill
-                key.level, key.since = (left if left > 0 else 0), second
-            elif algorithm == "sliding_window":
+            elif is_sliding:
                 if not key.in_slice:
                     self._in_slice.append(key)
                 key.in_slice += count
+            elif is_bucket:
+                left = key.level - (second - key.since) * refill if second > key.since else key.level
+                key.level, key.since = (left if left > 0 else 0), second
             else:
                 key.level = 0
             key.level = level = key.level + count
             if level > key.peak:
                 key.peak = level
             if not key.asked:
-                self._active.append(key)
+                active.append(key)
             key.asked += count
 
     def collect(self, now: float, source: str, seq: Iterator[int], *, final: bool) -> list[Demand]:

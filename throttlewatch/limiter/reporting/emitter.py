@@ -192,9 +192,12 @@ def _asked(tally: Tally) -> Iterator[tuple[int, PolicyRate, Mapping[str, int]]]:
         for rate, cost in shortcut.charges:
             together[rate.base, cost].append(keys)
     by_rate: dict[PolicyRate, dict[str, int]] = dict(tally.asked)
+    counted: dict[tuple[int, ...], Counter[str]] = {}  # Policies often share their endpoints.
     for (rate, cost), lists in together.items():
-        hits = Counter(itertools.chain.from_iterable(lists))
-        asked = hits if cost == 1 else Counter({key: n * cost for key, n in hits.items()})
-        asked.update(by_rate.get(rate))
+        if (asked := counted.get(name := tuple(map(id, lists)))) is None:
+            asked = counted[name] = Counter(itertools.chain(*lists) if len(lists) > 1 else lists[0])
+        if cost != 1 or rate in by_rate:
+            asked = Counter({key: n * cost for key, n in asked.items()})
+            asked.update(by_rate.get(rate))
         by_rate[rate] = asked
     return ((tally.second, rate, asked) for rate, asked in by_rate.items())
