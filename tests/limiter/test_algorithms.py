@@ -1,12 +1,14 @@
 """Each algorithm against a naive model in exact fractions, and the bounds on memory."""
 
 import math
+import random
 from fractions import Fraction
 
 import pytest
 from hypothesis import strategies as st
 
 from tests.support.limiter import admitted, sampled
+from throttlewatch.limiter.stores import memory
 
 RATES = ["fixed_window", "sliding_window", "token_bucket"]
 gaps_us = st.sampled_from([0, 0, 1, 999_999, 10**6, 3 * 10**6]) | st.integers(0, 2 * 10**6)
@@ -142,3 +144,25 @@ def test_a_clock_that_is_set_back_locks_nobody_out_for_the_difference(build, clo
     assert 0 < wait <= 60
     clock.advance(wait)
     assert limiter.hit("p", "k")
+
+
+def test_packed_buckets_give_the_answers_of_unpacked_ones(build, clock, monkeypatch):
+    def play(most_unpacked):
+        monkeypatch.setattr(memory, "_MOST_UNPACKED", most_unpacked)
+        policy = {"algorithm": "token_bucket", "limit": "7/minute", "plans": {"pro": "13/minute"}, "unit": "tokens"}
+        chance, limiter, answers = random.Random(1), build({"p": policy}, store="memory"), []
+        for _ in range(2000):
+            clock.advance(chance.choice([0, 0.25, 1]))
+            key, plan = chance.randrange(20), chance.choice([None, "pro"])
+            decision = limiter.hit("p", key, chance.choice([1, 1, 2]), plan)
+            if chance.random() < 0.05:
+                decision.settle(chance.choice([0, 20]))
+            elif chance.random() < 0.05:
+                limiter.reset("p", key)
+            answers.append(repr(decision))
+            kinds.update(map(type, states(limiter).values()))
+        return answers
+
+    kinds = set()
+    assert play(100) == play(2)
+    assert kinds == {list, int}

@@ -129,8 +129,11 @@ def play(seed):
     return answers, [event for event in events if type(event) not in (Demand, Usage)], demand, usage
 
 
-@pytest.mark.parametrize("seeds", [25, pytest.param(100, marks=pytest.mark.long)])
-def test_the_shortcut_gives_the_decisions_headers_and_events_of_the_general_path(monkeypatch, seeds):
+@pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.parametrize("seeds", [15, pytest.param(70, marks=pytest.mark.long)])
+def test_the_shortcut_gives_the_answers_and_events_of_the_general_path(request, monkeypatch, seeds, is_shared):
+    if is_shared:
+        request.getfixturevalue("as_worker")
     monkeypatch.setattr(runtime, "TICK_SECONDS", 3600)
     taken, count = [], Recorder.count
     monkeypatch.setattr(Recorder, "count", lambda *given: (taken.append(len(given) > 4), count(*given)))

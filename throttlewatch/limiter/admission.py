@@ -29,9 +29,9 @@ class Admission(Struct):
     raw: Any = None
     observed_as: str = ""
     """On the middleware's: the policy under which the application's own refusal of it is recorded."""
+    decision: Decision | None = None
     outer: Admission | None = None
     may_queue: bool = False
-    decision: Decision | None = None
     response: Response | None = None
     """What an adapter sends in the application's place."""
     inner: Sequence[Admission] = ()
@@ -66,7 +66,7 @@ class Admission(Struct):
         for name in names:
             if name.lower() in form.limit_names:
                 return []
-        added = limit_headers(self.all_claims() if self.inner else self.claims, form)
-        if added and self.header is not None and self.header(self.raw, "origin"):
+        added, header = limit_headers(self.all_claims() if self.inner else self.claims, form), self.header
+        if added and header is not None and header(self.raw, "origin"):
             added.append(form.expose)  # A script on another origin can read only the headers that are named to it.
         return added

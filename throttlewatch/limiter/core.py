@@ -15,7 +15,6 @@ from msgspec.structs import replace
 from throttlewatch.config.file_watch import FileWatch
 from throttlewatch.config.yaml_file import YamlFile
 from throttlewatch.events import Sink
-from throttlewatch.limiter.admission import Admission
 from throttlewatch.limiter.coroutines import run_blocking
 from throttlewatch.limiter.decision import Decision
 from throttlewatch.limiter.engine import Engine
@@ -29,7 +28,6 @@ from throttlewatch.limiter.runtime import Runtime
 from throttlewatch.limiter.stores.memory import MemoryStore
 
 _REAL_CLOCK = time.time
-_TEXT = {str, type(None)}
 
 Key = str | int | UUID
 
@@ -49,15 +47,15 @@ class _Calls:
 
         Inside a handler, policies that the middleware has applied to this request are not applied again.
         """
-        admission = self._begin(request)
-        if admission is None:
-            return Decision(True)
-        return self.engine.decide(admission) if admission.decision is None else admission.decision
+        if type(begun := self._begin(request)) is Decision:
+            return begun
+        return Decision(True) if begun is None else self.engine.decide(begun)
 
     async def acheck(self, request: Request) -> Decision:
         """`check` without blocking the event loop."""
-        admission = self._begin(request)
-        return Decision(True) if admission is None else await self.engine.adecide(admission)
+        if type(begun := self._begin(request)) is Decision:
+            return begun
+        return Decision(True) if begun is None else await self.engine.adecide(begun)
 
     def hit(
         self, policy: str, key: Key, cost: Cost = 1, plan: str | None = None, limits: Limits | None = None
@@ -68,20 +66,23 @@ class _Calls:
             hit = engine.policies.hit_keys[policy][key if plan is None else (ON_PLAN, key, plan)]
         except KeyError:
             hit = engine.policies.read_hit(policy, key, plan)
-        if cost != 1 or limits or (shortcut := hit.shortcut) is None or engine.serving.get() is not None:
-            return engine.decide(engine.begin_hit(hit, cost, limits))
-        # `decide` for the commonest case, in few steps. A property test holds the two equal.
-        if (counters := shortcut.counters) is None:
-            counters = shortcut.counters = engine.store.open(hit.rate)  # type: ignore[attr-defined]
-        remaining, now_us = counters.charge(rate := hit.rate, key := hit.key, 1, None)
-        if remaining >= 0:
-            if (tally := shortcut.tally) is not None and tally.start_us <= now_us < tally.end_us:
-                shortcut.tallied_keys.append(key)  # `count`, without the call.
-            else:
-                engine.recorder.count(shortcut, key, now_us)
-            return Decision(True, remaining, hit, engine, now_us)
-        engine.recorder.count(shortcut, key, now_us, hit, -remaining)
-        return Decision(False, 0, hit, None, 0, rate.policy.name, rate.policy.status, remaining / -1_000_000)
+        shortcut = hit.shortcut
+        if cost == 1 and limits is None and shortcut is not None and engine.serving.get() is None:
+            # `decide` for the commonest case, in few steps. A property test holds the two equal.
+            step, key = shortcut.step, hit.key
+            remaining, now_us = step.counters.charge(step, key, None, 0)
+            if remaining >= 0:
+                if shortcut.tally.start_us <= now_us < shortcut.tally.end_us:
+                    shortcut.tallied_keys.append(key)  # `count`, without the call.
+                else:
+                    engine.recorder.count(shortcut, key, now_us)
+                return Decision(True, remaining, shortcut, engine, now_us, key)
+            if now_us:
+                engine.recorder.count(shortcut, key, now_us, hit, -remaining)
+                refusing = step.rate.policy
+                return Decision(False, 0, shortcut, None, 0, "", refusing.name, refusing.status, remaining / -1e6)
+            engine.open_counters(shortcut)
+        return engine.decide(engine.begin_hit(hit, cost, limits))
 
     async def ahit(
         self, policy: str, key: Key, cost: Cost = 1, plan: str | None = None, limits: Limits | None = None
@@ -118,18 +119,17 @@ class _Calls:
         """`reset` without blocking the event loop."""
         await asyncio.to_thread(self.reset, policy, key)
 
-    def _begin(self, request: Request) -> Admission | None:
-        if request.cost != 1:
-            request = replace(request, cost=read_cost(request.cost))
-        user, client, target, ip = request.user, request.client, request.target, request.ip
-        if not (type(user) in _TEXT and type(client) in _TEXT and type(target) in _TEXT and type(ip) in _TEXT):
-            ids = {"user": user, "client": client, "target": target, "ip": ip}
-            request = replace(request, **{name: str(value) for name, value in ids.items() if value is not None})
-        if request.plan is not None and type(request.plan) is not str:
-            request = replace(request, plan=plan_name(request.plan))
-        if "?" in request.path:
-            path, _, query = request.path.partition("?")
-            request = replace(request, path=path, query=request.query or query)
+    def _begin(self, request: Request) -> Any:
+        if not (
+            (request.ip is None or type(request.ip) is str)
+            and (request.user is None or type(request.user) is str)
+            and (request.client is None or type(request.client) is str)
+            and (request.target is None or type(request.target) is str)
+            and (request.plan is None or type(request.plan) is str)
+            and request.cost == 1
+            and "?" not in request.path
+        ):
+            request = _normalized(request)
         engine = self.engine
         policies = engine.policies
         return engine.begin(policies, policies.route(request.method, request.path), request, engine.serving.get())
@@ -212,6 +212,16 @@ class SimulatedLimiter(_Calls):
 
     def close(self) -> None:
         self._emitter.flush(self.engine.policies.by_name.values(), final=True)
+
+
+def _normalized(request: Request) -> Request:
+    """Ids may be numbers or UUIDs, and the path may have a query."""
+    ids = {
+        name: str(value) for name in ("user", "client", "target", "ip") if (value := getattr(request, name)) is not None
+    }
+    (path, _, query), plan = request.path.partition("?"), None if request.plan is None else plan_name(request.plan)
+    cost = 1 if request.cost == 1 else read_cost(request.cost)
+    return replace(request, path=path, query=request.query or query, plan=plan, cost=cost, **ids)
 
 
 def _validated(config: LimiterConfig | Mapping[str, Any]) -> LimiterConfig:

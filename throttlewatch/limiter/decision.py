@@ -11,8 +11,7 @@ from msgspec import Struct
 from throttlewatch.events import BLOCKED
 from throttlewatch.limiter.headers import TEXT, HeaderForm, Headers
 from throttlewatch.limiter.holds import Hold, Ledger, Pending, finalize, to_refund, to_settle
-from throttlewatch.limiter.policies.hits import HitKey
-from throttlewatch.limiter.policies.policy import Claim
+from throttlewatch.limiter.policies.policy import Claim, Shortcut
 from throttlewatch.limiter.request import Cost
 
 QUOTA_EXCEEDED = "https://iana.org/assignments/http-problem-types#quota-exceeded"
@@ -32,11 +31,12 @@ class Decision(Struct, gc=False):
     allowed: bool
     remaining: int | None = None
     """What is left under the tightest enforced policy; None if there is none."""
-    claims: Sequence[Claim] | HitKey = ()
-    """A key stands for its one claim, which was taken `at_us`."""
+    claims: Sequence[Claim] | Shortcut = ()
+    """A shortcut stands for the claims of its charges, on `key` at `at_us`."""
     ledger: Ledger | None = None
     """Of an admitted request."""
     at_us: int = 0
+    key: str = ""
     policy: str | None = None
     """The refusing policy with the longest wait."""
     status: int = 200
@@ -83,16 +83,16 @@ class Decision(Struct, gc=False):
 
     def charges(self, ledger: Ledger) -> Sequence[Claim]:
         with ledger.recorder.lock:
-            if isinstance(hit := self.claims, HitKey):
-                claim = Claim(hit.rate.policy, hit.rate, hit.key, 1, taken_at_us=self.at_us)
-                self.claims, self.is_named = [claim], True
+            if isinstance(shortcut := self.claims, Shortcut):
+                key, at_us, self.is_named = self.key, self.at_us, self.is_named or shortcut.is_named
+                self.claims = [Claim(rate.policy, rate, key, cost, 0, 0, 0, at_us) for rate, cost in shortcut.charges]
             return self.claims  # type: ignore[return-value]
 
     def response(self) -> Response:
         """The body, status and headers with which to answer a refused request."""
         claims = () if self.allowed else self.claims
-        if isinstance(claims, HitKey):
-            claims = [Claim(claims.rate.policy, claims.rate, "", 1, round(self.retry_after * 1e6))]
+        if isinstance(claims, Shortcut):
+            claims = [Claim(claims.step.rate.policy, claims.step.rate, "", 1, round(self.retry_after * 1e6))]
         violated = [claim.policy.name for claim in claims if claim.wait_us and claim.policy.enforced]
         headers = {"content-type": "application/problem+json", "cache-control": "no-store"}
         headers.update(limit_headers(claims, TEXT))

@@ -19,7 +19,7 @@ from throttlewatch.limiter.policies.keys import LONGEST_KEY
 from throttlewatch.limiter.policies.matching import MatchedRoute, Policies
 from throttlewatch.limiter.policies.override_index import OverrideIndex
 from throttlewatch.limiter.policies.paths import EndpointNames
-from throttlewatch.limiter.policies.policy import Claim
+from throttlewatch.limiter.policies.policy import Claim, Shortcut
 from throttlewatch.limiter.policies.schema import LimiterConfig
 from throttlewatch.limiter.queues import Queues, Ticket
 from throttlewatch.limiter.reporting.misconfigurations import Misconfigurations
@@ -63,7 +63,7 @@ class Engine:
         """Forget the parent's requests in flight, the one whose handler forked among them."""
         self.queues = Queues()
         self.serving.set(None)
-        self.policies.follow_overrides()  # So that no shortcut leads to the parent's counters.
+        self.policies.forget_shortcuts()
 
     def begin(
         self,
@@ -73,9 +73,10 @@ class Engine:
         outer: Admission | None = None,
         header: ReadHeader | None = None,
         raw: Any = None,
-    ) -> Admission | None:
-        """None for a request that is excluded. If the admission has no `decision` yet, `decide` is next.
+    ) -> Any:
+        """An `Admission`, or None for a request that is excluded. If it has no `decision` yet, `decide` is next.
 
+        With no `header` there is no response to add to, and it may give just the `Decision`.
         With `outer` it is part of that request, and leaves out the policies that the request has already been put to.
         """
         address = policies.address(request) if request.forwarded_for else policies.addresses[request.ip]
@@ -84,32 +85,40 @@ class Engine:
             address = inspector.inspect(route, request, address, header, raw)
         if route.excluded or (policies.excludes_callers and policies.excludes(request, address)):
             return None
-        admission = Admission(request, address, route.endpoint, [], header, raw, route.observed_as)
         overrides = self.overrides.find(request, address) if self.overrides.by_id else ()
-        if request.endpoint:
-            admission.endpoint = clip(request.endpoint)
         if request.limits or request.cost != 1:
             inspector.inspect_terms(request.limits, request.cost)
         elif not (overrides or outer or request.endpoint or request.preflight or request.is_unidentified):
             shortcut = route.shortcut if request.user or request.client or request.api_key else route.anonymous_shortcut
-            if request.plan and shortcut is not None:
-                shortcut = shortcut.on_plan(request.plan)
-            key = None if shortcut is None else shortcut.key_of(request, address, ())
-            if shortcut is not None and key is not None and len(key) <= LONGEST_KEY:
+            key_of = None if shortcut is None else shortcut.key_of
+            if shortcut and key_of and (key := key_of(request, address, ())) and len(key) <= LONGEST_KEY:
                 # `decide` for the commonest case, with less to write down. A property test holds the two equal.
-                claims, least = admission.claims, None
-                for rate, cost in shortcut.charges:
-                    claims.append(Claim(rate.policy, rate, key, cost))
-                is_admitted = self.store.take(claims, True, True)
-                for claim in claims:
-                    if claim.wait_us:
-                        self._conclude(admission, bool(is_admitted))
-                        return admission
-                    if claim.rate.is_shown and (least is None or claim.remaining < least):
-                        least = claim.remaining
-                self.recorder.count(shortcut, key, claims[0].taken_at_us if claims else microseconds(self.clock()))
-                admission.decision = Decision(True, least, claims, self)
-                return admission
+                if request.plan:
+                    shortcut = shortcut.on_plan(request.plan)
+                claims: list[Claim] = []
+                if (step := shortcut.step) is None:
+                    remaining, now_us = 0, microseconds(self.clock())
+                else:
+                    remaining, now_us = step.counters.charge(step, key, claims if header else None, 0)
+                if remaining >= 0:
+                    if (tally := shortcut.tally).start_us <= now_us < tally.end_us:
+                        shortcut.tallied_keys.append(key)  # `count`, without the call.
+                    else:
+                        self.recorder.count(shortcut, key, now_us)
+                    shown = remaining if step is not None and step.rate.is_shown else None
+                    decision = Decision(True, shown, claims or shortcut, self, now_us, key)
+                    if header is None:
+                        return decision
+                    return Admission(request, address, route.endpoint, claims, header, raw, route.observed_as, decision)
+                if not now_us:
+                    self.open_counters(shortcut)
+                elif step.then is None and step.cost == 1:
+                    claims.append(Claim(step.rate.policy, step.rate, key, 1, -remaining))
+                    admission = Admission(request, address, route.endpoint, claims, header, raw, route.observed_as)
+                    self._conclude(admission, not step.rate.policy.enforced)
+                    return admission
+        endpoint = clip(request.endpoint) if request.endpoint else route.endpoint
+        admission = Admission(request, address, endpoint, [], header, raw, route.observed_as)
         if outer is not None and not outer.finished:
             admission.join(outer)
         if overrides and self._blocks(admission, overrides := policies.in_force(overrides, address, self.clock())):
@@ -122,6 +131,11 @@ class Engine:
             admission.earlier = [applied[name] for name in names if name in applied and not applied[name].policy.holds]
             admission.claims = [claim for claim in admission.claims if claim.policy.name not in applied]
         return admission
+
+    def open_counters(self, shortcut: Shortcut) -> None:
+        step = shortcut.step
+        while step is not None:
+            step.counters, step = self.store.open(step.rate), step.then  # type: ignore[attr-defined]
 
     def begin_hit(self, hit: HitKey, cost: Cost, limits: Limits | None = None, records: bool = True) -> Admission:
         """Inside a request, the request says who the caller is, and gives its network, plan and contract."""
@@ -248,7 +262,7 @@ class Engine:
             if hold is not None and hold.outcomes:
                 self.recorder.record_attempts(admission, hold)
             claims = [*claims, *admission.earlier] if admission.earlier else claims
-            decision = Decision(True, remaining, claims, self, 0, None, 200, 0.0, hold, admission.is_named)
+            decision = Decision(True, remaining, claims, self, 0, "", None, 200, 0.0, hold, admission.is_named)
         admission.decision = decision
         return decision
 
@@ -276,7 +290,9 @@ class Engine:
 
 
 def _refusal(claims: list[Claim], refusing: Claim, status: int) -> Decision:
-    return Decision(False, refusing.remaining, claims, None, 0, refusing.policy.name, status, refusing.wait_us / 1e6)
+    return Decision(
+        False, refusing.remaining, claims, None, 0, "", refusing.policy.name, status, refusing.wait_us / 1e6
+    )
 
 
 def _refusing(claims: list[Claim]) -> tuple[Claim, int]:

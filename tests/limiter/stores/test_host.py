@@ -262,6 +262,12 @@ def test_a_new_server_removes_what_dead_ones_left_and_nothing_else(build, as_wor
     assert [path.exists() for path in (dead, in_use, between_workers)] == [False, True, True]
 
 
+def test_workers_charge_policies_with_one_key_all_or_none(build):
+    limiter = build({name: {"limit": f"{most}/day", "key": "ip"} for name, most in {"a": 90, "b": 50, "c": 70}.items()})
+    assert sum(in_children(4, lambda: admitted(lambda: limiter.check(Request(ip="192.0.2.1")), 40))) == 50
+    assert in_children(1, lambda: [limiter.peek(name, "192.0.2.1").remaining for name in "abc"]) == [[40, 0, 20]]
+
+
 def test_requests_whose_keys_lie_in_several_files_are_charged_to_all_or_none(build):
     limiter = build({"users": {"limit": "5/day", "key": "user"}, "addresses": {"limit": "7/day", "key": "ip"}})
     requests = [Request(user=f"user-{n % 11}", ip=f"192.0.2.{n % 13}") for n in range(143)]

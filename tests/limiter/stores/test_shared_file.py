@@ -143,6 +143,27 @@ def test_four_processes_lose_no_update_and_one_that_is_killed_leaves_no_lock(tmp
     assert add(1) == 12_001
 
 
+def test_the_next_holder_finishes_the_write_of_one_that_died_within_it(tmp_path):
+    class Dying:
+        def __setitem__(self, place, content):
+            is_in_header = place.start < 4096
+            real[place] = content if is_in_header else content[:40] + bytes(real[place][40:])
+            if not is_in_header:
+                os._exit(0)
+
+    def write_half():
+        view.file.writing = Dying()
+        view.write(DIGESTS[0], b"b" * 30)
+        os._exit(1)
+
+    view = View(MappedFile, tmp_path / "file")
+    view.write(DIGESTS[0], b"a" * 30)
+    real, writer = view.file.writing, fork.Process(target=write_half)
+    writer.start()
+    writer.join()
+    assert (writer.exitcode, view.contents(), view.damage) == (0, {DIGESTS[0]: b"b" * 30}, [])
+
+
 def test_an_exception_just_as_a_dead_holder_s_lock_is_taken_leaves_it_usable(tmp_path):
     def take_and_raise():
         assert take() == errno.EOWNERDEAD

@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, MutableSequence
-from functools import partial
 from math import floor
+from types import MethodType
 from typing import Any
 
 SECOND_US = 1_000_000
@@ -30,7 +30,7 @@ class Algorithm(ABC):
 
     def __init__(self, limit: int, period_us: int, burst: int) -> None:
         self.limit, self.period_us, self.capacity = limit, period_us, burst
-        self.decode: Callable[[Any], State] = partial(array, "q")
+        self.decode: Callable[[Any], State] = MethodType(array, "q")
         """It also copies a state. An array serves as a list does, and a long one is read by one copy."""
         self.encode: Callable[[Any], bytes] = array.tobytes
         """For a state that `decode` has made."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from throttlewatch.limiter.algorithms.base import SECOND_US, Algorithm
 
-_ENCODED = Struct("6q")
+_pack, _unpack_start = Struct("6q").pack, Struct("3q").unpack_from
 _LONGEST_DEBT_US = 366 * 86_400 * SECOND_US
 
 
@@ -24,6 +24,7 @@ class TokenBucket(Algorithm):
         self._full_ticks = burst * self._token_ticks
         self._least_spare = -self._full_ticks - period_us * self._ticks_per_us
         self._scale = (self._ticks_per_us, self._token_ticks, burst)
+        self._encoded_scale = _pack(0, 0, 0, *self._scale)[24:]
         self.blank, self.encode, self.decode = [0, 0, self._scale], self._encode, self._decode
 
     def _rescaled(self, state: Any, now: int) -> int:
@@ -84,10 +85,12 @@ class TokenBucket(Algorithm):
         self._owe(state, now, next_token + (used - 1) * self._token_ticks if used > 0 else 0)
 
     def _encode(self, state: Any) -> bytes:
-        return _ENCODED.pack(state[0], state[1] >> 62, state[1] & 2**62 - 1, *state[2])
+        flags, full_at, (ticks_per_us, token_ticks, burst) = state
+        return _pack(flags, full_at >> 62, full_at & 2**62 - 1, ticks_per_us, token_ticks, burst)
 
     def _decode(self, encoded: Any) -> Any:
         if type(encoded) is list:
             return encoded[:]
-        numbers = _ENCODED.unpack(encoded)
-        return [numbers[0], numbers[1] << 62 | numbers[2], self._scale if numbers[3:] == self._scale else numbers[3:]]
+        flags, high, low = _unpack_start(encoded)
+        scale = self._scale if encoded[24:] == self._encoded_scale else _unpack_start(encoded, 24)
+        return [flags, high << 62 | low if high else low, scale]

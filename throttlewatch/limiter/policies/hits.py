@@ -55,7 +55,7 @@ class HitKeys(Cache[object, HitKey]):
         self._policy, self._overrides = policy, overrides
         self._read_caller = key_reader(policy.config.key, policy.config.match.capture_names, addresses)
         self._shortcuts = {
-            rate: Shortcut(policy.endpoint, [(rate, 1)], policy.key_of)
+            rate: Shortcut(policy.endpoint, [(rate, 1)], policy.key_of, "", True)
             for rate in (policy.rate, *(rate for _, rate in policy.by_network))
             if shortcuts and policy.immediate and policy.enforced
         }
@@ -66,8 +66,9 @@ class HitKeys(Cache[object, HitKey]):
         if type(given) is tuple and given[0] is ON_PLAN:
             return self._on_plan(given, self[given[1]], plan_name(given[2]))
         text, policy = str(given), self._policy
-        request, address, captures = (caller := self._read_caller(text)) or (NOBODY, NO_ADDRESS, ())
-        if caller is None or (key := policy.key_of(request, address, captures)) is None:
+        read_caller, key_of = self._read_caller, policy.key_of
+        request, address, captures = (caller := read_caller(text)) or (NOBODY, NO_ADDRESS, ())
+        if caller is None or (key := key_of(request, address, captures)) is None:
             key = text
         rate = policy.rate_for(address, ()) if policy.by_network else policy.rate
         is_overridden = self._overrides.by_id and self._overrides.find(request, address)

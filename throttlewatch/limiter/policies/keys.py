@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from functools import partial
+from types import MethodType
 
 from msgspec.structs import replace
 
@@ -123,7 +124,7 @@ def key_reader(
             caller = with_part(caller, value)
         return caller
 
-    return partial(readers[0], nobody) if len(readers) == 1 else read
+    return MethodType(readers[0], nobody) if len(readers) == 1 else read
 
 
 def _part_reader(name: str, capture_names: Sequence[str], addresses: Addresses) -> Callable[[Caller, str], Caller]:
@@ -141,6 +142,8 @@ def _part_reader(name: str, capture_names: Sequence[str], addresses: Addresses) 
         request, address, captures = caller
         if may_be_address and (":" in value or value.count(".") == 3) and (found := addresses[value]).number >= 0:
             return request, found, captures
+        if field == "user" and request is NOBODY:  # In half the time that `replace` takes.
+            return Request("", "", None, value), address, captures
         return replace(request, **{field: value}), address, captures
 
     return with_name

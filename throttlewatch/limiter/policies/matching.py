@@ -141,6 +141,12 @@ class Policies:
         )
         """Otherwise nobody asks who is calling until the application refuses, as that may cost it a query."""
 
+    def forget_shortcuts(self) -> None:
+        """They lead to the counters that a store had opened."""
+        for routes in (self._by_path, self._by_template, self._by_shape):
+            routes.clear()
+        self.follow_overrides()
+
     def read_hit(self, policy: str, key: object, plan: object = None) -> HitKey:
         if policy not in self.by_name:
             raise UnknownPolicy(policy, self.by_name) from None

@@ -4,7 +4,8 @@ import itertools
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, Protocol
 
 from msgspec import Struct
 
@@ -27,6 +28,7 @@ SLOT_BITS = 32
 
 _DAY_SECONDS = 86_400
 _MOST_PLANS, _LONGEST_PLAN = 256, 256
+_NO_TALLY = SimpleNamespace(start_us=0, end_us=0)
 _slots = itertools.count()
 
 
@@ -172,6 +174,7 @@ class Claim(Struct, gc=False, eq=False):
     """Above 0 if the policy refuses."""
     remaining: int = 0
     reset_us: int = 0
+    taken_at_us: int = 0
     oversize: bool = False
     peak: int = 0
     """The most requests of this key that it saw in flight and waiting, itself included."""
@@ -181,33 +184,77 @@ class Claim(Struct, gc=False, eq=False):
     """It has been settled, refunded or released."""
 
     # The stores' own.
-    taken_at_us: int = 0
     state: State = ()  # type: ignore[assignment]
     idempotency_key: bytes = b""
     is_remote: bool = False
     is_on_loop: bool = False
 
 
-class Shortcut(Struct, eq=False):
+UNDECIDED = -1, 0
+"""What `charge` returns when it has charged nothing, and leaves the request to `Store.take`."""
+
+
+class Counters(Protocol):
+    def charge(self, step: "Step", key: str, claims: list[Claim] | None, now_us: int) -> tuple[int, int]:
+        """Charge this step and those after it, or none, at `now_us` or else now. Each adds its claim to `claims`.
+
+        Returns the least that remains, or minus the wait if the first step refuses; and the time.
+        """
+
+
+class _Unopened:
+    def charge(self, step: "Step", key: str, claims: list[Claim] | None, now_us: int) -> tuple[int, int]:
+        return UNDECIDED
+
+
+class Step(Struct, gc=False):
+    """One charge of a shortcut."""
+
+    rate: PolicyRate
+    cost: int
+    then: "Step | None"
+    counters: Counters = _Unopened()
+
+
+class Shortcut:
     """The rates and costs of an endpoint, where all are `immediate` and a request has one key under them."""
 
-    endpoint: str
-    charges: list[tuple[PolicyRate, int]]
-    key_of: keys.KeyOf
-    observed_as: str = ""
+    __slots__ = (
+        "_by_plan",
+        "charges",
+        "endpoint",
+        "is_named",
+        "key_of",
+        "observed_as",
+        "step",
+        "tallied_keys",
+        "tally",
+    )
 
-    # What the last request found, so that the next need not look it up.
-    counters: Any = None
-    tally: Any = None
-    tallied_keys: Any = None
-    by_plan: Any = None
+    def __init__(
+        self,
+        endpoint: str,
+        charges: list[tuple[PolicyRate, int]],
+        key_of: keys.KeyOf,
+        observed_as: str = "",
+        is_named: bool = False,
+    ) -> None:
+        self.endpoint, self.charges, self.key_of, self.observed_as = endpoint, charges, key_of, observed_as
+        self.is_named = is_named
+        """Whether it is that of a `hit`."""
+        self._by_plan: Cache[str, Shortcut] = Cache(_MOST_PLANS)
+        self.step: Any = None
+        """The first, if there is a charge. Those that callers are told of come first."""
+        for rate, cost in reversed(sorted(charges, key=lambda charge: not charge[0].is_shown)):  # noqa: C413
+            self.step = Step(rate, cost, self.step)
+        # What the last request found, so that the next need not look it up.
+        self.tally: Any = _NO_TALLY
+        self.tallied_keys: list[str] = []
 
     def on_plan(self, plan: str) -> "Shortcut":
-        if self.by_plan is None:
-            self.by_plan = Cache(_MOST_PLANS)
-        if (found := self.by_plan.get(plan)) is None:
+        if (found := self._by_plan.get(plan)) is None:
             charges = [(rate.on_plan(plan), cost) for rate, cost in self.charges]
-            found = Shortcut(self.endpoint, charges, self.key_of, self.observed_as)
+            found = Shortcut(self.endpoint, charges, self.key_of, self.observed_as, self.is_named)
             if len(plan) <= _LONGEST_PLAN:
-                self.by_plan.keep(plan, found)
-        return found  # type: ignore[no-any-return]
+                self._by_plan.keep(plan, found)
+        return found

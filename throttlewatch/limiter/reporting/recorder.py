@@ -89,7 +89,7 @@ class Recorder:
         Most need no lock: with no call between the look at the time and the append, no other thread can run there.
         """
         tally = shortcut.tally
-        if tally is not None and tally.start_us <= now_us < tally.end_us and (refused is None or self._room > 0):
+        if tally.start_us <= now_us < tally.end_us and (refused is None or self._room > 0):
             if refused is not None:
                 tally.refused[shortcut] += (key,)
                 self._room -= 1

@@ -8,7 +8,7 @@ from operator import countOf
 from typing import Any
 
 from throttlewatch.limiter.algorithms import State
-from throttlewatch.limiter.policies.policy import Claim, PolicyRate
+from throttlewatch.limiter.policies.policy import UNDECIDED, Claim, PolicyRate, Step
 from throttlewatch.limiter.stores.degradation import LOSS_SECONDS, Degradation, StoreFault
 from throttlewatch.limiter.stores.protocol import Action, Argument, Result
 
@@ -17,6 +17,7 @@ REFUSED = 1
 FIRST_SWEEP_KEYS = 32_768
 
 _SWEEP_BATCH = 256
+_MOST_UNPACKED, _MOST_SCALES = 16_384, 64
 _EVICTED = StoreFault(
     "The policy {} has more keys than `max_keys`, so counters that were in use have been evicted",
     "raise `max_keys`, or put a policy by address in front of keys that callers can invent",
@@ -26,20 +27,31 @@ _EVICTED = StoreFault(
 
 def answer(claims: Sequence[Claim], now_us: int, charge: bool) -> bool:
     """Fill in every claim, and charge all of them or none."""
-    looks = not charge
+    is_admitted = charge
     for claim in claims:
-        algorithm, state = claim.rate.algorithm, claim.state
-        remaining = algorithm.take(state[:] if looks else state, now_us, claim.cost)
-        claim.wait_us, claim.taken_at_us = 0 if remaining >= 0 else -remaining, now_us
-        if remaining < 0:
-            charge = charge and not claim.policy.enforced
+        claim.taken_at_us, state = now_us, claim.state
+        if (remaining := claim.rate.algorithm.take(state if charge else state[:], now_us, claim.cost)) < 0:
+            claim.wait_us, is_admitted = -remaining, is_admitted and not claim.policy.enforced
             state[0] |= REFUSED
-        claim.remaining, claim.reset_us = algorithm.peek(state, now_us)
-    for claim in () if charge or looks else claims:
-        if not claim.wait_us:
+        elif claim.wait_us:
+            claim.wait_us = 0
+    for claim in claims:
+        if charge and not is_admitted and not claim.wait_us:
             claim.rate.algorithm.give_back(claim.state, now_us, claim.cost)
-            claim.remaining, claim.reset_us = claim.rate.algorithm.peek(claim.state, now_us)
-    return charge
+        claim.remaining, claim.reset_us = claim.rate.algorithm.peek(claim.state, now_us)
+    return is_admitted
+
+
+def go_on(step: Step, key: str, claims: list[Claim] | None, now_us: int, state: State, remaining: int) -> int:
+    """After a step has had room: add its claim, and charge the rest. Below 0 if they have been charged nothing."""
+    if claims is not None:
+        rate = step.rate
+        reset_us = rate.algorithm.peek(state, now_us)[1]
+        claims.append(Claim(rate.policy, rate, key, step.cost, 0, remaining, reset_us, now_us))
+    if (then := step.then) is None:
+        return remaining
+    later = then.counters.charge(then, key, claims, now_us)[0]
+    return later if later < remaining and (then.rate.is_shown or later < 0) else remaining
 
 
 def _undo(claims: Sequence[Claim], now_us: int, _: None) -> None:
@@ -50,56 +62,88 @@ def _undo(claims: Sequence[Claim], now_us: int, _: None) -> None:
             claim.rate.algorithm.give_back(claim.state, claim.taken_at_us, claim.cost)
 
 
-def _empty(claims: Sequence[Claim], now_us: int, once: Claim | None) -> None:
-    if once is None or answer([once], now_us, True):
-        for claim in claims:
-            if claim is not once:
-                claim.rate.algorithm.clear(claim.state)
+def _empty(claims: Sequence[Claim], now_us: int, _: None) -> None:
+    claims[0].rate.algorithm.clear(claims[0].state)
 
 
 class MemoryCounters:
     """The states of one counter's keys, at most `max_keys` of them.
 
-    New keys pay for a sweep in small batches, so there is no long pause.
+    New keys pay for a sweep in small batches, so there is no long pause. If it `packs`, a large table keeps a token
+    bucket that is not in use as one number, in a third of the memory.
     """
 
-    def __init__(self, store: "MemoryStore") -> None:
-        self.states: dict[str, State] = {}
-        self._store, self._lock, self._clock = store, store.lock, store.clock
+    def __init__(self, store: "MemoryStore", packs: bool = False) -> None:
+        self.states: dict[str, Any] = {}
+        self._packs, self._last_key, self._number = packs, "", 0
+        self._scales: list[Any] = [None]
+        """Those of the packed buckets, whose numbers end in a place here."""
+        self.attach(store)
         self._sweep_at = 0
         self._batches: list[list[str]] = []
         """The keys that the sweep under way has yet to look at. Each batch has keys of every age."""
 
-    def charge(self, rate: PolicyRate, key: str, cost: int, claim: Claim | None) -> tuple[int, int]:
-        """`answer` for one key, in few steps. Returns what `Algorithm.take` does, and the time."""
+    def attach(self, store: "MemoryStore") -> None:
+        self._store, self._lock, self._clock = store, store.lock, store.clock
+
+    def charge(self, step: Step, key: str, claims: list[Claim] | None, now_us: int) -> tuple[int, int]:
+        lock, clock = self._lock, self._clock
         try:
-            self._lock.acquire()  # Half the cost of `with`. Inside `try`, as a signal handler may raise right after.
-            now_us = floor(self._clock() * 1e6 + 0.5)  # `microseconds`, without the call.
-            state = self.states.get(key) or self.add(rate, key, now_us)
-            if (remaining := rate.algorithm.take(state, now_us, cost)) < 0:
+            lock.acquire()  # Half the cost of `with`. Inside `try`, as a signal handler may raise right after.
+            now_us = now_us or floor(clock() * 1e6 + 0.5)  # `microseconds`, without the call.
+            if type(state := self.states.get(key)) is not list:
+                state = self.load(step.rate, key, now_us)
+            if (remaining := step.rate.algorithm.take(state, now_us, step.cost)) < 0:
                 state[0] |= REFUSED
-            if claim is not None:
-                claim.remaining, claim.reset_us = rate.algorithm.peek(state, now_us)
+            elif (claims is not None or step.then is not None) and (
+                remaining := go_on(step, key, claims, now_us, state, remaining)
+            ) < 0:
+                step.rate.algorithm.give_back(state, now_us, step.cost)
+                return UNDECIDED
             return remaining, now_us
         finally:
             try:  # noqa: SIM105
-                self._lock.release()
+                lock.release()
             except RuntimeError:  # The wait for it was interrupted.
                 pass
 
-    def add(self, rate: PolicyRate, key: str, now_us: int) -> State:
-        states, max_keys = self.states, self._store.max_keys
+    def get(self, key: str) -> State | None:
+        state = self.states.get(key)
+        return [0, state // _MOST_SCALES, self._scales[state % _MOST_SCALES]] if type(state) is int else state
+
+    def load(self, rate: PolicyRate, key: str, now_us: int) -> State:
+        """The key's state, to change in place until the next call."""
+        states = self.states
+        if self._packs and len(states) > _MOST_UNPACKED:
+            last_key, self._last_key = self._last_key, key
+            last = states.get(last_key)
+            if type(last) is list and not last[0] and (last[2] is self._scales[self._number] or self._find(last[2])):
+                states[last_key] = last[1] * _MOST_SCALES + self._number
+        if key in states:
+            states[key] = state = self.get(key)
+            return state  # type: ignore[return-value]
+        max_keys = self._store.max_keys
         while (size := len(states)) >= self._sweep_at or (size >= max_keys and not rate.policy.concurrent):
             if not self._batches:
                 keys, count = list(states), len(states) // _SWEEP_BATCH + 1
                 self._batches = [keys[first::count] for first in range(count)]
-            batch = {each: states[each] for each in self._batches.pop() if each in states}
+            batch = {each: state for each in self._batches.pop() if (state := self.get(each))}
             for each in self._store.to_drop(rate, batch, now_us, len(states) - max_keys + 1):
                 del states[each]
             grown = len(states) + _SWEEP_BATCH // 4
             self._sweep_at = grown if self._batches else max(2 * len(states), FIRST_SWEEP_KEYS)
         state = states[key] = rate.algorithm.blank[:]
         return state
+
+    def _find(self, scale: tuple[int, ...]) -> bool:
+        """Whether the scale has a place, which is then `_number`. That of a debt gets none."""
+        if scale not in self._scales:
+            if len(self._scales) == _MOST_SCALES or scale[2] < 0:
+                return False
+            self._scales.append(scale)
+        self._number = self._scales.index(scale)
+        self._scales[self._number] = scale  # After a reload it is equal, but not the same.
+        return True
 
     def free(self) -> None:
         """Now, since the policies that lead here may wait long for the garbage collector."""
@@ -119,6 +163,7 @@ class MemoryStore:
         self.degradation = Degradation()
         self.reports_evictions = True
         self.name, self.poll_seconds = "memory", float("inf")
+        self.may_have_files = False
 
     def configure(self, rates: Collection[PolicyRate], max_keys: int) -> None:
         names = {rate.counter for rate in rates}
@@ -130,31 +175,29 @@ class MemoryStore:
 
     def open(self, rate: PolicyRate) -> Any:
         with self.lock:
-            return self.counters.setdefault(rate.counter, MemoryCounters(self))
+            return self.counters.setdefault(rate.counter, MemoryCounters(self, rate.kind == "token_bucket"))
 
     def update(self, action: Action[Argument, Result], argument: Argument, claims: Sequence[Claim]) -> Result:
-        """Run `action` on the claims' states, while nobody else can read or change them."""
-        with self.lock:
-            now_us = floor(self.clock() * 1e6 + 0.5)
-            for claim in claims:
-                counters = self.counters.get(claim.rate.counter) or self.open(claim.rate)
-                if type(counters) is not MemoryCounters:
-                    break
-                claim.state = counters.states.get(claim.key) or counters.add(claim.rate, claim.key, now_us)
-            else:
-                return action(claims, now_us, argument)
-        return self.update(action, argument, claims)  # A subclass has opened a file, and put its own in place.
+        """Run `action` on the states of claims on different counters, while nobody else can read or change them."""
+        if not self.may_have_files:
+            with self.lock:
+                now_us = floor(self.clock() * 1e6 + 0.5)
+                for claim in claims:
+                    counters = self.counters.get(claim.rate.counter) or self.open(claim.rate)
+                    if self.may_have_files:
+                        break
+                    claim.state = state = counters.states.get(claim.key)
+                    if type(state) is not list:
+                        claim.state = counters.load(claim.rate, claim.key, now_us)
+                else:
+                    return action(claims, now_us, argument)
+        return self.update_shared(action, argument, claims)
+
+    def update_shared(self, action: Action[Argument, Result], argument: Argument, claims: Sequence[Claim]) -> Result:
+        raise NotImplementedError
 
     def take(self, claims: Sequence[Claim], charge: bool, blocking: bool = True) -> bool:
-        if len(claims) != 1 or not charge:
-            return self.update(answer, charge, claims) if claims else charge
-        claim = claims[0]
-        counters = self.counters.get(claim.rate.counter) or self.open(claim.rate)
-        remaining, claim.taken_at_us = counters.charge(claim.rate, claim.key, claim.cost, claim)
-        if remaining >= 0 and not claim.wait_us:
-            return True
-        claim.wait_us = max(0, -remaining)
-        return remaining >= 0 or not claim.policy.enforced
+        return self.update(answer, charge, claims) if claims else charge
 
     def give_back(self, claims: Sequence[Claim]) -> None:
         self.update(_undo, None, claims)
@@ -166,7 +209,8 @@ class MemoryStore:
         self.give_back([claim for claim in claims if claim.policy.concurrent])
 
     def reset(self, claims: Sequence[Claim], once: Claim | None) -> bool:
-        self.update(_empty, once, [once, *claims] if once else claims)
+        for claim in claims if once is None or self.take([once], True) else ():
+            self.update(_empty, None, [claim])
         return True
 
     def to_drop(self, rate: PolicyRate, states: Mapping[Any, State], now_us: int, excess: int) -> list[Any]:
@@ -201,8 +245,8 @@ class MemoryStore:
         inherited, self.counters = self.counters, {}
         for name, counters in inherited.items():
             if "|concurrency|" not in name and type(counters) is MemoryCounters:
-                self.counters[name] = MemoryCounters(self)
-                self.counters[name].states = counters.states
+                self.counters[name] = counters
+                counters.attach(self)
 
     def close(self) -> None:
         pass

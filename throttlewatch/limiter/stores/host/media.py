@@ -17,12 +17,15 @@ from typing import Any, cast
 
 MAGIC = int.from_bytes(b"Tw03")
 """A file's first word. A mapped file then has its number of words and its mutex, within 256 bytes."""
+OVERWRITABLE_BYTES = 2048
 
 _libc, _libc_with_errno = ctypes.PyDLL(None), ctypes.PyDLL(None, use_errno=True)
 _lseek, _mmap, _pread = (getattr(_libc, f"{name}64", getattr(_libc, name)) for name in ("lseek", "mmap", "pread"))
 _pwrite = getattr(_libc_with_errno, "pwrite64", _libc_with_errno.pwrite)
 _lseek.restype, _mmap.restype = ctypes.c_int64, ctypes.c_ssize_t
 _long = ctypes.c_int64.from_param
+_JOURNAL_START, _JOURNAL_SIZE, _JOURNAL = 254, 255, 1024
+"""Two words that say where a write is under way, and the byte at which its copy lies."""
 _PROCESS_SHARED = _ROBUST = 1  # As Linux numbers them.
 
 
@@ -35,19 +38,23 @@ class _Content:
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor, self._buffer = descriptor, ctypes.create_string_buffer(4096)
+        self._word = (ctypes.c_uint32 * 1)()
 
     def __getitem__(self, place: slice | int) -> Any:
-        start, size = (place.start, place.stop - place.start) if type(place) is slice else (4 * place, 4)
+        if type(place) is int:
+            if _pread(self._descriptor, self._word, 4, _long(4 * place)) != 4:
+                raise DamagedFile
+            return self._word[0]
+        start, size = place.start, place.stop - place.start  # type: ignore[union-attr]
         buffer = self._buffer if size <= 4096 else ctypes.create_string_buffer(size)
-        content: Any = buffer[: max(0, _pread(self._descriptor, buffer, size, _long(start)))]
-        if type(place) is slice:
-            return content
-        if len(content) < 4:
-            raise DamagedFile
-        return int.from_bytes(content, sys.byteorder)
+        size = _pread(self._descriptor, buffer, size, _long(start))
+        return buffer[:size] if size > 0 else b""
 
     def __setitem__(self, place: slice | int, value: Any) -> None:
         start, content = (place.start, value) if type(place) is slice else (4 * place, value.to_bytes(4, sys.byteorder))
+        self.write(start, content)
+
+    def write(self, start: int, content: bytes) -> None:
         if (written := _pwrite(self._descriptor, content, len(content), _long(start))) != len(content):
             code = ctypes.get_errno() if written < 0 else errno.ENOSPC
             raise OSError(code, os.strerror(code))
@@ -59,8 +66,6 @@ class PlainFile:
     While it is locked, slices of `reading` and `writing` are its bytes, and `words` its words.
     """
 
-    overwritable_bytes = 4096
-    """A block of this size can be written in place, all or nothing."""
     unlock: Callable[[], object]
     """It does nothing without the lock. It is no Python function, so no signal handler runs before it."""
 
@@ -68,21 +73,26 @@ class PlainFile:
         self.descriptor, self._content = descriptor, _Content(descriptor)
         weakref.finalize(self, os.close, descriptor).atexit = False
         self.reading = self.writing = self.words = cast(Any, self._content)
+        self.read_bytes = 1024
+        """So many cost no more to read than one."""
         self.size: Callable[[], int] = partial(_lseek, descriptor, _long(0), os.SEEK_END)
+        self._try_lock: Callable[[], int] = partial(_libc.flock, descriptor, LOCK_EX | LOCK_NB)
         self.unlock = partial(_libc.flock, descriptor, LOCK_UN)
 
     def initialise(self) -> None:
         self._content[0] = MAGIC
 
     def try_lock(self) -> bool:
-        """Raises `DamagedFile`."""
-        if self.words[0] != MAGIC:
-            raise DamagedFile
-        return not _libc.flock(self.descriptor, LOCK_EX | LOCK_NB)
+        """It may raise `DamagedFile`."""
+        return not self._try_lock()
 
     def extend(self, at: int, content: bytes) -> None:
         """Raises `OSError` on a full file system. Under a mapping, a hole would kill the process at its first use."""
-        self._content[at : at + len(content)] = content
+        self._content.write(at, content)
+
+    def overwrite(self, start: int, content: bytes) -> None:
+        """All or nothing, for up to `OVERWRITABLE_BYTES` within a page."""
+        self._content.write(start, content)
 
 
 class MappedFile(PlainFile):
@@ -91,14 +101,12 @@ class MappedFile(PlainFile):
     Touching a part that has been truncated would kill the process, so `try_lock` first asks for the file's size.
     """
 
-    overwritable_bytes = 0
-
     def __init__(self, descriptor: int) -> None:
         super().__init__(descriptor)
-        self._size = 0
+        self._size, self._word_count, self.read_bytes = 0, 0, 128
         self._mutex = self._map(8, 256)  # A mapping of its own, since the kernel knows a held mutex by its address.
-        self._try_lock = partial(_libc.pthread_mutex_trylock, self._mutex)
-        self.unlock = partial(_libc.pthread_mutex_unlock, self._mutex)
+        self._try_lock = partial(_libc.pthread_mutex_trylock, mutex := ctypes.byref(self._mutex))
+        self.unlock = partial(_libc.pthread_mutex_unlock, mutex)
 
     def initialise(self) -> None:
         attributes = ctypes.create_string_buffer(128)
@@ -113,27 +121,45 @@ class MappedFile(PlainFile):
         super().initialise()
 
     def try_lock(self) -> bool:
-        if self.size() != self._size:
+        size, try_lock = self.size, self._try_lock
+        if size() != self._size:
             self.follow()
         try:
-            if outcome := self._try_lock() if self.words[0] == MAGIC else errno.EINVAL:
+            if outcome := try_lock() if self.words[0] == MAGIC else errno.EINVAL:
                 if outcome == errno.EBUSY:
                     return False
                 if outcome != errno.EOWNERDEAD:
                     self.unlock = int
                     raise DamagedFile
-                _libc.pthread_mutex_consistent(self._mutex)  # It is ours now, and what it guards is always whole.
+                self._finish_write()
+                _libc.pthread_mutex_consistent(self._mutex)
         except BaseException:  # A dead holder's mutex that is unlocked without this can never be locked again.
             _libc.pthread_mutex_consistent(self._mutex)
             raise
-        if self.words[1] > self._size >> 2:  # Another worker has extended it since.
+        if self.words[1] > self._word_count:  # Another worker has extended it since.
             self.follow()
         return True
 
     def extend(self, at: int, content: bytes) -> None:
         super().extend(at, content)
         self.follow()
-        self.words[1] = self._size >> 2
+        self.words[1] = self._word_count
+
+    def overwrite(self, start: int, content: bytes) -> None:
+        """A process can be killed within one copy, so it first leaves another for the next holder of the lock."""
+        words, writing, size = self.words, self.writing, len(content)
+        writing[_JOURNAL : _JOURNAL + size] = content
+        words[_JOURNAL_START] = start >> 2
+        words[_JOURNAL_SIZE] = size
+        writing[start : start + size] = content
+        words[_JOURNAL_SIZE] = 0
+
+    def _finish_write(self) -> None:
+        self.follow()
+        start, size = 4 * self.words[_JOURNAL_START], self.words[_JOURNAL_SIZE]
+        if size <= OVERWRITABLE_BYTES and 4096 <= start <= self._size - size:
+            self.writing[start : start + size] = self.reading[_JOURNAL : _JOURNAL + size]
+        self.words[_JOURNAL_SIZE] = 0
 
     def follow(self) -> None:
         if (size := self.size()) < 256:
@@ -142,7 +168,8 @@ class MappedFile(PlainFile):
             raise DamagedFile
         mapping = self._map(0, size - size % 4)
         view = memoryview(mapping).cast("B")
-        self.reading, self.writing, self.words, self._size = mapping, view, view.cast("I"), size
+        self.reading, self.writing, self.words = mapping, view, view.cast("I")
+        self._size, self._word_count = size, size // 4
 
     def _map(self, start: int, end: int) -> Any:
         """Python's `mmap` would take another descriptor each time."""

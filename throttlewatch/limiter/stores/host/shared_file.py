@@ -1,6 +1,6 @@
 """A hash map in a file, which several processes read and write while they hold its lock.
 
-A process may be killed between any two steps. Every change takes effect by one write, so the worst that it leaves is
+A process may be killed between any two steps. Every change takes effect at once, so the worst that it leaves is
 an unused block. Places count words of four bytes.
 """
 
@@ -8,9 +8,9 @@ import errno
 import os
 import struct
 from collections.abc import Callable
-from zlib import crc32
+from zlib import adler32
 
-from throttlewatch.limiter.stores.host.media import MAGIC, DamagedFile, PlainFile
+from throttlewatch.limiter.stores.host.media import MAGIC, OVERWRITABLE_BYTES, DamagedFile, PlainFile
 
 DIGEST_BYTES = 16
 
@@ -21,10 +21,12 @@ _GROWTH_BYTES = 16_384
 
 # A record is the place of the next in its chain, its value's length and checksum, its key's digest, and its value.
 _RECORD = struct.Struct(f"III{DIGEST_BYTES}s")
+_pack, _unpack = _RECORD.pack, _RECORD.unpack_from
 _FREE = struct.Struct("III")
 """A free block has the place of the next, no length, and its size's power."""
 _CHECKED_BYTES = 512  # Checking all of a long value would cost more than the decision.
 _LONGEST_CHAIN, _LONGEST_VALUE = 1000, 2**26 - 1
+_LONGEST_IN_PLACE = OVERWRITABLE_BYTES - 28
 _NOTHING = (b"", 0, 0, 0, 0, 0)
 _SWEEP_BATCH = 128
 _FIRST_SWEEP_KEYS = 8192
@@ -35,6 +37,11 @@ def initialise(file: PlainFile, max_keys: int) -> None:
     header = struct.pack("7I", salt, buckets, salt ^ buckets ^ MAGIC, 0, 0, 0, _FIRST_SWEEP_KEYS)
     file.extend(0, (bytes(4 * _SALT) + header).ljust(4 * (_PAGE_WORDS + buckets + 3), b"\0"))
     file.initialise()
+
+
+def _power(length: int) -> int:
+    """Of the size of the block for a value of this length."""
+    return (length + 27).bit_length()
 
 
 class SharedMap:
@@ -56,16 +63,18 @@ class SharedMap:
 
         Without the lock it repairs nothing, and may miss a record that is being written.
         """
-        reading, hops = self.file.reading, 0
+        file, hops = self.file, 0
         link = first = _PAGE_WORDS + (number ^ self._salt) % self._buckets
-        place = self.file.words[link]
+        place = file.words[link]
         try:
             while place:
-                start = 4 * place + 28
-                onward, length, checksum, found = _RECORD.unpack(reading[start - 28 : start])
+                start = 4 * place
+                onward, length, checksum, found = _unpack(record := file.reading[start : start + file.read_bytes])
                 if found == digest:
-                    value: bytes = reading[start : start + (length & _LONGEST_VALUE)]
-                    if crc32(value if length <= _CHECKED_BYTES else value[:_CHECKED_BYTES], len(value)) != checksum:
+                    value: bytes = record[28 : length + 28]
+                    if len(value) < length:
+                        value = file.reading[start + 28 : start + 28 + (length & _LONGEST_VALUE)]
+                    if adler32(value if length <= _CHECKED_BYTES else value[:_CHECKED_BYTES], len(value)) != checksum:
                         break
                     self.found = digest, link, place, onward, length, first
                     return value
@@ -74,6 +83,8 @@ class SharedMap:
                 link, place = place, onward
         except struct.error:
             pass
+        if file.words[0] != MAGIC:
+            raise DamagedFile
         if place and is_locked:
             self._cut(link)
         self.found = digest, link, 0, 0, 0, first
@@ -88,29 +99,29 @@ class SharedMap:
 
     def put(self, value: bytes) -> bool:
         """For the key that was last `found`. Returns whether it is new. On `OSError` the old value stays."""
-        (digest, link, old, onward, old_length, first), file, length = self.found, self.file, len(value)
-        checksum = crc32(value if length <= _CHECKED_BYTES else value[:_CHECKED_BYTES], length)
-        record, power = _RECORD.pack(onward, length, checksum, digest) + value, (length + 27).bit_length()
-        old_power = power if length == old_length else (old_length + 27).bit_length()
-        if length <= file.overwritable_bytes - 28 and old and power == old_power:
-            file.writing[4 * old : 4 * old + 28 + length] = record
+        digest, link, old, onward, old_length, first = self.found
+        length = len(value)
+        checksum = adler32(value if length <= _CHECKED_BYTES else value[:_CHECKED_BYTES], length)
+        record = _pack(onward, length, checksum, digest) + value
+        if length <= _LONGEST_IN_PLACE and (length == old_length or (old and _power(length) == _power(old_length))):
+            self.file.overwrite(4 * old, record)
             return False
-        words, self.found = file.words, _NOTHING
+        file, words, self.found = self.file, self.file.words, _NOTHING
+        free_list = _FREE_LISTS + (power := _power(length))
         try:
-            is_free = words[(place := words[_FREE_LISTS + power]) + 2] == power and not words[place + 1]
+            is_free = (place := words[free_list]) and words[place + 2] == power and not words[place + 1]
         except (IndexError, DamagedFile):
             is_free = False
-        if not (is_free and place):
+        if not is_free:
             place, words = self._grow(power), file.words
-        words[_FREE_LISTS + power] = words[place]
-        file.writing[4 * place : 4 * place + 28 + length] = record
+        words[free_list], start = words[place], 4 * place
+        file.writing[start : start + 28 + length] = record
         words[link] = place
-        if not old:
+        if old:
+            self._free(old, _power(old_length))
+        else:
             self._count(first - _PAGE_WORDS, 1)
-            return True
-        words[old], words[old + 1], words[old + 2] = words[_FREE_LISTS + old_power], 0, old_power  # `_free`, inline.
-        words[_FREE_LISTS + old_power] = old
-        return False
+        return not old
 
     def is_sweep_due(self, max_keys: int) -> bool:
         keys: int = self.file.words[_KEYS]
@@ -127,7 +138,7 @@ class SharedMap:
             while place:
                 onward, length, checksum, _ = _RECORD.unpack(data[4 * place : 4 * place + 28].ljust(28, b"\0"))
                 value = data[4 * place + 28 : 4 * place + 28 + (length & _LONGEST_VALUE)]
-                if not value or crc32(value[:_CHECKED_BYTES], len(value)) != checksum or place in values:
+                if not value or adler32(value[:_CHECKED_BYTES], len(value)) != checksum or place in values:
                     self._cut(link)
                     break
                 links[place], values[place], link, place = (link, bucket), value, place, onward
@@ -139,7 +150,7 @@ class SharedMap:
         for place in reversed(values):  # So that the link to each is still where it was found.
             if place in dropped:
                 words[links[place][0]] = words[place]
-                self._free(place, (len(values[place]) + 27).bit_length())
+                self._free(place, _power(len(values[place])))
                 self._count(links[place][1], -1)
         keys, passed = words[_KEYS], (words[_KEYS_PASSED] + len(values) - len(dropped)) % 2**31
         if first < bucket < self._buckets:
@@ -154,9 +165,9 @@ class SharedMap:
 
     def _count(self, bucket: int, change: int) -> None:
         words = self.file.words
-        words[_KEYS] = max(0, words[_KEYS] + change) % 2**31
+        words[_KEYS] = keys if 0 <= (keys := words[_KEYS] + change) < 2**31 else 0
         if bucket < words[_NEXT_BUCKET]:
-            words[_KEYS_PASSED] = max(0, words[_KEYS_PASSED] + change) % 2**31
+            words[_KEYS_PASSED] = keys if 0 <= (keys := words[_KEYS_PASSED] + change) < 2**31 else 0
 
     def _free(self, place: int, power: int) -> None:
         words = self.file.words

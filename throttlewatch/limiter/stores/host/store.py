@@ -14,11 +14,13 @@ from time import monotonic, sleep
 from typing import Any
 
 from throttlewatch.events.delivery.sink import spool_root
+from throttlewatch.limiter.algorithms import microseconds
+from throttlewatch.limiter.cache import Cache
 from throttlewatch.limiter.policies.policy import Claim, PolicyRate
 from throttlewatch.limiter.policies.schema import LimiterConfig
 from throttlewatch.limiter.stores.degradation import StoreFault
 from throttlewatch.limiter.stores.host import server
-from throttlewatch.limiter.stores.host.counters import FileCounters, file_names
+from throttlewatch.limiter.stores.host.counters import FileCounters, Hashed, file_names
 from throttlewatch.limiter.stores.host.directory import IN_MEMORY, CounterDirectory, server_directory
 from throttlewatch.limiter.stores.host.media import DamagedFile, PlainFile
 from throttlewatch.limiter.stores.host.quotas import quota_directory
@@ -29,12 +31,13 @@ from throttlewatch.limiter.ticker import Ticker
 
 log = logging.getLogger("throttlewatch.limiter")
 
-FORMAT = 3
+FORMAT = 4
 """Of the files. Quotas outlast a release, so a new format must carry them over."""
 UPKEEP_SECONDS = 0.25
 
 _TRIES_BEFORE_SLEEP = 4
 _KEYS_SHARED_AT_ONCE = 5000
+_MOST_HASHES = 16_384
 _MOST_OPEN_FILES = 256
 _unlock = methodcaller("unlock")
 _STUCK = StoreFault(
@@ -55,6 +58,7 @@ class HostStore(MemoryStore):
         self._number = _number(f"service {config.service}", config)
         self._quota_number = _number(f"application {application}", config) if application else 0
         self._is_quota: dict[str, bool] = {}
+        self._hashes: Cache[str, Hashed] = Cache(_MOST_HASHES)
         self._upkeep = Ticker("throttlewatch-counters", UPKEEP_SECONDS, self._keep_up)
         self._begin()
 
@@ -65,7 +69,7 @@ class HostStore(MemoryStore):
         self._quotas: CounterDirectory | None = None
         self._has_tried_disk = False
         self.name, self.poll_seconds = "host" if server.may_be_worker() else "memory", 0.02
-        self.update = self._update_shared  # type: ignore[method-assign]
+        self.may_have_files = True
 
     def _directory(self, is_quota: bool) -> CounterDirectory | None:
         """Where such counters belong. None is this process's memory."""
@@ -94,13 +98,13 @@ class HostStore(MemoryStore):
                     self._inherited.get(rate.counter),
                 )
                 if directory is not None:
-                    earlier = counters.states if type(counters) is MemoryCounters else counters
-                    counters = FileCounters(self, rate, directory, earlier or {})
-                    self.update = self._update_shared  # type: ignore[method-assign]
+                    is_empty = type(counters) is MemoryCounters and not counters.states
+                    counters = FileCounters(self, rate, directory, {} if is_empty else counters or {}, self._hashes)
+                    self.may_have_files = True
                     self.start()
                 elif self._quotas is None:
-                    vars(self).pop("update", None)  # With no file, the base class's is quicker.
-                counters = self.counters[rate.counter] = counters or MemoryCounters(self)
+                    self.may_have_files = False
+                counters = self.counters[rate.counter] = counters or super().open(rate)
             return counters
 
     def configure(self, rates: Collection[PolicyRate], max_keys: int) -> None:
@@ -122,7 +126,7 @@ class HostStore(MemoryStore):
             directory = self._directory(True) if self.has_quotas else None
         return super().quotas_since_ms() if directory is None else directory.since_ms()
 
-    def _update_shared(self, action: Action[Argument, Result], argument: Argument, claims: Sequence[Claim]) -> Result:
+    def update_shared(self, action: Action[Argument, Result], argument: Argument, claims: Sequence[Claim]) -> Result:
         """It takes all of its locks or none, so a worker that waits holds up no other, and none can deadlock."""
         tries, deadline = 0, 0.0
         while True:
@@ -130,9 +134,9 @@ class HostStore(MemoryStore):
             unlocking = map(_unlock, locked)
             with self.lock:
                 try:
-                    if isinstance(found := self._lock_and_load(claims, locked, tries), tuple):
-                        result = action(claims, now_us := found[0], argument)
-                        for counters, claim, hashed, shared, value in found[1]:
+                    if type(found := self._lock_and_load(claims, locked, tries)) is list:
+                        result = action(claims, now_us := floor(self.clock() * 1e6 + 0.5), argument)
+                        for counters, claim, hashed, shared, value in found:
                             counters.save(claim, hashed, shared, value, now_us)
                         return result
                 finally:
@@ -147,30 +151,31 @@ class HostStore(MemoryStore):
                     self.degradation.report(_STUCK, self._timeout_seconds)
 
     def _lock_and_load(self, claims: Sequence[Claim], locked: list[PlainFile], tries: int) -> Any:
-        """The time and what `save` needs; or the map to wait for; or None if a file has failed."""
-        parts: list[Any] = []
+        """What `save` needs; or the map to wait for; or None if a file has failed."""
         loaded = []
         try:
             for claim in claims:
-                counters = self.counters.get(claim.rate.counter) or self.open(claim.rate)
+                rate, key = claim.rate, claim.key
+                counters = self.counters.get(rate.counter) or self.open(rate)
                 if type(counters) is MemoryCounters:
-                    parts.append((counters, claim, None, None))
+                    claim.state = counters.load(rate, key, microseconds(self.clock()))
                     continue
-                hashed = counters.hashes.get(claim.key) or counters.hash(claim.key)
-                shared = counters.maps.get(hashed[1]) or self._open_map(counters, hashed[1])
-                if shared is not None and (file := shared.file) not in locked:
-                    locked.append(file)
-                    if file.try_lock():
-                        shared.is_stuck = False
-                    elif not shared.is_stuck:
-                        return shared
-                parts.append((counters, claim, hashed, shared))
-            now_us = floor(self.clock() * 1e6 + 0.5)
-            for counters, claim, hashed, shared in parts:
-                if hashed is None:
-                    claim.state = counters.states.get(claim.key) or counters.add(claim.rate, claim.key, now_us)
+                hashed = counters.hashes.get(key) or counters.hash(key)
+                shared, value = counters.maps.get(hashed[1]) or self._open_map(counters, hashed[1]), None
+                if shared is not None:
+                    if (file := shared.file) not in locked:
+                        locked.append(file)
+                        if file.try_lock():
+                            shared.is_stuck = False
+                        elif not shared.is_stuck:
+                            return shared
+                    value = shared.get(hashed[0], hashed[2], not shared.is_stuck)
+                if value and not (counters.unshared or counters.are_slots):
+                    decode = rate.algorithm.decode
+                    claim.state = decode(value)
                 else:
-                    loaded.append((counters, claim, hashed, shared, counters.load(claim, hashed, shared, now_us)))
+                    counters.load(claim, shared, value)
+                loaded.append((counters, claim, hashed, shared, value))
         except (OSError, DamagedFile) as error:
             if type(counters) is MemoryCounters or getattr(error, "errno", 0) is None:
                 raise
@@ -178,7 +183,7 @@ class HostStore(MemoryStore):
             if tries:
                 counters.maps[hashed[1]] = None
             return None
-        return now_us, loaded
+        return loaded
 
     def _open_map(self, counters: FileCounters, shard: int) -> SharedMap | None:
         if shard in counters.maps:
