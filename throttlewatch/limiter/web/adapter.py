@@ -8,6 +8,7 @@ from datetime import UTC
 from email.utils import parsedate_to_datetime
 from functools import partial
 from operator import itemgetter
+from types import CoroutineType
 from typing import Any, Literal
 
 from msgspec.structs import replace
@@ -40,8 +41,6 @@ class Adapter(ABC):
     """
 
     blocks: bool
-    only: str | None = None
-    """The one policy to apply, whatever its path and methods."""
 
     def __init__(
         self, app: object, limiter: Limiter, identify: Callable[[Any], Any] | None, absolute: Absolute | None
@@ -49,6 +48,9 @@ class Adapter(ABC):
         self._app, self.engine, self._identify, self._absolute = app, limiter.engine, identify, absolute
         self.engine.misconfigurations.identifies |= identify is not None
         self._templates: Templates | Literal[False] | None = False
+        self.only: str | None = None
+        """The one policy to apply, whatever its path and methods."""
+        self._header = self.header
         self._said: set[str] = set()
 
     @abstractmethod
@@ -93,8 +95,14 @@ class Adapter(ABC):
         If it has a `response`, send that in the application's place. With `outer`, the policies that it was not put
         to are applied as part of the same request.
         """
-        engine, header = self.engine, self.header
-        policies = engine.policies
+        verdict = self.verdict(raw, method, path, peer, subject, connection, outer)
+        return await verdict if type(verdict) is CoroutineType else verdict  # type: ignore[no-any-return]
+
+    def verdict(
+        self, raw: Any, method: str, path: str, peer: str | None, subject: Any, connection: Any, outer: Admission | None
+    ) -> Any:
+        """What `admit` gives; or, if a step may wait, a coroutine that goes on from there. Most requests need none."""
+        policies = self.engine.policies
         if (templates := self._templates) is False:
             templates = self._templates = self.read_templates(raw)
         if self.only is None:
@@ -103,13 +111,31 @@ class Adapter(ABC):
             route = policies.match_route(method, path, templates, self.only)
         if route.excluded and not route.shows_limits:
             return None
-
         # Of what names the caller, the framework wins over headers, and `identify` over both.
-        fields = await self._stated(policies, route, raw, connection) if route.detailed else {}
-        if policies.needs_caller:
+        fields: Fields = {}
+        reading: Awaitable[None] | None = None
+        if route.detailed:
+            reading = self._add_stated(policies, route, raw, subject, connection, fields)
+        elif policies.needs_caller:
             self.add_user(raw, fields)
-            if self._identify is not None and (pending := self._add_identity(subject, fields)) is not None:
-                await pending
+            reading = None if self._identify is None else self._add_identity(subject, fields)
+        if reading is None:
+            return self._judge(policies, route, fields, raw, method, path, peer, connection, outer)
+        return self._judge_after(reading, policies, route, fields, raw, method, path, peer, connection, outer)
+
+    def _judge(
+        self,
+        policies: Policies,
+        route: MatchedRoute,
+        fields: Fields,
+        raw: Any,
+        method: str,
+        path: str,
+        peer: str | None,
+        connection: Any,
+        outer: Admission | None,
+    ) -> Any:
+        engine, header = self.engine, self._header
         if self.only is not None and outer is not None:
             fields |= {name: getattr(outer.request, name) for name in _CALLER if not fields.get(name)}
             if not isinstance(outer.request.cost, int):
@@ -122,13 +148,22 @@ class Adapter(ABC):
         else:
             request = Request(method, path, peer, **fields) if fields else Request(method, path, peer)
 
-        if route.shows_limits and (shown := await self._show_limits(policies, route, request)):
-            return shown
+        if route.shows_limits:
+            return self._show_limits(policies, route, request, outer, raw, connection)
         if route.matches and not request.user and outer is None:
             route = self.route_for_anonymous(policies, route, raw, path)
         admission = engine.begin(policies, route, request, outer, header, raw)
-        if admission is None:
-            return None
+        if admission is None or ((made := admission.decision) is not None and made.allowed and self.only is None):
+            return admission
+        return self._conclude(policies, admission, connection)
+
+    async def _judge_after(self, reading: Awaitable[None], *given: Any) -> Admission | None:
+        await reading
+        verdict = self._judge(*given)
+        return await verdict if type(verdict) is CoroutineType else verdict  # type: ignore[no-any-return]
+
+    async def _conclude(self, policies: Policies, admission: Admission, connection: Any) -> Admission:
+        engine = self.engine
         if (decision := admission.decision) is None:
             decision = engine.decide(admission) if self.blocks else await self.decide(admission, connection)
         if self.only is not None:
@@ -139,7 +174,7 @@ class Adapter(ABC):
                     await giving_back
         if not decision.allowed:
             admission.response = response = decision.response()
-            response.headers.update(cors_headers(header(raw, "origin"), policies.config.cors_origins))
+            response.headers.update(cors_headers(self.header(admission.raw, "origin"), policies.config.cors_origins))
             response.headers["content-length"] = str(len(response.body))
         return admission
 
@@ -148,9 +183,7 @@ class Adapter(ABC):
         if admission.observed_as and not admission.refused:
             fields: Fields = {}
             if not admission.request.user:
-                self.add_user(admission.raw, fields)
-                if self._identify is not None and (pending := self._add_identity(subject, fields)) is not None:
-                    await pending
+                await self._add_caller(admission.raw, subject, fields)
             admission.request = replace(admission.request, **fields)
             wait_us = _wait_us(retry_after, self.engine.clock())
             self.engine.recorder.record_other(admission, admission.observed_as, status, wait_us)
@@ -160,10 +193,12 @@ class Adapter(ABC):
             self._said.add(message)
             log.warning(message, exc_info=with_traceback)
 
-    async def _stated(self, policies: Policies, route: MatchedRoute, raw: Any, connection: Any) -> Fields:
-        """What the request's query, headers and body say."""
+    async def _add_stated(
+        self, policies: Policies, route: MatchedRoute, raw: Any, subject: Any, connection: Any, fields: Fields
+    ) -> None:
+        """What the request's query, headers and body say, and then who is calling."""
         config, header = policies.config.identity, partial(self.header, raw)
-        fields: Fields = {"query": self.query(raw), "api_key": identity.api_key(config, header)}
+        fields["query"], fields["api_key"] = self.query(raw), identity.api_key(config, header)
         wants_form = route.wants_client and "form" in config.client_from and identity.has_small_form(header)
         needed = identity.MAX_FORM_BYTES + 1 if wants_form else 0  # One byte past a cap shows that it is over.
         if route.max_body is not None and self._declared_length(raw) is None:
@@ -176,15 +211,22 @@ class Adapter(ABC):
             fields["client"] = identity.stated_client(config, header, fields["query"], form)
         if config.proxy_headers and policies.proxies.trusts(policies.addresses[self.socket_peer(raw, connection)]):
             fields |= identity.from_proxy(config, header)
-        return fields
+        if policies.needs_caller:
+            await self._add_caller(raw, subject, fields)
+
+    async def _add_caller(self, raw: Any, subject: Any, fields: Fields) -> None:
+        self.add_user(raw, fields)
+        if self._identify is not None and (pending := self._add_identity(subject, fields)) is not None:
+            await pending
 
     def _declared_length(self, raw: Any) -> int | None:
         is_chunked = self.header(raw, "transfer-encoding")
         return None if is_chunked else identity.body_length(self.header(raw, "content-length"))
 
     def _add_identity(self, subject: Any, fields: Fields) -> Awaitable[None] | None:
+        identify: Any = self._identify
         try:
-            found = self._identify(subject)  # type: ignore[misc]
+            found = identify(subject)
             if not self.blocks and type(found) is not identity.Identity and hasattr(found, "__await__"):
                 return self._await_identity(found, fields)
             identity.add_identity(found, fields)
@@ -203,13 +245,22 @@ class Adapter(ABC):
         self.say_once("`identify` failed. Such requests have each policy's own `limit`, by address if need be.", True)
         self.engine.misconfigurations.note_identify_failure(error)
 
-    async def _show_limits(self, policies: Policies, route: MatchedRoute, request: Request) -> Admission | None:
-        """None for a caller who is blocked."""
+    async def _show_limits(
+        self,
+        policies: Policies,
+        route: MatchedRoute,
+        request: Request,
+        outer: Admission | None,
+        raw: Any,
+        connection: Any,
+    ) -> Admission | None:
         address = policies.address(request)
         overrides = policies.in_force(self.engine.overrides.find(request, address), address, self.engine.clock())
         is_exempt = route.excluded or policies.excludes(request, address)
         if not is_exempt and any(entry.action == "block" for entry in overrides):
-            return None
+            return await self._conclude(
+                policies, self.engine.begin(policies, route, request, outer, self.header, raw), connection
+            )
         claims = claims_to_show(policies, request, address, overrides)
         if type(taken := self.engine.store.take(claims, False, self.blocks)) is not bool:
             await taken

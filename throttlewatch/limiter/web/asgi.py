@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
+from types import CoroutineType
 from typing import Any
 
 from msgspec.structs import replace
@@ -138,7 +139,7 @@ class RateLimitMiddleware:
     ) -> None:
         self.app, self.limiter = app, limiter
         self._adapter = AsgiAdapter(app, limiter, identify, absolute)
-        self._lifespan = Lifespan(app, limiter)
+        self._lifespan, self._send = Lifespan(app, limiter), self._adapter.send
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         kind = scope["type"]
@@ -151,21 +152,23 @@ class RateLimitMiddleware:
         adapter, path, client, inbox = self._adapter, scope["path"], scope.get("client"), Inbox(receive, kind == "http")
         if scope.get("root_path") or "?" in path:
             path = route_path(scope)
-        try:
-            admission = await adapter.admit(scope, method, path, client[0] if client else None, scope, inbox, None)
-        except ClientGone:
-            return None
-        if inbox.messages is not None:
-            receive = inbox
+        admission = adapter.verdict(scope, method, path, client[0] if client else None, scope, inbox, None)
+        if type(admission) is CoroutineType:
+            try:
+                admission = await admission
+            except ClientGone:
+                return None
+            if inbox.messages is not None:
+                receive = inbox
         if admission is None:
             return await self.app(scope, receive, send)
         if admission.response is not None:
             return await _respond(admission.response, scope, send)
-        hold, send = admission.decision.hold, partial(adapter.send, admission, send)  # type: ignore[union-attr]
+        app, hold, send = self.app, admission.decision.hold, partial(self._send, admission, send)
         # Each message of a WebSocket that its handler checks is a request of its own.
         token = adapter.engine.serving.set(admission if kind == "http" else None)
         try:
-            await self.app(scope, receive, send if hold is None else _settling(hold, send))
+            await app(scope, receive, send if hold is None else _settling(hold, send))
         finally:
             admission.finished = True
             if hold is not None:

@@ -6,6 +6,7 @@ import io
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from http.client import responses as reasons
+from types import CoroutineType
 from typing import IO, Any, TypeVar
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
@@ -72,7 +73,8 @@ class WsgiAdapter(Adapter):
         method, peer = environ["REQUEST_METHOD"].upper(), environ.get("REMOTE_ADDR")
         if "?" in path:
             path = path.replace("?", "%3F")
-        return run_blocking(self.admit(environ, method, path, peer, subject, subject, outer))
+        verdict = self.verdict(environ, method, path, peer, subject, subject, outer)
+        return run_blocking(verdict) if type(verdict) is CoroutineType else verdict  # type: ignore[no-any-return]
 
     def observe_blocking(
         self, admission: Admission, status: int, headers: Iterable[tuple[str, str]], subject: Any
