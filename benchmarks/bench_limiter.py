@@ -8,6 +8,7 @@ taken in turns.
   whichever library is faster. `limits` has no token bucket. For the sliding
   window both peers are tried in every form they have, though only `limits`' moving window is exact as ours is.
   Ours remembers how it read the latest keys, so one row has more keys than that holds.
+- Mostly refused: the peer's log line has six fields, and goes from `json.dumps` to a buffered file without `logging`.
 - Redis: wall time on loopback, one request after another, fixed windows. `limits` stops at the first refusal.
 - Memory: bytes allocated for a million keys, their text included, as `tracemalloc` counts them after `close()`.
   It rises and falls as caches fill and empty, so the figure is the most of 20 looks during the last fifth.
@@ -15,6 +16,7 @@ taken in turns.
 
 import gc
 import itertools
+import json
 import logging
 import os
 import random
@@ -138,20 +140,29 @@ def hits(algorithm: str, admitted: bool, count: int, rounds: int, keys: list[str
     return against_best(what, least(trials, rounds), 4 if admitted else 2)
 
 
-def mostly_refused(count: int, rounds: int) -> Row:
+def mostly_refused(count: int, rounds: int) -> Iterator[Row]:
     """7,000 keys at 3 an hour, so about six calls in seven are refused."""
-    keys = random.Random(1).choices(KEYS[:7000], k=count)
+    keys, item = random.Random(1).choices(KEYS[:7000], k=count), limits.parse("3/hour")
 
     def ours() -> float:
         limiter = limiter_with({"p": {"algorithm": "fixed_window", "limit": "3/hour"}})
         return timed(limiter.hit, ("p", keys), count, end=limiter.close)
 
-    def with_limits() -> float:
+    def with_limits(logs: bool) -> float:
         strategy = limits.strategies.FixedWindowRateLimiter(storage := limits.storage.MemoryStorage())
-        return timed(strategy.hit, (limits.parse("3/hour"), keys), count, end=lambda: storage.timer.join())
 
-    costs = least({"ours": ours, "limits fixed-window": with_limits}, rounds)
-    return against_best("`hit`, fixed_window, mostly refused, 7,000 keys", costs, 1)
+        def hit_and_log(item, key: str) -> None:
+            if not strategy.hit(item, key):
+                line = {"ts": time.time(), "service": "shop", "policy": "p", "key": key, "limit": 3, "status": 429}
+                log.write(json.dumps(line) + "\n")
+
+        with tempfile.TemporaryFile("w") as log:
+            return timed(hit_and_log if logs else strategy.hit, (item, keys), count, end=lambda: storage.timer.join())
+
+    costs = least({"ours": ours, "alone": partial(with_limits, False), "logs": partial(with_limits, True)}, rounds)
+    what = "`hit`, fixed_window, mostly refused, 7,000 keys"
+    yield Row(what, costs["ours"], costs["alone"], "µs", "limits fixed-window", 1)
+    yield Row(what, costs["ours"], costs["logs"], "µs", "limits, and a JSON line for each refusal", 2)
 
 
 def on_redis(url: str, admitted: bool, count: int, rounds: int) -> Row:
@@ -213,7 +224,7 @@ def run(quick: bool) -> Iterator[Row]:
         for admitted, algorithm in itertools.product((True, False), PEER_FORMS):
             yield hits(algorithm, admitted, count, rounds)
         yield hits("fixed_window", True, count, rounds, [f"user-{number}" for number in range(30_000)])
-        yield mostly_refused(150_000, rounds)
+        yield from mostly_refused(150_000, rounds)
         yield on_redis(redis_url, True, count // 30, rounds)
         yield on_redis(redis_url, False, count // 30, rounds)
         yield many_policies(count // 3, rounds)

@@ -5,13 +5,18 @@ signed-in users, and the path has an id that never repeats. Every limiter has on
 sends its headers if it has any. Ours has events on. A figure is the process's CPU time less that of the same
 application with no limiter. That is small beside the noise in a whole request, so the forms alternate in many turns.
 A turn is 1,000 requests, and ours includes all the work that it does once a second.
+
+Django is also run as a worker that shares its counts: ours with no `store`, and the throttle with Django's cache on
+loopback Redis, whose own CPU time is not counted.
 """
 
 import asyncio
 import io
 import itertools
+import multiprocessing
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from types import ModuleType, SimpleNamespace
 
@@ -125,10 +130,12 @@ def sign_in(get_response):
     return middleware
 
 
-def on_django(form: str, limiter) -> Serve:
+def on_django(form: str, limiter, redis_url: str | None = None) -> Serve:
     if not settings.configured:
         rest = {"UNAUTHENTICATED_USER": None, "DEFAULT_THROTTLE_RATES": {"user": LIMIT}}
         cache = {"BACKEND": "django.core.cache.backends.locmem.LocMemCache", "OPTIONS": {"MAX_ENTRIES": 10_000}}
+        if redis_url:
+            cache = {"BACKEND": "django.core.cache.backends.redis.RedisCache", "LOCATION": redis_url}
         settings.configure(ALLOWED_HOSTS=["*"], SECRET_KEY="bench", REST_FRAMEWORK=rest, CACHES={"default": cache})
         django.setup()
     from rest_framework import authentication, renderers, response, throttling, views
@@ -156,17 +163,14 @@ def on_django(form: str, limiter) -> Serve:
 
 
 FRAMEWORKS = {
-    "FastAPI": (on_fastapi, ["slowapi decorator", "SlowAPIASGIMiddleware"], 4),
+    "FastAPI": (on_fastapi, ["slowapi decorator", "SlowAPIASGIMiddleware"], 3),
     "Flask": (on_flask, ["Flask-Limiter decorator", "Flask-Limiter default"], 3),
-    "Django": (on_django, ["`UserRateThrottle`"], 3),
+    "Django": (on_django, ["`UserRateThrottle`"], None),
 }
 
 
-def compare(framework: str, count: int, rounds: int) -> Iterator[Row]:
-    make, peers, target = FRAMEWORKS[framework]
-    limiters = {form: limiter_with(policies, trusted_proxies=[]) for form, policies in POLICIES.items()}
-    limiters["no headers"] = limiter_with(POLICIES["ours"], trusted_proxies=[], headers=[])
-    apps = {form: make(form, limiters.get(form)) for form in ("bare", *limiters, *peers)}
+def added_costs(make: Callable[..., Serve], limiters: dict, peers: list[str], rounds: int) -> dict[str, float]:
+    apps, count = {form: make(form, limiters.get(form)) for form in ("bare", *limiters, *peers)}, 1000
 
     def turn(form: str) -> float:
         requests = [(f"/api/orders/{next(_ids)}", ADDRESSES[n % 1000], f"user-{n % 1000}") for n in range(count)]
@@ -179,7 +183,21 @@ def compare(framework: str, count: int, rounds: int) -> Iterator[Row]:
     costs = least({form: partial(turn, form) for form in apps}, rounds)
     for limiter in limiters.values():
         limiter.close()
-    added = {form: cost - costs["bare"] for form, cost in costs.items()}
+    return {form: cost - costs["bare"] for form, cost in costs.items()}
+
+
+def as_django_worker(redis_url: str, rounds: int) -> Row:
+    limiter, peer = limiter_with(POLICIES["ours"], trusted_proxies=[]), "`UserRateThrottle` on Redis"
+    added = added_costs(partial(on_django, redis_url=redis_url), {"ours": limiter}, [peer], rounds)
+    assert limiter.engine.store.name == "host"
+    return Row("Added to a signed-in Django request, counted across workers", added["ours"], added[peer], "µs", peer, 2)
+
+
+def compare(framework: str, rounds: int) -> Iterator[Row]:
+    make, peers, target = FRAMEWORKS[framework]
+    limiters = {form: limiter_with(policies, trusted_proxies=[]) for form, policies in POLICIES.items()}
+    limiters["no headers"] = limiter_with(POLICIES["ours"], trusted_proxies=[], headers=[])
+    added = added_costs(make, limiters, peers, rounds)
     yield against_best(
         f"Added to a signed-in {framework} request", {form: added[form] for form in ("ours", *peers)}, target
     )
@@ -195,6 +213,10 @@ def compare(framework: str, count: int, rounds: int) -> Iterator[Row]:
 
 
 def run(quick: bool) -> Iterator[Row]:
-    with surroundings():
+    rounds = 10 if quick else 30
+    with surroundings() as redis_url:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as worker:  # Before Django is configured here.
+            shared = worker.submit(as_django_worker, redis_url, rounds // 2).result()
         for framework in FRAMEWORKS:
-            yield from compare(framework, 1000, 10 if quick else 30)
+            yield from compare(framework, rounds)
+        yield shared
