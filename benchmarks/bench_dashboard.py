@@ -112,9 +112,9 @@ def _cases(store: EventStore, chance: random.Random) -> list[Case]:
         Case(f"Overview of the {name} `{value}`", "/", {name: value}, 10),
         Case(f"Overview of the endpoint `{endpoint}`", "/", {"endpoint": endpoint}, 10),
         Case(f"Overview of the target `{target}`", "/", {"target": target}, 10),
-        Case(f"The client `{client}`", "/offender", {"client": client}, 20),
-        Case(f"The address `{address}`", "/offender", {"ip": address}, 20),
-        Case(f"The network of `{neighbour}`", "/offender", {"network": f"{neighbour}/24"}, 20),
+        Case(f"The client `{client}`", "/offender", {"client": client}, 20, same_question=False),
+        Case(f"The address `{address}`", "/offender", {"ip": address}, 20, same_question=False),
+        Case(f"The network of `{neighbour}`", "/offender", {"network": f"{neighbour}/24"}, 20, same_question=False),
         Case(f"Search for `{sought}`", "/events", {"q": sought}, 20, same_question=False),
         Case("Search with no match", "/events", {"q": f"nowhere-{chance.randrange(1000)}"}, 20),
     ]

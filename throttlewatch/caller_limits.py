@@ -102,12 +102,15 @@ class PolicyVersion:
     def excludes(self, caller: Caller) -> bool:
         return self.policies.excludes(Request(user=user_digest(caller.user)), self.policies.address(caller.request))
 
-    def limits(self, caller: Caller, overrides: Iterable[Override], at: datetime) -> list[CallerLimit]:
-        """One for each policy."""
+    def limits(
+        self, caller: Caller, overrides: Iterable[Override], at: datetime, only: Iterable[str] = ()
+    ) -> list[CallerLimit]:
+        """One for each policy, or for `only` those."""
         theirs, address = self.overrides_of(caller, overrides, at), self.policies.address(caller.request)
         entries = [override.directive() for override in theirs]
         is_excluded, requests, limits = self.excludes(caller), self._possible_requests(caller), []
-        for name, policy in self.policies.by_name.items():
+        for name in only or self.policies.by_name:
+            policy = self.policies.by_name[name]
             rate = policy.rate_for(address, entries, caller.plan, caller.limits)
             override = next((each for each in theirs if (each.action, each.policy) == ("limit", name)), None)
             covered = {self._covers(policy, request) for request in requests}

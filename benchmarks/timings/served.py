@@ -26,8 +26,8 @@ READS = (
     "/api/panels/backtest /api/panels/deny-list"
 )
 PAGES = (
-    "/ /?service=shop /?target=account-7 /offenders /offender?client=client-1 /events /events?q=account-77 "
-    "/customers?q=client-77 /customer?client=client-1 /alerts /alerts/{alert} /overrides /rules /tuning /sql /health "
+    "/ /?service=shop /?target=account-7 /offenders /caller?name=client-1 /events /events?q=account-77 "
+    "/customers?q=client-77 /customers /alerts /alerts/{alert} /overrides /rules /tuning /sql /health "
     "/audit /people"
 )
 FORM = "/overrides/new?alert={alert}"

@@ -1,20 +1,21 @@
 import pytest
-import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
 from throttlewatch.advice.recommend import recommend, round_up
 from throttlewatch.analytics.queries.demand.keys import DemandCoverage, KeyPeaks
 from throttlewatch.analytics.queries.demand.reports import ReportedPolicy
-from throttlewatch.limiter import LimiterConfig
 
 A_WEEK = DemandCoverage(requests=10_000, minutes=5000, span_seconds=7 * 86_400, workers=1, floor=0, sample_bits=0)
 
 
+def keys_of(peaks):
+    return [KeyPeaks(f"key{n}", peak, peak, 1, peak, peak, 3) for n, peak in enumerate(sorted(peaks, reverse=True))]
+
+
 def advice_for(peaks, coverage=A_WEEK, **terms):
     defaults = {"algorithm": "sliding_window", "limit": 30, "period": 60, "burst": 30, "enforced": True}
-    keys = [KeyPeaks(f"key{n}", peak, peak, 1, peak, peak, 3) for n, peak in enumerate(sorted(peaks, reverse=True))]
-    return recommend(ReportedPolicy("shop", "api", key_kind="ip", **(defaults | terms)), coverage, keys, 0)
+    return recommend(ReportedPolicy("shop", "api", key_kind="ip", **(defaults | terms)), coverage, keys_of(peaks))
 
 
 @given(st.lists(st.integers(1, 10) | st.integers(1, 10_000), min_size=1, max_size=300))
@@ -52,19 +53,6 @@ def test_a_log_only_policy_is_safe_when_it_touches_no_ordinary_key(peak, safe, c
     advice = advice_for([5000, *[peak] * 20], enforced=False)
     assert advice.safe_to_enforce is safe
     assert advice.changes == changes
-    assert yaml.safe_load("\n".join(line[1:] for line in advice.diff.splitlines() if line[0] == "+")) == changes
-    assert LimiterConfig.model_validate({"policies": {"api": {"limit": "30/minute", **changes}}})
-
-
-def test_the_change_is_a_diff_that_cannot_pass_for_a_policy():
-    diff = advice_for([31] * 20).diff
-    assert diff.splitlines() == [
-        "@@ policies.api: change these lines, and keep the others @@",
-        "-    limit: 30/minute",
-        "+    limit: 80/minute",
-    ]
-    with pytest.raises(yaml.YAMLError):
-        yaml.safe_load(diff)
 
 
 def test_a_bucket_gets_a_burst_and_if_need_be_a_rate():

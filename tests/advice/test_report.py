@@ -2,6 +2,7 @@
 
 import functools
 import math
+from contextlib import closing
 from datetime import timedelta
 from random import Random
 from types import SimpleNamespace
@@ -9,8 +10,9 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.events import NOON, attempt, rejection
+from tests.support.limiter import Clock, Collector
 from tests.support.variants import long
-from throttlewatch.advice.report import advise
+from throttlewatch.advice.report import advise, limits_to_tune
 from throttlewatch.alerts.api import AlertApi
 from throttlewatch.analytics.queries.alerting.alert_history import write_alerts
 from throttlewatch.analytics.writing.writer import EventWriter
@@ -18,6 +20,7 @@ from throttlewatch.events import Demand, Heartbeat, Rejection
 from throttlewatch.ingest.logs.entries import Entry
 from throttlewatch.ingest.logs.reader import LogReader
 from throttlewatch.limiter import LimiterConfig
+from throttlewatch.limiter.core import SimulatedLimiter
 from throttlewatch.replay.simulation import simulate
 from throttlewatch.server.settings import Settings
 
@@ -179,6 +182,39 @@ def test_a_monthly_quota_is_advised_from_whole_calendar_months_across_workers(st
     assert (advice.touched(61).text, advice.touched(62).text) == ("5", "0")
 
 
+def test_each_plan_is_advised_and_refusals_are_apart_from_those_on_trial(store):
+    clock, sink = Clock(), Collector()
+    clock.microseconds = int(NOON.timestamp()) * 10**6
+    policies = {"api": {"limit": "5/minute", "plans": {"pro": "9/minute", "top": "unlimited"}, "unit": "calls"}}
+    callers = [
+        ("ann", None, None, 2),
+        ("bob", "pro", None, 12),
+        ("cat", "top", None, 5),
+        ("dan", "pro", {"api": 99}, 50),
+    ]
+    with closing(
+        SimulatedLimiter({"mode": "log_only", "policies": policies}, clock=clock, sink=sink, source="web")
+    ) as limiter:
+        for minute in range(50):
+            if minute == 48:
+                limiter.apply(LimiterConfig(policies=policies))
+            for name, plan, limits, count in callers:
+                for _ in range(count):
+                    limiter.hit("api", name, plan=plan, limits=limits)
+            clock.advance(61)
+            limiter.flush()
+    EventWriter(store).write_events(sink.events, "live")
+    free, pro, top = advise(store).policies
+    assert [(each.verdict, each.ordinary_peak) for each in (free, pro, top)] == [
+        ("fits", 2),
+        ("too_tight", 12),
+        ("fits", 5),
+    ]
+    assert (pro.refused, pro.log_only, pro.unit) == (6, 144, "calls per minute")
+    assert pro.one_line == "api: {unit: calls, limit: 5/minute, plans: {pro: 25/minute, top: unlimited}}"
+    assert limits_to_tune(store, NOON, NOON + timedelta(hours=1)) == [pro]
+
+
 def attack_on_a_login(store, **policy):
     """Thirty people log in twice, and six addresses try 150 times in a minute."""
     people = [request(120 * n, f"192.0.2.{n}", user=f"user{n}") for n in range(30) for _ in range(2)]
@@ -197,7 +233,7 @@ def test_callers_with_an_alert_are_named_and_never_ordinary(store, key, field, n
     attack_on_a_login(store, key=key)
     alert_on(store, [{field: name.format(n)} for n in range(6)])
     [advice] = advise(store).policies
-    assert (advice.ordinary_peak, advice.recommended, advice.verdict) == (2, 10, "fits")
+    assert (advice.ordinary_peak, advice.recommended, advice.verdict) == (2, 5, "fits")
     assert [outlier.reason for outlier in advice.outliers] == ["has the alert credential-stuffing"] * 6
     assert [key.standing for key in advice.touched_by_name(5)] == ["alert"] * 6
     assert (advice.keys, advice.touched(5).text) == (36, "6")
@@ -217,7 +253,7 @@ def test_what_the_rules_would_have_raised_on_a_replay_counts_too(store):
     alert_api = AlertApi(store, Settings())
     [advice] = advise(store, alerts=alert_api.alerts).policies
     alert_api.state.close()
-    assert advice.recommended == 10
+    assert advice.recommended == 5
     assert {outlier.key: outlier.alert for outlier in advice.outliers} == {
         f"203.0.113.{n}": "client-throttles" for n in range(6)
     }

@@ -160,8 +160,8 @@ def check(store, everything, scope):
     profile = offenders.profile(store, scope)
     assert (profile["rejections"], profile["log_only"]) == (enforced, len(rows) - enforced)
     assert (profile["last_seen"], profile["first_seen"]) == ((rows[0]["ts"], rows[-1]["ts"]) if rows else (None, None))
-    for column in ("user_agent", "target"):
-        assert listed(offenders.facet(store, scope, column, 100)) == ranked(rows, lambda row, at=column: row[at])
+    for column, facet in offenders.facets(store, scope, ["user_agent", "target"], 100).items():
+        assert listed(facet) == ranked(rows, lambda row, at=column: row[at])
     first = search.page(store, scope, 5)
     second = search.page(store, scope, 5, first["older"])["rows"] if first["older"] else []
     assert first["rows"] + second == rows[:10]

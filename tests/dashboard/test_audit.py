@@ -76,7 +76,7 @@ def test_each_action_is_recorded_under_the_authenticated_name(site):
     ]
     page = site.admin.get("/panels/audit").text
     assert f'href="/alerts/{alert.id}"' in page
-    assert "client=guesser" in page
+    assert "name=guesser" in page
     assert ("<b>acme" in page, "<script>" in page, "&lt;script&gt;" in page) == (False, False, True)
     assert "SELECT" not in site.viewer.get("/api/panels/silences").text
 

@@ -27,7 +27,7 @@ def test_from_a_firing_alert_to_a_silence(site, opened):
         expect(page.locator(".chart .scatterlayer .trace")).to_be_visible()
         alert_page = page.url
 
-        page.locator(".headline").get_by_role("link", name="See the offender").click()
+        page.locator(".headline").get_by_role("link", name="See the caller").click()
         expect(page.get_by_role("heading", level=1)).to_contain_text("onerror=alert(1)>\\r")
         expect(tile(page, "Retry-After")).to_have_text("Ignored")
         expect(tile(page, "Rejections")).to_have_text("300")

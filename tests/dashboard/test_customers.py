@@ -14,12 +14,13 @@ from tests.dashboard.test_overrides import offered
 from tests.dashboard.test_panels import HOSTILE, every_panel, valid_figures
 from tests.support.attack import at
 from tests.support.browser import settled
-from tests.support.events import rejection, reported
+from tests.support.events import attempt, rejection, reported
+from tests.support.limiter import Clock, Collector
 from tests.support.variants import long
 from throttlewatch.advice.explaining import rate_in_words
 from throttlewatch.events import Demand
 from throttlewatch.ingest.logs.entries import Entry
-from throttlewatch.limiter import LimiterConfig
+from throttlewatch.limiter import Limiter, LimiterConfig
 from throttlewatch.limiter.policies.keys import fingerprint
 from throttlewatch.limiter.policies.values import Rate
 from throttlewatch.replay.simulation import simulate
@@ -97,6 +98,77 @@ def test_each_cause_has_its_own_words(site, fields, words):
     assert words in sentence
 
 
+def test_a_sentence_has_the_size_of_a_body_the_unit_and_the_date_of_a_renewal(site):
+    policies = {
+        "upload": {"limit": "3/day", "max_body": 1000, "status": 413},
+        "ai": {"limit": "900/month", "unit": "tokens"},
+    }
+    site.write(
+        [
+            reported(at(-60), "web", policies=policies),
+            rejection(policy="upload", limit=3, status=413, retry_after=None, ts=at(3)),
+            rejection(policy="upload", limit=3, status=413, retry_after=600, ts=at(2)),
+            rejection(policy="ai", limit=900, retry_after=708 * 3600 - 0.5, ts=at(1)),
+        ]
+    )
+    assert [sentence.partition("because ")[2] for sentence in sentences(site, "acme", tz="Europe/Paris")] == [
+        "its body was larger than the limit of 1,000 bytes.",
+        "the limit of 3 requests per day had been reached. It could be tried again after 10 minutes.",
+        "too little was left of the limit of 900 tokens per month. "
+        "It could be tried again from 02:00 CEST on 1 July 2026.",
+    ]
+
+
+def test_plans_and_contracts_are_their_limits_at_each_time(site):
+    clock, sink = Clock(), Collector()
+    clock.microseconds = int(at(0).timestamp()) * 10**6
+    policies = {
+        "api": {"limit": "5/minute", "plans": {"pro": "50/minute"}},
+        "idle": {"limit": "1/hour", "plans": {"pro": "unlimited"}},
+        "ai": {"limit": "100/month", "plans": {"pro": "1000/month"}, "unit": "tokens"},
+    }
+    with Limiter({"service": "shop", "policies": policies}, clock=clock, sink=sink) as limiter:
+        for plan in "free", "free", "Pro":
+            for policy, cost in ("api", 3), ("ai", 45):
+                limiter.hit(policy, "ann", cost, plan)
+                limiter.hit(policy, "big", cost, "free", {"api": "70/minute", "ai": "500/month"})
+            limiter.hit("api", "met", 8, limits={"api": "7/minute"})
+            clock.advance(120)
+            limiter.flush()
+    site.write(sink.events)
+
+    def limits(name):
+        rows = site.panel("caller", name=name, range="12m")["limits"]["rows"]
+        return {row["policy"]: (row["their_limit"], row["why"]) for row in rows}, rows
+
+    found, (quota, api, _) = limits("ann")
+    assert found == {
+        "ai": ("1000/month", "the plan pro"),
+        "api": ("50/minute", "the plan pro"),
+        "idle": ("unlimited", "the plan pro"),
+    }
+    assert (quota["quotas"][0]["share"], quota["demand"]["peaks"][-1], api["demand"]["requests"]) == (0.135, 135, 9)
+    assert api["demand"]["limits"][1:7] == [5, 5, 5, 5, 50, 50]
+    found = limits("big")[0]
+    assert (found["ai"], found["api"][0], found["idle"][0]) == (("500/month", "their contract"), "unknown", None)
+    found, rows = limits("met")
+    assert (found["api"][0], rows[1]["other_limits"]) == ("7/minute", ["1000/month on the plan pro"])
+    override(site, "limit", client="ann", policy="ai", limit="150/month", force=True)
+    shown = "".join(every_panel(site, ["/caller?name=ann"]))
+    assert (">90%<" in shown, "Assessment" in shown, valid_figures(shown)) == (True, False, 2)
+
+
+def test_old_addresses_lead_to_the_one_page(site):
+    for old, new in {
+        "/offender?client=acme&policy=api": {"name": "acme", "policy": "api", "range": "1h"},
+        "/offender?network=192.0.2.0/24&range=6h": {"network": "192.0.2.0/24", "range": "6h"},
+        "/customer?client=acme": {"name": "acme", "range": "7d"},
+        "/customer?client=2001:DB8::01": {"ip": "2001:db8::1", "range": "7d"},
+    }.items():
+        url = site.viewer.get(old).url
+        assert (url.path, dict(url.params)) == ("/caller", new)
+
+
 def override(site, action, **fields):
     body = {"action": action, "duration": "1h", "reason": "a reason for staff"} | fields
     site.admin.post("/api/overrides", json=body).raise_for_status()
@@ -167,6 +239,7 @@ def test_the_forms_open_with_the_customer_ticked(site):
         ("/customer?client=acme", "Change a limit", "client=acme"),
         ("/customer?client=ann", "Unlock", "policy=login service=shop target=ann"),
         ("/customer?client=192.0.2.7", "Block", "ip=192.0.2.7"),
+        ("/customer?client=192.0.2.0/24", "Change a limit", "ip=192.0.2.0/24"),
         ("/panels/customer-refusals?client=ann", "Unlock the account", "policy=login service=shop target=ann"),
     ]:
         [query] = re.findall(rf'href="/overrides/new\?([^"]*)">{link}<', site.admin.get(path).text)
@@ -174,9 +247,20 @@ def test_the_forms_open_with_the_customer_ticked(site):
 
 
 @pytest.mark.parametrize("span", ["7d", *long("1h")])
-def test_a_locked_account_is_found_though_no_demand_names_it(site, span):
-    site.write([rejection(client="192.0.2.9", target="cat@example.org", key_kind="target")])
+def test_a_locked_account_a_login_and_a_network_are_found(site, span):
+    site.write(
+        [
+            rejection(client="x", ip="192.0.2.9", target="cat@example.org", key_kind="target"),
+            attempt(target="dog", ip="192.0.2.77"),
+        ]
+    )
     assert site.panel("customers", q="Cat@", range=span)["names"] == ["cat@example.org"]
+    assert site.panel("customers", q="DO", range=span)["names"] == ["dog"]
+    assert site.panel("customers", q="192.0.2.1/24", range=span)["names"] == ["192.0.2.0/24", "192.0.2.9", "192.0.2.77"]
+    assert site.panel("activity", name="Dog", range=span)["attempts"]["failures"] == 1
+    for text, count in ("192.0.2.0/28", 1), ("192.0.2.64/28", 0):
+        query = dict(site.viewer.get("/events", params={"q": text, "range": span}).url.params)
+        assert len(site.panel("events", **query)["rows"]) == site.panel("profile", **query)["rejections"] == count
 
 
 def test_their_overrides_include_those_of_their_account(site):

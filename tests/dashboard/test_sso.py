@@ -321,7 +321,7 @@ def test_in_two_tabs_from_an_alerts_link_to_its_report_and_out_again(site, provi
         older.get_by_role("link", name="Sign in with single sign-on").click()
         older.get_by_role("link", name="ann").click()
         expect(older.locator(".account")).to_contain_text("ann@example.org")
-        expect(older.get_by_role("link", name="Audit")).to_have_count(0)
+        expect(older.get_by_role("link", name="Admin", exact=True)).to_have_count(0)
         settled(older).get_by_label("Note").fill("on it")
         site.now += 60
         older.evaluate("panels.reloadAll()")
@@ -348,7 +348,7 @@ def test_in_two_tabs_from_an_alerts_link_to_its_report_and_out_again(site, provi
         newer.once("dialog", lambda dialog: dialog.accept())
         newer.get_by_role("button", name="Revoke").click()
         expect(newer.get_by_text("No named token yet")).to_be_visible()
-        newer.get_by_role("link", name="Audit").click()
+        newer.get_by_role("link", name="Admin", exact=True).click()
         expect(newer.get_by_role("link", name="acknowledged the alert")).to_be_visible()
 
         older.get_by_role("button", name="Log out").click()

@@ -73,8 +73,8 @@ def dashboard(store, **site_settings):
     site.anonymous = TestClient(site.app, follow_redirects=False)
     site.viewer = TestClient(site.app, headers={"Authorization": "Bearer viewer-token"})
     site.admin = TestClient(site.app, headers={"Authorization": "Bearer admin-token"})
-    site.panel = lambda name, **query: site.viewer.get(f"/api/panels/{name}", params=query).raise_for_status().json()
-    site.html = lambda name, **query: site.viewer.get(f"/panels/{name}", params=query).raise_for_status().text
+    site.panel = lambda name, /, **query: site.viewer.get(f"/api/panels/{name}", params=query).raise_for_status().json()
+    site.html = lambda name, /, **query: site.viewer.get(f"/panels/{name}", params=query).raise_for_status().text
     yield site
     service.stop()
     site.alert_api.state.close()

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from fractions import Fraction
+from typing import Any, Literal
 
 from throttlewatch.analytics.queries.demand.keys import DemandCoverage, KeyPeaks
 from throttlewatch.analytics.queries.demand.reports import ReportedPolicy
-from throttlewatch.limiter.policies.values import MAX_LIMIT, Rate
+from throttlewatch.limiter.policies.schema import PolicyConfig
+from throttlewatch.limiter.policies.values import MAX_LIMIT, UNLIMITED, Rate
 from throttlewatch.text import counted
 
 HEADROOM = 2
@@ -67,18 +69,34 @@ class Advice:
     unit: str
     current: int
     keys: int
-    refused: int
     steps: list[Step]
+    refused: int = 0
+    log_only: int = 0
+    """Both are of the whole policy, under all plans."""
     verdict: Verdict = "too_little_data"
     summary: str = ""
     ordinary_peak: int | None = None
     recommended: int | None = None
+    recommended_unit: str = ""
+    """A bucket's rate may change with its burst."""
+    counts: str = ""
+    """The policy's `unit`."""
     safe_to_enforce: bool | None = None
     outliers: list[Outlier] = field(default_factory=list)
     heaviest: list[NamedKey] = field(default_factory=list)
-    changes: dict[str, str | int] = field(default_factory=dict)
+    changes: dict[str, Any] = field(default_factory=dict)
     diff: str = ""
+    replacement: str = ""
+    one_line: str = ""
+    """These three are an `Edit`, which has the changes of all the policy's plans."""
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def headline(self) -> str:
+        """What `recommended` is."""
+        if self.verdict != "fits":
+            return "Recommended"
+        return "Keep it" if self.recommended == self.current else "Keep it, or go as low as"
 
     def touched(self, limit: int) -> Step:
         """How many keys would have been refused at least once under this limit."""
@@ -90,16 +108,19 @@ class Advice:
 
     def candidates(self) -> list[Step]:
         """Round limits up to past the highest peak, with today's and the recommended one among them."""
-        limits, limit = {self.current, self.recommended or self.current}, 0
+        limits, limit = {self.current, self.recommended or 0} - {0} or {1}, 0
         while limit < min(MAX_LIMIT, max(self.steps[-1].limit, self.recommended or 0)):
             limits.add(limit := round_up(limit + 1))
         return [replace(self.touched(limit), limit=limit) for limit in sorted(limits)]
 
 
-def recommend(terms: ReportedPolicy, coverage: DemandCoverage, keys: Sequence[KeyPeaks], refused: int) -> Advice:
-    """`keys` come heaviest first."""
-    current = terms.allowance
-    advice = Advice(terms, coverage, unit_of(terms), current, sum(group.count for group in keys), refused, _steps(keys))
+def recommend(
+    terms: ReportedPolicy, coverage: DemandCoverage, keys: Sequence[KeyPeaks], config: PolicyConfig | None = None
+) -> Advice:
+    """`keys` come heaviest first. `config` is the whole policy, if it is reported."""
+    current, unit = terms.allowance, config.unit if config else ""
+    advice = Advice(terms, coverage, unit_of(terms, unit), current, sum(group.count for group in keys), _steps(keys))
+    advice.counts, advice.recommended_unit = unit, advice.unit
     unalerted = [group for group in keys if not group.alert]
     least_seconds = max(LEAST_SECONDS, 2 * terms.period)
     has_enough = bool(keys) and coverage.requests >= LEAST_REQUESTS and coverage.span_seconds >= least_seconds
@@ -117,12 +138,18 @@ def recommend(terms: ReportedPolicy, coverage: DemandCoverage, keys: Sequence[Ke
         advice.summary = "Too little data: every key has an alert, so none shows what ordinary demand is."
         return advice
     advice.ordinary_peak = peak = max(ordinary[0].high, coverage.floor)
-    advice.recommended = recommended = round_up(max(HEADROOM * peak, 10 if terms.period else 2))
-    advice.safe_to_enforce = None if terms.enforced else peak <= current
-    advice.verdict, advice.summary = _judge(advice, peak, recommended, ordinary)
-    advice.changes = _changes(advice, recommended, ordinary)
-    advice.diff = _diff(terms, advice.changes)
-    advice.notes = [*_note_on_alerts(keys, recommended), *_notes(coverage)]
+    dearest = max(config.costs.values(), default=0) if config else 0
+    advice.recommended = recommended = round_up(max(HEADROOM * peak, 10 if terms.period else 2, dearest))
+    advice.safe_to_enforce = None if terms.enforced else peak <= (current or peak)
+    # What customers have bought is not cut. Nor is a burst, where those of other rates follow it.
+    is_tied = bool(config and (config.plans or (config.networks and terms.algorithm == "token_bucket")))
+    advice.verdict, advice.summary = _judge(advice, peak, recommended, ordinary, may_lower=not is_tied)
+    if advice.verdict != "fits":
+        _change_limit(advice, recommended, ordinary, config if is_tied else None)
+    else:
+        advice.recommended = (current if is_tied else min(recommended, current)) or None
+    advice.changes |= {} if terms.enforced else {"mode": "enforce"}
+    advice.notes = [*_note_on_alerts(keys, advice.recommended or UNLIMITED), *_notes(coverage)]
     return advice
 
 
@@ -189,8 +216,11 @@ def _heaviest(keys: Sequence[KeyPeaks], outliers: set[str]) -> list[NamedKey]:
     ]
 
 
-def _judge(advice: Advice, peak: int, recommended: int, ordinary: Sequence[KeyPeaks]) -> tuple[Verdict, str]:
-    current = advice.current
+def _judge(
+    advice: Advice, peak: int, recommended: int, ordinary: Sequence[KeyPeaks], may_lower: bool
+) -> tuple[Verdict, str]:
+    if not (current := advice.current):
+        return "fits", f"Unlimited: ordinary keys peak at {peak:,}."
     if peak > current:
         touched = sum(group.count for group in ordinary if group.high > current)
         some = counted(touched, "ordinary key") if touched else "ordinary keys"
@@ -200,38 +230,30 @@ def _judge(advice: Advice, peak: int, recommended: int, ordinary: Sequence[KeyPe
     facts = f"ordinary keys peak at {peak:,}, against a limit of {current:,}."
     if current < HEADROOM * peak:
         return "little_headroom", f"{opening}Little headroom: {facts}"
-    if current > OUTLIER_FACTOR * recommended or any(recommended < key.peak <= current for key in advice.outliers):
+    lets_outliers_by = any(recommended < key.peak <= current for key in advice.outliers)
+    if may_lower and (current > OUTLIER_FACTOR * recommended or lets_outliers_by):
         return "loose", f"{opening}Looser than it need be: {facts}"
     return "fits", f"{opening}The limit fits: {facts}"
 
 
-def _changes(advice: Advice, recommended: int, ordinary: Sequence[KeyPeaks]) -> dict[str, str | int]:
-    terms = advice.terms
-    changes: dict[str, str | int] = {}
-    if advice.verdict != "fits":
-        if terms.algorithm == "token_bucket":
-            steady = HEADROOM * max(group.busiest_minute for group in ordinary) * min(1, terms.period / 60)
-            if advice.verdict != "loose" and steady > terms.limit:
-                changes["limit"] = str(Rate(round_up(steady), terms.period))
-            changes["burst"] = recommended
-        else:
-            changes["limit"] = str(Rate(recommended, terms.period)) if terms.period else recommended
-    if not terms.enforced:
-        changes["mode"] = "enforce"
-    return changes
-
-
-def _diff(terms: ReportedPolicy, changes: dict[str, str | int]) -> str:
-    """Only these lines of the policy are known, so they are not given as YAML, which could be pasted over the rest."""
-    today: dict[str, object] = {"limit": Rate(terms.limit, terms.period) if terms.period else terms.limit}
-    today["mode"] = "log_only"
-    if terms.burst != terms.limit:  # Or else the file need not have it.
-        today["burst"] = terms.burst
-    lines = [f"@@ policies.{terms.policy}: change these lines, and keep the others @@"]
-    for name, value in changes.items():
-        lines += [f"-    {name}: {today[name]}"] if name in today else []
-        lines.append(f"+    {name}: {value}")
-    return "".join(f"{line}\n" for line in lines) if changes else ""
+def _change_limit(advice: Advice, allowance: int, ordinary: Sequence[KeyPeaks], tied: PolicyConfig | None) -> None:
+    """The bursts of a `tied` policy's plans and networks are in proportion to its own, so that proportion stays."""
+    terms, limit = advice.terms, allowance
+    if terms.algorithm == "token_bucket":
+        steady = HEADROOM * max(group.busiest_minute for group in ordinary) * min(1, terms.period / 60)
+        limit = round_up(steady) if advice.verdict != "loose" and steady > terms.limit else terms.limit
+        if tied:
+            ratio = Fraction(tied.burst or tied.limit.amount, tied.limit.amount)
+            step = 1 if terms.plan else ratio.denominator
+            most = MAX_LIMIT // math.ceil(ratio) // step
+            limit = min(math.ceil(max(Fraction(limit), allowance / ratio) / step), most) * step
+            allowance = math.ceil(limit * ratio)
+    rate = str(Rate(limit, terms.period)) if terms.period else limit
+    if limit != terms.limit:
+        advice.changes |= {"plans": {terms.plan: rate}} if terms.plan else {"limit": rate}
+    if terms.algorithm == "token_bucket" and not terms.plan and not (tied and tied.burst is None):
+        advice.changes["burst"] = allowance
+    advice.recommended, advice.recommended_unit = allowance, unit_of(replace(terms, limit=limit), advice.counts)
 
 
 def _note_on_alerts(keys: Sequence[KeyPeaks], recommended: int) -> list[str]:
@@ -257,11 +279,11 @@ def _notes(coverage: DemandCoverage) -> list[str]:
     return notes
 
 
-def unit_of(terms: ReportedPolicy) -> str:
-    rate = Rate(terms.limit, terms.period)
+def unit_of(terms: ReportedPolicy, unit: str = "") -> str:
+    rate, unit = Rate(terms.limit or UNLIMITED, terms.period), unit or "requests"
     if terms.algorithm == "token_bucket":
         return f"burst, refilled at {rate}"
-    return f"requests per {rate.period_in_words}" if terms.period else "requests at once"
+    return f"{unit} per {rate.period_in_words}" if terms.period else f"{unit} at once"
 
 
 def _between(low: int, high: int) -> str:

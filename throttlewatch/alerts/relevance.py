@@ -8,8 +8,8 @@ from throttlewatch.alerts.records import Alert
 from throttlewatch.alerts.rules.rule import Rule, ScanContext
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.alerting.selection import LABEL_PREFIX
-from throttlewatch.analytics.queries.pages.scope import unit_of
-from throttlewatch.overrides.deny_list import network_of
+from throttlewatch.overrides.requests import read_network
+from throttlewatch.text import fold
 
 _SNAPSHOT_FIELDS = {"service", "policy", "endpoint"}
 _EVENT_FIELDS = {*_SNAPSHOT_FIELDS, "user", "country", "asn"}
@@ -70,7 +70,14 @@ def _names_callers(alert: Alert, filters: Mapping[str, str]) -> bool:
         return [alert.labels[field]] if field in alert.labels else [value for value, _ in alert.top.get(field, [])]
 
     addresses = named("ip") + (named("client") if "client" in alert.labels else [])
-    callers = {"client": named("client"), "target": named("target"), "ip": [*addresses, *map(unit_of, addresses)]}
-    if "network" in filters and filters["network"] not in map(network_of, addresses):
-        return False
+    addresses += (customers := alert.labels.get("customer", "").split("|"))
+    callers = {"client": named("client"), "target": named("target"), "ip": addresses}
+    if "name" in filters:
+        names = [*callers["client"], *callers["target"], *named("user"), *customers]
+        callers["name"] = [filters["name"]] if fold(filters["name"]) in names else names
+    if network := read_network(filters.get("network") or filters.get("ip", "")):
+        found = (one for one in map(read_network, addresses) if one and one.version == network.version)
+        if not any(network.overlaps(one) for one in found):
+            return False
+        del callers["ip"]
     return all(filters[name] in values for name, values in callers.items() if name in filters)

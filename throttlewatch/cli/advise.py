@@ -113,7 +113,11 @@ def _lines(report: "AdviceReport", asked_about: str) -> Iterator[str]:
     for advice in report.policies:
         terms = advice.terms
         yield ""
-        yield f"{terms.service} / {terms.policy}: {advice.current:,} {advice.unit}, by {terms.key_kind}"
+        plan, today = (
+            f", plan {terms.plan}" * bool(terms.plan),
+            f"{advice.current:,}" if advice.current else "unlimited",
+        )
+        yield f"{terms.service} / {terms.policy}{plan}: {today} {advice.unit}, by {terms.key_kind}"
         yield from (f"  {line}" for line in _advice_lines(advice))
     for finding in report.findings:
         yield from ("", f"{finding.service}: {finding.problem}", f"  Fix: {finding.fix}")
@@ -124,7 +128,7 @@ def _advice_lines(advice: "Advice") -> Iterator[str]:
 
     yield advice.summary
     if advice.recommended is not None:
-        yield f"Recommended: {advice.recommended:,} {advice.unit}"
+        yield f"{advice.headline}: {advice.recommended:,} {advice.recommended_unit}"
         yield f"Of {advice.keys:,} keys, a limit would touch:"
         marks = {advice.recommended: "recommended", advice.current: "today"}
         for limit in sorted({*marks, *(round_up(advice.recommended / part) for part in (2, 4, 8))}):

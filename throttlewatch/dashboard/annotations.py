@@ -36,7 +36,7 @@ def read_annotations(
     start, end, filters = utc_datetime(scope.start), utc_datetime(scope.end), scope.filters
     changes = shared((store, "changes", start, end), lambda: read_changes(store, start, end))
     found = [Annotation(each.ts, each.service, each.policy, each.kind, each.text) for each in changes]
-    caller = next(filter(None, map(filters.get, ("client", "ip", "network", "user", "target"))), "")
+    caller = next(filter(None, map(filters.get, ("name", "client", "ip", "network", "user", "target"))), "")
     with suppress(StateUnavailable):  # The events can still be read.
         if overrides is None and caller:
             overrides = api.listed(past=None, limit=_MOST_OVERRIDES, caller=caller)[0]

@@ -168,9 +168,9 @@ def demand(advice: Advice, view: View, height: int) -> Figure:
     layout["yaxis"] = _axis(
         type="log", range=[-0.3, decades], dtick=1, tickformat="~s", title={"text": "Keys", "standoff": 4}
     )
-    marks = {"Today": advice.current, "Recommended": advice.recommended}
+    marks = {"Today": advice.current, "Recommended": advice.recommended != advice.current and advice.recommended}
     for row, (name, limit) in enumerate(marks.items()):
-        if limit is not None:
+        if limit:
             x, colour = limits.index(limit) + 0.5, ("var(--text)", "var(--good)")[row]
             line = {"color": colour, "width": 1.5, "dash": ("solid", "dot")[row]}
             layout["shapes"].append({"type": "line", "x0": x, "x1": x, "y0": 0, "y1": 1, "yref": "paper", "line": line})
@@ -183,6 +183,7 @@ def demand(advice: Advice, view: View, height: int) -> Figure:
 
 def customer_demand(data: dict[str, Any], view: View, height: int) -> Figure:
     """One customer's peaks, against the limit that held for them at each time."""
+    view = replace(view, scope=replace(view.scope, start=data["times"][0]))  # A quota has its own.
     place = _columns(data, view)
     pairs = list(zip(data["peaks"], data["limits"], strict=True))
     colours = ["var(--rejected)" if limit and (peak or 0) > limit else "var(--requests)" for peak, limit in pairs]

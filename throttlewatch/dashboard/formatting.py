@@ -7,6 +7,8 @@ from typing import Any
 from jinja2 import pass_context
 from jinja2.runtime import Context
 
+from throttlewatch.advice.quotas import period_in_words
+from throttlewatch.config.durations import MONTH_SECONDS
 from throttlewatch.text import counted, printable
 
 
@@ -18,6 +20,15 @@ def percent(share: float | None) -> str:
     if share is None:
         return "unknown"
     return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
+
+
+def used(share: float) -> str:
+    """Rounded down, so that 100% means that nothing is left."""
+    return f"{int(share * 100 + 1e-9):,}%"
+
+
+def period(seconds: float) -> str:
+    return "this month" if seconds == MONTH_SECONDS else f"in the last {period_in_words(seconds)}"
 
 
 def duration(seconds: float) -> str:
@@ -57,5 +68,6 @@ def when(context: Context, time: datetime | float, clock: str = "%H:%M:%S") -> s
 
 
 FILTERS: dict[str, Callable[..., Any]] = {
-    function.__name__: function for function in (number, counted, percent, duration, size, visible, day, when)
+    function.__name__: function
+    for function in (number, counted, percent, used, period, duration, size, visible, day, when)
 }

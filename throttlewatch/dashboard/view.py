@@ -22,12 +22,12 @@ from throttlewatch.analytics.queries.pages.scope import (
     HOUR_SECONDS,
     MINUTE_SECONDS,
     NO_ENDPOINT,
-    SEARCHES,
     TRAFFIC_FILTERS,
     Scope,
     utc_datetime,
 )
 from throttlewatch.config.durations import parse_seconds
+from throttlewatch.overrides.requests import read_network
 
 DEFAULT_RANGE = "1h"
 _TIME_KEYS = ("range", "from", "to")
@@ -99,6 +99,12 @@ def around(alert: Alert, now: float) -> dict[str, str]:
     return {"from": between(start, now)["from"]}
 
 
+def caller_filter(name: str) -> dict[str, str]:
+    """The parameter of a caller's page, for a name that may be an address or a network."""
+    network = read_network(name)
+    return {"ip": str(network if network.num_addresses > 1 else network[0])} if network else {"name": name}
+
+
 def range_text(seconds: float) -> str:
     minutes = math.ceil(seconds / MINUTE_SECONDS)
     if minutes > 1440 and minutes % 1440 == 0:
@@ -138,9 +144,8 @@ def parse_view(parameters: Mapping[str, str], now: float) -> View:
         raise ThrottlewatchError("`label` is a name and a value, such as plan=free")
     if filters.get("endpoint") == NO_ENDPOINT:
         filters["endpoint"] = ""
-    for name in SEARCHES:
-        if text := filters.pop(name, "").strip():
-            filters[name] = text
+    if typed := filters.pop("q", "").strip():
+        filters["q"] = typed
     scope = Scope(
         math.floor(start / MINUTE_SECONDS) * MINUTE_SECONDS, math.ceil(end / MINUTE_SECONDS) * MINUTE_SECONDS, filters
     )

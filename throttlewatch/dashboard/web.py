@@ -1,7 +1,7 @@
 """What routes are made of: their dependencies, pages, panels and downloads."""
 
 from collections.abc import Awaitable, Callable
-from operator import attrgetter
+from operator import attrgetter, contains
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -16,7 +16,7 @@ from throttlewatch.analytics.engine.store import EventStore, StoreError
 from throttlewatch.analytics.queries.pages import coverage
 from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS
 from throttlewatch.dashboard import assets, figures, formatting
-from throttlewatch.dashboard.view import CurrentView, View, around, between
+from throttlewatch.dashboard.view import CurrentView, View, around, between, caller_filter
 from throttlewatch.ingest.bodies import read_body
 from throttlewatch.overrides.api import OverrideApi
 from throttlewatch.overrides.assessment import TITLES
@@ -35,7 +35,8 @@ templates = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-templates.filters.update(formatting.FILTERS)
+templates.filters.update(formatting.FILTERS, caller_filter=caller_filter)
+templates.tests["holding"] = contains
 templates.globals.update(
     asset=assets.url, figures=figures, between=between, around=around, troubled_first=troubled_first, verdicts=TITLES
 )

@@ -17,6 +17,7 @@ from throttlewatch.dashboard import assets
 from throttlewatch.dashboard.routes import (
     alerts,
     audit,
+    callers,
     clickhouse,
     customers,
     deny_list,
@@ -54,6 +55,7 @@ PAGES = (
     rules,
     override_form,
     overrides,
+    callers,
     tuning,
     sql,
     health,

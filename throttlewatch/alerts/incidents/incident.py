@@ -195,7 +195,7 @@ class _Wording:
         elif cause == "growth":
             yield from offers.for_growth(names)
         if caller := {name: value for name, value in names.items() if name in ("client", "ip")}:
-            yield Offer("See the caller", self._page("/offender", caller))
+            yield Offer("See the caller", self._page("/caller", caller))
         elif "target" in names:
             yield Offer("See the account", self._page("/events", {"target": names["target"]}))
         else:

@@ -22,7 +22,7 @@ from throttlewatch.times import iso, to_milliseconds
 LISTED_ALERTS, LISTED_IN_TEXT = 50, 10
 ALERTMANAGER_EXPIRY = timedelta(minutes=10)
 _TOP_NAMES = {"client": "clients", "ip": "addresses", "endpoint": "endpoints", "target": "accounts"}
-_CALLER_PAGES = {"client": "offender", "ip": "offender", "target": "events"}
+_CALLER_PAGES = {"client": "caller", "ip": "caller", "target": "events"}
 _COUNTERS = ("service", "policy")
 TIME = "%Y-%m-%d %H:%M:%S UTC"
 _MARGIN = timedelta(minutes=15)
@@ -195,7 +195,7 @@ def incident_link(incident_id: str, public_url: str) -> str:
 
 
 def moment_link(alert: Alert, public_url: str) -> str:
-    """The dashboard around the time of an alert, showing its offender, its account or its policy; or Health."""
+    """The dashboard around the time of an alert, showing its caller, its account or its policy; or Health."""
     if alert.rule in CHECKS:
         return f"{public_url.rstrip('/')}/health"
     start, end = (time.replace(microsecond=0) for time in (alert.fired_at, alert.resolved_at or alert.fired_at))

@@ -1,19 +1,32 @@
-"""One customer, whether refused or not: finding them, what they asked, and what was refused."""
+"""One caller, whether refused or not: finding them, what they asked, and what was refused."""
 
 import ipaddress
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.queries.demand.reports import KEY_LENGTH, PolicyReports
-from throttlewatch.analytics.queries.pages.narrowing import by_addresses, can_narrow
-from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, Scope
+from throttlewatch.analytics.queries.alerting.selection import list_literal
+from throttlewatch.analytics.queries.demand.reports import KEY_LENGTH, PolicyReports, ReportedPolicy
+from throttlewatch.analytics.queries.pages.narrowing import can_narrow, narrow
+from throttlewatch.analytics.queries.pages.scope import CALLER_FILTERS, DAY_SECONDS, HOUR_SECONDS, Scope, in_network
+from throttlewatch.analytics.queries.usage import (
+    CUSTOMER,
+    TREND_DAYS,
+    Quota,
+    Usage,
+    UsageDay,
+    among_keys,
+    last_days,
+    of_policy,
+)
 from throttlewatch.events import clip
 from throttlewatch.text import fold
 
 MOST_LISTED = 50
+_LONGEST_KEY = 256
 _FINGERPRINT = "'sha256:[0-9a-f]{16}'"
 _IS_THEIR_KEY = """(has({keys:Array(String)}, key)
     OR (position(key, '|') > 0 AND hasAny(splitByChar('|', key), {keys:Array(String)})))"""
@@ -43,13 +56,33 @@ class RefusalGroup:
     """Whether the name was the client id in any of them, and the user."""
 
 
+@dataclass(frozen=True)
+class Listing:
+    """The reports of one plan in one `bucket` of time. `last` is the time of the latest that lists them, if any does.
+
+    In `sampled_minutes` some report left out light keys and did not list theirs, which peaked at `at_most`.
+    """
+
+    service: str
+    policy: str
+    plan: str
+    bucket: int
+    last: datetime | None
+    terms: list[ReportedPolicy]
+    """Of the reports that list them, the latest last."""
+    sampled_minutes: int
+    at_most: int
+
+
 def find(store: EventStore, scope: Scope, text: str) -> set[str]:
-    """Names that hold `text`, among the keys that limiters reported, and the callers and accounts that they refused.
+    """Names that hold `text`, or addresses in the network that it is: of keys, refusals and login attempts.
 
     Of very many, the shortest, since those are the nearest to it.
     """
     scope = scope.only("service")
     holds = "positionCaseInsensitiveUTF8(name, {text:String}) > 0"
+    if network := in_network("substringIndex(name, '/', 1)", text):
+        holds = network
     refused = scope.rollup(
         "rejections",
         "client, ip, user",
@@ -58,17 +91,21 @@ def find(store: EventStore, scope: Scope, text: str) -> set[str]:
         also=f"arrayExists(name -> {holds}, [client, ip, user])",
     )
     locked = scope.rollup("rejections", "target", "count()", also=holds.replace("name", "target"))
+    in_key = "true" if network else holds
     rows = scope.query(
         store,
         f"""SELECT DISTINCT name FROM (
-            SELECT replaceRegexpOne(arrayJoin(if(position(key_kind, '+') > 0, splitByChar('|', key), [key])),
-                                    '^(user|client):', '') AS name
+            SELECT arrayJoin(if(position(key_kind, '+') > 0, splitByChar('|', {CUSTOMER}), [{CUSTOMER}])) AS name
             FROM (
-                SELECT DISTINCT key_kind, arrayJoin(arrayFilter(name -> {holds}, keys)) AS key
-                FROM demand WHERE {scope.where} AND key_kind != 'global'
-            )
+                SELECT DISTINCT key_kind, arrayJoin(arrayFilter(name -> {in_key}, keys)) AS key
+                FROM demand WHERE {scope.where}
+                UNION ALL SELECT key_kind, key FROM usage_entries
+                WHERE {" AND ".join([last_days(scope.end - 1), *scope.conditions, in_key.replace("name", "key")])}
+                GROUP BY ALL
+            ) WHERE key_kind != 'global'
             UNION ALL SELECT arrayJoin([client, ip, user]) AS name FROM {refused}
             UNION ALL SELECT target AS name FROM {locked}
+            UNION ALL SELECT arrayJoin([client, ip, user, target]) AS name FROM attempts WHERE {scope.where}
         ) WHERE {holds} ORDER BY length(name), name LIMIT {MOST_LISTED + 1}""",
         text=text,
     )
@@ -76,30 +113,34 @@ def find(store: EventStore, scope: Scope, text: str) -> set[str]:
 
 
 class CustomerQueries:
-    """A customer's name is a client id, a user, an account, an address or an API key's fingerprint."""
+    """Of the scope's `name`, which may be an account's too, or else of its `ip` or `network`."""
 
-    def __init__(self, store: EventStore, scope: Scope, name: str) -> None:
-        self._store, self._scope, self._name = store, scope.only("service", "policy"), name
-        self._names = {"name": clip(name), "folded": clip(fold(name))}
-        self._theirs = "(client = {name:String} OR ip = {name:String} OR user = {folded:String})"
-        if can_narrow(store, scope):
-            self._theirs = by_addresses(store, self._scope, "any", self._theirs, **self._names).sql
+    def __init__(self, store: EventStore, scope: Scope) -> None:
+        self._store, self._scope = store, scope.only("service", "policy")
+        field = next(field for field in CALLER_FILTERS if field in scope.filters)
+        self.name = scope.filters[field]
+        self._names = {field: self.name, "name": self.name, "folded": clip(fold(self.name))}
+        [self._theirs] = narrow(store, scope.only(field)).conditions
 
     def refusals(self) -> list[RefusalGroup]:
         """The latest first."""
-        causes = [("false", self._theirs)]
-        aimed = self._scope.rollup("rejections", "policy", "count()", also="target = {folded:String}")
-        if self._ask(f"SELECT 1 FROM {aimed} LIMIT 1"):
-            is_lock = "key_kind = 'target' AND target = {folded:String}"
-            causes = [("false", f"{self._theirs} AND NOT ({is_lock})"), ("true", is_lock)]
+        is_lock = "key_kind = 'target' AND target = {folded:String}"
+        causes = {"false": f"{self._theirs} AND NOT ({is_lock})", "true": is_lock}
+        if can_narrow(self._store, self._scope):  # Only the table has these columns, so say when to look in it.
+            minutes = f"SELECT toStartOfMinute(ts) FROM rejections WHERE {self._scope.where} AND {self._theirs}"
+            causes["false"] += f" AND toStartOfMinute(ts) IN ({minutes})"
+            aimed = self._scope.rollup("rejections", "policy", "count()", also=is_lock, step=HOUR_SECONDS)
+            causes["true"] += f" AND toStartOfHour(ts) IN (SELECT toDateTime(bucket) FROM {aimed})"
+        if self._theirs == "false":
+            del causes["false"]
         parts = (
             f"""SELECT service, policy, enforced, {of_account} AS of_account, key_kind, `limit`,
-                       toBool(status = 413) AS is_oversize, endpoint AS its_endpoint, count() AS refused,
-                       min(ts) AS earliest, max(ts) AS latest, argMax((retry_after, ip), ts) AS newest,
-                       groupUniqArray(10)(ip) AS ips, max(user = {{folded:String}}) AS is_user,
+                       toBool(status = 413 AND NOT ifNull(retry_after, 0)) AS is_oversize, endpoint AS its_endpoint,
+                       count() AS refused, min(ts) AS earliest, max(ts) AS latest, groupUniqArray(10)(ip) AS ips,
+                       argMax((retry_after, ip), ts) AS newest, max(user = {{folded:String}}) AS is_user,
                        max(client = {{name:String}} AND client_kind = 'client') AS is_client
                 FROM rejections WHERE {self._scope.where} AND {condition} GROUP BY ALL"""
-            for of_account, condition in causes
+            for of_account, condition in causes.items()
         )
         rows = self._ask(f"""
             SELECT service, policy, enforced, of_account, key_kind, `limit`, is_oversize, sum(refused) AS requests,
@@ -127,30 +168,46 @@ class CustomerQueries:
 
     def keys(self) -> list[str]:
         """Each form in which a report may name them."""
-        name, folded = self._name, fold(self._name)
+        name, folded = self.name, fold(self.name)
         forms = [name, folded, f"client:{name}", f"user:{folded}"]
         with suppress(ValueError):  # An IPv6 address is counted under its prefix.
             address = ipaddress.IPv6Address(name)
             forms += [str(ipaddress.ip_network((address, bits), strict=False)) for bits in range(16, 129)]
-        return [clip(form, KEY_LENGTH) for form in forms]
+        return list({clip(form, length) for form in forms for length in (KEY_LENGTH, _LONGEST_KEY)})
 
-    def listings(self, keys: list[str], step_seconds: int) -> list[dict[str, Any]]:
-        """By `service`, `policy` and `bucket`: whether a report `lists` one of `keys`, and how far others hid them.
+    def usage(self, keys: list[str], at: int, is_now: bool) -> tuple[list[Quota], list[UsageDay]]:
+        """Their quotas, the largest share first, and their days: enough to tell the level on each of the last."""
+        combined = f"position(key_kind, '+') > 0 AND hasAny(splitByChar('|', key), [{list_literal(keys)[1:-1]}])"
+        policies = f"{of_policy(self._scope.filters)} AND key_kind != 'global'"
+        usage = Usage(self._store, at, f"({among_keys(keys)} OR ({combined})) AND {policies}", is_now)
+        days = usage.days(2 * TREND_DAYS)
+        usage = replace(usage, where=f"{among_keys(day.key for day in days)} AND {policies}")
+        return usage.quotas({day.period for day in days}, limit=MOST_LISTED)[0], days
 
-        In `sampled_minutes` some report left out light keys and did not list theirs, which peaked at `at_most`.
-        """
-        return self._ask(
-            f"""SELECT service, policy, intDiv(toUInt32(ts), {step_seconds:d}) * {step_seconds:d} AS bucket,
-                   max(is_listed) AS lists, countIf(hidden > 0) AS sampled_minutes, max(hidden) AS at_most
+    def listings(self, keys: list[str], step_seconds: int, but: Collection[tuple[str, str]]) -> list[Listing]:
+        """Of every service and policy `but` those."""
+        others = "".join(f" AND NOT ({of_policy({'service': service, 'policy': policy})})" for service, policy in but)
+        rows = self._ask(
+            f"""SELECT service, policy, plan, intDiv(toUInt32(ts), {step_seconds:d}) * {step_seconds:d} AS bucket,
+                   maxOrNullIf(ts, notEmpty(own)) AS last,
+                   groupUniqArrayArray(own) AS terms,
+                   argMaxIf(own[1], ts, notEmpty(own)) AS latest,
+                   countIf(hidden > 0) AS sampled_minutes, max(hidden) AS at_most
             FROM (
-                SELECT service, policy, ts, max(has_key) AS is_listed, sumIf(cutoff, NOT has_key) AS hidden FROM (
-                    SELECT service, policy, ts, cutoff, if(position(key_kind, '+') > 0 OR key_kind = 'captures',
+                SELECT service, policy, plan, ts, sumIf(cutoff, NOT has_key) AS hidden,
+                    groupUniqArrayIf((algorithm, `limit`, period, burst, key_kind, enforced), has_key) AS own
+                FROM (
+                    SELECT *, if(position(key_kind, '+') > 0 OR key_kind = 'captures',
                         arrayExists(key -> {_IS_THEIR_KEY}, keys), hasAny(keys, {{keys:Array(String)}})) AS has_key
-                    FROM demand WHERE {self._scope.where} AND key_kind != 'global'
+                    FROM demand WHERE {self._scope.where} AND key_kind != 'global' {others}
                 ) GROUP BY ALL
-            ) GROUP BY ALL""",
+            ) GROUP BY service, policy, plan, bucket ORDER BY bucket, last, plan""",
             keys=keys,
         )
+        for row in rows:
+            ordered = sorted(row["terms"], key=row.pop("latest").__eq__)
+            row["terms"] = [ReportedPolicy(*(row["service"], row["policy"], *each, row["plan"])) for each in ordered]
+        return [Listing(**row) for row in rows]
 
     def peaks(self, reports: PolicyReports, keys: list[str], step_seconds: int) -> list[dict[str, Any]]:
         """For each `bucket` in which they were listed: the `peak` of their heaviest key, and what they `asked`."""

@@ -20,15 +20,16 @@ def folded_sql(text: str) -> str:
 
 
 def other_forms(store: EventStore, scope: Scope) -> list[dict[str, Any]]:
-    """Of the scope's client, each with its `name` and its `events` in the range."""
-    if "client" not in scope.filters:
+    """Of the scope's `name` or `client`, each with its `name` and its `events` in the range."""
+    if not (field := next((field for field in ("name", "client") if field in scope.filters), None)):
         return []
-    alike = f"client != {{client:String}} AND {folded_sql('client')} = {folded_sql('{client:String}')}"
+    folded = folded_sql(f"{{{field}:String}}")
+    alike = f"NOT {scope.condition(field)} AND {folded_sql('client')} = {folded}"
     if can_narrow(store, scope):
         # Folding is slow, and of a name in ASCII it only changes the case and trims the ends.
-        likely = f"(NOT isValidASCII(client) OR positionCaseInsensitive(client, {folded_sql('{client:String}')}) > 0)"
+        likely = f"(NOT isValidASCII(client) OR positionCaseInsensitive(client, {folded}) > 0)"
         alike = by_addresses(store, scope, "any", f"{likely} AND {alike}").sql
-    anyone = scope.only(*(name for name in scope.filters if name != "client"))
+    anyone = scope.only(*(name for name in scope.filters if name != field))
     rows = anyone.rollup("rejections", "client", "count() AS part", grain=DAY_SECONDS, also=alike)
     sql = f"SELECT client AS name, sum(part) AS events FROM {rows} GROUP BY name ORDER BY events DESC, name"
     return scope.query(store, f"{sql} LIMIT {_LISTED}")

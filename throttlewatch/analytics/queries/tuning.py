@@ -23,12 +23,10 @@ class TuningQueries:
     def _ask(self, sql: str, **parameters: Any) -> list[tuple[Any, ...]]:
         return self._store.query(sql, {"start": self.start, "end": self.end, **parameters})
 
-    def refusals(self) -> dict[tuple[str, str], int]:
-        """Rejections, log-only ones too, by service and policy."""
-        rows = self._ask(
-            f"SELECT service, policy, sum(rejected + would_reject) FROM snapshots WHERE {IN_RANGE} GROUP BY ALL"
-        )
-        return {(service, policy): count for service, policy, count in rows}
+    def refusals(self) -> dict[tuple[str, str], tuple[int, int]]:
+        """Enforced rejections and log-only ones, by service and policy."""
+        sql = f"SELECT service, policy, sum(rejected), sum(would_reject) FROM snapshots WHERE {IN_RANGE} GROUP BY ALL"
+        return {(service, policy): (refused, log_only) for service, policy, refused, log_only in self._ask(sql)}
 
     def separate_counters(self) -> list[tuple[str, int, int]]:
         """For each service, as a rule in its last ten minutes: how many stores it counted in, on how many hosts."""

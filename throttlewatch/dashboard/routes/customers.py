@@ -1,53 +1,74 @@
-"""Any customer, refused or not: the search for one, and their page."""
+"""Customers by the share of their quota that they have used, and the search for any caller."""
 
-from typing import Annotated, Any
+from functools import partial
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Depends, HTTPException, Request, Response
-from fastapi.responses import RedirectResponse
+from fastapi import APIRouter, Depends, Request, Response
 
-from throttlewatch.advice.customer import Customer
-from throttlewatch.analytics.queries.customers import MOST_LISTED, CustomerQueries, find
-from throttlewatch.dashboard.annotations import read_annotations
-from throttlewatch.dashboard.routes.overrides import override_rows
+from throttlewatch.advice.quotas import NEAR, QuotaList, list_quotas, period_in_words
+from throttlewatch.analytics.queries.customers import MOST_LISTED, find
+from throttlewatch.analytics.queries.pages.scope import utc_datetime
+from throttlewatch.analytics.user_sql.export import to_csv
 from throttlewatch.dashboard.routes.tuning import to_latest_week
-from throttlewatch.dashboard.view import CurrentView
-from throttlewatch.dashboard.web import CurrentOverrideApi, CurrentStore, panel, render
-from throttlewatch.overrides.requests import read_network
+from throttlewatch.dashboard.view import CurrentView, caller_filter
+from throttlewatch.dashboard.web import CurrentOverrideApi, CurrentStore, Limit, Page, download, panel, render
 from throttlewatch.text import fold
 
-_MOST_OVERRIDES, _MOST_SHOWN = 1000, 10
+_MOST_OVERRIDES = 1000
+_COLUMNS = "customer service policy plan used limit unit period share per_day runs_out refused last_seen"
 
 router = APIRouter()
 
 
-async def _name(view: CurrentView) -> str:
-    if "client" not in view.query:
-        raise HTTPException(400, "`client` must name a customer")
-    return view.query["client"]
-
-
-Name = Annotated[str, Depends(_name)]
-
-
 @router.get("/customers")
-def search(request: Request, view: CurrentView, store: CurrentStore) -> Response:
+def frame(request: Request, view: CurrentView, store: CurrentStore) -> Response:
     return render(request, "customers.html", view) if view.names_a_range else to_latest_week("/customers", view, store)
 
 
-@router.get("/customer")
-def frame(request: Request, view: CurrentView, store: CurrentStore) -> Response:
-    if "client" not in view.query:
-        return RedirectResponse(view.link("/customers"))
-    if not view.names_a_range:
-        return to_latest_week("/customer", view, store)
-    name = view.query["client"]
-    return render(request, "customer.html", view, subject={"ip" if read_network(name) else "client": name})
+async def _listing(
+    view: CurrentView, store: CurrentStore, plan: str = "", show: Literal["all", "near", "running-out"] = "all"
+) -> partial[QuotaList]:
+    """As of the range's end."""
+    filters, is_now = view.scope.filters, view.scope.end > view.now
+    return partial(
+        list_quotas,
+        store,
+        utc_datetime(view.now if is_now else view.scope.end - 1),
+        is_now=is_now,
+        service=filters.get("service", ""),
+        policy=filters.get("policy", ""),
+        text=filters.get("q", ""),
+        plan=plan,
+        least_share=NEAR if show == "near" else None,
+        running_out=show == "running-out",
+    )
+
+
+Listing = Annotated[partial[QuotaList], Depends(_listing)]
+
+
+@panel(router, "quotas")
+def quotas(listing: Listing, number: Page = 1, limit: Limit = 50) -> dict[str, Any]:
+    return vars(listing(limit=limit, offset=(number - 1) * limit, trends=True)) | {"page": number, "limit": limit}
+
+
+@router.get("/api/quotas.csv")
+def as_csv(listing: Listing) -> Response:
+    rows = (
+        (
+            *(one.customer, one.service, one.policy, one.plan, one.used, one.limit, one.unit or "requests"),
+            *(period_in_words(one.period), one.share and round(one.share, 4), one.per_day),
+            *(one.runs_out and one.runs_out.date().isoformat(), one.refused, f"{one.last_seen:%FT%TZ}"),
+        )
+        for one in listing().rows
+    )
+    return download(to_csv(_COLUMNS.split(), rows), "quotas.csv", "text/csv")
 
 
 @panel(router, "customers")
 def matches(view: CurrentView, store: CurrentStore, api: CurrentOverrideApi) -> dict[str, Any]:
-    text = view.scope.filters.get("q", "")
-    names = set()
+    typed = view.scope.filters.get("q", "")
+    text, names = caller_filter(typed).get("ip", typed), set()
     if text:
         subjects = (
             name
@@ -55,27 +76,6 @@ def matches(view: CurrentView, store: CurrentStore, api: CurrentOverrideApi) -> 
             for name in override.subject.values()
         )
         names = find(store, view.scope, text) | {name for name in subjects if fold(text) in fold(name)}
+        names |= {text} if names and "ip" in caller_filter(text) and "/" in text else set()
     nearest = sorted(names, key=lambda name: (name != text, len(name), name))
     return {"text": text, "names": nearest[:MOST_LISTED], "has_more": len(nearest) > MOST_LISTED}
-
-
-@panel(router, "customer-overrides")
-def overrides(view: CurrentView, store: CurrentStore, api: CurrentOverrideApi, name: Name) -> dict[str, Any]:
-    found = [each for each in Customer(store, api, view.scope, name).overrides if each.expires_at > api.now()]
-    return {"count": len(found), "limit": _MOST_SHOWN, "rows": override_rows(api, found[:_MOST_SHOWN])}
-
-
-@panel(router, "customer-refusals")
-def refusals(view: CurrentView, store: CurrentStore, api: CurrentOverrideApi, name: Name) -> dict[str, Any]:
-    return {"rows": Customer(store, api, view.scope, name).refusals(view.zone)}
-
-
-@panel(router, "customer-keys")
-def api_keys(view: CurrentView, store: CurrentStore, name: Name) -> dict[str, Any]:
-    return {"rows": CustomerQueries(store, view.scope, name).api_keys()}
-
-
-@panel(router, "customer-limits")
-def limits(view: CurrentView, store: CurrentStore, api: CurrentOverrideApi, name: Name) -> dict[str, Any]:
-    customer = Customer(store, api, view.scope, name)
-    return customer.limits() | {"changes": read_annotations(store, api, view.scope, customer.overrides)}

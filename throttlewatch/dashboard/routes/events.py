@@ -9,6 +9,7 @@ from throttlewatch.analytics.queries.pages import search
 from throttlewatch.analytics.queries.pages.locations import top_locations
 from throttlewatch.dashboard.view import CurrentView, View
 from throttlewatch.dashboard.web import CurrentStore, Limit, page, panel
+from throttlewatch.overrides.requests import read_network
 
 router = APIRouter()
 
@@ -17,7 +18,10 @@ def _to_the_caller(store: EventStore, view: View) -> dict[str, Any]:
     """A search for a caller's whole name shows that caller, and not the others whose names contain it."""
     if "wide" in view.query or "exact" in view.scope.filters:
         return {}
-    name = search.whole_name(store, view.scope, "attempts" if view.query.get("table") == "attempts" else "rejections")
+    text = view.scope.filters.get("q", "")
+    if "/" in text and (network := read_network(text)):
+        return {"q": None, "ip": str(network)}
+    name = search.whole_name(store, view.scope)
     return {"q": None, "exact": name} if name else {}
 
 
@@ -33,7 +37,7 @@ def events(
 
 @panel(router, "attempts")
 def attempts(view: CurrentView, store: CurrentStore, limit: Limit = 10) -> dict[str, Any]:
-    return search.page(store, view.scope, limit, table="attempts") | search.attempt_totals(store, view.scope)
+    return search.attempts(store, view.scope, limit)
 
 
 @panel(router, "locations")

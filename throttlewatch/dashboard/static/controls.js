@@ -27,6 +27,16 @@
     panels.reloadAll();
   }
 
+  // Without HTTPS there is no clipboard to write to, but a selection can be copied.
+  function copy(button) {
+    const field = Object.assign(document.createElement("textarea"), { value: button.dataset.copy });
+    button.after(field);
+    field.select();
+    button.textContent = document.execCommand("copy") ? "Copied" : "The browser refused";
+    field.remove();
+    button.focus();
+  }
+
   function switchTheme() {
     const root = document.documentElement;
     const isDark = root.dataset.theme ? root.dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
@@ -90,6 +100,7 @@
     // By the second click of a double click, the panel may show another button in the first one's place.
     if (event.detail > 1 && control.form?.dataset.send) return event.preventDefault();
     if (control.id === "theme") switchTheme();
+    if (control.dataset.copy) copy(control);
     if (control.id === "range") offerZones();
     if (control.matches("a[download]")) {
       event.preventDefault();

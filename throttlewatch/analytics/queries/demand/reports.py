@@ -6,7 +6,7 @@ Those of a worker and its successor are not: across a restart, the totals by min
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
@@ -52,6 +52,11 @@ class ReportedPolicy:
     @property
     def is_monthly(self) -> bool:
         return self.period == MONTH_SECONDS
+
+    @property
+    def measure(self) -> "ReportedPolicy":
+        """Without what its peaks do not depend on."""
+        return replace(self, limit=self.limit * (self.algorithm == "token_bucket"), burst=0, enforced=True)
 
     @property
     def allowance(self) -> int:

@@ -13,6 +13,7 @@ from typing import Any
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.demand.reports import Hour, PolicyReports, reported_policies
 from throttlewatch.analytics.writing.maintenance import delete_rows
+from throttlewatch.events import CONTRACT
 
 TABLE = "demand_summaries"
 LOCK = "demand-summaries"
@@ -57,7 +58,7 @@ def query_keys(reports: PolicyReports, hours: Sequence[Hour], sql: str) -> list[
 def summarise(store: EventStore, now: float, stopping: threading.Event | None = None) -> None:
     """Make the summaries that are missing, the newest first, and delete those whose reports have changed or gone."""
     before, wanted, work = _stored(store), set(), []
-    for terms in reported_policies(store, *_EVER, past_terms=True):
+    for terms in reported_policies(store, *_EVER, past_terms=True, plans=True, where=f"plan != '{CONTRACT}'"):
         reports, settled = PolicyReports(store, terms, *_EVER), now - terms.span_seconds - _SETTLED_AFTER_SECONDS
         for day in _days([hour for hour in reports.hours() if hour.listed_keys]):
             ended = [hour for hour in day if hour.start + _HOUR_SECONDS <= settled]

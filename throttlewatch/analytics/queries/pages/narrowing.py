@@ -65,6 +65,12 @@ def narrow(store: EventStore, scope: Scope) -> Scope:
     """The same rejections. The result holds for that table and this range alone."""
     if not scope.filters or not can_narrow(store, scope):
         return scope
+    if not scope.narrowed:
+        scope.narrowed.append(_narrow(store, scope))
+    return scope.narrowed[0]
+
+
+def _narrow(store: EventStore, scope: Scope) -> Scope:
     rewritten = {name: _rewrite(store, scope.only(name), name) for name in scope.filters}
     by_address = any(found.by_address for found in rewritten.values())
     return replace(
@@ -79,7 +85,7 @@ def narrow(store: EventStore, scope: Scope) -> Scope:
 def _rewrite(store: EventStore, scope: Scope, name: str) -> Narrowed:
     if name in SEARCHES:
         return _search(store, scope, SEARCHES[name])
-    if name in ("client", "user", "network") or scope.condition(name) != CONDITIONS[name]:
+    if name in ("client", "name", "user", "network") or scope.condition(name) != CONDITIONS[name]:
         return by_addresses(store, scope, name, scope.condition(name))
     by_hour = name in (*TRAFFIC_FILTERS, "mode", "target")
     return Narrowed(CONDITIONS[name], by_address=name == "ip", by_hour=by_hour, by_target=name == "target")

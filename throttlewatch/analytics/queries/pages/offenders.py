@@ -1,5 +1,6 @@
 """A caller's totals, and who else is at its addresses."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from throttlewatch.analytics.engine.store import EventStore
@@ -12,17 +13,22 @@ Facet = Literal["policy", "endpoint", "client", "ip", "target", "user_agent"]
 _BY_MODE = "sumIf(events, enforced) AS rejections, sumIf(events, NOT enforced) AS log_only"
 
 
-def facet(store: EventStore, scope: Scope, column: Facet, limit: int) -> dict[str, Any]:
-    """The commonest values of a column, and the `count` of all its values."""
-    values = narrow(store, scope).rollup(
-        "rejections", f"{column} AS name, enforced", "count() AS events", grain=DAY_SECONDS, also="name != ''"
-    )
+def facets(store: EventStore, scope: Scope, columns: Sequence[Facet], limit: int) -> dict[str, dict[str, Any]]:
+    """From one reading, each column's commonest values as `rows`, and the `count` of all its values."""
+    keys, pairs = ", ".join(columns), ", ".join(f"('{column}', toString({column}))" for column in columns)
+    values = narrow(store, scope).rollup("rejections", f"{keys}, enforced", "count() AS events", grain=DAY_SECONDS)
     rows = scope.query(
         store,
-        f"SELECT name, {_BY_MODE}, count() OVER () AS names FROM {values} "
-        f"GROUP BY name ORDER BY rejections DESC, log_only DESC, name LIMIT {limit:d}",
+        f"""SELECT pair.1 AS field, pair.2 AS name, {_BY_MODE}, count() OVER (PARTITION BY field) AS names
+        FROM {values} ARRAY JOIN [{pairs}] AS pair WHERE name != ''
+        GROUP BY field, name ORDER BY rejections DESC, log_only DESC, name LIMIT {limit:d} BY field""",
     )
-    return {"count": max([0, *(row.pop("names") for row in rows)]), "rows": rows}
+    found: dict[str, dict[str, Any]] = {column: {"by": column, "count": 0, "rows": []} for column in columns}
+    for row in rows:
+        own = found[row.pop("field")]
+        own["count"] = row.pop("names")
+        own["rows"].append(row)
+    return found
 
 
 def profile(store: EventStore, scope: Scope) -> dict[str, Any]:

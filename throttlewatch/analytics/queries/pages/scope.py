@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from ipaddress import IPv6Network
+from ipaddress import IPv6Network, ip_network
 from typing import Any
 
 from clickhouse_connect.driver.binding import format_str
@@ -35,6 +35,15 @@ def unit_of(ip: str) -> str:
     return ip
 
 
+def in_network(column: str, text: str) -> str | None:
+    """The condition that the address in `column` is in the network `text`. None if that is no network."""
+    with suppress(ValueError):
+        network, prefix = ip_network(text, strict=False), "" if ":" in text else "::ffff:"
+        ends = (f"toIPv6('{prefix}{str(end).partition('%')[0]}')" for end in (network[0], network[-1]))
+        return f"toIPv6OrNull({column}) BETWEEN {' AND '.join(ends)}" if "/" in text else None
+    return None
+
+
 def any_of(conditions: Iterable[str]) -> str:
     return f"({' OR '.join(conditions)})"
 
@@ -52,6 +61,7 @@ SEARCHES = {
 
 CONDITIONS = {
     **{name: f"{name} = {{{name}:String}}" for name in ("service", "policy", "endpoint", *_CALLER_NAMES, "request_id")},
+    "name": "(client = {name:String} OR user = lowerUTF8({name:String}))",
     "network": NETWORK + " = toIPv6OrDefault(substringIndex({network:String}, '/', 1))",
     "country": "country = {country:String}",
     "asn": "asn = toUInt32({asn:String})",
@@ -60,6 +70,8 @@ CONDITIONS = {
     **{name: any_of(tests.values()) for name, tests in SEARCHES.items()},
 }
 FILTERS = tuple(CONDITIONS)
+CALLER_FILTERS = ("name", "ip", "network")
+"""Those that have a caller's page."""
 TRAFFIC_FILTERS = ("service", "policy", "endpoint")
 """The filters that snapshots can answer. The others apply to rejections and attempts."""
 NO_ENDPOINT = "(none)"
@@ -117,6 +129,8 @@ class Scope:
     """Whether an hourly rollup can answer them all."""
     by_target: bool = False
     """Whether only rows with a target pass and no addresses are listed, so that the targets' rollup is the best."""
+    narrowed: list["Scope"] = field(default_factory=list, init=False, compare=False)
+    """What `narrowing.narrow` made of it, so that a panel's queries share the look-ups."""
 
     @property
     def previous(self) -> "Scope":
@@ -146,8 +160,7 @@ class Scope:
         return [self.rewritten.get(name) or self.condition(name) for name in self.filters]
 
     def condition(self, name: str) -> str:
-        is_unit = name == "ip" and self.filters[name].endswith("/64")
-        return f"{ADDRESS_UNIT} = {{ip:String}}" if is_unit else CONDITIONS[name]
+        return (name == "ip" and in_network("ip", self.filters[name])) or CONDITIONS[name]
 
     @property
     def months(self) -> str:

@@ -20,7 +20,9 @@ _COLUMNS_FOR_SQL = {
 }
 
 
-def page(store: EventStore, scope: Scope, limit: int, before: str = "", table: Table = "rejections") -> dict[str, Any]:
+def page(
+    store: EventStore, scope: Scope, limit: int, before: str = "", table: Table = "rejections", is_empty: bool = False
+) -> dict[str, Any]:
     """`older` is the `before` of the next page, or None. Events that arrive meanwhile do not shift the pages."""
     older, cursor, newest_ms = "true", {}, scope.end * 1000 - 1
     if before:
@@ -30,11 +32,8 @@ def page(store: EventStore, scope: Scope, limit: int, before: str = "", table: T
         older = f"ts <= {time} AND (ts, source, seq) < ({time}, {{source:String}}, {parts[2]})"
         cursor = {"source": parts[3]}
     where = _where_newest(store, scope, limit + 1, newest_ms) if table == "rejections" else scope.where
-    rows = scope.query(
-        store,
-        f"SELECT * FROM {table} WHERE {where} AND {older} ORDER BY ts DESC, source DESC, seq DESC LIMIT {limit + 1:d}",
-        **cursor,
-    )
+    sql = f"SELECT * FROM {table} WHERE {where} AND {older} ORDER BY ts DESC, source DESC, seq DESC LIMIT {limit + 1:d}"
+    rows = [] if is_empty else scope.query(store, sql, **cursor)
     last = rows[limit - 1] if len(rows) > limit else None
     return {
         "table": table,
@@ -69,7 +68,7 @@ def _where_newest(store: EventStore, scope: Scope, rows: int, newest_ms: int) ->
     return scope.where
 
 
-def whole_name(store: EventStore, scope: Scope, table: Table) -> str | None:
+def whole_name(store: EventStore, scope: Scope) -> str | None:
     """The text of `q`, if it is an IP or e-mail address, or the whole name or id of something in the range."""
     if not (text := scope.filters.get("q")):
         return None
@@ -80,14 +79,19 @@ def whole_name(store: EventStore, scope: Scope, table: Table) -> str | None:
     if text == usual_spelling:
         return text
     exact = Scope(scope.start, scope.end, {"exact": text})
-    where = (narrow(store, exact) if table == "rejections" else exact).where
-    return text if exact.query(store, f"SELECT 1 FROM {table} WHERE {where} LIMIT 1") else usual_spelling
+    tables = {"rejections": narrow(store, exact), "attempts": exact}
+    is_found = any(
+        exact.query(store, f"SELECT 1 FROM {name} WHERE {its.where} LIMIT 1") for name, its in tables.items()
+    )
+    return text if is_found else usual_spelling
 
 
-def attempt_totals(store: EventStore, scope: Scope) -> dict[str, Any]:
-    return scope.query(
+def attempts(store: EventStore, scope: Scope, limit: int) -> dict[str, Any]:
+    """The first page of them, with their totals."""
+    [totals] = scope.query(
         store,
         "SELECT countIf(NOT refunded) AS failures, uniqExactIf(target, NOT refunded) AS failed_accounts, "
         "countIf(refunded) AS logins, uniqExactIf(target, refunded) AS logged_in_accounts "
         f"FROM attempts WHERE {scope.where}",
-    )[0]
+    )
+    return totals | page(store, scope, limit, table="attempts", is_empty=not any(totals.values()))
