@@ -16,6 +16,7 @@ from tests.support.services import ROOT, THROTTLEWATCH, Process, free_port, list
 from throttlewatch.cli.main import main
 from throttlewatch.events import Attempt, Heartbeat
 from throttlewatch.gate import PROXIES
+from throttlewatch.gate.policy_file import load_for_calls, load_for_proxies
 
 ONE = "policies: {one: {limit: 1/hour%s}}\n"
 
@@ -42,6 +43,13 @@ def test_what_cannot_work_is_refused_at_start(tmp_path, file, options, cause):
     (tmp_path / "limits.yaml").write_text(file)
     result = CliRunner().invoke(main, ["gate", str(tmp_path / "limits.yaml"), *options.split()])
     assert (result.exit_code, cause in result.output) == (1, True), result.output
+
+
+@pytest.mark.parametrize("load", [load_for_calls, load_for_proxies])
+@pytest.mark.parametrize(("setting", "ignores_case"), [("", True), ("ignore_path_case: false", False)])
+def test_the_gate_ignores_a_path_s_case_unless_the_file_says_otherwise(tmp_path, load, setting, ignores_case):
+    (tmp_path / "limits.yaml").write_text(ONE % "" + setting)
+    assert load(tmp_path / "limits.yaml").ignore_path_case == ignores_case
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.yaml")), ids=lambda path: path.stem)

@@ -116,6 +116,7 @@ def test_nothing_that_a_caller_sends_changes_their_address_path_or_identity(site
         ("/login", *elsewhere),
         ("/login", f"Connection: {ours}", *elsewhere),
         ("/login", "Transfer-Encoding: chunked"),
+        ("/%4cOGIN",),
         ("/login#a",) if name in ("nginx", "envoy") else ("/login?#a",),  # Go takes it for part of the path.
         ("/login", "Connection: Upgrade", "Upgrade: websocket"),
         ("/login", "Expect: 100-continue", *(f"X-Long-{number}: {'é' * 7000}" for number in range(4))),

@@ -141,6 +141,22 @@ def test_exclusions(build, fields, excluded):
     assert admitted(lambda: limiter.check(Request(**fields)), 2) == 1 + excluded
 
 
+@pytest.mark.parametrize("ignores_case", [False, True])
+@pytest.mark.parametrize("match", [{"path": "/Café/{id}"}, {"regex": "/Café/([a-z]+)"}])
+def test_a_policy_can_cover_a_path_in_any_case_with_its_cost_and_key(build, match, ignores_case):
+    policy = {"limit": "9/hour", "match": match, "key": "captures", "costs": {"/Café/tea": 2}}
+    limiter = build({"p": policy}, ignore_path_case=ignores_case)
+    left = [limiter.check(Request(path=path)).remaining for path in ("/Café/tea", "/CAFÉ/TEA", "/café/tea")]
+    assert left == ([7, 5, 3] if ignores_case else [7, None, None])
+
+
+@pytest.mark.parametrize("templates", [None, lambda _: "/{page}"])
+def test_an_exclusion_never_ignores_case(build, templates):
+    policies = build({"p": ONE}, exclude={"paths": "/Ready"}, ignore_path_case=True).engine.policies
+    excluded = [policies.route("GET", path, templates).excluded for path in ("/Ready", "/READY", "/ready", "/Ready/")]
+    assert excluded == [True, False, False, True]
+
+
 def test_a_manual_policy_applies_only_by_name(build):
     limiter = build({"p": {**ONE, "manual": True}})
     assert admitted(lambda: limiter.check(Request(ip=ANN)), 3) == 3

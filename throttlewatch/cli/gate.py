@@ -36,15 +36,15 @@ _PORT = click.IntRange(1, 65_535)
 )
 def gate(file: Path, host: str, port: int, workers: int, api_only: bool, proxy: str | None, fallback_port: int) -> None:
     """Apply a policy file for proxies, and for applications that call it as JSON, until SIGINT or SIGTERM."""
-    from throttlewatch.gate.policy_file import load_for_proxies
+    from throttlewatch.config.file_watch import FileWatch
+    from throttlewatch.gate.policy_file import load_for_calls, load_for_proxies
     from throttlewatch.gate.printing import configuration
     from throttlewatch.gate.service import Gate
     from throttlewatch.gate.workers import BACKLOG, supervise
     from throttlewatch.limiter import Limiter
-    from throttlewatch.limiter.policies.schema import load_config
 
-    token, load = _token(host), load_config if api_only and not proxy else load_for_proxies
-    config = load(file)
+    token, load = _token(host), load_for_calls if api_only and not proxy else load_for_proxies
+    watch, config = FileWatch(file), load(file)
     if proxy:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         return click.echo(configuration(proxy, config, host, port, token, fallback_port))
@@ -60,8 +60,9 @@ def gate(file: Path, host: str, port: int, workers: int, api_only: bool, proxy: 
         ) from None
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     logging.basicConfig(format="%(asctime)s %(levelname)s [%(process)d] %(message)s")
-    limiter = Limiter.from_file(file)
+    limiter = Limiter(config, origin=file)
     limiter.runtime.load, limiter.runtime.is_gate = load, True
+    limiter.runtime.watch(watch)
     click.echo(f"The gate of {config.service} is listening on {host}:{port}", err=True)
     if not config.events:
         click.echo("The policy file has no `events`, so nothing is reported, and no alert says if it stops.", err=True)

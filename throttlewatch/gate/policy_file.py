@@ -1,4 +1,4 @@
-"""Refuses a policy file that asks for more than a proxy tells the gate."""
+"""Reads a policy file for the gate, and refuses one that asks for more than a proxy tells it."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,12 +7,19 @@ from throttlewatch.config.yaml_file import read_yaml
 from throttlewatch.limiter.policies.schema import ConfigError, LimiterConfig, load_config
 from throttlewatch.limiter.policies.values import merged
 
+_ANY_CASE = {"ignore_path_case": True}
 _BY_JSON = "set `manual: true` and call it as JSON, or run with --api-only"
+
+
+def load_for_calls(path: str | Path) -> LimiterConfig:
+    """The gate cannot know how the service routes, and Express and ASP.NET take `/LOGIN` for `/login`."""
+    config = load_config(path)
+    return config if "ignore_path_case" in config.model_fields_set else config.model_copy(update=_ANY_CASE)
 
 
 def load_for_proxies(path: str | Path) -> LimiterConfig:
     """Every profile is checked, so that none fails on the day it is needed."""
-    config = load_config(path)
+    config = load_for_calls(path)
     if problems := dict(problem for each in with_profiles(config) for problem in _problems(each)):
         file = read_yaml(path)
         raise ConfigError("\n".join(f"{file.place(keys)}: {cause}" for keys, cause in problems.items()))

@@ -37,16 +37,16 @@ Match = tuple["Matcher", tuple[str, ...], int]
 class Matcher:
     """A policy's `match`."""
 
-    def __init__(self, policy: Policy, position: int) -> None:
+    def __init__(self, policy: Policy, position: int, ignores_case: bool) -> None:
         match = policy.config.match
         self.policy, self.position = policy, position
         self.pattern = match.regex or (match.path if match.path != "/" else None)
         self.prefix = paths.literal_start(match.regex) if match.regex else match.path or ""
         self.methods = {*match.methods, *(["HEAD"] if "GET" in match.methods else [])}
         self.conditional = bool(match.query or match.groups or match.signed_in is not None)
-        self._regex = re.compile(match.regex, re.DOTALL) if match.regex else None
+        self._regex = re.compile(match.regex, re.DOTALL | re.IGNORECASE * ignores_case) if match.regex else None
         self._captured = [n for n, part in enumerate(paths.segments_of(match.path or "")) if part.startswith("{")]
-        self._costs: PathTree[int] = PathTree()
+        self._costs: PathTree[int] = PathTree(ignores_case)
         for path, cost in policy.config.costs.items():
             self._costs.add(path, cost)
         self._keeps_captures = not {"captures", *match.capture_names}.isdisjoint(policy.config.key)
@@ -105,7 +105,8 @@ class Policies:
     ) -> None:
         self.config, self._overrides, self._shortcuts = config, overrides, shortcuts
         self.by_name = {name: Policy(name, config) for name in config.policies}
-        self.matchers = {name: Matcher(policy, n) for n, (name, policy) in enumerate(self.by_name.items())}
+        any_case = config.ignore_path_case
+        self.matchers = {name: Matcher(policy, n, any_case) for n, (name, policy) in enumerate(self.by_name.items())}
         self.addresses = Addresses(config.ipv6_prefix, config.nat64_prefixes)
         self.proxies = Proxies(config.trusted_proxies or (), self.addresses, config.client_address_header)
         self.follow_overrides()
@@ -120,13 +121,15 @@ class Policies:
         self._by_template: Cache[object, MatchedRoute] = Cache(_MOST_ROUTES)
         self._by_shape: Cache[object, MatchedRoute] = Cache(_MOST_ROUTES, patience=0)
         self._limits_path_end = config.limits_endpoint and config.limits_endpoint.rpartition("/")[2]
-        self._tree: PathTree[Matcher | None] = PathTree()
+        self._tree: PathTree[Matcher | None] = PathTree(any_case)
         for matcher in self.matchers.values():
             self._tree.add(matcher.prefix, matcher)
             for path in matcher.policy.config.costs:
                 self._tree.add(path)
+        self._excluded_paths: PathTree[bool] = PathTree()
         for path in config.exclude.paths:
             self._tree.add(path, None)
+            self._excluded_paths.add(path, True)
         self._observed_as = APPLICATION + "-429" * (APPLICATION in config.policies) if config.observe else ""
 
     def follow_overrides(self) -> None:
@@ -162,7 +165,8 @@ class Policies:
             place = self._tree.place(path.split("/")) if self._tree.below else None
             if (route := self._by_template.get(key := (method, template, place))) is not None:
                 return route
-            if not any(matcher and matcher.reads_path for matcher in self._tree.find(path.split("/"))):
+            found = self._tree.find(path.split("/"))
+            if not any(matcher.reads_path if matcher else self.config.ignore_path_case for matcher in found):
                 return _remember(self._by_template, key, self.match_route(method, path, templates), len(method))
         route = self.match_route(method, path, templates)
         return _remember(self._by_path, (method, path, templates), route, len(method) + len(path))
@@ -173,11 +177,11 @@ class Policies:
         segments = paths.without_dots(written) if "/." in path else written
         found: dict[Matcher, Match] = {}
         excluded, pattern = False, None
-        # Servers differ on whether `..` is resolved, so a policy covers both readings and an exclusion neither.
+        # Servers differ on `..` and on letter case, so a policy covers each reading, and an exclusion the exact one.
         for reading in (segments,) if segments is written else (written, segments):
             for matcher in self._tree.find(reading):
                 if matcher is None:
-                    excluded = segments is written
+                    excluded = segments is written and bool(self._excluded_paths.find(segments))
                 elif match := matcher.constant or matcher.match(path, reading):
                     if matcher in found:  # The dearer reading counts.
                         match = matcher, match[1], max(match[2], found[matcher][2])

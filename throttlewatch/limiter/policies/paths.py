@@ -43,7 +43,8 @@ def literal_start(regex: str) -> str:
 class PathTree(Generic[Value]):
     """Values filed under path prefixes. A search costs the same however many other prefixes there are."""
 
-    def __init__(self) -> None:
+    def __init__(self, ignores_case: bool = False) -> None:
+        self._ignores_case = ignores_case
         self.values: list[Value] = []
         self.below: dict[str, PathTree[Value]] = {}
         self._start: PathPosition[Value] | None = None
@@ -51,7 +52,7 @@ class PathTree(Generic[Value]):
     def add(self, pattern: str, *values: Value) -> None:
         """A pattern with no value only makes `place` tell the paths under it from others."""
         node = self
-        for segment in segments_of(pattern):
+        for segment in segments_of(pattern.casefold() if self._ignores_case else pattern):
             node = node.below.setdefault(_ANY_SEGMENT if segment.startswith("{") else segment, PathTree())
         node.values += values
         self._start = None
@@ -63,7 +64,7 @@ class PathTree(Generic[Value]):
     def place(self, segments: Sequence[str]) -> "PathPosition[Value]":
         """The same object for all paths that the patterns cannot tell apart. Empty segments are passed over."""
         place = self._start = self._start or PathPosition([self], [])
-        for segment in segments:
+        for segment in map(str.casefold, segments) if self._ignores_case else segments:
             if segment:
                 if not place.steps:
                     break

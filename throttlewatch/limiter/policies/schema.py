@@ -269,6 +269,8 @@ class LimiterConfig(_Section):
     """The prefixes of your own translators from IPv4 to IPv6. The standard ones need no mention."""
     ipv6_prefix: Annotated[int, Field(ge=16, le=128)] = 64
     """IPv6 addresses that share this many bits share a budget."""
+    ignore_path_case: bool = False
+    """Whether policies cover a path in any letter case. Unless the file says otherwise, they do in the gate."""
     identity: IdentityConfig = IdentityConfig()
     exclude: ExcludeConfig = ExcludeConfig()
     networks: dict[Name, Many[Network]] = {}

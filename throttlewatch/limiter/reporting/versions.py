@@ -14,7 +14,7 @@ from throttlewatch.text import fold
 
 log = logging.getLogger("throttlewatch.limiter")
 
-REPORTED_KEYS = {"mode", "policies", "networks", "groups", "exclude", "identity"}
+REPORTED_KEYS = {"mode", "policies", "networks", "groups", "exclude", "identity", "ignore_path_case"}
 REPORTED_KEYS |= {"trusted_proxies", "client_address_header", "ipv6_prefix", "nat64_prefixes"}
 """What decides a caller's limit. A new key is not sent until it is listed, so no URL's password can be."""
 
