@@ -19,6 +19,7 @@ from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.notify import outbox
 from throttlewatch.notify.audit import AuditNotification
 from throttlewatch.notify.notification import decode_notification
+from throttlewatch.notify.report import ReportNotification
 from throttlewatch.state.database import StateDatabase, Transaction
 from throttlewatch.state.people_records import ERASED, AuditEntry
 from throttlewatch.state.records import Block, Episode, Finding, LedgerEntry, StoredNotification, counterpart
@@ -194,6 +195,8 @@ def _erase_notifications(db: Transaction, person: Person, subjects: Collection[s
         match notification := decode_notification(notifications.body(db, queued.id)):
             case AuditNotification():
                 notification.entries = [_erased_entry(person, entry, subjects) for entry in notification.entries]
+            case ReportNotification():
+                notification.erase(lambda text: person.is_value(text) or person.is_in_text(text), ERASED)
             case AlertNotification():
                 kept = [_cleaned(person, alert) for alert in notification.alerts if not _is_in(person, alert.labels)]
                 if not kept:

@@ -1,6 +1,7 @@
 """`throttlewatch check`"""
 
 import tempfile
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from throttlewatch.text import counted, printable
 
 if TYPE_CHECKING:
     from throttlewatch.alerts.rules.rule import Rule
+    from throttlewatch.server.settings import Settings
 
 
 @click.command()
@@ -80,7 +82,18 @@ def _settings(path: Path) -> list[str]:
             from throttlewatch.notify.receivers import check_receiver
 
             check_receiver(name, receiver)
-    return ["a valid settings file", *(f"receiver {name}" for name in settings.receivers)]
+    return ["a valid settings file", *(f"receiver {name}" for name in settings.receivers), *_reports(settings)]
+
+
+def _reports(settings: "Settings") -> list[str]:
+    if settings.reports:
+        from throttlewatch.analytics.engine.store import EventStore
+        from throttlewatch.reports.content import check_queries, check_receivers
+
+        check_receivers(settings)
+        with tempfile.TemporaryDirectory() as data, EventStore(Path(data)) as store:
+            check_queries(settings, store)
+    return [f"report {name} {report.next_run(time.time())}" for name, report in settings.reports.items()]
 
 
 def _policies(path: Path) -> list[str]:

@@ -16,6 +16,7 @@ COMMANDS = {
     "replay": ("logs:replay", "Run an access log through a policy file."),
     "advise": ("advise:advise", "Recommend limits from measured demand, or from an access log."),
     "alerts": ("alerts:alerts", "Backtest, test, silence and acknowledge alerts."),
+    "reports": ("reports:reports", "Preview a scheduled report, or send it now."),
     "overrides": ("overrides:overrides", "Block a caller, change its limit, or unlock it."),
     "mark": ("mark:mark", "Note a deploy or any other change on the charts."),
     "login": ("people:login", "Print a short-lived link that logs you in."),

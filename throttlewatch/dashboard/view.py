@@ -1,16 +1,14 @@
 """A page's state, all of which is in its URL: the range, the time zone and the filters."""
 
-import functools
 import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime, tzinfo
+from datetime import datetime, tzinfo
 from ipaddress import ip_network
 from typing import Annotated
 from urllib.parse import urlencode
-from zoneinfo import ZoneInfo, available_timezones
 
 from fastapi import Depends, Request
 
@@ -27,6 +25,7 @@ from throttlewatch.analytics.queries.pages.scope import (
     utc_datetime,
 )
 from throttlewatch.config.durations import parse_seconds
+from throttlewatch.config.zones import named_zone
 from throttlewatch.overrides.requests import read_network
 
 DEFAULT_RANGE = "1h"
@@ -153,22 +152,10 @@ def parse_view(parameters: Mapping[str, str], now: float) -> View:
 
 
 def _zone(text: str) -> tzinfo:
-    """The zone with this name or this city, in any letter case."""
-    typed = "_".join(text.lower().split())
-    if typed == "utc":
-        return UTC
-    if typed in (names := _zone_names()):
-        return ZoneInfo(names[typed])
-    of_city = sorted(name for key, name in names.items() if key.endswith(f"/{typed}"))
-    if len(of_city) == 1:
-        return ZoneInfo(of_city[0])
-    examples = " or ".join(of_city or ["UTC", "Europe/Paris"])
-    raise ThrottlewatchError(f"`tz`: {text!r} is not a time zone's whole name, such as {examples}")
-
-
-@functools.cache
-def _zone_names() -> dict[str, str]:
-    return {name.lower(): name for name in available_timezones()}
+    try:
+        return named_zone(text)
+    except ValueError as error:
+        raise ThrottlewatchError(f"`tz`: {error}") from None
 
 
 def _time(query: Mapping[str, str], key: str, zone: tzinfo) -> float:

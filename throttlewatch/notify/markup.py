@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 # Anything that could be read as markup, a mention, an emoji, a link or a mail header's encoded word.
 _ACTIVE = re.compile(
-    r"""[^\w .,;:/{}()|=+'%?@-]
+    r"""[^\w .,;:/{}()|=+'%?@→-]
       | (?<![A-Za-z0-9])@ | @(?=(?i:all|channel|everyone|here|room)) | @(?![\w-]+\.\w)  # An e-mail address stays.
       | (?<![^\W_])_ | _(?![^\W_])
       | :(?=//) | :(?=\w*[g-zG-Z_]\w*:) | (?<=www)\. | \|(?=\|) | =(?=\?)""",
@@ -24,6 +24,11 @@ def escape_error(text: str, length: int = 300) -> str:
 def escape_markup(text: str, length: int = 120) -> str:
     """A caller's text on one line, with whatever could act in a chat or a mail written as in a URL."""
     return _escape(text, length, _percent_encoded)
+
+
+def escape_links(text: str) -> str:
+    """For HTML, where nothing else can act once it is escaped. Mail programs make links of what looks like one."""
+    return re.sub(r":(?=//)|(?<=[Ww]{3})\.", lambda match: _percent_encoded(match[0]), text)
 
 
 def _escape(text: str, length: int, replacement: Callable[[str], str]) -> str:

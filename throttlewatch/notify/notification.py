@@ -20,6 +20,16 @@ class Message(NamedTuple):
     text: str
     tone: str = "info"  # A severity, or "resolved".
     pagerduty_keys: Sequence[str] = ()  # It is sent under each.
+    files: Mapping[str, bytes] = {}  # CSV attachments, by name.
+    is_html: bool = False
+
+
+class Medium(NamedTuple):
+    """What one of Apprise's services can carry."""
+
+    length: int = 32_768
+    is_mail: bool = False
+    is_html: bool = False
 
 
 class CefEvent(NamedTuple):
@@ -41,6 +51,10 @@ class Notification(msgspec.Struct):
 
     def message(self, public_url: str) -> Message:
         raise NotImplementedError
+
+    def message_for(self, public_url: str, medium: Medium) -> Message:
+        """For a kind that does better than to be cut short."""
+        return self.message(public_url)
 
     def webhook(self, public_url: str) -> dict[str, Any]:
         raise NotImplementedError

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import msgspec
 
+from throttlewatch.notify import report as _report  # noqa: F401  # Whoever reads the outbox must know every kind.
 from throttlewatch.notify.notification import Notification, decode_notification
 from throttlewatch.notify.settings import Receiver
 from throttlewatch.state.database import Transaction

@@ -6,35 +6,49 @@ exception alone, and the libraries' own logging is muted while they work for us.
 
 import hmac
 import logging
+import smtplib
 import ssl
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from http import HTTPStatus
-from typing import TypeVarTuple
+from types import FrameType
+from typing import Any, TypeVarTuple
 from urllib.parse import urlsplit
 
 import apprise
 import msgspec
 import requests
+from apprise.attachment.memory import AttachMemory
 from apprise.plugins.pagerduty import NotifyPagerDuty
 from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry
 
 from throttlewatch import ThrottlewatchError, deadlines
 from throttlewatch.notify import syslog
-from throttlewatch.notify.notification import Message, Notification
+from throttlewatch.notify.notification import Medium, Message, Notification
 from throttlewatch.notify.settings import Receiver
 from throttlewatch.times import SECOND_MS, to_time
 
 PING_SECONDS = 10
 _MESSAGE_REFUSED = {HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY}
+_SMTP_STEPS = {step.__code__ for step in (smtplib.SMTP.mail, smtplib.SMTP.rcpt, smtplib.SMTP.data)}
+_SMTP_TOO_LARGE = 552
 _NOTIFY_TYPES = {
     "info": apprise.NotifyType.INFO,
     "warning": apprise.NotifyType.WARNING,
     "critical": apprise.NotifyType.FAILURE,
     "resolved": apprise.NotifyType.SUCCESS,
+}
+# Apprise does not say what a service is for, so these go by its schemes.
+_MAIL = {
+    *("mailto", "acs", "brevo", "groundmail", "mailersend", "mailgun", "o365", "postmark", "resend", "sendgrid"),
+    *("sendpulse", "ses", "smtp2go", "sparkpost"),
+}
+_ON_CALL = {
+    *("pagerduty", "betterstack", "firehydrant", "goalert", "ilert", "incidentio", "jira", "opsgenie", "opsimate"),
+    *("pagertree", "signl4", "spike", "squadcast", "victorops", "xmatters"),
 }
 
 _Arguments = TypeVarTuple("_Arguments")
@@ -44,11 +58,16 @@ for _name in ("apprise", "urllib3.connection", "urllib3.connectionpool", "urllib
 
 
 class DeliveryError(ThrottlewatchError):
-    """`permanent` means that the receiver is there and objects to this message."""
+    """`permanent` means that the receiver is there and objects to this message.
 
-    def __init__(self, message: str, *, permanent: bool = False, retry_after_ms: int = 0) -> None:
+    `partial` means that it took the message for some recipients and never will for the rest, so a retry repeats it.
+    """
+
+    def __init__(
+        self, message: str, *, permanent: bool = False, partial: bool = False, retry_after_ms: int = 0
+    ) -> None:
         super().__init__(message)
-        self.permanent, self.retry_after_ms = permanent, retry_after_ms
+        self.permanent, self.partial, self.retry_after_ms = permanent, partial, retry_after_ms
 
 
 def check_receiver(name: str, receiver: Receiver) -> None:
@@ -59,6 +78,13 @@ def check_receiver(name: str, receiver: Receiver) -> None:
                 _apprise_service(receiver)
     except DeliveryError as error:
         raise ThrottlewatchError(f"receivers.{name}.apprise: {error}") from None
+
+
+def opens_incidents(receiver: Receiver) -> bool:
+    """Whether what it is sent stays open until it is resolved."""
+    with suppress(DeliveryError), _discreetly():
+        return bool(receiver.alertmanager or (receiver.apprise and _schemes(_apprise_service(receiver)) & _ON_CALL))
+    return False
 
 
 def send(receiver: Receiver, notification: Notification, public_url: str, now_ms: int) -> None:
@@ -80,7 +106,8 @@ def send(receiver: Receiver, notification: Notification, public_url: str, now_ms
         elif receiver.syslog:
             _within(seconds, syslog.send, receiver.syslog, notification.cef(public_url), now, seconds)
         else:
-            _within(seconds, _notify, _apprise_service(receiver), notification.message(public_url))
+            service = _apprise_service(receiver)
+            _within(seconds, _notify, service, notification.message_for(public_url, _medium(service)))
 
 
 def ping(url: str) -> None:
@@ -158,6 +185,17 @@ def _apprise_service(receiver: Receiver) -> apprise.NotifyBase:
     return service
 
 
+def _schemes(service: apprise.NotifyBase) -> set[str]:
+    return set(apprise.URLBase.schemas(service))  # type: ignore[no-untyped-call]
+
+
+def _medium(service: apprise.NotifyBase) -> Medium:
+    is_mail = bool(_schemes(service) & _MAIL)
+    is_html = is_mail and service.resolve_format(apprise.NotifyFormat.HTML) == apprise.NotifyFormat.HTML
+    # Apprise makes text longer as it converts it to a chat's markup.
+    return Medium(service.body_maxlen if is_html else service.body_maxlen * 9 // 10, is_mail, is_html)
+
+
 def _notify(service: apprise.NotifyBase, message: Message) -> None:
     if not isinstance(service, NotifyPagerDuty):
         _hand_over(service, message)
@@ -169,29 +207,45 @@ def _notify(service: apprise.NotifyBase, message: Message) -> None:
 
 
 def _hand_over(service: apprise.NotifyBase, message: Message) -> None:
-    title, body, tone, _ = message
-    with _responses() as responses:
+    files = [AttachMemory(csv, name, "text/csv") for name, csv in message.files.items()]  # type: ignore[no-untyped-call]
+    if files:  # It was made to fit, and truncating would drop every file but the first.
+        service.overflow_mode = apprise.OverflowMode.UPSTREAM
+    with _answers() as (responses, replies):
         taken = apprise.Apprise(service).notify(
-            title=title, body=body, notify_type=_NOTIFY_TYPES[tone], body_format=apprise.NotifyFormat.TEXT
+            title=message.title,
+            body=message.text,
+            notify_type=_NOTIFY_TYPES[message.tone],
+            body_format=apprise.NotifyFormat.HTML if message.is_html else apprise.NotifyFormat.TEXT,
+            attach=files or None,
         )
     if not taken:
         for response in reversed(responses):
             if not response.ok:
                 _check(response)
+        _check_smtp(replies)
         raise DeliveryError(f"the {service.service_name} service could not be reached, or refused the message")
 
 
-@contextmanager
-def _responses() -> Iterator[list[requests.Response]]:
-    """The responses that functions return on this thread. Apprise says only that a service failed, and not how."""
-    responses, profiler = [], sys.getprofile()
+def _check_smtp(replies: list[tuple[str, int]]) -> None:
+    if refusals := sorted(code for _, code in replies if code >= 400):
+        partial = ("data", 250) in replies and refusals[0] >= 500
+        cause = f"the mail server answered {refusals[0]}" + " for a recipient, and took it for the others" * partial
+        raise DeliveryError(cause, permanent=refusals[0] == _SMTP_TOO_LARGE, partial=partial)
 
-    def observe(_frame: object, event: str, value: object) -> None:
+
+@contextmanager
+def _answers() -> Iterator[tuple[list[requests.Response], list[tuple[str, int]]]]:
+    """The HTTP responses and SMTP replies on this thread. Apprise says only that a service failed, and not how."""
+    responses, replies, profiler = [], [], sys.getprofile()
+
+    def observe(frame: FrameType, event: str, value: Any) -> None:
         if event == "return" and type(value) is requests.Response:
             responses.append(value)
+        elif event == "return" and type(value) is tuple and frame.f_code in _SMTP_STEPS:
+            replies.append((frame.f_code.co_name, value[0]))
 
     sys.setprofile(observe)
     try:
-        yield responses
+        yield responses, replies
     finally:
         sys.setprofile(profiler)

@@ -78,7 +78,7 @@ def _record(result: _Unrecorded) -> None:
         if failure is None:
             notifications.finish(db, notification.id, "delivered", attempts, at_ms)
             notifications.hurry(db, notification.receiver, at_ms)
-        elif failure.permanent and attempts >= ATTEMPTS_IF_REFUSED:
+        elif failure.partial or (failure.permanent and attempts >= ATTEMPTS_IF_REFUSED):
             notifications.finish(db, notification.id, "failed", attempts, at_ms, str(failure), keep_body=True)
         else:
             back_off_ms = min(SHORTEST_BACK_OFF_MS * 2 ** min(attempts - 1, 20), LONGEST_BACK_OFF_MS)

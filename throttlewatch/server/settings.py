@@ -14,11 +14,11 @@ from pydantic import AfterValidator, ValidationError, field_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
 from throttlewatch import ThrottlewatchError
-from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.config.fields import SecretUrl, as_list
 from throttlewatch.config.yaml_file import ConfigError, YamlFile, read_yaml
 from throttlewatch.health.settings import HealthSettings
 from throttlewatch.ingest.settings import IngestSettings
+from throttlewatch.reports.settings import ReportSettings
 from throttlewatch.server.people.settings import PeopleSettings
 from throttlewatch.text import printable
 
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 DEFAULT_FILE = Path("throttlewatch.yaml")
 
 
-class Settings(IngestSettings, HealthSettings, AlertSettings, PeopleSettings, BaseSettings):
+class Settings(IngestSettings, HealthSettings, ReportSettings, PeopleSettings, BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix="THROTTLEWATCH_", env_nested_delimiter="__", env_ignore_empty=True, extra="forbid"
     )

@@ -139,10 +139,13 @@ def pipeline(
     name = f"{socket.gethostname()}:{listener.getsockname()[1]}"
     monitor = Monitor(store, name, parts, probers, settings.probe_every, clock, new_jobs())
     app.state.readiness = Readiness(monitor)
-    if "alerts" in parts:
+    if alert_api and "alerts" in parts:
         from throttlewatch.alerts.service import AlertService
+        from throttlewatch.reports.runs import ReportRunner
 
         services.append(scheduler := AlertService(store, settings, clock, monitor, new_jobs()))
+        reports = ReportRunner(store, settings, alert_api, lambda: monitor.sees_everything, clock)
+        scheduler.add_leader_job("the reports", reports.run_due, reports.every_seconds)
         app.state.readiness = Readiness(monitor, scheduler.faults)
     app.include_router(override_feed.router(app.state.access.sessions.state, app.state.access, clock))
     app.include_router(marks.router(store, app.state.access, clock))
