@@ -212,3 +212,12 @@ tests:
       - {rule: client-throttles, labels: {client: network}}
       - {rule: client-throttles, labels: {client: office}}
       - {rule: login-after-attack, labels: {ip: "2001:db8::99", target: victim}, fired_at: 5m30s}
+
+  quota-nearly-used fires above 80%, and once in each month:
+    usage:
+      - {used: 80, limit: 100, customer: level}
+      - {at: 29d, days: 4, used: 81, limit: 100}
+    until: 34d
+    expect:
+      - {rule: quota-nearly-used, labels: {customer: acme, policy: quota, service: shop}, fired_at: 30d}
+      - {rule: quota-nearly-used, labels: {customer: acme, policy: quota, service: shop}, fired_at: 32d}

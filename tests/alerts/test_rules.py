@@ -45,7 +45,7 @@ def test_a_file_changes_shipped_rules_and_extends_them(file):
     [
         (
             "client-throtles:\n    above: 5",
-            "2: rules.client-throtles.kind: expected count, ratio, sql, surge or takeover",
+            "2: rules.client-throtles.kind: expected count, quota, ratio, sql, surge or takeover",
         ),
         ("client-throttles:\n    abov: 5", "3: rules.client-throttles.abov: unknown key"),
         ("client-throttles:\n    window: 60", "3: rules.client-throttles.window: expected a length of time with its"),

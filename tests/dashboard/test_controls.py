@@ -200,3 +200,17 @@ def test_nothing_is_off_to_the_side_on_a_phone(opened):
             found = settled(page).get_by_role("row").filter(has_text=row).last
             expect(found).to_contain_text(re.compile(shown), use_inner_text=True)
             assert page.evaluate(OUT_OF_VIEW) == [], path
+
+
+@pytest.mark.long
+def test_events_with_long_names_fit_a_laptop(site, opened):
+    names = dict.fromkeys(["client", "user", "target", "policy", "request_id"], "a-very-long-name-" * 5)
+    in_april = datetime(2026, 4, 1, 12, tzinfo=UTC)
+    site.write(rejection(ts=in_april, service=f"a-long-service-{n}", path="/orders" * 20, **names) for n in range(5))
+    with opened("/events?from=2026-04-01&to=2026-04-02") as page:
+        usual = page.viewport_size
+        page.set_viewport_size({"width": 1280, "height": 800})
+        row = page.locator(".events tbody tr").first
+        expect(row.get_by_role("button", name="Details")).to_be_in_viewport(ratio=1)
+        expect(row.get_by_text("a-long-service-4").first).to_be_in_viewport(ratio=1)
+        page.set_viewport_size(usual)

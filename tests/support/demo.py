@@ -42,6 +42,7 @@ def check_demo(program, directory):
             hours = dict(rows(client, "SELECT origin, dateDiff('hour', min(ts), max(ts)) FROM traffic GROUP BY 1"))
             assert hours.keys() == {"replay", "live"}
             assert hours["replay"] >= 23
+            assert client.get("/api/panels/quotas").json()["plans"] == ["enterprise", "free", "pro"]
             assert client.get("/").raise_for_status().headers["content-type"].startswith("text/html")
         demo.popen.send_signal(signal.SIGINT)
         assert demo.popen.wait(60) == 0

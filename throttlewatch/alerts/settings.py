@@ -50,8 +50,14 @@ class AlertSettings(StateSettings, OverrideSettings, NotifySettings, BaseModel):
         return routes
 
     def receivers_for(self, labels: Mapping[str, str]) -> list[str]:
-        """The first route that matches decides. An alert that none matches goes to every receiver."""
+        """The first route that matches decides. An alert that none matches goes to every receiver.
+
+        One about a quota is no fault, so it goes only where a route asks for it.
+        """
+        is_optional = labels.get("cause") == "quota"
         for route in self.routes:
+            if is_optional and not route.match.keys() & {"rule", "cause", "severity", "customer"}:
+                continue
             if all(labels.get(name) in matched_forms(name, values) for name, values in route.match.items()):
                 return list(dict.fromkeys(route.to))
-        return list(self.receivers)
+        return [] if is_optional else list(self.receivers)

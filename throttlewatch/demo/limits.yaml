@@ -19,6 +19,11 @@ policies:
     key: client
     algorithm: sliding_window
     limit: 60/minute
+  monthly:
+    match: {path: /api}
+    key: client
+    limit: 1800/month
+    plans: {pro: 50000/month, enterprise: unlimited}
   feeds:
     match: {path: /feeds}
     key: client

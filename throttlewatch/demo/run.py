@@ -130,6 +130,7 @@ def _send(connection: http.client.HTTPConnection, request: Request, password: st
         "User-Agent": request.user_agent,
         "X-User": request.user,
         "X-Client": request.client,
+        "X-Plan": request.plan,
         "X-Account": request.target,
         "X-Password": password,
     }

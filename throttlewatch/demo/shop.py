@@ -14,9 +14,8 @@ PASSWORD = "open sesame"
 def identify(scope: MutableMapping[str, Any]) -> Identity:
     """The shop has no accounts, so it believes its visitors. A real application reads its session here."""
     headers = Headers(raw=scope["headers"])
-    client = headers.get("x-client")
-    labels = {"plan": "partner"} if client else None
-    return Identity(user=headers.get("x-user"), client=client, target=headers.get("x-account"), labels=labels)
+    client, plan = headers.get("x-client"), headers.get("x-plan")
+    return Identity(user=headers.get("x-user"), client=client, target=headers.get("x-account"), plan=plan)
 
 
 def create_pager(show: Callable[[str], None]) -> FastAPI:

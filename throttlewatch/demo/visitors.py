@@ -22,6 +22,12 @@ Visits = Iterator[Visit]
 HOUR_SECONDS = 3600
 CUSTOMERS = 400
 _BROWSERS = ("Mozilla/5.0 (X11; Linux x86_64) Firefox/140.0", "Mozilla/5.0 (iPhone) Safari/605.1.15")
+_PLANS = dict.fromkeys(["billing", "shipping", "mobile-app"], "pro")
+_PLANS |= dict.fromkeys(["inventory-sync", "price-feed"], "enterprise")
+
+
+def _plan_of(client: str) -> str:
+    return _PLANS.get(client, "free")
 
 
 def past_day(end: float) -> Visits:
@@ -127,7 +133,8 @@ def _integration(client: str, ip: str, start: float, end: float, per_second: flo
     for time in _times(start, end, per_second, random):
         endpoint = random.choice(("/api/orders", "/api/stock/{id}", "/api/stock/{id}"))
         path = endpoint.format(id=random.randrange(500))
-        yield Visit(time, Request("GET", path, ip, client=client, user_agent=f"{client}/2.1", endpoint=endpoint))
+        agent, plan = f"{client}/2.1", _plan_of(client)
+        yield Visit(time, Request("GET", path, ip, client=client, plan=plan, user_agent=agent, endpoint=endpoint))
 
 
 def _office(ip: str, start: float, random: Random) -> Visits:
@@ -141,7 +148,8 @@ def _office(ip: str, start: float, random: Random) -> Visits:
 def _feed_reader(number: int, start: float, random: Random) -> Visits:
     for time in _times(start, math.inf, 0.25 + number / 30, random):
         path, client = "/feeds/prices", f"reseller-{number}"
-        yield Visit(time, Request("GET", path, f"192.0.2.{12 + number}", client=client, endpoint=path))
+        ip = f"192.0.2.{12 + number}"
+        yield Visit(time, Request("GET", path, ip, client=client, plan=_plan_of(client), endpoint=path))
 
 
 def _scraper(ip: str, start: float, end: float, random: Random) -> Visits:

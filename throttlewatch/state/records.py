@@ -14,7 +14,9 @@ Labels = tuple[tuple[str, str], ...]
 NotificationKind = Literal["firing", "reminder", "resolved"]
 Outcome = Literal["delivered", "failed", "held", "skipped", "resent"]
 NotSent = Literal["", "silenced", "unrouted", "no_receivers", "grouping"]
-Cause = Literal["attack", "one-caller", "shared-address", "limit-changed", "release", "growth", "pipeline", "unknown"]
+Cause = Literal[
+    "attack", "one-caller", "shared-address", "limit-changed", "release", "growth", "quota", "pipeline", "unknown"
+]
 LoginSign = Literal["", "accounts", "addresses", "takeover"]
 """What an alert shows of an attack on logins: many accounts are tried, many addresses try, or one got in."""
 
@@ -33,7 +35,7 @@ def matchable(rule: str, severity: str, labels: dict[str, str], incident: str, c
 
 def matched_forms(label: str, values: Sequence[str]) -> list[str]:
     """What these values of a filter match. The limiter normalizes a person's name, and people write any form."""
-    folded = map(fold, values) if label in ("client", "user", "target") else ()
+    folded = map(fold, values) if label in ("client", "user", "target", "customer") else ()
     return list(dict.fromkeys([*values, *folded]))
 
 

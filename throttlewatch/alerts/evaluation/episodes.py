@@ -23,6 +23,8 @@ def fold(rule: Rule, episodes: Iterable[Episode], breaches: Iterable[Breach]) ->
     started, measure_digest = [], rule.measure_digest
     for breach in sorted(breaches, key=lambda breach: breach.start_ms):
         own = by_labels[breach.labels]
+        if own and breach.once_after_ms is not None and own[-1].fired_at_ms > breach.once_after_ms:
+            continue
         if touched := _touched(rule, own, breach):
             _extend(rule, touched, breach)
             if touched[0].measure_digest in ("", measure_digest):  # Values of another measure are no peak of this one.

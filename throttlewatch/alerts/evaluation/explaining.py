@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from throttlewatch import ThrottlewatchError
 from throttlewatch.alerts.evaluation.scans import ScanExecutor
-from throttlewatch.alerts.incidents.findings import find, last_look
+from throttlewatch.alerts.incidents.findings import evident_findings, find, last_look
 from throttlewatch.alerts.incidents.sentences import of_health, unexplained
 from throttlewatch.alerts.rules.rule import ScanContext
 from throttlewatch.alerts.settings import SEVERITIES
@@ -34,17 +34,20 @@ class Explainer:
         self._scans = scans
         self._under_way: dict[Future[dict[str, Finding]], list[Episode]] = {}
 
-    def findings(self, context: ScanContext | None, open_alerts: Sequence[Episode], now_ms: int) -> dict[str, Finding]:
-        """By id: one for each alert that has none, and any newer one. With no `context`, the store is unavailable."""
-        busy = {one.id for asked in self._under_way.values() for one in asked}
+    def findings(
+        self, context: ScanContext, open_alerts: Sequence[Episode], now_ms: int, *, store_answers: bool
+    ) -> dict[str, Finding]:
+        """By id: one for each alert that has none, and any newer one."""
+        evident = evident_findings(context.rules, open_alerts)
+        busy = {one.id for asked in self._under_way.values() for one in asked} | evident.keys()
         due = [one for one in open_alerts if one.rule not in CHECKS and one.id not in busy and _is_due(one, now_ms)]
-        if due and context:
+        if due and store_answers:
             search = self._scans.beside(partial(find, context, due, now_ms, len(due) <= _MOST_FOR_ACTION))
             self._under_way[search], wake = due, self._scans.wake
             age_minutes = (now_ms - max(one.fired_at_ms for one in due)) / MINUTE_MS
             if wait([search], PATIENCE_SECONDS * min(1 + 3 * age_minutes, 4) if wake else None).not_done:
                 search.add_done_callback(lambda _: wake and wake())
-        found: dict[str, Finding] = {}
+        found = evident
         for search in [search for search in self._under_way if search.done()]:
             asked = self._under_way.pop(search)
             if not search.cancelled():

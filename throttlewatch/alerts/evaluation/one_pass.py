@@ -79,7 +79,7 @@ class Evaluation:
         """Load the alerts that each rule's breaches could join, or that it needs. Most rules can share one read."""
         readers: dict[tuple[int, int], set[str]] = defaultdict(set)
         for rule in self._data_rules:
-            margin_ms = rule.reach + rule.resolve_after + MINUTE_MS
+            margin_ms = rule.memory + rule.resolve_after + MINUTE_MS
             for start, end in merge_ranges(due[rule.name], DAY_MS):
                 span = floor(start - margin_ms, _LOAD_STEP_MS), floor(end + margin_ms, _LOAD_STEP_MS) + _LOAD_STEP_MS
                 readers[span].update([rule.name, *rule.needs])
@@ -226,9 +226,8 @@ class Evaluation:
                 continue
             services = episode.services
             unscanned = any(start <= episode.resolves_at_ms and end > episode.breached_until_ms for start, end in later)
-            episode.resolved = not unscanned and episode.resolves_at_ms <= min(
-                scanned_until, watermarks.seen_until(services)
-            )
+            is_over = not unscanned and episode.resolves_at_ms <= min(scanned_until, watermarks.seen_until(services))
+            episode.resolved = is_over or episode.resolves_at_ms == episode.fired_at_ms
             if not episode.resolved and episode.resolves_at_ms <= self._now_ms:
                 self._stalled.update(services or {source.service for source in self._progress.sources.values()})
 
@@ -268,7 +267,7 @@ class Evaluation:
         open_alerts = [
             one for one in self._all() if not (one.resolved and one.id in before and before[one.id].resolved)
         ]
-        findings = explainer.findings(self._context if store_answers else None, open_alerts, self._now_ms)
+        findings = explainer.findings(self._context, open_alerts, self._now_ms, store_answers=store_answers)
         if found := [one for one in open_alerts if one.id in findings]:
             self._load(
                 min(one.fired_at_ms for one in found) - LULL_MS, max(one.resolves_at_ms for one in found) + LULL_MS

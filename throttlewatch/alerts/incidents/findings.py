@@ -1,7 +1,7 @@
 """From alerts to the findings that say why they fired. Live evaluation and backtests both come through here."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import groupby
 from operator import attrgetter
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from throttlewatch.alerts.incidents.causes import for_caller, for_scene
 from throttlewatch.alerts.incidents.grouping import group
 from throttlewatch.alerts.incidents.inquiry import ADDRESSES, LOCKS, Inquiry, NotYetRead
-from throttlewatch.alerts.incidents.sentences import key_of, of_logins, unexplained
+from throttlewatch.alerts.incidents.sentences import key_of, of_customer, of_logins, unexplained
 from throttlewatch.alerts.incidents.situation import Situation
 from throttlewatch.alerts.ranges import floor
 from throttlewatch.alerts.records import CALLER_LABELS
@@ -38,10 +38,16 @@ def explain(context: ScanContext, alerts: list[Episode], now_ms: int, for_action
     group(alerts, find(context, alerts, now_ms, for_action))
 
 
-def find(context: ScanContext, alerts: Iterable[Episode], now_ms: int, for_action: bool) -> dict[str, Finding]:
+def evident_findings(rules: Iterable[Rule], alerts: Iterable[Episode]) -> dict[str, Finding]:
+    """By alert id, those that need no search."""
+    causes = {rule.name: rule.own_cause for rule in rules}
+    return {one.id: of_customer(cause, one) for one in alerts if (cause := causes.get(one.rule))}
+
+
+def find(context: ScanContext, alerts: Sequence[Episode], now_ms: int, for_action: bool) -> dict[str, Finding]:
     """By alert id, from what was stored up to its `last_look`, or to now. Raises `StoreError`."""
-    rules, found = {rule.name: rule for rule in context.rules}, {}
-    waiting = [(one, min(last_look(one), max(now_ms, one.fired_at_ms) + 1)) for one in alerts]
+    rules, found = {rule.name: rule for rule in context.rules}, evident_findings(context.rules, alerts)
+    waiting = [(one, min(last_look(one), max(now_ms, one.fired_at_ms) + 1)) for one in alerts if one.id not in found]
     times = [until for _, until in waiting] or [0]
     inquiry = Inquiry(context, min(times), max(times), for_action)
     while waiting:

@@ -14,7 +14,7 @@ from throttlewatch.alerts.incidents.situation import Rise, Situation
 from throttlewatch.analytics.queries.alerting.scenes import Leader
 from throttlewatch.analytics.queries.changes import Change
 from throttlewatch.overrides.assessment import Assessment
-from throttlewatch.state.records import Cause, Finding
+from throttlewatch.state.records import Cause, Episode, Finding
 from throttlewatch.text import counted
 from throttlewatch.times import HOUR_MS, MINUTE_MS, SECOND_MS, to_milliseconds
 
@@ -34,6 +34,13 @@ def of_health(rule: str) -> Finding:
 def unexplained(*subject: str) -> Finding:
     """Its alert's own summary is all there is to say."""
     return Finding("unknown", key_of("unknown", *subject))
+
+
+def of_customer(cause: Cause, alert: Episode) -> Finding:
+    labels = dict(alert.labels)
+    names = {"client": labels.pop("customer"), **labels}
+    summary = f"On {_PLACE}, {{client}} has {alert.summary}"
+    return Finding(cause, key_of(cause, *names.values()), summary, names=names, until_ms=alert.fired_at_ms)
 
 
 def of_logins(service: str, assessed: Iterable[Assessment]) -> Finding:

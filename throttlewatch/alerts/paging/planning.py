@@ -202,7 +202,8 @@ class _ReceiverPlanner:
         if last is None or (last.kind == "resolved" and not alert.episode.resolved):
             return "firing" if routed and not silenced else None
         if alert.episode.resolved:
-            return "resolved" if self.receiver.send_resolved and last.kind != "resolved" else None
+            has_end = not (alert.episode.cause == "quota" and self.receiver.is_for_people)
+            return "resolved" if has_end and self.receiver.send_resolved and last.kind != "resolved" else None
         wanted = (alert.acknowledged_at is None and not silenced) or self.receiver.alertmanager
         return "reminder" if routed and wanted and last.finished_at_ms is not None else None
 

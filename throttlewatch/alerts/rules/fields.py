@@ -2,9 +2,10 @@
 
 import ipaddress
 import re
+from fractions import Fraction
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
 
 from throttlewatch.config.durations import format_duration
 from throttlewatch.config.fields import Duration, Words, as_list
@@ -43,6 +44,18 @@ def _as_stored(fields: dict[str, list[str]]) -> dict[str, list[str]]:
     return {name: normalized.get(name, matched_forms(name, values)) for name, values in fields.items()}
 
 
+def _parse_share(value: object) -> Fraction:
+    match = re.fullmatch(r"([0-9]{0,3}\.?[0-9]{1,6}) *(%?)", str(value).strip())
+    share = Fraction(match[1]) / (100 if match[2] else 1) if match else None
+    if share is None or share >= 1:
+        raise ValueError("expected a share below 100%, such as 25% or 0.25")
+    return share
+
+
+def _format_share(share: Fraction) -> str:
+    return f"{float(share * 100):.6f}%"
+
+
 def number(value: float) -> str:
     return f"{value:,.0f}" if value == int(value) else f"{value:,.6g}"
 
@@ -58,6 +71,7 @@ Outcomes = Annotated[
     Field(min_length=1),
     AfterValidator(lambda outcomes: list(dict.fromkeys(outcomes))),
 ]
+Share = Annotated[Fraction, BeforeValidator(_parse_share), PlainSerializer(_format_share, when_used="json")]
 WholeNumber = Annotated[int, Field(ge=0, le=2**40), BeforeValidator(str)]  # As text, `true` is no number.
 
 

@@ -69,9 +69,9 @@ def entries_of(file: YamlFile) -> dict[str, dict[str, Any]]:
 
 
 def _merge(shipped: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    """A file may have had a whole rule of its own by the name of a surge or takeover before that was shipped."""
+    """A file may have had a whole rule of its own by the name of a later kind's before that was shipped."""
     is_whole = own.keys() & {"extends", "sql"} or str(own.get("kind", "")).lower() in ("ratio", "count")
-    return own if is_whole and shipped.get("kind") in ("surge", "takeover") else shipped | own
+    return own if is_whole and shipped.get("kind") in ("surge", "takeover", "quota") else shipped | own
 
 
 @functools.cache

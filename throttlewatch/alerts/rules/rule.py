@@ -18,7 +18,7 @@ from throttlewatch.alerts.rules.fields import BlockAction, lowered
 from throttlewatch.analytics.queries.alerting.activity import Activity
 from throttlewatch.analytics.queries.alerting.selection import Group, Selection, ip_prefix
 from throttlewatch.config.fields import Duration, HttpUrl
-from throttlewatch.state.records import Episode, Labels, LoginSign
+from throttlewatch.state.records import Cause, Episode, Labels, LoginSign
 from throttlewatch.times import DAY_MS, HOUR_MS, MINUTE_MS, to_milliseconds, to_time
 
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ class Breach(NamedTuple):
     value: float
     summary: str = ""  # Where the value and the threshold do not say all.
     threshold: float | None = None  # Where it moves.
+    once_after_ms: int | None = None  # It raises nothing if an alert with its labels has fired after this.
 
 
 class Perpetrator(NamedTuple):
@@ -102,6 +103,7 @@ class Rule(BaseModel):
     can_inhibit: ClassVar[bool] = False  # Another rule can name it in `unless`.
     stage: ClassVar[int] = 0  # It needs only rules of a lower stage, or of its own that need none.
     keeps_peak: ClassVar[bool] = True  # An alert shows its highest value, rather than its latest.
+    own_cause: ClassVar[Cause | None] = None  # That of all its alerts, so that none is searched for.
     beside_measure: ClassVar[set[str]] = {"above", "action", "description", "severity", "runbook", "resolve_after"}
 
     name: str
@@ -180,6 +182,11 @@ class Rule(BaseModel):
     def reach(self) -> int:
         """For how long after its time a row bears on it."""
         return self.window
+
+    @property
+    def memory(self) -> int:
+        """For how long an alert bears on later breaches, beside `resolve_after`."""
+        return self.reach
 
     @property
     def lead(self) -> int:

@@ -84,3 +84,9 @@ rules:
     description: A log-only policy would keep refusing a large share of its requests if it were enforced.
     enforced: false
     severity: info
+
+  quota-nearly-used:
+    kind: quota
+    description: A customer has used most of a quota.
+    above: 80%
+    severity: info

@@ -12,10 +12,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 from throttlewatch.alerts.rules.fields import EventField
 from throttlewatch.alerts.rules.loading import load_rules
 from throttlewatch.alerts.rules.rule import Rule
-from throttlewatch.config.durations import format_duration, parse_duration
+from throttlewatch.config.durations import MONTH_SECONDS, format_duration, parse_duration
 from throttlewatch.config.fields import Duration, as_list
 from throttlewatch.config.yaml_file import ConfigError, read_yaml
-from throttlewatch.events import ALL_POLICIES, Attempt, Event, Rejection, Snapshot
+from throttlewatch.events import ALL_POLICIES, Attempt, Event, Rejection, Snapshot, Usage
 from throttlewatch.times import DAY_MS, MINUTE_MS, SECOND_MS, to_milliseconds, to_time
 
 START_MS = to_milliseconds(datetime(2024, 1, 1, tzinfo=UTC))
@@ -120,6 +120,24 @@ class Successes(Failures):
     defaults: ClassVar = Failures.defaults | {"refunded": True}
 
 
+class Spending(_Part):
+    """What a customer uses of a monthly quota, at one time."""
+
+    count: ClassVar[int] = 1
+
+    service: Name = "shop"
+    policy: Name = "quota"
+    plan: Text = ""
+    customer: Name = "acme"
+    used: Annotated[int, Field(ge=0, le=2**31)]
+    limit: Annotated[int, Field(ge=1, le=2**31)]
+
+    def events(self, source: str, start_ms: int) -> Iterator[Event]:
+        terms, spent = (self.policy, self.limit, MONTH_SECONDS), ([self.customer], [self.used], [0])
+        yield Usage(1, source, 0, to_time(start_ms), self.service, *terms, *spent, self.plan)
+        yield Snapshot(1, source, 1, to_time(start_ms), self.service, 60, self.policy, "", 1, 0, 0)
+
+
 class Expected(_Strict):
     """An alert. What is left out is not checked."""
 
@@ -142,12 +160,13 @@ class Timeline(_Strict):
     refusals: list[Refusals] = []
     failures: list[Failures] = []
     successes: list[Successes] = []
+    usage: list[Spending] = []
     until: Duration = 120 * MINUTE_MS
     expect: list[Expected]
 
     @property
-    def parts(self) -> list[Traffic | Requests]:
-        return [*self.traffic, *self.refusals, *self.failures, *self.successes]
+    def parts(self) -> list[Traffic | Requests | Spending]:
+        return [*self.traffic, *self.refusals, *self.failures, *self.successes, *self.usage]
 
     def events(self) -> Iterator[Event]:
         """The `source` of each begins with its part's number and a dot."""

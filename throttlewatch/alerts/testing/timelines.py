@@ -25,7 +25,7 @@ def run_timelines(path: Path, default_rules: Path | None = None) -> Iterator[tup
 
 
 def _alerts(store: EventStore, rules: Sequence[Rule], timeline: Timeline) -> list[Episode]:
-    for table in ("rejections", "attempts", "snapshots"):
+    for table in ("rejections", "attempts", "snapshots", "usage_entries"):
         store.command(f"TRUNCATE TABLE {table}")
     end = START_MS + timeline.until
     EventWriter(store).write_events((event for event in timeline.events() if to_milliseconds(event.ts) <= end), "live")

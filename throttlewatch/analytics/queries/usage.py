@@ -135,6 +135,10 @@ class Usage:
                 GROUP BY service, policy, key, plan, unit, key_kind, period, `limit`"""
 
 
+def is_stored(store: EventStore, where: str) -> bool:
+    return bool(store.query(f"SELECT 1 FROM usage_entries WHERE {where} LIMIT 1"))
+
+
 def last_days(at: int, count: int = TREND_DAYS) -> str:
     return f"toDate(ts) BETWEEN toDate({max(at // DAY - count + 1, 0)}) AND toDate({at // DAY})"
 

@@ -75,7 +75,7 @@ def _is_past(alert: Alert) -> bool:
 
 
 def _urgency(alert: Alert) -> tuple[int, ...]:
-    return (1,) if _is_past(alert) else (0, -SEVERITIES.index(alert.severity))
+    return (1, alert.cause == "quota") if _is_past(alert) else (0, -SEVERITIES.index(alert.severity))
 
 
 def paged(alerts: list[Alert], number: int, limit: int) -> dict[str, Any]:

@@ -1,15 +1,13 @@
 """The share of requests refused is above a threshold in every clock minute of a window."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from fractions import Fraction
 from typing import Annotated, Literal, get_args
 
-from pydantic import BeforeValidator, Field, PlainSerializer, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
 from throttlewatch.alerts.ranges import Ranges, floor
 from throttlewatch.alerts.records import Alert
-from throttlewatch.alerts.rules.fields import SnapshotField, Values
+from throttlewatch.alerts.rules.fields import Share, SnapshotField, Values
 from throttlewatch.alerts.rules.grouped import GroupedRule
 from throttlewatch.alerts.rules.rule import Breach, ChartSeries, Completeness, ScanContext
 from throttlewatch.analytics.queries.alerting import measures
@@ -19,25 +17,13 @@ from throttlewatch.config.fields import as_list
 from throttlewatch.times import DAY_MS, MINUTE_MS
 
 
-def _parse_share(value: object) -> Fraction:
-    match = re.fullmatch(r"([0-9]{0,3}\.?[0-9]{1,6}) *(%?)", str(value).strip())
-    share = Fraction(match[1]) / (100 if match[2] else 1) if match else None
-    if share is None or share >= 1:
-        raise ValueError("expected a share below 100%, such as 25% or 0.25")
-    return share
-
-
-def _format_share(share: Fraction) -> str:
-    return f"{float(share * 100):.6f}%"
-
-
 class RatioRule(GroupedRule):
     kind: Literal["ratio"]
     where: dict[SnapshotField, Values] = {}
     exclude: dict[SnapshotField, Values] = {}
     group_by: Annotated[list[SnapshotField], BeforeValidator(as_list)] = ["service", "policy"]
     enforced: bool = True
-    above: Annotated[Fraction, BeforeValidator(_parse_share), PlainSerializer(_format_share, when_used="json")]
+    above: Share
     min_requests: Annotated[int, Field(ge=1, le=2**40)] = 1
 
     @field_validator("window", "resolve_after")
