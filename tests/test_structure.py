@@ -43,10 +43,9 @@ def test_the_architecture_lists_the_layers_in_the_order_that_import_linter_holds
     assert re.findall(r"^\| `(\w+)(?:/|\.py)`", table, re.MULTILINE) == re.findall(r"\w+", " ".join(layers))
 
 
-def test_the_architecture_names_every_folder_and_only_files_that_exist():
+def test_every_folder_says_what_it_holds_and_the_architecture_names_only_files_that_exist():
     named = set(re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", ARCHITECTURE))
-    folders = {f"{path.parent.relative_to(SOURCE)}/" for path in SOURCE.glob("*/**/__init__.py")}
-    assert sorted(folders - named) == []
+    assert [path for path in SOURCE.glob("*/**/__init__.py") if not path.read_text("utf-8").startswith('"""')] == []
     assert sorted(name for name in named if not (SOURCE / name).exists()) == []
 
 
