@@ -13,7 +13,7 @@ from throttlewatch.alerts.rules.rule import Rule
 from throttlewatch.times import DAY_MS, HOUR_MS, MINUTE_MS
 
 PRESENT_MS = 10 * MINUTE_MS
-ROWS_PER_SLICE = 250_000
+ROWS_PER_SLICE = 1_000_000  # Each reads the hours that lead up to it, and a week of logins, once more.
 LONGEST_SLICE_MS = 2 * DAY_MS  # With the time that leads up to it, it fits in one of a rule's passes.
 RANGES_PER_SLICE = 4
 

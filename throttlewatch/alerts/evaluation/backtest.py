@@ -47,7 +47,9 @@ def backtest(
     since = start - settling
     while True:
         activity = read_activity(store, origins, since - settling, end + 1)
-        context = ScanContext(store, origins, measured, pass_length_ms=pass_length_ms, activity=activity)
+        context = ScanContext(
+            store, origins, measured, pass_length_ms=pass_length_ms, rows_per_pass=ROWS_PER_PASS, activity=activity
+        )
         episodes, earliest = _run(context, hours, since, start, end)
         if since <= hours[0] or earliest >= since + settling:
             break

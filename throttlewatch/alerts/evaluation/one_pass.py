@@ -118,7 +118,10 @@ class Evaluation:
         watermarks = sources.Watermarks(self._progress.sources.values(), self._now_ms)
         wanted = {rule.name: self._wanted(rule, watermarks) for rule in self._data_rules}
         since_ms = self._limit_backlog(wanted, catch_up)
-        ranges = {rule.name: backlog.split(rule, wanted[rule.name], since_ms, self._rules) for rule in self._data_rules}
+        ranges = {}
+        for rule in self._data_rules:
+            at_once = catch_up and not (rule.fewest_events or rule.runs_user_sql)
+            ranges[rule.name] = backlog.split(rule, wanted[rule.name], 0 if at_once else since_ms, self._rules)
         context = replace(self._context, completeness=watermarks)
         until = {rule.name: rule.final_until(watermarks, self._now_ms) for rule in self._data_rules}
         slow = self._scans.finished_slow(

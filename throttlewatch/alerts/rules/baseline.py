@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from statistics import median_low
 from typing import NamedTuple
 
-from throttlewatch.alerts.ranges import merge_ranges
+from throttlewatch.alerts.ranges import merge_ranges, multiples
 from throttlewatch.alerts.rules.rule import ScanContext
 from throttlewatch.analytics.queries.alerting.measures import admitted_requests, recorded_hours
 from throttlewatch.analytics.queries.alerting.selection import Group, Selection
@@ -43,11 +44,21 @@ class Baseline:
     scale_with_traffic: bool
 
     def breaches(self, times: range) -> list[Reading]:
-        """The readings that are above their threshold. Each further query is made only for those that still may be."""
-        values = self.count.samples(self.context.store, times, self.above)
+        """The readings that are above their threshold. Each further query is made only for those that still may be.
+
+        Other rules' alerts only lower a count. Over hours it is first taken without them, which later days need anyway.
+        """
+        store, is_long = self.context.store, len(times) * times.step >= HOUR_MS
+        values = (replace(self.count, inhibitions=()) if is_long else self.count).samples(store, times, self.above)
+        if is_long:
+            self._keep_peaks(self.name, values, values, times)
         readings, days = self._with_history(values, times, self.above)
-        readings = self._with_traffic([one for one in readings if one.value > one.threshold], days, times)
-        return [one for one in readings if one.value > one.threshold]
+        if (readings := _exceeding(readings)) and is_long and self.count.inhibitions:
+            span = range(min(one.time for one in readings), max(one.time for one in readings) + 1, times.step)
+            values = replace(self.count, groups=list({one.group for one in readings})).samples(store, span)
+            left = (one for one in readings if one.group in values)
+            readings = _exceeding(one._replace(value=values[one.group][span.index(one.time)]) for one in left)
+        return _exceeding(self._with_traffic(readings, days, times))
 
     def chart(self, group: Group, times: range) -> tuple[list[float | None], list[float | None]]:
         """One group's values and thresholds. There is no threshold while the rule has too little history."""
@@ -138,12 +149,15 @@ class Baseline:
         groups, step = list({group for group, _ in missing}), max(self.pass_length // HOUR_MS, 1) * HOUR_MS
         for start, end in merge_ranges((hour, hour + HOUR_MS) for _, hour in missing):
             for first in range(start, end, step):
-                hours = range(first, min(first + step, end), HOUR_MS)
-                series = measure(groups, range(first + MINUTE_MS, hours.stop + 1, MINUTE_MS))
-                for group in groups:
-                    for number, hour in enumerate(hours):
-                        minutes = series.get(group, [])[number * 60 : number * 60 + 60]
-                        self.context.hourly_peaks[name, group, hour] = max(minutes, default=0)
+                times = range(first + MINUTE_MS, min(first + step, end) + 1, MINUTE_MS)
+                self._keep_peaks(name, groups, measure(groups, times), times)
+
+    def _keep_peaks(self, name: str, groups: Iterable[Group], series: Series, times: range) -> None:
+        """Of the whole hours among these minutes."""
+        hours = multiples(times.start - MINUTE_MS, times[-1] - HOUR_MS + 1, HOUR_MS)
+        for group, hour in product(groups, hours):
+            first = times.index(hour + MINUTE_MS)
+            self.context.hourly_peaks[name, group, hour] = max(series.get(group, [])[first : first + 60], default=0)
 
     def _uninhibited(self, groups: Sequence[Group], times: range) -> Series:
         return replace(self.count, inhibitions=(), groups=groups).samples(self.context.store, times)
@@ -168,6 +182,10 @@ class Baseline:
     def _service(self, group: Group) -> Group:
         fields = self.count.selection.group_by
         return (group[fields.index("service")],) if "service" in fields else ()
+
+
+def _exceeding(readings: Iterable[Reading]) -> list[Reading]:
+    return [one for one in readings if one.value > one.threshold]
 
 
 def _hour(time: int) -> int:

@@ -135,6 +135,13 @@ class WindowRule(GroupedRule):
         """No more of its rows than this have a time in the range."""
         return context.activity.at_most(self.of, start, end, [*self.group_by, self.distinct or ""])
 
+    def pass_length(self, context: ScanContext, start: int, end: int) -> int:
+        """How much time one query covers from `start`. A rule on logins has few rows, and much to look up in each."""
+        length = max(context.pass_length_ms, 4 * self.window)
+        while start + length < end and self.most_rows(context, start, start + 2 * length) < context.rows_per_pass:
+            length *= 2
+        return length
+
     def count(self, context: ScanContext, start: int, end: int, labels: Mapping[str, str] | None = None) -> WindowCount:
         """Its measure during a range; with `labels`, of that group."""
         inhibitions = []

@@ -80,6 +80,7 @@ class ScanContext:
     rules: Sequence[Rule] = ()
     episodes: Mapping[str, Sequence[Episode]] = field(default_factory=dict)
     pass_length_ms: int = 3 * DAY_MS  # How much time one query covers, which bounds its memory.
+    rows_per_pass: int = 0  # It may cover more where `activity` shows that a rule has no more rows than this.
     up_to_date: bool = False  # Whether `episodes` show every breach, by these very rules, before any range asked for.
     hourly_peaks: HourlyPeaks = field(default_factory=dict)
     activity: Activity = field(default_factory=Activity)

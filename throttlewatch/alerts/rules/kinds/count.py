@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Literal, Self
 
 from pydantic import model_validator
@@ -50,11 +51,13 @@ class CountRule(WindowRule):
         return f"{number(breach.value)} {self.measure}; the threshold is {number(threshold)}"
 
     def passes(self, context: ScanContext, start: int, end: int) -> Ranges:
-        step = max(context.pass_length_ms, 4 * self.window)
+        edges = [start]
+        while edges[-1] < end:
+            edges.append(min(edges[-1] + self.pass_length(context, edges[-1], end), end))
         return [
             (first, last)
-            for first in range(start, end, step)
-            if self.most_rows(context, first - self.reach, last := min(first + step, end)) > self.above
+            for first, last in pairwise(edges)
+            if self.most_rows(context, first - self.reach, last) > self.above
             and (first > start or self._already_above(context, first) != [] or self.most_rows(context, first, last))
         ]
 

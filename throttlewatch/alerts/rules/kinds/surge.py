@@ -63,9 +63,9 @@ class SurgeRule(WindowRule):
 
     def scan(self, context: ScanContext, start: int, end: int) -> Iterator[Breach]:
         minutes = multiples(start, end, MINUTE_MS)
-        at_once = max(min(context.pass_length_ms, _LONGEST_PASS_MS), 4 * self.window) // MINUTE_MS
-        for first in range(0, len(minutes), at_once):
-            times = minutes[first : first + at_once]
+        while minutes:
+            at_once = min(self.pass_length(context, minutes[0], end), _LONGEST_PASS_MS) // MINUTE_MS
+            times, minutes = minutes[:at_once], minutes[at_once:]
             for group, time, value, usual, threshold in self._baseline(context, times).breaches(times):
                 before = "no earlier day to compare with" if usual is None else f"a usual {usual:,} in these hours"
                 summary = f"{number(value)} {self.measure}, with {before}; the threshold is {int(threshold):,}"

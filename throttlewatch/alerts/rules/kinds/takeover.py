@@ -132,13 +132,17 @@ class TakeoverRule(GroupedRule):
         if not by_labels:
             return
         lowest = min(above for periods in by_labels.values() for *_, above in periods)
-        found = logins.logins_amid_failures(context.store, _by_address(context), lowest, self.window, start - 1, end)
+        attacked = logins.under_attack(
+            (labels, first - self.window, last) for labels, periods in by_labels.items() for first, last, _ in periods
+        )
+        rows = _by_address(context)
+        found = logins.logins_amid_failures(context.store, rows, attacked, lowest, self.window, start - 1, end)
         if not (addresses := [one for one, pairs in found if any(_labels(*pair) not in known for pair in pairs)]):
             return
         label_names = {tuple(name for name, _ in labels) for labels in by_labels}
         fields = sorted({"ip", "ip_prefix", "target", "user_agent"}.union(*label_names))
         selection = replace(self.selection(context.origins), group_by=["ip_prefix"])
-        for time, row in logins.unfamiliar_logins(context.store, selection, addresses, fields, start, end):
+        for time, row in logins.unfamiliar_logins(context.store, selection, addresses, attacked, fields, start, end):
             latest = time + self.window
             own = (by_labels.get(tuple((name, row[name]) for name in names), ()) for names in label_names)
             fired = {

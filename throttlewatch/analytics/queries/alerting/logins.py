@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -41,12 +42,30 @@ def logins_of(rows: str, origins: Sequence[str], start: int, end: int) -> str:
             AND pair_hash IN (SELECT pair FROM {rows}))"""
 
 
+def under_attack(attacks: Iterable[tuple[Sequence[tuple[str, str]], int, int]]) -> str:
+    """A condition that holds, at least, for every row with the labels and in the period of one of these."""
+    by_fields = defaultdict(list)
+    for labels, since, until in attacks:
+        by_fields[tuple(name for name, _ in labels)].append((tuple(value for _, value in labels), since, until))
+    tests = []
+    for fields, own in by_fields.items():
+        groups, starts, ends = zip(*own, strict=True)
+        tests.append(f"{during_ms(min(starts), max(ends))} AND {Selection((), True, fields).among(groups)}")
+    return f"({' OR '.join(tests)})"
+
+
 def unfamiliar_logins(
-    store: EventStore, selection: Selection, groups: Sequence[Group], fields: Sequence[str], start: int, end: int
+    store: EventStore,
+    selection: Selection,
+    groups: Sequence[Group],
+    attacked: str,
+    fields: Sequence[str],
+    start: int,
+    end: int,
 ) -> list[tuple[int, dict[str, str]]]:
-    """The time and the `fields` of each login in these groups whose account was not known at its address."""
+    """The time and the `fields` of each `attacked` login in these groups whose account was not known there."""
     columns = f"{PAIR} AS pair, [{', '.join(map(text, fields))}] AS cells"
-    rows = replace(selection, of=["successes"]).rows(columns, start, end, selection.among(groups))
+    rows = replace(selection, of=["successes"]).rows(columns, start, end, selection.among(groups), attacked)
     sql = f"""
         SELECT DISTINCT owner, time, cells FROM {rows} AS events
         ASOF LEFT JOIN {logins_of(rows, selection.origins, start - KNOWN_FOR_MS, end)} AS earlier
@@ -56,18 +75,21 @@ def unfamiliar_logins(
 
 
 def logins_amid_failures(
-    store: EventStore, selection: Selection, above: int, window: int, start: int, end: int
+    store: EventStore, selection: Selection, attacked: str, above: int, window: int, start: int, end: int
 ) -> list[tuple[Group, list[tuple[str, str]]]]:
     """The groups that may, in a `window` that ends in the range, be guessing at more accounts than `above`.
 
-    Each comes with the `(ip, target)` of its logins in the range, and has at least one.
+    Each comes with the `(ip, target)` of its logins in the range, of which at least one is `attacked`.
     """
     half = window // 2
     # Each window holds one of these halves whole, and so has no fewer logins than the quietest of them.
     halves = range(start - window + half, end + 1, half)
     logins = [f"uniqExactIf(target, refunded AND time > {last - half} AND time <= {last})" for last in halves[:_HALVES]]
     fewest = f"least({', '.join(logins)})" if len(halves) <= _HALVES else "0"
-    rows = replace(selection, of=["failures", "successes"]).rows("ip, target, refunded", start - window, end)
+    suspects = replace(selection, of=["successes"]).rows("0", start, end, attacked)
+    rows = replace(selection, of=["failures", "successes"]).rows(
+        "ip, target, refunded", start - window, end, f"{selection.group} IN (SELECT owner FROM {suspects})"
+    )
     sql = f"""
         SELECT owner, groupUniqArrayIf((ip, target), refunded AND time >= {start}) AS pairs FROM {rows}
         GROUP BY owner HAVING notEmpty(pairs) AND min(target) != max(target)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from throttlewatch.analytics.queries.alerting.selection import (
     Group,
     Selection,
+    during_any,
     during_ms,
     grouped,
     of_origin,
@@ -51,13 +52,17 @@ def top_values(
 ) -> dict[AlertPeriod, dict[str, list[tuple[str, int]]]]:
     """The leading values of the `_TOP_FIELDS` in each `(group, since, until)`."""
     cells = ", ".join(_ASN_WITH_NAME if name == "asn" else name for name in _TOP_FIELDS)
-    rows = selection.rows(f"[{cells}] AS cells", *_extent(alerts), selection.among(alert[0] for alert in alerts))
+    columns = ", ".join([*_TOP_FIELDS, "as_name"])
+    chosen = during_any(alert[1:] for alert in alerts), selection.among(alert[0] for alert in alerts)
     sql = f"""
-        SELECT events.owner AS owner, since, until, field, value, count() AS total
-        FROM {rows} AS events
-        JOIN {periods(list(set(alerts)), len(selection.group_by))} AS alerts ON events.owner = alerts.owner
-        ARRAY JOIN {list(_TOP_FIELDS)} AS field, cells AS value
-        WHERE time >= since AND time < until AND value != ''
+        SELECT owner, since, until, field, value, sum(alike) AS total
+        FROM (
+            SELECT events.owner AS owner, since, until, {columns}, count() AS alike
+            FROM {selection.rows(columns, *_extent(alerts), *chosen)} AS events
+            JOIN {periods(list(set(alerts)), len(selection.group_by))} AS alerts ON events.owner = alerts.owner
+            WHERE time >= since AND time < until GROUP BY ALL)
+        ARRAY JOIN {list(_TOP_FIELDS)} AS field, [{cells}] AS value
+        WHERE value != ''
         GROUP BY owner, since, until, field, value
         ORDER BY total DESC, value LIMIT {count} BY owner, since, until, field"""
     tops: dict[AlertPeriod, dict[str, list[tuple[str, int]]]] = defaultdict(dict)

@@ -6,6 +6,8 @@ import base64
 import ipaddress
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from heapq import nlargest
+from itertools import accumulate, chain
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
@@ -37,6 +39,7 @@ _AS_TEXT = {
     "asn": "if(asn = 0, '', toString(asn))",
     "ip_prefix": "if(isIPv6String(ip), concat(toString(IPv6CIDRToRange(toIPv6OrDefault(ip), 64).1), '/64'), ip)",
 }
+_LONGEST_LIST, _MOST_RANGES = 200, 100
 _MISSING_FROM_ATTEMPTS = "WITH target AS key, 'target' AS key_kind, '' AS status, '' AS algorithm"
 SETTINGS = {"max_query_size": 256 * 2**20, "max_execution_time": 120}
 WITHOUT_PROJECTIONS = SETTINGS | {"optimize_use_projections": 0}  # Weighing them takes longer than a small query.
@@ -81,8 +84,9 @@ class Selection:
         return f"({' UNION ALL '.join(f'({part})' for part in parts)})"
 
     def among(self, groups: Iterable[Group]) -> str:
-        """The condition that a row is in one of these groups. A plain list is much quicker to plan than a table."""
-        if len(self.group_by) == 1:
+        """The condition that a row is in one of these groups. A short list is much quicker to plan than a table."""
+        groups = list(dict.fromkeys(groups))
+        if len(self.group_by) == 1 and len(groups) <= _LONGEST_LIST:
             return f"{text(self.group_by[0])} IN {list_literal([value for (value,) in groups])}"
         return f"{self.group} IN (SELECT owner FROM {periods([(group, 0, 0) for group in groups], len(self.group_by))})"
 
@@ -160,6 +164,16 @@ def time_literal(milliseconds: int) -> str:
 def during_ms(start: int, end: int) -> str:
     """From `start` up to, but not including, `end`."""
     return f"ts >= {time_literal(start)} AND ts < {time_literal(end)}"
+
+
+def during_any(ranges: Iterable[tuple[int, int]]) -> str:
+    """A condition that holds during each of the ranges, and in as few of the gaps between them as is quick to plan."""
+    ordered = sorted(ranges)
+    reached = list(accumulate((end for _, end in ordered), max))
+    gaps = [(end, start) for end, (start, _) in zip(reached, ordered[1:], strict=False) if end < start]
+    widest = sorted(nlargest(_MOST_RANGES - 1, gaps, key=lambda gap: gap[1] - gap[0]))
+    edges = [ordered[0][0], *chain(*widest), reached[-1]]
+    return f"({' OR '.join(map(during_ms, edges[::2], edges[1::2]))})"
 
 
 def periods(rows: Sequence[tuple[Group, int, int]], width: int) -> str:
