@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_RECONCILE_SECONDS = 1
+_RECONCILE_SECONDS, _BUSY_RECONCILE_SECONDS = 2, 1
 _MAINTENANCE_SECONDS = 10
 _REPAIR_SECONDS = 60
 _SUMMARY_SECONDS = 600
@@ -46,7 +46,8 @@ class IngestService:
         self.router = self._intake.router
         self.refused_posts = RefusedPosts(self._jobs.clock)
         self._duplicates_recorded, self._is_retention_set = 0, False
-        self._matching = self._jobs.add("matching logs and traces", Reconciler(store).run, _RECONCILE_SECONDS)
+        self._reconciler = Reconciler(store)
+        self._matching = self._jobs.add("matching logs and traces", self._match, _RECONCILE_SECONDS)
         self._jobs.add("watching the matching", self._watch_matching, _RECONCILE_SECONDS)
         self._jobs.add("the maintenance of retention", self._set_retention, _MAINTENANCE_SECONDS)
         self._jobs.add("the maintenance of counts", self._record_duplicates, _MAINTENANCE_SECONDS)
@@ -85,6 +86,10 @@ class IngestService:
             self._consuming.join(_STOP_SECONDS)
         with suppress(StoreError):
             self._record_duplicates()
+
+    def _match(self) -> None:
+        if self._reconciler.run():
+            self._matching.run_within(_BUSY_RECONCILE_SECONDS)
 
     def _watch_matching(self) -> None:
         """Probes do not pass through the queue, so a pass that hangs must be reported as a write that failed."""

@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+import socket
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -31,6 +32,7 @@ _SERVER_SETTINGS = {
     "compiled_expression_cache_elements_size": 256,
     "mark_cache_size": 256 * 2**20,
     "index_mark_cache_size": 64 * 2**20,
+    "memory_worker_period_ms": 1000,  # Twenty readings a second are a tenth of what an idle server does.
 }
 
 
@@ -63,7 +65,14 @@ class HttpInterface(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", port), _Handler)
         self.password = password or secrets.token_hex(32)
         self.url = f"http://default:{self.password}@127.0.0.1:{self.server_port}"
-        threading.Thread(target=self.serve_forever, args=(0.05,), name="clickhouse-http", daemon=True).start()
+        self._is_closing = False
+        self._accepting = threading.Thread(target=self._accept, name="clickhouse-http", daemon=True)
+        self._accepting.start()
+
+    def _accept(self) -> None:
+        """`serve_forever` would wake all the time to see whether it should stop."""
+        while not self._is_closing:
+            self.handle_request()
 
     def execute(self, query: protocol.HttpQuery, read_only: bool) -> bytes:
         settings = query.settings | ({"readonly": query.settings.get("readonly", "2")} if read_only else {})
@@ -81,7 +90,10 @@ class HttpInterface(ThreadingHTTPServer):
 
     def close(self) -> None:
         """Lets running statements finish."""
-        self.shutdown()
+        self._is_closing = True
+        with suppress(OSError):
+            socket.create_connection(("127.0.0.1", self.server_port), timeout=1).close()
+        self._accepting.join(1)
         self.server_close()
         self._keep_open.close()
 

@@ -54,14 +54,18 @@ class Reconciler:
     def __init__(self, store: EventStore, clock: Callable[[], float] = time.time) -> None:
         self._store, self._clock, self._writer = store, clock, EventWriter(store, clock)
 
-    def run(self, once_held_for_seconds: float = 0) -> None:
-        """Settle all that is due: history at once, and live events when the other reporters have had their time."""
+    def run(self, once_held_for_seconds: float = 0) -> bool:
+        """Settle all that is due: history at once, and live events when the other reporters have had their time.
+
+        Returns whether anything was held.
+        """
         waited = f" AND held_at <= {self._clock() - once_held_for_seconds}" if once_held_for_seconds else ""
-        if self._store.value(f"SELECT count() FROM {HELD}{waited}"):
+        if any_held := bool(self._store.value(f"SELECT count() FROM {HELD}{waited}")):
             with self._writer.recording_outcome("held_events"), self._store.lock(LOCK):
                 while held := held_events.read_held(self._store, _EVENTS_AT_ONCE):
                     if not self._settle(held) or len(held) < _EVENTS_AT_ONCE:
                         break
+        return any_held
 
     def retract(self, table: str, source: str, seqs: Sequence[int], start: datetime, end: datetime) -> None:
         """Take back an observer's events of that time. Their partners may account for its other refusals instead."""
