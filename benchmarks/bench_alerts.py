@@ -6,8 +6,8 @@ clock is shifted so that a minute is about to end. Samples are spread over the s
 
 The other figures are taken on a copy of the 30-day corpus, whose heavy clients keep hundreds of alerts firing.
 It gains a tenth as many login attempts, and in its last hour a spray and stuffing, some of whose guesses are right.
-A backtest of all shipped rules is compared with stepping the live evaluator a minute at a time. That would take hours,
-so it is timed over runs of minutes spread across days and hours, and multiplied up. Then 100,000 more clients are
+A backtest of all shipped rules, and a first start on a smaller store until all of it is judged, are compared with the
+last release, each in a process of its own. Both must raise the same alerts. Then 100,000 more clients are
 refused in the last hour, and go on being refused between the evaluations that are timed (queries, state and outbox).
 The median counts. The slowest is the first end of a minute, when the surge rules read their week of history.
 
@@ -16,7 +16,6 @@ The median counts. The slowest is the first end of a minute, when the surge rule
 
 import functools
 import os
-import shutil
 import statistics
 import sys
 import tempfile
@@ -26,14 +25,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
-from benchmarks import corpus
+from benchmarks import corpus, release
 from benchmarks.table import Row, print_table
 from tests.support.alerting import Hook
 from tests.support.services import wait_for
 from throttlewatch.alerts.evaluation import arrivals, evaluator
-from throttlewatch.alerts.evaluation.backtest import backtest
 from throttlewatch.alerts.evaluation.progress import Progress, save_progress
-from throttlewatch.alerts.rules.loading import load_rules
 from throttlewatch.alerts.service import AlertService
 from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.analytics.engine.store import EventStore
@@ -44,7 +41,7 @@ from throttlewatch.server.settings import Settings
 from throttlewatch.server.wiring import listen, pipeline, url_of
 from throttlewatch.state.database import SQLITE_FILE, SqliteState
 from throttlewatch.state.leadership import Term
-from throttlewatch.times import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS, to_milliseconds
+from throttlewatch.times import DAY_MS, MINUTE_MS, SECOND_MS, to_milliseconds
 
 DAYS, CLIENTS, ACTIVE_CLIENTS = 30, 200_000, 100_000
 END = to_milliseconds(corpus.END)
@@ -64,18 +61,56 @@ SELECT 'logins', number, time, 'shop', 'account', true, '/login', address, addre
     concat('account-', toString(account)), cityHash64(number, 3) % 100 < if(attacks, 2, 96), now64(3) - INTERVAL 1 DAY
 FROM numbers({rows:UInt64})
 """
+_BACKTEST = """
+import sys, time
+from pathlib import Path
+from throttlewatch.alerts.api import AlertApi
+from throttlewatch.alerts.settings import AlertSettings
+from throttlewatch.analytics.engine.store import EventStore
+with EventStore(Path(sys.argv[1])) as store:
+    api = AlertApi(store, AlertSettings(), lambda: int(sys.argv[2]) / 1000)
+    store.query("SELECT 1")
+    started = time.perf_counter()
+    found = api.backtest()
+    print(time.perf_counter() - started, sorted((one.id, one.resolved_at, one.value) for one in found))
+"""
+_FIRST_START = """
+import sys, time
+from pathlib import Path
+from throttlewatch.alerts.service import AlertService
+from throttlewatch.alerts.settings import AlertSettings
+from throttlewatch.analytics.engine.store import EventStore
+for file in Path(sys.argv[1]).glob("alerts.sqlite*"):
+    file.unlink()
+with EventStore(Path(sys.argv[1])) as store:
+    service = AlertService(store, AlertSettings(), lambda: int(sys.argv[2]) / 1000)
+    store.query("SELECT 1")
+    started = time.perf_counter()
+    while service.evaluate() and service._evaluator.is_behind:
+        pass
+    print(time.perf_counter() - started, store.query("SELECT DISTINCT rule, labels FROM alerts ORDER BY ALL"))
+"""
 
 
 def run(quick: bool) -> Iterator[Row]:
     yield from _latencies(samples=1 if quick else 5)
-    rejections = 10_000_000 if quick else 100_000_000
+    rejections, fewer = (2_000_000, 1_000_000) if quick else (100_000_000, 15_000_000)
+    stores = release.stores(rejections)
+    yield _beside_release(f"Backtest 30 days, {rejections // 10**6}M rejections", _BACKTEST, stores)
+    with tempfile.TemporaryDirectory(dir=corpus.CACHE) as scratch:  # A first start judges the last day's inserts.
+        stores = release.stores(fewer, Path(scratch))
+        yield _beside_release(f"The first start, {fewer // 10**6}M rejections", _FIRST_START, stores)
     with _store(rejections) as store:
-        print("alerts: backtest", file=sys.stderr)
-        ours = _timed(backtest, store, load_rules(), END)
-        print("alerts: minute by minute", file=sys.stderr)
-        theirs = _one_minute(store, runs=6 if quick else 24) * DAYS * DAY_MS / MINUTE_MS
-        yield Row(f"Backtest 30 days, {rejections // 10**6}M rejections", ours, theirs, "s", "minute by minute", 100)
         yield from _evaluations(store, rejections)
+
+
+def _beside_release(what: str, script: str, stores: tuple[Path, Path]) -> Row:
+    (ours, our_alerts), (theirs, their_alerts) = (
+        release.python(tree, script, data, END).split(" ", 1)
+        for tree, data in zip((release.ROOT, release.checkout()), stores, strict=True)
+    )
+    assert our_alerts == their_alerts
+    return Row(what, float(ours), float(theirs), "s", release.NAME, 4)
 
 
 @contextmanager
@@ -83,7 +118,7 @@ def _store(rejections: int) -> Iterator[EventStore]:
     with corpus.cached(rejections, DAYS, CLIENTS) as store:
         original = store.data
     with tempfile.TemporaryDirectory(dir=corpus.CACHE) as scratch:
-        data = shutil.copytree(original, Path(scratch) / "data", symlinks=True, copy_function=_link_or_copy)
+        data = corpus.copy(original, Path(scratch) / "data")
         with EventStore(data) as store:
             sizes = {"end": END, "rows": rejections // 10, "span": DAYS * DAY_MS}
             store.command(_ATTEMPTS, sizes, {"insert_allow_materialized_columns": 1})
@@ -92,11 +127,6 @@ def _store(rejections: int) -> Iterator[EventStore]:
             age = table_sizes(store)[0] - store.value("SELECT toUnixTimestamp64Milli(max(stored_at)) FROM snapshots")
             with mock.patch.object(arrivals, "VISIBLE_WITHIN_MS", min(arrivals.VISIBLE_WITHIN_MS, age - SECOND_MS)):
                 yield store
-
-
-def _link_or_copy(source: str, destination: str) -> None:
-    """Only the columns of parts are large, and those are never changed in place."""
-    (os.link if Path(source).stat().st_size > 2**20 else shutil.copy2)(source, destination)
 
 
 def _timed(function, *arguments) -> float:
@@ -116,15 +146,6 @@ def _running_at(store: EventStore, now: int) -> Callable[[int], bool]:
         save_progress(db, Progress(stored_until_ms=table_sizes(store)[0]))
     live.evaluate(term, now)
     return functools.partial(live.evaluate, term)
-
-
-def _one_minute(store: EventStore, runs: int) -> float:
-    seconds = []
-    for run in range(runs):
-        start = END - (1 + run * (DAYS - 2) // runs) * DAY_MS - run * 24 // runs * HOUR_MS
-        live = _running_at(store, start)
-        seconds += [_timed(live, start + minute * MINUTE_MS) for minute in (1, 2, 3)]
-    return statistics.mean(seconds)
 
 
 def _evaluations(store: EventStore, rejections: int) -> Iterator[Row]:

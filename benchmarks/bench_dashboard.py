@@ -1,21 +1,17 @@
-"""The pages, against those of release 0.1.0 on the same rows, in Chromium until the last panel is drawn.
+"""The pages, against those of the last release on the same rows, in Chromium until the last panel is drawn.
 
-The release fills a store, and this code upgrades a copy of it. Each page is loaded once by each, with callers, filters
-and a range that are drawn by lot, so no answer is cached. The last hour is the median of several different hours.
-Wherever the two ask the same question, the numbers on their pages must be identical.
+The release fills a store, and this code upgrades a copy of it. Both get a month's alerts, and the copy also changes,
+usage and demand. Each page is loaded once over each preset length, with callers, filters and an end that are drawn by
+lot, so no answer is cached. Wherever the two ask the same question, the numbers on their pages must be identical.
 
-THROTTLEWATCH_BENCH_RELEASE names a checkout of the release; otherwise it is taken from git.
-THROTTLEWATCH_BENCH_STORES names a directory that keeps the two stores, as `release` and `upgraded`.
-THROTTLEWATCH_BENCH_SEED repeats a draw, and THROTTLEWATCH_BENCH_PAGES is a regular expression for the pages to load.
+THROTTLEWATCH_BENCH_SEED repeats a draw, and THROTTLEWATCH_BENCH_PAGES is a regular expression for the rows to measure.
 """
 
 import os
 import random
 import re
 import secrets
-import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -26,102 +22,129 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlencode
 
+import msgspec
 from playwright.sync_api import Browser, Page
 
-from benchmarks.corpus import CACHE, END, ROUTES
+from benchmarks import release, surroundings
+from benchmarks.corpus import END, ROUTES
 from benchmarks.table import Row
 from tests.support.browser import chromium, visit
-from tests.support.services import THROTTLEWATCH, Process, free_port
+from tests.support.services import Process, free_port
+from throttlewatch.alerts.evaluation.backtest import backtest
+from throttlewatch.alerts.rules.loading import load_rules
 from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.config.durations import parse_seconds
 from throttlewatch.server.people.credentials import login_url
+from throttlewatch.state.records import Episode
+from throttlewatch.times import to_milliseconds
 
-RELEASE_COMMIT = "0a05aba"
-ROOT = Path(__file__).parents[1]
-DAYS, LAST_HOURS = 30, 5
+PRESETS = ("15m", "1h", "6h", "24h", "7d", "30d")
+EMPTY_LOADS = 5
 TOKENS = {f"THROTTLEWATCH_{role}_TOKEN": secrets.token_hex(32) for role in ("INGEST", "VIEWER", "ADMIN")}
 
-_FILL = """
-import sys
+_ADD_ALERTS = """
+import sys, msgspec
 from pathlib import Path
-from benchmarks.corpus import fill
-from throttlewatch.analytics.store import Store
-with Store(Path(sys.argv[1])) as store:
-    fill(store, *map(int, sys.argv[2:]))
+from throttlewatch.alerts.rules.loading import load_rules
+from throttlewatch.state.database import SQLITE_FILE, SqliteState
+from throttlewatch.state.records import Episode
+from throttlewatch.state.tables import alerts
+found = msgspec.json.decode(sys.stdin.buffer.read(), type=list[Episode])
+with SqliteState(Path(sys.argv[1], SQLITE_FILE)).writing() as db:
+    for rule in load_rules():
+        alerts.add(db, [one for one in found if one.rule == rule.name], rule.model_dump_json())
+    alerts.mark_settled(db, [one.id for one in found if one.resolved])
 """
-# The release chose the addresses of a deny list by other rules.
-_FIGURES = """() => [...document.querySelectorAll("[data-panel]:not([data-panel*=deny-list]) :is(.value, td.number)")]
-    .map((cell) => cell.textContent.trim())"""
+_FIGURES = """() => [...document.querySelectorAll(
+    "[data-panel]:not([data-panel*=alerts], [data-panel*=firing], [data-panel*=incidents]) :is(.value, td.number)"
+)].map((cell) => cell.textContent.trim())"""
 
 
 class Case(NamedTuple):
     what: str
     path: str
     query: dict[str, str]
-    target: float
-    same_question: bool = True
+    is_compared: bool = False
 
 
 def run(quick: bool) -> Iterator[Row]:
-    rejections, clients = (2_000_000, 6_000) if quick else (100_000_000, 300_000)
-    stores = Path(os.environ.get("THROTTLEWATCH_BENCH_STORES", CACHE / f"pages-{rejections}")).resolve()
+    rejections = 2_000_000 if quick else 100_000_000
     seed = int(os.environ.get("THROTTLEWATCH_BENCH_SEED", random.randrange(10**6)))
     print(f"dashboard: seed {seed}", file=sys.stderr)
     chance, wanted = random.Random(seed), re.compile(os.environ.get("THROTTLEWATCH_BENCH_PAGES", ""))
-    release = _release()
-    _prepare(stores, release, rejections, clients)
-    with EventStore(stores / "upgraded") as store:
+    upgraded, released = release.stores(rejections)
+    if not (upgraded / "surrounded").exists():
+        with EventStore(upgraded) as store:
+            found = backtest(store, load_rules(), to_milliseconds(END))
+        surround(upgraded, released, found, release.clients(rejections))
+    with EventStore(upgraded) as store:
         rows, size = store.query(
             "SELECT sum(rows), sum(bytes_on_disk) FROM system.parts WHERE active AND table = 'rejections'"
         )[0]
-        cases = [case for case in _cases(store, chance) if wanted.search(case.what)]
+        cases = [(case, length) for length in PRESETS for case in _cases(store, chance, length)]
     label = f"{rows // 10**6}M rejections"
     yield Row(f"Disk with rollups, {label}", size / rows, 40, "B/event", "bound", 1)
 
     with (
         chromium() as browser,
-        _served(browser, ROOT, stores / "upgraded") as ours,
-        _served(browser, release, stores / "release") as theirs,
+        _served(browser, release.ROOT, upgraded) as ours,
+        _served(browser, release.checkout(), released) as theirs,
     ):
-        if wanted.search("The last hour"):
-            hours = [_range(timedelta(hours=1), timedelta(minutes=67 * number)) for number in range(LAST_HOURS)]
+        if wanted.search(what := f"Overview of an empty hour, {label}"):
+            hours = [_range("1h", -timedelta(hours=number + 2)) for number in range(EMPTY_LOADS)]
             times = [[_load(page, "/", hour)[0] for page in (ours, theirs)] for hour in hours]
-            yield Row(f"The last hour, {label}", *map(statistics.median, zip(*times, strict=True)), "ms", "0.1.0", 1)
-        for case in cases:
-            query = case.query | _range(timedelta(days=DAYS, minutes=-chance.randrange(1, 600)))
-            (our_ms, our_figures), (their_ms, their_figures) = (
-                _load(page, case.path, query) for page in (ours, theirs)
-            )
-            if case.same_question and our_figures != their_figures:
-                sys.exit(f"the two disagree on {case.path}?{urlencode(query)}:\n{our_figures}\n{their_figures}")
-            yield Row(f"{case.what}, {label}", our_ms, their_ms, "ms", "0.1.0", None if quick else case.target)
+            our_ms, their_ms = map(statistics.median, zip(*times, strict=True))
+            yield Row(what, our_ms, 250, "ms", "bound", 1)
+            yield Row(what, our_ms, their_ms, "ms", release.NAME)
+        for case, length in cases:
+            query = case.query | _range(length, timedelta(seconds=chance.randrange(600)))
+            if not wanted.search(what := f"{case.what}, {length}, {label}"):
+                continue
+            our_ms, our_figures = _load(ours, case.path, query)
+            yield Row(what, our_ms, 1000, "ms", "bound", 1)
+            if case.is_compared:
+                their_ms, their_figures = _load(theirs, case.path, query)
+                if our_figures != their_figures:
+                    sys.exit(f"the two disagree on {case.path}?{urlencode(query)}:\n{our_figures}\n{their_figures}")
+                yield Row(what, our_ms, their_ms, "ms", release.NAME, None if quick else 2)
 
 
-def _cases(store: EventStore, chance: random.Random) -> list[Case]:
+def surround(upgraded: Path, released: Path, found: list[Episode], clients: int) -> None:
+    with EventStore(upgraded) as store:
+        surroundings.add_changes_and_usage(store, release.DAYS, clients)
+        stored = msgspec.json.encode(surroundings.explained(store, found))
+    for tree, data in ((release.ROOT, upgraded), (release.checkout(), released)):
+        release.python(tree, _ADD_ALERTS, data, given=stored)
+    (upgraded / "surrounded").touch()
+
+
+def _cases(store: EventStore, chance: random.Random, length: str) -> list[Case]:
     """Callers are those of rejections drawn by lot, so a busy one is as likely here as it is on a page."""
-    second = f"{END - timedelta(seconds=chance.randrange(3600, DAYS * 86_400)):%F %T}"
+    second = f"{END - timedelta(seconds=chance.randrange(600, int(parse_seconds(length)))):%F %T}"
     seen = store.query(
         f"SELECT client, ip FROM rejections WHERE ts >= '{second}' AND ip LIKE '%.%' ORDER BY ts LIMIT 99"
     )
     (client, _), (_, address), (_, neighbour), (sought, _) = chance.sample(seen, 4)
     service, policy, endpoint = (chance.choice(ROUTES)[place] for place in range(3))
-    name, value = chance.choice([("service", service), ("policy", policy)])
+    name, value = chance.choice([("service", service), ("policy", policy), ("endpoint", endpoint)])
     target = f"account-{chance.randrange(500)}"
+    plain = ("Offenders", "Customers", "Events", "Incidents", "Alerts", "Overrides", "Rules", "Tuning", "Health")
     return [
-        Case("Overview", "/", {}, 4),
-        Case("Offenders", "/offenders", {}, 4),
-        Case(f"Overview of the {name} `{value}`", "/", {name: value}, 10),
-        Case(f"Overview of the endpoint `{endpoint}`", "/", {"endpoint": endpoint}, 10),
-        Case(f"Overview of the target `{target}`", "/", {"target": target}, 10),
-        Case(f"The client `{client}`", "/offender", {"client": client}, 20, same_question=False),
-        Case(f"The address `{address}`", "/offender", {"ip": address}, 20, same_question=False),
-        Case(f"The network of `{neighbour}`", "/offender", {"network": f"{neighbour}/24"}, 20, same_question=False),
-        Case(f"Search for `{sought}`", "/events", {"q": sought}, 20, same_question=False),
-        Case("Search with no match", "/events", {"q": f"nowhere-{chance.randrange(1000)}"}, 20),
+        Case("Overview", "/", {}, is_compared=True),
+        Case(f"Overview of the {name} `{value}`", "/", {name: value}),
+        Case(f"Overview of the target `{target}`", "/", {"target": target}),
+        *(Case(page, f"/{page.lower()}", {}) for page in plain),
+        Case(f"The client `{client}`", "/caller", {"name": client}),
+        Case(f"The address `{address}`", "/caller", {"ip": address}),
+        Case(f"The network of `{neighbour}`", "/caller", {"network": f"{neighbour}/24"}),
+        Case(f"Search for `{sought}`", "/events", {"q": sought}),
+        Case("Search with no match", "/events", {"q": f"nowhere-{chance.randrange(1000)}"}),
     ]
 
 
-def _range(length: timedelta, ago: timedelta = timedelta()) -> dict[str, str]:
-    return {"from": f"{END - ago - length:%FT%TZ}", "to": f"{END - ago:%FT%TZ}", "refresh": "off"}
+def _range(length: str, ago: timedelta = timedelta()) -> dict[str, str]:
+    start = END - ago - timedelta(seconds=parse_seconds(length))
+    return {"from": f"{start:%FT%TZ}", "to": f"{END - ago:%FT%TZ}", "refresh": "off"}
 
 
 def _load(page: Page, path: str, query: dict[str, str]) -> tuple[float, list[str]]:
@@ -142,7 +165,7 @@ def _load(page: Page, path: str, query: dict[str, str]) -> tuple[float, list[str
 def _served(browser: Browser, code: Path, data: Path) -> Iterator[Page]:
     """A page that is logged in, and has drawn charts once so that the browser holds the scripts."""
     port = free_port()
-    command = [*THROTTLEWATCH, "serve", "--port", port, "--only", "dashboard"]
+    command = [sys.executable, "-m", "throttlewatch", "serve", "--port", port, "--only", "dashboard"]
     link = login_url(f"http://127.0.0.1:{port}", TOKENS["THROTTLEWATCH_VIEWER_TOKEN"], "/?range=1h")
     env = {"PYTHONPATH": str(code), "THROTTLEWATCH_DATA": str(data), **TOKENS}
     with (
@@ -151,33 +174,7 @@ def _served(browser: Browser, code: Path, data: Path) -> Iterator[Page]:
         visit(browser, link) as page,
     ):
         page.set_default_timeout(300_000)
-        _load(page, "/", _range(timedelta(hours=1), timedelta(days=2)))
+        _load(page, "/", _range("1h", timedelta(days=2)))
         yield page
         page.goto("about:blank")
         server.stop()
-
-
-def _release() -> Path:
-    if named := os.environ.get("THROTTLEWATCH_BENCH_RELEASE"):
-        return Path(named).resolve()
-    checkout = CACHE / RELEASE_COMMIT
-    if not checkout.exists():
-        archive = subprocess.check_output(["git", "archive", f"--prefix={RELEASE_COMMIT}/", RELEASE_COMMIT], cwd=ROOT)
-        CACHE.mkdir(parents=True, exist_ok=True)
-        subprocess.run(["tar", "-x", "-C", CACHE], input=archive, check=True)
-    return checkout
-
-
-def _prepare(stores: Path, release: Path, rejections: int, clients: int) -> None:
-    """Make whichever of the two stores is missing, and wait for the upgrade to end."""
-    unfinished = stores / "unfinished"
-    shutil.rmtree(unfinished, ignore_errors=True)
-    if not (stores / "release").exists():
-        command = [sys.executable, "-c", _FILL, unfinished, *map(str, (rejections, DAYS, clients))]
-        subprocess.run(command, cwd=release, env=os.environ | {"PYTHONPATH": str(release)}, check=True)
-        unfinished.rename(stores / "release")
-    if not (stores / "upgraded").exists():
-        shutil.copytree(stores / "release", unfinished, symlinks=True).rename(stores / "upgraded")
-    with EventStore(stores / "upgraded") as store:
-        while store.value("SELECT count() FROM system.mutations WHERE NOT is_done"):
-            time.sleep(1)

@@ -1,7 +1,7 @@
-"""`advise` and the Tuning page against release 0.1.0 on the same store: `python -m benchmarks.bench_tuning [DAYS]`.
+"""`advise` and the Tuning page against the last release on the same store: `python -m benchmarks.bench_tuning [DAYS]`.
 
-The release fills the store with the demand of `timings.py` and is timed on it. Then this tree opens it, sums it up as
-`serve` does in the background, and is timed in turn. Each time is a first run in a new process, and both must give the
+The release fills the store with the demand of `timings`, sums it up as `serve` does in the background, and is timed on
+it. Then this tree opens it, and is timed in turn. Each time is a first run in a new process, and both must give the
 same numbers. The page is loaded in Chromium until its charts are drawn. A week takes about two minutes.
 """
 
@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+from benchmarks import release
 from benchmarks.table import Row, print_table
 from tests.support.browser import chromium, settled, visit
 from tests.support.pipeline import TOKENS
@@ -22,14 +23,15 @@ from tests.support.services import ROOT, Process, free_port, wait_for
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.demand.summaries import summarise
 
-RELEASE = "0a05aba"
 COMMAND = [sys.executable, "-m", "throttlewatch"]
 FILL = """
-import pathlib, sys
-from benchmarks.timings import DEMAND, Store
-with Store(pathlib.Path(sys.argv[1])) as store:
+import pathlib, sys, time
+from benchmarks.timings.__main__ import DEMAND, EventStore
+from throttlewatch.analytics.queries.demand.summaries import summarise
+with EventStore(pathlib.Path(sys.argv[1])) as store:
     store.command(DEMAND, {"minutes": int(sys.argv[2]) * 1440, "clients": 350_000, "listed": 500})
     store.command("OPTIMIZE TABLE demand FINAL")
+    summarise(store, time.time())
 """
 NUMBERS = ("coverage", "keys", "steps", "ordinary_peak", "recommended", "verdict", "changes")
 
@@ -56,14 +58,10 @@ def time_page(tree: Path, data: Path, days: int) -> float:
 
 def compare(days: int) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as scratch:
-        release, data = Path(scratch, "release"), Path(scratch, "data")
-        release.mkdir()
-        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
-        subprocess.run(["tar", "x"], input=archive, cwd=release, check=True)
-        env = os.environ | {"PYTHONPATH": str(release)}
-        subprocess.run([sys.executable, "-c", FILL, data, str(days)], cwd=release, env=env, check=True)
+        tree, data = release.checkout(), Path(scratch, "data")
+        release.python(tree, FILL, data, days)
         start = f"{datetime.now(UTC) - timedelta(days=days, minutes=-17):%FT%H:%M:00Z}"
-        (their_advise, expected), their_page = time_advise(release, data, start), time_page(release, data, days)
+        (their_advise, expected), their_page = time_advise(tree, data, start), time_page(tree, data, days)
         with EventStore(data) as store:
             started = time.perf_counter()
             summarise(store, time.time())
@@ -72,8 +70,8 @@ def compare(days: int) -> Iterator[Row]:
         (our_advise, numbers), our_page = time_advise(ROOT, data, start), time_page(ROOT, data, days)
         assert len(numbers) == 3
         assert numbers == expected
-        yield Row(f"`advise`, {days} days of demand", our_advise, their_advise, "s", "0.1.0", 10)
-        yield Row(f"Tuning page, {days} days of demand", our_page, their_page, "s", "0.1.0", 10)
+        yield Row(f"`advise`, {days} days of demand", our_advise, their_advise, "s", release.NAME)
+        yield Row(f"Tuning page, {days} days of demand", our_page, their_page, "s", release.NAME)
 
 
 def run(quick: bool) -> Iterator[Row]:

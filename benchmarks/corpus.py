@@ -4,6 +4,7 @@ Clients follow Zipf's law, keep mostly to one endpoint and one address, and are 
 Snapshots count exactly the rejections stored. Now and then one policy refuses most of its requests for a while.
 """
 
+import os
 import shutil
 import sys
 import time
@@ -105,6 +106,16 @@ def settle(store: EventStore) -> None:
         store.command(f"OPTIMIZE TABLE {table} FINAL")
     while store.value("SELECT count() FROM system.merges"):
         time.sleep(0.2)
+
+
+def copy(data: Path, destination: Path) -> Path:
+    """Of a closed store. The large columns of parts are never changed in place, so they are shared."""
+
+    def link_or_copy(source: str, target: str) -> None:
+        is_column = "clickhouse" in Path(source).parts and Path(source).stat().st_size > 2**20
+        (os.link if is_column else shutil.copy2)(source, target)
+
+    return shutil.copytree(data, destination, symlinks=True, copy_function=link_or_copy)
 
 
 @contextmanager
