@@ -45,3 +45,15 @@ def test_only_a_route_that_asks_for_it_gets_it():
             AlertSettings(receivers=receivers, routes=[{"match": match, "to": "mail"}]).receivers_for(labels)
             == expected
         )
+
+
+def test_people_get_one_message_and_none_that_it_is_over(watch):
+    sales = {"apprise": watch.hook.url.replace("http", "json")}
+    watch.start(receivers={"sales": sales}, routes=[{"match": {"rule": RULE}, "to": "sales"}])
+    watch.run(0)
+    spend(watch, 1, {"ann|f00d": 100})
+    for minutes in 5, 6:
+        watch.run(minutes)
+    [page] = [call.json for call in watch.hook.calls]
+    assert page["title"] == "FIRING (info) quota: ann on shop/quota"
+    assert page["message"].startswith("On shop/quota, ann has used 100 of 100 (100%).")

@@ -194,7 +194,7 @@ class _Wording:
             yield from offers.against_change(cause, names, self._quote)
         elif cause == "growth":
             yield from offers.for_growth(names)
-        if caller := {name: value for name, value in names.items() if name in ("client", "ip")}:
+        if caller := {key: names[name] for name, key in (("client", "name"), ("ip", "ip")) if name in names}:
             yield Offer("See the caller", self._page("/caller", caller))
         elif "target" in names:
             yield Offer("See the account", self._page("/events", {"target": names["target"]}))
