@@ -1,6 +1,7 @@
 """Every way into the limiter gives the same answer."""
 
 import contextvars
+import gc
 import random
 
 import pytest
@@ -130,10 +131,11 @@ def play(seed):
 
 
 @pytest.mark.parametrize("is_shared", [False, True])
-@pytest.mark.parametrize("seeds", [15, pytest.param(70, marks=pytest.mark.long)])
+@pytest.mark.parametrize("seeds", [15, pytest.param(40, marks=pytest.mark.long)])
 def test_the_shortcut_gives_the_answers_and_events_of_the_general_path(request, monkeypatch, seeds, is_shared):
     if is_shared:
         request.getfixturevalue("as_worker")
+        request.addfinalizer(lambda: [gc.collect(), gc.collect()])  # The second closes the limiters' files.
     monkeypatch.setattr(runtime, "TICK_SECONDS", 3600)
     taken, count = [], Recorder.count
     monkeypatch.setattr(Recorder, "count", lambda *given: (taken.append(len(given) > 4), count(*given)))

@@ -1,8 +1,10 @@
 """Real Sentinel, Cluster and Valkey."""
 
 import time
+from contextlib import suppress
 
 import pytest
+import redis
 
 from tests.support.limiter import ANN, admitted
 from tests.support.redis_servers import Node, cluster, sentinel_group
@@ -74,11 +76,13 @@ def test_a_planned_failover_is_followed_with_passwords_and_a_database(build, tmp
         limiter = build({"p": {"limit": "1000000/hour"}}, store=url, clock=time.time, store_timeout=30)
         assert limiter.hit("p", "k")
         group.sentinel.run("SENTINEL", "FAILOVER", "limits")
-        wait_for(
-            lambda: (
-                limiter.hit("p", "k") and any(one["user"] == "limiter" for one in group.replica.client.client_list())
-            )
-        )
+
+        def has_moved():
+            assert limiter.hit("p", "k")
+            with suppress(redis.ConnectionError):  # A replica that is promoted drops its clients.
+                return any(one["user"] == "limiter" for one in group.replica.client.client_list())
+
+        wait_for(has_moved)
         assert "db2" in group.replica.client.info("keyspace")
         assert not limiter.engine.store.faults()
 

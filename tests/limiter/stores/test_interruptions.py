@@ -31,6 +31,7 @@ def is_interrupted(work, at):
             raise Interrupted
 
     hook, sys.unraisablehook = sys.unraisablehook, lambda _: raised.append("in a finaliser, where Python drops it")
+    gc.disable()  # What earlier tests left may swallow the exception as it is collected.
     try:
         sys.setprofile(profile)
         work()
@@ -39,6 +40,7 @@ def is_interrupted(work, at):
     finally:
         sys.setprofile(None)
         sys.unraisablehook = hook
+        gc.enable()
     assert len(raised) != 1, f"the exception was swallowed: {raised}"
     return bool(raised)
 
