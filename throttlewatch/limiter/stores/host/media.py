@@ -104,6 +104,7 @@ class MappedFile(PlainFile):
     def __init__(self, descriptor: int) -> None:
         super().__init__(descriptor)
         self._size, self._word_count, self.read_bytes = 0, 0, 128
+        self._mapping: Any = b""
         self._mutex = self._map(8, 256)  # A mapping of its own, since the kernel knows a held mutex by its address.
         self._try_lock = partial(_libc.pthread_mutex_trylock, mutex := ctypes.byref(self._mutex))
         self.unlock = partial(_libc.pthread_mutex_unlock, mutex)
@@ -166,9 +167,10 @@ class MappedFile(PlainFile):
             self.unlock = int
         if size < max(self._size, 256):
             raise DamagedFile
-        mapping = self._map(0, size - size % 4)
-        view = memoryview(mapping).cast("B")
-        self.reading, self.writing, self.words = mapping, view, view.cast("I")
+        if size > len(self._mapping):  # With room to grow, since each page of a new mapping costs a fault.
+            self._mapping = self._map(0, 4 * size)
+        view = memoryview(self._mapping).cast("B")[: size - size % 4]
+        self.reading, self.writing, self.words = (ctypes.c_char * len(view)).from_buffer(view), view, view.cast("I")
         self._size, self._word_count = size, size // 4
 
     def _map(self, start: int, end: int) -> Any:
