@@ -99,43 +99,41 @@ class Adapter(ABC):
         return await verdict if type(verdict) is CoroutineType else verdict  # type: ignore[no-any-return]
 
     def verdict(
-        self, raw: Any, method: str, path: str, peer: str | None, subject: Any, connection: Any, outer: Admission | None
-    ) -> Any:
-        """What `admit` gives; or, if a step may wait, a coroutine that goes on from there. Most requests need none."""
-        policies = self.engine.policies
-        if (templates := self._templates) is False:
-            templates = self._templates = self.read_templates(raw)
-        if self.only is None:
-            route = policies.route(method, path, templates)
-        else:
-            route = policies.match_route(method, path, templates, self.only)
-        if route.excluded and not route.shows_limits:
-            return None
-        # Of what names the caller, the framework wins over headers, and `identify` over both.
-        fields: Fields = {}
-        reading: Awaitable[None] | None = None
-        if route.detailed:
-            reading = self._add_stated(policies, route, raw, subject, connection, fields)
-        elif policies.needs_caller:
-            self.add_user(raw, fields)
-            reading = None if self._identify is None else self._add_identity(subject, fields)
-        if reading is None:
-            return self._judge(policies, route, fields, raw, method, path, peer, connection, outer)
-        return self._judge_after(reading, policies, route, fields, raw, method, path, peer, connection, outer)
-
-    def _judge(
         self,
-        policies: Policies,
-        route: MatchedRoute,
-        fields: Fields,
         raw: Any,
         method: str,
         path: str,
         peer: str | None,
+        subject: Any,
         connection: Any,
         outer: Admission | None,
+        known: tuple[Policies, MatchedRoute, Fields] | None = None,
     ) -> Any:
+        """What `admit` gives; or, if a step may wait, a coroutine that goes on from there. Most requests need none."""
         engine, header = self.engine, self._header
+        if known is not None:
+            policies, route, fields = known
+        else:
+            policies, fields = engine.policies, {}
+            if (templates := self._templates) is False:
+                templates = self._templates = self.read_templates(raw)
+            if self.only is None:
+                route = policies.route(method, path, templates)
+            else:
+                route = policies.match_route(method, path, templates, self.only)
+            if route.excluded and not route.shows_limits:
+                return None
+            # Of what names the caller, the framework wins over headers, and `identify` over both.
+            reading: Awaitable[None] | None = None
+            if route.detailed:
+                reading = self._add_stated(policies, route, raw, subject, connection, fields)
+            elif policies.needs_caller:
+                self.add_user(raw, fields)
+                reading = None if self._identify is None else self._add_identity(subject, fields)
+            if reading is not None:
+                return self._resume(
+                    reading, raw, method, path, peer, subject, connection, outer, (policies, route, fields)
+                )
         if self.only is not None and outer is not None:
             fields |= {name: getattr(outer.request, name) for name in _CALLER if not fields.get(name)}
             if not isinstance(outer.request.cost, int):
@@ -146,7 +144,8 @@ class Adapter(ABC):
             request = Request(method, path, peer, forwarded_for=header(raw, policies.proxies.header), **fields)
             request = self.restore_proxy(policies, request, raw, connection)
         else:
-            request = Request(method, path, peer, **fields) if fields else Request(method, path, peer)
+            user = fields.pop("user", None)  # Most have no other, and a keyword takes twice as long.
+            request = Request(method, path, peer, user, **fields) if fields else Request(method, path, peer, user)
 
         if route.shows_limits:
             return self._show_limits(policies, route, request, outer, raw, connection)
@@ -157,9 +156,9 @@ class Adapter(ABC):
             return admission
         return self._conclude(policies, admission, connection)
 
-    async def _judge_after(self, reading: Awaitable[None], *given: Any) -> Admission | None:
+    async def _resume(self, reading: Awaitable[None], *given: Any) -> Admission | None:
         await reading
-        verdict = self._judge(*given)
+        verdict = self.verdict(*given)
         return await verdict if type(verdict) is CoroutineType else verdict  # type: ignore[no-any-return]
 
     async def _conclude(self, policies: Policies, admission: Admission, connection: Any) -> Admission:
