@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from throttlewatch.events import BLOCKED, clip
+from throttlewatch.events import BLOCKED, MAX_COUNT, clip
 from throttlewatch.events.overrides import OverrideEntry
 from throttlewatch.limiter.admission import Admission, ReadHeader
 from throttlewatch.limiter.algorithms import microseconds
@@ -19,7 +19,7 @@ from throttlewatch.limiter.policies.keys import LONGEST_KEY
 from throttlewatch.limiter.policies.matching import MatchedRoute, Policies
 from throttlewatch.limiter.policies.override_index import OverrideIndex
 from throttlewatch.limiter.policies.paths import EndpointNames
-from throttlewatch.limiter.policies.policy import Claim, Shortcut
+from throttlewatch.limiter.policies.policy import UNOPENED, Claim, Shortcut
 from throttlewatch.limiter.policies.schema import LimiterConfig
 from throttlewatch.limiter.queues import Queues, Ticket
 from throttlewatch.limiter.reporting.misconfigurations import Misconfigurations
@@ -135,12 +135,17 @@ class Engine:
     def open_counters(self, shortcut: Shortcut) -> None:
         step = shortcut.step
         while step is not None:
-            step.counters, step = self.store.open(step.rate), step.then  # type: ignore[attr-defined]
+            if step.counters is UNOPENED:
+                step.counters = self.store.open(step.rate)  # type: ignore[attr-defined]
+            step = step.then
 
     def begin_hit(self, hit: HitKey, cost: Cost, limits: Limits | None = None, records: bool = True) -> Admission:
         """Inside a request, the request says who the caller is, and gives its network, plan and contract."""
-        policy, cost = hit.rate.policy, read_cost(cost)
-        admission = Admission(hit.request, hit.address, policy.endpoint, [], is_named=True)
+        rate, policy = hit.rate, hit.rate.policy
+        if type(cost) is not int or not 0 < cost <= MAX_COUNT:
+            cost = read_cost(cost)
+        admission = Admission(hit.request, hit.address, policy.endpoint, [])
+        admission.is_named = True
         if limits or not isinstance(cost, int):
             self.misconfigurations.inspect_terms(limits, cost)
             cost = cost if isinstance(cost, int) else cost.get(policy.name, 1)
@@ -158,8 +163,9 @@ class Engine:
                 overrides = [*overrides, *self.overrides.find(admission.request, admission.address)]
             overrides = self.policies.in_force(overrides, admission.address, self.clock())
         if not (overrides and self._blocks(admission, overrides, records)) and policy.on:
-            address = hit.address if hit.address.number >= 0 else admission.address
-            rate = policy.rate_for(address, overrides, admission.request.plan, limits)
+            if overrides or limits or outer is not None:
+                address = hit.address if hit.address.number >= 0 else admission.address
+                rate = policy.rate_for(address, overrides, admission.request.plan, limits)
             admission.claims, admission.may_queue = [rate.claim(hit.key, cost)], policy.queue > 0 and self._waits
         return admission
 

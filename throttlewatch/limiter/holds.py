@@ -7,6 +7,7 @@ import threading
 from collections.abc import Awaitable, Mapping, Sequence
 from functools import cache
 from itertools import groupby
+from operator import attrgetter
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -19,6 +20,7 @@ from throttlewatch.limiter.request import Cost, read_cost
 from throttlewatch.limiter.stores.protocol import Store
 
 log = logging.getLogger("throttlewatch.limiter")
+_batch_of = attrgetter("taken_at_us", "policy.holds")
 
 Asked = Mapping[PolicyRate, dict[str, int]]
 """The demand that was recorded with a request, by rate and key."""
@@ -49,23 +51,25 @@ def finalize(ledger: Ledger, costs: Costs, asked: Asked | None = None) -> Pendin
     """Each claim is finalized once at most, whichever threads ask. None if all of them had been."""
     if not costs:
         return None
-    changes, pending = [], []
+    changes, pending, is_first = [], [], False
     try:
         with ledger.recorder.lock:
-            for claim in (claims := [claim for claim in costs if not claim.is_final]):
-                claim.is_final, change = True, costs[claim] - claim.cost
+            for claim in costs:
+                if claim.is_final:
+                    continue
+                claim.is_final, is_first, change = True, True, costs[claim] - claim.cost
                 if change and not claim.policy.concurrent:
                     ledger.recorder.correct(claim, change, asked or {})
                 if change and not claim.wait_us and not claim.oversize:  # A log-only policy may have charged nothing.
                     changes.append(claim if claim.policy.holds else replace(claim, cost=-change))
-        for _, together in groupby(changes, lambda claim: (claim.taken_at_us, claim.policy.holds)):
-            if (giving_back := ledger.store.give_back(list(together))) is not None:
+        for together in (changes,) if len(changes) == 1 else [list(each) for _, each in groupby(changes, _batch_of)]:
+            if (giving_back := ledger.store.give_back(together)) is not None:
                 pending.append(giving_back)
     except BaseException:
         ledger.store.abandon([claim for claim in costs if claim.policy.concurrent])
         raise
     ledger.queues.wake(changes)
-    return pending if claims else None
+    return pending if is_first else None
 
 
 def to_settle(policies: Policies, claims: Sequence[Claim], cost: Cost, is_named: bool) -> Costs:
@@ -111,7 +115,13 @@ class Hold:
 
     def __init__(self, claims: list[Claim], ledger: Ledger, asked: Asked) -> None:
         self._claims, self._ledger, self._asked = claims, ledger, asked
-        self.outcomes = {claim: AttemptOutcome() for claim in claims if claim.rate.counts_attempts}
+        self.outcomes: dict[Claim, AttemptOutcome] = {}
+        self._slots: dict[Claim, int] = {}
+        for claim in claims:
+            if claim.policy.concurrent:
+                self._slots[claim] = 0
+            if claim.rate.counts_attempts:
+                self.outcomes[claim] = AttemptOutcome()
 
     def await_status(self) -> None:
         """Keep the attempts open until `refund` or `release`."""
@@ -121,7 +131,7 @@ class Hold:
     def release(self) -> Pending | None:
         for outcome in self.outcomes.values():
             outcome.awaits_status = False
-        return finalize(self._ledger, {claim: 0 for claim in self._claims if claim.policy.concurrent})
+        return finalize(self._ledger, self._slots)
 
     def refund(self, status: int | None = None) -> Pending | None:
         """With a response's `status`, refund only the policies for which that is no failure."""

@@ -22,7 +22,7 @@ class Concurrency(Algorithm):
             state.remove(cost)
 
     def peek(self, state: State, now: int) -> tuple[int, int]:
-        return max(0, self.limit - len(state) + 1), 0
+        return (free if (free := self.limit - len(state) + 1) > 0 else 0), 0
 
     def used(self, state: State, now: int) -> int:
         return len(state) - 1

@@ -248,22 +248,25 @@ class Policies:
     def claims(
         self, route: MatchedRoute, request: Request, address: Address, overrides: Sequence[OverrideEntry] = ()
     ) -> list[Claim]:
-        claims = []
+        claims, costs = [], request.cost
+        has_own_limit = overrides or request.preflight or request.plan or request.limits
         for matcher, captures, cost in route.matches:
             policy = matcher.policy
             if matcher.conditional and not (self.covers_caller(policy, request) and _has_query(policy, request)):
                 continue
-            key = policy.key_of(request, address, captures)
-            if key is None and request.is_unidentified and not request.user:  # Or an outage would lift the limit.
-                key = policy.key_of(replace(request, user=f"ip:{address.key}"), address, captures)
-            if key is None:
-                continue
+            key_of = policy.key_of
+            if (key := key_of(request, address, captures)) is None:
+                if request.is_unidentified and not request.user:  # Or an outage would lift the limit.
+                    key = key_of(replace(request, user=f"ip:{address.key}"), address, captures)
+                if key is None:
+                    continue
             if len(key) > LONGEST_KEY:
                 key = clip(key, LONGEST_KEY)
             rate = policy.rate
-            if overrides or policy.by_network or request.preflight or request.plan or request.limits:
+            if has_own_limit or policy.by_network:
                 rate = policy.rate_for(address, overrides, request.plan, request.limits, request.preflight)
-            cost *= request.cost if isinstance(request.cost, int) else request.cost.get(policy.name, 1)
+            if costs != 1:
+                cost *= costs if isinstance(costs, int) else costs.get(policy.name, 1)
             claim = rate.claim(key) if policy.concurrent else Claim(policy, rate, key, cost)
             if request.body_size and policy.config.max_body is not None:
                 claim.oversize = request.body_size > policy.config.max_body

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from throttlewatch.config.durations import MONTH_SECONDS
-from throttlewatch.events import CONTRACT, clip
+from throttlewatch.events import ALL_POLICIES, CONTRACT, clip
 from throttlewatch.events.overrides import OverrideEntry
 from throttlewatch.limiter.algorithms import ALGORITHMS, SECOND_US, State
 from throttlewatch.limiter.cache import Cache
@@ -207,13 +207,16 @@ class _Unopened:
         return UNDECIDED
 
 
-class Step(Struct, gc=False):
+UNOPENED = _Unopened()
+
+
+class Step(Struct):
     """One charge of a shortcut."""
 
     rate: PolicyRate
     cost: int
     then: "Step | None"
-    counters: Counters = _Unopened()
+    counters: Counters = UNOPENED
 
 
 class Shortcut:
@@ -226,6 +229,7 @@ class Shortcut:
         "is_named",
         "key_of",
         "observed_as",
+        "rows",
         "step",
         "tallied_keys",
         "tally",
@@ -242,10 +246,13 @@ class Shortcut:
         self.endpoint, self.charges, self.key_of, self.observed_as = endpoint, charges, key_of, observed_as
         self.is_named = is_named
         """Whether it is that of a `hit`."""
+        names = ALL_POLICIES, observed_as, *[rate.policy.name for rate, _ in charges]
+        self.rows = [(name, endpoint) for name in names if name]
+        """Those of a snapshot in which its requests count."""
         self._by_plan: Cache[str, Shortcut] = Cache(_MOST_PLANS)
         self.step: Any = None
         """The first, if there is a charge. Those that callers are told of come first."""
-        for rate, cost in reversed(sorted(charges, key=lambda charge: not charge[0].is_shown)):  # noqa: C413
+        for rate, cost in sorted(charges, key=lambda charge: not charge[0].is_shown)[::-1]:
             self.step = Step(rate, cost, self.step)
         # What the last request found, so that the next need not look it up.
         self.tally: Any = _NO_TALLY

@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from math import floor
 from typing import NamedTuple
 
 from throttlewatch.events import ALL_POLICIES, BLOCKED, Attempt, Rejection
@@ -72,7 +73,8 @@ class Recorder:
             self.tally.close()
 
     def _present(self) -> tuple[int, Tally]:
-        now_us, tally = microseconds(self._clock()), self.tally
+        clock, tally = self._clock, self.tally
+        now_us = floor(clock() * 1e6 + 0.5)  # `microseconds`, without the call.
         if not tally.start_us <= now_us < tally.end_us:
             tally.close()
             self._on_activity()

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from functools import partial
 
-from throttlewatch.events import ALL_POLICIES
 from throttlewatch.limiter.algorithms import SECOND_US
 from throttlewatch.limiter.policies.policy import PolicyRate, Shortcut
 
@@ -48,11 +47,11 @@ class Tally:
     def count_shortcuts(self) -> None:
         """Add them to `counts` and `usage`, once."""
         for shortcut, keys in self.keys.items():
-            names = ALL_POLICIES, shortcut.observed_as, *[rate.policy.name for rate, _ in shortcut.charges]
-            for name in filter(None, names):
-                counts = self.counts[name, shortcut.endpoint]
-                counts[REQUESTS] += len(keys)
-                counts[REJECTED] += len(self.refused[shortcut])
+            requests, rejected = len(keys), len(self.refused.get(shortcut, ()))
+            for row in shortcut.rows:
+                counts = self.counts[row]
+                counts[REQUESTS] += requests
+                counts[REJECTED] += rejected
             for rate, cost in shortcut.charges:
                 if rate.is_quota:
                     (used, refused), its_refused = self.usage[rate, self.second], Counter(self.refused[shortcut])

@@ -181,7 +181,8 @@ class MemoryStore:
         """Run `action` on the states of claims on different counters, while nobody else can read or change them."""
         if not self.may_have_files:
             with self.lock:
-                now_us = floor(self.clock() * 1e6 + 0.5)
+                clock = self.clock
+                now_us = floor(clock() * 1e6 + 0.5)
                 for claim in claims:
                     counters = self.counters.get(claim.rate.counter) or self.open(claim.rate)
                     if self.may_have_files:

@@ -196,6 +196,8 @@ def file_names(counter: str) -> list[str]:
 
 
 def _without_dead_workers(state: State) -> State:
+    if len(state) == 1:
+        return state
     holders = {slot >> SLOT_BITS for slot in state[1:]} - {os.getpid()}
     if dead := {pid for pid in holders if not is_running(pid, as_this_user=True)}:
         for slot in [slot for slot in state[1:] if slot >> SLOT_BITS in dead]:
