@@ -51,6 +51,24 @@ def write(store, run, batches):
         assert sorted(store.query(query)) == sorted(store.query(query, settings={"optimize_use_projections": 0}))
 
 
+def test_a_write_in_two_halves_that_loses_one_is_completed_by_the_next(store, monkeypatch):
+    monkeypatch.setattr(writing, "SPLIT_ROWS", 5)
+    events, insert = [snapshot(seq=seq) for seq in range(9)], store.insert_arrow
+
+    def refuse_the_first_half(table, rows):
+        if rows["seq"][0].as_py() == 0:
+            raise StoreUnavailable("no room")
+        insert(table, rows)
+
+    with monkeypatch.context() as failing:
+        failing.setattr(store, "insert_arrow", refuse_the_first_half)
+        with pytest.raises(StoreUnavailable):
+            EventWriter(store).write_events(events, "live")
+    report = EventWriter(store).write_events([*events, snapshot(seq=9)], "live")
+    assert (report.stored, report.duplicates) == (5, 5)
+    assert store.query("SELECT seq FROM snapshots ORDER BY seq") == [(seq,) for seq in range(10)]
+
+
 def test_identity_is_source_and_seq_whatever_the_time_says(store):
     writer = EventWriter(store)
     writer.write_events([rejection(seq=1)], "live")

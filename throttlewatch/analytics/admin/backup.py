@@ -4,8 +4,9 @@ import json
 import os
 import tempfile
 import zipfile
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -81,9 +82,9 @@ def restore(
             saved_days = {table: int(days) for table, days in manifest["retention"].items() if table in empty}
             set_retention(store, {**saved_days, **retention})
             for table, columns in tables.items():
-                for name in sorted(name for name in archive.namelist() if name.startswith(f"{table}/")):
-                    piece = pq.read_table(pa.BufferReader(archive.read(name)))
-                    rows[table] += _add(store, table, piece.select([c for c in columns if c in piece.column_names]))
+                # The embedded engine takes two files' rows side by side.
+                for piece in _saved_pieces(archive, table, columns, 1 if store.url else 2):
+                    rows[table] += _add(store, table, piece)
             if state and ALERT_STATE in archive.namelist():
                 with tempfile.TemporaryDirectory(dir=store.data, prefix=".restore-") as scratch:
                     file = Path(archive.extract(ALERT_STATE, scratch))
@@ -139,6 +140,23 @@ def _spans(store: EventStore, table: str) -> Iterator[tuple[int, int]]:
             start, rows = minute, 0
         rows += count
     yield start, 2**32 - 1
+
+
+def _saved_pieces(archive: zipfile.ZipFile, table: str, columns: list[str], files: int) -> Iterator[pa.Table]:
+    """The rows of so many `files` at a time, each read while those before are in use."""
+
+    def read(names: list[str]) -> pa.Table:
+        piece = pa.concat_tables(pq.ParquetFile(pa.BufferReader(archive.read(name))).read() for name in names)
+        return piece.select([column for column in columns if column in piece.column_names])
+
+    names = sorted(name for name in archive.namelist() if name.startswith(f"{table}/"))
+    with ThreadPoolExecutor(1, "restore") as reader:
+        reads: deque[Future[pa.Table]] = deque()
+        for start in range(0, len(names), files):
+            reads.append(reader.submit(read, names[start : start + files]))
+            if len(reads) > 1:
+                yield reads.popleft().result()
+        yield from (last.result() for last in reads)
 
 
 def _add(store: EventStore, table: str, piece: pa.Table) -> int:

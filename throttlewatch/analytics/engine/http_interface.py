@@ -83,7 +83,7 @@ class HttpInterface(ThreadingHTTPServer):
                 connection.query(f"SET {settings_list(settings)}")
             if insert := _INSERT.match(query.statement):
                 rows = memoryview(query.statement)[insert.end() :]
-                with insert_from_file(self._path, insert[1].decode(), rows, insert[2].decode()) as statement:
+                with insert_from_file(self._path, insert[1].decode(), [rows], insert[2].decode()) as statement:
                     connection.query(statement)
                 return b""
             return bytes(connection.query(query.statement, query.default_format, params=query.parameters).bytes())

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from types import TracebackType
@@ -33,7 +33,7 @@ from throttlewatch.analytics.engine.errors import (
 )
 from throttlewatch.analytics.engine.migrate import migrate
 from throttlewatch.analytics.engine.replication import Replication, read_replication
-from throttlewatch.analytics.engine.rows_file import insert_from_file
+from throttlewatch.analytics.engine.rows_file import arrow_stream, insert_from_file
 from throttlewatch.analytics.engine.statements import for_a_server
 from throttlewatch.config.data_directory import prepare_data_directory
 
@@ -123,7 +123,7 @@ class EventStore:
 
     def insert(self, table: str, lines: bytes, settings: Parameters = None, columns: Sequence[str] = ()) -> None:
         """Insert JSON lines as they are. Events go through `writer.EventWriter`, which stores each only once."""
-        self._insert(table, columns, lines, "JSONEachRow", dict(settings or {}))
+        self._insert(table, columns, lambda: [lines], "JSONEachRow", dict(settings or {}))
 
     def arrow(self, sql: str) -> "pa.Table":
         import pyarrow as pa
@@ -133,23 +133,23 @@ class EventStore:
 
     def insert_arrow(self, table: str, rows: "pa.Table") -> None:
         """Insert columns as they are, the materialized ones too."""
-        import pyarrow as pa
-
-        stream = pa.BufferOutputStream()
-        with pa.ipc.new_stream(stream, rows.schema) as writer:
-            writer.write_table(rows.combine_chunks())
-        self._insert(table, rows.column_names, memoryview(stream.getvalue()), "ArrowStream", _ARROW_INSERT)
+        self._insert(table, rows.column_names, lambda: arrow_stream(rows), "ArrowStream", _ARROW_INSERT)
 
     def _insert(
-        self, table: str, columns: Sequence[str], rows: bytes | memoryview, format_name: str, settings: dict[str, Any]
+        self,
+        table: str,
+        columns: Sequence[str],
+        rows: Callable[[], Iterable[bytes | memoryview]],
+        format_name: str,
+        settings: dict[str, Any],
     ) -> None:
         def insert(client: Client) -> None:
             if isinstance(client, HttpClient):
-                client.raw_insert(table, columns or None, bytes(rows), settings, format_name)
+                client.raw_insert(table, columns or None, b"".join(rows()), settings, format_name)
                 return
             target = f"INSERT INTO {table}" + (f" ({', '.join(map(quote_identifier, columns))})" if columns else "")
             try:
-                with insert_from_file(self._engine.path, target, rows, format_name, settings) as statement:
+                with insert_from_file(self._engine.path, target, rows(), format_name, settings) as statement:
                     client.command(statement)
             except OSError as error:
                 raise StoreUnavailable(f"cannot write to {self._engine.path}: {error.strerror}") from None

@@ -8,6 +8,7 @@ another worker could take over. `repair` removes what gets past both.
 import hashlib
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Self
@@ -28,6 +29,9 @@ __all__ = ["HISTORY_PREFIX", "TABLES", "BadLine", "Batch", "EventWriter", "Write
 
 INSERT_SECONDS = 10.0
 """How long after its look-up an insert may reach ClickHouse."""
+
+SPLIT_ROWS = 150_000
+"""ClickHouse builds an insert's rollups on one core, so the embedded engine gets this many rows as two inserts."""
 
 _SETTLE_SECONDS = 2.0  # The deadline is checked in whole seconds, and before the rows are written out.
 _TURN_SECONDS = 2 * INSERT_SECONDS  # Outlasts a look-up and the deadline of its insert.
@@ -109,7 +113,7 @@ class EventWriter:
             if not is_settled:
                 new = hold_contested(self._store, table, new, self._clock(), ranks_near, has_held)
             if len(new):
-                self._insert(table, new, engine_time, owned_until or time.monotonic() + INSERT_SECONDS)
+                self._insert_all(table, new, engine_time, owned_until or time.monotonic() + INSERT_SECONDS)
         counters = self._store.counters
         counters.add(len(new), "stored", table)
         counters.add(report.duplicates, "duplicates")
@@ -132,6 +136,16 @@ class EventWriter:
                 raise StoreUnavailable(f"cannot write a file: {error}") from None
             raise
         self._store.counters.wrote(table)
+
+    def _insert_all(self, table: str, rows: pa.Table, engine_time: float, deadline: float) -> None:
+        """Neither half is still under way when this returns or raises."""
+        if len(rows) < SPLIT_ROWS or self._store.url:
+            self._insert(table, rows, engine_time, deadline)
+            return
+        with ThreadPoolExecutor(1, "insert") as other_core:
+            first_half = other_core.submit(self._insert, table, rows[: len(rows) // 2], engine_time, deadline)
+            self._insert(table, rows[len(rows) // 2 :], engine_time, deadline)
+            first_half.result()
 
     def _insert(self, table: str, rows: pa.Table, engine_time: float, deadline: float) -> None:
         # ClickHouse's clock was read before ours, so a stall between the two can only shorten the allowance.
