@@ -17,8 +17,12 @@ SPELLINGS = {
     ),
     Name("Strauß", frozenset({"STRAUSS"})): (["strauss", "STRAUẞ"], ["STRAUSS", "straus"]),
     Name("o'neil (\\"): (["O'Neil (\\"], ["o'neil"]),
+    Name("Ki\u017fs"): (["kiss", "\u212aISS"], ["kis"]),
     Name(LONG): ([clip(LONG), clip(LONG.upper())], ["Ann", clip("Bob" * 100)]),
-    Address(ip_network("203.0.113.7")): (["203.0.113.7", "::ffff:203.0.113.7"], ["203.0.113.70", "203.0.113.0/24"]),
+    Address(ip_network("203.0.113.7")): (
+        ["203.0.113.7", "::ffff:203.0.113.7", "::FFFF:cb00:7107"],
+        ["203.0.113.70", "203.0.113.0/24"],
+    ),
     Address(ip_network("2001:db8::7")): (
         ["2001:DB8:0::7", "2001:db8::/64", "2001:db8::/32", "2001:db8::4/126"],
         ["2001:db8::70", "2001:db8:1::/48", "::/0", "a/b"],
@@ -50,6 +54,11 @@ def test_both_find_the_same_mentions(server_store):
         in_sql = found_by_clickhouse(server_store, person.is_in_text_sql("text"), texts)
         assert [text for text, one, other in zip(texts, found, in_sql, strict=True) if one != other] == []
         assert not any(person.is_in_text(person.erased_from(text)) for text in texts)
+
+
+def test_an_escaped_name_is_found_in_text(server_store):
+    texts = ["by=Ann%40example.org", r'"\u0061nn@example.org"', "by=bob%40example.org"]
+    assert found_by_clickhouse(server_store, Name("ann@example.org").is_in_text_sql("text"), texts) == [1, 1, 0]
 
 
 @pytest.mark.parametrize(

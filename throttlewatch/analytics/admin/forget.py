@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 from throttlewatch.analytics.admin.person import Name, Person, is_named_by_sql
 from throttlewatch.analytics.engine.store import EventStore
@@ -31,6 +32,9 @@ _TABLES = (
 _AFTER_GROUPING = {"query_plan_filter_push_down": 0}
 _KEY_PART, _ESCAPED = string_literal(r"(?:\\.|[^|\\])+"), string_literal(r"\\(.)")
 
+Changes = Mapping[str, tuple[str, str]]
+"""For each column, the condition under which it changes and its new value."""
+
 
 def name_as_stored(store: EventStore, text: str) -> Name:
     """Client ids are compared exactly, so another spelling of one is another client, unless it is an e-mail address."""
@@ -48,12 +52,10 @@ def forget(store: EventStore, person: Person) -> Counter[str]:
     Where they are only mentioned, as another's target or in a forwarding header, that field is blanked and the row
     still counts. Attempts on their account are their own, since their logins are among those.
     """
-    counts: Counter[str] = Counter()
+    counts = Counter(rejections=0)
     with store.lock(reconciler.LOCK):  # First, or they could be stored after the rest are gone.
         fields = [f"JSONExtractString(event, '{name}')" for name in ("client", "user", "ip", "target")]
         delete_rows(store, "held_events", person.owns_row_sql(fields))
-    counts["rejections"] = delete_rows(store, "rejections", person.owns_row_sql(["client", "user", "ip"]))
-    counts["attempts"] = delete_rows(store, "attempts", person.owns_row_sql(["client", "user", "ip", "target"]))
 
     in_labels = f"arrayExists(label -> {person.is_value_sql('label')}, mapValues(labels))"
     anywhere = {
@@ -63,10 +65,21 @@ def forget(store: EventStore, person: Person) -> Counter[str]:
     in_rejections = {
         "target": (person.is_value_sql("target"), "''"),
         # Addresses that share an IPv6 prefix keep it as their own key.
-        "key": (f"arrayExists(part -> part != client AND {person.is_value_sql('part')}, {key_parts('key')})", "''"),
+        "key": (_is_in_key(person, "key", unless="part = client"), "''"),
     }
-    counts["mentions"] = _update(store, "rejections", anywhere | in_rejections) + _update(store, "attempts", anywhere)
+    own_rejections = person.owns_row_sql(["client", "user", "ip"])
+    with ThreadPoolExecutor(1, "forget") as other_core:  # A part is rewritten by one thread, and these are the largest.
+        rejections = other_core.submit(_erase, store, "rejections", anywhere | in_rejections, own_rejections)
+        own_attempts = person.owns_row_sql(["client", "user", "ip", "target"])
+        counts["attempts"], counts["mentions"] = _erase(store, "attempts", anywhere, own_attempts)
+        counts.update(_forget_outside_requests(store, person))
+        counts["rejections"], mentions = rejections.result()
+    counts["mentions"] += mentions
+    return counts
 
+
+def _forget_outside_requests(store: EventStore, person: Person) -> Counter[str]:
+    counts: Counter[str] = Counter()
     # Their rows stay, or a log that is imported again would be paired otherwise.
     in_log = f"({person.is_value_sql('ip')} OR {person.is_in_text_sql('forwarded_for')})"
     blanks = dict.fromkeys(("ip", "forwarded_for", "user_agent", "request_id", "path"), (in_log, "''"))
@@ -74,7 +87,7 @@ def forget(store: EventStore, person: Person) -> Counter[str]:
 
     counts["mentions"] += delete_rows(store, "change_entries", f"kind = 'mark' AND {person.is_in_text_sql('text')}")
 
-    theirs = f"arrayExists(part -> {person.is_value_sql('part')}, {key_parts('k')})"
+    theirs = _is_in_key(person, "k")
     without_them = {
         column: (f"arrayExists(k -> {theirs}, keys)", f"arrayFilter((value, k) -> NOT {theirs}, {column}, keys)")
         for column in ("keys", "peaks", "asked")
@@ -132,10 +145,21 @@ def key_parts(key: str) -> str:
     return f"arrayFlatten(arrayMap(piece -> [piece, {unmarked}], arrayPushBack({joined}, {key})))"
 
 
-def _update(store: EventStore, table: str, changes: Mapping[str, tuple[str, str]]) -> int:
-    """`changes` has, for each column, the condition under which it changes and its new value."""
-    condition = " OR ".join(dict.fromkeys(found for found, _ in changes.values()))
+def _is_in_key(person: Person, key: str, unless: str = "false") -> str:
+    is_theirs = f"NOT ({unless}) AND {person.is_value_sql('part')}"
+    return f"({person.may_be_in_sql(key)} AND arrayExists(part -> {is_theirs}, {key_parts(key)}))"
+
+
+def _update(store: EventStore, table: str, changes: Changes) -> int:
+    return _erase(store, table, changes, "false")[1]
+
+
+def _erase(store: EventStore, table: str, changes: Changes, own: str) -> tuple[int, int]:
+    """Delete the rows that meet `own` and change others, in one rewrite. Returns how many of each there were."""
+    mentioned = " OR ".join(dict.fromkeys(found for found, _ in changes.values()))
     assignments = ", ".join(f"{column} = if({found}, {new}, {column})" for column, (found, new) in changes.items())
-    if count := int(store.value(f"SELECT count() FROM {table} WHERE {condition}")):
-        mutate(store, table, f"UPDATE {assignments} WHERE {condition}")
-    return count
+    [(deleted, changed)] = store.query(f"SELECT countIf({own}), countIf(({mentioned}) AND NOT ({own})) FROM {table}")
+    steps = [f"DELETE WHERE {own}"] * bool(deleted) + [f"UPDATE {assignments} WHERE {mentioned}"] * bool(changed)
+    if steps:
+        mutate(store, table, ", ".join(steps))
+    return deleted, changed

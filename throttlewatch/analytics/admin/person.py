@@ -52,6 +52,12 @@ class Name:
         is_cut = bool(cut and fold(self.text).startswith(fold(cut[1])))
         return value not in self.others and (fold(value) in self._folded or is_cut)
 
+    def may_be_in_sql(self, text: str) -> str:
+        """A quick test that any text passes which holds them in some form, and most others fail."""
+        plain = max(re.findall("[!-~]+", self.text.strip()[:64]), key=len, default="")
+        marks = " OR ".join(f"position({text}, {string_literal(escape)})" for escape in "%\\")
+        return f"(NOT isValidASCII({text}) OR {marks} OR positionCaseInsensitive({text}, {string_literal(plain)}))"
+
     def is_value_sql(self, value: str) -> str:
         folded = folded_sql(value)
         cut = f"extract({value}, {string_literal(_CUT)})"
@@ -59,7 +65,7 @@ class Name:
             f"position({value}, '…') AND {cut} != '' AND startsWith({folded_sql(self._literal)}, {folded_sql(cut)})"
         )
         among = f"has(arrayMap(name -> {folded_sql('name')}, {_array(self._folded)}), {folded})"
-        return f"(NOT has({_array(self.others)}, {value}) AND ({among} OR {is_cut}))"
+        return f"({self.may_be_in_sql(value)} AND NOT has({_array(self.others)}, {value}) AND ({among} OR {is_cut}))"
 
     def owns_row_sql(self, columns: Collection[str]) -> str:
         return " OR ".join(map(self.is_value_sql, columns))
@@ -76,7 +82,7 @@ class Name:
 
     def is_in_text_sql(self, text: str) -> str:
         pattern = string_literal(self._pattern)
-        return f"(match({text}, {pattern}) OR match({folded_sql(text)}, {pattern}))"
+        return f"({self.may_be_in_sql(text)} AND (match({text}, {pattern}) OR match({folded_sql(text)}, {pattern})))"
 
     @property
     def _literal(self) -> str:
@@ -119,6 +125,13 @@ class Address:
             return False
         return (getattr(address, "ipv4_mapped", None) or address) in self.network
 
+    def may_be_in_sql(self, text: str) -> str:
+        """A quick test that any text passes which holds it in some form, and most others fail."""
+        if self.network.version == 6:
+            return f"countSubstrings({text}, ':') > 1"
+        dotted = r"\.0*".join(str(self.network[0]).split("."))
+        return f"match({text}, {string_literal(f'(?i){dotted}|:ffff:')})"
+
     def is_value_sql(self, value: str) -> str:
         return f"(has({_array(self._wider)}, {value}) OR {self._is_within_sql(value)})"
 
@@ -139,7 +152,7 @@ class Address:
 
     def is_in_text_sql(self, text: str) -> str:
         found = f"extractAll({text}, {string_literal(_ADDRESS_IN_TEXT[self.network.version])})"
-        return f"arrayExists(found -> {self.is_value_sql('found')}, {found})"
+        return f"({self.may_be_in_sql(text)} AND arrayExists(found -> {self.is_value_sql('found')}, {found}))"
 
     def _is_within_sql(self, value: str) -> str:
         address = f"substringIndex({value}, '/', 1)" if self.network.version == 6 else value
