@@ -26,7 +26,7 @@ from throttlewatch.ingest.logs.formats import EVENTS, FAMILIES, FORMATS, nginx_e
 from throttlewatch.ingest.logs.formats.base import Format
 from throttlewatch.ingest.logs.formats.field_map import FIELDS
 from throttlewatch.ingest.logs.ordering import OutOfOrder
-from throttlewatch.ingest.logs.read_ahead import can_read_ahead, reading_ahead
+from throttlewatch.ingest.logs.read_ahead import can_read_ahead, parsing_ahead, reading_ahead
 from throttlewatch.ingest.logs.reader import LogReader, formats_at_start
 from throttlewatch.ingest.logs.times import time_zone
 from throttlewatch.limiter.policies.values import network
@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from throttlewatch.server.settings import Settings
 
 Result = TypeVar("Result")
+Source = AbstractContextManager["BufferedReader[Any]"]
 
 _ACCESS_LOGS = [name for name, format in FORMATS.items() if format.holds == "requests"]
 
@@ -170,8 +171,10 @@ def _import_files(store: "EventStore", importer: "Importer", files: Sequence[str
         importer.has_error_log = nginx_error.FORMAT in found
         for file, source, formats in opened:
             try:
-                with source as stream:
-                    _import_file(store, importer, file, stream, is_log=formats is not None)
+                if formats is None:
+                    _import_events(store, importer, file, source)
+                else:
+                    _import_log(importer, file, source, bar.update)
             except LogError as error:
                 failures.append(str(error))
         importer.write_deferred(importer.deferring)
@@ -181,7 +184,7 @@ def _import_files(store: "EventStore", importer: "Importer", files: Sequence[str
 
 def _look_at(
     file: str, stack: ExitStack, progress: Progress, options: "ImportOptions"
-) -> tuple[AbstractContextManager["BufferedReader[Any]"], list[Format] | None]:
+) -> tuple[Source, list[Format] | None]:
     """A file's bytes, for later, and its formats. Only a pipe stays open, as there may be thousands of files."""
     if is_regular_file(file):
         with open_log(file) as stream:
@@ -190,27 +193,32 @@ def _look_at(
     return nullcontext(stream), formats_at_start(stream.peek(), options.format, options.fields)
 
 
-def _import_file(
-    store: "EventStore", importer: "Importer", file: str, stream: "BufferedReader[Any]", *, is_log: bool
-) -> None:
-    from throttlewatch.ingest.event_files import import_events
+def _import_log(importer: "Importer", file: str, source: Source, progress: Progress) -> None:
     from throttlewatch.ingest.logs.log_import import LogImport
 
+    job = LogImport(importer, reader := importer.reader(file))
+    try:
+        if can_read_ahead(reader):
+            with parsing_ahead(reader, importer.suspect_statuses, progress) as blocks:
+                job.run_on(blocks)
+        else:
+            with source as stream:
+                job.run(stream)
+    except LogError:
+        if job.counts.requests or job.counts.refused:
+            reports.report_import(job, importer)
+        raise
+    reports.report_import(job, importer)
+
+
+def _import_events(store: "EventStore", importer: "Importer", file: str, source: Source) -> None:
+    from throttlewatch.ingest.event_files import import_events
+
     name = display_name(file)
-    if is_log:
-        job = LogImport(importer, importer.reader(file))
-        try:
-            job.run(stream)
-        except LogError:
-            if job.counts.requests or job.counts.refused:
-                reports.report_import(job, importer)
-            raise
-        reports.report_import(job, importer)
-    elif importer.destination.name:
+    if importer.destination.name:
         raise LogError(f"{name} holds events: POST it to /api/events, as --to is for logs")
-    else:
-        with read_errors(file):
-            reports.report_events(name, import_events(store, stream, name))
+    with source as stream, read_errors(file):
+        reports.report_events(name, import_events(store, stream, name))
 
 
 def _follow(importer: "Importer", paths: Sequence[Path]) -> None:

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.logs import START, access, error, import_log, totals, write
 from tests.support.variants import long
-from throttlewatch.ingest.logs.entries import Entry, LogError
+from throttlewatch.ingest.logs.entries import LogError
 from throttlewatch.ingest.logs.overlaps import time_spans
 
 ONE_CLIENT = [access(number, 429) for number in range(120)]
@@ -90,5 +90,5 @@ def test_a_copy_with_a_changed_line_is_refused(store, tmp_path):
 
 def test_spans_leave_out_the_time_between_joined_logs():
     seconds = [*range(100), *range(86_400, 86_500)]
-    spans = time_spans([Entry(START + second + 0.5, "", "", "", "", 0) for second in seconds])
+    spans = time_spans({int(START) + second for second in seconds})
     assert [second - START for start, end in spans for second in range(start, end + 1)] == seconds

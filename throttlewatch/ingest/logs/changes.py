@@ -10,6 +10,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import astuple, dataclass
 from datetime import UTC, datetime
+from itertools import repeat
+from operator import floordiv
 from typing import cast
 
 from msgspec import Struct, field
@@ -19,11 +21,12 @@ from throttlewatch.analytics.writing.log_ledger import LoggedRefusal, LogLedger,
 from throttlewatch.analytics.writing.matching import OBSERVED_SECONDS
 from throttlewatch.analytics.writing.reporters import HISTORY_PREFIX, LOG_PREFIX
 from throttlewatch.events import ALL_POLICIES, Origin, Rejection, Snapshot, clip
+from throttlewatch.ingest.logs.blocks import RequestColumns, WaitingLines
 from throttlewatch.ingest.logs.entries import Entry, Record, Totals
 from throttlewatch.ingest.logs.formats import combined
 from throttlewatch.ingest.logs.formats.base import Format
 from throttlewatch.ingest.logs.lines import one_for_each_request
-from throttlewatch.ingest.logs.pairing import NGINX_STATUSES, joined, partners, request_hash
+from throttlewatch.ingest.logs.pairing import joined, partners, request_hash
 from throttlewatch.ingest.logs.rejections import DEFAULT_STATUS, RejectionBuilder
 from throttlewatch.limiter.policies.paths import OTHER
 
@@ -82,28 +85,26 @@ class ChangeBuilder:
         self._next_seq = self.change.piece.next_seq
         self._retracted: dict[tuple[bool, str], set[int]] = defaultdict(set)
 
-    def build(self, records: list[Record]) -> Change:
+    def build(self, lines: WaitingLines) -> Change:
         if self.format.holds == "requests":
-            self._add_requests(one_for_each_request(cast(list[Entry], records)))
+            self._add_requests(lines.requests())
         elif self.format.holds == "refusals":
-            self._add_refusals(one_for_each_request(cast(list[Entry], records)))
+            self._add_refusals(one_for_each_request(cast(list[Entry], lines.whole.records)))
         else:
-            self._add_details_and_totals(records)
+            self._add_details_and_totals(lines.whole.records)
         change = self.change
         change.piece = replace(change.piece, next_seq=self._next_seq)
         change.retractions = [Retraction(*place, sorted(seqs)) for place, seqs in self._retracted.items()]
         return change
 
-    def _add_requests(self, entries: Sequence[Entry]) -> None:
-        statuses, counts = self.rejections.statuses, self.counts
-        suspect = statuses | NGINX_STATUSES
-        suspects = {at: entry for at, entry in enumerate(entries) if entry.status in suspect or entry.refused}
+    def _add_requests(self, requests: RequestColumns) -> None:
+        statuses, counts, suspects = self.rejections.statuses, self.counts, requests.suspects
         refused = {
             at
             for at, entry in suspects.items()
             if entry.refused or (entry.refused is None and entry.status in statuses)
         }
-        endpoints = self.rejections.endpoints((entries[at] for at in refused), entries)
+        endpoints = self.rejections.endpoints((suspects[at] for at in refused), requests.paths)
         logged = self._logged_refusals(suspects if self.format.paired else {})
         for at, own in logged.items():
             own.counted = at in refused
@@ -127,12 +128,11 @@ class ChangeBuilder:
                 rejected[entry.epoch_seconds // OBSERVED_SECONDS, endpoints[entry.path], entry.policy] += 1
                 counts.from_proxies += not entry.forwarded_for and self.rejections.is_proxy(entry.ip)
                 counts.from_unlisted_proxies += self.rejections.is_unlisted_proxy(entry)
-        requests = Counter(
-            [(entry.epoch_seconds // OBSERVED_SECONDS, endpoints[entry.path], entry.policy) for entry in entries]
-        )
-        for group, count in requests.items():
+        intervals = map(floordiv, requests.times, repeat(OBSERVED_SECONDS))
+        groups = zip(intervals, map(endpoints.__getitem__, requests.paths), requests.policies, strict=True)
+        for group, count in Counter(groups).items():
             self._add_counts(*group, count, rejected.get(group, 0))
-        counts.requests = len(entries)
+        counts.requests = len(requests.times)
 
     def _complete(self, error: LoggedRefusal, access: LoggedRefusal, entry: Entry) -> None:
         """Write the error line's rejection, under its own identity."""
@@ -147,7 +147,7 @@ class ChangeBuilder:
         )
 
     def _add_refusals(self, entries: Sequence[Entry]) -> None:
-        endpoints, counts = self.rejections.endpoints(entries, ()), self.counts
+        endpoints, counts = self.rejections.endpoints(entries), self.counts
         logged = self._logged_refusals({at: entry for at, entry in enumerate(entries) if entry.enforced})
         found = dict(zip(logged, partners(self.ledger, list(logged.values())), strict=True))
         log_only: Counter[tuple[float, str, str]] = Counter()
@@ -185,7 +185,7 @@ class ChangeBuilder:
 
     def _add_details_and_totals(self, records: Sequence[Record]) -> None:
         """Details become rejections and totals become snapshots, so neither is added to the other."""
-        self.rejections.endpoints((record for record in records if isinstance(record, Entry)), ())
+        self.rejections.endpoints(record for record in records if isinstance(record, Entry))
         for record in records:
             if isinstance(record, Totals):
                 for policy, enforced, count in record.counts:

@@ -23,7 +23,7 @@ from throttlewatch.ingest.logs.changes import SOURCE_PREFIXES, Change
 from throttlewatch.ingest.logs.destinations import Destination, StoreDestination
 from throttlewatch.ingest.logs.entries import LogError
 from throttlewatch.ingest.logs.formats import nginx_error
-from throttlewatch.ingest.logs.pairing import MAX_LAG_SECONDS, joined
+from throttlewatch.ingest.logs.pairing import MAX_LAG_SECONDS, NGINX_STATUSES, joined
 from throttlewatch.ingest.logs.reader import LogReader
 from throttlewatch.ingest.logs.rejections import ImportOptions, RejectionBuilder
 
@@ -36,6 +36,8 @@ class Importer:
         self.ledger = LogLedger(store)
         self.reconciler = Reconciler(store)
         self.rejections = RejectionBuilder(options)
+        self.suspect_statuses = self.rejections.statuses | NGINX_STATUSES
+        """With which an access line may be a refusal."""
         self.destination = destination or StoreDestination(store)
         self.following = False
         self.has_error_log = False
@@ -111,7 +113,7 @@ class Importer:
                 for line in unpaired
                 if line.deferred and line.line_id.partition("+")[0] in places
             ]
-            self.rejections.endpoints((entry for _, entry in waiting), ())
+            self.rejections.endpoints(entry for _, entry in waiting)
             policy, status = nginx_error.FORMAT.policy, self.rejections.assumed_status
             self._write_for_error_logs(
                 self.rejections.build(entry, line.source, line.rejection_seq, policy, status) for line, entry in waiting

@@ -33,14 +33,15 @@ class ParsedLines:
         self.as_written += other.as_written
         self.records += other.records
 
-    def drop(self, count: int) -> None:
-        del self.texts[:count], self.as_written[:count], self.records[:count]
+    def sizes(self) -> list[int]:
+        """For how many events each line stands."""
+        if self.format.holds == "totals":
+            return [record.repeats if isinstance(record, Entry) else 1 for record in self.records]
+        return list(map(_repeats, self.records))
 
     def count_within(self, events: int) -> int:
-        """How many of the first lines stand for no more than so many events; at least one."""
-        if self.format.holds == "totals":
-            sizes = [record.repeats if isinstance(record, Entry) else 1 for record in self.records]
-        elif max(sizes := list(map(_repeats, self.records))) == 1:
+        """How many of the first lines stand for no more than so many events; at least one. With no repeats, all."""
+        if sum(sizes := self.sizes()) == len(self):
             return len(self)
         return max(1, sum(1 for _ in takewhile(lambda total: total <= events, accumulate(sizes))))
 

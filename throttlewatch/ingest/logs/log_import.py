@@ -1,21 +1,21 @@
 """One file on its way in: passing over the lines that the ledger knows, and storing the rest in pieces."""
 
 import io
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import msgspec
 
 from throttlewatch.analytics.writing.log_ledger import Piece
 from throttlewatch.events import Origin
+from throttlewatch.ingest.logs.blocks import LineBlock, WaitingLines, block_of, marks_of
 from throttlewatch.ingest.logs.changes import Change, ChangeBuilder, ImportCounts
 from throttlewatch.ingest.logs.entries import LogError
-from throttlewatch.ingest.logs.files import blocks_of_lines
 from throttlewatch.ingest.logs.formats import nginx_error
 from throttlewatch.ingest.logs.formats.base import Format
 from throttlewatch.ingest.logs.importer import Importer
-from throttlewatch.ingest.logs.lines import ParsedLines
 from throttlewatch.ingest.logs.overlaps import OverlapFinder, known_lines, ranges, time_spans
-from throttlewatch.ingest.logs.pieces import START, Chain, marks_of
+from throttlewatch.ingest.logs.pieces import START, Chain
 from throttlewatch.ingest.logs.reader import LogReader
 
 PIECE_RECORDS = 100_000
@@ -39,7 +39,7 @@ class LogImport:
         self.caught_up = False
         """A follower has read to the log's end."""
         self._by_format: dict[str, _FormatImport] = {}
-        self._read: list[ParsedLines] = []
+        self._read: list[LineBlock] = []
         self._records = self._characters = 0
 
     @property
@@ -53,26 +53,32 @@ class LogImport:
         return self.importer.access_log_follows and (bool(self.importer.destination.name) or self.origin == "live")
 
     def run(self, stream: io.BufferedIOBase) -> None:
-        """Import a whole log, storing each piece while the next is being read."""
+        """Import a whole log."""
+        statuses = self.importer.suspect_statuses
+        self.run_on([block_of(lines, statuses) for lines in read] for read in self.reader.blocks(stream))
+
+    def run_on(self, blocks: Iterable[list[LineBlock]]) -> None:
+        """Import all that is read of a log, storing each piece while the next is being read."""
         with ThreadPoolExecutor(1) as executor:
             storing: Future[None] = executor.submit(self._store, False)
             executor.submit(self.importer.ledger.open)  # If that fails, so does the first piece.
-            for lines in blocks_of_lines(stream, self.reader.path):
-                if self.read(lines):
+            for block in blocks:
+                if self._add(block):
                     storing.result()
                     self._take_read()
                     storing = executor.submit(self._store, False)
             storing.result()
-        self.reader.finish()
         self.store(ended=True)
         self.reader.require_readable(mostly=not self.importer.options.ignore_unreadable)
 
     def read(self, lines: list[str]) -> bool:
         """Returns whether there is now enough to store."""
-        for parsed in self.reader.read(lines):
-            self._read.append(parsed)
-            self._records += len(parsed)
-            self._characters += sum(map(len, parsed.texts))
+        return self._add([block_of(each, self.importer.suspect_statuses) for each in self.reader.read(lines)])
+
+    def _add(self, blocks: list[LineBlock]) -> bool:
+        self._read += blocks
+        self._records += sum(block.digest.lines for block in blocks)
+        self._characters += sum(len(block.digest.text) for block in blocks)
         return self._records >= PIECE_RECORDS or self._characters >= PIECE_CHARACTERS
 
     def store(self, *, ended: bool = False) -> None:
@@ -87,10 +93,10 @@ class LogImport:
         return bool(self.logs)
 
     def _take_read(self) -> None:
-        for parsed in self._read:
-            if parsed.format.name not in self._by_format:
-                self._by_format[parsed.format.name] = _FormatImport(self, parsed.format)
-            self._by_format[parsed.format.name].waiting.extend(parsed)
+        for name, format in {block.format.name: block.format for block in self._read}.items():
+            if name not in self._by_format:
+                self._by_format[name] = _FormatImport(self, format)
+            self._by_format[name].waiting += (block for block in self._read if block.format.name == name)
         self._read, self._records, self._characters = [], 0, 0
 
     def _pass_known(self) -> None:
@@ -113,10 +119,9 @@ class _FormatImport:
 
     def __init__(self, job: LogImport, format: Format) -> None:
         self.chain = Chain(job.importer.ledger)
-        self.waiting = ParsedLines(format)
+        self.waiting = self._before = WaitingLines(format, job.importer.suspect_statuses)
         self.is_error_log = format is nginx_error.FORMAT
         self._job, self._importer, self._format = job, job.importer, format
-        self._before = ParsedLines(format)
 
     def store(self, ended: bool, held_back: int) -> None:
         while self.waiting:
@@ -150,9 +155,8 @@ class _FormatImport:
         self._drop(count)
 
     def _drop(self, count: int) -> None:
-        self._before.extend(self.waiting[max(0, count - CONTEXT_RECORDS) : count])
-        self._before.drop(max(0, len(self._before) - CONTEXT_RECORDS))
-        self.waiting.drop(count)
+        self._before = (self._before + self.waiting[max(0, count - CONTEXT_RECORDS) : count].blocks)[-CONTEXT_RECORDS:]
+        self.waiting = self.waiting[count:]
 
     def _remove_earlier_import(self) -> None:
         chain = Chain(self._importer.ledger)
@@ -164,14 +168,13 @@ class _FormatImport:
     def _in_other_logs(self, spans: list[tuple[int, int]]) -> set[int]:
         """The places of the waiting lines that were imported as part of another file."""
         importer, last, before = self._importer, self.chain.last, len(self._before)
-        spans = spans + time_spans(self._before.records) if before else spans
+        spans = spans + time_spans(self._before.seconds()) if before else spans
         pieces = importer.ledger.contemporaries(importer.options.service, spans, self.chain.reached)
         same_file = set(self._job.logs) - {last.log}
         known = list(known_lines([piece for piece in pieces if piece.log not in same_file]))
         if not known:
             return set()
-        lines = self._before[:]
-        lines.extend(self.waiting)
+        lines = (self._before + self.waiting.blocks).whole
         open_before = last.first_record + last.records == before or any(end == last.records for _, end in last.borrowed)
         shared: set[int] = set()
         for texts in [lines.texts] if lines.texts == lines.as_written else [lines.texts, lines.as_written]:
@@ -198,14 +201,12 @@ class _FormatImport:
         job, importer = self._job, self._importer
         # A line may stand for many requests, and a piece's events are all held at once.
         count = min(most, self.waiting.count_within(PIECE_RECORDS))
-        spans = time_spans(self.waiting.records)
+        spans = time_spans(self.waiting.seconds())
         shared = self._in_other_logs(spans)
         self._refuse_an_edited_copy(len(shared), ended)
-        records, borrowed = self.waiting.records[:count], {at for at in shared if at < count}
-        if borrowed:
-            records = [record for at, record in enumerate(records) if at not in borrowed]
+        lines, borrowed = self.waiting[:count], {at for at in shared if at < count}
         piece = msgspec.structs.replace(
-            self.chain.next_piece(self.waiting.texts[:count]),
+            self.chain.next_piece(lines),
             terms=importer.terms,
             followed=job.caught_up or job.origin == "live",
             service=importer.options.service,
@@ -222,7 +223,7 @@ class _FormatImport:
             access_log_follows=job.defers_rejections,
             same_file=job.logs,
         )
-        change = builder.build(records)
+        change = builder.build(lines.without(borrowed))
         importer.commit(change)
         if any(line.deferred for line in change.logged_refusals):
             importer.deferring.append(msgspec.structs.replace(change.piece, marks=""))

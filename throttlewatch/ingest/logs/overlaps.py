@@ -5,7 +5,7 @@ health checks. So only a run of consecutive lines counts, and only one that chan
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from itertools import pairwise
 from operator import attrgetter
@@ -21,9 +21,9 @@ _VARIED_TIMES = 3
 _MOST_SPANS = 16
 
 
-def time_spans(records: Sequence[Record]) -> list[tuple[int, int]]:
-    """A few ranges of seconds that hold all the records, leaving out the longest gaps."""
-    seconds = sorted(set(map(int, set(map(attrgetter("epoch_seconds"), records)))))
+def time_spans(distinct_seconds: Set[int]) -> list[tuple[int, int]]:
+    """A few ranges of seconds that hold all of these, leaving out the longest gaps."""
+    seconds = sorted(distinct_seconds)
     gaps = sorted(pairwise(seconds), key=lambda gap: gap[0] - gap[1])[: _MOST_SPANS - 1]
     edges = sorted([seconds[0], seconds[-1], *(edge for gap in gaps for edge in gap)])
     return list(zip(edges[::2], edges[1::2], strict=True))

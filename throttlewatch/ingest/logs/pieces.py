@@ -6,13 +6,11 @@ wrapping make no difference. A file with lines of several formats is a log for e
 """
 
 import hashlib
-import struct
 from collections import defaultdict
 from collections.abc import Sequence
-from zlib import crc32
 
 from throttlewatch.analytics.writing.log_ledger import LogLedger, Piece
-from throttlewatch.ingest.logs.lines import ParsedLines
+from throttlewatch.ingest.logs.blocks import WaitingLines, marks_of
 from throttlewatch.ingest.logs.old_ledger import MAX_GAP_LINES, ledger_forms
 
 START = Piece()
@@ -23,16 +21,13 @@ _EDITED_SHARE = 0.9
 _EDITED_LINES = 10
 
 
-def _identify(parent: Piece, text: str) -> str:
+def _identify(parent: Piece, texts: Sequence[str]) -> str:
+    """By `texts` joined with line ends."""
     digest = hashlib.sha256(parent.id.encode())
-    digest.update(text.encode())
+    for at, text in enumerate(texts):
+        digest.update(b"\n" if at else b"")
+        digest.update(text.encode())
     return digest.hexdigest()[:24]
-
-
-def marks_of(lines: Sequence[str]) -> str:
-    """The low 16 bits of each line's CRC-32, in hexadecimal."""
-    checksums = struct.pack(f">{len(lines)}I", *map(crc32, map(str.encode, lines)))
-    return memoryview(checksums).cast("H")[1::2].hex()
 
 
 def _distinct(marks: str) -> set[str]:
@@ -53,7 +48,7 @@ class Chain:
         self.last = piece
         self.reached[piece.stem] = piece.first_record + piece.records
 
-    def pass_known(self, lines: ParsedLines) -> list[tuple[Piece, int]]:
+    def pass_known(self, lines: WaitingLines) -> list[tuple[Piece, int]]:
         """Move past the whole pieces with which `lines` begin. Returns each, with how many of the lines it covers."""
         passed: list[tuple[Piece, int]] = []
         position = 0
@@ -71,17 +66,17 @@ class Chain:
                 break
         return passed
 
-    def _covered_by(self, piece: Piece, lines: ParsedLines, position: int) -> int:
+    def _covered_by(self, piece: Piece, lines: WaitingLines, position: int) -> int:
         if position + piece.records <= len(lines):
-            for texts, count in ledger_forms(lines, position, piece.records):
+            for texts, count in ledger_forms(lines.whole, position, piece.records):
                 # A piece's last line may have been unfinished, so only its first `size` characters are compared.
-                if len(texts) == piece.records and _identify(self.last, "\n".join(texts)[: piece.size]) == piece.id:
+                if len(texts) == piece.records and _identify(self.last, ["\n".join(texts)[: piece.size]]) == piece.id:
                     return count
         return 0
 
-    def _pieces_by_parent(self, lines: ParsedLines, position: int) -> dict[str, list[Piece]]:
+    def _pieces_by_parent(self, lines: WaitingLines, position: int) -> dict[str, list[Piece]]:
         if self.last is START:
-            pieces = self._ledger.first_pieces([marks_of(texts) for texts, _ in ledger_forms(lines, 0, 1)])
+            pieces = self._ledger.first_pieces([marks_of(texts) for texts, _ in ledger_forms(lines.whole, 0, 1)])
         else:
             start = self.last.first_record + self.last.records
             pieces = self._ledger.pieces(self.last.log, start, start + len(lines) - position)
@@ -90,10 +85,10 @@ class Chain:
             by_parent[piece.parent].append(piece)
         return by_parent
 
-    def enclosing(self, lines: ParsedLines) -> Piece | None:
+    def enclosing(self, lines: WaitingLines) -> Piece | None:
         """After `pass_known`: the known piece of which the remaining lines are only the beginning."""
         rivals = [piece for piece in self._branches if piece.records > 1]
-        for texts, count in ledger_forms(lines, 0, len(lines)) if rivals else ():
+        for texts, count in ledger_forms(lines.whole, 0, len(lines)) if rivals else ():
             own = marks_of(texts)
             for piece in rivals:
                 is_longer = piece.records > len(texts) and len(lines) - count <= MAX_GAP_LINES
@@ -101,10 +96,10 @@ class Chain:
                     return piece
         return None
 
-    def resembled(self, lines: ParsedLines) -> Piece | None:
+    def resembled(self, lines: WaitingLines) -> Piece | None:
         """After `pass_known`: the known piece of which the remaining lines are an edited copy."""
         rivals = [piece for piece in self._branches if piece.records >= _EDITED_LINES]
-        for texts, _ in ledger_forms(lines, 0, len(lines)) if rivals else ():
+        for texts, _ in ledger_forms(lines.whole, 0, len(lines)) if rivals else ():
             own = _distinct(marks_of(texts))
             for piece in rivals:
                 theirs = _distinct(self._ledger.marks(piece))
@@ -112,10 +107,11 @@ class Chain:
                     return piece
         return None
 
-    def next_piece(self, lines: Sequence[str]) -> Piece:
+    def next_piece(self, lines: WaitingLines) -> Piece:
         """After `pass_known`: a piece for new lines. One that parts from a known log gets sources of its own."""
-        text, marks, last = "\n".join(lines), marks_of(lines), self.last
-        identity = _identify(last, text)
+        texts, marks = [each.text for each in lines.digests], "".join(each.marks for each in lines.digests)
+        last = self.last
+        identity = _identify(last, texts)
         own_stem = last is START or bool(self._branches)
         return Piece(
             log=last.log or identity,
@@ -123,7 +119,7 @@ class Chain:
             parent=last.id,
             first_record=last.first_record + last.records,
             records=len(lines),
-            size=len(text),
+            size=sum(map(len, texts)) + len(texts) - 1,
             first_mark=marks[:_MARK_LENGTH],
             stem=identity if own_stem else last.stem,
             next_seq=0 if own_stem else last.next_seq,

@@ -1,5 +1,6 @@
 """Reading a log's lines into records, and keeping count of those that cannot be read."""
 
+import io
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -50,7 +51,7 @@ class LogReader:
     ) -> None:
         self.path = path
         self.name = display_name(path)
-        self._candidates = formats_for(format, fields or {})
+        self.candidates = formats_for(format, fields or {})
         self._is_told = bool(format or fields)
         self._unwrapper = Unwrapper()
         self.format: Format | None = None
@@ -77,8 +78,8 @@ class LogReader:
         unwrapped = self._unwrapper.unwrap(written)
         lines = unwrapped.lines
         if not self.format:
-            self.format = recognise((line for line in lines if len(line) <= MAX_LINE_BYTES), self._candidates)
-        main = self.format or self._candidates[0]
+            self.format = recognise((line for line in lines if len(line) <= MAX_LINE_BYTES), self.candidates)
+        main = self.format or self.candidates[0]
         read, times = main.read, self.times
         records: list[Record | None] = []
         missed: dict[int, str] = {}
@@ -105,6 +106,11 @@ class LogReader:
             if each.format is main:
                 self.opening += each.as_written[: OPENING_LINES - len(self.opening)]
         return parsed
+
+    def blocks(self, stream: io.BufferedIOBase) -> Iterator[list[ParsedLines]]:
+        """`read`, through the whole of the open log."""
+        yield from map(self.read, blocks_of_lines(stream, self.path))
+        self.finish()
 
     def _sort_out(
         self, main: Format, unwrapped: Unwrapped, records: list[Record | None], missed: dict[int, str], first: int
@@ -147,7 +153,7 @@ class LogReader:
 
     def _read_in_another_format(self, line: str, main: Format) -> tuple[Format, Record | None] | None:
         if len(line) <= MAX_LINE_BYTES and line.strip():
-            for format in self._candidates:
+            for format in self.candidates:
                 if format is not main:
                     with suppress(ValueError):
                         return format, format.read(line, self.times)
@@ -176,7 +182,7 @@ class LogReader:
             return
         first = "line {}: {}".format(*self.unreadable.first[0])
         if not readable:
-            tried = self.format or (self._candidates[0] if self._is_told else None)
+            tried = self.format or (self.candidates[0] if self._is_told else None)
             known = f" as {tried.name}" if tried else ""
             raise LogError(f"{self.name} has no readable line{known} ({unreadable:,} tried); {first}")
         if mostly and unreadable > readable:
@@ -196,11 +202,10 @@ class LogReader:
     def request_blocks(self, progress: Progress | None = None) -> Iterator[list[Entry]]:
         """The requests in the log's own order."""
         with open_log(self.path, progress) as stream:
-            for lines in blocks_of_lines(stream, self.path):
-                for parsed in self.read(lines):
+            for block in self.blocks(stream):
+                for parsed in block:
                     if parsed.format.holds == "requests":
                         yield from parsed.requests()
-        self.finish()
         self.require_readable()
         if not any(format.holds == "requests" for format in self.formats.values()):
             if self.format and self.format.holds != "requests":

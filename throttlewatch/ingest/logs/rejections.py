@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, tzinfo
+from itertools import filterfalse
 
 from throttlewatch.events import Rejection, clip
 from throttlewatch.ingest.logs.entries import Entry
@@ -43,14 +44,12 @@ class RejectionBuilder:
         self._names = paths.EndpointNames()
         self._endpoints: dict[str, str] = {}
 
-    def endpoints(self, refused: Iterable[Entry], every: Iterable[Entry]) -> dict[str, str]:
+    def endpoints(self, refused: Iterable[Entry], other_paths: Iterable[str] = ()) -> dict[str, str]:
         """The endpoint of each path. Names are capped, so refused paths get them first, and then the busiest."""
         if len(self._endpoints) > _MAX_CACHED_PATHS:
             self._endpoints = {}
-        for entries in (refused, every):
-            for path, _ in Counter(
-                [entry.path for entry in entries if entry.path not in self._endpoints]
-            ).most_common():
+        for some in ([entry.path for entry in refused], other_paths):
+            for path, _ in Counter(filterfalse(self._endpoints.__contains__, some)).most_common():
                 segments = paths.without_dots(paths.segments_of(path))
                 self._endpoints[path] = self._names.name(segments) if path.startswith("/") else paths.OTHER
         return self._endpoints
