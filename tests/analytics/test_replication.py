@@ -112,7 +112,10 @@ def test_clickhouse_takes_every_table_and_every_mutation_of_forget_as_replicated
     creates = [create.replace(f"{store.database}.", "") for (create,) in store.query(tables)]
     creates.append("CREATE TABLE restoring_log_pieces AS log_pieces ENGINE = MergeTree ORDER BY ()")
     mutations = []
-    monkeypatch.setattr(store, "value", lambda _: 1)  # As if every table had rows to change.
+    query = store.query
+    monkeypatch.setattr(  # As if every table had rows to change.
+        store, "query", lambda sql, *_, **named: [(1, 1)] if sql.startswith("SELECT count") else query(sql, **named)
+    )
     monkeypatch.setattr(store, "long_command", mutations.append)
     for person in Name("ann@example.org"), Address(ip_network("2001:db8::1")):
         forget(store, person)

@@ -86,7 +86,7 @@ def test_forget_erases_a_client_everywhere_and_nobody_else(store):
     [
         ("auth0|17", ["auth0|17", "auth0\\|17|203.0.113.9"]),
         *long(("urn:Ann", ["user:urn:ann", "client:urn:Ann|203.0.113.9"])),
-        *long(("Strauß", ["strauss"])),
+        *long(("Strauß", ["strauss"]), ("É" * 250, ["é" * 250])),
         ("o'neil (\\", ["o'neil (\\", "o'neil (\\\\|x"]),
     ],
 )

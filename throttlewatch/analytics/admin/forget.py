@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from throttlewatch.analytics.admin.person import Name, Person, is_named_by_sql
+from throttlewatch.analytics.engine.statements import LONG_STATEMENT
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.demand import summaries
 from throttlewatch.analytics.user_sql.sandbox.snapshots import remaining_snapshots
@@ -158,7 +159,8 @@ def _erase(store: EventStore, table: str, changes: Changes, own: str) -> tuple[i
     """Delete the rows that meet `own` and change others, in one rewrite. Returns how many of each there were."""
     mentioned = " OR ".join(dict.fromkeys(found for found, _ in changes.values()))
     assignments = ", ".join(f"{column} = if({found}, {new}, {column})" for column, (found, new) in changes.items())
-    [(deleted, changed)] = store.query(f"SELECT countIf({own}), countIf(({mentioned}) AND NOT ({own})) FROM {table}")
+    counting = f"SELECT countIf({own}), countIf(({mentioned}) AND NOT ({own})) FROM {table}"
+    [(deleted, changed)] = store.query(counting, settings=LONG_STATEMENT)
     steps = [f"DELETE WHERE {own}"] * bool(deleted) + [f"UPDATE {assignments} WHERE {mentioned}"] * bool(changed)
     if steps:
         mutate(store, table, ", ".join(steps))

@@ -7,6 +7,7 @@ from typing import Any
 
 from clickhouse_connect.driver.binding import format_query_value, format_str, quote_identifier
 
+LONG_STATEMENT = {"max_query_size": 256 * 2**20}
 _MOST_PARAMETER_CHARACTERS = 300
 """Even at twelve encoded bytes each, these stay in the URL."""
 
@@ -32,4 +33,4 @@ def for_a_server(
             value = f"{value.astimezone(UTC):%F %T.%f}"
         return f"CAST({format_query_value(value)}, {format_str(kind)})" if name in parameters else found[0]
 
-    return re.sub(r"\{(\w+):([\w(), ']+)\}", literal, sql), {}, {"max_query_size": 256 * 2**20, **settings}
+    return re.sub(r"\{(\w+):([\w(), ']+)\}", literal, sql), {}, {**LONG_STATEMENT, **settings}

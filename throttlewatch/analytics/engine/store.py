@@ -34,7 +34,7 @@ from throttlewatch.analytics.engine.errors import (
 from throttlewatch.analytics.engine.migrate import migrate
 from throttlewatch.analytics.engine.replication import Replication, read_replication
 from throttlewatch.analytics.engine.rows_file import arrow_stream, insert_from_file
-from throttlewatch.analytics.engine.statements import for_a_server
+from throttlewatch.analytics.engine.statements import LONG_STATEMENT, for_a_server
 from throttlewatch.config.data_directory import prepare_data_directory
 
 if TYPE_CHECKING:
@@ -113,7 +113,7 @@ class EventStore:
 
         def run(client: Client) -> None:
             with without_read_timeout(client):
-                client.command(sql)
+                client.command(sql, settings=dict(LONG_STATEMENT))
 
         self.call(run)
 
