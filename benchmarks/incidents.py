@@ -143,7 +143,7 @@ def report(counts: dict[str, Counter]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.incidents", description=__doc__)
-    parser.add_argument("--seed", type=int, default=7)
+    parser.add_argument("--seed", type=int, default=11)
     parser.add_argument("--worlds", type=int, default=135)
     parser.add_argument("--services", type=int, default=4, help="of the corpus of logins")
     options, counts = parser.parse_args(), defaultdict(Counter)

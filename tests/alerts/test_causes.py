@@ -36,14 +36,14 @@ def refused(service, client, count=120, minutes=0, every=1.0, **fields):
     return [rejection(ts=at(minutes, n * every), **fields) for n in range(count)]
 
 
-def crowd(service, count=110):
-    return [one for n in range(6) for one in refused(service, f"{service}-{n}", count, every=2, ip=f"192.0.2.{n}")]
+def crowd(service, minutes=0, every=2):
+    return [one for n in range(6) for one in refused(service, f"{service}-{n}", 110, minutes, every, ip=f"192.0.2.{n}")]
 
 
 def traffic(service, before, after, rejected):
     """Requests a minute, until noon and since."""
     common = {"service": service, "policy": "api", "seconds": 60}
-    counts = [(minute, before, 0) for minute in range(-70, 0, 2)] + [(minute, after, rejected) for minute in range(7)]
+    counts = [(minute, before, 0) for minute in range(-70, 0, 2)] + [(minute, after, rejected) for minute in range(12)]
     return [
         snapshot(ts=at(minute), requests=total * (1 + (minute < 0)), rejected=n, **common)
         for minute, total, n in counts
@@ -63,6 +63,8 @@ def troubles():
     yield from (
         reported("grown") + reported("grown", -50, release="2") + crowd("grown") + traffic("grown", 200, 1200, 180)
     )
+    yield from reported("rolling") + reported("rolling", -1, release="2") + traffic("rolling", 200, 400, 30)
+    yield from refused("rolling", "reached-first", 800, minutes=3, every=0.1) + crowd("rolling", minutes=7, every=0.5)
     yield from crowd("old") + traffic("old", 400, 400, 180)
     for n in range(120):
         yield rejection(
@@ -82,7 +84,7 @@ def outline(incidents):
 
 def test_each_trouble_is_one_incident_with_its_cause_live_and_in_a_backtest(watch):
     watch.write(list(troubles()))
-    watch.run(9)
+    watch.run(12)
     live = {one.subject: one for one in watch.alert_api.incidents(watch.alert_api.firing()) if one.cause != "pipeline"}
     assert {subject.split(" on scraped")[-1]: one.cause for subject, one in live.items()} == {
         "first on two/api": "one-caller",
@@ -90,6 +92,7 @@ def test_each_trouble_is_one_incident_with_its_cause_live_and_in_a_backtest(watc
         "lowered/api": "limit-changed",
         "runs-away on lowered/api": "one-caller",
         "released/api": "release",
+        "rolling/api": "release",
         "grown/api": "growth",
         "old/api": "unknown",
         "198.51.100.1 on office/web": "shared-address",
@@ -97,7 +100,7 @@ def test_each_trouble_is_one_incident_with_its_cause_live_and_in_a_backtest(watc
         "logins at logins": "attack",
         "198.51.100.9 on logged/api": "unknown",
     }
-    assert outline(incidents_of(watch.alert_api.backtest(end=at(9), explained=True))) == outline(live.values())
+    assert outline(incidents_of(watch.alert_api.backtest(end=at(12), explained=True))) == outline(live.values())
     assert (
         "began with a change of its limits at 11:59 UTC (api: limit 60/minute to 20/minute)"
         in live["lowered/api"].summary

@@ -43,6 +43,12 @@ def change_behind(now: Situation, caller: Leader | None = None, flood: float = 0
     return None
 
 
+def deploys_before(now: Situation, caller: Leader) -> list[Change]:
+    """Those that may still have been rolling out when it was first refused."""
+    own = (one for one in now.inquiry.changes if one.kind in DEPLOYS and one.service in ("", now.scene.service))
+    return [one for one in own if 0 <= caller.first_ms - to_milliseconds(one.ts) <= _ROLLOUT_MS]
+
+
 def _room_lost(now: Situation, change: Change) -> float:
     """The requests a minute that a caller has lost by it and still lacks. It is infinite if that is not known."""
     if change.kind == "mode":

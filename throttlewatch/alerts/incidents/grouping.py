@@ -38,8 +38,8 @@ class _Incident:
     def takes(self, alert: Episode, finding: Finding) -> bool:
         if finding.cause == "pipeline" and abs(alert.fired_at_ms - self.start) > _ONE_FAULT_MS:
             return False
-        growing = [one.cause == "growth" for one in (finding, self.finding)]
-        if sum(growing) == 1 and finding.names.get("policy") != self.finding.names.get("policy"):
+        is_across = [one.cause in ("growth", "release") for one in (finding, self.finding)]
+        if sum(is_across) == 1 and finding.names.get("policy") != self.finding.names.get("policy"):
             return False
         is_related = self.finding.key in (finding.key, *finding.related) or finding.key in self.finding.related
         lull = LULL_MS if self.finding.key == finding.key and finding.cause != "pipeline" else 0

@@ -80,15 +80,22 @@ def of_account(now: Situation, account: Leader, is_known: bool) -> Finding:
     )
 
 
+def key_of_change(now: Situation, change: Change) -> str:
+    return key_of(_cause_of(change), now.scene.service, change.text)
+
+
+def _cause_of(change: Change) -> Cause:
+    return "release" if change.kind in DEPLOYS else "limit-changed"
+
+
 def of_change(now: Situation, change: Change) -> Finding:
     """One edit can make several changes, on several policies."""
-    cause: Cause = "release" if change.kind in DEPLOYS else "limit-changed"
     together = [one for one in now.inquiry.changes if abs(one.ts - change.ts) < timedelta(minutes=1)]
-    key, *related = (key_of(cause, now.scene.service, one.text) for one in (change, *together))
+    key, *related = (key_of_change(now, one) for one in (change, *together))
     what = {"release": "a release", "mark": "a marked change"}.get(change.kind, "a change of its limits")
     summary = f"{_refusals(now).capitalize()} on {_PLACE} began with {what} at {change.ts:%H:%M} UTC ({{change}})"
     names = {"change": change.text.replace(" → ", " to "), "setting": change.setting, "before": change.before}
-    return _of_many(now, cause, key, summary, related, names)
+    return _of_many(now, _cause_of(change), key, summary, related, names)
 
 
 def of_growth(now: Situation, rise: Rise) -> Finding:
