@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 import pytest
 
 from tests.support.events import NOON, rejection
+from tests.support.variants import long
 from throttlewatch.alerts.erasure import forget_in_state
 from throttlewatch.analytics.admin.person import Name
 from throttlewatch.analytics.writing.writer import EventWriter
@@ -58,6 +59,7 @@ def test_mail_has_a_table_and_a_csv_in_which_text_stays_text(inbox):
     assert rows[1:5] == [[text, "-1"] for text in (f"'{UNRULY[0]}", *UNRULY[1:])]
 
 
+@pytest.mark.long
 def test_mail_that_is_too_large_loses_whole_rows_and_says_so(inbox, monkeypatch):
     monkeypatch.setattr(report, "MOST_BYTES", 100_000)
     for url in (inbox.url, f"{inbox.url}&format=text"):
@@ -113,6 +115,7 @@ def test_no_report_opens_an_incident_that_never_resolves(receiver):
         check_receivers(ReportSettings(receivers={"pager": receiver}, reports={"r": weekly}))
 
 
+@pytest.mark.long
 def test_forget_reaches_a_report_that_waits_in_the_outbox(scheduler, store, hook):
     EventWriter(store).write_events([rejection(client=name) for name in ("ann", "joanna")], "live")
     sql = "SELECT client, [concat('user:', client)], map(client, 1) FROM rejections ORDER BY client"
@@ -128,8 +131,7 @@ def test_forget_reaches_a_report_that_waits_in_the_outbox(scheduler, store, hook
     ("reply", "to", "copies", "outcome"),
     [
         ("550 No such user", ",gone@example.com", 1, "failed"),
-        ("552 Too large", "", 0, "failed"),
-        ("451 Later", "", 0, None),
+        *long(("552 Too large", "", 0, "failed"), ("451 Later", "", 0, None)),
     ],
 )
 def test_mail_is_retried_only_where_that_can_help(scheduler, inbox, reply, to, copies, outcome):

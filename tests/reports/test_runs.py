@@ -4,6 +4,7 @@ import pytest
 
 from tests.reports.conftest import Scheduler
 from tests.support.alerting import also_on_postgresql
+from tests.support.variants import long
 from throttlewatch.analytics.engine.store import StoreUnavailable
 from throttlewatch.config.yaml_file import ConfigError
 from throttlewatch.state.leadership import LeadershipLost
@@ -100,6 +101,7 @@ def test_it_waits_for_clickhouse_and_says_so_once(scheduler, hook, monkeypatch):
     assert hook.calls[0].json["warnings"] == ["It will be sent once ClickHouse is available: connection refused"]
 
 
+@pytest.mark.long
 def test_it_waits_for_ingest_to_catch_up_and_then_warns(scheduler, hook):
     scheduler.start("2027-03-01T08:00Z", SPAN)
     scheduler.is_complete = False
@@ -115,9 +117,8 @@ def test_it_waits_for_ingest_to_catch_up_and_then_warns(scheduler, hook):
     ("sql", "cause"),
     [
         ("DROP TABLE rejections", "reports.daily.sql: .*only"),
-        ("SELECT * FROM audit", "audit"),
-        ("SELECT clint FROM rejections", "clint"),
-        ("SELECT {day:Date}", "there is no parameter day"),
+        *long(("SELECT * FROM audit", "audit"), ("SELECT clint FROM rejections", "clint")),
+        *long(("SELECT {day:Date}", "there is no parameter day")),
     ],
 )
 def test_a_wrong_query_is_refused_at_the_start(scheduler, sql, cause):

@@ -74,6 +74,27 @@ def test_it_compares_a_week_of_its_zone_with_the_one_before(scheduler, store, ho
     assert (policy, limit, recommended) == ("shop/api", "3 requests per minute", "10 requests per minute")
 
 
+@pytest.mark.long
+def test_it_names_those_whose_day_or_month_has_ended_since(scheduler, store, hook):
+    friday = datetime.fromisoformat("2026-10-30T12:00Z")
+    events = [
+        usage({"ann": 85, "bob": 79, "cat": 90}, ts=friday - DAY),
+        usage({"ann": 95, "bob": 79}, ts=friday),
+        usage({"cat": 81}, ts=friday + 2 * DAY),
+        usage({"dan": 120, "eve": 10}, ts=friday, policy="monthly", period=MONTH_SECONDS),
+    ]
+    EventWriter(store).write_events(events, "live")
+    scheduler.start("2026-11-01T12:00Z", WEEKLY)
+    scheduler.run("2026-11-02T08:00Z")
+    tables = tables_of(hook.calls[0].json)
+    assert [row[0] for row in tables["Customers near their quota"]] == ["cat"]
+    assert [(row[0], *row[-2:]) for row in tables["Near their quota earlier in the week"]] == [
+        ("dan", 120, "2026-10-31"),
+        ("ann", 95, "2026-10-30"),
+    ]
+
+
+@pytest.mark.long
 def test_a_part_that_fails_is_named_and_costs_no_other(scheduler, hook, monkeypatch):
     def too_slow(*_):
         raise StoreError("Timeout exceeded")

@@ -9,10 +9,10 @@ import msgspec
 from throttlewatch.text import printable
 
 
-def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]], null: str = "NULL") -> None:
     """Aligned columns, with numbers to the right."""
     rows = list(rows)
-    lines = [[_cell(value) for value in row] for row in (columns, *rows)]
+    lines = [[null if value is None else _cell(value) for value in row] for row in (columns, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     numeric = [all(type(row[at]) in (int, float, type(None)) for row in rows) for at in range(len(columns))]
     layout = "  ".join(f"{{:{'>' if right else '<'}{width}}}" for right, width in zip(numeric, widths, strict=True))
@@ -25,6 +25,4 @@ def print_json(value: Any) -> None:
 
 
 def _cell(value: Any) -> str:
-    if value is None:
-        return "NULL"
     return printable(msgspec.json.encode(value).decode() if isinstance(value, bool | list | dict) else str(value))

@@ -98,6 +98,6 @@ def _print(document: "Document") -> None:
     for table in document.tables:
         click.echo(f"\n{table.title}".rstrip(" "), nl=bool(table.title))
         if rows := table.rows[: document.rows_shown]:
-            print_table(table.columns, [["" if cell is None and table.title else cell for cell in row] for row in rows])
+            print_table(table.columns, rows, null="" if table.title else "NULL")
         if omissions := table.omissions(document.rows_shown, has_csv=True):
             click.echo(omissions)

@@ -44,11 +44,13 @@ class DocumentTable(msgspec.Struct):
         return self.columns[:_MOST_COLUMNS_SHOWN], rows
 
     def omissions(self, count: int, *, has_csv: bool) -> str:
+        if self.total == 0:
+            return "None." if self.title else "The query gave no rows."
         parts = [self.first(min(count, len(self.rows)))]
         if len(self.columns) > _MOST_COLUMNS_SHOWN:
             parts.append(f"{_MOST_COLUMNS_SHOWN} columns of {len(self.columns)}")
         if not any(parts):
-            return "" if self.rows else "None." if self.title else "The query gave no rows."
+            return ""
         rest = f" The CSV has {self.first(len(self.rows)) or 'them all'}." * has_csv
         return f"This shows {' and '.join(filter(None, parts))}.{rest}"
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 import msgspec
 from msgspec.structs import replace
 
-from throttlewatch.notify.document import Document, DocumentTable, fitted
+from throttlewatch.notify.document import MOST_ROWS, Document, DocumentTable, fitted
 from throttlewatch.notify.notification import CefEvent, Medium, Message, Notification
 from throttlewatch.notify.settings import Receiver
 from throttlewatch.state.records import StoredNotification
@@ -29,7 +29,7 @@ class ReportNotification(Notification, tag="report"):
         """With the rows that the receiver has room for. The smaller tables are served first."""
         tables, room = list(document.tables), MOST_BYTES
         for place, table in sorted(enumerate(tables), key=lambda pair: len(pair[1].rows)):
-            rows = table.rows[: _ROWS_TO_SYSLOG if receiver.syslog else None]
+            rows = table.rows[: _ROWS_TO_SYSLOG if receiver.syslog else MOST_ROWS]
             sizes = list(accumulate((len(msgspec.json.encode(row)) for row in rows), initial=0))
             count = bisect_right(sizes, room) - 1
             tables[place], room = replace(table, rows=rows[:count]), room - sizes[count]

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from datetime import datetime
 from functools import cached_property
-from math import floor
 from typing import Any
 from urllib.parse import urlencode
 
-from throttlewatch.advice.quotas import NEAR, list_quotas, period_in_words
+from throttlewatch.advice.quotas import NEAR, QuotaList, list_quotas, period_in_words
 from throttlewatch.advice.report import limits_to_tune
 from throttlewatch.alerts.incidents.incident import Incident
 from throttlewatch.alerts.reading import AlertReader
@@ -16,11 +15,13 @@ from throttlewatch.analytics.engine.store import EventStore, StoreError, StoreUn
 from throttlewatch.analytics.queries.changes import read_changes
 from throttlewatch.analytics.queries.pages import offenders, ranking, traffic
 from throttlewatch.analytics.queries.pages.scope import Scope, utc_datetime
-from throttlewatch.analytics.queries.usage import Quota
-from throttlewatch.notify.document import MOST_ROWS, Document, DocumentTable
+from throttlewatch.analytics.queries.usage import DAY, Quota, Usage
+from throttlewatch.config.durations import MONTH_SECONDS, month_bounds
+from throttlewatch.notify.document import Document, DocumentTable
 from throttlewatch.times import iso
 
 _LISTED = 10
+_STANDING = ["Customer", "Plan", "Quota", "Used", "Limit", "Unit", "Used, %"]
 
 
 class WeeklySummary:
@@ -34,12 +35,13 @@ class WeeklySummary:
 
     def write_to(self, document: Document) -> None:
         """A part that ClickHouse refuses, as for its time limit, is named and costs no other."""
-        parts: dict[str, Callable[[str], DocumentTable]] = {
+        parts: dict[str, Callable[[str], DocumentTable | None]] = {
             "Totals": self._traffic,
             "Incidents": self._incidents,
             "Changes": self._changes,
             "Most refused callers": self._callers,
             "Customers near their quota": self._quotas,
+            "Near their quota earlier in the week": self._earlier_quotas,
             "Limits to tune": self._tuning,
         }
         for title, read in parts.items():
@@ -50,9 +52,9 @@ class WeeklySummary:
             except StoreError as error:
                 document.warnings.append(f"{title} could not be read: {error}")
             else:
-                document.tables.append(table)
+                document.tables += filter(None, [table])
         for table in document.tables:
-            table.total, table.has_counts = table.total or len(table.rows), True
+            table.total, table.has_counts = len(table.rows), True
         document.link = self._link("/")
 
     def _traffic(self, title: str) -> DocumentTable:
@@ -78,7 +80,7 @@ class WeeklySummary:
     def _open_in(self, scope: Scope) -> list[Incident]:
         """Customers near their quota have a table of their own."""
         alerts = self._alerts.alerts(*_span(scope), with_deliveries=False)
-        return self._alerts.incidents(one for one in alerts if str(one.cause) != "quota")
+        return self._alerts.incidents(one for one in alerts if one.cause != "quota")
 
     def _changes(self, title: str) -> DocumentTable:
         now, then = (read_changes(self._store, *_span(scope)) for scope in (self._week, self._before))
@@ -102,28 +104,33 @@ class WeeklySummary:
 
     def _quotas(self, title: str) -> DocumentTable:
         """As they stood at the end of each week."""
-        now = list_quotas(self._store, utc_datetime(self._week.end - 1), least_share=NEAR, limit=MOST_ROWS)
-        then = list_quotas(self._store, utc_datetime(self._before.end - 1), least_share=NEAR)
+        now, then = self._near, list_quotas(self._store, utc_datetime(self._before.end - 1), least_share=NEAR)
         self._compare(title, now.count, then.count)
-        known = {(one.service, one.policy, one.key) for one in then.rows}
-        rows = [
-            [
-                "all callers together" if one.key_kind == "global" else one.customer,
-                *(one.plan, f"{one.service}/{one.policy}", one.used, one.limit),
-                f"{one.unit or 'requests'} per {period_in_words(one.period)}",
-                floor(100 * one.used / one.limit) if one.limit else None,
-                self._runs_out(one),
-                _new((one.service, one.policy, one.key) not in known),
-            ]
-            for one in now.rows
-        ]
-        columns = ["Customer", "Plan", "Quota", "Used", "Limit", "Unit", "Used, %", "Runs out", "New"]
-        table = self._table(title, columns, rows, "/customers", show="near")
-        table.total = now.count
-        return table
+        known = set(map(_counter, then.rows))
+        rows = [[*_standing(one), self._runs_out(one), _new(_counter(one) not in known)] for one in now.rows]
+        return self._table(title, [*_STANDING, "Runs out", "New"], rows, "/customers", show="near")
+
+    def _earlier_quotas(self, title: str) -> DocumentTable | None:
+        """A Monday morning says nothing of Friday's daily quota, or of a month that has just ended."""
+        periods = Usage(self._store, self._week.end - 1).plans_and_periods()[1]
+        highest: dict[tuple[str, str, str], tuple[Quota, int]] = {}
+        for midnight in range((self._week.start // DAY + 1) * DAY, self._week.end, DAY):
+            ended = periods if month_bounds(midnight)[0] == midnight else periods - {MONTH_SECONDS}
+            for one in Usage(self._store, midnight - 1).quotas(ended, f"share >= {NEAR}")[0]:
+                if _counter(one) not in highest or _share(one) >= _share(highest[_counter(one)][0]):
+                    highest[_counter(one)] = one, midnight - 1
+        for one in self._near.rows:
+            highest.pop(_counter(one), None)
+        found = sorted(highest.values(), key=lambda pair: -_share(pair[0]))
+        rows = [[*_standing(one), f"{utc_datetime(at):%F}"] for one, at in found]
+        return DocumentTable(title, [*_STANDING, "Day, UTC"], rows, len(rows)) if rows else None
+
+    @cached_property
+    def _near(self) -> QuotaList:
+        return list_quotas(self._store, utc_datetime(self._week.end - 1), least_share=NEAR)
 
     def _runs_out(self, quota: Quota) -> str:
-        return "used up" if (quota.share or 0) >= 1 else self._when(quota.runs_out).partition(" ")[0]
+        return "used up" if _share(quota) >= 1 else self._when(quota.runs_out).partition(" ")[0]
 
     def _tuning(self, title: str) -> DocumentTable:
         now, then = (limits_to_tune(self._store, *_span(scope)) for scope in (self._week, self._before))
@@ -164,3 +171,20 @@ def _span(scope: Scope) -> tuple[datetime, datetime]:
 
 def _new(is_new: bool) -> str:
     return "yes" if is_new else "no"
+
+
+def _counter(quota: Quota) -> tuple[str, str, str]:
+    return quota.service, quota.policy, quota.key
+
+
+def _share(quota: Quota) -> float:
+    return quota.share or 0
+
+
+def _standing(quota: Quota) -> list[Any]:
+    return [
+        "all callers together" if quota.key_kind == "global" else quota.customer,
+        *(quota.plan, f"{quota.service}/{quota.policy}", quota.used, quota.limit),
+        f"{quota.unit or 'requests'} per {period_in_words(quota.period)}",
+        quota.limit and 100 * quota.used // quota.limit,
+    ]
