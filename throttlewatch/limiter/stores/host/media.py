@@ -23,6 +23,7 @@ _libc, _libc_with_errno = ctypes.PyDLL(None), ctypes.PyDLL(None, use_errno=True)
 _lseek, _mmap, _pread = (getattr(_libc, f"{name}64", getattr(_libc, name)) for name in ("lseek", "mmap", "pread"))
 _pwrite = getattr(_libc_with_errno, "pwrite64", _libc_with_errno.pwrite)
 _lseek.restype, _mmap.restype = ctypes.c_int64, ctypes.c_ssize_t
+yield_processor = _libc.sched_yield
 _long = ctypes.c_int64.from_param
 _JOURNAL_START, _JOURNAL_SIZE, _JOURNAL = 254, 255, 1024
 """Two words that say where a write is under way, and the byte at which its copy lies."""

@@ -22,7 +22,7 @@ from throttlewatch.limiter.stores.degradation import StoreFault
 from throttlewatch.limiter.stores.host import server
 from throttlewatch.limiter.stores.host.counters import FileCounters, Hashed, file_names
 from throttlewatch.limiter.stores.host.directory import IN_MEMORY, CounterDirectory, server_directory
-from throttlewatch.limiter.stores.host.media import DamagedFile, PlainFile
+from throttlewatch.limiter.stores.host.media import DamagedFile, PlainFile, yield_processor
 from throttlewatch.limiter.stores.host.quotas import quota_directory
 from throttlewatch.limiter.stores.host.shared_file import SharedMap
 from throttlewatch.limiter.stores.memory import MemoryCounters, MemoryStore
@@ -35,7 +35,7 @@ FORMAT = 4
 """Of the files. Quotas outlast a release, so a new format must carry them over."""
 UPKEEP_SECONDS = 0.25
 
-_TRIES_BEFORE_SLEEP = 4
+_TRIES_IN_A_ROW, _TRIES_BEFORE_SLEEP = 4, 16
 _KEYS_SHARED_AT_ONCE = 5000
 _MOST_HASHES = 16_384
 _MOST_OPEN_FILES = 256
@@ -142,13 +142,16 @@ class HostStore(MemoryStore):
                 finally:
                     list(unlocking)  # One call, so that no signal handler runs between two locks.
             tries, deadline = tries + 1, deadline or monotonic() + self._timeout_seconds
-            if found is not None and tries % _TRIES_BEFORE_SLEEP == 0:
-                # It polls, since a thread that woke with the lock would hold it until its turn for the GIL came.
-                if (seconds_left := deadline - monotonic()) > 0:
-                    sleep(min(0.00001 * tries, 0.002, seconds_left))
-                else:
-                    found.is_stuck = True
-                    self.degradation.report(_STUCK, self._timeout_seconds)
+            if found is None or tries % _TRIES_IN_A_ROW != 1:
+                continue
+            # It polls, since a thread that woke with the lock would hold it until its turn for the GIL came.
+            if (seconds_left := deadline - monotonic()) <= 0:
+                found.is_stuck = True
+                self.degradation.report(_STUCK, self._timeout_seconds)
+            elif tries <= _TRIES_BEFORE_SLEEP:
+                yield_processor()  # A sleeper would preempt a worker as it woke, often one that holds a lock.
+            else:
+                sleep(min(0.00001 * tries, 0.002, seconds_left))
 
     def _lock_and_load(self, claims: Sequence[Claim], locked: list[PlainFile], tries: int) -> Any:
         """What `save` needs; or the map to wait for; or None if a file has failed."""
