@@ -5,7 +5,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import BinaryIO
 
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.writing.batch import FULL_LINES
 from throttlewatch.analytics.writing.reconciler import Reconciler
 from throttlewatch.analytics.writing.writer import Batch, EventWriter, WriteReport
 from throttlewatch.events import MAX_LINE_BYTES
@@ -40,7 +39,7 @@ def _batches(writer: EventWriter, stream: BinaryIO, name: str) -> Iterator[Batch
             skipped += len(rest)
         batch.add_lines(lines, name, number)
         number += lines.count(b"\n") + bool(skipped)
-        if batch.is_full(FULL_LINES):
+        if batch.is_full(writer.backlog_lines):
             batch.tables()
             yield batch
             batch = writer.batch()

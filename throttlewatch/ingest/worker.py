@@ -16,7 +16,6 @@ from kafka import TopicPartition
 from kafka.errors import KafkaError
 
 from throttlewatch.analytics.engine.store import EventStore, StoreError
-from throttlewatch.analytics.writing.batch import FULL_LINES
 from throttlewatch.analytics.writing.pipeline_health import write_health
 from throttlewatch.analytics.writing.writer import BadLine, Batch, EventWriter, WriteReport
 from throttlewatch.events.delivery.kafka_url import KafkaUrl
@@ -58,14 +57,14 @@ class _Uncommitted:
 class KafkaWorker:
     """`run` blocks until `stop` is set, through any outage of Kafka or ClickHouse."""
 
-    def __init__(self, store: EventStore, settings: IngestSettings, batch_lines: int = FULL_LINES) -> None:
+    def __init__(self, store: EventStore, settings: IngestSettings, batch_lines: int = 0) -> None:
         assert settings.kafka
         self.stop = threading.Event()
         self.last_error = ""
         """What stops it at present, if it knows."""
         self._url = KafkaUrl.parse(settings.kafka.get_secret_value())
-        self._store, self._settings, self._batch_lines = store, settings, batch_lines
-        self._writer = EventWriter(store)
+        self._store, self._settings, self._writer = store, settings, EventWriter(store)
+        self._batch_lines = batch_lines or self._writer.backlog_lines
         self._inserter = ThreadPoolExecutor(1, "kafka-insert")
         self._reading: _Uncommitted | None = None
         self._writing: tuple[_Uncommitted, Future[WriteReport]] | None = None

@@ -193,7 +193,8 @@ class Batch:
 
     def is_full(self, lines: int) -> bool:
         """Whether the lines added so far are enough for one write."""
-        return self._line_bytes >= _FULL_BYTES or len(self) + len(self.bad_lines) >= lines
+        most_bytes = _FULL_BYTES * max(1, lines // FULL_LINES)
+        return self._line_bytes >= most_bytes or len(self) + len(self.bad_lines) >= lines
 
     def __len__(self) -> int:
         return len(self._unconverted) + sum(len(part) for parts in self._columns.values() for part in parts)

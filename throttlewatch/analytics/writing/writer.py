@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from throttlewatch.analytics.engine.store import ConnectionLost, EventStore, StoreError, StoreUnavailable
-from throttlewatch.analytics.writing.batch import TABLES, BadLine, Batch
+from throttlewatch.analytics.writing.batch import FULL_LINES, TABLES, BadLine, Batch
 from throttlewatch.analytics.writing.changes import record_changes
 from throttlewatch.analytics.writing.held_events import hold_contested
 from throttlewatch.analytics.writing.identities import new_rows
@@ -61,6 +61,8 @@ class EventWriter:
     def __init__(self, store: EventStore, clock: Callable[[], float] = time.time) -> None:
         """Raises `ThrottlewatchError` if one of the store's `geoip_files` cannot be used."""
         self._store, self._clock = store, clock
+        self.backlog_lines = FULL_LINES if store.url else 2 * SPLIT_ROWS
+        """How many to write at once while more are waiting."""
         self._geoip = None
         if store.geoip_files:
             from throttlewatch.analytics.writing.geoip import GeoIp
