@@ -1,14 +1,16 @@
 """Ingest beside its peers, on the same bytes, into the same tables with the same rollups and fsync.
 
 Each contender has a new process and a new embedded store, and is timed from its first byte until the last event can
-be queried. The Kafka consumers read one topic of a real broker, 1,000 events to a zstd record, and joining the group
-is left out. The peers check nothing and remove no duplicates. They insert 50,000 events at a time.
+be queried. The Kafka consumers read one topic of a real broker, 1,000 events to a zstd record. Joining the group is
+left out, and the merges that follow the last insert are included. The peers check nothing and remove no duplicates.
+They insert 50,000 events at a time, but for ClickHouse's Kafka engine, whose blocks may be as large as ours.
 
 At a million events each figure is the better of two runs. The consumer that reads a record for each event is measured
 once, on a million, for both sizes. Memory is the peak resident size of a worker that writes to ClickHouse by URL.
 """
 
 import http.client
+import inspect
 import itertools
 import json
 import multiprocessing
@@ -26,12 +28,14 @@ from pathlib import Path
 
 from kafka import KafkaConsumer, KafkaProducer
 
+from benchmarks import release
 from benchmarks.event_stream import START, stream
 from benchmarks.table import Row
 from tests.support.clickhouse import StandIn
 from tests.support.kafka import Broker
 from tests.support.services import THROTTLEWATCH, Process, free_port, wait_for
 from throttlewatch.analytics.engine.store import EventStore
+from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events import Rejection, encode_lines
 from throttlewatch.events.delivery.kafka_url import KafkaUrl
 
@@ -87,6 +91,16 @@ def _await_count(store: EventStore, events: int) -> None:
     wait_for(lambda: time.sleep(0.05) or _count(store) >= events, "the events", 600)
 
 
+def _merged_at(store: EventStore) -> float:
+    """When the last merge ended that began within a quarter of a second of another, or of now."""
+    ended = time.perf_counter()
+    while time.perf_counter() < ended + 0.25:
+        time.sleep(0.05)
+        if store.value("SELECT count() FROM system.merges"):
+            ended = time.perf_counter()
+    return ended
+
+
 def raw_insert(store: EventStore, events: int, path: Path) -> float:
     started = time.perf_counter()
     for chunk in _chunks(path, PEER_BATCH):
@@ -115,7 +129,7 @@ def worker(store: EventStore, events: int, url: str) -> float:
     started = time.perf_counter()
     while store.counters.read("stored").get(("rejections",), 0) < events:
         time.sleep(0.01)
-    seconds = time.perf_counter() - started
+    seconds = _merged_at(store) - started
     ours.stop.set()
     thread.join()
     return seconds
@@ -137,7 +151,7 @@ def plain_consumer(store: EventStore, events: int, url: str) -> float:
                 rows, read = [], read + len(rows)
                 if read >= events:
                     break
-        return time.perf_counter() - started
+        return _merged_at(store) - started
 
 
 def kafka_engine(store: EventStore, events: int, url: str) -> float:
@@ -148,22 +162,21 @@ def kafka_engine(store: EventStore, events: int, url: str) -> float:
         f"CREATE TABLE queue ({', '.join(f'{name} {types[name]}' for name in COLUMNS)}) "
         f"ENGINE = Kafka('{topic.brokers[0]}', '{topic.topic}', 'engine-{time.time()}', 'JSONEachRow') "
         "SETTINGS date_time_input_format = 'best_effort', kafka_flush_interval_ms = 400, "
-        f"kafka_max_block_size = {PEER_BATCH}, kafka_poll_max_batch_size = {PEER_BATCH // RECORD_EVENTS}"
+        f"kafka_max_block_size = {EventWriter(store).backlog_lines}, "
+        f"kafka_poll_max_batch_size = {PEER_BATCH // RECORD_EVENTS}"
     )
     store.command("CREATE MATERIALIZED VIEW pump TO rejections AS SELECT * FROM queue")
     while not store.value("SELECT sum(num_messages_read) FROM system.kafka_consumers"):
         time.sleep(0.01)
     started = time.perf_counter()
     _await_count(store, events)
-    seconds = time.perf_counter() - started
+    seconds = _merged_at(store) - started
     store.command("DROP TABLE pump")
     store.command("DROP TABLE queue SYNC")
     return seconds
 
 
 def _in_child(contender, data: Path, url: str | None, events: int, argument) -> tuple[float, float, float]:
-    from throttlewatch.analytics.writing.writer import EventWriter
-
     with EventStore(data, url) as store:
         EventWriter(store).write_events(itertools.islice(stream("warm-up", 0), 99, 100), "live")
         seconds = contender(store, events, argument)
@@ -180,6 +193,17 @@ def _measure(contender, directory: Path, events: int, argument, url: str | None 
         result = child.submit(_in_child, contender, directory / "data", url, events, argument).result()
     shutil.rmtree(directory / "data")
     return result
+
+
+def _released_worker(directory: Path, events: int, url: str) -> float:
+    """Microseconds for each event, with `worker` run on the last release's code."""
+    print(f"ingest: the worker of {release.NAME}, {events:,} events", file=sys.stderr)
+    script = "import sys, benchmarks.bench_ingest as theirs\nglobals().update(vars(theirs))\n"
+    script += inspect.getsource(_merged_at) + inspect.getsource(worker)
+    script += "print(_in_child(worker, Path(sys.argv[1]), None, int(sys.argv[2]), sys.argv[3])[0])"
+    cost = float(release.python(release.checkout(), script, directory / "data", events, url))
+    shutil.rmtree(directory / "data")
+    return cost
 
 
 @contextmanager
@@ -274,6 +298,7 @@ def _one_size(directory: Path, events: int, url: str, path: Path, one_by_one: fl
         ("plain consumer", best(plain_consumer, url)[0], 3),
         ("plain, a record an event", one_by_one, 10),
         ("Kafka table engine", best(kafka_engine, url)[0], 1.5),
+        (release.NAME, min(_released_worker(directory, events, url) for _ in runs), 1.5),
     ):
         yield Row(f"Kafka to queryable, {size}", cost, theirs, "µs/event", peer, target)
     bare = best(raw_insert, path)[0]

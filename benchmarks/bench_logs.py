@@ -1,4 +1,4 @@
-"""`import` against GoAccess, and `replay` against a plain script, on the same access log.
+"""`import` against GoAccess, and `replay` against a plain script and the last release, on the same access log.
 
 Each is a whole command in a process of its own, timed from start to exit, so ours includes starting ClickHouse and
 storing everything durably in a new directory. The log is generated: 200 requests a second, slightly out of order, from
@@ -8,7 +8,7 @@ The smaller log is also imported as nginx's JSON, and wrapped by Docker, CRI and
 
 GoAccess is told each format, must read every line, and writes a JSON report. The script uses `re`, `strptime` and
 `limits`; it neither sorts the log nor stores anything. Memory is the peak resident size at the larger size, against a
-quarter more than at the smaller. At a million combined lines each time is the better of two runs.
+quarter more than at the smaller. At two million combined lines each is the better of two runs.
 """
 
 import json
@@ -25,6 +25,7 @@ from datetime import UTC, datetime
 from itertools import accumulate
 from pathlib import Path
 
+from benchmarks import release
 from benchmarks.table import Row
 
 START = datetime(2026, 3, 2, tzinfo=UTC).timestamp()
@@ -133,7 +134,7 @@ def other_forms(log: Path, lines: int, size: str) -> Iterator[Row]:
 def run(quick: bool) -> Iterator[Row]:
     if not shutil.which("goaccess"):
         sys.exit("the logs suite needs GoAccess: apt-get install goaccess")
-    sizes = (600_000,) if quick else (1_000_000, 10_000_000)
+    sizes = (600_000,) if quick else (2_000_000, 10_000_000)
     ours = sys.executable, "-m", "throttlewatch"
     memory_bounds = {}
     for lines in sizes:
@@ -141,20 +142,22 @@ def run(quick: bool) -> Iterator[Row]:
             log, policy, size = Path(name, "access.log"), Path(name, "limits.yaml"), f"{lines / 1e6:g}M lines"
             write_log(log, lines)
             policy.write_text(POLICY)
-            runs, data = 2 if lines == 1_000_000 else 1, Path(name, "data")
+            runs, data = 2 if lines == 2_000_000 else 1, Path(name, "data")
 
             def best(*command: object, runs: int = runs, data: Path = data) -> tuple[float, float]:
                 return min(shutil.rmtree(data, ignore_errors=True) or measure(*command) for _ in range(runs))
 
             imported = best(*ours, "import", log, "--data", data)
             theirs, _ = best(*goaccess(log, COMBINED))
-            yield Row(f"`import`, {size}", imported[0], theirs, "s", "GoAccess", 2)
+            yield Row(f"`import`, {size}", imported[0], theirs, "s", "GoAccess", None if quick else 6)
             if lines == sizes[0]:
                 yield from other_forms(log, lines, size)
 
             replayed = best(*ours, "replay", log, "--policy", policy, "--data", data)
             script, _ = best(sys.executable, "-c", SCRIPT, log)
             yield Row(f"`replay`, {size}", replayed[0], script, "s", "`re`, `strptime` and `limits`", 2)
+            released, _ = release.command(release.checkout(), "replay", log, "--policy", policy, "--data", data)
+            yield Row(f"`replay`, {size}", replayed[0], released, "s", release.NAME, 3)
 
         for command, (_, megabytes) in ("import", imported), ("replay", replayed):
             if command in memory_bounds:

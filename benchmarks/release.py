@@ -48,6 +48,19 @@ def python(tree: Path, script: str, *arguments: object, given: bytes = b"") -> s
     return subprocess.check_output(command, input=given, cwd=tree, env=env).decode()
 
 
+def trees() -> tuple[Path, Path]:
+    """This code's, and the release's."""
+    return ROOT, checkout()
+
+
+def command(tree: Path, *arguments: object) -> tuple[float, str]:
+    """The seconds that a `throttlewatch` command takes on the code in `tree`, and what it prints."""
+    os.sync()
+    started = time.perf_counter()
+    printed = python(tree, "import runpy; runpy.run_module('throttlewatch', run_name='__main__')", *arguments)
+    return time.perf_counter() - started, printed
+
+
 def clients(rejections: int) -> int:
     return rejections * 3 // 1000
 
