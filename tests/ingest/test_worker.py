@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 import pytest
 from kafka import KafkaAdminClient, KafkaProducer, TopicPartition
-from kafka.errors import CoordinatorLoadInProgressError, CoordinatorNotAvailableError
+from kafka.errors import CoordinatorLoadInProgressError, CoordinatorNotAvailableError, NotCoordinatorError
 from kafka.protocol.producer import ProduceRequest
 
 from tests.support.events import NOON, rejection
@@ -57,8 +57,8 @@ class Topic:
         group = f"throttlewatch-{self.name}"
         try:
             found = self.admin.list_group_offsets(group)[group].get(self.partition)
-        except (CoordinatorLoadInProgressError, CoordinatorNotAvailableError):  # A new broker has no groups yet.
-            return None
+        except (CoordinatorLoadInProgressError, CoordinatorNotAvailableError, NotCoordinatorError):
+            return None  # A new broker has no groups yet.
         return found and found.offset
 
 
