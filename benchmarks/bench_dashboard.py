@@ -1,8 +1,8 @@
 """The pages, against those of the last release on the same rows, in Chromium until the last panel is drawn.
 
 The release fills a store, and this code upgrades a copy of it. Both get a month's alerts, and the copy also changes,
-usage and demand. Each page is loaded once over each preset length, with callers, filters and an end that are drawn by
-lot, so no answer is cached. Wherever the two ask the same question, the numbers on their pages must be identical.
+usage and demand. Each page is loaded once over each preset range, with callers and filters that are drawn by lot,
+so no answer is cached. Wherever the two ask the same question, the numbers on their pages must be identical.
 
 THROTTLEWATCH_BENCH_SEED repeats a draw, and THROTTLEWATCH_BENCH_PAGES is a regular expression for the rows to measure.
 """
@@ -90,14 +90,16 @@ def run(quick: bool) -> Iterator[Row]:
         _served(browser, release.ROOT, upgraded) as ours,
         _served(browser, release.checkout(), released) as theirs,
     ):
-        if wanted.search(what := f"Overview of an empty hour, {label}"):
-            hours = [_range("1h", -timedelta(hours=number + 2)) for number in range(EMPTY_LOADS)]
+        for kind, seconds in (("an empty", 7200), ("an almost empty", 3595)):
+            if not wanted.search(what := f"Overview of {kind} hour, {label}"):
+                continue
+            hours = [_range("1h", -timedelta(seconds=seconds + number)) for number in range(EMPTY_LOADS)]
             times = [[_load(page, "/", hour)[0] for page in (ours, theirs)] for hour in hours]
             our_ms, their_ms = map(statistics.median, zip(*times, strict=True))
             yield Row(what, our_ms, 250, "ms", "bound", 1)
             yield Row(what, our_ms, their_ms, "ms", release.NAME)
         for case, length in cases:
-            query = case.query | _range(length, timedelta(seconds=chance.randrange(600)))
+            query = case.query | _range(length)
             if not wanted.search(what := f"{case.what}, {length}, {label}"):
                 continue
             our_ms, our_figures = _load(ours, case.path, query)

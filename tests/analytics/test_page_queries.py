@@ -191,8 +191,10 @@ def test_rankings_are_exact_whether_or_not_the_months_settle_them(store, monkeyp
     check_retries(store, everything)
     monkeypatch.setattr(ranking, "RUNNERS_UP", 4)
     monkeypatch.setattr(ranking, "_by_months", lambda *given: outcomes.append(by_months(*given)) or outcomes[-1])
-    for _ in range(12):
-        scope = Scope(*some_range(chance), chance.choice(FILTERS[:4]))
+    past_the_last = int(store.value("SELECT toUnixTimestamp(max(ts)) FROM rejections")) + 1
+    to_the_present = [(past_the_last - days * DAY_SECONDS - 777, past_the_last) for days in (6, 20)]
+    for start, end in [*(some_range(chance) for _ in range(11)), *to_the_present]:
+        scope = Scope(start, end, chance.choice(FILTERS[:4]))
         check_rankings(store, scope, in_scope(everything, scope)[1], chance.choice([1, 2, 5]))
     assert {outcome is None for outcome in outcomes} == {True, False}
 

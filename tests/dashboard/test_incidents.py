@@ -4,13 +4,16 @@ import html
 import json
 import re
 
+from msgspec.structs import replace
 from playwright.sync_api import expect
 
 from tests.support.alerting import Hook, responder
 from tests.support.attack import at, attack
 from tests.support.dashboard import dashboard
 from tests.support.events import attempt, rejection
+from throttlewatch.alerts import reading
 from throttlewatch.events import BLOCKED
+from throttlewatch.state.tables import alerts
 
 
 def test_an_attack_leads_to_a_form_that_ticks_its_attackers_alone_and_to_a_report(site):
@@ -38,6 +41,22 @@ def test_an_attack_leads_to_a_form_that_ticks_its_attackers_alone_and_to_a_repor
     for line in ("| `/session` | 60 | 0 |", "- Refusals: 0 limited, 7 blocked, 0 log-only", "stuffing"):
         assert line in report
     assert "typo" not in report
+
+
+def test_a_list_sums_up_a_very_large_incident_from_some_alerts_and_says_so(site, monkeypatch):
+    site.write([attempt(ts=at(n), ip=f"203.0.113.{n // 12}", target=f"account-{n}") for n in range(72)])
+    site.evaluate()
+    [whole] = site.panel("incidents")["rows"]
+    monkeypatch.setattr(reading, "LARGE_INCIDENT", 3)
+    monkeypatch.setattr(reading, "LATEST_OF_A_RULE", 1)
+    assert site.panel("incidents")["rows"] == [whole]
+    with site.alert_api.state.writing() as db:
+        alerts.update(db, [(one, replace(one, resolved=True)) for one, *_ in alerts.everything(db)])
+    listed, total = site.panel("incidents"), len(whole["alerts"])
+    [brief] = listed["rows"]
+    assert (listed["sizes"], brief["started_at"]) == ({whole["id"]: total}, whole["started_at"])
+    assert 2 <= len(brief["alerts"]) < total == len(site.panel("incident", id=whole["id"])["incident"]["alerts"])
+    assert re.search(rf"{total} alerts.\s+This sums up {len(brief['alerts'])} of them", site.html("incidents"))
 
 
 def test_a_page_keeps_its_own_record_and_shows_a_failed_receiver_first(store):

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
+from operator import attrgetter
 
 from throttlewatch import ThrottlewatchError
 from throttlewatch.alerts.evaluation.backtest import backtest
@@ -16,7 +17,7 @@ from throttlewatch.alerts.evaluation.progress import load_progress
 from throttlewatch.alerts.incidents.findings import explain
 from throttlewatch.alerts.incidents.incident import Incident, incidents_of
 from throttlewatch.alerts.paging import ledger
-from throttlewatch.alerts.records import Alert, Chart, Pending, as_alert
+from throttlewatch.alerts.records import Alert, AnyAlert, Chart, Listed, Pending, as_alert
 from throttlewatch.alerts.relevance import Relevance
 from throttlewatch.alerts.rules.loading import rule_from_json
 from throttlewatch.alerts.rules.reloading import RulesInForce
@@ -26,6 +27,7 @@ from throttlewatch.analytics.engine.store import EventStore, StoreUnavailable
 from throttlewatch.analytics.queries.alerting import alert_history
 from throttlewatch.analytics.queries.alerting.arrivals import stored_hours
 from throttlewatch.analytics.queries.alerting.selection import EVERY_ORIGIN
+from throttlewatch.analytics.queries.pages.sharing import shared
 from throttlewatch.config.yaml_file import ConfigError
 from throttlewatch.overrides.allowlist import Allowlist
 from throttlewatch.state.database import Transaction
@@ -36,6 +38,7 @@ from throttlewatch.state.tables import alerts, audit, silences
 from throttlewatch.times import HOUR_MS, SECOND_MS, iso, to_milliseconds, to_time
 
 HISTORY_ORIGINS = ("import", "replay")
+LARGE_INCIDENT, LATEST_OF_A_RULE = 2000, 200  # In alerts.
 _END_OF_TIME_MS = 2**42
 
 
@@ -73,13 +76,23 @@ class AlertReader:
     ) -> list[Alert]:
         """The alerts that were firing at some time in the range, newest first, with those of imported history."""
         first, last = to_milliseconds(start), to_milliseconds(end)
-        past = [
-            as_alert(one, history=True)
-            for one in self._history()
-            if one.fired_at_ms < last and one.resolves_at_ms > first
-        ]
-        found = self._live(first, last, with_deliveries=with_deliveries) + past
+        found = self._live(first, last, with_deliveries=with_deliveries) + self._past(first, last)
         return _newest_first([alert for alert in found if not labels or labels.items() <= alert.all_labels.items()])
+
+    def listed(self, start: datetime, end: datetime) -> list[Listed]:
+        """The same alerts, at a fraction of the cost."""
+        first, last = to_milliseconds(start), to_milliseconds(end)
+        with self.state.reading() as db:
+            own = alerts.outlines(db, first + 1, last)
+        live: list[Listed] = [*self._copies(first, last), *own]
+        return _newest_first([*{one.id: one for one in live}.values(), *self._past(first, last)])
+
+    def whole(self, listed: Sequence[Listed]) -> list[Alert]:
+        """Without any that has been erased meanwhile."""
+        with self.state.reading() as db:
+            stored = alerts.with_ids(db, (one.id for one in listed if not isinstance(one, Alert)))
+            found = {one.id: one for one in self._described(db, stored, with_deliveries=True)}
+        return [alert for one in listed if (alert := one if isinstance(one, Alert) else found.get(one.id))]
 
     def relevance(self) -> Relevance:
         """Of the alerts that were raised, and those of imported history."""
@@ -126,11 +139,23 @@ class AlertReader:
     def find(self, id: str) -> Alert | Incident | None:
         return self.get(id) or self.incident(id)
 
-    def incidents(self, among: Iterable[Alert]) -> list[Incident]:
+    def incidents(self, among: Iterable[Listed]) -> list[Incident]:
         """Those of these alerts, whole and in the same order."""
+        return self._incidents(among, {})
+
+    def incidents_in_brief(self, among: Sequence[Listed]) -> tuple[list[Incident], dict[str, int]]:
+        """The same for a list. A very large one has only its firing and latest alerts, and by id its full size."""
+        with self.state.reading() as db:
+            sizes = alerts.sizes_of_incidents(db, (one.incident for one in among if not one.history))
+        large = {id: by_rule for id, by_rule in sizes.items() if sum(by_rule.values()) > LARGE_INCIDENT}
+        return self._incidents(among, large), {id: sum(by_rule.values()) for id, by_rule in large.items()}
+
+    def _incidents(self, among: Iterable[Listed], large: Mapping[str, Iterable[str]]) -> list[Incident]:
         wanted = dict.fromkeys((one.incident, one.history) for one in among)
         with self.state.reading() as db:
-            stored = alerts.of_incidents(db, (id for id, is_history in wanted if not is_history))
+            stored = alerts.of_incidents(db, (id for id, is_history in wanted if not is_history and id not in large))
+            for id, rules in large.items():
+                stored += alerts.ends_of_incident(db, id, rules, LATEST_OF_A_RULE)
             members = self._described(db, stored, with_deliveries=True)
         members += [one for one in self._copies(0, _END_OF_TIME_MS) if (one.incident, False) in wanted]
         if any(is_history for _, is_history in wanted):
@@ -200,6 +225,10 @@ class AlertReader:
             own = self._described(db, alerts.active(db, start_ms + 1, end_ms), with_deliveries=with_deliveries)
         return list({alert.id: alert for alert in [*self._copies(start_ms, end_ms), *own]}.values())
 
+    def _past(self, start_ms: int, end_ms: int) -> list[Alert]:
+        found = (one for one in self._history() if one.fired_at_ms < end_ms and one.resolves_at_ms > start_ms)
+        return [as_alert(one, history=True) for one in found]
+
     def _one(self, alert_id: str) -> Alert | None:
         with self.state.reading() as db:
             own = self._described(db, alerts.with_ids(db, [alert_id]), with_deliveries=True, with_attempts=True)
@@ -243,15 +272,16 @@ class AlertReader:
     def _history(self) -> list[Episode]:
         """What the rules other than SQL ones raise on imported and replayed rows. Kept until either changes."""
         # A broken rules file or an absent store must not hide the live alerts that report it.
-        with self._history_lock, suppress(ConfigError, StoreUnavailable):
-            rules = [rule for rule in self.rules() if rule.reads_events and not rule.runs_user_sql]
-            hours = stored_hours(self._store, HISTORY_ORIGINS)
-            if self._history_cache[0] != (rules, hours):
-                over = HOUR_MS + max((rule.reach + rule.resolve_after for rule in rules), default=0)
-                end = hours[-1][0] + over if hours else 0
-                episodes = backtest(self._store, rules, end, None, end, HISTORY_ORIGINS)
-                explain(ScanContext(self._store, HISTORY_ORIGINS, rules), episodes, end)
-                self._history_cache = (rules, hours), episodes
+        with suppress(ConfigError, StoreUnavailable):
+            hours = shared((self._store, "history"), lambda: stored_hours(self._store, HISTORY_ORIGINS))
+            with self._history_lock:
+                rules = [rule for rule in self.rules() if rule.reads_events and not rule.runs_user_sql]
+                if self._history_cache[0] != (rules, hours):
+                    over = HOUR_MS + max((rule.reach + rule.resolve_after for rule in rules), default=0)
+                    end = hours[-1][0] + over if hours else 0
+                    episodes = backtest(self._store, rules, end, None, end, HISTORY_ORIGINS)
+                    explain(ScanContext(self._store, HISTORY_ORIGINS, rules), episodes, end)
+                    self._history_cache = (rules, hours), episodes
         return self._history_cache[1]
 
 
@@ -266,8 +296,8 @@ def named_by(db: Transaction, id: str) -> list[StoredAlert]:
     return sorted(found, key=lambda one: (one.episode.fired_at_ms, one.episode.id))
 
 
-def _newest_first(found: list[Alert]) -> list[Alert]:
-    return sorted(found, key=lambda alert: (alert.fired_at, alert.value), reverse=True)
+def _newest_first(found: list[AnyAlert]) -> list[AnyAlert]:
+    return sorted(found, key=attrgetter("fired_at_ms", "value"), reverse=True)
 
 
 def _notes(entries: list[AuditEntry]) -> dict[str, str]:

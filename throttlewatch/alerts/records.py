@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from throttlewatch.health.checks import CHECKS
 from throttlewatch.state.people_records import AuditEntry
@@ -16,10 +16,11 @@ from throttlewatch.state.records import (
     NotificationKind,
     NotSent,
     Outcome,
+    Outline,
     StoredAlert,
     matchable,
 )
-from throttlewatch.times import to_time
+from throttlewatch.times import to_milliseconds, to_time
 
 CALLER_LABELS = ("client", "user", "ip", "ip_prefix")
 DeliveryStatus = Literal["queued", "retrying", "grouped", Outcome]
@@ -103,6 +104,14 @@ class Alert:
         return vars(self).get("_finding")
 
     @property
+    def fired_at_ms(self) -> int:
+        return to_milliseconds(self.fired_at)
+
+    @property
+    def resolved_at_ms(self) -> int | None:
+        return to_milliseconds(self.resolved_at) if self.resolved_at else None
+
+    @property
     def acknowledged(self) -> bool:
         return self.acknowledged_at is not None
 
@@ -134,6 +143,11 @@ class Alert:
         if self.history:
             return "Not sent, because imported and replayed history pages nobody."
         return NOT_SENT.get(self.not_sent, "" if self.deliveries else "This state database has no notification of it.")
+
+
+Listed = Alert | Outline
+"""An alert in a list that may be long. `AlertReader.whole` gives the rest of those that are shown."""
+AnyAlert = TypeVar("AnyAlert", bound=Listed)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """Which alerts bear on a page's filters."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from throttlewatch.alerts.records import Alert
+from throttlewatch.alerts.records import AnyAlert
 from throttlewatch.alerts.rules.rule import Rule, ScanContext
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.alerting.selection import LABEL_PREFIX
@@ -27,21 +28,24 @@ class Relevance:
     history_origins: Sequence[str]
     end_ms: int  # Of the alerts that have not resolved.
 
-    def select(self, alerts: Sequence[Alert], filters: Mapping[str, str]) -> list[Alert]:
-        wanted = event_fields(filters)
+    def select(self, alerts: Sequence[AnyAlert], filters: Mapping[str, str]) -> list[AnyAlert]:
+        possible = _naming_callers(alerts, filters)
+        if not (wanted := event_fields(filters)):
+            return possible
         rules = {rule.name: rule for rule in self.rules if rule.group_fields is not None}
-        possible = [alert for alert in alerts if allows(alert.labels, wanted) and _names_callers(alert, filters)]
-        doubtful: dict[tuple[str, bool], list[Alert]] = defaultdict(list)
+        possible = [alert for alert in possible if allows(alert.labels, wanted)]
+        doubtful: dict[tuple[str, bool], list[AnyAlert]] = defaultdict(list)
         unrelated = set()
         for alert in possible:
-            unlabelled = {name: value for name, value in wanted.items() if name not in alert.labels}
-            in_top = [value in dict(alert.top.get(name, ())) for name, value in unlabelled.items()]
+            labels, top = alert.labels, alert.top
+            unlabelled = {name: value for name, value in wanted.items() if name not in labels}
+            in_top = [value in dict(top.get(name, ())) for name, value in unlabelled.items()]
             if in_top in ([], [True]):
                 continue
-            if alert.rule in rules and {*(rules[alert.rule].group_fields or ())} == alert.labels.keys():
+            if alert.rule in rules and {*(rules[alert.rule].group_fields or ())} == labels.keys():
                 doubtful[alert.rule, alert.history].append(alert)
             elif any(
-                name in alert.top and not found
+                name in top and not found
                 for name, found in zip(unlabelled, in_top, strict=True)
                 if name in _SNAPSHOT_FIELDS
             ):
@@ -65,19 +69,29 @@ def allows(labels: Mapping[str, str], fields: Mapping[str, str]) -> bool:
     return all(labels.get(name, value) == value for name, value in fields.items())
 
 
-def _names_callers(alert: Alert, filters: Mapping[str, str]) -> bool:
-    def named(field: str) -> list[str]:
-        return [alert.labels[field]] if field in alert.labels else [value for value, _ in alert.top.get(field, [])]
+def _naming_callers(alerts: Sequence[AnyAlert], filters: Mapping[str, str]) -> list[AnyAlert]:
+    wanted = {name: value for name, value in filters.items() if name in ("client", "target", "ip", "name")}
+    network = read_network(filters.get("network") or filters.get("ip", ""))
+    folded = fold(filters.get("name", ""))
 
-    addresses = named("ip") + (named("client") if "client" in alert.labels else [])
-    addresses += (customers := alert.labels.get("customer", "").split("|"))
-    callers = {"client": named("client"), "target": named("target"), "ip": addresses}
-    if "name" in filters:
-        names = [*callers["client"], *callers["target"], *named("user"), *customers]
-        callers["name"] = [filters["name"]] if fold(filters["name"]) in names else names
-    if network := read_network(filters.get("network") or filters.get("ip", "")):
-        found = (one for one in map(read_network, addresses) if one and one.version == network.version)
-        if not any(network.overlaps(one) for one in found):
-            return False
-        del callers["ip"]
-    return all(filters[name] in values for name, values in callers.items() if name in filters)
+    @functools.cache
+    def is_in_network(address: str) -> bool:
+        one = read_network(address)
+        return bool(network and one and one.version == network.version and network.overlaps(one))
+
+    def names_them(labels: Mapping[str, str], top: Mapping[str, Sequence[tuple[str, int]]]) -> bool:
+        def named(field: str) -> list[str]:
+            return [labels[field]] if field in labels else [value for value, _ in top.get(field, ())]
+
+        customers = labels.get("customer", "").split("|")
+        if network or "ip" in wanted:
+            addresses = [*named("ip"), *(named("client") if "client" in labels else ()), *customers]
+            if not (any(map(is_in_network, addresses)) if network else wanted["ip"] in addresses):
+                return False
+        if "name" in wanted:
+            names = {*named("client"), *named("target"), *named("user"), *customers}
+            if wanted["name"] not in names and folded not in names:
+                return False
+        return all(wanted[field] in named(field) for field in ("client", "target") if field in wanted)
+
+    return [one for one in alerts if names_them(one.labels, one.top)] if wanted or network else list(alerts)

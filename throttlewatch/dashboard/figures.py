@@ -6,10 +6,11 @@ chart's end. A wall clock would pass twice through the hour in which it is put b
 
 import html
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta, timezone
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
 from typing import Any
 
 from throttlewatch.advice.recommend import Advice
@@ -61,13 +62,11 @@ def timeline(data: dict[str, Any], view: View, height: int, brief: bool = False)
     for index, (rule, spans) in enumerate(lanes):
         upper = 1 - index * (1 - top) / (len(lanes) + 0.25)
         lower = upper - (1 - top) / (len(lanes) + 0.25) * 0.86
-        layout["shapes"].append(_band(view, view.scope.start, view.scope.end, lower, upper, "var(--sunken)"))
-        layout["shapes"] += [_band(view, start, end, lower, upper, "var(--alert-lane)") for start, end in spans]
+        layout["shapes"].append(_bands(view, [(view.scope.start, view.scope.end)], lower, upper, "var(--sunken)"))
+        layout["shapes"].append(_bands(view, spans, lower, upper, "var(--alert-lane)"))
         layout["annotations"].append(_lane_name(rule, (lower + upper) / 2))
-    if not brief:
-        layout["shapes"] += [
-            _band(view, start, end, 0, top, "var(--alert-wash)") for start, end in data["rate_spans"] or ()
-        ]
+    if data["rate_spans"] and not brief:
+        layout["shapes"].append(_bands(view, data["rate_spans"], 0, top, "var(--alert-wash)"))
     return {"data": traces, "layout": layout}
 
 
@@ -132,7 +131,7 @@ def alert(chart: Chart, fired: Alert, view: View, height: int) -> Figure:
     layout["yaxis"] = _axis(tickformat=".0%" if is_ratio else "~s", range=[0, highest * 1.12])
     ended = fired.resolved_at.timestamp() if fired.resolved_at else max(view.now, last)
     limit = f"{chart.threshold * 100:g}%" if is_ratio else f"{chart.threshold:,.12g}"
-    layout["shapes"] = [_band(view, fired.fired_at.timestamp(), ended, 0, 1, "var(--alert-wash)")]
+    layout["shapes"] = [_bands(view, [(fired.fired_at.timestamp(), ended)], 0, 1, "var(--alert-wash)")]
     if not chart.thresholds:
         layout["shapes"].append(_threshold(chart.threshold, f"threshold {limit}", "y"))
         return {"data": [trace], "layout": layout}
@@ -202,6 +201,7 @@ def annotated(figure: Figure, annotations: Sequence[Annotation], view: View) -> 
     layout = figure["layout"]
     start, end = (datetime.fromisoformat(text) for text in layout["xaxis"]["range"])
     width = (end - start).total_seconds() / _MOST_FLAGS
+    paths: dict[tuple[str, str], str] = defaultdict(str)
     for _, group in groupby(annotations, lambda each: each.ts.timestamp() // width):
         near = sorted(group, key=lambda each: each.kind == "override")
         lines = [f"{view.local(each.ts):%H:%M:%S} {each.service or 'All'}: {each.text}" for each in near]
@@ -210,8 +210,7 @@ def annotated(figure: Figure, annotations: Sequence[Annotation], view: View) -> 
             lines[_MOST_LINES_OF_FLAG - 1 :] = [f"and {len(lines) - _MOST_LINES_OF_FLAG + 1:,} more"]
         [x], is_override = _axis_times(view, [near[0].ts]), near[0].kind == "override"
         colour = "var(--good)" if is_override else "var(--link)"
-        line = {"color": colour, "width": 1, "dash": "2px,3px" if is_override else "solid"}
-        layout["shapes"].append({"type": "line", "x0": x, "x1": x, "y0": 0, "y1": 1, "yref": "paper", "line": line})
+        paths[colour, "2px,3px" if is_override else "solid"] += f"M{x.replace(' ', '_')},0V1"
         layout["annotations"].append(
             {
                 "text": "●" if is_override else "◆",
@@ -221,6 +220,9 @@ def annotated(figure: Figure, annotations: Sequence[Annotation], view: View) -> 
             | {"x": x, "y": 1, "yref": "paper", "yshift": 6, "showarrow": False, "font": {"color": colour, "size": 12}}
         )
         layout["margin"] = layout["margin"] | {"t": 16}
+    for (colour, dash), path in paths.items():
+        line = {"color": colour, "width": 1, "dash": dash}
+        layout["shapes"].append({"type": "path", "path": path, "yref": "paper", "line": line})
     return figure
 
 
@@ -344,15 +346,14 @@ def _threshold(value: float, text: str, axis: str) -> Figure:
     }
 
 
-def _band(view: View, start: float, end: float, lower: float, upper: float, color: str) -> Figure:
-    x0, x1 = _axis_times(view, [start, end])
+def _bands(view: View, spans: Iterable[Sequence[float]], lower: float, upper: float, color: str) -> Figure:
+    """One shape for all, since Plotly takes long over each."""
+    edges = [text.replace(" ", "_") for text in _axis_times(view, chain(*spans))]
+    boxes = zip(edges[::2], edges[1::2], strict=True)
     return {
-        "type": "rect",
-        "x0": x0,
-        "x1": x1,
+        "type": "path",
+        "path": "".join(f"M{x0},{lower:.4f}H{x1}V{upper:.4f}H{x0}Z" for x0, x1 in boxes),
         "yref": "paper",
-        "y0": lower,
-        "y1": upper,
         "fillcolor": color,
         "line": {"width": 0},
         "layer": "below",

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal, NamedTuple, Protocol
+from typing import ClassVar, Literal, NamedTuple, Protocol
 
 import msgspec
 
@@ -109,6 +109,54 @@ class Episode(msgspec.Struct):
     def services(self) -> set[str]:
         named = dict(self.labels).get("service")
         return {named} if named else {service for service, _ in self.top.get("service", ())}
+
+
+class _FindingOutline(msgspec.Struct, gc=False):
+    cause: Cause
+
+
+class Outline(msgspec.Struct, gc=False):
+    """What it takes to count, order and filter thousands of stored episodes. It reads as the API's `Alert` does."""
+
+    id: str
+    rule: str
+    severity: str
+    value: float
+    labels_json: msgspec.Raw = msgspec.field(name="labels")
+    fired_at_ms: int = msgspec.field(name="fired_at")
+    resolves_at_ms: int = msgspec.field(name="quiet_at")
+    resolved: bool = False
+    top_json: msgspec.Raw = msgspec.field(name="top", default=msgspec.Raw(b"{}"))
+    stored_incident: str = msgspec.field(name="incident", default="")
+    finding: _FindingOutline | None = None
+    history: ClassVar[bool] = False
+
+    @property
+    def cause(self) -> Cause:
+        return self.finding.cause if self.finding else "unknown"
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return dict(_LABELS.decode(self.labels_json))
+
+    @property
+    def top(self) -> dict[str, list[tuple[str, int]]]:
+        return _TOP.decode(self.top_json)
+
+    @property
+    def incident(self) -> str:
+        return self.stored_incident or counterpart(self.id)
+
+    @property
+    def state(self) -> str:
+        return "resolved" if self.resolved else "firing"
+
+    @property
+    def resolved_at_ms(self) -> int | None:
+        return self.resolves_at_ms if self.resolved else None
+
+
+_LABELS, _TOP = msgspec.json.Decoder(Labels), msgspec.json.Decoder(dict[str, list[tuple[str, int]]])
 
 
 class StoredAlert(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from throttlewatch.alerts.records import Alert
+from throttlewatch.alerts.records import Listed
 from throttlewatch.alerts.rules.fields import EventField, EventFilter, Outcomes, WholeNumber
 from throttlewatch.alerts.rules.rule import Rule, ScanContext
 from throttlewatch.analytics.queries.alerting import measures
@@ -17,7 +17,7 @@ from throttlewatch.config.durations import format_duration
 from throttlewatch.config.fields import Duration, as_list
 from throttlewatch.events import ALL_POLICIES
 from throttlewatch.state.records import Episode, Labels, LoginSign
-from throttlewatch.times import SECOND_MS, to_milliseconds
+from throttlewatch.times import SECOND_MS
 
 TOP_COUNT = 5
 _PLURALS = {
@@ -54,7 +54,9 @@ class GroupedRule(Rule):
         """The rows that describe these alerts, and the group of each alert among them."""
         return self.selection(context.origins), [group_of(self, one.labels) for one in episodes]
 
-    def involving(self, context: ScanContext, alerts: Sequence[Alert], wanted: Mapping[str, str], end: int) -> set[str]:
+    def involving(
+        self, context: ScanContext, alerts: Sequence[Listed], wanted: Mapping[str, str], end: int
+    ) -> set[str]:
         selection = self.selection(context.origins)
         where = {
             name: values for name, values in selection.where.items() if name != "policy" or ALL_POLICIES not in values
@@ -62,11 +64,7 @@ class GroupedRule(Rule):
         if any(value not in where.get(name, [value]) for name, value in wanted.items()):
             return set()
         periods = {
-            alert.id: (
-                group_of(self, alert.labels),
-                to_milliseconds(alert.fired_at) - self.reach,
-                to_milliseconds(alert.resolved_at) if alert.resolved_at else end,
-            )
+            alert.id: (group_of(self, alert.labels), alert.fired_at_ms - self.reach, alert.resolved_at_ms or end)
             for alert in alerts
         }
         query = self.involvement_query(wanted)

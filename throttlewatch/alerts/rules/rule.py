@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, NamedTuple, Prot
 from pydantic import BaseModel, ConfigDict
 
 from throttlewatch.alerts.ranges import Ranges, floor, merge_ranges
-from throttlewatch.alerts.records import Alert, Chart
+from throttlewatch.alerts.records import Alert, Chart, Listed
 from throttlewatch.alerts.rules.fields import BlockAction, lowered
 from throttlewatch.analytics.queries.alerting.activity import Activity
 from throttlewatch.analytics.queries.alerting.selection import Group, Selection, ip_prefix
@@ -222,7 +222,9 @@ class Rule(BaseModel):
     def describe(self, context: ScanContext, episodes: Sequence[Episode]) -> None:
         """Fill in who and what was counted most, from the window that raised each episode."""
 
-    def involving(self, context: ScanContext, alerts: Sequence[Alert], wanted: Mapping[str, str], end: int) -> set[str]:
+    def involving(
+        self, context: ScanContext, alerts: Sequence[Listed], wanted: Mapping[str, str], end: int
+    ) -> set[str]:
         """The ids of the alerts that counted a row with the `wanted` fields. One that still fires lasts until `end`."""
         return {alert.id for alert in alerts}
 

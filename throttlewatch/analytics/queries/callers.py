@@ -59,8 +59,10 @@ def addresses_of(store: EventStore, scope: Scope, by: Caller, names: Sequence[st
 
 def guessing_addresses(store: EventStore, scope: Scope, whole_networks: bool, limit: int) -> list[str]:
     """Those that fail on several accounts and log in to few, refused or not. The worst come first."""
+    rows = f"SELECT {unit_sql(whole_networks)} AS address FROM attempts WHERE {scope.where} AND ip != ''"
+    failing = f"{rows} AND NOT refunded GROUP BY address HAVING uniqExact(target) >= {SEVERAL_ACCOUNTS}"
     sql = f"""
-        SELECT {unit_sql(whole_networks)} AS address FROM attempts WHERE {scope.where} AND ip != '' GROUP BY address
+        {rows} AND address IN ({failing}) GROUP BY address
         HAVING (uniqExactIf(target, NOT refunded) AS failed)
             >= greatest({SEVERAL_ACCOUNTS}, {FAILURES_PER_LOGIN} * uniqExactIf(target, refunded))
         ORDER BY failed DESC, address LIMIT {limit:d}"""

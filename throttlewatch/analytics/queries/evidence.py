@@ -7,7 +7,14 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.queries.alerting.selection import SETTINGS, during_ms, list_literal, of_origin, periods
+from throttlewatch.analytics.queries.alerting.selection import (
+    SETTINGS,
+    during_any,
+    during_ms,
+    list_literal,
+    of_origin,
+    periods,
+)
 from throttlewatch.analytics.queries.callers import ENFORCED, SEVERAL_ACCOUNTS, among_units, unit_sql
 from throttlewatch.analytics.queries.changes import Change, read_changes
 from throttlewatch.analytics.queries.pages.narrowing import by_addresses, can_narrow
@@ -290,8 +297,11 @@ class _Gathering:
         doubtful = [one for one, its in self._found.items() if SEVERAL_ACCOUNTS <= its.failed_accounts <= MANY_ACCOUNTS]
         if self._by != "ip" or not doubtful:
             return
+        hours = {one: self._found[one].tried_at_ms[0] // HOUR_MS for one in doubtful}
+        began = during_any((hour * HOUR_MS, (hour + 1) * HOUR_MS) for hour in hours.values())
         rows = f"""SELECT '' AS unit, {self._unit} AS address, {_MS}(ts) AS ms, target, refunded FROM attempts
-            WHERE {during_ms(self._start_ms, self._end_ms)} AND {self._origin} AND ip != ''"""
+            WHERE {during_ms(self._start_ms, self._end_ms)} AND {self._origin} AND ip != ''
+                AND address IN (SELECT {self._unit} FROM attempts WHERE {began} AND NOT refunded)"""
         sql = f"""
             SELECT since, until, hour, countIf(accounts >= {SEVERAL_ACCOUNTS}) AS addresses FROM (
                 SELECT since, until, intDiv(min(ms), {HOUR_MS}) AS hour, uniqExact(target) AS accounts
@@ -301,8 +311,7 @@ class _Gathering:
             HAVING addresses >= {_SPRAY_ADDRESSES}
                 AND 3 * sumIf(accounts, accounts >= {SEVERAL_ACCOUNTS}) > sum(accounts)"""
         sprays = {tuple(row[:3]): row[3] for row in self._store.query(sql, settings=SETTINGS)}
-        for one in doubtful:
-            hour = self._found[one].tried_at_ms[0] // HOUR_MS
+        for one, hour in hours.items():
             self._found[one].spray_addresses = sprays.get((one.start_ms, one.end_ms, hour), 0)
 
 

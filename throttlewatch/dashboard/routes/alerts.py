@@ -1,5 +1,6 @@
 """Alerts and silences."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -10,11 +11,12 @@ from fastapi.responses import RedirectResponse
 from throttlewatch import NotFound
 from throttlewatch.alerts.api import AlertApi
 from throttlewatch.alerts.incidents.incident import Incident
-from throttlewatch.alerts.records import Alert
+from throttlewatch.alerts.records import Alert, Listed
 from throttlewatch.alerts.relevance import allows, event_fields
 from throttlewatch.alerts.report import incident_report
 from throttlewatch.alerts.settings import SEVERITIES
 from throttlewatch.analytics.queries.pages.scope import DAY_SECONDS, Scope, utc_datetime
+from throttlewatch.analytics.queries.pages.sharing import shared
 from throttlewatch.dashboard.annotations import annotations_between
 from throttlewatch.dashboard.view import CurrentView, View
 from throttlewatch.dashboard.web import (
@@ -64,22 +66,31 @@ class NewSilence(WithAuthor, kw_only=True):
     reason: str
 
 
-def alerts_in(alert_api: AlertApi, scope: Scope, *, with_deliveries: bool = True) -> list[Alert]:
+def alerts_in(alert_api: AlertApi, scope: Scope) -> Sequence[Listed]:
     """The alerts that fired during the range and bear on its filters: the firing first, then by severity."""
-    alerts = alert_api.alerts(utc_datetime(scope.start), utc_datetime(scope.end), with_deliveries=with_deliveries)
-    return sorted(alert_api.relevance().select(alerts, scope.filters), key=_urgency)
+
+    def read() -> list[Listed]:
+        alerts = alert_api.listed(utc_datetime(scope.start), utc_datetime(scope.end))
+        return sorted(alert_api.relevance().select(alerts, scope.filters), key=_urgency)
+
+    return scope.once("alerts", lambda: shared((alert_api, scope.start, scope.end, *scope.filters.items()), read))
 
 
-def _is_past(alert: Alert) -> bool:
+def _is_past(alert: Listed) -> bool:
     return alert.state == "resolved" or alert.history
 
 
-def _urgency(alert: Alert) -> tuple[int, ...]:
+def _urgency(alert: Listed) -> tuple[int, ...]:
     return (1, alert.cause == "quota") if _is_past(alert) else (0, -SEVERITIES.index(alert.severity))
 
 
-def paged(alerts: list[Alert], number: int, limit: int) -> dict[str, Any]:
+def paged(alerts: Sequence[Listed], number: int, limit: int) -> dict[str, Any]:
     return {"count": len(alerts), "page": number, "limit": limit, "rows": alerts[(number - 1) * limit : number * limit]}
+
+
+def paged_whole(alert_api: AlertApi, alerts: Sequence[Listed], number: int, limit: int) -> dict[str, Any]:
+    shown = paged(alerts, number, limit)
+    return shown | {"rows": alert_api.whole(shown["rows"])}
 
 
 def found_alert(alert_api: CurrentAlertApi, id: str) -> Alert:
@@ -119,7 +130,8 @@ def listed(
 ) -> dict[str, Any]:
     found = found_incident(alert_api, incident).alerts if incident else alerts_in(alert_api, view.scope)
     alerts = [alert for alert in found if rule in ("", alert.rule)]
-    return paged([alert for alert in alerts if show in ("all", "past" if _is_past(alert) else "firing")], number, limit)
+    alerts = [alert for alert in alerts if show in ("all", "past" if _is_past(alert) else "firing")]
+    return paged_whole(alert_api, alerts, number, limit)
 
 
 @panel(router, "firing")
@@ -176,7 +188,8 @@ def asked_scope(view: View) -> Scope:
 @router.get("/api/alerts")
 def all_alerts(view: CurrentView, alert_api: CurrentAlertApi, state: State | None = None, rule: str = "") -> Response:
     alerts = alerts_in(alert_api, asked_scope(view))
-    return json_response([alert for alert in alerts if state in (None, alert.state) and rule in ("", alert.rule)])
+    chosen = [alert for alert in alerts if state in (None, alert.state) and rule in ("", alert.rule)]
+    return json_response(alert_api.whole(chosen))
 
 
 @router.get("/api/alerts/{id}")

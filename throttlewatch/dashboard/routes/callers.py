@@ -12,7 +12,7 @@ from throttlewatch.analytics.queries.pages import offenders, search
 from throttlewatch.analytics.queries.pages.locations import top_locations
 from throttlewatch.analytics.queries.pages.scope import CALLER_FILTERS, Scope
 from throttlewatch.dashboard.annotations import read_annotations
-from throttlewatch.dashboard.routes.alerts import alerts_in, paged
+from throttlewatch.dashboard.routes.alerts import alerts_in, paged_whole
 from throttlewatch.dashboard.routes.overrides import override_rows
 from throttlewatch.dashboard.routes.overview import timeline
 from throttlewatch.dashboard.routes.tuning import to_latest_week
@@ -138,7 +138,7 @@ def activity(
     or_account = {"exact" if field == "name" else field: value for field, value in scope.filters.items()}
     attempts = search.attempts(store, Scope(scope.start, scope.end, or_account), _MOST_SHOWN)
     try:
-        alerts = paged(alerts_in(alert_api, scope, with_deliveries=False), 1, 3)
+        alerts = paged_whole(alert_api, alerts_in(alert_api, scope), 1, 3)
     except StateUnavailable:  # The events can still be read.
         alerts = None
     return {

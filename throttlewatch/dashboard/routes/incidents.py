@@ -25,9 +25,10 @@ def incident_page(
 @panel(router, "incidents")
 def listed(view: CurrentView, alert_api: CurrentAlertApi, number: Page = 1, limit: Limit = 25) -> dict[str, Any]:
     """Each stands where its most urgent alert would."""
-    alerts = alerts_in(alert_api, view.scope, with_deliveries=False)
+    alerts = alerts_in(alert_api, view.scope)
     shown = paged(list({(one.incident, one.history): one for one in alerts}.values()), number, limit)
-    return shown | {"rows": alert_api.incidents(shown["rows"]), "evaluated_at": alert_api.evaluated_at()}
+    rows, sizes = alert_api.incidents_in_brief(shown["rows"])
+    return shown | {"rows": rows, "sizes": sizes, "evaluated_at": alert_api.evaluated_at()}
 
 
 @panel(router, "incident")
@@ -39,7 +40,7 @@ def detail(alert_api: CurrentAlertApi, incident: FoundIncident) -> dict[str, Any
 def all_incidents(
     view: CurrentView, alert_api: CurrentAlertApi, state: State | None = None, cause: str = ""
 ) -> Response:
-    found = alert_api.incidents(alerts_in(alert_api, asked_scope(view), with_deliveries=False))
+    found = alert_api.incidents(alerts_in(alert_api, asked_scope(view)))
     return json_response([one for one in found if state in (None, one.state) and cause in ("", one.cause)])
 
 

@@ -1,19 +1,18 @@
 """The overview, and the panels that every page shares."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 from fastapi import APIRouter, Response
 
-from throttlewatch.alerts.api import AlertApi
-from throttlewatch.alerts.records import Alert
+from throttlewatch.alerts.records import Listed
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.changes import read_changes
 from throttlewatch.analytics.queries.pages import coverage, ranking, traffic
 from throttlewatch.analytics.queries.pages.scope import TRAFFIC_FILTERS, Scope, utc_datetime
-from throttlewatch.analytics.queries.pages.sharing import shared
 from throttlewatch.analytics.writing.pipeline_health import read_health
 from throttlewatch.dashboard.annotations import read_annotations
 from throttlewatch.dashboard.routes.alerts import alerts_in
@@ -29,6 +28,7 @@ from throttlewatch.dashboard.web import (
     panel,
 )
 from throttlewatch.state import StateUnavailable
+from throttlewatch.times import SECOND_MS
 
 NOTICEABLE_LAG_SECONDS = 30
 NOTICEABLE_SHARE_MISSING = 0.1
@@ -44,7 +44,7 @@ def summary(view: CurrentView, store: CurrentStore, alert_api: CurrentAlertApi) 
     periods = {"current": view.scope, "previous": previous}
     counts = dict.fromkeys(periods, dict.fromkeys(_alert_counts([])))
     with suppress(StateUnavailable):  # The events can still be read.
-        counts = {name: _alert_counts(_alerts(alert_api, scope)) for name, scope in periods.items()}
+        counts = {name: _alert_counts(alerts_in(alert_api, scope)) for name, scope in periods.items()}
     missing = (stored[0] - previous.start) / (previous.end - previous.start) if stored else 0
     totals = {name: _totals(store, scope, stored) | counts[name] for name, scope in periods.items()}
     return {**totals, "previous_is_partial": missing > NOTICEABLE_SHARE_MISSING}
@@ -56,13 +56,7 @@ def _totals(store: EventStore, scope: Scope, stored: tuple[int, int] | None) -> 
     return totals | {"clients": ranking.throttled_clients(store, scope) if totals["rejections"] else 0}
 
 
-def _alerts(alert_api: AlertApi, scope: Scope) -> list[Alert]:
-    """The tiles and the chart ask at the same moment."""
-    question = alert_api, scope.start, scope.end, *scope.filters.items()
-    return shared(question, lambda: alerts_in(alert_api, scope, with_deliveries=False))
-
-
-def _alert_counts(alerts: list[Alert]) -> dict[str, int | None]:
+def _alert_counts(alerts: Sequence[Listed]) -> dict[str, int | None]:
     return {
         "alerts": len(alerts),
         "alerts_still_firing": sum(alert.state == "firing" and not alert.history for alert in alerts),
@@ -76,7 +70,7 @@ def timeline(
 ) -> dict[str, Any]:
     series = traffic.timeline(store, view.scope) | {"changes": read_annotations(store, api, view.scope)}
     try:
-        found, by_rule = _alerts(alert_api, view.scope), defaultdict(list)
+        found, by_rule = alerts_in(alert_api, view.scope), defaultdict(list)
     except StateUnavailable:
         return series | {"spans": None, "rate_spans": None}
     for alert in found:
@@ -88,17 +82,16 @@ def timeline(
     }
 
 
-def _spans(alerts: Iterable[Alert], scope: Scope, now: float) -> list[list[float]]:
+def _spans(alerts: Iterable[Listed], scope: Scope, now: float) -> list[list[float]]:
     """The stretches of the range during which any of the alerts fired."""
     spans: list[list[float]] = []
-    for alert in sorted(alerts, key=lambda alert: alert.fired_at):
-        start = max(alert.fired_at.timestamp(), scope.start)
-        end = min(alert.resolved_at.timestamp() if alert.resolved_at else max(now, start), scope.end)
-        if spans and start <= spans[-1][1]:
-            spans[-1][1] = max(spans[-1][1], end)
-        else:
+    for alert in sorted(alerts, key=attrgetter("fired_at_ms")):
+        start, end = alert.fired_at_ms, alert.resolved_at_ms or max(now * SECOND_MS, alert.fired_at_ms)
+        if not spans or start > spans[-1][1]:
             spans.append([start, end])
-    return spans
+        elif end > spans[-1][1]:
+            spans[-1][1] = end
+    return [[min(max(time / SECOND_MS, scope.start), scope.end) for time in span] for span in spans]
 
 
 @panel(router, "breakdown")
@@ -138,7 +131,7 @@ def notices(view: CurrentView, store: CurrentStore) -> dict[str, Any]:
     """Whatever a reader should know before trusting the range's numbers."""
     scope = view.scope.only(*TRAFFIC_FILTERS)
     origins = coverage.origins(store, scope)
-    matched = origins if scope == view.scope else coverage.origins(store, view.scope)
+    matched = origins if scope == view.scope else coverage.has_rows(store, view.scope)
     span = None if matched else coverage.extent(store, view.scope)
     totals = traffic.totals(store, scope) if origins else traffic.Counts().report()
     pipeline = read_health(store, utc_datetime(scope.start), utc_datetime(scope.end))

@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from throttlewatch.state.records import Episode, NotSent, StoredAlert, counterpart
+from throttlewatch.state.records import Episode, NotSent, Outline, StoredAlert, counterpart
 from throttlewatch.state.schema import Json, Moment, Text, in_batches, metadata
 
 table = sa.Table(
@@ -25,12 +25,13 @@ table = sa.Table(
     sa.Column("uncopied_changes", sa.Integer, nullable=False, default=1),
     sa.Column("not_sent", Text, nullable=False, default=""),
     sa.Column("incident", Text, nullable=False, server_default=""),
-    sa.Index("alerts_by_incident", "incident"),
+    sa.Index("alerts_by_incident", "incident", "rule", "fired_at_ms"),
     sa.Index("alerts_by_end", "resolved", "resolves_at_ms"),
     sa.Index("alerts_by_settled", "settled"),
     sa.Index("alerts_by_uncopied_changes", "uncopied_changes"),
 )
 _c = table.c
+_OUTLINE = sa.type_coerce(_c.episode, Json(Outline))
 _update_one = table.update().where(_c.id == sa.bindparam("alert"))
 
 
@@ -55,6 +56,27 @@ def of_incidents(db: sa.Connection, incident_ids: Iterable[str]) -> list[StoredA
     return found
 
 
+def sizes_of_incidents(db: sa.Connection, incident_ids: Iterable[str]) -> dict[str, dict[str, int]]:
+    """How many alerts each has, by rule."""
+    query = sa.select(_c.incident, _c.rule, sa.func.count()).group_by(_c.incident, _c.rule)
+    sizes: dict[str, dict[str, int]] = {}
+    for batch in in_batches(set(incident_ids)):
+        for incident_id, rule, count in db.execute(query.where(_c.incident.in_(batch))):
+            sizes.setdefault(incident_id, {})[rule] = count
+    return sizes
+
+
+def ends_of_incident(db: sa.Connection, incident_id: str, rules: Iterable[str], latest: int) -> list[StoredAlert]:
+    """Its firing alerts, and of each rule the first and so many of the `latest`."""
+    firing = db.execute(sa.select(_c.id, _c.incident).where(_c.resolved == sa.false()))
+    ids = {alert_id for alert_id, its_incident in firing if its_incident == incident_id}
+    for rule in rules:
+        own = sa.select(_c.id).where(_c.incident == incident_id, _c.rule == rule)
+        ids.update(db.scalars(own.order_by(_c.fired_at_ms).limit(1)))
+        ids.update(db.scalars(own.order_by(_c.fired_at_ms.desc()).limit(latest)))
+    return with_ids(db, ids)
+
+
 def everything(db: sa.Connection) -> list[StoredAlert]:
     return _select(db)
 
@@ -63,12 +85,17 @@ def active(
     db: sa.Connection, since_ms: int, fired_before_ms: int | None = None, rules: Collection[str] | None = None
 ) -> list[StoredAlert]:
     """The alerts that are firing, or that resolved at `since_ms` or later."""
-    return _select(
-        db,
-        (_c.resolved == sa.false()) | ((_c.resolved == sa.true()) & (_c.resolves_at_ms >= since_ms)),
-        *([] if fired_before_ms is None else [_c.fired_at_ms < fired_before_ms]),
-        *([] if rules is None else [_c.rule.in_(rules)]),
-    )
+    return _select(db, _is_active(since_ms, fired_before_ms), *([] if rules is None else [_c.rule.in_(rules)]))
+
+
+def outlines(db: sa.Connection, since_ms: int, fired_before_ms: int) -> list[Outline]:
+    """Of those that `active` gives."""
+    return list(db.scalars(sa.select(_OUTLINE).where(_is_active(since_ms, fired_before_ms))).all())
+
+
+def _is_active(since_ms: int, fired_before_ms: int | None) -> sa.ColumnElement[bool]:
+    lasts = (_c.resolved == sa.false()) | ((_c.resolved == sa.true()) & (_c.resolves_at_ms >= since_ms))
+    return lasts if fired_before_ms is None else lasts & (_c.fired_at_ms < fired_before_ms)
 
 
 def unsettled(db: sa.Connection) -> list[StoredAlert]:

@@ -80,7 +80,7 @@ def stored_hours(
     both = " UNION ALL ".join(parts)
     return store.query(
         f"SELECT toInt64(hour) * 1000 AS start, sum(rows) FROM ({both}) GROUP BY start ORDER BY start",
-        settings=SETTINGS,
+        settings=SETTINGS | {"preferred_optimize_projection_name": "by_hour"},  # Weighing the rest takes longer.
     )
 
 

@@ -1,5 +1,6 @@
 """How far the stored data reaches, and how far it can be trusted."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from throttlewatch.analytics.engine.store import EventStore
@@ -27,17 +28,24 @@ def extent(store: EventStore, scope: Scope) -> tuple[int, int] | None:
 
 def origins(store: EventStore, scope: Scope) -> set[str]:
     """Where the rows in the scope came from. Empty if there are none."""
-    sums = {"rejections": "count()", "attempts": "count()", "snapshots": "sum(rejected)"}
-    parts = []
+    return {row["origin"] for row in scope.query_hours(store, " UNION ALL ".join(_origins_by_table(store, scope)))}
+
+
+def has_rows(store: EventStore, scope: Scope) -> bool:
+    """Attempts have no rollup by caller, so they are read only if no rejection matches."""
+    return any(scope.query_hours(store, sql) for sql in _origins_by_table(store, scope))
+
+
+def _origins_by_table(store: EventStore, scope: Scope) -> Iterator[str]:
     for table, its in _tables(store, scope).items():
+        sums = "sum(rejected)" if table == "snapshots" else "count()"
         grain = DAY_SECONDS if its.by_address else HOUR_SECONDS
-        parts.append(f"SELECT origin FROM {its.rollup(table, 'origin', sums[table], grain=grain)}")
-    return {row["origin"] for row in scope.query(store, " UNION ALL ".join(parts))}
+        yield f"SELECT origin FROM {its.rollup(table, 'origin', sums, grain=grain)}"
 
 
 def has_traces(store: EventStore, scope: Scope) -> bool:
     rows = scope.rollup("snapshots", "policy", "sum(rejected)", also=f"policy = '{TRACE_POLICY}'")
-    return bool(scope.query(store, f"SELECT policy FROM {rows} LIMIT 1"))
+    return bool(scope.query_hours(store, f"SELECT policy FROM {rows} LIMIT 1"))
 
 
 def _tables(store: EventStore, scope: Scope) -> dict[str, Scope]:

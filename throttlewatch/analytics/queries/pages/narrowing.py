@@ -65,9 +65,7 @@ def narrow(store: EventStore, scope: Scope) -> Scope:
     """The same rejections. The result holds for that table and this range alone."""
     if not scope.filters or not can_narrow(store, scope):
         return scope
-    if not scope.narrowed:
-        scope.narrowed.append(_narrow(store, scope))
-    return scope.narrowed[0]
+    return scope.once("narrowed", lambda: _narrow(store, scope))
 
 
 def _narrow(store: EventStore, scope: Scope) -> Scope:

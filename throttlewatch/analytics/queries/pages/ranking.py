@@ -19,6 +19,7 @@ from throttlewatch.analytics.queries.pages.scope import (
     Scope,
     any_of,
     moment,
+    utc_datetime,
 )
 
 Caller = Literal["client", "ip", "network"]
@@ -70,12 +71,9 @@ Trends = defaultdict[Any, Counter[tuple[bool, int]]]
 
 
 def throttled_clients(store: EventStore, scope: Scope) -> int:
-    if _suits_months(store, scope):
-        [found] = scope.query(
-            store,
-            "SELECT uniqExactIf(client, seen) AS clients, countIf(unsure) AS unsure "
-            f"FROM {_months(scope, 'client', 'enforced')}",
-        )
+    if months := _months(store, scope, "client", "enforced"):
+        sql = f"SELECT uniqExactIf(client, seen) AS clients, countIf(unsure) AS unsure FROM {months}"
+        [found] = scope.query(store, sql)
         if not found["unsure"]:
             return int(found["clients"])
     clients = narrow(store, scope).rollup("rejections", "client", None, grain=DAY_SECONDS, also="enforced")
@@ -94,7 +92,8 @@ def top_of_each(
     step = max(scope.step(36), DAY_SECONDS if scope.end - scope.start > 4 * DAY_SECONDS else 0)
     events: Trends = defaultdict(Counter)
     scope = narrow(store, scope)
-    rankings = _by_months(store, scope, kinds, limit, step, events) if _suits_months(store, scope) else None
+    months = _months(store, scope, f"{_column(kinds)}, enforced", NOT_BY_GLOBAL_LIMIT)
+    rankings = _by_months(store, scope, months, kinds, limit, step, events) if months else None
     if rankings is None:
         keys, sums = f"{_column(kinds)}, enforced", "count() AS events"
         days = scope.rollup("rejections", keys, sums, grain=DAY_SECONDS, also=NOT_BY_GLOBAL_LIMIT)
@@ -135,29 +134,33 @@ def among_callers(store: EventStore, scope: Scope, by: Caller, names: Sequence[s
     return by_addresses(store, scope.only(), by, condition, **{f"{by}_names": names}).sql
 
 
-def _suits_months(store: EventStore, scope: Scope) -> bool:
-    is_long = scope.end - scope.start >= _SHORTEST_BY_MONTH_SECONDS
-    return is_long and scope.filters.keys() <= _MONTHLY_FILTERS and has_caller_rollups(store)
+def _months(store: EventStore, scope: Scope, keys: str, also: str) -> str | None:
+    """A subquery of the `events` of the months in which `keys` were `seen` in the range, or in which that is `unsure`.
 
-
-def _months(scope: Scope, keys: str, also: str) -> str:
-    """A subquery of the `events` of each month in which `keys` were `seen` in the range, or in which that is `unsure`.
-
-    It is unsure only for those refused both before and after a range that lies within one month.
+    It is unsure only for those refused both before and after the range. So it gives each month by itself if anything
+    follows the range, and is then None for one that lies within a month.
     """
+    is_long = scope.end - scope.start >= _SHORTEST_BY_MONTH_SECONDS
+    if not (is_long and scope.filters.keys() <= _MONTHLY_FILTERS and has_caller_rollups(store)):
+        return None
+    if store.value("SELECT toUnixTimestamp(max(ts)) FROM rejections") < scope.end:
+        month = "0"
+    elif len({f"{utc_datetime(second):%Y%m}" for second in (scope.start, scope.end - 1)}) > 1:
+        month = "toYYYYMM(ts)"
+    else:
+        return None
     start, end = moment(scope.start), moment(scope.end)
     return f"""(
         SELECT {keys}, events, first >= {start} OR last < {end} AS seen, NOT seen AS unsure FROM (
-            SELECT {keys}, toYYYYMM(ts) AS month, count() AS events, min(ts) AS first, max(ts) AS last
+            SELECT {keys}, {month} AS month, count() AS events, min(ts) AS first, max(ts) AS last
             FROM rejections WHERE {" AND ".join([scope.months, also, *scope.conditions])} GROUP BY ALL
         ) WHERE last >= {start} AND first < {end})"""
 
 
 def _by_months(
-    store: EventStore, scope: Scope, kinds: Sequence[Caller], limit: int, step: int, events: Trends
+    store: EventStore, scope: Scope, months: str, kinds: Sequence[Caller], limit: int, step: int, events: Trends
 ) -> dict[Caller, _Ranking] | None:
     """None if the months cannot settle it."""
-    months = _months(scope, f"{_column(kinds)}, enforced", NOT_BY_GLOBAL_LIMIT)
     at_most = _rank(store, scope, kinds, limit + RUNNERS_UP, months)
     if any(ranking.unsure for ranking in at_most.values()):
         return None

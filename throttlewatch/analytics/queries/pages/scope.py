@@ -1,7 +1,7 @@
 """What a page is looking at, and the SQL that selects it, from the rollups where they can answer."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -11,7 +11,7 @@ from typing import Any
 from clickhouse_connect.driver.binding import format_str
 
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.queries.pages.sharing import shared
+from throttlewatch.analytics.queries.pages.sharing import Answer, shared
 from throttlewatch.analytics.queries.settings import LONGEST_QUERY_SECONDS
 from throttlewatch.events import ALL_POLICIES
 
@@ -129,8 +129,14 @@ class Scope:
     """Whether an hourly rollup can answer them all."""
     by_target: bool = False
     """Whether only rows with a target pass and no addresses are listed, so that the targets' rollup is the best."""
-    narrowed: list["Scope"] = field(default_factory=list, init=False, compare=False)
-    """What `narrowing.narrow` made of it, so that a panel's queries share the look-ups."""
+    _answers: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
+
+    def once(self, question: str, ask: Callable[[], Answer]) -> Answer:
+        """A scope lasts for one request, whose parts share the look-ups."""
+        if question not in self._answers:
+            self._answers[question] = ask()
+        answer: Answer = self._answers[question]
+        return answer
 
     @property
     def previous(self) -> "Scope":
@@ -181,10 +187,20 @@ class Scope:
         text = re.sub(r"\{(\w+):String\}", lambda found: format_str(self.filters[found[1]]), sql)
         return text.replace("\r", "\\r")  # An editor would make it a line feed.
 
+    def query_hours(self, store: EventStore, sql: str) -> list[dict[str, Any]]:
+        """For keys that `by_hour` has. Where it has the filters too, ClickHouse need not weigh the other rollups."""
+        fits = self.filters.keys() <= {*TRAFFIC_FILTERS, "mode"}
+        return self._ask(store, sql, {}, {"preferred_optimize_projection_name": "by_hour"} if fits else {})
+
     def query(self, store: EventStore, sql: str, **parameters: Any) -> list[dict[str, Any]]:
+        return self._ask(store, sql, parameters, {})
+
+    def _ask(
+        self, store: EventStore, sql: str, parameters: Mapping[str, Any], settings: dict[str, Any]
+    ) -> list[dict[str, Any]]:
         # Given parameters and no placeholder, the driver would take each % for one.
         parameters = {name: value for name, value in {**self.filters, **parameters}.items() if f"{{{name}:" in sql}
-        settings = dict(_SETTINGS)
+        settings = _SETTINGS | settings
         if self.end - self.start <= HOUR_SECONDS and self.start % HOUR_SECONDS:
             settings["optimize_use_projections"] = 0  # None has a part of an hour, and weighing them takes time.
         rows = shared((store, sql, repr(parameters)), lambda: store.records(sql, parameters, settings))
@@ -202,6 +218,8 @@ class Scope:
     ) -> str:
         """A subquery of `sums` by `keys`, and by `bucket` if there is a `step`. Add its rows up: a group may have two.
 
+        With no `sums`, it may have any number.
+
         Whole hours or days are asked for as the projections define them, and the two ragged edges come from the table.
         Where no projection has the keys and filters, ClickHouse reads the table, so the answer is the same.
         """
@@ -213,7 +231,7 @@ class Scope:
             bucket = f"intDiv(toUInt32({time}), {step}) * {step} AS bucket, " if step else ""
             where = " AND ".join([f"({span})", also, *self.conditions])
             if sums is None:
-                return f"{select} DISTINCT {bucket}{keys} FROM {table} WHERE {where}"
+                return f"{select} {'DISTINCT' * (time != 'ts')} {bucket}{keys} FROM {table} WHERE {where}"
             return f"{select} {bucket}{keys}, {sums} FROM {table} WHERE {where} GROUP BY ALL"
 
         first, last = -(-self.start // grain) * grain, self.end // grain * grain

@@ -89,7 +89,7 @@ def waits(store: EventStore, scope: Scope) -> dict[str, Any]:
     wait = f"roundDown(ifNull(retry_after, -1), {_WAIT_BINS}) AS wait"
     cells = narrow(store, scope).rollup("rejections", wait, "count() AS events", step=step, also="enforced")
     counts: dict[tuple[int, int], int] = defaultdict(int)
-    for row in scope.query(store, f"SELECT * FROM {cells}"):
+    for row in scope.query_hours(store, f"SELECT * FROM {cells}"):
         counts[row["wait"], row["bucket"]] += row["events"]
     return {
         "step": step,
@@ -104,7 +104,7 @@ def choices(store: EventStore, scope: Scope, most: int = 500) -> dict[str, list[
     """The services, policies and endpoints seen in the range, for the filters to offer."""
     everything = scope.only()
     keys = "service, policy, endpoint"
-    rows = everything.query(
+    rows = everything.query_hours(
         store,
         f"SELECT {keys} FROM {everything.rollup('rejections', keys, 'count()')} UNION DISTINCT "
         f"SELECT {keys} FROM {everything.rollup('snapshots', keys, 'sum(rejected)')}",
@@ -129,13 +129,13 @@ def _step(store: EventStore, scope: Scope, most_buckets: int) -> int:
 def _rows(store: EventStore, scope: Scope, by: Part | None = None, step: int | None = None) -> list[dict[str, Any]]:
     keys = f"service, {by}, " if by else ""
     rejections = narrow(store, scope).rollup("rejections", keys + "enforced", "count() AS events", step=step)
-    rows = scope.query(store, f"SELECT * FROM {rejections}")
+    rows = scope.query_hours(store, f"SELECT * FROM {rejections}")
     if scope.has_traffic:
         once = f"policy != '{ALL_POLICIES}'" if by == "policy" else scope.each_request_once
         snapshots = scope.rollup(
             "snapshots", keys + "isNull(requests) AS unknown", _SNAPSHOT_SUMS, step=step, also=once
         )
-        rows += scope.query(store, f"SELECT * FROM {snapshots}")
+        rows += scope.query_hours(store, f"SELECT * FROM {snapshots}")
     return rows
 
 
