@@ -55,8 +55,9 @@ with SqliteState(Path(sys.argv[1], SQLITE_FILE)).writing() as db:
         alerts.add(db, [one for one in found if one.rule == rule.name], rule.model_dump_json())
     alerts.mark_settled(db, [one.id for one in found if one.resolved])
 """
+# The release ranked each IPv6 address by itself, and listed alerts in place of incidents.
 _FIGURES = """() => [...document.querySelectorAll(
-    "[data-panel]:not([data-panel*=alerts], [data-panel*=firing], [data-panel*=incidents]) :is(.value, td.number)"
+    "[data-panel]:not([data-panel*=addresses], [data-panel*=alerts]) :is(.value, td.number)"
 )].map((cell) => cell.textContent.trim())"""
 
 

@@ -94,12 +94,12 @@ class AlertReader:
             found = {one.id: one for one in self._described(db, stored, with_deliveries=True)}
         return [alert for one in listed if (alert := one if isinstance(one, Alert) else found.get(one.id))]
 
-    def relevance(self) -> Relevance:
-        """Of the alerts that were raised, and those of imported history."""
+    def relevance(self, start_ms: int, end_ms: int) -> Relevance:
+        """Of the alerts in a range that were raised, and those of imported history."""
         rules: list[Rule] = []
         with suppress(ConfigError):
             rules = self.rules()
-        return Relevance(self._store, rules, HISTORY_ORIGINS, _END_OF_TIME_MS)
+        return Relevance(self._store, rules, HISTORY_ORIGINS, start_ms, end_ms)
 
     def firing(self) -> list[Alert]:
         return _newest_first(self._live(_END_OF_TIME_MS, _END_OF_TIME_MS))

@@ -11,7 +11,9 @@ from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.alerting.selection import LABEL_PREFIX
 from throttlewatch.overrides.requests import read_network
 from throttlewatch.text import fold
+from throttlewatch.times import HOUR_MS
 
+_NEAR_MS = 3 * HOUR_MS
 _SNAPSHOT_FIELDS = {"service", "policy", "endpoint"}
 _EVENT_FIELDS = {*_SNAPSHOT_FIELDS, "user", "country", "asn"}
 
@@ -20,13 +22,15 @@ _EVENT_FIELDS = {*_SNAPSHOT_FIELDS, "user", "country", "asn"}
 class Relevance:
     """An alert bears on a caller if it names that caller, and on any other filter if its rule counted such an event.
 
-    One that counts no events, such as a fault of the pipeline, bears on whatever its labels do not rule out.
+    Only the events within hours of the range are looked at, since an alert can last for weeks. One that counts none,
+    such as a fault of the pipeline, bears on whatever its labels do not rule out.
     """
 
     store: EventStore
     rules: Sequence[Rule]
     history_origins: Sequence[str]
-    end_ms: int  # Of the alerts that have not resolved.
+    start_ms: int
+    end_ms: int  # With `start_ms`, the range in view.
 
     def select(self, alerts: Sequence[AnyAlert], filters: Mapping[str, str]) -> list[AnyAlert]:
         possible = _naming_callers(alerts, filters)
@@ -52,7 +56,8 @@ class Relevance:
                 unrelated.add(alert.id)  # Its rule has changed or gone, so its own record is all that is known.
         for (name, is_history), group in doubtful.items():
             context = ScanContext(self.store, self.history_origins if is_history else ["live"])
-            unrelated |= {alert.id for alert in group} - rules[name].involving(context, group, wanted, self.end_ms)
+            near = self.start_ms - _NEAR_MS, self.end_ms + _NEAR_MS
+            unrelated |= {alert.id for alert in group} - rules[name].involving(context, group, wanted, *near)
         return [alert for alert in possible if alert.id not in unrelated]
 
 

@@ -55,7 +55,7 @@ class GroupedRule(Rule):
         return self.selection(context.origins), [group_of(self, one.labels) for one in episodes]
 
     def involving(
-        self, context: ScanContext, alerts: Sequence[Listed], wanted: Mapping[str, str], end: int
+        self, context: ScanContext, alerts: Sequence[Listed], wanted: Mapping[str, str], start: int, end: int
     ) -> set[str]:
         selection = self.selection(context.origins)
         where = {
@@ -64,7 +64,11 @@ class GroupedRule(Rule):
         if any(value not in where.get(name, [value]) for name, value in wanted.items()):
             return set()
         periods = {
-            alert.id: (group_of(self, alert.labels), alert.fired_at_ms - self.reach, alert.resolved_at_ms or end)
+            alert.id: (
+                group_of(self, alert.labels),
+                max(alert.fired_at_ms, start) - self.reach,
+                min(alert.resolved_at_ms or end, end),
+            )
             for alert in alerts
         }
         query = self.involvement_query(wanted)

@@ -223,9 +223,9 @@ class Rule(BaseModel):
         """Fill in who and what was counted most, from the window that raised each episode."""
 
     def involving(
-        self, context: ScanContext, alerts: Sequence[Listed], wanted: Mapping[str, str], end: int
+        self, context: ScanContext, alerts: Sequence[Listed], wanted: Mapping[str, str], start: int, end: int
     ) -> set[str]:
-        """The ids of the alerts that counted a row with the `wanted` fields. One that still fires lasts until `end`."""
+        """The ids of the alerts that counted a row with the `wanted` fields while they fired in the range."""
         return {alert.id for alert in alerts}
 
     def chart(self, context: ScanContext, alert: Alert, now: int) -> Chart | None:

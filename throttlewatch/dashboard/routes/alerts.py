@@ -35,6 +35,7 @@ from throttlewatch.dashboard.web import (
 )
 from throttlewatch.ingest.bodies import decode_body
 from throttlewatch.state.people_records import Actor
+from throttlewatch.times import SECOND_MS
 
 State = Literal["firing", "resolved"]
 
@@ -71,7 +72,8 @@ def alerts_in(alert_api: AlertApi, scope: Scope) -> Sequence[Listed]:
 
     def read() -> list[Listed]:
         alerts = alert_api.listed(utc_datetime(scope.start), utc_datetime(scope.end))
-        return sorted(alert_api.relevance().select(alerts, scope.filters), key=_urgency)
+        relevance = alert_api.relevance(scope.start * SECOND_MS, scope.end * SECOND_MS)
+        return sorted(relevance.select(alerts, scope.filters), key=_urgency)
 
     return scope.once("alerts", lambda: shared((alert_api, scope.start, scope.end, *scope.filters.items()), read))
 
@@ -136,7 +138,9 @@ def listed(
 
 @panel(router, "firing")
 def firing(view: CurrentView, alert_api: CurrentAlertApi, limit: Limit = 20) -> dict[str, Any]:
-    alerts = sorted(alert_api.relevance().select(alert_api.firing(), view.scope.filters), key=_urgency)
+    alerts = sorted(
+        alert_api.relevance(0, round(view.now * SECOND_MS)).select(alert_api.firing(), view.scope.filters), key=_urgency
+    )
     pending = [each for each in alert_api.pending() if allows(each.labels, event_fields(view.scope.filters))]
     return paged(alerts, 1, limit) | {"pending": pending, "evaluated_at": alert_api.evaluated_at()}
 

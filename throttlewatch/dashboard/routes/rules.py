@@ -59,7 +59,7 @@ def backtest(
         return {"error": str(error), "line": line_of(error)}
     tested = drafted.rules if drafted else in_force.rules
     raised = alert_api.backtest(utc_datetime(view.scope.start), utc_datetime(view.scope.end), tested)
-    relevance = Relevance(store, tested, EVERY_ORIGIN, view.scope.end * SECOND_MS)
+    relevance = Relevance(store, tested, EVERY_ORIGIN, view.scope.start * SECOND_MS, view.scope.end * SECOND_MS)
     raised = relevance.select(raised[::-1], view.scope.filters)
     counts = {each.name: 0 for each in tested if each.reads_events}
     for alert in raised:
