@@ -95,9 +95,8 @@ def offered(store: EventStore, incident: Incident) -> Iterator[str]:
         for time in (incident.started_at, incident.resolved_at or incident.alerts[-1].fired_at):
             alerts, now_ms = [one for one in incident.alerts if one.fired_at <= time], to_milliseconds(time) + 1
             alerts = replace(incident, alerts=alerts).telling_alerts
-            occasion = occasion_of(
-                api, [one if time > incident.started_at else replace(one, resolved_at=None) for one in alerts], now_ms
-            )
+            occasion = occasion_of(api, alerts, now_ms)
+            occasion = replace(occasion, end_ms=min(occasion.end_ms, now_ms + 1))
             with api.state.reading() as db:
                 allowlist = Allowlist(db, [], to_time(now_ms))
             yield from (
@@ -143,7 +142,7 @@ def report(counts: dict[str, Counter]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.incidents", description=__doc__)
-    parser.add_argument("--seed", type=int, default=11)
+    parser.add_argument("--seed", type=int, default=12)
     parser.add_argument("--worlds", type=int, default=135)
     parser.add_argument("--services", type=int, default=4, help="of the corpus of logins")
     options, counts = parser.parse_args(), defaultdict(Counter)

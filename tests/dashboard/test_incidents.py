@@ -100,3 +100,14 @@ def test_a_double_click_acknowledges_once_and_the_incident_can_be_silenced(site,
         page.get_by_role("button", name="Silence").click()
         expect(page.locator(".headline")).to_contain_text("Silenced")
     assert [action.action for action in site.alert_api.actions()] == ["silence", "acknowledge"]
+
+
+def test_a_crowd_that_an_unreported_release_may_have_made_flood_is_listed_and_not_ticked(site):
+    flood = {"policy": "web", "key_kind": "ip", "limit": 60, "retry_after": 20.0}
+    addresses = [f"203.0.113.{n}" for n in range(6)]
+    site.write([rejection(ts=at(n / 4), ip=ip, client=ip, key=ip, **flood) for ip in addresses for n in range(400)])
+    site.evaluate()
+    [incident] = site.viewer.get("/api/incidents", params={"cause": "attack"}).json()
+    form = site.admin.get(incident["offers"][0]["link"]).text
+    assert form.count("unless a release made it retry") == len(addresses)
+    assert not re.findall(r"data-subject='(.*?)' checked", form)

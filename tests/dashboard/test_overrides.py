@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from msgspec import structs
 
 from tests.support.attack import at, attack
-from tests.support.events import NOON, attempt, rejection
+from tests.support.events import NOON, attempt, rejection, reported
 from throttlewatch.analytics.queries.impact import impact
 from throttlewatch.events import Demand, Heartbeat
 from throttlewatch.events.overrides import FeedReport
@@ -106,6 +106,7 @@ def test_block_ticks_only_attackers_and_never_a_name_or_a_claimed_address(site):
 
     site.write(
         [
+            reported(at(-3600), policies={}),
             *attack(),
             *flood(client="192.0.2.50", client_kind="client", ip="2001:db8::5", key_kind="ip"),
             *flood(client="ann", ip="192.0.2.7", key_kind="target", target="ann"),

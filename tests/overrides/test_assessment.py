@@ -100,6 +100,8 @@ CALLERS = {
         "page with many pictures": [refused(150, 0.02)],
         "trying three names during a spray": [tried(3, 20)],
         "browser in a loop since a release": [refused(service="blog")],
+        "the same, though refused now and then before": [refused(3, 60, -900, service="blog"), refused(service="blog")],
+        "the same, late in the rollout": [refused(start=1500, service="blog")],
         "blocked already": [refused(policy="blocked", key_kind="", target="account-{n}")],
         "in log-only mode": [refused(enforced=False)],
     },

@@ -14,7 +14,7 @@ from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.alerting.logins import FAILURES_PER_LOGIN
 from throttlewatch.analytics.queries.alerting.selection import EVERY_ORIGIN
 from throttlewatch.analytics.queries.callers import SEVERAL_ACCOUNTS
-from throttlewatch.analytics.queries.changes import Change
+from throttlewatch.analytics.queries.changes import DEPLOYS, ROLLOUT_MS, Change
 from throttlewatch.analytics.queries.evidence import MANY_ACCOUNTS, Evidence, PolicyRefusals, Subject, gather
 from throttlewatch.analytics.queries.pages.scope import unit_of
 from throttlewatch.events import APPLICATION
@@ -42,7 +42,6 @@ _SESSION_MS = 3 * MINUTE_MS
 """Within this, one person may try several names."""
 _ARRIVAL_MS = 90_000
 """For so long, staff who arrive together may all have mistyped, and be kept from trying again by a limit."""
-_ROLLOUT_MS = 15 * MINUTE_MS
 _AFTER_RELEASE = ", but began just after a release"
 _NAME_KEYS = {"user", "auto", "api_key", "client"}
 
@@ -213,9 +212,8 @@ def _by_refusals(subject: Subject, evidence: Evidence, pace: Pace) -> _Finding:
         return _Finding("runaway", flooding, is_vouched and subject.by != "client")
     if is_crowd:
         return _Finding("unknown", f"{flooding}, but has {crowd}, as an office would")
-    if any(
-        one.kind in ("release", "mark") for one in _changes(evidence, pace.main, pace.main.first_ms + 1, _ROLLOUT_MS)
-    ):
+    changes = _changes(evidence, pace.main, pace.main.first_ms - ROLLOUT_MS, pace.main.steady_ms + 1)
+    if any(one.kind in DEPLOYS for one in changes):
         return _Finding("unknown", f"{flooding}{_AFTER_RELEASE}")
     if pace.main.policy == APPLICATION:
         return _Finding("unknown", f"{flooding}, but by the application, whose limit may be one for all callers")
@@ -267,7 +265,7 @@ def _against_limit(subject: Subject, evidence: Evidence, refused: PolicyRefusals
     # A policy that is new, or that counts in another way, has no earlier limit to compare with.
     is_new = any(not one.enforced and one.last_ms > end_ms - DAY_MS for one in stated) or any(
         one.policy == refused.policy and not (one.setting == "limit" and one.before)
-        for one in _changes(evidence, refused, end_ms, DAY_MS)
+        for one in _changes(evidence, refused, end_ms - DAY_MS, end_ms)
     )
     if not (enforced := [one for one in stated if one.enforced]):
         return None, is_new
@@ -277,6 +275,6 @@ def _against_limit(subject: Subject, evidence: Evidence, refused: PolicyRefusals
     return sent / allowed, is_new or (earlier > allowed and sent < 2 * earlier)
 
 
-def _changes(evidence: Evidence, refused: PolicyRefusals, end_ms: int, length_ms: int) -> list[Change]:
+def _changes(evidence: Evidence, refused: PolicyRefusals, start_ms: int, end_ms: int) -> list[Change]:
     changes = evidence.changes.get(refused.service, ())
-    return [one for one in changes if end_ms - length_ms <= to_milliseconds(one.ts) < end_ms]
+    return [one for one in changes if start_ms <= to_milliseconds(one.ts) < end_ms]

@@ -56,6 +56,8 @@ class Occasion:
     end_ms: int
     names: Sequence[Mapping[str, str]] = field(default_factory=list)
     is_alert: bool = False
+    is_doubtful: bool = False
+    """A release may have made innocent callers flood, so a person must choose among them."""
 
 
 def suggest(
@@ -88,16 +90,19 @@ def _blocks(store: EventStore, occasion: Occasion, allowlist: Allowlist, now_ms:
     period = occasion.start_ms, occasion.end_ms
     subjects = [Subject("client" if one.field == "client" else "ip", one.value, *period) for one in named]
     subjects += [Subject("ip", address, *period) for address in seen if read_network(address)]
-    found, chosen = [], []
+    found, chosen, doubted = [], [], []
     for subject, one in assess(store, subjects, occasion.rows[0].origins, now_ms).items():
         guard = (network := read_network(subject.name)) and allowlist.reason(network)
         note = guard or f"{one.title}: {one.reason}"
+        if occasion.is_doubtful and one.may_block and not (guard or one.is_guessing):
+            doubted.append(Suggestion(subject.by, subject.name, False, f"{note}, unless a release made it retry"))
+            continue
         found.append(Suggestion(subject.by, subject.name, one.may_block and not guard, note))
         if len(found) <= len(named) and not guard and one.verdict in ("attacker", "unknown"):
             chosen.append(found[-1])
     if not (ticked := [one for one in found if one.ticked]) and not occasion.is_alert:
         return [replace(one, ticked=one in chosen) for one in found[:_MOST_UNTICKED]]
-    return ticked + [one for one in found if not one.ticked][:_MOST_UNTICKED]
+    return ticked + doubted + [one for one in found if not one.ticked][:_MOST_UNTICKED]
 
 
 def _is_lock(used: CounterUse) -> bool:

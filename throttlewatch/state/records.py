@@ -59,6 +59,7 @@ class Finding(msgspec.Struct, frozen=True, omit_defaults=True):
     names: dict[str, str] = {}
     related: list[str] = []  # The keys of findings that may be the same trouble, seen less or more clearly.
     attackers: list[str] = []  # The addresses that may be offered for blocking.
+    is_doubtful: bool = False  # A release may explain what looks like scraping.
     sign: LoginSign = ""
     until_ms: int = 0  # The end of its evidence.
     raised_ms: int = 0  # When the scheduler raised its alert.

@@ -6,7 +6,7 @@ from dataclasses import replace
 from math import inf
 
 from throttlewatch.alerts.incidents import sentences
-from throttlewatch.alerts.incidents.changes import change_behind, deploys_before
+from throttlewatch.alerts.incidents.changes import change_behind
 from throttlewatch.alerts.incidents.sentences import key_of
 from throttlewatch.alerts.incidents.situation import LATELY_MS, MORE, SCENE_MS, Situation
 from throttlewatch.analytics.queries.alerting.scenes import Leader
@@ -80,11 +80,14 @@ def _of_caller(now: Situation, caller: Leader, since: int | None = None) -> Find
         crowd = _of_crowd(now, scene.leaders)
         if crowd.cause != "unknown" or not stands_out:
             return crowd
-    related = [] if is_apart and not is_swept else [key_of("growth", scene.service)]
+    related = (
+        []
+        if is_apart and not is_swept and (flood > 6 or (rise and rise.is_broad))
+        else [key_of("growth", scene.service)]
+    )
     if is_shared:
         return sentences.of_caller(now, "shared-address", caller, assessed, related)
-    if not now.is_crowd:  # It may be only the first that a rollout has reached.
-        related += [sentences.key_of_change(now, one) for one in deploys_before(now, caller)]
+    related += [] if now.is_crowd else sentences.keys_of_deploys(now, caller)
     if caller.client or verdict == "runaway":
         return sentences.of_caller(now, "one-caller", caller, assessed, related)
     related += [key_of("logins" if assessed.evidence.accounts else "scraping", scene.service)]

@@ -5,11 +5,10 @@ from math import inf
 from throttlewatch.alerts.incidents.inquiry import CHANGES_MS
 from throttlewatch.alerts.incidents.situation import AT_ONCE_MS, LATELY_MS, MORE, SCENE_MS, Situation, pace
 from throttlewatch.analytics.queries.alerting.scenes import Leader, Scene
-from throttlewatch.analytics.queries.changes import Change
+from throttlewatch.analytics.queries.changes import DEPLOYS, ROLLOUT_MS, Change
 from throttlewatch.times import HOUR_MS, MINUTE_MS, to_milliseconds
 
-DEPLOYS = ("release", "mark")
-_DEPLOYS_MS, _ROLLOUT_MS, _FIRST_MS = 6 * HOUR_MS, 30 * MINUTE_MS, 8 * MINUTE_MS
+_DEPLOYS_MS, _FIRST_MS = 6 * HOUR_MS, 8 * MINUTE_MS
 
 
 def change_behind(now: Situation, caller: Leader | None = None, flood: float = 0) -> Change | None:
@@ -46,7 +45,7 @@ def change_behind(now: Situation, caller: Leader | None = None, flood: float = 0
 def deploys_before(now: Situation, caller: Leader) -> list[Change]:
     """Those that may still have been rolling out when it was first refused."""
     own = (one for one in now.inquiry.changes if one.kind in DEPLOYS and one.service in ("", now.scene.service))
-    return [one for one in own if 0 <= caller.first_ms - to_milliseconds(one.ts) <= _ROLLOUT_MS]
+    return [one for one in own if 0 <= caller.first_ms - to_milliseconds(one.ts) <= ROLLOUT_MS]
 
 
 def _room_lost(now: Situation, change: Change) -> float:
@@ -100,7 +99,7 @@ def _began_with_deploy(
     if long_before.admitted and just_before.admitted > chance * long_before.admitted + 10:
         return False
     rise = now.rise(just_before)
-    if flood and not (rise and flood <= 1.5 * rise.times and caller and caller.first_ms <= at + _ROLLOUT_MS):
+    if flood and not (rise and flood <= 1.5 * rise.times and caller and caller.first_ms <= at + ROLLOUT_MS):
         return False
     has_risen = all(one.admitted > MORE * just_before.admitted for one in (after, *since))
     if has_risen and rise and (rise.is_broad or _has_risen(before, now.scene, now.until - max(now.since, at))):

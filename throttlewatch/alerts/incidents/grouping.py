@@ -18,9 +18,9 @@ _ONE_FAULT_MS = 2 * MINUTE_MS
 _CLARITY = {"unknown": 0, "one-caller": 1, "shared-address": 1, "growth": 2}
 
 
-def _clarity(finding: Finding) -> int:
+def _clarity(finding: Finding) -> float:
     """Of two related findings, the clearer stands."""
-    return _CLARITY.get(finding.cause, 3)
+    return _CLARITY.get(finding.cause, 3) - finding.is_doubtful / 2
 
 
 def _end(alert: Episode) -> float:

@@ -9,10 +9,10 @@ from functools import lru_cache
 import msgspec
 from msgspec.structs import replace
 
-from throttlewatch.alerts.incidents.changes import DEPLOYS
+from throttlewatch.alerts.incidents.changes import deploys_before
 from throttlewatch.alerts.incidents.situation import Rise, Situation
 from throttlewatch.analytics.queries.alerting.scenes import Leader
-from throttlewatch.analytics.queries.changes import Change
+from throttlewatch.analytics.queries.changes import DEPLOYS, Change
 from throttlewatch.overrides.assessment import Assessment
 from throttlewatch.state.records import Cause, Episode, Finding
 from throttlewatch.text import counted
@@ -51,12 +51,15 @@ def of_logins(service: str, assessed: Iterable[Assessment]) -> Finding:
 def of_scraping(now: Situation, assessed: list[Assessment], caller: Leader | None = None) -> Finding:
     key = key_of("scraping", now.scene.service)
     if caller:
-        finding = replace(of_caller(now, "attack", caller, assessed[0], [key_of("unknown", caller.name)]), key=key)
+        is_doubtful = not assessed[0].may_block or bool(now.scene.key_kind and not now.is_reported)
+        related = [key_of("unknown", caller.name), *(keys_of_deploys(now, caller) if is_doubtful else ())]
+        finding = replace(of_caller(now, "attack", caller, assessed[0], related), key=key)
     else:
         summary = f"{now.scene.heavy or now.scene.callers:,} anonymous callers flood {_PLACE}"
+        is_doubtful = not now.is_reported or 2 * len(_attackers(assessed)) < len(assessed)
         summary += "" if now.is_reported else ", unless a release that the service does not report has made them retry"
         finding = _of_many(now, "attack", key, summary, [key_of("growth", now.scene.service)])
-    return replace(finding, attackers=_attackers(assessed))
+    return replace(finding, attackers=[] if is_doubtful else _attackers(assessed), is_doubtful=is_doubtful)
 
 
 def of_caller(now: Situation, cause: Cause, caller: Leader, assessed: Assessment, related: list[str]) -> Finding:
@@ -80,7 +83,12 @@ def of_account(now: Situation, account: Leader, is_known: bool) -> Finding:
     )
 
 
-def key_of_change(now: Situation, change: Change) -> str:
+def keys_of_deploys(now: Situation, caller: Leader) -> list[str]:
+    """For a caller that may be only the first that a rollout has reached."""
+    return [_key_of_change(now, one) for one in deploys_before(now, caller)]
+
+
+def _key_of_change(now: Situation, change: Change) -> str:
     return key_of(_cause_of(change), now.scene.service, change.text)
 
 
@@ -91,7 +99,7 @@ def _cause_of(change: Change) -> Cause:
 def of_change(now: Situation, change: Change) -> Finding:
     """One edit can make several changes, on several policies."""
     together = [one for one in now.inquiry.changes if abs(one.ts - change.ts) < timedelta(minutes=1)]
-    key, *related = (key_of_change(now, one) for one in (change, *together))
+    key, *related = (_key_of_change(now, one) for one in (change, *together))
     what = {"release": "a release", "mark": "a marked change"}.get(change.kind, "a change of its limits")
     summary = f"{_refusals(now).capitalize()} on {_PLACE} began with {what} at {change.ts:%H:%M} UTC ({{change}})"
     names = {"change": change.text.replace(" → ", " to "), "setting": change.setting, "before": change.before}

@@ -5,8 +5,13 @@ from datetime import datetime
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.demand.reports import IN_RANGE, ReportedPolicy, reported_policies
 from throttlewatch.analytics.writing.changes import Change, select_changes
+from throttlewatch.times import MINUTE_MS
 
-__all__ = ["Change", "read_changes", "unreported_policies"]
+__all__ = ["DEPLOYS", "ROLLOUT_MS", "Change", "read_changes", "unreported_policies"]
+
+DEPLOYS = ("release", "mark")
+ROLLOUT_MS = 30 * MINUTE_MS
+"""A deploy may take so long to reach a caller."""
 
 
 def read_changes(store: EventStore, start: datetime, end: datetime, service: str = "") -> list[Change]:

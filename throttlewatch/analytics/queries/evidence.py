@@ -27,7 +27,7 @@ MANY_ACCOUNTS = 10
 _SPRAY_ADDRESSES = 20
 _NAMED_CLIENTS = 3
 _MOST_PERIODS_LISTED, _MOST_NARROWED = 100, 1000
-_CHUNK_MS = 10 * MINUTE_MS
+_CHUNK_MS, _STEADY = 10 * MINUTE_MS, 50
 _WAIT_BITS = 53
 _MS = "toUnixTimestamp64Milli"
 _NAME = "if(client IN ('', ip, 'unknown') OR toIPv6OrNull(substringIndex(client, '/', 1)) IS NOT NULL, '', client)"
@@ -50,6 +50,8 @@ class PolicyRefusals(NamedTuple):
     key_kind: str
     count: int  # type: ignore[assignment]
     first_ms: int
+    steady_ms: int
+    """When it was first refused again and again, or else first refused."""
     by_hour: dict[int, int]
     minutes: int
     """In which a key was refused, added up over the keys. So are `seconds`."""
@@ -206,7 +208,9 @@ class _Gathering:
                 AND {listed if len(together) <= _MOST_PERIODS_LISTED else "true"}"""
         group = "owner, since, until, service, policy, key_kind"
         sql = f"""
-            SELECT {group}, sum(events), min(first_ms), sumMap(map(intDiv(chunk_ms, {HOUR_MS}), events)),
+            SELECT {group}, sum(events), min(first_ms),
+                greatest(min(first_ms), minIf(steady_ms, events >= {_STEADY})),
+                sumMap(map(intDiv(chunk_ms, {HOUR_MS}), events)),
                 sum(minutes), sum(seconds), sumIf(seconds, has_wait),
                 sum(own_early) + countIf(has_wait AND back_ms > 0 AND back_ms + 1 < until_ms), sum(repeats)
             FROM (
@@ -224,7 +228,8 @@ class _Gathering:
                         events - arrayUniq(groupArray(agent + toUInt64(second))) AS repeats,
                         arrayCount((last, back, end) -> last AND back + 1 < end, lasts, backs, arrayPopBack(ends))
                             AS own_early,
-                        chunk_ms + came[1] AS first_ms, chunk_ms + toInt64(ends[-1]) AS until_ms
+                        chunk_ms + came[1] AS first_ms, chunk_ms + came[{_STEADY}] AS steady_ms,
+                        chunk_ms + toInt64(ends[-1]) AS until_ms
                     FROM {self._joined(rows, busiest.values())} GROUP BY {group}, counter, chunk_ms))
             GROUP BY {group} ORDER BY sum(events) DESC, service, policy"""
         found = defaultdict(list)

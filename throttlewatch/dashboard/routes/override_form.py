@@ -93,7 +93,8 @@ def occasion_of(alert_api: AlertApi, alerts: list[Alert], now_ms: int) -> Occasi
         rows.append(replace(selection, where=where | labels))
         starts.append(to_milliseconds(alert.fired_at) - max(rule.reach + rule.lead if rule else 0, HOUR_MS))
     end_ms = max(to_milliseconds(one.resolved_at) if one.resolved_at else now_ms + 1 for one in alerts)
-    return Occasion(rows, min(starts), end_ms, [alert.labels for alert in alerts], is_alert=True)
+    is_doubtful = 2 * sum(bool(one.finding and one.finding.is_doubtful) for one in alerts) > len(alerts)
+    return Occasion(rows, min(starts), end_ms, [one.labels for one in alerts], is_alert=True, is_doubtful=is_doubtful)
 
 
 def _of_page(view: View, action: OverrideAction) -> Occasion | None:
