@@ -43,7 +43,7 @@ def run(quick: bool) -> Iterator[Row]:
         print(f"paging: {layout}", file=sys.stderr)
         with _Site.running(processes) as site:
             yield Row(f"From the 101st refusal to the webhook, {layout}", site.worst_when_calm(), 2, "s", "bound", 1)
-        with _Site.running(processes) as site:  # Afresh, since many alerts of one rule are gathered by design.
+        with _Site.running(processes) as site:  # A new one, since many alerts of one rule are gathered by design.
             paging, page = site.worst_while_catching_up(late)
         size = f"{len(late) * EVENTS_IN_A_POST // 10**6}M late events"
         yield Row(f"The same while a month of {size} is caught up, {layout}", paging, 3, "s", "bound", 1)

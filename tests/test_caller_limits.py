@@ -46,7 +46,7 @@ def test_the_server_finds_the_limit_that_the_limiter_enforces(store):
         ]
         limiter = SimulatedLimiter(FILE, clock=now.timestamp, sink=Collector(), source="test")
         for each in overrides:
-            limiter.engine.overrides.add(each.directive())
+            limiter.engine.overrides.add(each.entry())
         choices = {"client": ["", "acme"], "user": ["", "bob", "monitor"], "ip": ["198.51.100.7", "192.0.2.1", "::1"]}
         known, key = {name: pick.choice(values) for name, values in choices.items()}, pick.choice(["", "secret"])
         request = Request(**known, api_key=key, groups=pick.choice([[], ["team"], ["trial", "pro"], ["other"]]))

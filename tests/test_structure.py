@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from collections import Counter
 from graphlib import TopologicalSorter
 
 import grimp
@@ -53,3 +54,9 @@ def test_no_two_migrations_have_the_same_number():
     for folder in ("analytics/engine/migrations", "state/migrations"):
         numbers = sorted(int(path.name[:4]) for path in (SOURCE / folder).glob("[0-9]*"))
         assert numbers == list(range(1, len(numbers) + 1)), folder
+
+
+def test_each_class_has_a_name_of_its_own_but_the_two_middlewares():
+    texts = (path.read_text("utf-8") for path in SOURCE.rglob("*.py"))
+    names = Counter(name for text in texts for name in re.findall(r"^class ([A-Z]\w*)", text, re.MULTILINE))
+    assert [name for name, count in names.items() if count > 1] == ["RateLimitMiddleware"]

@@ -91,7 +91,7 @@ class PolicyVersion:
         index, by_id = OverrideIndex(), {}
         for override in sorted(overrides, key=lambda each: (each.created_at, each.change)):
             if override.service in ("", self.service) and override.created_at <= at and override.action != "reset":
-                by_id[override.id], entry = override, override.directive()
+                by_id[override.id], entry = override, override.entry()
                 if entry.client and entry.client == caller.fingerprint:  # The limiter expects the key itself.
                     entry.client = fingerprint(entry.client)
                 index.add(entry)
@@ -107,7 +107,7 @@ class PolicyVersion:
     ) -> list[CallerLimit]:
         """One for each policy, or for `only` those."""
         theirs, address = self.overrides_of(caller, overrides, at), self.policies.address(caller.request)
-        entries = [override.directive() for override in theirs]
+        entries = [override.entry() for override in theirs]
         is_excluded, requests, limits = self.excludes(caller), self._possible_requests(caller), []
         for name in only or self.policies.by_name:
             policy = self.policies.by_name[name]

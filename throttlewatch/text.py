@@ -17,7 +17,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def fold(name: str) -> str:
-    """One spelling for an account: `Ann`, ` ann` and the same in full-width letters are `ann`."""
+    """One form for an account: `Ann`, ` ann` and the same in full-width letters are `ann`."""
     if name.isascii():
         name = name.strip()
         return name if name.islower() else name.lower()  # No copy, so that keys and events share one string.

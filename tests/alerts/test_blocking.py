@@ -9,7 +9,7 @@ from tests.support.events import attempt, snapshot
 from tests.support.services import wait_for
 from throttlewatch.alerts.erasure import forget_everywhere
 from throttlewatch.alerts.rules.loading import rules_from
-from throttlewatch.analytics.admin.person import Address
+from throttlewatch.analytics.admin.person import ErasedAddress
 from throttlewatch.analytics.queries.tuning import TuningQueries
 from throttlewatch.config.yaml_file import ConfigError, parse_yaml
 from throttlewatch.overrides.api import OverrideApi
@@ -157,7 +157,7 @@ def test_forget_takes_an_address_out_of_an_alerts_blocks(watch):
     flood(watch, THIEF, client="scraper", client_kind="client")
     watch.run(0)
     assert blocked(watch) == [THIEF]
-    forget_everywhere(watch.store, watch.alert_api.state, Address(ip_network(THIEF)))
+    forget_everywhere(watch.store, watch.alert_api.state, ErasedAddress(ip_network(THIEF)))
     assert (blocked(watch), watch.alert_api.firing()[0].blocks) == ([], [])
 
 
@@ -165,7 +165,7 @@ def test_forget_takes_an_address_out_of_an_alerts_blocks(watch):
 def test_forget_leaves_the_block_of_a_wider_network(watch):
     networks = ["2001:db8::/48", "2001:db8::/64", "2001:db8::"]
     overrides(watch).create([OverrideRequest("block", "bots", ip=ip, duration="1h") for ip in networks], responder())
-    forget_everywhere(watch.store, watch.alert_api.state, Address(ip_network("2001:db8::")))
+    forget_everywhere(watch.store, watch.alert_api.state, ErasedAddress(ip_network("2001:db8::")))
     assert blocked(watch) == networks[:1]
 
 

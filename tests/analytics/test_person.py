@@ -5,7 +5,7 @@ from ipaddress import ip_network
 
 import pytest
 
-from throttlewatch.analytics.admin.person import Address, Name
+from throttlewatch.analytics.admin.person import ErasedAddress, Name
 from throttlewatch.analytics.writing.identities import string_literal
 from throttlewatch.events import clip
 
@@ -19,15 +19,15 @@ SPELLINGS = {
     Name("o'neil (\\"): (["O'Neil (\\"], ["o'neil"]),
     Name("Ki\u017fs"): (["kiss", "\u212aISS"], ["kis"]),
     Name(LONG): ([clip(LONG), clip(LONG.upper())], ["Ann", clip("Bob" * 100)]),
-    Address(ip_network("203.0.113.7")): (
+    ErasedAddress(ip_network("203.0.113.7")): (
         ["203.0.113.7", "::ffff:203.0.113.7", "::FFFF:cb00:7107"],
         ["203.0.113.70", "203.0.113.0/24"],
     ),
-    Address(ip_network("2001:db8::7")): (
+    ErasedAddress(ip_network("2001:db8::7")): (
         ["2001:DB8:0::7", "2001:db8::/64", "2001:db8::/32", "2001:db8::4/126"],
         ["2001:db8::70", "2001:db8:1::/48", "::/0", "a/b"],
     ),
-    Address(ip_network("2001:db8:0:1::/64")): (["2001:db8:0:1::9", "2001:db8:0:1::/96"], ["2001:db8::/64"]),
+    ErasedAddress(ip_network("2001:db8:0:1::/64")): (["2001:db8:0:1::9", "2001:db8:0:1::/96"], ["2001:db8::/64"]),
 }
 
 

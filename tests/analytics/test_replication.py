@@ -20,7 +20,7 @@ from tests.support.queries import ENDLESS
 from tests.support.services import ROOT, Process, free_port, wait_for
 from tests.support.variants import long
 from throttlewatch.analytics.admin.forget import forget, forget_in_copies
-from throttlewatch.analytics.admin.person import Address, Name
+from throttlewatch.analytics.admin.person import ErasedAddress, Name
 from throttlewatch.analytics.engine import store as store_module
 from throttlewatch.analytics.engine.connecting import connect_server
 from throttlewatch.analytics.engine.grants import missing_grants, needed_grants
@@ -117,7 +117,7 @@ def test_clickhouse_takes_every_table_and_every_mutation_of_forget_as_replicated
         store, "query", lambda sql, *_, **named: [(1, 1)] if sql.startswith("SELECT count") else query(sql, **named)
     )
     monkeypatch.setattr(store, "long_command", mutations.append)
-    for person in Name("ann@example.org"), Address(ip_network("2001:db8::1")):
+    for person in Name("ann@example.org"), ErasedAddress(ip_network("2001:db8::1")):
         forget(store, person)
         forget_in_copies(store, person)
     with (

@@ -15,7 +15,7 @@ def test_an_offenders_page_leads_to_other_forms_of_the_name(site):
     for length in ("1h", "30d"):
         profile = site.panel("profile", client=names[0], range=length)
         assert profile["rejections"] == 1
-        assert profile["other_spellings"] == [{"name": names[1], "events": 2}, {"name": names[3], "events": 1}]
+        assert profile["other_forms"] == [{"name": names[1], "events": 2}, {"name": names[3], "events": 1}]
     assert "/caller?name=Ann%40Example.org" in site.html("profile", client=names[0])
     assert "Also stored as" not in site.html("profile", client=names[4])
 

@@ -95,7 +95,7 @@ def test_the_preview_matches_the_requests_that_the_limiter_would(site):
     for chosen in [*([subject] for subject in subjects), subjects[3::2]]:
         index, drafts = OverrideIndex(), [to_override(OverrideRequest(**BLOCK, **one), "", NOON) for one in chosen]
         for draft in drafts:
-            index.add(draft.directive())
+            index.add(draft.entry())
         expected = sum(bool(index.find(one, addresses[one.ip])) for one in requests)
         assert impact(site.store, drafts, NOON, NOON).refusals == expected > 0, chosen
 

@@ -172,7 +172,7 @@ def test_a_route_is_one_endpoint_whether_admitted_or_refused(serve, sink):
     assert b"hunter2" not in encode_lines(sink.events)
 
 
-def test_other_spellings_of_a_path_share_its_budget(serve):
+def test_other_forms_of_a_path_share_its_budget(serve):
     client = serve({"p": {**ONE, "match": {"path": "/login"}}})
     assert statuses(client, "/login", "//login", "/login/", "/%6cogin", "/echo") == [200, 429, 429, 429, 200]
 

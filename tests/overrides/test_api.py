@@ -12,7 +12,7 @@ from tests.support.overrides import RESPONDER, TOKENS, FeedServer
 from tests.support.services import require
 from throttlewatch import NotFound
 from throttlewatch.alerts.erasure import forget_everywhere
-from throttlewatch.analytics.admin.person import Address, Name
+from throttlewatch.analytics.admin.person import ErasedAddress, Name
 from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.events.overrides import FeedReport
 from throttlewatch.overrides import feed
@@ -153,13 +153,13 @@ def test_the_feed_gives_changes_and_starts_again_for_a_cursor_that_it_no_longer_
         server.create("block", client="c", service="x"),
     )
     news = feed.changes(state, "shop", start.cursor, server.api.now())
-    assert (start.whole, start.added) == (True, [kept.directive(), ended.directive()])
-    assert (news.whole, news.added, set(news.ended)) == (False, [added.directive()], {ended.id, elsewhere.id})
+    assert (start.whole, start.added) == (True, [kept.entry(), ended.entry()])
+    assert (news.whole, news.added, set(news.ended)) == (False, [added.entry()], {ended.id, elsewhere.id})
     clock.advance(86_400)
     with state.writing() as db:
         overrides.prune(db, server.api.now(), server.api.now())
     again = feed.changes(state, "shop", start.cursor, server.api.now())
-    assert (again.whole, again.cursor, again.added) == (True, news.cursor, [kept.directive(), added.directive()])
+    assert (again.whole, again.cursor, again.added) == (True, news.cursor, [kept.entry(), added.entry()])
 
 
 def test_a_reset_finds_combined_keys_and_a_network_s_in_stored_refusals(store, clock):
@@ -178,7 +178,7 @@ def test_forget_erases_a_person_s_overrides_and_limiters_drop_them(state, store,
     theirs = [server.create("block", client="Ann@example.org"), server.create("block", ip=ANN)]
     server.api.create([OverrideRequest(**BLOCK | {"reason": "attacks ann@example.org"}, ip="192.0.2.1")], RESPONDER)
     cursor = feed.latest_cursor(state)
-    for person in (Name("ann@example.org"), Address(ipaddress.ip_network(ANN))):
+    for person in (Name("ann@example.org"), ErasedAddress(ipaddress.ip_network(ANN))):
         assert forget_everywhere(store, state, person)["overrides"] == 1
     assert set(feed.changes(state, "shop", cursor, server.api.now()).ended) == {each.id for each in theirs}
     with state.reading() as db:

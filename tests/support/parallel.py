@@ -62,10 +62,13 @@ def pytest_configure_node(node):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Modules with a test that asks for a longer timeout start first, so that the run does not end waiting for it."""
+    """Modules with a test that asks for a longer timeout start early, so that the run does not end waiting for it.
+
+    The limiter's come before even those: they fork, which costs far more once a worker has loaded ClickHouse.
+    """
     if hasattr(config, "workerinput"):
         long_modules = {item.path for item in items if item.get_closest_marker("timeout")}
-        items.sort(key=lambda item: item.path not in long_modules)
+        items.sort(key=lambda item: (ROOT / "tests/limiter" not in item.path.parents, item.path not in long_modules))
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import pytest
 from tests.support.logs import access, import_log, write
 from tests.upgrade.release import FROZEN
 from throttlewatch.ingest.logs import files, log_import
-from throttlewatch.ingest.logs.changes import Change
+from throttlewatch.ingest.logs.changes import PieceChange
 
 LEDGERS = json.loads((FROZEN / "log_ledger.json").read_text())
 
@@ -39,4 +39,4 @@ def test_a_log_that_the_release_imported_does_not_count_twice(store, tmp_path, m
 def test_a_journal_that_the_release_left_keeps_its_refusals():
     line = {"in_error_log": True, "second": 1, "request": 2, "log": "a", "line_id": "a:0", "status": 0}
     journal = msgspec.msgpack.encode({"origin": "live", "piece": {}, "sightings": [line]})
-    assert msgspec.msgpack.decode(journal, type=Change).logged_refusals[0].line_id == "a:0"
+    assert msgspec.msgpack.decode(journal, type=PieceChange).logged_refusals[0].line_id == "a:0"

@@ -18,7 +18,7 @@ BUSY_SHARE = 0.05
 
 
 @dataclass(frozen=True)
-class Finding:
+class SetupProblem:
     kind: Literal["proxy_address", "multiplied_limit", "shared_address", "unlimited_endpoint"]
     service: str
     subject: str
@@ -26,7 +26,7 @@ class Finding:
     fix: str
 
 
-def proxy_address(terms: ReportedPolicy, coverage: DemandCoverage, keys: Sequence[KeyPeaks]) -> Finding | None:
+def proxy_address(terms: ReportedPolicy, coverage: DemandCoverage, keys: Sequence[KeyPeaks]) -> SetupProblem | None:
     """One address with nearly all the requests, nearly all the time. An attacker has them only for a while."""
     busiest = max((group for group in keys if group.name), key=lambda group: group.requests, default=None)
     if busiest is None or terms.key_kind not in ("ip", "auto", "client", "api_key"):
@@ -41,10 +41,10 @@ def proxy_address(terms: ReportedPolicy, coverage: DemandCoverage, keys: Sequenc
     else:
         return None
     problem = f"{share:.0%} of the requests under {terms.policy} are keyed on {address}, so callers share one budget."
-    return Finding("proxy_address", terms.service, address, problem, fix)
+    return SetupProblem("proxy_address", terms.service, address, problem, fix)
 
 
-def from_events(queries: TuningQueries) -> Iterator[Finding]:
+def from_events(queries: TuningQueries) -> Iterator[SetupProblem]:
     for service, stores, hosts in queries.separate_counters():
         if stores > 1:
             where = f"{hosts} hosts" if hosts == stores else f"{stores} processes"
@@ -52,16 +52,16 @@ def from_events(queries: TuningQueries) -> Iterator[Finding]:
             fix = "Set `store: redis://HOST:6379`."
             if hosts == 1:
                 fix += " If they are the workers of one server, it is enough to leave `store` out."
-            yield Finding("multiplied_limit", service, service, problem, fix)
+            yield SetupProblem("multiplied_limit", service, service, problem, fix)
     for service, policy, address, users in queries.shared_addresses(OFFICE_USERS):
         problem = f"{policy} refused {users:,} signed-in users who share the address {address}."
         fix = (
             f'Give {policy} `key: auto`, or name the network (`networks: {{office: ["{address}"]}}`) '
             "and give it a looser limit under the policy's `networks`."
         )
-        yield Finding("shared_address", service, address, problem, fix)
+        yield SetupProblem("shared_address", service, address, problem, fix)
     for service, endpoint, requests, share in queries.unlimited_endpoints():
         if requests >= BUSY_REQUESTS and share >= BUSY_SHARE and endpoint != OTHER:
             problem = f"No policy covers {endpoint}, which has {requests:,} requests ({share:.0%} of all)."
             fix = "Add a policy that matches it, with `mode: log_only` at first, or list it under `exclude.paths`."
-            yield Finding("unlimited_endpoint", service, endpoint, problem, fix)
+            yield SetupProblem("unlimited_endpoint", service, endpoint, problem, fix)

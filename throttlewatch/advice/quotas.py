@@ -10,8 +10,8 @@ from throttlewatch.analytics.queries.usage import (
     DAY,
     TREND_DAYS,
     Quota,
-    Usage,
     UsageDay,
+    UsageQueries,
     add_trends,
     among_keys,
     of_policy,
@@ -49,7 +49,7 @@ def list_quotas(
     trends: bool = False,
 ) -> QuotaList:
     """Each key of each quota as it stood `at` that time, the largest share first. `is_now` is quicker, if true."""
-    usage = Usage(store, int(at.timestamp()), of_policy({"service": service, "policy": policy}), is_now)
+    usage = UsageQueries(store, int(at.timestamp()), of_policy({"service": service, "policy": policy}), is_now)
     plans, periods = usage.plans_and_periods()
     having = [f"plan = {string_literal(plan_name(plan))}"] * bool(plan) + ["runs_out IS NOT NULL"] * running_out
     having += [f"share >= {least_share}"] * (least_share is not None)

@@ -48,7 +48,7 @@ class NamedKey:
 
 
 @dataclass(frozen=True)
-class Step:
+class LimitStep:
     """A limit from `limit` up to the next step's would touch between `at_least` and `at_most` keys."""
 
     limit: int
@@ -69,7 +69,7 @@ class Advice:
     unit: str
     current: int
     keys: int
-    steps: list[Step]
+    steps: list[LimitStep]
     refused: int = 0
     log_only: int = 0
     """Both are of the whole policy, under all plans."""
@@ -98,7 +98,7 @@ class Advice:
             return "Recommended"
         return "Keep it" if self.recommended == self.current else "Keep it, or go as low as"
 
-    def touched(self, limit: int) -> Step:
+    def touched(self, limit: int) -> LimitStep:
         """How many keys would have been refused at least once under this limit."""
         return next(step for step in reversed(self.steps) if step.limit <= limit)
 
@@ -106,7 +106,7 @@ class Advice:
         """The heaviest of those, in order."""
         return [key for key in self.heaviest if key.high > limit]
 
-    def candidates(self) -> list[Step]:
+    def candidates(self) -> list[LimitStep]:
         """Round limits up to past the highest peak, with today's and the recommended one among them."""
         limits, limit = {self.current, self.recommended or 0} - {0} or {1}, 0
         while limit < min(MAX_LIMIT, max(self.steps[-1].limit, self.recommended or 0)):
@@ -160,7 +160,7 @@ def round_up(number: float) -> int:
     return min(MAX_LIMIT, next(candidate for candidate in rounder if candidate >= number))
 
 
-def _steps(keys: Sequence[KeyPeaks]) -> list[Step]:
+def _steps(keys: Sequence[KeyPeaks]) -> list[LimitStep]:
     falls: dict[int, list[int]] = {0: [0, 0]}
     for group in keys:
         falls.setdefault(group.low, [0, 0])[0] += group.count
@@ -169,7 +169,7 @@ def _steps(keys: Sequence[KeyPeaks]) -> list[Step]:
     steps = []
     for limit, (certain, possible) in sorted(falls.items()):
         at_least, at_most = at_least - certain, at_most - possible
-        steps.append(Step(limit, at_least, at_most))
+        steps.append(LimitStep(limit, at_least, at_most))
     return steps
 
 

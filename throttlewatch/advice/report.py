@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from throttlewatch.advice import findings
 from throttlewatch.advice.edits import edit_of
-from throttlewatch.advice.findings import Finding
+from throttlewatch.advice.findings import SetupProblem
 from throttlewatch.advice.recommend import Advice, Verdict, recommend
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.analytics.queries.demand.alerted import PastAlert
@@ -40,7 +40,7 @@ class AdviceReport:
     start: datetime
     end: datetime
     policies: list[Advice]
-    findings: list[Finding]
+    findings: list[SetupProblem]
 
 
 def advise(
@@ -65,7 +65,7 @@ def advise(
     versions = PolicyHistory(store, queries.start, _FAR_AHEAD, service or "").versions if chosen else {}
     files = {name: its[-1].policies for name, its in versions.items() if its[-1].is_reported}
 
-    def judge(terms: ReportedPolicy) -> tuple[Advice, Finding | None]:
+    def judge(terms: ReportedPolicy) -> tuple[Advice, SetupProblem | None]:
         since = min(queries.start, queries.end - MONTHLY_SPAN) if terms.is_monthly else queries.start
         coverage, keys = measure(PolicyReports(store, terms, since, queries.end), past_alerts)
         advice = against_today(terms, coverage, keys, files.get(terms.service))
@@ -79,7 +79,7 @@ def advise(
         add_edit(list(plans), files.get(name))
     found += [finding for finding in findings.from_events(queries) if service in (None, finding.service)]
     # A proxy makes every policy, and its own address, look wrong. It is reported once.
-    once: dict[tuple[str, str], Finding] = {}
+    once: dict[tuple[str, str], SetupProblem] = {}
     for finding in filter(None, found):
         once.setdefault((finding.service, finding.subject), finding)
     return AdviceReport(queries.start, queries.end, advice, list(once.values()))

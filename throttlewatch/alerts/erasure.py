@@ -14,7 +14,7 @@ from throttlewatch.alerts.paging.messages import AlertNotification
 from throttlewatch.alerts.records import Alert, as_alert
 from throttlewatch.analytics.admin.audit_copy import copy_audit, replace_copies
 from throttlewatch.analytics.admin.forget import forget, forget_in_copies
-from throttlewatch.analytics.admin.person import Address, Person, is_named_by
+from throttlewatch.analytics.admin.person import ErasedAddress, Person, is_named_by
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.notify import outbox
 from throttlewatch.notify.audit import AuditNotification
@@ -149,7 +149,7 @@ def _erase_silences(db: Transaction, person: Person) -> set[str]:
 def _holds_others(person: Person, ip: str) -> bool:
     """Whether this is an IPv6 network wider than the person's own, which is a /64 at least."""
     length = ip.partition("/")[2]
-    return isinstance(person, Address) and length.isdigit() and int(length) < min(person.network.prefixlen, 64)
+    return isinstance(person, ErasedAddress) and length.isdigit() and int(length) < min(person.network.prefixlen, 64)
 
 
 def _erase_overrides(db: Transaction, person: Person) -> set[str]:

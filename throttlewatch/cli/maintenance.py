@@ -13,7 +13,7 @@ from throttlewatch.cli.output import print_table
 from throttlewatch.text import printable
 
 if TYPE_CHECKING:
-    from throttlewatch.analytics.admin.person import Address
+    from throttlewatch.analytics.admin.person import ErasedAddress
     from throttlewatch.analytics.engine.store import EventStore
     from throttlewatch.server.settings import Settings
 
@@ -41,7 +41,7 @@ def forget(settings: "Settings", client: str | None, ip: str | None) -> None:
             click.echo("ClickHouse has yet to remove the files that held these rows; it does so by itself.", err=True)
     if isinstance(person, Name) and person.others:
         others = printable(", ".join(sorted(person.others)))
-        click.echo(f"Client ids that are spelt otherwise are other clients, and stay: {others}", err=True)
+        click.echo(f"Client ids that are written differently are other clients, and stay: {others}", err=True)
     print_table(["erased from", "rows"], counts.items())
 
 
@@ -85,15 +85,15 @@ def _open_existing(settings: "Settings") -> "EventStore":
     return settings.open_store()
 
 
-def _address(text: str) -> "Address":
-    from throttlewatch.analytics.admin.person import SHORTEST_IPV6_PREFIX, Address
+def _address(text: str) -> "ErasedAddress":
+    from throttlewatch.analytics.admin.person import SHORTEST_IPV6_PREFIX, ErasedAddress
 
     text = text.strip()
     with suppress(ValueError):
         if "/" not in text:
             address = ipaddress.ip_address(text.strip("[]").partition("%")[0])
-            return Address(ipaddress.ip_network(getattr(address, "ipv4_mapped", None) or address))
+            return ErasedAddress(ipaddress.ip_network(getattr(address, "ipv4_mapped", None) or address))
         prefix = ipaddress.IPv6Network(text)
         if prefix.prefixlen >= SHORTEST_IPV6_PREFIX and not prefix.overlaps(_ALL_OF_IPV4):
-            return Address(prefix)
+            return ErasedAddress(prefix)
     raise click.BadParameter("expected an address such as 203.0.113.7, or an IPv6 prefix", param_hint="--ip")

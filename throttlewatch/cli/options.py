@@ -67,7 +67,7 @@ def record_command(
 ) -> None:
     """Add to the audit what whoever runs this command is about to do.
 
-    They could open the databases themselves, so a state that is away or full stops no backup and no query.
+    They could open the databases themselves, so a state that is unavailable or full stops no backup and no query.
     """
     from throttlewatch.state import StateUnavailable
     from throttlewatch.state.people_records import AuditEntry, local_actor

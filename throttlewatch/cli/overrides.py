@@ -27,7 +27,7 @@ _ORDER: list[Callable[..., Any]] = [
     click.option("--service", default="", help="Only in this service.  [default: in all]"),
     click.option("--reason", default="", help="Why. Needed, except with --preview."),
     click.option("--alert", default="", help="The id of the incident or alert that it answers."),
-    click.option("--preview", is_flag=True, help="Only show whom it would have hit in the last 30 days."),
+    click.option("--preview", is_flag=True, help="Only show who would have been affected in the last 30 days."),
     click.option("--force", is_flag=True, help="Save it in spite of a doubt, such as an unknown service or policy."),
     with_settings,
 ]

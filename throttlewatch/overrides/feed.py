@@ -24,8 +24,8 @@ def changes(state: StateDatabase, service: str, after: str, now: datetime) -> Fe
             changed = overrides.in_force(db, now, service=["", service])
         else:
             ids, changed = overrides.changed_after(db, number)
-    added = [each.directive() for each in reversed(changed) if each.expires_at > now and each.service in ("", service)]
-    return Feed(cursor, number is None, added, sorted(set(ids) - {directive.id for directive in added}))
+    added = [each.entry() for each in reversed(changed) if each.expires_at > now and each.service in ("", service)]
+    return Feed(cursor, number is None, added, sorted(set(ids) - {entry.id for entry in added}))
 
 
 def note_report(state: StateDatabase, report: FeedReport, now: datetime) -> None:

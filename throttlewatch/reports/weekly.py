@@ -15,7 +15,7 @@ from throttlewatch.analytics.engine.store import EventStore, StoreError, StoreUn
 from throttlewatch.analytics.queries.changes import read_changes
 from throttlewatch.analytics.queries.pages import offenders, ranking, traffic
 from throttlewatch.analytics.queries.pages.scope import Scope, utc_datetime
-from throttlewatch.analytics.queries.usage import DAY, Quota, Usage
+from throttlewatch.analytics.queries.usage import DAY, Quota, UsageQueries
 from throttlewatch.config.durations import MONTH_SECONDS, month_bounds
 from throttlewatch.notify.document import Document, DocumentTable
 from throttlewatch.times import iso
@@ -112,11 +112,11 @@ class WeeklySummary:
 
     def _earlier_quotas(self, title: str) -> DocumentTable | None:
         """A Monday morning says nothing of Friday's daily quota, or of a month that has just ended."""
-        periods = Usage(self._store, self._week.end - 1).plans_and_periods()[1]
+        periods = UsageQueries(self._store, self._week.end - 1).plans_and_periods()[1]
         highest: dict[tuple[str, str, str], tuple[Quota, int]] = {}
         for midnight in range((self._week.start // DAY + 1) * DAY, self._week.end, DAY):
             ended = periods if month_bounds(midnight)[0] == midnight else periods - {MONTH_SECONDS}
-            for one in Usage(self._store, midnight - 1).quotas(ended, f"share >= {NEAR}")[0]:
+            for one in UsageQueries(self._store, midnight - 1).quotas(ended, f"share >= {NEAR}")[0]:
                 if _counter(one) not in highest or _share(one) >= _share(highest[_counter(one)][0]):
                     highest[_counter(one)] = one, midnight - 1
         for one in self._near.rows:

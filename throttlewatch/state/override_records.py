@@ -37,7 +37,7 @@ class Override:
     def subject(self) -> dict[str, str]:
         return {name: value for name in ("client", "ip", "target") if (value := getattr(self, name))}
 
-    def directive(self) -> OverrideEntry:
+    def entry(self) -> OverrideEntry:
         return OverrideEntry(
             id=self.id,
             action=self.action,

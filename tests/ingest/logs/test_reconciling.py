@@ -12,7 +12,7 @@ from tests.support.events import rejection, snapshot
 from tests.support.logs import IP, access, at, error, import_log, totals, write
 from tests.support.variants import long
 from throttlewatch.analytics.admin.forget import forget
-from throttlewatch.analytics.admin.person import Address
+from throttlewatch.analytics.admin.person import ErasedAddress
 from throttlewatch.analytics.engine.store import StoreUnavailable
 from throttlewatch.analytics.writing.reconciler import Reconciler
 from throttlewatch.analytics.writing.writer import EventWriter
@@ -150,7 +150,7 @@ def test_a_person_who_is_forgotten_is_not_stored_from_the_queue(store):
     live = Live(store)
     live.step(0, live.beat(0))
     live.step(6, live.lines)
-    forget(store, Address(ip_network(IP)))
+    forget(store, ErasedAddress(ip_network(IP)))
     assert live.step(200) == 0
 
 

@@ -13,7 +13,7 @@ from throttlewatch.state.tables import alerts, notifications, silences
 from throttlewatch.times import to_time
 
 
-class Described(Protocol):
+class DescribedRule(Protocol):
     """What a notification takes from a rule."""
 
     @property
@@ -23,7 +23,7 @@ class Described(Protocol):
     def description(self) -> str: ...
 
 
-def enqueue_alerts(db: Transaction, settings: AlertSettings, rules: Sequence[Described], now_ms: int) -> None:
+def enqueue_alerts(db: Transaction, settings: AlertSettings, rules: Sequence[DescribedRule], now_ms: int) -> None:
     """Queue what is due, in the transaction that stores the news."""
     if not (unsettled := alerts.unsettled(db)):
         return

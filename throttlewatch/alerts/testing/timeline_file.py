@@ -52,7 +52,7 @@ class _Part(_Strict):
         return range(START_MS + self.at, START_MS + self.at + self.days * DAY_MS, DAY_MS)
 
 
-class Traffic(_Part):
+class SteadyTraffic(_Part):
     """A policy's refusals and requests in successive minutes."""
 
     service: Name = "shop"
@@ -156,7 +156,7 @@ class Expected(_Strict):
 
 
 class Timeline(_Strict):
-    traffic: list[Traffic] = []
+    traffic: list[SteadyTraffic] = []
     refusals: list[Refusals] = []
     failures: list[Failures] = []
     successes: list[Successes] = []
@@ -165,7 +165,7 @@ class Timeline(_Strict):
     expect: list[Expected]
 
     @property
-    def parts(self) -> list[Traffic | Requests | Spending]:
+    def parts(self) -> list[SteadyTraffic | Requests | Spending]:
         return [*self.traffic, *self.refusals, *self.failures, *self.successes, *self.usage]
 
     def events(self) -> Iterator[Event]:

@@ -38,7 +38,7 @@ Changes = Mapping[str, tuple[str, str]]
 
 
 def name_as_stored(store: EventStore, text: str) -> Name:
-    """Client ids are compared exactly, so another spelling of one is another client, unless it is an e-mail address."""
+    """Client ids are compared exactly, so another form of one is another client, unless it is an e-mail address."""
     name = Name(text)
     if name.is_unique:
         return name

@@ -1,4 +1,4 @@
-"""Whom `forget` erases: recognises a name or an address in any of its spellings.
+"""Whom `forget` erases: recognises a name or an address in any of its forms.
 
 Each test comes twice: in Python for the state database, and as a condition for ClickHouse, which has too many rows to
 fetch. A property test holds the two equal.
@@ -37,7 +37,7 @@ def _array(texts: Collection[str]) -> str:
 
 @dataclass(frozen=True)
 class Name:
-    """A user, an account or a client. `others` are client ids that differ from it only in their spelling."""
+    """A user, an account or a client. `others` are client ids that differ from it only in their form."""
 
     text: str
     others: frozenset[str] = frozenset()
@@ -110,7 +110,7 @@ class Name:
 
 
 @dataclass(frozen=True)
-class Address:
+class ErasedAddress:
     """One address, or all of an IPv6 prefix. Any wider prefix that a policy may count it under stands for it."""
 
     network: IPv4Network | IPv6Network
@@ -165,7 +165,7 @@ class Address:
         return {str(self.network.supernet(new_prefix=length)) for length in lengths}
 
 
-Person = Name | Address
+Person = Name | ErasedAddress
 
 
 def is_named_by(person: Person, label: str, value: str) -> bool:

@@ -20,7 +20,7 @@ class WriteCounters:
         self._totals: Counter[tuple[str, ...]] = Counter()
         self._owed: Counter[tuple[str, ...]] = Counter()
         self.kafka_lag: dict[tuple[str], int] = {}
-        """Records behind, by partition. Unlike the copy in the store, it moves while ClickHouse is away."""
+        """Records behind, by partition. Unlike the copy in the store, it moves while ClickHouse is unavailable."""
         self.on_stored: Callable[[], None] = lambda: None
         """Called when rejections or attempts have been written."""
         self._write_errors: dict[str, tuple[float, str]] = {}

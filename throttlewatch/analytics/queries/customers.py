@@ -16,8 +16,8 @@ from throttlewatch.analytics.queries.usage import (
     CUSTOMER,
     TREND_DAYS,
     Quota,
-    Usage,
     UsageDay,
+    UsageQueries,
     among_keys,
     last_days,
     of_policy,
@@ -179,7 +179,7 @@ class CustomerQueries:
         """Their quotas, the largest share first, and their days: enough to tell the level on each of the last."""
         combined = f"position(key_kind, '+') > 0 AND hasAny(splitByChar('|', key), [{list_literal(keys)[1:-1]}])"
         policies = f"{of_policy(self._scope.filters)} AND key_kind != 'global'"
-        usage = Usage(self._store, at, f"({among_keys(keys)} OR ({combined})) AND {policies}", is_now)
+        usage = UsageQueries(self._store, at, f"({among_keys(keys)} OR ({combined})) AND {policies}", is_now)
         days = usage.days(2 * TREND_DAYS)
         usage = replace(usage, where=f"{among_keys(day.key for day in days)} AND {policies}")
         return usage.quotas({day.period for day in days}, limit=MOST_LISTED)[0], days

@@ -82,7 +82,7 @@ def _matches(overrides: Sequence[Override], table: str) -> Iterator[str]:
             *within({each.ip for each in group if each.ip}),
         ]
         if targets := [each.target for each in group if each.target]:
-            subjects.append(_in_any_spelling("target", targets))
+            subjects.append(_in_any_form("target", targets))
         scope = [
             f"{name} IN {list_literal([only])}" for name, only in (("service", service), ("policy", policy)) if only
         ]
@@ -90,16 +90,16 @@ def _matches(overrides: Sequence[Override], table: str) -> Iterator[str]:
 
 
 def _named(names: Collection[str], table: str) -> Iterator[str]:
-    """A client id and an API key's fingerprint match as they are written, and a user in any spelling."""
+    """A client id and an API key's fingerprint match as they are written, and a user in any form."""
     if names:
         exact = list_literal(list(names))
         yield f"(client IN {exact} AND {_CLIENT_IS_THE_CALLER})"
-        yield _in_any_spelling("user", names)
+        yield _in_any_form("user", names)
         if table == "rejections":
             yield f"(key_kind = 'api_key' AND key IN {exact})"
 
 
-def _in_any_spelling(column: str, names: Collection[str]) -> str:
+def _in_any_form(column: str, names: Collection[str]) -> str:
     return f"({column} != '' AND {folded_sql(column)} IN {list_literal(list(map(fold, names)))})"
 
 

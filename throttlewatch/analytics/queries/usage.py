@@ -65,7 +65,7 @@ def period_start(period: float, at: int) -> int:
 
 
 @dataclass(frozen=True)
-class Usage:
+class UsageQueries:
     """At the second `at`, of the entries that pass `where`. With `to_day_end`, the rest of its day counts too."""
 
     store: EventStore

@@ -82,9 +82,9 @@ def _find_word(error: QueryRefused, sql: str) -> re.Match[str] | None:
     words = [error.word] if error.word else [word for named in _NAMED for word in named.findall(str(error))[:1]]
     tokens = list(_TOKEN.finditer(sql))
     for word in words:
-        for spelling in (word, word.rpartition(".")[2]):  # The engine names a column with its table.
-            exact = (token for token in tokens if token[0].strip("'\"`") == spelling)
-            in_any_case = (token for token in tokens if token[0].lower() == spelling.lower())
+        for form in (word, word.rpartition(".")[2]):  # The engine names a column with its table.
+            exact = (token for token in tokens if token[0].strip("'\"`") == form)
+            in_any_case = (token for token in tokens if token[0].lower() == form.lower())
             if token := next(exact, None) or next(in_any_case, None):
                 return token
     return None

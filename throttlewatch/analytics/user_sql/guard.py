@@ -70,7 +70,7 @@ def tables_for(actor: Actor) -> tuple[str, ...]:
 
 
 def check_query(store: EventStore, sql: str, tables: Collection[str] = TABLES) -> tuple[str, set[str]]:
-    """The engine's own spelling of `sql`, which is what was checked and what may run, and its parameters' names."""
+    """The engine's normalized form of `sql`, which is what was checked and what may run, and its parameters' names."""
     statement = read_statement(store, sql, tables, MAX_QUERY_BYTES)
     return statement.sql, statement.names.parameters
 
@@ -141,9 +141,9 @@ def execute(
         try:
             return run(statement.sql)
         except StoreError as error:
-            if error.code not in _NOT_READ_AS_A_TIME or (mended := statement.with_times_parsed()) == statement:
+            if error.code not in _NOT_READ_AS_A_TIME or (fixed := statement.with_times_parsed()) == statement:
                 raise
-            return run(mended.sql)
+            return run(fixed.sql)
     except StoreUnavailable:
         raise
     except StoreError as error:

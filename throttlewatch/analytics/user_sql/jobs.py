@@ -20,7 +20,7 @@ caller_left: ContextVar[threading.Event | None] = ContextVar("caller_left", defa
 
 @dataclass(frozen=True)
 class Job:
-    """`parameters` are spelt as in ClickHouse's HTTP interface."""
+    """`parameters` are written as in ClickHouse's HTTP interface."""
 
     sql: str
     format_name: str

@@ -25,7 +25,7 @@ _ISO_TIME = re.compile(r"'\d{4}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[
 
 @dataclass(frozen=True)
 class Statement:
-    """`sql` is the engine's own spelling, which is what was checked and what may run. It lacks the FORMAT clause."""
+    """`sql` is the engine's normalized form, which is what was checked and what may run. It lacks the FORMAT clause."""
 
     sql: str
     format_name: str

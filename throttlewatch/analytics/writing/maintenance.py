@@ -65,7 +65,7 @@ def delete_rows(store: EventStore, table: str, condition: str) -> int:
 
 
 def delete_sources(store: EventStore, sources: Iterable[str]) -> int:
-    """Delete every event of these sources, so that they can be written afresh. Returns how many there were."""
+    """Delete every event of these sources, so that they can be written again. Returns how many there were."""
     conditions = list(map(_of_source, sources))
     for table in ("held_events", "matched_refusals"):
         _delete_any_of(store, table, conditions)

@@ -107,7 +107,7 @@ def standing(
 
 @panel(router, "profile")
 def profile(view: CurrentView, store: CurrentStore) -> dict[str, Any]:
-    found = offenders.profile(store, view.scope) | {"other_spellings": other_forms(store, view.scope)}
+    found = offenders.profile(store, view.scope) | {"other_forms": other_forms(store, view.scope)}
     if not (field := _field(view)):
         return found | {"waits": 0, "early": 0, "verdict": "unknown", "assessment": None}
     subject = Subject("client", view.scope.filters[field], view.scope.start * SECOND_MS, view.scope.end * SECOND_MS)

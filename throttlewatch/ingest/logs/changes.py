@@ -52,7 +52,7 @@ class ImportCounts:
         return ImportCounts(*map(sum, zip(astuple(self), astuple(other), strict=True)))
 
 
-class Change(Struct):
+class PieceChange(Struct):
     """Applying it again changes nothing. It is kept in a journal under these names, which an upgrade must read."""
 
     origin: Origin
@@ -74,7 +74,7 @@ class ChangeBuilder:
     ledger: LogLedger
     rejections: RejectionBuilder
     format: Format
-    change: Change
+    change: PieceChange
     can_retract: bool
     access_log_follows: bool
     same_file: Collection[str] = ()
@@ -85,7 +85,7 @@ class ChangeBuilder:
         self._next_seq = self.change.piece.next_seq
         self._retracted: dict[tuple[bool, str], set[int]] = defaultdict(set)
 
-    def build(self, lines: WaitingLines) -> Change:
+    def build(self, lines: WaitingLines) -> PieceChange:
         if self.format.holds == "requests":
             self._add_requests(lines.requests())
         elif self.format.holds == "refusals":

@@ -19,7 +19,7 @@ from throttlewatch.analytics.writing.log_ledger import LogLedger, Piece
 from throttlewatch.analytics.writing.maintenance import delete_sources
 from throttlewatch.analytics.writing.reconciler import Reconciler
 from throttlewatch.events import Rejection
-from throttlewatch.ingest.logs.changes import SOURCE_PREFIXES, Change
+from throttlewatch.ingest.logs.changes import SOURCE_PREFIXES, PieceChange
 from throttlewatch.ingest.logs.destinations import Destination, StoreDestination
 from throttlewatch.ingest.logs.entries import LogError
 from throttlewatch.ingest.logs.formats import nginx_error
@@ -72,10 +72,10 @@ class Importer:
         self.destination.settle()
         with self._store.lock("import"):
             if self._journal.exists():
-                self._apply(msgspec.msgpack.decode(self._journal.read_bytes(), type=Change))
+                self._apply(msgspec.msgpack.decode(self._journal.read_bytes(), type=PieceChange))
             yield
 
-    def commit(self, change: Change) -> None:
+    def commit(self, change: PieceChange) -> None:
         draft = self._journal.with_suffix(".draft")
         try:
             with draft.open("wb") as file:
@@ -87,7 +87,7 @@ class Importer:
             raise LogError(f"cannot write {draft}: {error.strerror}") from None
         self._apply(change)
 
-    def _apply(self, change: Change) -> None:
+    def _apply(self, change: PieceChange) -> None:
         for taken_back in change.retractions:
             start = datetime.fromtimestamp(change.piece.first_second - 2 * MAX_LAG_SECONDS, UTC)
             end = datetime.fromtimestamp(change.piece.last_second + 2 * MAX_LAG_SECONDS, UTC)

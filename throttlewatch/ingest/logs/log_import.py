@@ -9,7 +9,7 @@ import msgspec
 from throttlewatch.analytics.writing.log_ledger import Piece
 from throttlewatch.events import Origin
 from throttlewatch.ingest.logs.blocks import LineBlock, WaitingLines, block_of, marks_of
-from throttlewatch.ingest.logs.changes import Change, ChangeBuilder, ImportCounts
+from throttlewatch.ingest.logs.changes import ChangeBuilder, ImportCounts, PieceChange
 from throttlewatch.ingest.logs.entries import LogError
 from throttlewatch.ingest.logs.formats import nginx_error
 from throttlewatch.ingest.logs.formats.base import Format
@@ -218,7 +218,7 @@ class _FormatImport:
             importer.ledger,
             importer.rejections,
             self._format,
-            Change(job.origin, piece),
+            PieceChange(job.origin, piece),
             can_retract=not importer.destination.name,
             access_log_follows=job.defers_rejections,
             same_file=job.logs,

@@ -9,7 +9,7 @@ from throttlewatch.alerts.ranges import Ranges, multiples
 from throttlewatch.alerts.rules.fields import Share, Values
 from throttlewatch.alerts.rules.rule import Breach, Rule, ScanContext
 from throttlewatch.analytics.queries.alerting.selection import of_origin
-from throttlewatch.analytics.queries.usage import Quota, Usage, is_stored, period_start
+from throttlewatch.analytics.queries.usage import Quota, UsageQueries, is_stored, period_start
 from throttlewatch.config.fields import Duration
 from throttlewatch.state.records import matched_forms
 from throttlewatch.times import DAY_MS, MINUTE_MS, SECOND_MS
@@ -58,7 +58,7 @@ class QuotaRule(Rule):
             return
         for time in sorted({times[0], *multiples(start, end, DAY_MS), times[-1]}):
             is_now = context.completeness is not None and time == times[-1]
-            usage = Usage(context.store, time // SECOND_MS - 1, where, to_day_end=is_now)
+            usage = UsageQueries(context.store, time // SECOND_MS - 1, where, to_day_end=is_now)
             quotas, _ = usage.quotas(usage.plans_and_periods()[1], f"share > {float(self.above)}")
             for quota in filter(self._is_watched, quotas):
                 labels = ("customer", _customer(quota)), ("policy", quota.policy), ("service", quota.service)

@@ -72,18 +72,18 @@ def whole_name(store: EventStore, scope: Scope) -> str | None:
     """The text of `q`, if it is an IP or e-mail address, or the whole name or id of something in the range."""
     if not (text := scope.filters.get("q")):
         return None
-    usual_spelling = text if re.fullmatch(r"[^@\s]+@[^@\s]+\.[^@\s.]{2,}", text) else None
+    usual_form = text if re.fullmatch(r"[^@\s]+@[^@\s]+\.[^@\s.]{2,}", text) else None
     with suppress(ValueError):
         address = ip_address(text)
-        usual_spelling = str(getattr(address, "ipv4_mapped", None) or address)
-    if text == usual_spelling:
+        usual_form = str(getattr(address, "ipv4_mapped", None) or address)
+    if text == usual_form:
         return text
     exact = Scope(scope.start, scope.end, {"exact": text})
     tables = {"rejections": narrow(store, exact), "attempts": exact}
     is_found = any(
         exact.query(store, f"SELECT 1 FROM {name} WHERE {its.where} LIMIT 1") for name, its in tables.items()
     )
-    return text if is_found else usual_spelling
+    return text if is_found else usual_form
 
 
 def attempts(store: EventStore, scope: Scope, limit: int) -> dict[str, Any]:

@@ -24,7 +24,7 @@ IN_MEMORY: type[PlainFile] = MappedFile if sys.platform == "linux" else PlainFil
 
 _DAMAGED = StoreFault(
     "The counters in {} were damaged or removed, so some keys have started from zero",
-    "keep cleaners away from that directory; under systemd, set `RemoveIPC=no`",
+    "exclude that directory from cleanup jobs; under systemd, set `RemoveIPC=no`",
     LOSS_SECONDS,
 )
 

@@ -120,7 +120,7 @@ class RedisStore:
                 known_waits = struct.pack(f"<{len(claims)}d", *(each.wait_us for each in claims))
         keys.append(self._reopened_key)
         if idempotency_key:
-            keys.append(self._prefix + b"receipt:" + idempotency_key)
+            keys.append(self._prefix + b"idempotency:" + idempotency_key)
         return (len(keys), *keys, action, idempotency_key, terms, time_us, known_waits)
 
     def _key(self, claim: Claim) -> bytes:
