@@ -4,6 +4,7 @@ import uuid
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from throttlewatch.alerts.settings import SEVERITIES, AlertSettings
@@ -231,7 +232,7 @@ class _ReceiverPlanner:
 
     def _are_too_many(self, group: _Group, count: int) -> bool:
         """Whether so many new incidents of one rule go out in one page."""
-        is_full = self.receiver.is_pagerduty and count + len(self._open_pages(group.queue, group.late)) > OPEN_INCIDENTS
+        is_full = self.receiver.is_pagerduty and count + len(self._open_pages[group.queue, group.late]) > OPEN_INCIDENTS
         return count >= STORM or is_full or self._is_in_burst(self._alike(group))
 
     def _alike(self, group: _Group) -> list[StoredNotification]:
@@ -252,13 +253,18 @@ class _ReceiverPlanner:
         ages_ms = [self.now_ms - alert.episode.fired_at_ms for alert in members]
         return len(members) >= STORM and min(ages_ms) < STORM_LULL_MS and max(ages_ms) < LONGEST_GROUP_WAIT_MS
 
-    def _open_pages(self, rule: str, late: bool) -> set[StoredNotification]:
-        alike = (one.id for one, *_ in self.alerts if (one.rule, one.late) == (rule, late) and not one.resolved)
-        return {self.last[one] for one in alike if self._knows_as_firing(one)}
+    @cached_property
+    def _open_pages(self) -> dict[tuple[str, bool], set[StoredNotification]]:
+        """By rule, and by whether they are late."""
+        pages = defaultdict(set)
+        for one, *_ in self.alerts:
+            if not one.resolved and self._knows_as_firing(one.id):
+                pages[one.rule, one.late].add(self.last[one.id])
+        return pages
 
     def _has_enough_incidents(self, rule: str, late: bool) -> bool:
         """Adding to an open PagerDuty incident would page nobody once it is acknowledged, so the news waits."""
-        known = self._open_pages(rule, late)
+        known = self._open_pages[rule, late]
         return len(known) >= OPEN_INCIDENTS and any(
             one.kind == "firing" and self.now_ms - one.created_at_ms < INCIDENT_INTERVAL_MS for one in known
         )
