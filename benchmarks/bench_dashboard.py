@@ -114,7 +114,7 @@ def run(quick: bool) -> Iterator[Row]:
 
 def surround(upgraded: Path, released: Path, found: list[Episode], clients: int) -> None:
     with EventStore(upgraded) as store:
-        surroundings.add_changes_and_usage(store, release.DAYS, clients)
+        surroundings.fill(store, release.DAYS, clients)
         stored = msgspec.json.encode(surroundings.explained(store, found))
     for tree, data in ((release.ROOT, upgraded), (release.checkout(), released)):
         release.python(tree, _ADD_ALERTS, data, given=stored)

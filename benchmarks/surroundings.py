@@ -1,11 +1,10 @@
 """What a store holds beside the corpus once it has run for a month: alerts, changes, usage and demand."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
 from benchmarks.corpus import END
-from benchmarks.timings.__main__ import DEMAND
 from throttlewatch.alerts.incidents.findings import find
 from throttlewatch.alerts.incidents.grouping import group
 from throttlewatch.alerts.rules.loading import load_rules
@@ -16,8 +15,20 @@ from throttlewatch.analytics.writing.changes import add_mark
 from throttlewatch.state.records import Episode
 from throttlewatch.times import HOUR_MS, to_milliseconds
 
-_CUSTOMERS, _REPORTS_A_DAY = 10_000, 4
+_REPORTS_A_DAY = 4
 _SAMPLED_MS = 6 * HOUR_MS
+# Each minute, two workers report on three policies.
+DEMAND = """
+INSERT INTO demand (source, seq, ts, service, seconds, policy, algorithm, `limit`, period, burst, key_kind, enforced,
+    requests, keys, peaks, asked)
+WITH arrayDistinct(arrayMap(n -> toUInt64(pow({clients:UInt64}, cityHash64(number, n) / pow(2, 64))),
+    range({listed:UInt64}))) AS ranks,
+    arrayMap(rank -> 1 + cityHash64(number, rank) % (5 + intDiv(300, rank)), ranks) AS n
+SELECT toString(number % 2), number, toStartOfMinute(now()) - 60 * intDiv(number, 6), 'api', 60,
+    ['api', 'login', 'search'][1 + number % 3], 'sliding_window', 100, 60, 100, 'client', true, arraySum(n),
+    arrayMap(rank -> concat('client-', toString(rank)), ranks), n, n
+FROM numbers({minutes:UInt64} * 6)
+"""
 _USAGE = """
 INSERT INTO usage_entries (source, seq, ts, service, policy, `limit`, period, plan, key_kind, key, used, refused)
 WITH 1 + number % {customers:UInt64} AS rank, intDiv(number, {customers:UInt64}) AS report
@@ -28,12 +39,16 @@ FROM numbers({rows:UInt64})
 """
 
 
-def add_changes_and_usage(store: EventStore, days: int, clients: int) -> None:
-    end = int(END.timestamp())
+def add_changes_and_usage(store: EventStore, days: int, customers: int, until: datetime) -> None:
     for hours in range(0, days * 24, 7):
-        add_mark(store, f"deploy {hours}", END - timedelta(hours=hours, minutes=20), "api")
-    rows = _CUSTOMERS * _REPORTS_A_DAY * days
-    store.command(_USAGE, {"customers": _CUSTOMERS, "end": end, "apart": 86_400 // _REPORTS_A_DAY, "rows": rows})
+        add_mark(store, f"deploy {hours}", until - timedelta(hours=hours, minutes=20), "api")
+    sizes = {"customers": customers, "apart": 86_400 // _REPORTS_A_DAY, "rows": customers * _REPORTS_A_DAY * days}
+    store.command(_USAGE, sizes | {"end": int(until.timestamp())})
+
+
+def fill(store: EventStore, days: int, clients: int) -> None:
+    add_changes_and_usage(store, days, 10_000, END)
+    end = int(END.timestamp())
     store.command(DEMAND.replace("now()", f"toDateTime({end})"), {"minutes": 2880, "clients": clients, "listed": 500})
     summarise(store, end)
     for table in ("usage_entries", "demand", "change_entries"):

@@ -7,7 +7,8 @@ all the stored time. Each figure is the best of three, or the only run of what t
 import time
 from collections.abc import Callable
 
-Timing = tuple[str, float]
+Timing = tuple[str, float, float]
+"""What was timed, its seconds, and the peak resident megabytes of the command or of `serve`."""
 QUERY = "SELECT client, count() AS n FROM rejections GROUP BY client ORDER BY n DESC LIMIT 20"
 
 

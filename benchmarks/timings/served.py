@@ -1,9 +1,10 @@
 """A running `serve`: its start and stop, its endpoints and its pages."""
 
+import re
 import time
 from collections.abc import Generator, Iterator
 from datetime import UTC, datetime
-from itertools import islice
+from itertools import chain, islice, product
 from pathlib import Path
 
 import httpx
@@ -14,6 +15,7 @@ from tests.support.browser import chromium, settled, visit
 from tests.support.events import rejection
 from tests.support.pipeline import TOKENS, api
 from tests.support.services import THROTTLEWATCH, Process, free_port, wait_for
+from tests.support.traces import CURRENT, JSON, PROTOBUF, encoded, span
 from throttlewatch.alerts.evaluation.progress import load_progress
 from throttlewatch.alerts.settings import AlertSettings
 from throttlewatch.events import encode_lines
@@ -23,12 +25,12 @@ ADMIN_TOKEN, INGEST_TOKEN = TOKENS["THROTTLEWATCH_ADMIN_TOKEN"], TOKENS["THROTTL
 READS = (
     "/healthz /readyz /metrics /api/alerts /api/alerts/{alert} /api/alerts/{alert}/report.md /api/silences "
     "/api/offenders.csv /api/deny-list.conf /api/overrides /api/blocks.txt /api/blocks.conf /api/tokens /api/sessions "
-    "/api/panels/backtest /api/panels/deny-list"
+    "/api/panels/backtest /api/panels/deny-list /api/incidents /api/incidents/{incident} /api/changes /api/quotas.csv"
 )
 PAGES = (
     "/ /?service=shop /?target=account-7 /offenders /caller?name=client-1 /events /events?q=account-77 "
     "/customers?q=client-77 /customers /alerts /alerts/{alert} /overrides /rules /tuning /sql /health "
-    "/audit /people"
+    "/audit /people /incidents /incidents/{incident}"
 )
 FORM = "/overrides/new?alert={alert}"
 
@@ -58,15 +60,24 @@ def _make_work(admin: httpx.Client, sender: httpx.Client, blocks: int) -> dict[s
         orders = [_block(number) for number in range(first, min(blocks, first + MOST_AT_ONCE))]
         made = admin.post("/api/overrides", json=orders).raise_for_status().json()
     silence = admin.post("/api/silences", json={"matchers": {"client": "y"}, "duration": "1h", "reason": "timing"})
-    return {"alert": wait_for(firing)[0]["id"], "silence": silence.json()["id"], "override": made[0]["id"]}
+    alert = wait_for(firing)[0]
+    return {
+        "alert": alert["id"],
+        "incident": alert["incident"],
+        "silence": silence.json()["id"],
+        "override": made[0]["id"],
+    }
 
 
 def _ranged(path: str, days: int, ids: dict[str, str]) -> tuple[str, str]:
     """As the table names it, and as it is asked for."""
-    return path.format(alert="ID"), f"{path.format_map(ids)}{'&' if '?' in path else '?'}range={days}d&refresh=off"
+    address = f"{path.format_map(ids)}{'&' if '?' in path else '?'}range={days}d&refresh=off"
+    return path.format_map(dict.fromkeys(ids, "ID")), address
 
 
-def _endpoints(admin: httpx.Client, sender: httpx.Client, days: int, ids: dict[str, str]) -> Iterator[Timing]:
+def _endpoints(
+    admin: httpx.Client, sender: httpx.Client, days: int, ids: dict[str, str]
+) -> Iterator[tuple[str, float]]:
     def timed(method: str, path: str, client: httpx.Client = admin, runs: int = 3, **body: object) -> float:
         return best(lambda: client.request(method, path, **body).raise_for_status(), runs)
 
@@ -81,9 +92,18 @@ def _endpoints(admin: httpx.Client, sender: httpx.Client, days: int, ids: dict[s
     yield "`POST /api/overrides`, a /24", timed("POST", "/api/overrides", runs=1, json=network)
     events = encode_lines(islice(stream("post", 3), 1000))
     yield "`POST /api/events`, 1,000 events", timed("POST", "/api/events", sender, 1, content=events)
+    yield "`POST /api/changes`", timed("POST", "/api/changes", runs=1, json={"text": "deployed"})
+    key = {"X-Api-Key": admin.post("/api/tokens", json={"name": "edge", "role": "bouncer"}).json()["token"]}
+    for query in ("?startup=true", ""):
+        yield f"`GET /v1/decisions/stream{query}`", timed("GET", f"/v1/decisions/stream{query}", headers=key)
+    for kind, count in product((PROTOBUF, JSON), (500, 5000)):
+        statuses = ({"http.response.status_code": 200 if number % 50 else 429} for number in range(count))
+        body = encoded([span(CURRENT | status, startTimeUnixNano=time.time_ns()) for status in statuses], kind)
+        seconds = timed("POST", "/v1/traces", sender, 1, content=body, headers={"Content-Type": kind})
+        yield f"`POST /v1/traces`, {count:,} spans as {kind}", seconds
 
 
-def _pages(url: str, days: int, ids: dict[str, str]) -> Iterator[Timing]:
+def _pages(url: str, days: int, ids: dict[str, str]) -> Iterator[tuple[str, float]]:
     with chromium() as browser, visit(browser, f"{url}/login#token={ADMIN_TOKEN}") as page:
         page.set_default_timeout(120_000)
         for path in PAGES.split():
@@ -91,6 +111,14 @@ def _pages(url: str, days: int, ids: dict[str, str]) -> Iterator[Timing]:
             yield f"Page `{name}`", best(lambda address=address: (page.goto(address), settled(page)))
         name, address = _ranged(FORM, days, ids)
         yield f"Page `{name}`", best(lambda: page.goto(address))
+
+
+def _peak_megabytes(server: Process) -> float:
+    """Since the last call."""
+    process = Path("/proc", str(server.popen.pid))
+    kilobytes = int(re.findall(r"VmHWM:\s*(\d+)", (process / "status").read_text())[0])
+    (process / "clear_refs").write_text("5")
+    return kilobytes / 1024
 
 
 def served(directory: Path, days: int, blocks: int) -> Generator[Timing, None, dict[str, str]]:
@@ -103,12 +131,13 @@ def served(directory: Path, days: int, blocks: int) -> Generator[Timing, None, d
         api(url, INGEST_TOKEN) as sender,
     ):
         wait_for(lambda: admin.get("/readyz").is_success)
-        yield "`serve`, until it is ready", time.perf_counter() - started
+        yield "`serve`, until it is ready", time.perf_counter() - started, _peak_megabytes(server)
         wait_for(lambda: _has_caught_up(directory), "the rules to be evaluated", 1800)
-        yield "`serve`, until it has judged all that is stored", time.perf_counter() - started
+        yield "`serve`, until it has judged all that is stored", time.perf_counter() - started, _peak_megabytes(server)
         ids = _make_work(admin, sender, blocks)
-        yield from _endpoints(admin, sender, days, ids)
-        yield from _pages(url, days, ids)
+        for what, seconds in chain(_endpoints(admin, sender, days, ids), _pages(url, days, ids)):
+            yield what, seconds, _peak_megabytes(server)
         yield from commands.beside_serve(directory, ids)
-        yield "`serve`, from SIGTERM to exit", best(server.stop, 1)
+        megabytes = _peak_megabytes(server)
+        yield "`serve`, from SIGTERM to exit", best(server.stop, 1), megabytes
     return ids

@@ -1,28 +1,23 @@
 """`POST /v1/traces`."""
 
-import base64
 import gzip
-import json
 import time
 from contextlib import closing
-from itertools import count
 
 import pytest
 from fastapi import Depends, FastAPI, Response
 from fastapi.testclient import TestClient
-from google.protobuf import json_format
 from google.rpc.status_pb2 import Status
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
-    ExportTraceServiceRequest,
     ExportTraceServiceResponse,
 )
 
 from tests.support.built import npm_packages
 from tests.support.dashboard import dashboard
-from tests.support.events import NOON
 from tests.support.log_writers import CALLER, get
 from tests.support.people import new_token
 from tests.support.services import ROOT, Process, free_port, require, wait_for
+from tests.support.traces import CURRENT, JSON, PROTOBUF, encoded, span
 from tests.support.variants import long
 from throttlewatch.analytics.writing.reconciler import Reconciler
 from throttlewatch.analytics.writing.writer import EventWriter
@@ -30,8 +25,6 @@ from throttlewatch.ingest.intake import MAX_TRACES_BYTES, Intake
 from throttlewatch.ingest.settings import IngestSettings
 from throttlewatch.server.wiring import listen, serving, url_of
 
-PROTOBUF, JSON = "application/x-protobuf", "application/json"
-CURRENT = {"http.request.method": "GET", "url.path": "/users/7", "url.query": "key=secret", "client.address": CALLER}
 OLDER = {
     "http.method": "GET",
     "http.target": "/users/7?key=secret",
@@ -39,7 +32,6 @@ OLDER = {
     "net.peer.ip": "10.0.0.1",
 }
 TOTALS = "SELECT service, endpoint, sum(requests), sum(rejected) FROM traffic GROUP BY ALL ORDER BY ALL"
-_ids = count(1)
 
 
 @pytest.fixture
@@ -48,33 +40,6 @@ def site(store, request):
     with dashboard(store) as site, closing(Intake(EventWriter(store), proxies)) as intake:
         site.app.include_router(intake.router, dependencies=[Depends(site.app.state.access.require("ingest"))])
         yield site
-
-
-def attributes(values):
-    return [
-        {"key": key, "value": {"stringValue": value} if isinstance(value, str) else {"intValue": str(value)}}
-        for key, value in values.items()
-    ]
-
-
-def span(values, **fields):
-    known = {"traceId": f"{next(_ids):032X}", "spanId": f"{next(_ids):016x}", "kind": 2, "name": "secret", "later": 1}
-    known["startTimeUnixNano"] = str(int(NOON.timestamp()) * 10**9 + 250_000_000)
-    return known | {"attributes": attributes(values | {"enduser.id": "secret"})} | fields
-
-
-def encoded(spans, media_type, service="node"):
-    if media_type == PROTOBUF:
-        ids = [
-            {name: base64.b64encode(bytes.fromhex(one[name])).decode() for name in ("traceId", "spanId")}
-            for one in spans
-        ]
-        spans = [one | own for one, own in zip(spans, ids, strict=True)]
-    resource = {"attributes": attributes({"service.name": service, "host.name": "secret"})}
-    whole = {"resourceSpans": [{"resource": resource, "scopeSpans": [{"spans": spans}]}]}
-    if media_type == JSON:
-        return json.dumps(whole).encode()
-    return json_format.ParseDict(whole, ExportTraceServiceRequest(), ignore_unknown_fields=True).SerializeToString()
 
 
 def post(site, body, media_type, token="ingest-token", encoding=""):
