@@ -65,5 +65,6 @@ $(BIN)/pip:
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing into .venv ..." >&2
-	@$(INSTALL) --editable '.[server,redis,dev]'
+	@$(INSTALL) uv
+	@$(BIN)/uv pip install --quiet --python .venv --constraint constraints.txt --editable '.[server,redis,dev]'
 	@touch $@

@@ -73,6 +73,7 @@ def test_each_caller_has_one_budget_whatever_else_it_sends(tmp_path, name, value
         assert "Next step" not in shop.output()
 
 
+@pytest.mark.long
 def test_an_unlisted_proxy_raises_a_health_alert_and_is_no_offender(tmp_path):
     port, line, callers = free_port(), "trusted_proxies: [127.0.0.2]", [f"127.0.1.{n}" for n in range(1, 201)]
     (tmp_path / "rules.yaml").write_text("rules: {limiter-misconfigured: {window: 0, resolve_after: 0}}")

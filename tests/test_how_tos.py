@@ -85,6 +85,7 @@ def reader(tmp_path):
                 yield reader
 
 
+@pytest.mark.long
 @pytest.mark.timeout(600)
 def test_from_the_first_refusal_to_a_backup(reader):
     require("curl")

@@ -55,6 +55,7 @@ def test_the_gate_installs_and_runs_without_the_server(wheel, tmp_path):
         assert [gate.post("/v1/check", json={}).json()["allowed"] for _ in range(2)] == [True, False]
 
 
+@pytest.mark.long
 def test_the_base_install_limits_and_names_the_extra_that_a_command_needs(wheel, tmp_path):
     programs = install(f"throttlewatch @ {wheel}", tmp_path)
     (tmp_path / "limits.yaml").write_text("events: events.jsonl\npolicies: {one: {limit: 1/day}}")

@@ -50,6 +50,7 @@ def send(port, path, count, address="203.0.113.7"):
     return statuses
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("route", "status"), [*long(("store", 503)), ("http", 429), *long(("kafka", 503))])
 def test_following_nginx_through_a_rotation_and_a_kill(tmp_path, request, route, status):
     site, port = free_port(), free_port()

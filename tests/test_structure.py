@@ -6,6 +6,7 @@ from collections import Counter
 from graphlib import TopologicalSorter
 
 import grimp
+import pytest
 
 from tests.support.manual import page
 from tests.support.pipeline import TOKENS, api
@@ -15,6 +16,7 @@ SOURCE = ROOT / "throttlewatch"
 ARCHITECTURE = page("architecture.md")
 
 
+@pytest.mark.long
 def test_an_ingest_process_imports_neither_the_dashboard_nor_the_scheduler(tmp_path):
     port, environment = free_port(), TOKENS | {"PYTHONPROFILEIMPORTTIME": "1"}
     command = [*THROTTLEWATCH, "serve", "--only", "ingest", "--port", port]

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from contextlib import closing
 
+import pytest
 from kafka import KafkaConsumer
 
 from tests.support.events import rejection
@@ -38,6 +39,7 @@ def test_each_workaround_names_a_test_that_exists():
             assert [name for name in named if f"def {name}(" not in tests] == []
 
 
+@pytest.mark.long
 def test_a_command_that_stores_events_loads_neither_numpy_nor_pandas(tmp_path):
     (tmp_path / "events.jsonl").write_bytes(encode_lines([rejection()]))
     done = run("import", "events.jsonl", cwd=tmp_path, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})

@@ -67,6 +67,7 @@ def candidate(algorithm, limit):
     }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("algorithm", ["sliding_window", *long("fixed_window", "token_bucket")])
 def test_with_one_worker_the_slider_equals_a_replay(store, real_requests, refused_keys, algorithm):
     [advice] = report_of(store, real_requests, **candidate(algorithm, 10)).policies
@@ -248,6 +249,7 @@ def test_alerts_of_other_times_services_and_accounts_leave_a_caller_ordinary(sto
     assert [key.key for key in advice.touched_by_name(5)] == [f"bot{n}" for n in range(6)]
 
 
+@pytest.mark.long
 def test_what_the_rules_would_have_raised_on_a_replay_counts_too(store):
     attack_on_a_login(store)
     alert_api = AlertApi(store, Settings())

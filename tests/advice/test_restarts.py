@@ -58,6 +58,7 @@ def test_a_process_that_restarts_daily_is_one_worker(store):
     assert (advice.recommended, advice.coverage.workers) == (20, 1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("restarts", [[4530], *long([])])
 def test_workers_that_run_together_are_added_up(store, restarts):
     lives = list(zip([0, *restarts], [*restarts, 9000], strict=True))

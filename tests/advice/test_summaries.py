@@ -73,6 +73,7 @@ def test_any_range_gives_the_same_advice_from_summaries(store, policies):
         assert advise(store) == expected[0]
 
 
+@pytest.mark.long
 def test_late_and_expired_reports_count_at_once(store, monkeypatch):
     write(store, SLIDING)
     summaries.summarise(store, LATER)
@@ -88,6 +89,7 @@ def test_late_and_expired_reports_count_at_once(store, monkeypatch):
     assert summary_count(store) == 0
 
 
+@pytest.mark.long
 def test_summaries_forget_a_person_and_stay_out_of_backups(store, tmp_path, monkeypatch):
     write(store, SLIDING)
     summaries.summarise(store, LATER)

@@ -116,6 +116,7 @@ def start_from_zero(watch, **lengths):
     watch.start(RULES.format(**lengths))
 
 
+@pytest.mark.long
 def test_live_backtest_and_model_agree(watch):
     check_agreement(watch, seed=1, delay=6, ratio_delay=2, looks=[47, 98], groups=8)
 

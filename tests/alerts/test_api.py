@@ -109,6 +109,7 @@ def test_odd_text_is_matched_exactly(watch):
     assert (alert.labels, max(watch.alert_api.chart(alert).values)) == ({"client": odd}, 101)
 
 
+@pytest.mark.long
 def test_a_dashboard_on_another_host_reads_the_copy(server_store, hook, tmp_path):
     watch = Watch(server_store, hook)
     watch.refuse(101)

@@ -89,6 +89,7 @@ def test_a_surge_is_quiet_until_late_history_arrives_and_is_charted_against_it(w
     assert [(one.rule, one.fired_at) for one in watch.alert_api.backtest(at(-60))] == [("rejection-surge", at(1))]
 
 
+@pytest.mark.long
 def test_a_quiet_day_is_history_and_a_weekly_peak_is_usual_but_a_day_whose_rows_have_expired_is_unknown(watch):
     sizes = {7: 400, 3: 10, 2: 10, 1: 10, 0: 500}
     events = [event for day, size in sizes.items() for event in wave(size, -day * DAY_MINUTES, service="weekly")]

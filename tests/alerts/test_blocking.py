@@ -74,6 +74,7 @@ def test_a_rule_blocks_once_says_so_and_blocks_again_only_for_a_new_breach(watch
     assert (blocked(watch), blocked(watch, past=True)) == ([THIEF], [THIEF])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("option", "by_name"), [("", []), (", by: name", ["acme"])])
 def test_no_choice_of_client_id_gets_a_victim_blocked(watch, option, by_name):
     watch.start(BLOCKING % option)
@@ -134,6 +135,7 @@ def test_a_backtest_shows_blocks_and_makes_none(watch):
     assert blocked(watch, past=None) == []
 
 
+@pytest.mark.long
 def test_sql_and_takeover_rules_block_their_address(watch):
     watch.start(
         """rules:

@@ -128,6 +128,7 @@ def test_a_page_reads_as_the_manual_shows(watch, hook):
     assert f"```text\n{re.sub('[0-9a-f]{16}', 'ID', re.sub('[?].*', '?...', page))}\n```" in RECEIVERS_PAGE
 
 
+@pytest.mark.long
 def test_users_own_rules_join_the_incident_of_the_caller_that_they_name(watch):
     watch.start("""rules:
       by-agent: {kind: count, group_by: user_agent, above: 50, window: 10m}

@@ -138,6 +138,7 @@ def test_the_example_timelines_pass():
     assert invoke("test", EXAMPLES / "rules-test.yaml").stdout.startswith("ok")
 
 
+@pytest.mark.long
 def test_the_timelines_pass_of_the_shipped_rules_that_no_other_test_raises(tmp_path):
     tests = read_yaml(EXAMPLES / "shipped-test.yaml").data["tests"]
     chosen = {

@@ -126,6 +126,7 @@ def test_data_that_stops_without_heartbeats_is_explained_too(watch):
     assert watch.firing() == ["source-silent", RATE]
 
 
+@pytest.mark.long
 def test_a_quiet_service_resolves_by_its_heartbeats_or_by_its_final_one(watch, hook):
     with watch.one_insert():
         for name in ("running", "stopped"):
@@ -178,6 +179,7 @@ def test_an_hour_of_downtime_is_caught_up_on(watch, hook):
     assert (alert.fired_at, alert.resolved_at, alert.late) == (at(15), at(21), True)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("origin", ["import", pytest.param("replay", marks=pytest.mark.long)])
 def test_history_pages_nobody_but_is_listed(watch, hook, origin):
     watch.start(BUSY_PATHS)
@@ -221,6 +223,7 @@ def test_five_thousand_clients_are_one_message_and_all_are_listed(watch, hook):
     assert len(watch.alert_api.firing()) == watch.store.value("SELECT count() FROM alerts") == 5000
 
 
+@pytest.mark.long
 def test_sql_users_see_each_alert_once(watch):
     watch.refuse(101)
     watch.run(1)
@@ -231,6 +234,7 @@ def test_sql_users_see_each_alert_once(watch):
     assert result.rows == [[CLIENT, "acme", "resolved", "on call", 101]]
 
 
+@pytest.mark.long
 def test_a_lockdown_pages_on_every_refusal(watch, hook):
     watch.start("rules: {lockdown: {kind: count, where: {policy: token}, above: 0, window: 1s, resolve_after: 0}}")
     for minute in (1, 2):
@@ -263,6 +267,7 @@ def test_rules_are_reloaded_and_a_broken_file_leaves_the_last_ones_in_force(watc
     assert hook.heard(CLIENT) == [("firing", CLIENT), ("resolved", CLIENT)]
 
 
+@pytest.mark.long
 def test_count_rules_can_group_by_several_fields_or_none(watch):
     watch.start("""rules:
       pair: {kind: count, group_by: [client, status], above: 2, window: 5m}

@@ -128,6 +128,7 @@ def test_the_command_sends_again_under_the_same_key_and_without_whoever_was_eras
     assert b"wishes-to-go" not in hook.calls[3].body
 
 
+@pytest.mark.long
 def test_a_receiver_that_refuses_everything_does_not_keep_its_own_alert_firing(watch, hook):
     watch.start(routes=[{"match": {"rule": "receiver-failing"}, "to": []}])
     watch.refuse(101)

@@ -65,6 +65,7 @@ def test_one_replica_that_is_killed_pages_nobody(watch, hook, other):
     assert hook.heard() == []
 
 
+@pytest.mark.long
 def test_a_stall_of_ours_is_blamed_on_no_source_and_a_restart_does_not_resolve_it(watch, hook):
     monitor = SimpleNamespace(evidence=PipelineStatus, own_status=PipelineStatus, carry=bytes, probe_seconds=10)
     watch.service.stop()
@@ -218,6 +219,7 @@ def test_rule_failing(watch):
     assert seen == [["pending"], ["firing"], ["resolved"]]
 
 
+@pytest.mark.long
 def test_receiver_failing(watch, hook):
     hook.answers = [(503, {})] * 3
     watch.refuse(101)
@@ -230,6 +232,7 @@ def test_receiver_failing(watch, hook):
     assert (alert.labels, alert.summary) == ({"receiver": "soc"}, ANSWERED_503)
 
 
+@pytest.mark.long
 def test_clickhouse_unreachable_is_the_only_news_while_it_lasts(tmp_path, hook):
     with StandIn(tmp_path / "server") as server, EventStore(tmp_path / "data", server.url) as store:
         watch = Watch(store, hook)

@@ -161,6 +161,7 @@ def test_an_alert_does_not_hide_behind_a_page_that_was_refused_or_silenced(peopl
     assert "client=third" in hook.calls[0].json["message"]
 
 
+@pytest.mark.long
 def test_erasing_a_caller_leaves_no_name_and_closes_pagerduty_with_the_last_alert(pager, chat):
     pager.start(receivers=PAGERDUTY)
     pager.breach("goes", finding=runaway("goes"))
@@ -192,6 +193,7 @@ def test_an_alert_that_an_earlier_release_paged_ends_under_its_key_and_is_not_pa
     assert events(chat) == [("trigger", new), ("resolve", "throttlewatch/client-throttles/old"), ("resolve", new)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", [1, *(pytest.param(n, marks=pytest.mark.long) for n in range(2, 12))])
 def test_whatever_happens_each_firing_alert_is_under_an_open_page_and_all_close(pager, chat, seed):
     random, minute = Random(seed), 0

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -95,6 +96,7 @@ def test_rows_that_arrive_as_others_expire_are_seen(watch, monkeypatch):
     assert watch.firing() == ["client-throttles"]
 
 
+@pytest.mark.long
 def test_lone_events_of_past_days_cost_one_query_between_them(watch, monkeypatch):
     monkeypatch.setattr(arrivals, "READ_ALL_EVERY_MS", HOUR_MS)
 

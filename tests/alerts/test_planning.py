@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -43,6 +44,7 @@ def test_an_attack_from_a_thousand_addresses_is_one_message_with_the_worst_first
     assert (second, len(notification.alerts), notification.alerts[0].episode.value) == (11, 1000, 999)
 
 
+@pytest.mark.long
 def test_a_storm_that_goes_on_is_one_message_a_minute():
     sent = play(WEBHOOK, [alert(n, n / 5) for n in range(1, 1000)], range(1, 260))
     assert [second for second, _ in sent] == [11, 71, 131, 191, 251]

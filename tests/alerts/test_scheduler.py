@@ -135,6 +135,7 @@ service.deliver("soc")
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("step", "calls"),
     [("notify.receivers.send", 2)]

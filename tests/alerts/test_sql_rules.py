@@ -50,6 +50,7 @@ def test_a_long_backlog_of_a_sql_rule_is_worked_off_in_parts(watch, monkeypatch)
     assert states == ["firing", "firing", "firing", "resolved"]
 
 
+@pytest.mark.long
 def test_a_slow_query_holds_up_no_other_rule_and_misses_no_row_that_came_meanwhile(watch, monkeypatch):
     watch.start(BUSY_PATHS)
     watch.run(0, beat=True)
@@ -91,6 +92,7 @@ def test_a_query_that_cannot_be_prepared_stops_no_other_rule(watch, monkeypatch)
     assert watch.firing() == [CLIENT, "rule-failing"]
 
 
+@pytest.mark.long
 def test_a_failing_query_resolves_nothing_and_one_alert_says_why(watch, hook):
     watch.start(BUSY_PATHS.replace("count()", "max(toUInt8(user)) + count()"))
     watch.run(0)

@@ -3,6 +3,8 @@
 import sqlite3
 from contextlib import contextmanager
 
+import pytest
+
 from tests.support.alerting import Hook, Watch, at
 from tests.support.postgres import Postgres
 from throttlewatch.alerts.evaluation import evaluator
@@ -59,6 +61,7 @@ def test_outages_that_are_over_leave_no_growing_ledger_in_memory(watch, hook):
         assert [len(notifications.created_between(each, 0, 2**42)) for each in (memory, db)] == [2, 6]
 
 
+@pytest.mark.long
 def test_postgresql_that_is_unavailable_is_reported_and_caught_up_on(store, hook):
     with Postgres() as server:
         watch = Watch(store, hook, server.new_url())
@@ -80,6 +83,7 @@ def test_postgresql_that_is_unavailable_is_reported_and_caught_up_on(store, hook
     assert hook.heard() == [("firing", OUTAGE), ("firing", CLIENT), ("resolved", OUTAGE)]
 
 
+@pytest.mark.long
 def test_a_copy_that_a_deposed_leader_wrote_late_is_put_right(store, hook, postgres_url, monkeypatch):
     paused, standby, write = Watch(store, hook, postgres_url), Watch(store, hook, postgres_url), evaluator.write_alerts
 

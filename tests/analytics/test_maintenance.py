@@ -86,6 +86,7 @@ def test_repair_keeps_one_copy_of_each_event_and_says_what_it_removed(store):
     assert repair(store) == 0
 
 
+@pytest.mark.long
 def test_repair_removes_more_copies_than_one_statement_can_name(store):
     events = [rejection(source="busy", seq=2**62 + n) for n in range(15_000)]
     insert_unchecked(store, events[::2])
@@ -133,6 +134,7 @@ def test_one_worker_s_pass_spares_the_others_theirs(store):
     assert repair(store) == 1
 
 
+@pytest.mark.long
 def test_a_mutation_may_outlast_the_driver_s_timeout_and_a_query_may_not(server_store):
     EventWriter(server_store).write_events([rejection()], "live")
     with server_store.client() as client:  # The store has this one connection, and uses it again.

@@ -184,6 +184,7 @@ def test_every_filter_gives_the_plain_answer(store, chosen):
         check(store, everything, Scope(*some_range(chance), FILTERS[number]))
 
 
+@pytest.mark.long
 def test_rankings_are_exact_whether_or_not_the_months_settle_them(store, monkeypatch):
     chance, outcomes, by_months = random.Random(2), [], ranking._by_months
     EventWriter(store).write_events(made_up(chance), "live")
@@ -199,6 +200,7 @@ def test_rankings_are_exact_whether_or_not_the_months_settle_them(store, monkeyp
     assert {outcome is None for outcome in outcomes} == {True, False}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("spans", [0, *long(100)])
 def test_a_caller_with_too_many_addresses_to_list_is_counted_whole(store, monkeypatch, spans):
     monkeypatch.setattr(narrowing, "_MOST_SPANS", spans)
@@ -218,6 +220,7 @@ def test_the_callers_of_a_target_come_from_its_rollup(store, name, keys):
     assert "ReadFromMergeTree (by_target)" in str(plan)
 
 
+@pytest.mark.long
 def test_an_older_store_answers_before_while_and_after_it_gains_the_rollups(tmp_path, monkeypatch):
     chance, scope = random.Random(4), Scope(START + 60, START + 50 * DAY_SECONDS, {"client": "ann@acme.test"})
     (tmp_path / "clickhouse").mkdir()

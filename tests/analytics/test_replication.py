@@ -99,6 +99,7 @@ def is_serving(zookeeper_port):
         return connection.recv(9) == b"Zookeeper"
 
 
+@pytest.mark.long
 def test_clickhouse_takes_every_table_and_every_mutation_of_forget_as_replicated(tmp_path, store, monkeypatch):
     port = free_port()
     main = ["-Dzookeeper.admin.enableServer=false", "org.apache.zookeeper.server.ZooKeeperServerMain"]
@@ -155,6 +156,7 @@ def documented_grants():
     return [*re.findall(r"^(GRANT .*) TO throttlewatch;", statements, re.MULTILINE), "GRANT READ ON FILE"]
 
 
+@pytest.mark.long
 def test_the_documented_grants_are_enough(tmp_path, monkeypatch):
     with account(tmp_path / "server", documented_grants()) as server, EventStore(tmp_path, server.url) as store:
         monkeypatch.setenv("THROTTLEWATCH_CLICKHOUSE", server.url)

@@ -76,6 +76,7 @@ def test_memory_that_the_engine_does_not_count_is_bounded_too(embedded, monkeypa
         run_query(embedded, UNINTERRUPTIBLE)
 
 
+@pytest.mark.long
 def test_a_sandbox_that_dies_costs_one_query(embedded):
     with ThreadPoolExecutor() as threads:
         answer = threads.submit(run_query, embedded, UNINTERRUPTIBLE)

@@ -45,6 +45,7 @@ def test_no_statement_fails_when_the_engine_s_owner_exits_meanwhile(tmp_path):
     assert owner.returncode == 0
 
 
+@pytest.mark.long
 def test_a_killed_owner_is_replaced_and_nothing_is_lost(tmp_path):
     with owner_of(tmp_path) as owner, EventStore(tmp_path) as guest:
         EventWriter(guest).write_events([rejection()], "live")
@@ -73,6 +74,7 @@ def test_an_engine_that_cannot_open_gives_a_clear_error_and_can_be_tried_again(t
         assert store.value("SELECT count() FROM rejections") == 0
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("zone", ["JST-9", "Asia/Tokyo"])
 def test_the_engine_opens_in_any_local_time_zone_and_leaves_it_alone(tmp_path, zone):
     script = OWNER.replace('"SELECT 1")', '"SELECT toHour(toDateTime(0))"), __import__("time").localtime(0).tm_hour')
@@ -117,6 +119,7 @@ def test_event_tables_are_flushed_to_disk_and_partitioned_by_year_and_month(stor
             assert clause in dict(tables)[table]
 
 
+@pytest.mark.long
 def test_hosts_that_start_together_migrate_one_server(tmp_path, new_clickhouse_url):
     with ExitStack() as stack, ThreadPoolExecutor(4) as threads:
         stores = [stack.enter_context(EventStore(tmp_path / f"host-{n}", new_clickhouse_url)) for n in range(4)]

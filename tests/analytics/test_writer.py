@@ -152,6 +152,7 @@ def test_unusual_lines_are_stored_and_cannot_set_our_own_columns(store):
     assert store.query("SELECT DISTINCT ts, origin, stored_at > now() - 600 FROM rejections") == [(NOON, "live", True)]
 
 
+@pytest.mark.long
 def test_a_batch_may_span_101_days_or_101_months(store):
     days = [rejection(ts=NOON - timedelta(days=n)) for n in range(101)]
     months = [rejection(ts=datetime(2010 + n // 12, n % 12 + 1, 1, tzinfo=UTC)) for n in range(101)]

@@ -6,6 +6,7 @@ from tests.support.logs import access, text
 from tests.support.pipeline import run
 
 
+@pytest.mark.long
 def test_the_drafted_policy_refuses_the_password_guessers_and_few_others(access_log, tmp_path):
     policy = tmp_path / "limits.yaml"
     policy.write_text(run("advise", "-", input=access_log.read_text(), cwd=tmp_path).stdout)

@@ -69,6 +69,7 @@ def test_a_real_access_log_is_imported_whole(access_log):
     assert (result.stderr, sql("SELECT sum(requests) FROM traffic")) == ("", [[4775]])
 
 
+@pytest.mark.long
 def test_replacing_a_log_twice_on_replicated_tables_keeps_the_ledger_whole(server_store, monkeypatch):
     monkeypatch.setenv("THROTTLEWATCH_CLICKHOUSE", server_store.url)
     log = write(Path("access.log"), [access(0, 429), access(1)])
@@ -93,6 +94,7 @@ def test_import_takes_logs_and_event_files_together_and_goes_on_past_a_bad_one()
     assert "holds real events" in command("replay", "-", "--policy", "limits.yaml", input=lines, status=1).stderr
 
 
+@pytest.mark.long
 def test_more_files_than_can_be_open_at_once_are_all_read():
     files = [write(Path(f"{number}.log"), [error(what="delaying request")]) for number in range(300)]
     limited = ["sh", "-c", 'ulimit -n 256; exec "$@"', "sh", *THROTTLEWATCH, "import", *files]
@@ -100,6 +102,7 @@ def test_more_files_than_can_be_open_at_once_are_all_read():
     assert done.stdout.count("0 new refusals") == 300
 
 
+@pytest.mark.long
 def test_an_error_log_from_another_time_zone_is_pointed_out_and_can_be_put_right():
     write(Path("access.log"), [access(0, 429)])
     write(Path("error.log"), [error(9 * 3600)])
@@ -198,6 +201,7 @@ def test_the_pages_examples_run():
     assert sql("SELECT sum(requests), sum(rejected) FROM traffic") == [[4, 3]]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("last_second", [*long(40_000), 0], ids=["in order", "far out of order"])
 def test_a_long_log_that_is_read_ahead_gives_what_a_whole_sort_does(monkeypatch, last_second):
     lines = [access(n // 4 - n % 3, ip=f"192.0.2.{n % 20}") for n in range(8, ordering.SLACK_ENTRIES + 20_000)]

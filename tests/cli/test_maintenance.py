@@ -81,6 +81,7 @@ def test_forget_erases_a_client_everywhere_and_nobody_else(store):
     assert holding == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "keys"),
     [
@@ -97,6 +98,7 @@ def test_forget_finds_a_name_as_the_limiter_spells_it_in_keys(server_store, name
     assert server_store.value("SELECT keys FROM demand") == ["bob"]
 
 
+@pytest.mark.long
 def test_forget_takes_an_address_in_any_spelling_and_spares_its_neighbours(server_store):
     prefix = "2001:db8::/64"
     events = [
@@ -115,6 +117,7 @@ def test_forget_takes_an_address_in_any_spelling_and_spares_its_neighbours(serve
     ]
 
 
+@pytest.mark.long
 def test_forget_erases_every_spelling_from_every_table_and_the_state(store):
     with Hook() as hook:
         watch = Watch(store, hook)
@@ -166,6 +169,7 @@ def test_forget_erases_every_spelling_from_every_table_and_the_state(store):
     assert re.findall("(?i)example.org|Ghent", stored + on_disk) == []
 
 
+@pytest.mark.long
 def test_forget_spares_another_client_id_and_an_operator_of_the_same_name(server_store):
     ids = [rejection(client=name, client_kind="client", key=name) for name in ("root", "Root")]
     fill(server_store, [*ids, rejection(client="ROOT", user="ROOT", client_kind="user"), demand(["root", "Root"])])
@@ -178,6 +182,7 @@ def test_forget_spares_another_client_id_and_an_operator_of_the_same_name(server
     assert server_store.query("SELECT actor, action FROM audit") == [("root", "forget")]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("prefix", [*long("2001:db8:1::/48"), "2001:db8:1:200::/56", *long("2001:db8:1:203::/112")])
 def test_forget_knows_an_address_under_any_prefix(store, prefix):
     address, neighbour, other = "2001:db8:1:203::7", "2001:db8:1:203::8", "2001:db8:2::/48"
@@ -253,6 +258,7 @@ def test_a_backup_restores_every_row_once(tmp_path, request, monkeypatch, to):
         assert hook.heard("client-throttles") == []
 
 
+@pytest.mark.long
 def test_a_backup_carries_the_audit_and_tokens_into_a_state_that_has_some_and_no_login(server_store, tmp_path):
     file, new = tmp_path / "backup.zip", EventStore(tmp_path / "new", server_store.url)
     page_about(server_store, "acme")

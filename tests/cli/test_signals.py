@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 STUCK = """
 import os, signal, threading
 from throttlewatch.cli import serve
@@ -18,6 +20,7 @@ serve.serve(["--only", "ingest", "--port", "0"])
 """
 
 
+@pytest.mark.long
 def test_serve_gives_up_on_a_part_that_does_not_stop(tmp_path, monkeypatch):
     for role in ("INGEST", "VIEWER", "ADMIN"):
         monkeypatch.setenv(f"THROTTLEWATCH_{role}_TOKEN", f"{role}-token")

@@ -8,6 +8,7 @@ from tests.support.browser import PHONE, let_refresh_fall_due, settled, state, t
 from tests.support.events import rejection
 
 
+@pytest.mark.long
 def test_from_a_firing_alert_to_a_silence(site, opened):
     guesser = "<img src=x onerror=alert(1)>\r"
     site.write(attack(client=guesser))
@@ -69,6 +70,7 @@ def test_from_a_firing_alert_to_a_silence(site, opened):
         expect(page.get_by_role("button", name="Log in")).to_be_visible()
 
 
+@pytest.mark.long
 def test_zoom_filters_and_zone_are_in_the_url(site, opened):
     site.write(attack())
     with opened("/?range=15m") as page:

@@ -155,6 +155,7 @@ def test_the_guard_holds_for_drivers(site, tmp_path):
     assert site.anonymous.get("/clickhouse", params=readonly).text == "0\n"
 
 
+@pytest.mark.long
 def test_only_its_own_caller_can_kill_a_query(port):
     def kill(token):
         sql = "KILL QUERY SYNC WHERE query_id = 'slow'"

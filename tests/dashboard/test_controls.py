@@ -53,6 +53,7 @@ def test_a_filter_narrows_the_alerts_and_back_undoes_it_after_the_skip_link(open
         expect(tile(page, "Rejections")).to_have_text("461")
 
 
+@pytest.mark.long
 def test_quick_choices_on_a_slow_connection_add_up(opened):
     with opened("/events") as page:
         held = []
@@ -154,6 +155,7 @@ def test_a_draft_stays_is_tried_and_has_its_mistake_beside_it(opened):
         expect(page.locator("table.alerts")).to_have_count(0)
 
 
+@pytest.mark.long
 def test_the_keyboard_pages_through_a_list(opened):
     with opened("/events?client=scraper") as page:
         for key in ("Tab", "Tab", "Enter"):
@@ -175,6 +177,7 @@ def test_the_keyboard_pages_through_a_list(opened):
         expect(page.get_by_role("link", name="Next")).to_be_in_viewport()
 
 
+@pytest.mark.long
 def test_the_tail_says_when_it_has_paused(site, opened):
     with opened("/events?tail=1&range=15m") as page:
         first = page.locator(".events tbody tr").first

@@ -1,4 +1,5 @@
 import httpx
+import pytest
 
 from tests.support.attack import at
 from tests.support.events import attempt, rejection
@@ -50,6 +51,7 @@ def test_only_attackers_are_proposed_each_with_all_of_its_refusals(site):
     assert (profile["rejections"], profile["assessment"]["verdict"]) == (330, "attacker")
 
 
+@pytest.mark.long
 def test_addresses_that_guess_under_every_limit_are_proposed(site):
     def tries(ip, count, **fields):
         return (attempt(ip=ip.format(n=n), target=f"account-{n}", **fields) for n in range(count))

@@ -104,6 +104,7 @@ def test_panels_equal_plain_sql_in_any_range(site):
     settings(max_examples=12)(any_range(check))()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("filters", [{"service": "api", "policy": "api"}, *long({})])
 def test_long_ranges_read_the_rollups(store, monkeypatch, filters):
     fill(store, 60_000, 8, 20)

@@ -12,7 +12,7 @@ def about(rows):
     return {(row["rule"], row["labels"].get("client")) for row in rows}
 
 
-@pytest.mark.parametrize("origin", ["live", "import"])
+@pytest.mark.parametrize("origin", ["live", pytest.param("import", marks=pytest.mark.long)])
 def test_only_the_alerts_whose_events_match(site, origin):
     site.write(two_services(), origin)
     site.evaluate()

@@ -33,6 +33,7 @@ def downloaded_rows(page):
         return list(csv.reader(file))[1:]
 
 
+@pytest.mark.long
 def test_a_download_holds_every_row_of_a_search_and_of_a_long_query(opened):
     with opened("/events", "viewer", refusals=1) as page:
         settled(page).get_by_role("link", name="Open as SQL").click()
@@ -54,6 +55,7 @@ def test_a_download_holds_every_row_of_a_search_and_of_a_long_query(opened):
         expect(result.get_by_role("alert")).to_contain_text("The download failed: Division by zero")
 
 
+@pytest.mark.long
 def test_typed_text_stays_through_a_range_an_example_and_going_back(opened):
     with opened("/sql", "viewer") as page:
         editor, result = page.get_by_label("Query", exact=True), run(page, "SELECT 41")

@@ -307,6 +307,7 @@ def test_a_public_url_with_a_path_is_refused_at_start(tmp_path, url):
     assert Settings(public_url="https://example.org:8443/").public_url
 
 
+@pytest.mark.long
 def test_in_two_tabs_from_an_alerts_link_to_its_report_and_out_again(site, providers, browser):
     site.write(attack())
     site.evaluate()

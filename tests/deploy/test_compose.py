@@ -52,6 +52,7 @@ def test_services_are_pinned_checked_kept_and_on_loopback(compose):
         assert {port["host_ip"] for port in service.get("ports", [])} <= {"127.0.0.1"}
 
 
+@pytest.mark.long
 def test_the_services_commands_work_together(compose, tmp_path, kafka_url, clickhouse_url, postgres_url):
     services, ports = compose[1], {name: free_port() for name in OURS}
     with ExitStack() as stack:

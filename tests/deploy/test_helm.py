@@ -49,6 +49,7 @@ def test_a_gate_of_the_chart_limits_with_a_read_only_root_and_has_no_secret_of_t
     assert [word for word in ("Traceback", "Read-only") if word in pod.output()] == []
 
 
+@pytest.mark.long
 def test_the_manual_s_steps_install_restricted_pods_on_a_real_api_server(tmp_path):
     more = {
         "gates": {"shop": "policies: {}"},

@@ -149,6 +149,7 @@ def test_a_broker_that_is_down_holds_up_neither_opening_nor_sending(caplog, impa
     assert "hunter2" not in caplog.text
 
 
+@pytest.mark.long
 def test_a_failed_connection_to_kafka_leaves_no_thread_or_socket_behind(caplog, impatient):
     caplog.set_level("CRITICAL", "kafka")  # Captured records would keep the sockets that they mention.
     url, before = KafkaUrl.parse(f"kafka://127.0.0.1:{free_port()}"), set(threading.enumerate())

@@ -2,6 +2,8 @@
 
 from contextlib import contextmanager
 
+import pytest
+
 from tests.support.deployment import EVERY_JOB, paused
 from tests.support.services import wait_for
 
@@ -33,6 +35,7 @@ def test_a_server_that_is_killed_and_then_one_that_hangs(deployment):
     deployment.assert_recovers(server, "evaluation-stalled")
 
 
+@pytest.mark.long
 def test_one_table_that_refuses_inserts_and_then_one_that_is_gone(deployment):
     deployment.constants["health.monitor._RETRIED_WITHIN_SECONDS"] = 600  # Steps do not wait for the sender to retry.
     deployment.start_clickhouse()

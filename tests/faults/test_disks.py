@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 from tests.support.deployment import filled
 from tests.support.services import wait_for
 from throttlewatch.analytics.writing.maintenance import read_retention
@@ -12,6 +14,7 @@ def fill(disk):
         file.write(bytes(shutil.disk_usage(disk).free))
 
 
+@pytest.mark.long
 def test_a_full_data_disk_is_warned_of_and_then_reported_with_no_state_database(deployment):
     disk = deployment.small_disk("disk")
     deployment.data = disk / "data"
@@ -68,6 +71,7 @@ def test_a_restart_with_a_lower_retention_frees_a_full_disk_and_ends_the_alert_o
     assert read_retention(deployment.store)["rejections"] == 7
 
 
+@pytest.mark.long
 def test_a_full_tmpdir_stops_nothing_and_is_named_by_a_scheduler_in_another_process(deployment):
     disk = deployment.small_disk("tmp", megabytes=8)
     ingest = deployment.serve("ingest", TMPDIR=str(disk))

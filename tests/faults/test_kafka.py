@@ -45,6 +45,7 @@ def test_a_broker_that_cannot_be_reached(deployment):
     assert deployment.post(server, deployment.refusals(5)).status_code == 200
 
 
+@pytest.mark.long
 def test_an_account_that_may_not_write_probes(deployment, kafka, kafka_url):
     deployment.settings |= {"kafka": kafka_url, "kafka_partitions": 1, "kafka_group": kafka_url[-12:]}
     server = serve_with_kafka(deployment, 1)
@@ -61,6 +62,7 @@ def test_an_account_that_may_not_write_probes(deployment, kafka, kafka_url):
     assert "Traceback" not in server.output()
 
 
+@pytest.mark.long
 def test_a_stranger_in_the_consumer_group_who_takes_a_partition(deployment, kafka_url):
     def take_and_discard():
         with closing(KafkaConsumer(url.topic, enable_auto_commit=False, **group, **url.client_options)) as stranger:

@@ -21,6 +21,7 @@ class NotUtf8(str):
         return b"\xff"
 
 
+@pytest.mark.long
 def test_a_batch_that_cannot_be_read_is_set_aside_and_its_partition_goes_on(deployment, broker, kafka_url):
     def lines(count):
         return encode_lines(deployment.refusals(count))

@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
+import pytest
 import zstandard
 
 from tests.support.deployment import INGEST_TOKEN
@@ -37,6 +38,7 @@ def stall(server, size):
     return closing(upload)
 
 
+@pytest.mark.long
 def test_bad_lines_and_stalled_uploads_hold_up_nobody_else(deployment):
     def post_compressed(lines):
         return server.sender.post(
@@ -130,6 +132,7 @@ class Balancer(BaseHTTPRequestHandler):
         pass
 
 
+@pytest.mark.long
 def test_an_insert_that_lands_after_a_balancer_said_it_failed_is_stored_once(deployment):
     deployment.constants |= {
         "analytics.writing.writer.INSERT_SECONDS": 1,

@@ -1,8 +1,11 @@
 """Throttlewatch's own processes, run apart."""
 
+import pytest
+
 from tests.support.deployment import paused
 
 
+@pytest.mark.long
 def test_ingest_that_never_started_and_then_is_killed_and_then_hangs(deployment):
     deployment.start_clickhouse()
     scheduler = deployment.serve("alerts", "dashboard", ready=False)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import psutil
+import pytest
 
 from tests.support.manual import blocks, page
 from tests.support.pipeline import TOKENS, run
@@ -45,6 +46,7 @@ def asking(server, sql):
         yield
 
 
+@pytest.mark.long
 def test_two_queries_and_a_rule_that_cannot_be_interrupted_hold_up_nothing(deployment):
     # It is quick over no events, as when `serve` checks it.
     sql = "SELECT sum(editDistance(repeat('a', 30000) || toString(seq), repeat('b', 30000))) AS value FROM rejections"
@@ -70,6 +72,7 @@ def test_two_queries_and_a_rule_that_cannot_be_interrupted_hold_up_nothing(deplo
     assert [word for word in ("Traceback", "the rule slow failed") if word in server.output()] == []
 
 
+@pytest.mark.long
 def test_a_greedy_query_is_refused_and_a_killed_serve_leaves_no_query_behind(deployment):
     server, process = serve(deployment)
     deployment.post(server, deployment.refusals(1)).raise_for_status()

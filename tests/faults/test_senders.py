@@ -2,6 +2,8 @@
 
 from datetime import UTC, datetime, timedelta
 
+import pytest
+
 from tests.support.deployment import paused
 from tests.support.pipeline import api
 from throttlewatch.events import Heartbeat
@@ -54,6 +56,7 @@ def test_senders_whose_clocks_are_ahead_or_whose_lines_or_token_are_bad_are_name
     deployment.assert_recovers(server, "clock-skew")
 
 
+@pytest.mark.long
 def test_a_killed_replica_pages_nobody_and_nor_does_our_own_stall_but_a_whole_service_does(deployment):
     def pass_time(seconds):
         for _ in range(seconds // 55):  # A heartbeat is overdue after 70.

@@ -2,6 +2,8 @@
 
 from datetime import UTC, datetime
 
+import pytest
+
 from tests.support.deployment import EVERY_JOB, paused
 from tests.support.pipeline import TOKENS, api
 from tests.support.postgres import Postgres
@@ -14,6 +16,7 @@ ADMIN = TOKENS["THROTTLEWATCH_ADMIN_TOKEN"]
 SILENCE = {"matchers": {"client": "acme"}, "duration": "1h", "reason": "load test"}
 
 
+@pytest.mark.long
 def test_postgresql_that_is_shut_down_and_then_one_that_is_cut_off(deployment):
     deployment.start_clickhouse()
     postgres = deployment.cleanup.enter_context(Postgres())
@@ -43,6 +46,7 @@ def test_postgresql_that_is_shut_down_and_then_one_that_is_cut_off(deployment):
     ]
 
 
+@pytest.mark.long
 def test_a_scheduler_that_is_replaced_during_an_outage_has_its_alert_ended_by_the_next(deployment, postgres):
     deployment.start_clickhouse()
     url = postgres.new_url()

@@ -133,6 +133,7 @@ def with_iam(broker, monkeypatch, secret_key=SECRET_KEY):
     return url_of(broker, broker.iam_address, sasl_mechanism="aws_msk_iam", aws_region=REGION)
 
 
+@pytest.mark.long
 def test_events_go_on_past_the_end_of_each_token(store, broker, issuer, monkeypatch):
     monkeypatch.setattr(issuer, "lifetime_seconds", 3)
     url = with_secret(broker, issuer, oauth_scope="events write", oauth_extensions="logicalCluster:lkc-1")
@@ -147,6 +148,7 @@ def test_events_go_on_past_the_end_of_each_token(store, broker, issuer, monkeypa
     assert issuer.granted[-1] == {"grant_type": "client_credentials", "scope": "events write"}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("source", ["file", "IAM"])
 def test_a_token_from_a_file_or_signed_for_msk(store, broker, issuer, tmp_path, monkeypatch, source):
     (file := tmp_path / "token").write_text(f"{issuer.token()}\r\n")

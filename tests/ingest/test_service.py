@@ -102,6 +102,7 @@ def test_sigterm_lets_a_post_under_way_be_stored_and_answered(tmp_path, clickhou
         assert store.value("SELECT count() FROM rejections") == 2
 
 
+@pytest.mark.long
 def test_ingest_starts_without_clickhouse_or_kafka_and_logs_json_with_no_password(tmp_path):
     away = {
         "THROTTLEWATCH_CLICKHOUSE": f"http://ann:hunter2@127.0.0.1:{free_port()}/events",

@@ -139,6 +139,7 @@ def test_bad_records_are_set_aside_with_their_offset(store, topic):
     assert places == [(f"{topic.name}/0@0:2",), (f"{topic.name}/0@2:1",)]
 
 
+@pytest.mark.long
 def test_offsets_stay_while_clickhouse_refuses_and_all_arrives_later(store, topic):
     store.command("ALTER TABLE rejections MODIFY SETTING max_parts_in_total = 0")
     topic.produce(*records(5))
@@ -171,6 +172,7 @@ def test_a_recreated_topic_is_read_from_its_start(store, topic, when):
     assert read_health(store, NOON).gaps == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("when", ["paused", *long("stopped")])
 def test_records_that_kafka_removed_unread_are_reported(store, topic, when):
     def expire(offset):
@@ -234,6 +236,7 @@ def test_the_emitter_and_the_worker_speak_tls_and_sasl(store, broker, kind):
         await_rows(store, 2)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fault", ["password", *long("certificate")])
 @pytest.mark.usefixtures("early_refusal")
 def test_a_wrong_password_or_an_unknown_certificate_is_named_and_events_wait(store, broker, caplog, fault):
@@ -266,6 +269,7 @@ def test_a_rebalance_that_outlasts_its_poll_is_finished(store, topic):
         wait_for(lambda: partitions.poll(0.1) or len(partitions.stored) == 2, "both partitions", 20)
 
 
+@pytest.mark.long
 def test_lag_grows_while_a_record_cannot_be_fetched_and_a_fault_of_ours_loses_nothing(store, topic, monkeypatch):
     def not_installed(_):
         raise NotImplementedError("Snappy codec is not available")

@@ -204,6 +204,7 @@ def test_heartbeats_follow_their_snapshots_and_go_on_when_idle(live, clock, sink
     assert sink.rejections[1].source != beats[0].source
 
 
+@pytest.mark.long
 def test_counts_are_exact_with_threads_and_a_running_emitter(live, sink):
     with live({"p": {"limit": "1000/day"}}, clock=time, snapshot_seconds=1) as limiter, ThreadPoolExecutor(8) as pool:
         calls = [lambda: limiter.hit("p", ANN), lambda: limiter.check(Request(ip=ANN))] * 4

@@ -65,6 +65,7 @@ def test_a_child_that_ends_as_the_manual_says_loses_nothing(tmp_path, children):
     assert_all_was_reported(tmp_path)
 
 
+@pytest.mark.long
 def test_celery_s_children_lose_nothing_when_they_are_recycled(tmp_path, redis_url):
     (tmp_path / "tasks.py").write_text(TASKS + CELERY.format(broker=f"{redis_url}/1"))
     options = ["--concurrency=2", "--max-tasks-per-child=1", "--loglevel=info", "--without-mingle", "--without-gossip"]

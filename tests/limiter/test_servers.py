@@ -90,7 +90,7 @@ def logged(server, text, times):
             f"{UVICORN} --factory django.core.asgi:get_asgi_application", UVICORN_IS_READY, marks=pytest.mark.long
         ),
         (f"{GUNICORN} {DJANGO_WSGI}", "Booting worker"),
-        (f"{GUNICORN} shop:app", "Booting worker"),
+        pytest.param(f"{GUNICORN} shop:app", "Booting worker", marks=pytest.mark.long),
     ],
     ids=["fastapi", "django-asgi", "django", "flask"],
 )

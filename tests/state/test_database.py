@@ -118,6 +118,7 @@ def test_any_text_comes_back_as_it_was(state, text):
         assert audit.latest(db, 1) == [entry]
 
 
+@pytest.mark.long
 def test_more_alerts_than_a_statement_has_parameters(state):
     many = list(map(episode, range(5001)))
     with state.writing() as db:

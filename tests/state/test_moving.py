@@ -59,6 +59,7 @@ def test_a_move_keeps_silences_and_unsent_notifications_and_pages_nobody_again(s
     assert "has alert state already" in move(status=1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("way", [pytest.param("move-state", marks=pytest.mark.long), "restore"])
 def test_the_first_release_goes_into_postgresql_and_comes_back_by_a_backup(way, postgres_url, tmp_path, monkeypatch):
     def listed(*arguments):
@@ -86,6 +87,7 @@ def test_the_first_release_goes_into_postgresql_and_comes_back_by_a_backup(way, 
     assert everything() == expected
 
 
+@pytest.mark.long
 def test_the_commands_work_on_postgresql_as_processes_of_their_own(postgres_url, tmp_path):
     """The entry point changes what can be imported, which a command that runs inside the tests never meets."""
 

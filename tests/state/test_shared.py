@@ -113,6 +113,7 @@ def test_a_transaction_that_gets_no_answer_ends_and_the_next_one_works(relay, mo
             assert not checkpoints.exist(db)
 
 
+@pytest.mark.long
 def test_a_writer_that_stalls_in_the_middle_of_a_statement_lets_the_next_one_in(postgres_url, monkeypatch):
     with PostgresState(postgres_url) as state, closing(psycopg.connect(postgres_url)) as stalled:
         state.migrate()

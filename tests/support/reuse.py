@@ -14,7 +14,11 @@ _USED_TABLES = """SELECT DISTINCT table FROM system.parts
 
 
 def schema_of(store):
-    return store.query(_SCHEMA)
+    """The embedded engine's definitions are read from its files, which is many times as quick."""
+    if store.url:
+        return store.query(_SCHEMA)
+    files = sorted(store.engine_directory.glob(f"metadata/{store.database}/*.sql"))
+    return [file.read_bytes() for file in files], store.query("SELECT version FROM migrations ORDER BY version")
 
 
 def emptied(store, schema):

@@ -62,8 +62,7 @@ def assert_state_is_kept(expected):
     [
         ("0.1.0", "in place"),
         ("0.2.0", "in place"),
-        *long(("0.1.0", "from a backup")),
-        ("0.2.0", "from a backup"),
+        *long(("0.1.0", "from a backup"), ("0.2.0", "from a backup")),
     ],
     indirect=["release"],
 )
@@ -135,6 +134,7 @@ def breach(client, ip):
     return "".join(json.dumps({**fields, "seq": seq}) + "\n" for seq in range(101))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("release", [*long("0.1.0"), "0.2.0"], indirect=True)
 def test_a_server_carries_on_where_the_release_stopped(release, monkeypatch):
     release.unpack()

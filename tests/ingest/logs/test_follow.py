@@ -176,6 +176,7 @@ class Killed(BaseException):
     pass
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("remote", [False, *long(True)])
 def test_a_follower_killed_at_each_write_in_turn_ends_exact(store, tmp_path, monkeypatch, remote):
     logs = write(tmp_path / "access.log", []), write(tmp_path / "error.log", [])

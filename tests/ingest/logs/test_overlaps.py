@@ -75,6 +75,7 @@ def test_another_services_log_is_no_overlap(store, tmp_path):
     assert refused_after(store, tmp_path, MANY_CLIENTS[30:90], service="other") == 120
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("replaced", [0, *long(1)])
 def test_either_of_two_overlapping_files_can_be_replaced(store, tmp_path, small_pieces, replaced):
     logs = MANY_CLIENTS[:80], MANY_CLIENTS[40:]

@@ -56,6 +56,7 @@ def test_a_login_soak_on_a_cluster(tmp_path):
         assert_soak_is_exact(*login_soak(tmp_path / "app", nodes, UVICORN, fault_seconds=0.5))
 
 
+@pytest.mark.long
 def test_a_login_soak_on_valkey_behind_a_sentinel(tmp_path):
     with sentinel_group(tmp_path, "valkey-server") as group:
         command = f"{GUNICORN} --preload --threads 2"
@@ -67,6 +68,7 @@ def test_valkey_runs_every_algorithm(build, hit, tmp_path):
         assert_shared(build, hit, node.url.replace("redis", "valkey"), service="s")
 
 
+@pytest.mark.long
 def test_a_planned_failover_is_followed_with_passwords_and_a_database(build, tmp_path):
     with sentinel_group(tmp_path) as group:
         for node in (group.primary, group.replica):

@@ -151,6 +151,7 @@ def test_a_paused_worker_costs_one_wait_and_the_others_rejoin(build, sink, as_wo
     limiter, waits = build({"p": {"limit": limit}}, sink, clock=time.time, store_timeout=0.02), []
     app, store = RateLimitMiddleware(echo, limiter), limiter.engine.store
     monkeypatch.setattr(host_store, "sleep", lambda seconds: (waits.append(seconds), time.sleep(seconds)))
+    monkeypatch.setattr(host_store, "yield_processor", lambda: waits.append(0))
 
     def pause_under_the_lock():
         store.clock = lambda: os.kill(os.getpid(), signal.SIGSTOP) or time.time()
@@ -163,7 +164,8 @@ def test_a_paused_worker_costs_one_wait_and_the_others_rejoin(build, sink, as_wo
     try:
         os.waitid(os.P_PID, worker.pid, os.WSTOPPED)
         assert call(app).headers["x-ratelimit-remaining"] == "7"
-        assert 0 < sum(waits) <= 0.02
+        assert waits
+        assert sum(waits) <= 0.02
         waits.clear()
         assert ([call(app).status for _ in range(3)], waits) == ([200] * 3, [])
         assert caplog.text.count("has held a lock on the shared counters for over 0.02 s") == 1

@@ -106,6 +106,7 @@ def test_a_refund_on_another_host_lifts_a_refusal(host, algorithm):
     assert admitted(lambda: other.hit("p", "ann"), 10) == 5
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fault", [Node.paused, Node.full])
 def test_right_passwords_through_a_fault_leave_nothing_charged(host, node, hit, fault):
     limiters = [host() for _ in range(3)]

@@ -18,7 +18,7 @@ SERVERS = {
     "gunicorn": GUNICORN,
     "gunicorn-preload-threads": pytest.param(f"{GUNICORN} --preload --threads 4", marks=pytest.mark.long),
     "uvicorn": UVICORN,
-    "uwsgi": f"{UWSGI} --master --threads 2",
+    "uwsgi": pytest.param(f"{UWSGI} --master --threads 2", marks=pytest.mark.long),
     "uwsgi-lazy-apps": pytest.param(f"{UWSGI} --master --lazy-apps", marks=pytest.mark.long),
 }
 
@@ -43,7 +43,7 @@ def test_the_limit_holds_across_workers_a_kill_and_a_hup_and_ends_with_the_serve
     wait_for(lambda: server_directory(os.getpid()) and not counters.exists(), "the next server to remove the counters")
 
 
-@pytest.mark.parametrize("options", ["--master", ""], ids=["master", "no-master"])
+@pytest.mark.parametrize("options", ["--master", pytest.param("", marks=pytest.mark.long)], ids=["master", "no-master"])
 def test_each_uwsgi_worker_reports_as_a_source_of_its_own(tmp_path, options):
     events = tmp_path / "events.jsonl"
     settings = {"policies": POLICIES, "events": str(events), "snapshot_seconds": 1}
@@ -85,6 +85,7 @@ def test_servers_that_a_test_run_starts_as_its_children_each_start_empty(tmp_pat
             assert server.statuses("/hit/p/ann", workers=1)[200] == 10
 
 
+@pytest.mark.long
 def test_wrk_is_admitted_exactly_the_limit_while_workers_are_killed_and_recycled(tmp_path):
     run = flood(tmp_path, 1200, kills=4, at_any_moment=False, options="--preload")
     assert (run.admitted, run.spent_twice) == (1200, 0)
