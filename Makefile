@@ -63,8 +63,10 @@ $(BIN)/pip:
 	@$(INSTALL) --editable '.[server]'
 	@touch $@
 
+# chdb and chdb-core both have chdb/__init__.py. chdb's is meant to win, but uv installs them at the same time.
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing into .venv ..." >&2
 	@$(INSTALL) uv
 	@$(BIN)/uv pip install --quiet --python .venv --constraint constraints.txt --editable '.[server,redis,dev]'
+	@$(BIN)/uv pip install --quiet --python .venv --constraint constraints.txt --no-deps --reinstall chdb
 	@touch $@
