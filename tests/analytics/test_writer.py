@@ -52,6 +52,8 @@ def write(store, run, batches):
 
 
 def test_a_write_in_two_halves_that_loses_one_is_completed_by_the_next(store, monkeypatch):
+    if store.url:
+        pytest.skip("only the embedded engine gets two halves")
     monkeypatch.setattr(writing, "SPLIT_ROWS", 5)
     events, insert = [snapshot(seq=seq) for seq in range(9)], store.insert_arrow
 
