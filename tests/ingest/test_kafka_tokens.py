@@ -208,11 +208,16 @@ def test_a_token_endpoint_that_trickles_is_cut_off(monkeypatch):
 
 def test_so_is_a_search_for_aws_credentials(monkeypatch):
     monkeypatch.setattr("throttlewatch.events.delivery.kafka_tokens._AWS_TIMEOUT_SECONDS", 0.3)
-    with Trickler() as slow:
-        monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"http://127.0.0.1:{slow.port}")
+
+    def is_cut_off_once_connected():
+        """The first searches may spend their time on loading botocore."""
         with pytest.raises(TokenError, match=r"not found within 0\.3 s"):
             KafkaUrl.parse(f"kafka://127.0.0.1/t?aws_region={REGION}").tokens.token()
-        assert slow.connected.wait(60)
+        return slow.connected.is_set()
+
+    with Trickler() as slow:
+        monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"http://127.0.0.1:{slow.port}")
+        wait_for(is_cut_off_once_connected, "a search to reach the endpoint")
 
 
 def test_why_there_is_no_token_is_said(issuer, tmp_path):

@@ -2,8 +2,8 @@
 
 `pytest --long` runs those marked `long`, which repeat a scenario for confidence. Any other run leaves them out.
 
-`pytest --quick` runs those that need nothing but Python. Nobody marks them: a test is left out if it asks for a store,
-and skipped as soon as it starts a process or ClickHouse.
+`pytest --quick` runs those that need nothing but Python. Nobody marks them: a test is left out if it asks for a store
+or a browser, and skipped as soon as it starts a process or ClickHouse.
 """
 
 import sys
@@ -11,6 +11,7 @@ import sys
 import pytest
 
 _STARTS_A_PROCESS = {"os.fork", "os.posix_spawn", "subprocess.Popen"}
+_SLOW_FIXTURES = {"migrated_engine", "_parked_browser"}
 
 
 def pytest_addoption(parser):
@@ -24,7 +25,7 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     def is_taken(item):
-        if config.getoption("quick") and "migrated_engine" in item.fixturenames:
+        if config.getoption("quick") and _SLOW_FIXTURES.intersection(item.fixturenames):
             return False
         return bool(item.get_closest_marker("long")) == config.getoption("long")
 
