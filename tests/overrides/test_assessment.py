@@ -65,6 +65,7 @@ CALLERS = {
         "carrier with a stuffer behind it": [logins(9, start=-9 * DAY), tried(450), logins(6, name="taken-{n}")],
         "carrier that was attacked weeks ago": [tried(450, start=-20 * DAY), logins(9, start=-DAY), tried(20)],
         "office that is signed in": [refused(user="person-{few}")],
+        "office whose user ids are not its logins": [refused(user="id-{few}"), logins(30)],
         "office whose pages have pictures": [refused(200, 1, n / 10, user_agent="browser-{few}") for n in range(3)],
         "office in a log": [refused(150, 20, user_agent="browser-{few}", **LOG)],
     },
@@ -142,6 +143,7 @@ def test_attackers_are_told_from_their_look_alikes(store):
     reasons = {name: found[ip].reason for name, ip in ADDRESSES.items()}
     assert reasons["stuffer who got into six"] == "failed or was refused on 450 accounts, and logged in to 6"
     assert reasons["office"] == "is shared by 44 users who signed in there"
+    assert reasons["office whose user ids are not its logins"].startswith("is shared by at least 30 users who")
     assert reasons["scraper"] == "sends 3 times its limit and ignores Retry-After, through 330 refusals"
     assert found[ADDRESSES["carrier with a stuffer behind it"]].is_guessing
 

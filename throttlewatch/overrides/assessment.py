@@ -169,7 +169,8 @@ def _guessing(evidence: Evidence, now_ms: int) -> str:
 def _by_logins(subject: Subject, evidence: Evidence, guessing: str) -> _Finding | None:
     if _residents(evidence) >= SEVERAL and (subject.by != "client" or guessing):
         also = f"; someone there {guessing}" if guessing else ""
-        return _Finding("shared", f"is shared by {evidence.people:,} users who signed in there{also}", True)
+        users = f"{'at least ' * (evidence.least_people < evidence.people)}{evidence.least_people:,} users"
+        return _Finding("shared", f"is shared by {users} who signed in there{also}", True)
     if guessing:
         return _Finding("attacker", guessing)
     if evidence.accounts >= SEVERAL:

@@ -100,6 +100,8 @@ class Evidence:
     """When it first tried each of the first `MANY_ACCOUNTS` + 1."""
     logins: int = 0
     """The accounts that it logged in to."""
+    least_people: int = 0
+    """The more of its users and its logged-in accounts. A person may be one of each, and so count twice in `people`."""
     people_by_hour: dict[int, int] = field(default_factory=dict)
     """Users and logged-in accounts, by the hour in which each was first seen. This and the next include the history."""
     failed_by_hour: dict[int, int] = field(default_factory=dict)
@@ -285,12 +287,14 @@ class _Gathering:
                 countIf(is_strange AND best = 4) AS locked_accounts,
                 groupArraySortedIf({MANY_ACCOUNTS + 1})(tried_ms, is_strange AND tried_ms) AS tried_at_ms,
                 countIf(logged_in) AS logins, countIf(is_agent) AS user_agents,
+                greatest(countIf(is_user), countIf(is_account)) AS least_people,
                 sumMapIf(map(intDiv(known_ms, {HOUR_MS}), 1), NOT is_strange) AS people_by_hour,
                 sumMapIf(map(intDiv(failed_ms, {HOUR_MS}), 1), is_strange AND failed_ms) AS failed_by_hour
             FROM (
                 SELECT owner, since, until, minIf(ms, sort < 2) AS known_ms, minIf(ms, sort = 2) AS failed_ms,
                     minIf(ms, sort IN (2, 3, 4) AND ms >= since) AS tried_ms, max(sort = 5 AND ms >= since) AS is_agent,
                     minIf(sort, sort >= 2 AND ms >= since) AS best,
+                    max(sort = 0) AS is_user, max(sort = 1) AS is_account,
                     max(sort = 1 AND ms >= since AND ms < until) AS logged_in
                 FROM ({rows}) GROUP BY owner, since, until, account)
             GROUP BY owner, since, until"""
