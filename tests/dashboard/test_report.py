@@ -101,6 +101,18 @@ def test_it_tells_the_timeline_callers_accounts_notifications_and_who_did_what(s
     assert section(printed, "Notifications") == section(report, "Notifications")
 
 
+def test_one_action_on_many_callers_is_one_line_of_the_timeline(site):
+    alert = fired(site, attack())
+    with site.alert_api.state.writing() as db:
+        for name in "abcde":
+            audit.add(db, AuditEntry(at(621), responder("bob"), "reset", "unlocked", name, alert.id, {"target": name}))
+    report = site.admin.get(f"/api/alerts/{alert.id}/report.md").text
+    assert re.findall(r"`bob` unlocked `target=\w`(.*) \|", section(report, "Timeline")) == [
+        ", and the same for 4 more"
+    ]
+    assert section(report, "Who did what").count("`bob` unlocked") == 5
+
+
 def test_callers_text_stays_text(site):
     client = "".join(MARKUP)
     events = [rejection(ts=at(n), client=client, target=MARKUP[n % len(MARKUP)], endpoint="a\\|b") for n in range(101)]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from itertools import groupby
 from typing import Any
 
 from throttlewatch.alerts.api import AlertApi
@@ -20,6 +21,7 @@ from throttlewatch.state.tables import audit
 from throttlewatch.text import printable
 
 LISTED = 25
+_NAMED_AT_ONCE = 3
 _BAR = r"\|"
 _AFTERMATH = timedelta(hours=1)
 _CALLER_LABELS = ("client", "ip", "user", "target")
@@ -83,7 +85,7 @@ def incident_report(alert_api: AlertApi, store: EventStore, incident: Incident, 
         "Resolved": _time(incident.resolved_at) if incident.resolved_at else "not yet",
         "Incident": f"<{incident_link(incident.id, public_url)}>",
     }
-    moments = [*found.moments, *_moments(incident), *((one.at, _sentence(one)) for one in actions)]
+    moments = [*found.moments, *_moments(incident), *_action_moments(actions)]
     listed = (
         [
             _time(one.fired_at),
@@ -182,6 +184,15 @@ def _moments(incident: Incident) -> Iterator[Moment]:
     for sent in incident.deliveries:
         if sent.delivered_at and sent.notice != "reminder":
             yield sent.delivered_at, f"{_code(sent.receiver)} got the {sent.notice} notification"
+
+
+def _action_moments(actions: Sequence[AuditEntry]) -> Iterator[Moment]:
+    """One action on many callers is one moment."""
+    for _, group in groupby(actions, lambda one: (_time(one.at), one.actor, one.summary, one.detail)):
+        if len(alike := list(group)) > _NAMED_AT_ONCE:
+            yield alike[0].at, f"{_sentence(alike[0])}, and the same for {len(alike) - 1:,} more"
+        else:
+            yield from ((one.at, _sentence(one)) for one in alike)
 
 
 def _notifications(incident: Incident) -> str:
