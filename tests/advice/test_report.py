@@ -112,7 +112,7 @@ def kinds(report):
 def test_traffic_keyed_on_a_proxy_is_found(store):
     report = report_of(store, [request(n, "10.0.0.5", user=f"user{n % 9}") for n in range(600)], limit="10/minute")
     assert kinds(report) == [("proxy_address", "10.0.0.5")]
-    assert 'trusted_proxies: ["10.0.0.5"]' in report.findings[0].fix
+    assert 'add `"10.0.0.5"` to `trusted_proxies`' in report.findings[0].fix
 
 
 def test_a_short_flood_from_one_address_is_no_proxy(store):

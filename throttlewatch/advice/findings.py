@@ -37,7 +37,7 @@ def proxy_address(terms: ReportedPolicy, coverage: DemandCoverage, keys: Sequenc
     if address == NO_ADDRESS.key:
         fix = "Requests come with no address, as through a Unix socket: set `trusted_proxies: [unix]`."
     elif read_network(address):
-        fix = f'If that is your proxy, have it send X-Forwarded-For and set `trusted_proxies: ["{address}"]`.'
+        fix = f'If that is your proxy, have it send X-Forwarded-For and add `"{address}"` to `trusted_proxies`.'
     else:
         return None
     problem = f"{share:.0%} of the requests under {terms.policy} are keyed on {address}, so callers share one budget."
