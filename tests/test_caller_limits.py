@@ -5,8 +5,9 @@ import pytest
 
 from tests.support.events import NOON, reported
 from tests.support.limiter import Collector
+from throttlewatch.analytics.queries.changes import Change
 from throttlewatch.analytics.writing.writer import EventWriter
-from throttlewatch.caller_limits import Caller, PolicyHistory, policies_at
+from throttlewatch.caller_limits import Caller, PolicyHistory, only_gives_room, policies_at
 from throttlewatch.events import Demand
 from throttlewatch.limiter import Request
 from throttlewatch.limiter.core import SimulatedLimiter
@@ -89,3 +90,23 @@ def test_each_time_has_its_own_version_and_an_older_limiter_is_known_by_its_dema
     ]
     assert [each.is_reported for each in (*versions[:2], history.at("other", NOON))] == [False, True, False]
     assert [each.service for each in policies_at(store, NOON + timedelta(days=8))] == []
+
+
+@pytest.mark.parametrize(
+    ("policy", "setting", "before", "after", "expected"),
+    [
+        ("api", "plans", "", '{"pro":"600/minute","big":"unlimited"}', True),
+        ("api", "plans", '{"trial":"6/minute"}', "", True),
+        ("api", "plans", '{"pro":"600/minute"}', "", False),
+        ("api", "plans", '{"pro":"unlimited"}', '{"pro":"600/minute"}', False),
+        ("api", "networks", "", '{"office":"600/hour"}', False),
+        ("api", "networks", "", '{"office":"2/second"}', False),
+        ("api", "networks", "", '{"office":"plenty"}', False),
+        ("api", "networks", "", "office", False),
+        ("api", "key", "ip", "user", False),
+        ("", "networks", '{"a":["192.0.2.1/32"]}', '{"a":["192.0.2.1/32"],"b":["192.0.2.2/32"]}', True),
+        ("", "networks", '{"a":["192.0.2.1/32"]}', '{"a":["192.0.2.2/32"]}', False),
+    ],
+)
+def test_a_change_that_lowers_nobody_s_limit(policy, setting, before, after, expected):
+    assert only_gives_room(Change(NOON, "shop", "limit", policy, setting, before, after, ""), (60, 60)) is expected

@@ -10,7 +10,7 @@ from typing import Any, Self
 import msgspec
 
 from throttlewatch.analytics.engine.store import EventStore
-from throttlewatch.analytics.queries.changes import unreported_policies
+from throttlewatch.analytics.queries.changes import Change, unreported_policies
 from throttlewatch.analytics.queries.demand.reports import ReportedPolicy
 from throttlewatch.analytics.writing.versions import Version, read_runs, read_versions, succession
 from throttlewatch.limiter.policies.keys import fingerprint
@@ -19,7 +19,7 @@ from throttlewatch.limiter.policies.override_index import OverrideIndex
 from throttlewatch.limiter.policies.paths import EndpointNames
 from throttlewatch.limiter.policies.policy import Policy
 from throttlewatch.limiter.policies.schema import DEFAULT_GROUP, KEY_PARTS, LimiterConfig
-from throttlewatch.limiter.policies.values import Rate
+from throttlewatch.limiter.policies.values import Rate, parse_allowance
 from throttlewatch.limiter.reporting.versions import REPORTED_KEYS, user_digest
 from throttlewatch.limiter.request import Limits, Request
 from throttlewatch.state.override_records import Override
@@ -220,3 +220,20 @@ def _from_demand(service: str, reported: Sequence[ReportedPolicy]) -> Policies:
 
 def _ready(config: LimiterConfig) -> Policies:
     return Policies(config, OverrideIndex(), EndpointNames())
+
+
+def only_gives_room(change: Change, limit: tuple[int, float]) -> bool:
+    """Whether it adds networks or plans, or raises their limits, and lowers nobody's. `limit` is the policy's own."""
+    if change.setting not in ("networks", "plans"):
+        return False
+    try:
+        before, after = (msgspec.json.decode(text or "{}", type=dict) for text in (change.before, change.after))
+        if not change.policy:
+            return all(after.get(name) == members for name, members in before.items())
+        pairs = [
+            [parse_allowance(side[name]) if name in side else Rate(*limit) for side in (before, after)]
+            for name in before | after
+        ]
+    except (ValueError, msgspec.DecodeError):  # Any sender can report policies.
+        return False
+    return all(new.amount >= old.amount and new.amount * old.period >= old.amount * new.period for old, new in pairs)

@@ -25,9 +25,11 @@ API = {"policy": "api", "key_kind": "client", "limit": 60, "retry_after": 20.0}
 WEB = API | {"policy": "web", "key_kind": "ip"}
 
 
-def reported(service, minutes=-120, limit="60/minute", release="1"):
+def reported(service, minutes=-120, limit="60/minute", release="1", office=None):
     policies = {"api": {"limit": limit, "key": "client"}, "web": {"limit": "60/minute", "key": "ip"}}
-    config = LimiterConfig(service=service, release=release, policies=policies)
+    policies["api"]["networks"] = {"office": office} if office else {}
+    networks = {"office": "198.51.100.0/24"} if office else {}
+    config = LimiterConfig(service=service, release=release, policies=policies, networks=networks)
     return [policy_report(config, service, minutes + 1000, at(minutes).timestamp())]
 
 
@@ -59,6 +61,7 @@ def troubles():
     yield from traffic("two", 100, 400, 180)
     yield from reported("lowered") + reported("lowered", -1, "20/minute") + crowd("lowered")
     yield from refused("lowered", "runs-away", 900, minutes=2, every=0.1)
+    yield from reported("raised") + reported("raised", -1, office="600/minute") + crowd("raised")
     yield from reported("released") + reported("released", -1, release="2") + crowd("released")
     yield from (
         reported("grown") + reported("grown", -50, release="2") + crowd("grown") + traffic("grown", 200, 1200, 180)
@@ -91,6 +94,7 @@ def test_each_trouble_is_one_incident_with_its_cause_live_and_in_a_backtest(watc
         "second on two/api": "one-caller",
         "lowered/api": "limit-changed",
         "runs-away on lowered/api": "one-caller",
+        "raised/api": "unknown",
         "released/api": "release",
         "rolling/api": "release",
         "grown/api": "growth",

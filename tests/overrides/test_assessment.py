@@ -39,9 +39,9 @@ def logins(count, **fields):
     return tried(count, **{"name": "person-{n}", "refunded": True} | fields)
 
 
-def limit(policy, amount, start, seq, enforced=True):
+def limit(policy, amount, start, seq, enforced=True, service="shop"):
     return Demand(
-        1, policy, seq, at(start), "shop", 60, policy, "fixed_window", amount, 60, 0, "ip", enforced, 1, [], [], []
+        1, policy, seq, at(start), service, 60, policy, "fixed_window", amount, 60, 0, "ip", enforced, 1, [], [], []
     )
 
 
@@ -59,6 +59,7 @@ CALLERS = {
         "guesser under a client id": [refused(client="partner", target="ann")],
         "flood in a log": [refused(600, **LOG)],
         "flood that the old limit would have refused too": [refused(600, 0.1, policy="lowered")],
+        "scraper after an office was given room": [refused(service="raised")],
     },
     "shared": {
         "office": [refused(), logins(44), tried(30, name="person-{n}")],
@@ -82,6 +83,7 @@ CALLERS = {
         "refused by a lowered limit": [refused(policy="lowered")],
         "refused since log-only ended": [refused(policy="enforced")],
         "refused by a new policy": [refused(service="blog", policy="new")],
+        "refused since a network's limit was lowered": [refused(service="cut")],
         "patient": [refused(110, 31, -500)],
         "a little over its plan": [refused(200, 12, client="acme", key_kind="client")],
         "forgetful": [tried(4, name="person-0"), logins(1, start=60)],
@@ -124,6 +126,12 @@ def test_attackers_are_told_from_their_look_alikes(store):
             service="blog", release=f"v{seq}", policies={name: {"limit": "9/hour"} for name in names}
         )
         events.append(policy_report(config, "blog", seq, at(3600 * seq - 3660).timestamp()))
+    for number, (service, rate) in enumerate({"raised": "600/minute", "cut": "6/minute"}.items(), 1):
+        events.append(limit("api", 60, 0, number, service=service))
+        for seq, networks in enumerate([{}, {"office": rate}]):
+            policies = {"api": {"limit": "60/minute", "networks": networks}}
+            config = LimiterConfig(service=service, networks={"office": "192.0.2.0/24"}, policies=policies)
+            events.append(policy_report(config, service, seq, at(3600 * seq - 3660).timestamp()))
     EventWriter(store).write_events(events, "live")
 
     def verdicts(by, names, start_ms=NOW_MS - HOUR_MS, end_ms=NOW_MS, **options):

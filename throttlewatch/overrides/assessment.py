@@ -17,6 +17,7 @@ from throttlewatch.analytics.queries.callers import SEVERAL_ACCOUNTS
 from throttlewatch.analytics.queries.changes import DEPLOYS, ROLLOUT_MS, Change
 from throttlewatch.analytics.queries.evidence import MANY_ACCOUNTS, Evidence, PolicyRefusals, Subject, gather
 from throttlewatch.analytics.queries.pages.scope import unit_of
+from throttlewatch.caller_limits import only_gives_room
 from throttlewatch.events import APPLICATION
 from throttlewatch.overrides.requests import read_network
 from throttlewatch.text import counted
@@ -263,14 +264,16 @@ def _against_limit(subject: Subject, evidence: Evidence, refused: PolicyRefusals
         for one in evidence.limits.get((refused.service, refused.policy), ())
         if one.first_ms < end_ms and one.last_ms > end_ms - 7 * DAY_MS and one.period and one.limit
     ]
+    enforced = [one for one in stated if one.enforced]
+    now = max(enforced, key=lambda one: (min(one.last_ms, end_ms), one.first_ms), default=None)
     # A policy that is new, or that counts in another way, has no earlier limit to compare with.
     is_new = any(not one.enforced and one.last_ms > end_ms - DAY_MS for one in stated) or any(
         one.policy == refused.policy and not (one.setting == "limit" and one.before)
         for one in _changes(evidence, refused, end_ms - DAY_MS, end_ms)
+        if not (now and only_gives_room(one, (now.limit, now.period)))
     )
-    if not (enforced := [one for one in stated if one.enforced]):
+    if not now:
         return None, is_new
-    now = max(enforced, key=lambda one: (min(one.last_ms, end_ms), one.first_ms))
     allowed, earlier = now.limit / now.period, max(one.limit / one.period for one in enforced)
     sent = allowed + refused.count / min(60 * refused.minutes, max(now.period, 1) * refused.seconds)
     return sent / allowed, is_new or (earlier > allowed and sent < 2 * earlier)

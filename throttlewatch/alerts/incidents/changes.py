@@ -6,6 +6,7 @@ from throttlewatch.alerts.incidents.inquiry import CHANGES_MS
 from throttlewatch.alerts.incidents.situation import AT_ONCE_MS, LATELY_MS, MORE, SCENE_MS, Situation, pace
 from throttlewatch.analytics.queries.alerting.scenes import Leader, Scene
 from throttlewatch.analytics.queries.changes import DEPLOYS, ROLLOUT_MS, Change
+from throttlewatch.caller_limits import only_gives_room
 from throttlewatch.times import HOUR_MS, MINUTE_MS, to_milliseconds
 
 _DEPLOYS_MS, _FIRST_MS = 6 * HOUR_MS, 8 * MINUTE_MS
@@ -53,7 +54,7 @@ def _room_lost(now: Situation, change: Change) -> float:
     if change.kind == "mode":
         return inf if change.after == ("enforce" if now.enforced else "log_only") else 0
     if change.setting != "limit" or not change.before:
-        return inf
+        return 0 if (limit := now.rate(now.until)) and only_gives_room(change, limit) else inf
     if not ((old := now.rate(to_milliseconds(change.ts) - 1)) and (new := now.rate(now.until))):
         return 0
     lost = 60 * (old[0] / old[1] - new[0] / new[1]) if old[1] and new[1] else 0
