@@ -47,6 +47,7 @@ def measure(rejections: int, days: int, clients: int, customers: int, lines: int
         (directory / "events.jsonl").write_bytes(encode_lines(islice(stream("file", 2), lines)))
         for name, source in (("limits", "web-app"), ("strict", "public-api"), ("timelines", "alerts/shipped-test")):
             (directory / f"{name}.yaml").write_bytes((ROOT / "examples" / f"{source}.yaml").read_bytes())
+        (directory / "gate.yaml").write_text("{service: shop, policies: {all: {limit: 100/minute, key: ip}}}")
         settings = {"receivers": {"soc": {"webhook": hook}}, "reports": {"weekly": WEEKLY}}
         (directory / "throttlewatch.yaml").write_text(json.dumps(settings))
         ids = yield from served(directory, days, blocks)

@@ -36,7 +36,7 @@ READING = (
     "tokens list",
     "audit",
     "reports preview weekly",
-    "gate strict.yaml --print nginx",
+    "gate gate.yaml --print nginx",
     "replay access.log --policy limits.yaml --compare strict.yaml",
 )
 WRITING = (
