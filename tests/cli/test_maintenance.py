@@ -7,6 +7,7 @@ import zipfile
 from contextlib import closing
 
 import pytest
+from msgspec.structs import replace
 
 from tests.support import commands
 from tests.support.alerting import Hook, Watch, responder
@@ -225,6 +226,24 @@ def test_forget_knows_an_address_under_any_prefix(store, prefix):
 )
 def test_a_mistake_is_named(tmp_path, arguments, status, message):
     assert message in command(EventStore(tmp_path / "mistyped"), *arguments, status=status)
+
+
+def test_large_rows_are_saved_and_restored_a_few_at_a_time(store, tmp_path, monkeypatch):
+    keys = [f"client-{n}" for n in range(500)]
+    EventWriter(store).write_events([replace(demand(keys), seq=n, ts=NOON.replace(minute=n)) for n in range(8)], "live")
+    backup.backup(store, tmp_path / "whole.zip")
+    monkeypatch.setattr(backup, "BYTES_PER_FILE", 20_000)
+    monkeypatch.setattr(backup, "_ROWS_PER_READ", 1)
+    backup.backup(store, tmp_path / "split.zip")
+    with zipfile.ZipFile(tmp_path / "split.zip") as archive:
+        assert sum(name.startswith("demand/") for name in archive.namelist()) >= 4
+
+    sizes, add = [], backup._add
+    monkeypatch.setattr(backup, "_add", lambda *arguments: sizes.append(len(arguments[2])) or add(*arguments))
+    for name in ("whole.zip", "split.zip"):
+        store.command("TRUNCATE TABLE demand")
+        assert backup.restore(store, tmp_path / name, {})["demand"] == 8
+    assert max(sizes) <= 4
 
 
 @pytest.mark.parametrize("to", [*long("another directory"), "a server"])

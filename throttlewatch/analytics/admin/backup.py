@@ -4,9 +4,9 @@ import json
 import os
 import tempfile
 import zipfile
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -24,7 +24,9 @@ from throttlewatch.analytics.writing.writer import EventWriter
 from throttlewatch.state import restoring, transfer
 from throttlewatch.state.database import StateDatabase
 
-ROWS_PER_FILE = 250_000
+ROWS_PER_FILE, BYTES_PER_FILE = 250_000, 64 * 2**20
+"""A row of `demand` can be a hundred times as large as a rejection."""
+_ROWS_PER_READ = 5_000
 ALERT_STATE = "alerts.sqlite"
 _MANIFEST = "throttlewatch.json"
 
@@ -83,7 +85,7 @@ def restore(
             set_retention(store, {**saved_days, **retention})
             for table, columns in tables.items():
                 # The embedded engine takes two files' rows side by side.
-                for piece in _saved_pieces(archive, table, columns, 1 if store.url else 2):
+                for piece in _read_ahead(_saved_pieces(archive, table, columns, 1 if store.url else 2)):
                     rows[table] += _add(store, table, piece)
             if state and ALERT_STATE in archive.namelist():
                 with tempfile.TemporaryDirectory(dir=store.data, prefix=".restore-") as scratch:
@@ -119,10 +121,12 @@ def _tables(store: EventStore) -> dict[str, list[str]]:
 def _pieces(store: EventStore, table: str, columns: list[str]) -> Iterator[pa.Table]:
     # Arrow would give an enum's numbers.
     selected = ", ".join("toString(origin) AS origin" if name == "origin" else f"`{name}`" for name in columns)
+    most_rows = _rows_per_file(store, table)
     if table in TABLES.values():
-        conditions = [f"ts >= toDateTime({start}) AND ts < toDateTime({end})" for start, end in _spans(store, table)]
+        spans = _spans(store, table, most_rows)
+        conditions = [f"ts >= toDateTime({start}) AND ts < toDateTime({end})" for start, end in spans]
     else:
-        count = store.value(f"SELECT count() FROM {table}") // ROWS_PER_FILE + 1
+        count = store.value(f"SELECT count() FROM {table}") // most_rows + 1
         conditions = [f"{_row_digest(columns)} % {count} = {number}" for number in range(count)]
     for condition in conditions:
         if len(
@@ -131,11 +135,19 @@ def _pieces(store: EventStore, table: str, columns: list[str]) -> Iterator[pa.Ta
             yield piece
 
 
-def _spans(store: EventStore, table: str) -> Iterator[tuple[int, int]]:
+def _rows_per_file(store: EventStore, table: str) -> int:
+    [(rows, size)] = store.query(
+        f"""SELECT sum(rows), sum(data_uncompressed_bytes) FROM system.parts
+            WHERE active AND database = currentDatabase() AND table = '{table}'"""
+    )
+    return max(1, min(ROWS_PER_FILE, BYTES_PER_FILE * int(rows) // int(size))) if size else ROWS_PER_FILE
+
+
+def _spans(store: EventStore, table: str, most_rows: int) -> Iterator[tuple[int, int]]:
     minutes = store.query(f"SELECT toUnixTimestamp(toStartOfMinute(ts)), count() FROM {table} GROUP BY 1 ORDER BY 1")
     start, rows = 0, 0
     for minute, count in minutes:
-        if rows and rows + count > ROWS_PER_FILE:
+        if rows and rows + count > most_rows:
             yield start, minute
             start, rows = minute, 0
         rows += count
@@ -143,20 +155,29 @@ def _spans(store: EventStore, table: str) -> Iterator[tuple[int, int]]:
 
 
 def _saved_pieces(archive: zipfile.ZipFile, table: str, columns: list[str], files: int) -> Iterator[pa.Table]:
-    """The rows of so many `files` at a time, each read while those before are in use."""
-
-    def read(names: list[str]) -> pa.Table:
-        piece = pa.concat_tables(pq.ParquetFile(pa.BufferReader(archive.read(name))).read() for name in names)
-        return piece.select([column for column in columns if column in piece.column_names])
-
+    """The rows of so many `files` at a time. Events that are too large for that come in smaller pieces."""
     names = sorted(name for name in archive.namelist() if name.startswith(f"{table}/"))
+    for start in range(0, len(names), files):
+        held, size = [], 0
+        for name in names[start : start + files]:
+            file = pq.ParquetFile(pa.BufferReader(archive.read(name)))
+            for batch in file.iter_batches(
+                _ROWS_PER_READ, columns=[c for c in columns if c in file.schema_arrow.names]
+            ):
+                held.append(batch)
+                if (size := size + batch.nbytes) > files * BYTES_PER_FILE and table in TABLES.values():
+                    yield pa.Table.from_batches(held)
+                    held, size = [], 0
+        if held:
+            yield pa.Table.from_batches(held)
+
+
+def _read_ahead(pieces: Iterator[pa.Table]) -> Iterator[pa.Table]:
     with ThreadPoolExecutor(1, "restore") as reader:
-        reads: deque[Future[pa.Table]] = deque()
-        for start in range(0, len(names), files):
-            reads.append(reader.submit(read, names[start : start + files]))
-            if len(reads) > 1:
-                yield reads.popleft().result()
-        yield from (last.result() for last in reads)
+        reading = reader.submit(next, pieces, None)
+        while (piece := reading.result()) is not None:
+            reading = reader.submit(next, pieces, None)
+            yield piece
 
 
 def _add(store: EventStore, table: str, piece: pa.Table) -> int:
