@@ -49,8 +49,11 @@ def test_each_action_does_what_its_page_showed(tmp_path, browser):
     def save(page, action):
         expect(page.locator("[data-preview]")).to_have_attribute("aria-busy", "false")
         page.get_by_label("Reason").fill("a test")
-        with page.expect_response("**/api/overrides"):
+        with page.expect_response("**/api/overrides") as answer:
             page.get_by_role("button", name=action).click()
+        if answer.value.ok:  # The page then moves on by itself, which would interrupt the next `goto`.
+            expect(page.locator("#override")).to_have_count(0)
+            page.wait_for_load_state()
         wait_for(applied, "the limiters")
 
     with serve, shop, callers, api(url, ADMIN) as admin:
