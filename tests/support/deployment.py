@@ -27,7 +27,7 @@ from tests.support.alerting import Hook
 from tests.support.clickhouse import StandIn
 from tests.support.events import rejection
 from tests.support.pipeline import TOKENS, api
-from tests.support.services import ROOT, THROTTLEWATCH, Process, free_port, listening, unavailable, wait_for
+from tests.support.services import ROOT, THROTTLEWATCH, Process, free_port, listening, require, unavailable, wait_for
 from throttlewatch.alerts.rules.loading import load_rules
 from throttlewatch.analytics.engine.store import EventStore
 from throttlewatch.events import encode_lines
@@ -266,7 +266,7 @@ class Deployment:
         """A directory on a file system of its own."""
         path = self.directory / name
         path.mkdir()
-        command = ["mount", "-t", "tmpfs", "-o", f"size={megabytes}m,mode=700", "tmpfs", path]
+        command = [require("mount"), "-t", "tmpfs", "-o", f"size={megabytes}m,mode=700", "tmpfs", path]
         if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
             unavailable(f"needs the right to mount a tmpfs, as under `unshare -Urm`: {done.stderr}")
         self.cleanup.callback(subprocess.run, ["umount", "--lazy", path], check=True)

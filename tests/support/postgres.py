@@ -26,7 +26,7 @@ def _own_directory():
     if os.geteuid():
         return directory, []
     shutil.chown(directory, "nobody")
-    return directory, ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"]
+    return directory, [require("setpriv", "util-linux"), "--reuid=nobody", "--regid=nogroup", "--clear-groups"]
 
 
 class Postgres(Process):
