@@ -159,17 +159,20 @@ def _saved_pieces(archive: zipfile.ZipFile, table: str, columns: list[str], file
     names = sorted(name for name in archive.namelist() if name.startswith(f"{table}/"))
     for start in range(0, len(names), files):
         held, size = [], 0
-        for name in names[start : start + files]:
-            file = pq.ParquetFile(pa.BufferReader(archive.read(name)))
-            for batch in file.iter_batches(
-                _ROWS_PER_READ, columns=[c for c in columns if c in file.schema_arrow.names]
-            ):
-                held.append(batch)
-                if (size := size + batch.nbytes) > files * BYTES_PER_FILE and table in TABLES.values():
-                    yield pa.Table.from_batches(held)
-                    held, size = [], 0
+        for batch in _saved_batches(archive, names[start : start + files], columns):
+            held.append(batch)
+            if (size := size + batch.nbytes) > files * BYTES_PER_FILE and table in TABLES.values():
+                yield pa.Table.from_batches(held)
+                held, size = [], 0
         if held:
             yield pa.Table.from_batches(held)
+
+
+def _saved_batches(archive: zipfile.ZipFile, names: list[str], columns: list[str]) -> Iterator[pa.RecordBatch]:
+    for name in names:
+        file = pq.ParquetFile(pa.BufferReader(archive.read(name)))
+        saved = [column for column in columns if column in file.schema_arrow.names]
+        yield from file.iter_batches(_ROWS_PER_READ, columns=saved)
 
 
 def _read_ahead(pieces: Iterator[pa.Table]) -> Iterator[pa.Table]:
