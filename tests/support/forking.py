@@ -94,34 +94,44 @@ def _serve(listener):
 
     children = {}
 
-    def report_exits(*_):
+    def report_exits():
         while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
             with children.pop(ended[0]) as caller, suppress(OSError):
                 caller.sendall(b"%d\n" % os.waitstatus_to_exitcode(ended[1]))
 
     select.select([listener], [], [])  # Many runs start no program.
     _preload(os.path.dirname(listener.getsockname()))  # noqa: PTH120
-    signal.signal(signal.SIGCHLD, report_exits)
+    # The handler only wakes the loop. One that reaped could interrupt itself, or run before a child is listed.
+    woken, waker = socket.socketpair()
+    waker.setblocking(False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(waker.fileno())
     while True:
+        if woken in select.select([listener, woken], [], [])[0]:
+            woken.recv(4096)
+            report_exits()
+            continue
         caller, _ = listener.accept()
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
         streams = socket.recv_fds(caller, 1, 3)[1]
         with caller.makefile("rb") as lines:
-            request = json.loads(lines.readline())
-        if not (pid := os.fork()):
+            request = lines.readline()
+        if not request.endswith(b"\n"):  # The caller was killed as it asked.
+            caller.close()
+        elif pid := os.fork():
+            children[pid] = caller
+        else:
             os.setsid()
             caller.sendall(b"%d\n" % os.getpid())
-            for each in (listener, caller, *children.values()):
+            signal.set_wakeup_fd(-1)
+            for each in (listener, woken, waker, caller, *children.values()):
                 each.close()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             for number, stream in enumerate(streams):
                 os.dup2(stream, number)
-        children[pid] = caller
+                os.close(stream)
+            return json.loads(request)
         for stream in streams:
             os.close(stream)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
-        if not pid:
-            return request
 
 
 def _become(arguments, env, cwd):
